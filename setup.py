@@ -1,0 +1,29 @@
+from pathlib import Path
+
+from setuptools import find_packages, setup
+
+ROOT = Path(__file__).parent
+
+
+def read_requirements(name: str) -> list[str]:
+    lines = (ROOT / "requirements" / name).read_text(encoding="utf-8").splitlines()
+    return [line for line in lines if line and not line.startswith("#")]
+
+
+setup(
+    name="vllm-qaic",
+    version="0.1.0",
+    description="vLLM plugin for Qualcomm Cloud AI 100 cards, with a simulator",
+    long_description=(ROOT / "README.md").read_text(encoding="utf-8"),
+    long_description_content_type="text/markdown",
+    license="Apache-2.0",
+    python_requires=">=3.11",
+    packages=find_packages(include=["vllm_qaic", "vllm_qaic.*"]),
+    package_data={"vllm_qaic": ["py.typed"]},
+    install_requires=read_requirements("common.txt"),
+    # One name in every group, so that VLLM_PLUGINS=qaic enables them together.
+    entry_points={
+        "vllm.platform_plugins": ["qaic = vllm_qaic:register"],
+        "vllm.general_plugins": ["qaic = vllm_qaic:register_patches"],
+    },
+)
