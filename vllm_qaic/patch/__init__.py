@@ -1,0 +1,17 @@
+"""The changes that vLLM needs to run with no torch accelerator. Importing this applies them.
+
+It runs in every process, so a patch imports the code that does its work only when called.
+"""
+
+from vllm_qaic.patch import patch_kv_cache_dtype
+from vllm_qaic.patch.base import PatchState
+
+__all__ = ["PatchState", "states"]
+
+PATCHES = (patch_kv_cache_dtype.PATCH,)
+_STATES = tuple(patch.apply() for patch in PATCHES)
+
+
+def states() -> tuple[PatchState, ...]:
+    """Each patch's name, whether it is in force in this process, and why."""
+    return _STATES
