@@ -1,0 +1,204 @@
+"""Merges engine arguments, additional_config and the environment into one QaicConfig."""
+
+import ast
+import dataclasses
+import difflib
+import json
+import os
+import reprlib
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from typing import Any, TypeVar
+
+from vllm_qaic.config import tables, values
+from vllm_qaic.config.schema import CompilerOptions, QaicConfig
+from vllm_qaic.errors import ConfigError, UnsupportedError
+
+_T = TypeVar("_T")
+_PREFIX = "VLLM_QAIC_"
+_MXINT8_BY_KV_DTYPE = {"auto": False, "float16": False, "mxint8": True, "fp8": True}
+_short = reprlib.Repr()
+_short.maxstring = _short.maxother = 200
+
+
+def parse_config(
+    additional_config: dict[str, Any] | str | None,
+    *,
+    quantization: str | None,
+    kv_cache_dtype: str,
+    environ: Mapping[str, str] = os.environ,
+) -> QaicConfig:
+    """Variables beat override_qaic_config, which beats engine arguments and top-level keys."""
+    precision = _read_precision(quantization, kv_cache_dtype)
+    top, overrides, variables = _Layer(), _Layer(), _Layer()
+    for key, value in _items(additional_config, "additional_config", tables.TOP_KEYS):
+        if key != tables.OVERRIDES:
+            top.add(key, value)
+            continue
+        for inner_key, inner_value in _items(value, tables.OVERRIDES, tables.OVERRIDE_KEYS):
+            overrides.add(inner_key, inner_value)
+    _read_variables(environ, variables)
+
+    fields = precision | top.fields | overrides.fields | variables.fields
+    if group := fields.get("device_group"):
+        # A launcher that hands out devices by variable replaces the configured count as well.
+        count = (variables.fields if "device_group" in variables.fields else fields).get(
+            "num_devices", len(group)
+        )
+        if count != len(group):
+            raise ConfigError(
+                f"num_devices is {count}, but device_group is {list(group)}. Give only one of them."
+            )
+        fields["num_devices"] = count
+    compiler = _take_compiler_options(fields)
+    notes = (*top.notes, *overrides.notes, *variables.notes)
+    return QaicConfig(**fields, compiler=compiler, notes=notes)
+
+
+class _Layer:
+    """Settings of equal precedence, which must therefore agree with one another."""
+
+    def __init__(self) -> None:
+        self.fields: dict[str, Any] = {}
+        self.notes: list[str] = []
+        self._given_as: dict[str, str] = {}
+
+    def add(self, name: str, value: object, within: str = "") -> None:
+        label = name + within
+        if name in (tables.COMPILER_ARGS, tables.COMPILER_ARGS_VARIABLE):
+            if not values.is_off(value):
+                for flag, argument in _parse(values.compiler_args, label, value):
+                    self._add_compiler_arg(flag, argument, f" in {name}")
+            return
+        match tables.ROWS[name]:
+            case tables.Setting(field, parse):
+                self._set(field, _parse(parse, label, value), label, value)
+            case tables.Unbuilt(feature, _, is_idle) if not is_idle(value):
+                raise UnsupportedError(
+                    f"{label} asks for {feature}, which vllm-qaic does not support. Remove it."
+                )
+            case tables.NoEffect(reason):
+                self.notes.append(f"{label} has no effect: {reason}.")
+
+    def _add_compiler_arg(self, name: str, value: str, within: str) -> None:
+        key = _normalise(name)
+        if key in tables.OVERRIDE_KEYS:
+            self.add(key, value, within)
+            return
+        # The compiler has many flags that resemble our keys, so only a very near miss counts.
+        if meant := _nearest(key, tables.OVERRIDE_KEYS, cutoff=0.9):
+            raise ConfigError(f"Unknown name {name!r}{within}. Did you mean {meant!r}?")
+        # "1" and "0" stay as they are: to the compiler they may be numbers.
+        argument = {"": True, "true": True, "false": False}.get(value.lower(), value)
+        self._set(tables.FLAG + name.replace("_", "-"), argument, name + within, value)
+
+    def _set(self, field: str, parsed: object, label: str, value: object) -> None:
+        given_as = f"{label} ({_short.repr(value)})"
+        if self.fields.setdefault(field, parsed) != parsed:
+            raise ConfigError(
+                f"{self._given_as[field]} and {given_as} are one setting and disagree. Keep one."
+            )
+        self._given_as[field] = given_as
+
+
+def _parse(parse: Callable[[object], _T], label: str, value: object) -> _T:
+    try:
+        return parse(value)
+    except (ValueError, OSError) as error:
+        raise ConfigError(f"{label} is {_short.repr(value)}, but {error}.") from None
+
+
+def _read_precision(quantization: str | None, kv_cache_dtype: str) -> dict[str, Any]:
+    if quantization not in (None, "mxfp6"):
+        raise UnsupportedError(
+            f"quantization={quantization!r} is not supported. "
+            "Use an unquantised checkpoint, with quantization='mxfp6' or without."
+        )
+    if kv_cache_dtype not in _MXINT8_BY_KV_DTYPE:
+        raise UnsupportedError(
+            f"kv_cache_dtype={kv_cache_dtype!r} is not supported. "
+            f"Use one of {', '.join(_MXINT8_BY_KV_DTYPE)}."
+        )
+    return {"mxfp6": quantization == "mxfp6", "mxint8_kv": _MXINT8_BY_KV_DTYPE[kv_cache_dtype]}
+
+
+def _items(given: object, level: str, known: tuple[str, ...]) -> Iterator[tuple[str, object]]:
+    """The normalised keys of one level with their values, but for those that are None."""
+    if isinstance(given, str):
+        given = _decode(given, level)
+    if given is None:
+        return
+    if not isinstance(given, Mapping):
+        raise ConfigError(f"{level} is {_short.repr(given)}, but must be a dict.")
+    for name, value in given.items():
+        key = _normalise(str(name))
+        if value is None:
+            continue
+        if key not in known:
+            raise ConfigError(f"Unknown key {_short.repr(name)} in {level}. {_advice(key, known)}")
+        yield key, value
+
+
+def _decode(text: str, level: str) -> object:
+    for decode in (json.loads, ast.literal_eval):
+        try:
+            return decode(text.strip() or "{}")
+        except (ValueError, SyntaxError, TypeError, RecursionError, MemoryError):
+            continue
+    raise ConfigError(f"{level} is {_short.repr(text)}, but must be JSON or a Python dict.")
+
+
+def _advice(key: str, known: tuple[str, ...]) -> str:
+    homes = {
+        **dict.fromkeys(tables.ENGINE_ARGUMENTS, "among the engine arguments"),
+        **dict.fromkeys(tables.TOP_KEYS, "at the top level of additional_config"),
+        **dict.fromkeys(tables.OVERRIDE_KEYS, f"in additional_config[{tables.OVERRIDES!r}]"),
+    }
+    if key in homes:
+        return f"It belongs {homes[key]}."
+    if meant := _nearest(key, homes):
+        return f"Did you mean {meant!r}{'' if meant in known else ', ' + homes[meant]}?"
+    for variable in (key.upper(), _PREFIX + key.upper()):
+        if variable in tables.VARIABLES:
+            return f"Set the environment variable {variable} instead."
+    return f"A flag for the compiler goes in {tables.OVERRIDES}[{tables.COMPILER_ARGS!r}]."
+
+
+def _read_variables(environ: Mapping[str, str], layer: _Layer) -> None:
+    # Without the shared prefix, which would make every name resemble every other.
+    by_suffix = {name.removeprefix(_PREFIX): name for name in tables.VARIABLES}
+    for name, value in sorted(environ.items()):
+        if not value.strip():
+            continue
+        if name in tables.VARIABLES:
+            layer.add(name, value)
+        elif name.startswith(_PREFIX):
+            suffix = name.removeprefix(_PREFIX)
+            if meant := _nearest(suffix.upper(), by_suffix, cutoff=0.65):
+                raise ConfigError(f"Unknown variable {name}. Did you mean {by_suffix[meant]}?")
+            if suffix.lower() in tables.OVERRIDE_KEYS:
+                raise ConfigError(
+                    f"Unknown variable {name}. Set {suffix.lower()!r} in {tables.OVERRIDES}."
+                )
+            # Not an error: Kubernetes sets VLLM_QAIC_PORT and more for a service "vllm-qaic".
+            layer.notes.append(f"{name} has no effect: the plugin has no such variable.")
+
+
+def _take_compiler_options(fields: dict[str, Any]) -> CompilerOptions:
+    """Move the compiler's share out of fields."""
+    flags = {name: fields.pop(name) for name in sorted(fields) if name.startswith(tables.FLAG)}
+    extra_args = tuple(
+        (name.removeprefix(tables.FLAG), None if value is True else value)
+        for name, value in flags.items()
+        if value
+    )
+    names = [field.name for field in dataclasses.fields(CompilerOptions)]
+    named = {name: fields.pop(name) for name in names if name in fields}
+    return CompilerOptions(**named, extra_args=extra_args)
+
+
+def _normalise(key: str) -> str:
+    return key.strip().lower().replace("-", "_")
+
+
+def _nearest(name: str, known: Iterable[str], cutoff: float = 0.75) -> str | None:
+    return next(iter(difflib.get_close_matches(name, list(known), n=1, cutoff=cutoff)), None)

@@ -1,0 +1,42 @@
+"""The parsed settings. None always means that the user left the choice to the plugin."""
+
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Literal
+
+
+@dataclass(frozen=True)
+class CompilerOptions:
+    num_cores: int | None = None
+    depth_first: bool = True
+    mos: int | None = None
+    mdts_mos: int | None = None
+    node_precision_info: Path | None = None
+    mdp_load_partition_config: Path | None = None
+    # Sorted (name, value) pairs, no leading dash: ("aic-hw-version", "ai200"), ("v", None).
+    extra_args: tuple[tuple[str, str | None], ...] = ()
+
+
+@dataclass(frozen=True)
+class QaicConfig:
+    backend: Literal["auto", "card", "sim", "reference"] = "auto"
+    sdk_dir: Path = Path("/opt/qti-aic")
+    device_group: tuple[int, ...] | None = None
+    # The size of device_group whenever there is one.
+    num_devices: int | None = None
+    mxfp6: bool = False
+    mxint8_kv: bool = False
+    prefill_seq_len: int | None = None
+    # These three repeat engine arguments, and are kept only to be checked against them.
+    ctx_len: int | None = None
+    batch_size: int | None = None
+    full_batch_size: int | None = None
+    max_cpu_threads: int | None = None
+    qpc_path: Path | None = None
+    compile_only: bool = False
+    run_timeout_s: float = 300.0
+    prefill_queue_len: int | None = None
+    runtime_debug: bool = False
+    compiler: CompilerOptions = CompilerOptions()
+    # A line for each accepted setting that can have no effect.
+    notes: tuple[str, ...] = ()

@@ -1,0 +1,145 @@
+"""Every key and variable that the plugin knows. A new setting is a row here and a schema field."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+from vllm_qaic.config import values
+from vllm_qaic.config.values import choice, format_switch, integer, switch
+
+OVERRIDES = "override_qaic_config"
+COMPILER_ARGS = "compiler_args"
+COMPILER_ARGS_VARIABLE = "VLLM_QAIC_COMPILER_ARGS"
+# Marks a field as an entry of CompilerOptions.extra_args.
+FLAG = "-"
+
+
+@dataclass(frozen=True)
+class Setting:
+    field: str  # Of QaicConfig or CompilerOptions, or FLAG and the name of a compiler flag.
+    parse: Callable[[object], Any]
+    names: str  # Keys in lower case, variables in upper case.
+
+
+@dataclass(frozen=True)
+class Unbuilt:
+    feature: str
+    names: str
+    is_idle: Callable[[object], bool] = lambda value: (
+        values.is_off(value) or (isinstance(value, list | tuple | dict) and not value)
+    )
+
+
+@dataclass(frozen=True)
+class NoEffect:
+    reason: str
+    names: str
+
+
+_tokens = integer(1, 2**24)
+_sequences = integer(1, 2**16)
+
+SETTINGS = (
+    Setting("backend", choice("auto", "card", "sim", "reference"), "VLLM_QAIC_BACKEND"),
+    Setting("sdk_dir", values.path, "VLLM_QAIC_SDK_DIR"),
+    Setting(
+        "device_group", values.device_ids, "device_group device_id device_ids QAIC_VISIBLE_DEVICES"
+    ),
+    Setting("num_devices", integer(1, values.MAX_DEVICES), "num_devices"),
+    Setting("mxfp6", format_switch("mxfp6"), "mxfp6_matmul mxfp6 mxfp6_en"),
+    Setting("mxint8_kv", format_switch("mxint8"), "mxint8_kv_cache mxint8 mxint8_en"),
+    Setting("prefill_seq_len", _tokens, "prefill_seq_len"),
+    Setting("ctx_len", _tokens, "ctx_len"),
+    Setting("batch_size", _sequences, "batch_size"),
+    Setting("full_batch_size", _sequences, "full_batch_size"),
+    Setting("max_cpu_threads", integer(1, 1024), "VLLM_QAIC_MAX_CPU_THREADS"),
+    Setting("qpc_path", values.program_folder, "qpc_path VLLM_QAIC_QPC_PATH"),
+    Setting("compile_only", switch, "compile_only"),
+    Setting("run_timeout_s", values.seconds, "VLLM_QAIC_ASYNC_SCHEDULING_EXEC_TIMEOUT"),
+    Setting("prefill_queue_len", integer(1, 256), "VLLM_QAIC_PREFILL_QUEUE_LEN"),
+    Setting("runtime_debug", switch, "VLLM_QAIC_ENABLE_LRT_DEBUG"),
+    Setting("num_cores", integer(1, 16), "num_cores aic_num_cores VLLM_QAIC_NUM_CORES"),
+    Setting("depth_first", switch, "aic_enable_depth_first dfs VLLM_QAIC_DFS_EN"),
+    Setting("mos", values.split_effort, "mos VLLM_QAIC_MOS"),
+    Setting("mdts_mos", values.split_effort, "mdts_mos"),
+    Setting("node_precision_info", values.input_file, "node_precision_info"),
+    Setting("mdp_load_partition_config", values.input_file, "mdp_load_partition_config"),
+    Setting("-allow-mxint8-mdp-io", switch, "allow_mxint8_mdp_io"),
+    Setting("-split-model-io", switch, "split_model_io"),
+    Setting("-split-retained-state-io", switch, "split_retained_state_io"),
+    Setting("-mdp-dump-partition-config", values.optional_text, "mdp_dump_partition_config"),
+    Setting("-aic-pmu-recipe", values.optional_text, "aic_pmu_recipe"),
+    Setting("-aic-hw-version", choice("ai100", "ai200", "2.0"), "aic_hw_version"),
+)
+
+UNBUILT = (
+    Unbuilt(
+        "compute context lengths (CCL)",
+        "ccl_enabled comp_ctx_lengths_prefill comp_ctx_lengths_decode",
+    ),
+    Unbuilt(
+        "on-device sampling",
+        "aic_include_sampler aic_return_pdfs aic_include_guided_decoding max_top_k_ids",
+    ),
+    Unbuilt(
+        "speculative decoding",
+        "draft_override_qaic_config num_speculative_tokens VLLM_QAIC_SPEC_DRAFT_KV_COMPRESSION "
+        + " ".join(
+            f"VLLM_QAIC_SPEC_{model}_{name}"
+            for model in ("TARGET", "DRAFT")
+            for name in ("QPC_PATH", "NUM_CORES", "MOS", "DFS_EN", "COMPILER_ARGS")
+        ),
+    ),
+    # Here 0 names a device, so no value means off.
+    Unbuilt(
+        "speculative decoding",
+        "VLLM_QAIC_SPEC_TARGET_QID VLLM_QAIC_SPEC_DRAFT_QID",
+        is_idle=lambda value: False,
+    ),
+    Unbuilt("LoRA", "lora_modules VLLM_QAIC_LORA_MAX_ID_SUPPORTED"),
+    Unbuilt("pooling", "pooling_device pooling_method task normalize softmax embed_seq_len"),
+    Unbuilt(
+        "vision-language models",
+        "height width mm_processor_kwargs num_patches kv_offload skip_vision skip_lang",
+    ),
+    Unbuilt("Whisper", "encoder_ctx_len"),
+    Unbuilt(
+        "disaggregated serving",
+        "prefill_only decode_override_qaic_config mdp_compiler_dump_path "
+        "VLLM_QAIC_USE_LEGACY_SLICING_SPEC VLLM_QAIC_USE_FULL_KV_TRANSFER",
+    ),
+    Unbuilt(
+        "pipeline stages", "stages", is_idle=lambda value: values.is_off(value) or value in (1, "1")
+    ),
+    Unbuilt("encrypted inputs and outputs", "io_encrypt"),
+    Unbuilt("QEfficient's model options", "qaic_config pretrained_extra_args"),
+    Unbuilt("static batching", "continuous_batching", is_idle=values.is_on),
+)
+
+NO_EFFECT = (
+    NoEffect("the exported graph is always flat", "use_onnx_subfunctions"),
+    NoEffect("exports and programs are kept under $VLLM_CACHE_ROOT/qaic", "QEFF_HOME"),
+    NoEffect("the plugin sets no KMP_* variables", "VLLM_DISABLE_LD_PRELOAD_OPT"),
+    NoEffect(
+        "the plugin has no eager mode",
+        "VLLM_TORCH_PROFILER_DIR VLLM_TORCH_QAIC_PROFILER_DIR VLLM_TORCH_QAIC_BASE_PATH "
+        "QAIC_ROUTER_FP32_SCORING",
+    ),
+    NoEffect(
+        "the runtime's debug log is switched on by VLLM_QAIC_ENABLE_LRT_DEBUG=1",
+        "QAIC_DEBUG QAIC_DEVICE_LOG_LEVEL",
+    ),
+)
+
+_ALL: tuple[Setting | Unbuilt | NoEffect, ...] = (*SETTINGS, *UNBUILT, *NO_EFFECT)
+ROWS = {name: row for row in _ALL for name in row.names.split()}
+
+VARIABLES = (*(name for name in ROWS if name.isupper()), COMPILER_ARGS_VARIABLE)
+_TOP_ONLY = ("draft_override_qaic_config", "decode_override_qaic_config", "lora_modules")
+TOP_KEYS = (OVERRIDES, "device_group", *_TOP_ONLY)
+OVERRIDE_KEYS = (
+    *(name for name in ROWS if name.islower() and name not in _TOP_ONLY),
+    COMPILER_ARGS,
+)
+# Known only so that a refusal can say where they belong.
+ENGINE_ARGUMENTS = ("quantization", "kv_cache_dtype", "max_model_len", "max_num_seqs", "dtype")

@@ -1,0 +1,134 @@
+"""Parsers of single values. Each raises a ValueError that completes "SETTING is VALUE, but ..."."""
+
+import re
+from collections.abc import Callable
+from contextlib import suppress
+from numbers import Integral
+from pathlib import Path
+
+MAX_DEVICES = 64
+MAX_DEVICE_ID = 1023
+MAX_SECONDS = 86_400
+
+_ON = ("", "1", "true", "yes", "on")
+_OFF = ("0", "false", "no", "off")
+
+
+def _word(value: object) -> str:
+    return str(value).strip().lower()
+
+
+def is_on(value: object) -> bool:
+    return _word(value) in _ON
+
+
+def is_off(value: object) -> bool:
+    return _word(value) in _OFF
+
+
+def switch(value: object) -> bool:
+    if not (is_on(value) or is_off(value)):
+        raise ValueError("must be true or false")
+    return is_on(value)
+
+
+def format_switch(name: str) -> Callable[[object], bool]:
+    """A switch that the format's own name also turns on."""
+    return lambda value: _word(value) == name or switch(value)
+
+
+def integer(low: int, high: int) -> Callable[[object], int]:
+    def parse(value: object) -> int:
+        word = _word(value)
+        if not (re.fullmatch(r"-?[0-9]{1,18}", word) and low <= int(word) <= high):
+            raise ValueError(f"must be a whole number from {low} to {high}")
+        return int(word)
+
+    return parse
+
+
+def split_effort(value: object) -> int | None:
+    """A weight-splitting level, of which -1 leaves the choice to the compiler."""
+    return None if _word(value) == "-1" else integer(1, 1024)(value)
+
+
+def seconds(value: object) -> float:
+    with suppress(ValueError):
+        if 0 < (number := float(_word(value))) <= MAX_SECONDS:
+            return number
+    raise ValueError(f"must be a number of seconds above 0 and at most {MAX_SECONDS}")
+
+
+def choice(*names: str) -> Callable[[object], str]:
+    def parse(value: object) -> str:
+        if _word(value) not in names:
+            raise ValueError(f"must be one of {', '.join(names)}")
+        return _word(value)
+
+    return parse
+
+
+def text(value: object) -> str:
+    if not isinstance(value, str | Path) or not str(value).strip() or "\0" in str(value):
+        raise ValueError("must be a string that is not empty")
+    return str(value).strip()
+
+
+def optional_text(value: object) -> str | None:
+    return None if is_off(value) else text(value)
+
+
+def path(value: object) -> Path:
+    try:
+        # Absolute, because the compiler may run in another folder.
+        return Path(text(value)).expanduser().absolute()
+    except RuntimeError:
+        raise ValueError("names a home folder that does not exist") from None
+
+
+def input_file(value: object) -> Path | None:
+    if is_off(value):
+        return None
+    if is_on(value) or not path(value).is_file():
+        raise ValueError("must be the path of a file that exists")
+    return path(value)
+
+
+def program_folder(value: object) -> Path | None:
+    if is_off(value):
+        return None
+    given = path(value)
+    return given.parent if given.name == "programqpc.bin" else given
+
+
+def device_ids(value: object) -> tuple[int, ...]:
+    if isinstance(value, list | tuple | range):
+        items = [_word(item) for item in value[: MAX_DEVICES + 1]]
+    elif isinstance(value, str | Integral):
+        joined = re.sub(r"\s*(\.\.|-)\s*", r"\1", _word(value).strip("[]()"))
+        items = [item for item in re.split(r"[\s,;:|]+", joined) if item]
+    else:
+        items = []
+
+    ids: list[int] = []
+    for item in items:
+        match = re.fullmatch(r"([0-9]{1,4})(?:(?:\.\.|-)([0-9]{1,4}))?", item)
+        if not match or int(match[1]) > int(match[2] or match[1]):
+            raise ValueError('must list device ids, such as [0, 1], "0,1" or "0..3"')
+        ids += range(int(match[1]), int(match[2] or match[1]) + 1)
+    if not 0 < len(set(ids)) == len(ids) <= MAX_DEVICES or max(ids) > MAX_DEVICE_ID:
+        raise ValueError(f"must list 1 to {MAX_DEVICES} different ids from 0 to {MAX_DEVICE_ID}")
+    return tuple(ids)
+
+
+def compiler_args(value: object) -> list[tuple[str, str]]:
+    """Split "a=1 b|-c" into names and values. A bare name has the value "", which means on."""
+    if not isinstance(value, str) or "\0" in value:
+        raise ValueError('must be one string, such as "ols=2 time-passes"')
+    pairs = []
+    for item in value.replace("|", " ").split():
+        match = re.fullmatch(r"-{0,2}([A-Za-z][A-Za-z0-9_-]*)(?:=(.+))?", item)
+        if not match:
+            raise ValueError(f"{item!r} is neither a name nor name=value")
+        pairs.append((match[1], match[2] or ""))
+    return pairs
