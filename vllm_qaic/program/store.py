@@ -1,0 +1,236 @@
+"""The on-disk cache of exports and programs.
+
+    ROOT/KIND/DIGEST/            an entry: the built files, manifest.json and last_used
+    ROOT/KIND/.staging/DIGEST.*  a build in progress, or what a killed one left
+    ROOT/KIND/.locks/DIGEST      held by whoever builds that entry
+
+An entry appears by one rename, so readers take no lock.
+"""
+
+import errno
+import hashlib
+import json
+import logging
+import os
+import shutil
+import uuid
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, TypeAlias
+
+from filelock import FileLock, Timeout
+
+from vllm_qaic.errors import CacheError
+
+# Under "vllm", so that vLLM's handler and log level apply.
+logger = logging.getLogger(f"vllm.{__name__}")
+
+JSON: TypeAlias = "bool | int | float | str | Sequence[JSON] | Mapping[str, JSON] | None"
+
+FORMAT_VERSION = 1
+KINDS = ("exports", "programs")
+MANIFEST = "manifest.json"
+LAST_USED = "last_used"
+
+_NO_ROOM = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
+_FULL_BELOW_BYTES = 2**20
+
+
+@dataclass(frozen=True)
+class Entry:
+    path: Path
+    digest: str
+    hit: bool
+
+
+class Store:
+    def __init__(self, root: Path) -> None:
+        self.root = root.absolute()
+
+    def digest(self, key: Mapping[str, JSON]) -> str:
+        return _hash_json([FORMAT_VERSION, dict(key)])[:32]
+
+    def find(self, kind: str, key: Mapping[str, JSON]) -> Entry | None:
+        """The entry for key, if there is one and it is intact. Needs no write access."""
+        digest = self.digest(key)
+        path = self._folder(kind) / digest
+        if not _is_intact(path, digest):
+            return None
+        with suppress(OSError):
+            (path / LAST_USED).touch()
+        return Entry(path, digest, hit=True)
+
+    def get_or_build(
+        self, kind: str, key: Mapping[str, JSON], build: Callable[[Path], None], *, label: str
+    ) -> Entry:
+        """The entry for key. On a miss build fills an empty folder, which is then renamed."""
+        if entry := self.find(kind, key):
+            return entry
+        folder, digest = self._folder(kind), self.digest(key)
+        path = folder / digest
+        with self._locked(folder, digest, label):
+            if entry := self.find(kind, key):
+                return entry
+            with self._writing():
+                if os.path.lexists(path):
+                    logger.warning("Rebuilding the damaged cache entry %s.", path)
+                    _remove(path)
+                _remove_stale_staging(folder, digest)
+                # A new name each time: a killed build's compiler may still write to the old one.
+                staging = folder / ".staging" / f"{digest}.{uuid.uuid4().hex}"
+                staging.mkdir(parents=True)
+            try:
+                self._run(build, staging)
+                with self._writing():
+                    _seal(staging, {"digest": digest, "key": dict(key), "label": label})
+                    staging.rename(path)
+                    _fsync(folder)
+            finally:
+                shutil.rmtree(staging, ignore_errors=True)
+        return Entry(path, digest, hit=False)
+
+    def _folder(self, kind: str) -> Path:
+        if kind not in KINDS:
+            raise ValueError(f"kind is {kind!r}, but must be one of {KINDS}")
+        return self.root / kind
+
+    @contextmanager
+    def _locked(self, folder: Path, digest: str, label: str) -> Iterator[None]:
+        with self._writing():
+            (folder / ".locks").mkdir(parents=True, exist_ok=True)
+            lock = _lock(folder, digest)
+            try:
+                lock.acquire(blocking=False)
+            except Timeout:
+                logger.info("Waiting for another process to build %s (%s).", label, folder / digest)
+                lock.acquire()
+        try:
+            yield
+        finally:
+            lock.release()
+
+    def _run(self, build: Callable[[Path], None], staging: Path) -> None:
+        try:
+            build(staging)
+        except Exception as error:
+            # Compilers and native libraries report a full disk in their own ways, with no errno.
+            no_room = isinstance(error, OSError) and error.errno in _NO_ROOM
+            if no_room or shutil.disk_usage(self.root).free < _FULL_BELOW_BYTES:
+                raise self._unwritable(error) from error
+            raise
+
+    @contextmanager
+    def _writing(self) -> Iterator[None]:
+        try:
+            yield
+        except OSError as error:
+            raise self._unwritable(error) from error
+
+    def _unwritable(self, cause: Exception) -> CacheError:
+        return CacheError(
+            f"Cannot write to the cache in {self.root}: {cause}. "
+            "Make room there, or set VLLM_CACHE_ROOT to a writable folder with enough space."
+        )
+
+
+def _lock(folder: Path, digest: str) -> FileLock:
+    return FileLock(folder / ".locks" / digest)
+
+
+def _remove_stale_staging(folder: Path, held_digest: str) -> None:
+    """A staging folder is stale when no other process holds its entry's lock."""
+    for staging in list(folder.glob(".staging/*.*")):
+        if staging.stem == held_digest:
+            shutil.rmtree(staging, ignore_errors=True)
+            continue
+        with suppress(OSError), _lock(folder, staging.stem).acquire(blocking=False):
+            shutil.rmtree(staging)
+
+
+def _remove(path: Path) -> None:
+    if path.is_dir() and not path.is_symlink():
+        shutil.rmtree(path)
+    else:
+        path.unlink()
+
+
+def _seal(staging: Path, description: dict[str, Any]) -> None:
+    """Record the built files in a manifest, and put everything on the disk."""
+    files = {}
+    for path in sorted(staging.rglob("*")):
+        name = path.relative_to(staging).as_posix()
+        if name in (MANIFEST, LAST_USED):
+            raise ValueError(f"A build may not write {name}: the store uses that name")
+        if path.is_file():
+            _backdate(path)
+            stat = path.stat()
+            files[name] = {
+                "size": stat.st_size,
+                "mtime_ns": stat.st_mtime_ns,
+                "sha256": _hash_file(path),
+            }
+        _fsync(path)
+    (staging / LAST_USED).touch()
+    _write_manifest(staging, {"format_version": FORMAT_VERSION, **description, "files": files})
+    _fsync(staging)
+
+
+def _backdate(path: Path) -> None:
+    """File clocks are coarse: without this, a write just after the build might keep the mtime."""
+    stat = path.lstat()
+    if stat.st_nlink == 1 and not path.is_symlink():  # A linked file's mtime is not ours to change.
+        os.utime(path, (stat.st_atime, int(stat.st_mtime) - 2))
+
+
+def _is_intact(path: Path, digest: str) -> bool:
+    try:
+        manifest = json.loads((path / MANIFEST).read_bytes())
+        if manifest.pop("checksum") != _hash_json(manifest) or manifest["digest"] != digest:
+            return False
+        was_copied = False
+        for name, record in manifest["files"].items():
+            stat = (path / name).stat()
+            if stat.st_size != record["size"]:
+                return False
+            if stat.st_mtime_ns != record["mtime_ns"]:
+                if _hash_file(path / name) != record["sha256"]:
+                    return False
+                record["mtime_ns"], was_copied = stat.st_mtime_ns, True
+    except (OSError, ValueError, KeyError, TypeError, AttributeError):
+        return False
+    if was_copied:
+        # So that a copy is hashed once, not at every start.
+        with suppress(OSError):
+            _write_manifest(path, manifest)
+    return True
+
+
+def _write_manifest(folder: Path, manifest: dict[str, Any]) -> None:
+    draft = folder / f".{MANIFEST}.{uuid.uuid4().hex}"
+    # Hashed as it will be read back: JSON turns a nested dict's int keys into strings.
+    manifest = json.loads(json.dumps(manifest))
+    try:
+        draft.write_text(json.dumps({**manifest, "checksum": _hash_json(manifest)}, indent=1))
+        _fsync(draft)
+        draft.replace(folder / MANIFEST)
+    finally:
+        draft.unlink(missing_ok=True)
+
+
+def _hash_json(value: object) -> str:
+    return hashlib.sha256(json.dumps(value, sort_keys=True).encode()).hexdigest()
+
+
+def _hash_file(path: Path) -> str:
+    with path.open("rb") as file:
+        return hashlib.file_digest(file, "sha256").hexdigest()
+
+
+def _fsync(path: Path) -> None:
+    descriptor = os.open(path, os.O_RDONLY)
+    try:
+        os.fsync(descriptor)
+    finally:
+        os.close(descriptor)
