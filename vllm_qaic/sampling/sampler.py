@@ -1,0 +1,86 @@
+"""The sampler: for each row, apply the request's rules, choose a token and score it."""
+
+import random
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import numpy as np
+
+from vllm_qaic.sampling.draw import greedy_token, random_token
+from vllm_qaic.sampling.kernel import Floats
+from vllm_qaic.sampling.logprobs import TokenLogprobs, check_mode, score
+from vllm_qaic.sampling.softmax import Workspace
+from vllm_qaic.sampling.state import SamplingState
+
+
+class SampleResult(NamedTuple):
+    """One entry a row. A row's logprobs are None if its request asked for none."""
+
+    token_ids: list[int]
+    logprobs: list[TokenLogprobs | None]
+
+
+class Sampler:
+    """Draws the next token of each request. It reuses its buffers: call it from one thread."""
+
+    def __init__(self, vocab_size: int, seed: int, logprobs_mode: str = "raw_logprobs") -> None:
+        check_mode(logprobs_mode)
+        self._vocab_size = vocab_size
+        self._mode = logprobs_mode
+        self._scores_raw = logprobs_mode.startswith("raw")
+        self._unseeded_keys = random.Random(seed)
+        self._work = Workspace.for_vocabulary(vocab_size)
+        self._raw_row = np.empty(vocab_size, np.float32)
+
+    def warm_up(self) -> None:
+        """Compile or load every kernel, so that no request waits for it."""
+        from vllm import SamplingParams
+
+        greedy = SamplingParams(temperature=0, min_tokens=1, logit_bias={0: 1.0}, logprobs=1)
+        seeded = SamplingParams(seed=0, presence_penalty=1.0)
+        states = [SamplingState(greedy, [0]), SamplingState(seeded, [0])]
+        Sampler(vocab_size=2, seed=0).sample(np.zeros((2, 2), np.float32), states)
+
+    def sample(self, logits: Floats, states: Sequence[SamplingState]) -> SampleResult:
+        """Draw a token from each row and append it to that row's state. Overwrites `logits`."""
+        # The kernels check no bounds.
+        shape = (len(states), self._vocab_size)
+        if logits.shape != shape or logits.dtype != np.float32:
+            raise ValueError(f"Expected float32 {shape}, got {logits.dtype} {logits.shape}.")
+        result = SampleResult([], [])
+        for row, state in zip(np.require(logits, requirements=("C", "W")), states, strict=True):
+            token_id, logprobs = self._sample_row(row, state)
+            state.output_token_ids.append(token_id)
+            result.token_ids.append(token_id)
+            result.logprobs.append(logprobs)
+        return result
+
+    def _sample_row(self, row: Floats, state: SamplingState) -> tuple[int, TokenLogprobs | None]:
+        count = state.logprob_count
+        if count is None:
+            return self._choose(row, state, process_row=False), None
+        scored = row
+        if self._scores_raw and state.rules:
+            scored = self._raw_row
+            scored[:] = row
+        token_id = self._choose(row, state, process_row=not self._scores_raw)
+        named = state.logprob_token_ids
+        return token_id, score(scored, self._work, token_id, count, named, self._mode)
+
+    def _choose(self, row: Floats, state: SamplingState, process_row: bool) -> int:
+        for rule in state.rules:
+            rule.apply(row, state.output_token_ids)
+        if state.greedy:
+            return greedy_token(row, self._work.peaks)
+        key = self._unseeded_keys.getrandbits(63) if state.key is None else state.key
+        return random_token(
+            row,
+            *self._work,
+            state.temperature,
+            state.min_p,
+            state.top_k,
+            state.top_p,
+            key,
+            len(state.output_token_ids),
+            process_row,
+        )
