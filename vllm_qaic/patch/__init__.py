@@ -3,12 +3,24 @@
 It runs in every process, so a patch imports the code that does its work only when called.
 """
 
-from vllm_qaic.patch import patch_kv_cache_dtype
+from vllm_qaic.patch import (
+    patch_block_table,
+    patch_kv_cache_dtype,
+    patch_mem_utils,
+    patch_parallel_state,
+    patch_rejection_sampler,
+)
 from vllm_qaic.patch.base import PatchState
 
 __all__ = ["PatchState", "states"]
 
-PATCHES = (patch_kv_cache_dtype.PATCH,)
+PATCHES = (
+    patch_parallel_state.PATCH,
+    patch_block_table.PATCH,
+    patch_rejection_sampler.PATCH,
+    patch_mem_utils.PATCH,
+    patch_kv_cache_dtype.PATCH,
+)
 _STATES = tuple(patch.apply() for patch in PATCHES)
 
 

@@ -1,0 +1,72 @@
+import dataclasses
+import importlib.util
+import sys
+import types
+
+import pytest
+import vllm.platforms
+from vllm.platforms.interface import UnspecifiedPlatform
+
+import vllm_qaic.patch
+from vllm_qaic.errors import PatchError
+from vllm_qaic.patch.base import Patch
+
+
+def add_one(module):
+    double = module.double
+    return {"double": lambda x: double(x) + 1}
+
+
+PATCH = Patch("patch_toy", "toy_target", {"double": "x"}, "why", "never", add_one)
+
+
+@pytest.fixture
+def toy(monkeypatch):
+    module = types.ModuleType("toy_target")
+    module.double = lambda x: 2 * x
+    monkeypatch.setitem(sys.modules, "toy_target", module)
+    return module
+
+
+def test_every_patch_whose_module_exists_is_active():
+    names = ["parallel_state", "block_table", "rejection_sampler", "mem_utils", "kv_cache_dtype"]
+    states = vllm_qaic.patch.states()
+    assert {state.name for state in states} == {f"patch_{name}" for name in names}
+    for patch, state in zip(vllm_qaic.patch.PATCHES, states, strict=True):
+        assert state.active == (importlib.util.find_spec(patch.module) is not None), state
+        assert patch.apply() == state
+
+
+def test_applying_twice_wraps_once(toy):
+    assert PATCH.apply().active and PATCH.apply().active
+    assert toy.double(5) == 11
+
+
+@pytest.mark.parametrize(
+    "change", [{"module": "vllm.gone.gone"}, {"targets": {"double": "x", "gone": None}}]
+)
+def test_absent_target_is_inactive(toy, change):
+    state = dataclasses.replace(PATCH, **change).apply()
+    assert not state.active and "gone" in state.reason
+    assert toy.double(5) == 10
+
+
+def test_broken_import_is_not_taken_for_absence(tmp_path, monkeypatch):
+    (tmp_path / "toy_target.py").write_text("import a_missing_dependency")
+    monkeypatch.syspath_prepend(tmp_path)
+    with pytest.raises(ModuleNotFoundError, match="a_missing_dependency"):
+        PATCH.apply()
+
+
+def test_changed_signature_names_the_patch(toy):
+    toy.double = lambda x, times=2: times * x
+    with pytest.raises(PatchError, match=r"patch_toy.*\(x, times\)"):
+        PATCH.apply()
+    assert toy.double(5) == 10
+
+
+def test_another_platform_is_left_alone(toy, monkeypatch):
+    monkeypatch.setattr(vllm.platforms, "current_platform", UnspecifiedPlatform())
+    state = PATCH.apply()
+    assert not state.active and "another platform" in state.reason
+    assert toy.double(5) == 10

@@ -1,0 +1,45 @@
+"""How much memory the device has. It is the host's until a back end says otherwise."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from pathlib import Path
+
+import psutil
+
+_CGROUP = Path("/sys/fs/cgroup")
+
+
+@dataclass(frozen=True)
+class DeviceMemory:
+    """Sizes in bytes."""
+
+    total: int
+    free: int
+
+
+def host_memory() -> DeviceMemory:
+    """The host's memory, within the container's limit (cgroup v2) if there is one."""
+    host = psutil.virtual_memory()
+    try:
+        limit = int((_CGROUP / "memory.max").read_text())
+        used = int((_CGROUP / "memory.current").read_text())
+        stat = dict(line.split() for line in (_CGROUP / "memory.stat").read_text().splitlines())
+    except (OSError, ValueError):  # No cgroup, or its limit is "max".
+        return DeviceMemory(host.total, host.available)
+    # Cached files count as used, but the kernel drops them on demand.
+    used -= int(stat.get("active_file", 0)) + int(stat.get("inactive_file", 0))
+    return DeviceMemory(min(host.total, limit), min(host.available, max(limit - used, 0)))
+
+
+_source: Callable[[], DeviceMemory] = host_memory
+
+
+def use_memory_source(source: Callable[[], DeviceMemory]) -> None:
+    """Make `device_memory` ask `source` from now on, in this process."""
+    global _source
+    _source = source
+
+
+def device_memory() -> DeviceMemory:
+    """The device's memory at this moment."""
+    return _source()

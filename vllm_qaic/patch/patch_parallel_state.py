@@ -1,0 +1,55 @@
+"""Process groups and their clean-up, with no torch accelerator."""
+
+import functools
+from types import ModuleType
+from typing import Any
+
+import torch
+
+from vllm_qaic.patch.base import Overlay, Patch
+
+
+def _nothing_cached() -> None:
+    pass
+
+
+def _build(parallel_state: ModuleType) -> dict[str, object]:
+    from vllm.platforms import current_platform
+
+    stock = parallel_state.GroupCoordinator.__init__
+
+    @functools.wraps(stock)
+    def init_on_host(self: Any, *args: Any, **kwargs: Any) -> None:
+        # vLLM turns the platform's name into a torch device. A group's tensors are the host's.
+        current_platform.device_name = current_platform.device_type
+        try:
+            stock(self, *args, **kwargs)
+        finally:
+            del current_platform.device_name  # Uncovers the class's own value.
+        self.device = torch.device(current_platform.device_type)
+
+    # Changing what clean-up sees also reaches the modules that have imported it by name.
+    accelerator = Overlay(
+        torch.accelerator, empty_cache=_nothing_cached, empty_host_cache=_nothing_cached
+    )
+    return {
+        "GroupCoordinator.__init__": init_on_host,
+        "torch": Overlay(torch, accelerator=accelerator),
+    }
+
+
+PATCH = Patch(
+    name="patch_parallel_state",
+    module="vllm.distributed.parallel_state",
+    targets={
+        "GroupCoordinator.__init__": (
+            "self group_ranks local_rank torch_distributed_backend use_device_communicator "
+            "use_message_queue_broadcaster group_name use_all2all"
+        ),
+        "cleanup_dist_env_and_memory": "shutdown_ray",
+        "torch": None,
+    },
+    why="vLLM's groups ask torch for a qaic device, and its clean-up for an accelerator's caches",
+    remove_when="groups use the platform's device_type, and clean-up checks for an accelerator",
+    build=_build,
+)

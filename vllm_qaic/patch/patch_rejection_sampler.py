@@ -1,0 +1,129 @@
+"""Runs vLLM's RejectionSampler with no Triton, by swapping its four kernels for NumPy.
+
+vLLM still draws the random numbers, so seeds and `use_fp64_gumbel` keep their meaning.
+"""
+
+from collections.abc import Callable, Iterator
+from itertools import pairwise
+from types import ModuleType
+from typing import Any
+
+import numpy as np
+import torch
+
+from vllm_qaic.patch.base import Patch
+
+
+class _Kernel:
+    """Launched as Triton's are, `kernel[grid](...)`. The function sees tensors as arrays."""
+
+    def __init__(self, function: Callable[..., None]) -> None:
+        self._function = function
+
+    def __getitem__(self, grid: object) -> Callable[..., None]:
+        return self._launch
+
+    def _launch(self, *args: Any, **constants: Any) -> None:
+        arrays = (arg.numpy() if isinstance(arg, torch.Tensor) else arg for arg in args)
+        self._function(*arrays, **constants)
+
+
+def _requests(ends: np.ndarray) -> Iterator[tuple[int, slice]]:
+    """Each request's row in the batch, and its span of the batch's drafts."""
+    return enumerate(slice(*span) for span in pairwise([0, *ends.tolist()]))
+
+
+def _part(array: np.ndarray | None, span: slice) -> np.ndarray | None:
+    return None if array is None else array[span]
+
+
+def _greedy(*args: Any, SYNTHETIC_MODE: bool) -> None:
+    from vllm_qaic.sampling.rejection import verify_greedy
+
+    out, ends, drafts, argmax, bonus, is_greedy, _, uniform, rates = args
+    for row, span in _requests(ends):
+        if is_greedy is None or is_greedy[row]:
+            tokens = verify_greedy(
+                drafts[span],
+                argmax[span],
+                bonus[row].item(),
+                _part(uniform, span),
+                rates if SYNTHETIC_MODE else None,
+            )
+            out[row, : len(tokens)] = tokens
+
+
+def _random(*args: Any, SYNTHETIC_MODE: bool, **_constants: object) -> None:
+    from vllm_qaic.sampling.rejection import verify_random
+
+    out, ends, drafts, draft_probs, target, bonus, recovered, uniform, is_greedy, _, _, rates = args
+    for row, span in _requests(ends):
+        if not is_greedy[row]:
+            tokens = verify_random(
+                drafts[span],
+                target[span],
+                _part(draft_probs, span),
+                recovered[span],
+                bonus[row].item(),
+                uniform[span],
+                rates if SYNTHETIC_MODE else None,
+            )
+            out[row, : len(tokens)] = tokens
+
+
+def _recover(*args: Any, **_constants: object) -> None:
+    from vllm_qaic.sampling.rejection import recover_tokens
+
+    out, ends, drafts, draft_probs, target, inverse_noise, _, _ = args
+    for row, span in _requests(ends):
+        out[span] = recover_tokens(
+            drafts[span], target[span], _part(draft_probs, span), inverse_noise[row]
+        )
+
+
+def _expand(*args: Any, **_constants: object) -> None:
+    out, values, ends, old, new = args
+    out[:] = np.repeat(np.where(values == old, new, values), np.diff(ends, prepend=0))
+
+
+def _build(rejection_sampler: ModuleType) -> dict[str, object]:
+    from vllm.v1.sample.ops.topk_topp_sampler import apply_top_k_top_p_pytorch
+
+    return {
+        "rejection_greedy_sample_kernel": _Kernel(_greedy),
+        "rejection_random_sample_kernel": _Kernel(_random),
+        "sample_recovered_tokens_kernel": _Kernel(_recover),
+        "expand_kernel": _Kernel(_expand),
+        # The stock function hands host tensors to Triton wherever Triton looks usable.
+        "apply_top_k_top_p": apply_top_k_top_p_pytorch,
+    }
+
+
+PATCH = Patch(
+    name="patch_rejection_sampler",
+    module="vllm.v1.sample.rejection_sampler",
+    targets={
+        "rejection_greedy_sample_kernel": (
+            "output_token_ids_ptr cu_num_draft_tokens_ptr draft_token_ids_ptr target_argmax_ptr "
+            "bonus_token_ids_ptr is_greedy_ptr max_spec_len uniform_probs_ptr "
+            "synthetic_conditional_rates_ptr SYNTHETIC_MODE"
+        ),
+        "rejection_random_sample_kernel": (
+            "output_token_ids_ptr cu_num_draft_tokens_ptr draft_token_ids_ptr draft_probs_ptr "
+            "target_probs_ptr bonus_token_ids_ptr recovered_token_ids_ptr uniform_probs_ptr "
+            "is_greedy_ptr max_spec_len vocab_size synthetic_conditional_rates_ptr "
+            "NO_DRAFT_PROBS SYNTHETIC_MODE"
+        ),
+        "sample_recovered_tokens_kernel": (
+            "output_token_ids_ptr cu_num_draft_tokens_ptr draft_token_ids_ptr draft_probs_ptr "
+            "target_probs_ptr inv_q_ptr vocab_size BLOCK_SIZE NO_DRAFT_PROBS USE_FP64_GUMBEL"
+        ),
+        "expand_kernel": (
+            "output_ptr input_ptr cu_num_tokens_ptr replace_from replace_to MAX_NUM_TOKENS"
+        ),
+        "apply_top_k_top_p": "logits k p",
+    },
+    why="vLLM verifies draft tokens in Triton kernels",
+    remove_when="no supported vLLM has this module (0.35.0 has none)",
+    build=_build,
+)
