@@ -1,0 +1,12 @@
+#!/usr/bin/env bash
+# Sets up the environment, then runs pytest in the checkout with the given arguments.
+set -euo pipefail
+export VLLM_NO_USAGE_STATS=1 VLLM_HOST_IP=127.0.0.1
+
+root=$(cd "$(dirname "${BASH_SOURCE[0]}")/.." && pwd)
+VENV_DIR=$(realpath -m "${VENV_DIR:-$root/.venv}")
+export VENV_DIR PATH=$VENV_DIR/bin:$PATH
+"$root/ci_scripts/setup_env.sh"
+
+cd "$root"
+exec "$VENV_DIR/bin/python" -m pytest "$@"
