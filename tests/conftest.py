@@ -1,4 +1,29 @@
+import functools
 import os
+
+import pytest
 
 # Set before vLLM is imported, and inherited by every process that a test starts.
 os.environ.update(VLLM_NO_USAGE_STATS="1", VLLM_HOST_IP="127.0.0.1", HF_HUB_DISABLE_TELEMETRY="1")
+
+
+@pytest.fixture(scope="session", autouse=True)
+def cache_root(tmp_path_factory):
+    root = tmp_path_factory.mktemp("cache")
+    os.environ["VLLM_CACHE_ROOT"] = str(root)
+    return root
+
+
+@pytest.fixture(scope="session")
+def store(cache_root):
+    from vllm_qaic.program.store import Store
+
+    return Store(cache_root / "qaic")
+
+
+@pytest.fixture(scope="session")
+def tiny(tmp_path_factory):
+    """tiny(family) is a checkpoint's folder. Tests share it, and so share its export."""
+    from tests.families import make_checkpoint
+
+    return functools.cache(lambda family: make_checkpoint(tmp_path_factory.mktemp(family), family))

@@ -1,13 +1,80 @@
+"""vLLM's view of the card: a platform whose worker runs a compiled program."""
+
+from typing import TYPE_CHECKING, Any
+
+import torch
 from vllm.platforms.interface import Platform, PlatformEnum
+
+if TYPE_CHECKING:
+    from vllm.config import VllmConfig
+
+WORKER = "vllm_qaic.worker.worker.QaicWorkerAoT"
 
 
 class QaicPlatform(Platform):
+    """vLLM imports this while it is half imported itself, so methods import what they need."""
+
     _enum = PlatformEnum.OOT
     device_name = "qaic"
+    # Torch does not know the card, and every tensor that vLLM makes stays on the host.
     device_type = "cpu"
     dist_backend = "gloo"
     simple_compile_backend = "eager"
+    device_control_env_var = "QAIC_VISIBLE_DEVICES"
+
+    @property
+    def supported_dtypes(self) -> list[torch.dtype]:
+        return [torch.float16, torch.float32, torch.bfloat16]
+
+    @classmethod
+    def is_aot_inference(cls) -> bool:
+        """Scripts for the vendor's plugin ask this. There is no eager mode."""
+        return True
+
+    @classmethod
+    def get_device_name(cls, device_id: int = 0) -> str:
+        return cls.device_name
 
     @classmethod
     def is_pin_memory_available(cls) -> bool:
         return False
+
+    @classmethod
+    def manual_seed_all(cls, seed: int) -> None:
+        """The device draws no random numbers of its own."""
+
+    @classmethod
+    def import_kernels(cls) -> None:
+        """vLLM's own kernels are not used."""
+
+    @classmethod
+    def pre_register_and_update(cls, parser: Any = None) -> None:
+        from vllm_qaic.patch.patch_kv_cache_dtype import add_cli_choice
+        from vllm_qaic.quantization import register_mxfp6
+
+        register_mxfp6()
+        if parser is not None:
+            add_cli_choice(parser)
+
+    @classmethod
+    def apply_config_platform_defaults(cls, vllm_config: "VllmConfig") -> None:
+        from vllm.config import CompilationMode
+
+        vllm_config.compilation_config.mode = CompilationMode.NONE
+
+    @classmethod
+    def check_and_update_config(cls, vllm_config: "VllmConfig") -> None:
+        from vllm_qaic.engine.plan import plan_engine
+
+        # The plan travels with the config, so the engine's process need not make it again.
+        if vllm_config.model_config is None or hasattr(vllm_config, "qaic_plan"):
+            return
+        plan = vllm_config.qaic_plan = plan_engine(vllm_config)
+
+        if vllm_config.parallel_config.worker_cls == "auto":
+            vllm_config.parallel_config.worker_cls = WORKER
+        vllm_config.model_config.max_model_len = plan.spec.ctx_len
+        scheduler = vllm_config.scheduler_config
+        if scheduler.enable_chunked_prefill:
+            # One chunk of a prompt in a step, so that a long one does not stall the others.
+            scheduler.long_prefill_token_threshold = plan.chunk

@@ -5,6 +5,8 @@ It runs in every process, so a patch imports the code that does its work only wh
 
 from vllm_qaic.patch import (
     patch_block_table,
+    patch_engine_args,
+    patch_input_processor,
     patch_kv_cache_dtype,
     patch_mem_utils,
     patch_parallel_state,
@@ -20,6 +22,8 @@ PATCHES = (
     patch_rejection_sampler.PATCH,
     patch_mem_utils.PATCH,
     patch_kv_cache_dtype.PATCH,
+    patch_engine_args.PATCH,
+    patch_input_processor.PATCH,
 )
 _STATES = tuple(patch.apply() for patch in PATCHES)
 

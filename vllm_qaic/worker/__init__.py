@@ -1,0 +1,1 @@
+"""The worker that vLLM drives, and the runner that turns its steps into device runs."""

@@ -1,0 +1,121 @@
+"""What every back end must do, checked against transformers."""
+
+import dataclasses
+
+import numpy as np
+import pytest
+
+from tests.devices import CHUNK, CONTEXT, decode_logprobs, feed, open_device, tiny_spec
+from tests.families import (
+    FAMILIES,
+    SMOLLM,
+    TOLERANCE,
+    VOCAB,
+    load_oracle,
+    oracle_logprobs,
+    random_tokens,
+)
+from vllm_qaic.backends.protocol import Run
+from vllm_qaic.errors import DeviceError
+from vllm_qaic.export.architectures import MODEL_TYPES
+
+
+@pytest.fixture(scope="module", params=["sim"])
+def backend(request):
+    return request.param
+
+
+@pytest.fixture(scope="module")
+def device(backend, tiny, store):
+    device = open_device(tiny("llama"), store, backend=backend)
+    yield device
+    device.close()
+
+
+@pytest.fixture(scope="module")
+def oracle(tiny):
+    return load_oracle(tiny("llama"))
+
+
+def assert_matches(device, oracle, slot, tokens, prompt_length):
+    expected = oracle_logprobs(oracle, tokens)[prompt_length - 1 :]
+    actual = decode_logprobs(device, slot, tokens, prompt_length)
+    np.testing.assert_allclose(actual, expected, atol=TOLERANCE, rtol=0)
+
+
+def test_every_supported_architecture_has_a_family():
+    assert {model_type for model_type, _ in FAMILIES.values()} == set(MODEL_TYPES)
+
+
+@pytest.mark.parametrize("family", FAMILIES)
+def test_family_matches_transformers(family, backend, tiny, store):
+    device, oracle = open_device(tiny(family), store, backend=backend), load_oracle(tiny(family))
+    # Past every window and original RoPE length, then a shorter request in the same slot.
+    assert_matches(device, oracle, 2, random_tokens(CONTEXT), 2 * CHUNK + 5)
+    assert_matches(device, oracle, 2, random_tokens(25), 3)
+    device.close()
+
+
+@pytest.mark.parametrize("length", [1, 2, CHUNK - 1, CHUNK, CHUNK + 1, CONTEXT - 1, CONTEXT])
+def test_prompt_lengths_at_the_boundaries(device, oracle, length):
+    assert_matches(device, oracle, 1, random_tokens(min(length + 3, CONTEXT)), length)
+
+
+def test_random_mixed_steps_keep_slots_apart(device, oracle):
+    rng = np.random.default_rng(0)
+    texts = [random_tokens(CONTEXT, seed) for seed in range(device.spec.slots)]
+    expected = [oracle_logprobs(oracle, text) for text in texts]
+    done = [0] * len(texts)
+    for _ in range(60):
+        pieces = []
+        for slot in rng.permutation(len(texts))[: rng.integers(1, len(texts) + 1)].tolist():
+            start = done[slot] % CONTEXT
+            done[slot] = min(CONTEXT, start + rng.choice([1, 1, 1, 5, CHUNK + 2]))
+            pieces.append((slot, start, texts[slot][start : done[slot]]))
+        wanted = [expected[slot][done[slot] - 1] for slot, _, _ in pieces]
+        np.testing.assert_allclose(feed(device, pieces), wanted, atol=TOLERANCE, rtol=0)
+
+
+def test_smollm_matches_transformers(store):
+    device, oracle = open_device(SMOLLM, store, tiny_spec(300, 2, 128)), load_oracle(SMOLLM)
+    for length in (299, 1, 127, 128, 129):
+        assert_matches(device, oracle, 1, random_tokens(length + 1, vocab=49152), length)
+    device.close()
+
+
+def decode_run(positions=(0, -1, -1, -1), slots=(0, 1, 2, 3), token=5):
+    column = np.array(positions)[:, None]
+    return Run(np.full_like(column, token), column, np.array(slots)[:, None])
+
+
+def prefill_run(positions):
+    row = np.array([[*positions, *[-1] * (CHUNK - len(positions))]])
+    return Run(np.ones_like(row), row, np.array([[0]]))
+
+
+@pytest.mark.parametrize(
+    ("run", "message"),
+    [
+        (decode_run((0, 0), (0, 1)), "No compiled shape"),
+        (dataclasses.replace(decode_run(), input_ids=np.ones((4, 1), np.int32)), "int64"),
+        (decode_run((CONTEXT, -1, -1, -1)), "past the context"),
+        (decode_run(slots=(4, 1, 2, 3)), "distinct slots"),
+        (decode_run((0, 0, -1, -1), (1, 1, 2, 3)), "distinct slots"),
+        (decode_run(token=VOCAB), "vocabulary"),
+        (prefill_run([-1, 0, 1]), "padded"),
+        (prefill_run([0, 2]), "count up"),
+    ],
+)
+def test_runs_outside_the_contract_are_refused(device, run, message):
+    with pytest.raises(DeviceError, match=message):
+        device.run([run])
+    assert device.run([decode_run()])[0].shape == (1, VOCAB)
+
+
+def test_a_closed_device_is_unhealthy(backend, tiny, store):
+    device = open_device(tiny("llama"), store, backend=backend)
+    device.check_health()
+    device.close()
+    device.close()
+    with pytest.raises(DeviceError, match="closed"):
+        device.run([decode_run()])

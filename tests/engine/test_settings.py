@@ -1,0 +1,77 @@
+"""What becomes of engine arguments. None of this exports anything."""
+
+import pytest
+from transformers import BloomConfig, LlamaConfig
+from vllm import EngineArgs
+
+from vllm_qaic.backends import sim
+from vllm_qaic.backends.memory import DeviceMemory
+from vllm_qaic.errors import CheckpointError, ConfigError, UnsupportedError
+
+
+def plan(model, **arguments):
+    config = EngineArgs(str(model), skip_tokenizer_init=True, **arguments).create_engine_config()
+    assert config.model_config.max_model_len == config.qaic_plan.spec.ctx_len
+    return config.qaic_plan
+
+
+def overrides(**keys):
+    return dict(additional_config={"override_qaic_config": keys})
+
+
+def test_no_flags_give_a_small_batch_and_the_models_context(tiny):
+    spec = plan(tiny("llama")).spec
+    assert (spec.ctx_len, spec.slots, spec.shapes) == (128, 16, ((1, 128), (16, 1)))
+
+
+def test_the_vendors_arguments_reach_the_program(tiny):
+    spec = plan(
+        tiny("llama"),
+        quantization="mxfp6",
+        kv_cache_dtype="mxint8",
+        max_model_len=100,
+        max_num_seqs=3,
+        long_prefill_token_threshold=64,
+        enforce_eager=True,
+        gpu_memory_utilization=1.0,
+        **overrides(prefill_seq_len="32", num_cores=8),
+    ).spec
+    assert (spec.ctx_len, spec.shapes) == (100, ((1, 32), (3, 1)))
+    assert spec.mxfp6 and spec.mxint8_kv
+
+
+def test_a_default_context_shrinks_to_fit_and_a_given_one_is_refused(tiny, monkeypatch):
+    # The weights are 0.47 MB, and a token of KV is 768 bytes.
+    monkeypatch.setattr(sim, "host_memory", lambda: DeviceMemory(5_000_000, 0))
+    long = dict(hf_overrides={"max_position_embeddings": 8192})
+    assert plan(tiny("llama"), **long).spec.ctx_len == 256
+    with pytest.raises(ConfigError, match="Set max_model_len=256 or max_num_seqs=5"):
+        plan(tiny("llama"), max_model_len=1024, **long)
+
+
+@pytest.mark.parametrize(
+    ("arguments", "error", "message"),
+    [
+        (overrides(num_core=4), ConfigError, "num_cores"),
+        (overrides(ctx_len=77), ConfigError, "max_model_len"),
+        (dict(max_num_seqs=5000), ConfigError, "limit"),
+        (dict(enable_prompt_embeds=True), UnsupportedError, "enable_prompt_embeds"),
+        (dict(pipeline_parallel_size=2), UnsupportedError, "pipeline_parallel_size"),
+        (dict(load_format="dummy"), UnsupportedError, "load_format"),
+    ],
+)
+def test_a_bad_setting_is_named(tiny, arguments, error, message):
+    with pytest.raises(error, match=message):
+        plan(tiny("llama"), **arguments)
+
+
+def test_an_unknown_architecture_is_named(tmp_path):
+    BloomConfig(architectures=["BloomForCausalLM"]).save_pretrained(tmp_path)
+    with pytest.raises(UnsupportedError, match="bloom"):
+        plan(tmp_path, max_model_len=64)
+
+
+def test_a_folder_with_no_weights_is_named(tmp_path):
+    LlamaConfig(architectures=["LlamaForCausalLM"], num_hidden_layers=1).save_pretrained(tmp_path)
+    with pytest.raises(CheckpointError, match=r"model\.safetensors"):
+        plan(tmp_path)

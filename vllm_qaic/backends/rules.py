@@ -1,0 +1,34 @@
+"""The card's rules for a run, which the back ends on the host enforce in its place."""
+
+import numpy as np
+
+from vllm_qaic.backends.protocol import ProgramSpec, Run
+from vllm_qaic.errors import DeviceError
+from vllm_qaic.graph import names
+
+
+def check_run(run: Run, spec: ProgramSpec, vocab_size: int) -> None:
+    ids, positions, slots = run.input_ids, run.position_ids, run.batch_index
+    if not ids.dtype == positions.dtype == slots.dtype == np.int64:
+        raise DeviceError("The inputs of a run must be int64.")
+    compiled = ids.ndim == 2 and run.shape in spec.shapes
+    if not compiled or positions.shape != ids.shape or slots.shape != (len(ids), 1):
+        raise DeviceError(
+            f"No compiled shape takes input_ids {ids.shape}, position_ids {positions.shape} and "
+            f"batch_index {slots.shape}. The program has {spec.shapes}."
+        )
+
+    lengths, offsets = run.lengths, np.arange(ids.shape[1])
+    real = offsets < lengths[:, None]
+    if (positions != np.where(real, positions[:, :1] + offsets, names.PADDING)).any():
+        raise DeviceError("A row's positions must count up by one, then be padded with -1.")
+    if not real.any():
+        return
+    if positions.max() >= spec.ctx_len:
+        raise DeviceError(f"Position {positions.max()} is past the context of {spec.ctx_len}.")
+    tokens = ids[real]
+    if tokens.min() < 0 or tokens.max() >= vocab_size:
+        raise DeviceError(f"A token id is outside the vocabulary of {vocab_size}.")
+    used = slots[lengths > 0, 0].tolist()
+    if min(used) < 0 or max(used) >= spec.slots or len(set(used)) < len(used):
+        raise DeviceError(f"Live rows need distinct slots below {spec.slots}, and have {used}.")

@@ -1,0 +1,23 @@
+"""onnxruntime sessions, as the back ends on the host want them."""
+
+from pathlib import Path
+
+import onnxruntime
+import psutil
+
+_ERRORS_ONLY = 3
+
+
+def open_session(graph: Path, threads: int | None) -> onnxruntime.InferenceSession:
+    """Call this in the worker: a session's threads do not survive a fork."""
+    options = onnxruntime.SessionOptions()
+    options.intra_op_num_threads = threads or usable_cores()
+    options.log_severity_level = _ERRORS_ONLY
+    # Threads spin between the nodes of a run, and leave the cores to the engine between runs.
+    options.add_session_config_entry("session.force_spinning_stop", "1")
+    return onnxruntime.InferenceSession(graph, options, providers=["CPUExecutionProvider"])
+
+
+def usable_cores() -> int:
+    allowed = len(psutil.Process().cpu_affinity())
+    return min(allowed, psutil.cpu_count(logical=False) or allowed)

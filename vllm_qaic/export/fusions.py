@@ -1,0 +1,53 @@
+"""Turn the traced arithmetic of RMS norm and RoPE back into single nodes.
+
+A form that matches neither pattern stays as it was traced: slower, and just as right.
+"""
+
+from typing import Any
+
+import onnx_ir as ir
+from onnxscript import rewriter
+from onnxscript.rewriter import pattern
+
+from vllm_qaic.graph import names
+
+
+def _number(value: ir.Value) -> Any:
+    tensor = ir.convenience.get_const_tensor(value)
+    return tensor.numpy().item() if tensor is not None and tensor.size == 1 else None
+
+
+class _RmsNorm(pattern.RewriteRuleClassBase):
+    def pattern(self, op: Any, x: Any, weight: Any, epsilon: Any) -> Any:
+        mean = op.ReduceMean(op.Pow(x, 2.0), [-1], keepdims=1)
+        return op.Mul(weight, op.Mul(x, op.Reciprocal(op.Sqrt(op.Add(mean, epsilon)))))
+
+    def check(self, context: Any, x: Any, weight: Any, epsilon: Any) -> bool:
+        fits = x.shape is not None and weight.shape == ir.Shape(x.shape[-1:])
+        return fits and _number(epsilon) is not None
+
+    def rewrite(self, op: Any, x: Any, weight: Any, epsilon: Any) -> Any:
+        return op.CustomRMSNorm(x, weight, epsilon=_number(epsilon), _domain=names.NORM_DOMAIN)
+
+
+class _Rotary(pattern.RewriteRuleClassBase):
+    def pattern(
+        self, op: Any, x: Any, cos: Any, sin: Any, middle: Any, split: Any, end: Any
+    ) -> Any:
+        low = op.Slice(x, [0], middle, [3], [1])
+        high = op.Slice(x, split, end, [3], [1])
+        turned = op.Concat(op.Neg(high), low, axis=-1)
+        return op.Add(op.Mul(x, op.Unsqueeze(cos, [1])), op.Mul(turned, op.Unsqueeze(sin, [1])))
+
+    def check(self, context: Any, x: Any, middle: Any, split: Any, end: Any, **_: Any) -> bool:
+        size = x.shape[-1] if x.shape is not None else None
+        halved = isinstance(size, int) and _number(middle) == _number(split) == size / 2
+        return halved and (_number(end) or 0) >= size
+
+    def rewrite(self, op: Any, x: Any, cos: Any, sin: Any, **_: Any) -> Any:
+        return op.Rotary(x, cos, sin, _domain=names.OWN_DOMAIN)
+
+
+def name_norms_and_rotations(model: ir.Model) -> None:
+    # Queries and keys share their cos and sin nodes, so a match may not remove what it spans.
+    rewriter.rewrite(model, [_RmsNorm.rule(), _Rotary.rule(remove_nodes=False)])

@@ -1,0 +1,126 @@
+"""Trace one decoder layer of each kind, and copy its nodes for the others.
+
+Tracing costs over a second a layer. Two layers are of one kind when a dry run shows them doing
+the same operations on the same arguments, so nothing here knows any architecture.
+"""
+
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import onnx_ir as ir
+import torch
+from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._pytree import tree_leaves
+
+from vllm_qaic.export.markers import mark
+from vllm_qaic.graph.editor import Editor, inputs_of
+
+_ENTER, _LEAVE, _REPEAT = "EnterLayer", "LeaveLayer", "RepeatLayer"
+
+
+class _Recorder(TorchDispatchMode):
+    """Writes down what one call of a layer does, in terms that do not name the layer."""
+
+    def __init__(self, layer: torch.nn.Module, states: torch.Tensor) -> None:
+        super().__init__()
+        own = [("states", states), *layer.named_parameters(), *layer.named_buffers()]
+        self._labels = {id(tensor): (name, tensor.shape) for name, tensor in own}
+        # Holding every tensor keeps its id from being reused.
+        self.held: list[Any] = []
+        self.steps: list[str] = []
+
+    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        result = func(*args, **(kwargs or {}))
+        arguments = [
+            self._labels.get(id(leaf), id(leaf)) if isinstance(leaf, torch.Tensor) else leaf
+            for leaf in tree_leaves((args, kwargs))
+        ]
+        self.steps.append(f"{func}{arguments}")
+        for index, leaf in enumerate(tree_leaves(result)):
+            self._labels[id(leaf)] = (f"step {len(self.steps)}", index)
+        self.held.append((args, kwargs, result))
+        return result
+
+
+class LayerStack:
+    """A model's decoder layers, set up so that a trace enters only the first of each kind."""
+
+    def __init__(self, model: torch.nn.Module, count: int, dry_run: Callable[[], Any]) -> None:
+        self._prefix, layers = next(
+            (name, module)
+            for name, module in model.named_modules()
+            if isinstance(module, torch.nn.ModuleList) and len(module) == count
+        )
+        forwards = [layer.forward for layer in layers]
+        recorders: list[_Recorder] = []
+        for layer, forward in zip(layers, forwards, strict=True):
+            layer.forward = _recorded(layer, forward, recorders)
+        dry_run()
+        first_of_kind: dict[tuple[str, ...], int] = {}
+        for index, (layer, recorder) in enumerate(zip(layers, recorders, strict=True)):
+            like = first_of_kind.setdefault(tuple(recorder.steps), index)
+            layer.forward = _marked(forwards[index], index, like)
+
+    def expand(self, editor: Editor, weight: Callable[[str, ir.Value], ir.Value]) -> None:
+        """Fill in the untraced layers. `weight(name, like)` declares a weight of theirs."""
+        entries = {_index(node): node for node in editor.nodes(_ENTER)}
+        exits = {_index(node): node for node in editor.nodes(_LEAVE)}
+        bodies = {index: list(self._body(editor, entries[index], exits[index])) for index in exits}
+        for repeat in editor.nodes(_REPEAT):
+            index, like = _index(repeat), repeat.attributes["like"].as_int()
+            old, new = f"{self._prefix}.{like}.", f"{self._prefix}.{index}."
+            copies = {entries[like].outputs[0]: inputs_of(repeat)[0]}
+            for node in bodies[like]:
+                for value in inputs_of(node):
+                    if value not in copies and self._is_weight(value, like):
+                        copies[value] = weight(str(value.name).replace(old, new, 1), value)
+                editor.graph.insert_before(repeat, _copy(node, copies, f"layer{index}/"))
+            editor.replace(repeat.outputs[0], copies[inputs_of(exits[like])[0]])
+        for marker in (*entries.values(), *exits.values()):
+            marker.outputs[0].replace_all_uses_with(inputs_of(marker)[0])
+
+    def _is_weight(self, value: ir.Value, index: int) -> bool:
+        return value.producer() is None and str(value.name).startswith(f"{self._prefix}.{index}.")
+
+    def _body(self, editor: Editor, entry: ir.Node, leave: ir.Node) -> Iterator[ir.Node]:
+        """The nodes up to `leave` that depend on a layer's input or on its weights."""
+        reached = set(entry.outputs)
+        for node in editor.graph:
+            if node is leave:
+                return
+            if any(v in reached or self._is_weight(v, _index(entry)) for v in inputs_of(node)):
+                reached.update(node.outputs)
+                yield node
+
+
+def _recorded(layer: torch.nn.Module, forward: Any, recorders: list[_Recorder]) -> Any:
+    def record(states: torch.Tensor, *args: Any, **kwargs: Any) -> torch.Tensor:
+        with _Recorder(layer, states) as recorder:
+            recorders.append(recorder)
+            return forward(states, *args, **kwargs)
+
+    return record
+
+
+def _marked(forward: Any, index: int, like: int) -> Any:
+    def trace(states: torch.Tensor, *args: Any, **kwargs: Any) -> torch.Tensor:
+        if like != index:
+            return mark(_REPEAT, [states], index=index, like=like)
+        states = forward(mark(_ENTER, [states], index=index), *args, **kwargs)
+        return mark(_LEAVE, [states], index=index)
+
+    return trace
+
+
+def _index(marker: ir.Node) -> int:
+    return marker.attributes["index"].as_int()
+
+
+def _copy(node: ir.Node, copies: dict[ir.Value, ir.Value], scope: str) -> ir.Node:
+    inputs = [None if value is None else copies.get(value, value) for value in node.inputs]
+    outputs = [ir.Value(name=f"{scope}{v.name}", type=v.type, shape=v.shape) for v in node.outputs]
+    copies.update(zip(node.outputs, outputs, strict=True))
+    attributes = list(node.attributes.values())
+    return ir.Node(
+        node.domain, node.op_type, inputs, attributes, outputs=outputs, name=f"{scope}{node.name}"
+    )

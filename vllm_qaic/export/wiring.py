@@ -1,0 +1,74 @@
+"""Give a traced graph the card's interface: retained KV, slots, and padding by position."""
+
+import functools
+
+import onnx_ir as ir
+
+from vllm_qaic.graph import names
+from vllm_qaic.graph.editor import Editor, inputs_of, static_dim
+from vllm_qaic.graph.functions import add_functions
+
+
+def wire(model: ir.Model) -> None:
+    editor = Editor(model, "cache")
+    positions = editor.input(names.POSITION_IDS)
+    _wire_attention(editor, positions)
+
+    (select,) = editor.nodes(names.SELECT_TOKENS)
+    narrow = editor.op("Cast", positions, to=ir.DataType.INT32)
+    select.resize_inputs(2)
+    select.replace_input_with(1, editor.op("ArgMax", narrow, axis=1))
+
+    add_functions(model)
+    editor.finish()
+
+
+def _wire_attention(editor: Editor, positions: ir.Value) -> None:
+    op, constant = editor.op, editor.constant
+    slots = editor.add_input(names.BATCH_INDEX, ir.DataType.INT64, [names.BATCH_SIZE, 1])
+    layers = editor.nodes(names.ATTENTION)
+    caches = [_declare_caches(editor, index, node) for index, node in enumerate(layers)]
+
+    zero, invalid = constant(0), constant(names.INVALID)
+    padded = op("Less", positions, zero)
+    write_at = op("Where", padded, invalid, positions)
+
+    read_count = op("Gather", op("Shape", caches[0][0]), constant(2))
+    places = op("Range", zero, read_count, constant(1))
+    newest = op("Unsqueeze", op("ReduceMax", positions, constant([1])), constant([2]))
+    beyond = op("Greater", places, newest)
+    read_at = op("Where", beyond, invalid, places)
+    unread = op("Unsqueeze", beyond, constant([3]))
+
+    # A padded token sees key 0, so that its softmax is not NaN.
+    own = op("Unsqueeze", op("Where", padded, zero, positions), constant([1, 3]))
+
+    @functools.cache
+    def hidden(window: int) -> ir.Value:
+        later = op("Greater", places, own)
+        if not window:
+            return later
+        return op("Or", later, op("LessOrEqual", places, op("Sub", own, constant(window))))
+
+    for node, pair in zip(layers, caches, strict=True):
+        mask = hidden(node.attributes["window"].as_int())
+        extra = (*pair, slots, write_at, read_at, read_count, unread, mask)
+        node.resize_inputs(3 + len(extra))
+        for index, value in enumerate(extra, start=3):
+            node.replace_input_with(index, value)
+        node.resize_outputs(3)
+        for cache, retained in zip(pair, node.outputs[1:], strict=True):
+            retained.name = f"{cache.name}{names.RETAINED_SUFFIX}"
+            retained.type, retained.shape = cache.type, cache.shape
+            editor.graph.outputs.append(retained)
+
+
+def _declare_caches(editor: Editor, layer: int, attention: ir.Node) -> list[ir.Value]:
+    return [
+        editor.add_input(
+            name,
+            ir.DataType.FLOAT,
+            [names.FULL_BATCH_SIZE, static_dim(new, 1), names.CTX_LEN, static_dim(new, 3)],
+        )
+        for name, new in zip(names.cache_names(layer), inputs_of(attention)[1:], strict=True)
+    ]

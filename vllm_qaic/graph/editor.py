@@ -1,0 +1,83 @@
+"""A few short verbs for rewriting an ONNX graph."""
+
+import itertools
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+import onnx_ir as ir
+from onnx_ir.passes import common as passes
+
+
+class Editor:
+    """Adds nodes in any order; `finish` sorts them and drops what is no longer used."""
+
+    def __init__(self, model: ir.Model, scope: str) -> None:
+        self.model = model
+        self.graph = model.graph
+        self._names = (f"{scope}/{number}" for number in itertools.count())
+
+    def op(self, op_type: str, *inputs: ir.Value | None, **attributes: Any) -> ir.Value:
+        """Add a node with one output. `op_type` may be `domain::name`."""
+        return self.multi_op(op_type, inputs, 1, **attributes)[0]
+
+    def multi_op(
+        self, op_type: str, inputs: Sequence[ir.Value | None], outputs: int, **attributes: Any
+    ) -> Sequence[ir.Value]:
+        domain, _, name = op_type.rpartition("::")
+        node = ir.node(name, inputs, attributes, domain=domain, num_outputs=outputs)
+        node.name = f"{next(self._names)}/{name}"
+        for index, output in enumerate(node.outputs):
+            output.name = f"{node.name}.{index}"
+        self.graph.append(node)
+        self.graph.opset_imports.setdefault(domain, 1)
+        return node.outputs
+
+    def constant(self, value: Any, dtype: type = np.int64) -> ir.Value:
+        return self.initializer(ir.tensor(np.asarray(value, dtype), name=next(self._names)))
+
+    def initializer(self, tensor: ir.TensorProtocol) -> ir.Value:
+        value = ir.val(tensor.name, tensor.dtype, ir.Shape(tensor.shape), const_value=tensor)
+        self.graph.register_initializer(value)
+        return value
+
+    def add_input(self, name: str, dtype: ir.DataType, shape: Sequence[int | str]) -> ir.Value:
+        value = ir.val(name, dtype, list(shape))
+        self.graph.inputs.append(value)
+        return value
+
+    def input(self, name: str) -> ir.Value:
+        return next(value for value in self.graph.inputs if value.name == name)
+
+    def nodes(self, op_type: str) -> list[ir.Node]:
+        return [node for node in self.graph if node.op_type == op_type]
+
+    def replace(self, old: ir.Value, new: ir.Value) -> None:
+        """Let `new` stand wherever `old` did. A graph output keeps its name."""
+        new.type, new.shape = old.type, old.shape
+        if old.is_graph_output():
+            new.name, old.name = old.name, next(self._names)
+        old.replace_all_uses_with(new, replace_graph_outputs=True)
+
+    def finish(self) -> None:
+        self.graph.sort()
+        passes.RemoveUnusedNodesPass()(self.model)
+        passes.RemoveUnusedFunctionsPass()(self.model)
+        passes.RemoveUnusedOpsetsPass()(self.model)
+
+
+def inputs_of(node: ir.Node) -> list[ir.Value]:
+    """The inputs of a node that has no absent ones."""
+    return [value for value in node.inputs if value is not None]
+
+
+def made_by(value: ir.Value | None, op_type: str) -> ir.Node | None:
+    node = value.producer() if value is not None else None
+    return node if node is not None and node.op_type == op_type else None
+
+
+def static_dim(value: ir.Value, axis: int) -> int:
+    size = value.shape[axis] if value.shape is not None else None
+    if not isinstance(size, int):
+        raise ValueError(f"axis {axis} of {value.name} has no fixed size: {value.shape}")
+    return size

@@ -1,0 +1,135 @@
+"""The graph's model-local functions, each with a body in standard ONNX."""
+
+import onnx.parser
+import onnx_ir as ir
+
+from vllm_qaic.graph import names
+
+# Joins slot, head number and position into the [batch, heads, tokens, 3] indices of a cache.
+_CACHE_INDICES = """
+    zero = Constant<value_int = 0>()
+    one = Constant<value_int = 1>()
+    axes = Constant<value_ints = [1, 2]>()
+    last = Constant<value_ints = [3]>()
+    head_axes = Constant<value_ints = [0, 2, 3]>()
+    data_shape = Shape(data)
+    head_count = Gather(data_shape, one)
+    head_range = Range(zero, head_count, one)
+    head = Unsqueeze(head_range, head_axes)
+    slot_wide = Cast<to = 7>(batch_index)
+    slot = Unsqueeze(slot_wide, axes)
+    place_wide = Cast<to = 7>(places)
+    place = Unsqueeze(place_wide, last)
+    rows = Shape<end = 1>(place)
+    heads = Shape<start = 1, end = 2>(data)
+    tokens = Shape<start = 2>(place)
+    grid = Concat<axis = 0>(rows, heads, tokens)
+    slot_grid = Expand(slot, grid)
+    head_grid = Expand(head, grid)
+    place_grid = Expand(place, grid)
+    indices = Concat<axis = 3>(slot_grid, head_grid, place_grid)
+"""
+
+_SCATTER = f"""
+CtxScatterCB (data, batch_index, position_ids, updates) => (written) {{
+    head_axis = Constant<value_ints = [1]>()
+    places = Unsqueeze(position_ids, head_axis)
+    {_CACHE_INDICES}
+    written = ScatterND(data, indices, updates)
+}}"""
+
+_GATHER = f"""
+CtxGatherCB (data, batch_index, places, comp_ctx_len) => (read) {{
+    {_CACHE_INDICES}
+    read = GatherND(data, indices)
+}}"""
+
+_RMS_NORM = """
+CustomRMSNorm <epsilon> (x, weight) => (y) {
+    last = Constant<value_ints = [-1]>()
+    epsilon = Constant<value_float: float = @epsilon>()
+    square = Mul(x, x)
+    mean = ReduceMean(square, last)
+    padded = Add(mean, epsilon)
+    root = Sqrt(padded)
+    unit = Div(x, root)
+    y = Mul(weight, unit)
+}"""
+
+# x is [batch, heads, tokens, head size]; cos and sin are [batch, tokens, head size].
+_ROTARY = """
+Rotary (x, cos, sin) => (y) {
+    head_axis = Constant<value_ints = [1]>()
+    cos_wide = Unsqueeze(cos, head_axis)
+    sin_wide = Unsqueeze(sin, head_axis)
+    low, high = Split<axis = 3, num_outputs = 2>(x)
+    minus_high = Neg(high)
+    turned = Concat<axis = 3>(minus_high, low)
+    along = Mul(x, cos_wide)
+    across = Mul(turned, sin_wide)
+    y = Add(along, across)
+}"""
+
+# query, key and value are [batch, heads, tokens, head size]. The query heads that share a KV
+# head are stacked as extra rows, so the cache is never repeated. `window` is already part of
+# `hidden`: it is there for the back ends that swap this body for a kernel.
+_ATTENTION = f"""
+CachedAttention <scale, window> (
+    query, key, value, past_key, past_value,
+    batch_index, write_at, read_at, read_count, unread, hidden
+) => (attended, new_key, new_value) {{
+    new_key = {names.CACHE_DOMAIN}.CtxScatterCB(past_key, batch_index, write_at, key)
+    new_value = {names.CACHE_DOMAIN}.CtxScatterCB(past_value, batch_index, write_at, value)
+    keys = {names.CACHE_DOMAIN}.CtxGatherCB(new_key, batch_index, read_at, read_count)
+    raw_values = {names.CACHE_DOMAIN}.CtxGatherCB(new_value, batch_index, read_at, read_count)
+    zero = Constant<value_float = 0.0>()
+    values = Where(unread, zero, raw_values)
+
+    by_kv_head = Shape<end = 2>(key)
+    by_token = Shape<end = 3>(query)
+    head_size = Shape<start = 3>(query)
+    length = Shape<start = 2, end = 3>(keys)
+    rest = Constant<value_ints = [-1]>()
+    stacked_shape = Concat<axis = 0>(by_kv_head, rest, head_size)
+    scores_shape = Concat<axis = 0>(by_token, length)
+    weights_shape = Concat<axis = 0>(by_kv_head, rest, length)
+    query_shape = Shape(query)
+
+    scale = Constant<value_float: float = @scale>()
+    scaled = Mul(query, scale)
+    stacked = Reshape(scaled, stacked_shape)
+    keys_across = Transpose<perm = [0, 1, 3, 2]>(keys)
+    stacked_scores = MatMul(stacked, keys_across)
+    scores = Reshape(stacked_scores, scores_shape)
+    minus_infinity = Constant<value_float = -inf>()
+    visible_scores = Where(hidden, minus_infinity, scores)
+    weights = Softmax<axis = -1>(visible_scores)
+    stacked_weights = Reshape(weights, weights_shape)
+    mixed = MatMul(stacked_weights, values)
+    attended = Reshape(mixed, query_shape)
+}}"""
+
+# Picks the tokens at `offsets` [batch, kept] of each row, so that the head runs on them alone.
+_SELECT_TOKENS = """
+SelectTokens (states, offsets) => (selected) {
+    last = Constant<value_ints = [2]>()
+    indices = Unsqueeze(offsets, last)
+    selected = GatherND<batch_dims = 1>(states, indices)
+}"""
+
+_SOURCES = {
+    names.CACHE_DOMAIN: (_SCATTER, _GATHER),
+    names.NORM_DOMAIN: (_RMS_NORM,),
+    names.OWN_DOMAIN: (_ROTARY, _ATTENTION, _SELECT_TOKENS),
+}
+
+
+def add_functions(model: ir.Model) -> None:
+    """Store every function in the model, and import their domains."""
+    for domain, sources in _SOURCES.items():
+        model.opset_imports[domain] = 1
+        for source in sources:
+            calls = f', "{names.CACHE_DOMAIN}": 1' if names.CACHE_DOMAIN in source else ""
+            header = f'<domain: "{domain}", opset_import: ["": {names.OPSET}{calls}]>'
+            function = ir.serde.deserialize_function(onnx.parser.parse_function(header + source))
+            model.functions[function.identifier()] = function

@@ -1,0 +1,75 @@
+"""The card's two block formats, MXFP6 (E2M3) and MXINT8, after OCP Microscaling 1.0.
+
+A block is 32 elements along the last axis with one power-of-two scale.
+"""
+
+import numpy as np
+import onnx_ir as ir
+
+from vllm_qaic.graph.editor import Editor
+
+BLOCK = 32
+MXFP6_BYTES = 25 / BLOCK
+MXINT8_BYTES = 33 / BLOCK
+
+
+def _blocks(values: np.ndarray) -> np.ndarray:
+    padding = [(0, 0)] * (values.ndim - 1) + [(0, -values.shape[-1] % BLOCK)]
+    padded = np.pad(values.astype(np.float32, copy=False), padding)
+    return padded.reshape(*values.shape[:-1], -1, BLOCK)
+
+
+def _unblock(elements: np.ndarray, steps: np.ndarray, length: int) -> np.ndarray:
+    return (elements * steps[..., None]).reshape(*steps.shape[:-1], -1)[..., :length]
+
+
+def _power_of_two_below(magnitudes: np.ndarray) -> np.ndarray:
+    """Clearing a float's mantissa leaves 2 ** floor(log2(x))."""
+    return (magnitudes.view(np.uint32) & np.uint32(0x7F800000)).view(np.float32)
+
+
+def _steps(blocks: np.ndarray, steps_to_largest: int) -> np.ndarray:
+    # The floor keeps the step of an all-zero block a normal number.
+    largest = np.maximum(np.abs(blocks).max(axis=-1), np.float32(2.0**-120))
+    return _power_of_two_below(largest) / np.float32(steps_to_largest)
+
+
+def encode_mxfp6(values: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """Integers [..., blocks, 32] and steps [..., blocks] whose product is the MXFP6 value.
+
+    An element is a multiple of 1/8 up to 7.5, so int8 holds it exactly, counted in eighths.
+    """
+    blocks = _blocks(values)
+    steps = _steps(blocks, 32)
+    eighths = blocks / steps[..., None]
+    # Three mantissa bits: the spacing is 1 below 16 eighths, and doubles with each octave.
+    spacing = np.maximum(_power_of_two_below(eighths) / 8, 1)
+    return np.clip(np.rint(eighths / spacing) * spacing, -60, 60).astype(np.int8), steps
+
+
+def round_mxfp6(values: np.ndarray) -> np.ndarray:
+    return _unblock(*encode_mxfp6(values), values.shape[-1])
+
+
+def round_mxint8_in_graph(editor: Editor, values: ir.Value, length: int) -> ir.Value:
+    """Add nodes that round each run of `length` consecutive elements to MXINT8."""
+    op, padding = editor.op, -length % BLOCK
+
+    def number(value: float) -> ir.Value:
+        return editor.constant(value, np.float32)
+
+    rows = values
+    if padding:
+        rows = op("Reshape", rows, editor.constant([-1, length]))
+        rows = op("Pad", rows, editor.constant([0, 0, 0, padding]))
+    blocks = op("Reshape", rows, editor.constant([-1, BLOCK]))
+    largest = op("ReduceMax", op("Abs", blocks), editor.constant([1]))
+    # Rump's "unit in the first place": the power of two at or below x, exactly and with no log.
+    spread = op("Mul", op("Max", largest, number(2.0**-120)), number((2**23 + 1) / 64))
+    step = op("Sub", spread, op("Mul", spread, number(1 - 2.0**-24)))
+    elements = op("Clip", op("Round", op("Div", blocks, step)), number(-127), number(127))
+    rounded = op("Mul", elements, step)
+    if padding:
+        rounded = op("Reshape", rounded, editor.constant([-1, length + padding]))
+        rounded = op("Slice", rounded, *(editor.constant([edge]) for edge in (0, length, 1)))
+    return op("Reshape", rounded, op("Shape", values))

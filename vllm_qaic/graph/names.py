@@ -1,0 +1,35 @@
+"""Names in the graph. Inputs, outputs and dimensions are the vendor's, so its programs load too."""
+
+OPSET = 18
+
+INPUT_IDS = "input_ids"
+POSITION_IDS = "position_ids"
+BATCH_INDEX = "batch_index"
+LOGITS = "logits"
+RETAINED_SUFFIX = "_RetainedState"
+
+BATCH_SIZE = "batch_size"
+SEQ_LEN = "seq_len"
+CTX_LEN = "ctx_len"
+FULL_BATCH_SIZE = "full_batch_size"
+
+# The position of a padded token.
+PADDING = -1
+# The index at which the card drops a write and skips a read.
+INVALID = 2**31 - 1
+
+# Our own functions mark the places where a back end may swap in a kernel.
+OWN_DOMAIN = "vllm_qaic"
+ATTENTION = "CachedAttention"
+ROTARY = "Rotary"
+SELECT_TOKENS = "SelectTokens"
+
+CACHE_DOMAIN = "com.qualcomm.cloud"
+NORM_DOMAIN = "com.qti.aisw.onnx"
+RMS_NORM = "CustomRMSNorm"
+
+GRAPH_FILE = "model.onnx"
+
+
+def cache_names(layer: int) -> tuple[str, str]:
+    return f"past_key.{layer}", f"past_value.{layer}"

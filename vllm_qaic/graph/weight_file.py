@@ -1,0 +1,83 @@
+"""ONNX external data, written and read a piece at a time so that memory stays flat."""
+
+import math
+import mmap
+from collections.abc import Iterable, Sequence
+from pathlib import Path
+
+import numpy as np
+import onnx_ir as ir
+from numpy.typing import DTypeLike
+
+# The vendor's tools split their data files at this size too.
+MAX_FILE_BYTES = 10 * 2**30
+# Long tensors are handled in pieces of about this many elements.
+PIECE_ELEMENTS = 2**22
+
+
+class WeightFile:
+    """Appends tensors to `model_<n>.onnx.data` files in a folder."""
+
+    def __init__(self, folder: Path) -> None:
+        self._folder = folder
+        self._number = 0
+        self._size = 0
+
+    def add(
+        self, name: str, dtype: DTypeLike, shape: Sequence[int], pieces: Iterable[np.ndarray]
+    ) -> ir.ExternalTensor:
+        """Store a tensor that arrives as consecutive runs of rows."""
+        length = math.prod(shape) * np.dtype(dtype).itemsize
+        if self._size and self._size + length > MAX_FILE_BYTES:
+            self._number, self._size = self._number + 1, 0
+        location = f"model_{self._number}.onnx.data"
+        # Page-aligned tensors can be memory-mapped by their readers.
+        padding = -self._size % mmap.PAGESIZE
+        with (self._folder / location).open("ab") as file:
+            file.write(bytes(padding))
+            for piece in pieces:
+                file.write(np.ascontiguousarray(piece, dtype).data)
+        offset = self._size + padding
+        self._size = offset + length
+        return ir.ExternalTensor(
+            location,
+            offset,
+            length,
+            ir.DataType.from_numpy(np.dtype(dtype)),
+            shape=ir.Shape(shape),
+            name=name,
+            base_dir=self._folder,
+        )
+
+    def adopt(self, graph: ir.Graph) -> None:
+        """Copy in the graph's large tensors that live elsewhere, so the folder stands alone."""
+        for name, value in graph.initializers.items():
+            tensor = value.const_value
+            if isinstance(tensor, ir.ExternalTensor):
+                if Path(tensor.base_dir) == self._folder:
+                    continue
+            elif tensor is None or tensor.nbytes <= mmap.PAGESIZE:
+                continue
+            array = read_weight(value)
+            rows = np.atleast_1d(array)
+            pieces = (rows[piece] for piece in row_pieces(rows.shape))
+            value.const_value = self.add(name, array.dtype, array.shape, pieces)
+
+
+def row_pieces(shape: Sequence[int]) -> list[slice]:
+    """Cut the first axis into runs of rows of a bounded size."""
+    step = max(1, PIECE_ELEMENTS // max(1, math.prod(shape[1:])))
+    return [slice(start, start + step) for start in range(0, shape[0], step)]
+
+
+def read_weight(value: ir.Value) -> np.ndarray:
+    """An initializer's data. A stored one is mapped by itself, and unmapped with the array."""
+    tensor = value.const_value
+    if tensor is None:
+        raise ValueError(f"{value.name} is not a constant")
+    if not isinstance(tensor, ir.ExternalTensor):
+        return tensor.numpy()
+    mapped = np.memmap(
+        tensor.path, tensor.dtype.numpy(), "r", tensor.offset or 0, tensor.shape.numpy()
+    )
+    return np.asarray(mapped)

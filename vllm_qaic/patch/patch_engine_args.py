@@ -1,0 +1,41 @@
+"""Defaults that suit a compiled program, and errors that keep their type."""
+
+import functools
+from types import ModuleType
+from typing import Any
+
+from pydantic import ValidationError
+
+from vllm_qaic.errors import QaicError
+from vllm_qaic.patch.base import Patch
+
+
+def _build(arg_utils: ModuleType) -> dict[str, object]:
+    stock = arg_utils.EngineArgs.create_engine_config
+
+    @functools.wraps(stock)
+    def create_engine_config(self: Any, *args: Any, **kwargs: Any) -> Any:
+        from vllm_qaic.engine import arguments
+
+        arguments.refuse_unsupported(self)
+        arguments.fill_defaults(self)
+        try:
+            return stock(self, *args, **kwargs)
+        except ValidationError as wrapped:
+            # Pydantic turns what the platform raises into a long report of its own.
+            cause = wrapped.errors()[0].get("ctx", {}).get("error")
+            if isinstance(cause, QaicError):
+                raise cause from None
+            raise
+
+    return {"EngineArgs.create_engine_config": create_engine_config}
+
+
+PATCH = Patch(
+    name="patch_engine_args",
+    module="vllm.engine.arg_utils",
+    targets={"EngineArgs.create_engine_config": "self usage_context headless"},
+    why="a platform sees the config only after vLLM has filled in defaults meant for GPUs",
+    remove_when="vLLM asks the platform for its default engine arguments",
+    build=_build,
+)

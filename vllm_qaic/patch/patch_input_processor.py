@@ -1,0 +1,32 @@
+"""Check each request against the engine that it is for."""
+
+import functools
+from types import ModuleType
+from typing import Any
+
+from vllm_qaic.patch.base import Patch
+
+
+def _build(input_processor: ModuleType) -> dict[str, object]:
+    stock = input_processor.InputProcessor.process_inputs
+
+    @functools.wraps(stock)
+    def process_inputs(self: Any, *args: Any, **kwargs: Any) -> Any:
+        from vllm_qaic.engine.requests import check_request
+
+        request = stock(self, *args, **kwargs)
+        check_request(request, self.model_config.get_vocab_size())
+        return request
+
+    return {"InputProcessor.process_inputs": process_inputs}
+
+
+PATCH = Patch(
+    name="patch_input_processor",
+    module="vllm.v1.engine.input_processor",
+    # The arguments pass through untouched, so any signature serves.
+    targets={"InputProcessor.process_inputs": None},
+    why="Platform.validate_request is not told which engine, and so which vocabulary, is meant",
+    remove_when="Platform.validate_request receives the engine's config",
+    build=_build,
+)

@@ -1,0 +1,62 @@
+"""Checkpoint to program, doing only the steps that the cache does not hold."""
+
+import dataclasses
+import logging
+from dataclasses import dataclass
+from importlib.metadata import version
+from pathlib import Path
+
+from vllm_qaic.backends.protocol import Backend, ProgramSpec
+from vllm_qaic.export.architectures import table_positions
+from vllm_qaic.export.checkpoint import Checkpoint
+from vllm_qaic.graph import names
+from vllm_qaic.program.store import Store
+
+logger = logging.getLogger(f"vllm.{__name__}")
+
+# Raise this with any change to the graphs that the exporter writes.
+EXPORT_REVISION = 1
+_EXPORT_TOOLS = ("torch", "transformers", "onnx", "onnx-ir", "onnxscript")
+
+
+@dataclass(frozen=True)
+class Program:
+    folder: Path
+    exported: bool = False
+    compiled: bool = False
+
+
+def build_program(
+    checkpoint: Checkpoint, spec: ProgramSpec, backend: Backend, store: Store, label: str
+) -> Program:
+    positions = table_positions(checkpoint.config, spec.ctx_len)
+    export_key = {
+        "revision": EXPORT_REVISION,
+        "checkpoint": checkpoint.identity(),
+        "positions": positions,
+        "tools": {tool: version(tool) for tool in _EXPORT_TOOLS},
+    }
+    program_key = {
+        "export": store.digest(export_key),
+        "backend": backend.name,
+        "tools": backend.identity(),
+        "spec": dataclasses.asdict(spec),
+    }
+    if program := store.find("programs", program_key):
+        return Program(program.path)
+
+    def write_graph(folder: Path) -> None:
+        # The tracer takes seconds to import, which a warm start should not pay.
+        from vllm_qaic.export.exporter import export
+
+        logger.info("Exporting %s to ONNX.", label)
+        export(checkpoint, positions, folder)
+
+    graph = store.get_or_build("exports", export_key, write_graph, label=label)
+
+    def write_program(folder: Path) -> None:
+        logger.info("Compiling %s for the %s back end.", label, backend.name)
+        backend.compile(graph.path / names.GRAPH_FILE, spec, folder)
+
+    program = store.get_or_build("programs", program_key, write_program, label=label)
+    return Program(program.path, exported=not graph.hit, compiled=not program.hit)

@@ -1,0 +1,66 @@
+"""Whether a program fits its device, worked out before anything is exported."""
+
+import math
+from dataclasses import dataclass
+
+from vllm_qaic.backends.protocol import Footprint
+from vllm_qaic.errors import ConfigError
+from vllm_qaic.export.architectures import ModelSize
+
+# The rest is left for activations, buffers and the program's code.
+USABLE_SHARE = 0.9
+_CONTEXT_STEP = 128
+
+
+def gib(size: float) -> str:
+    return f"{size / 2**30:.2f} GiB"
+
+
+@dataclass(frozen=True)
+class MemoryPlan:
+    """Sizes in bytes."""
+
+    weights: int
+    kv_per_token: float
+    capacity: int
+
+    @classmethod
+    def of(cls, size: ModelSize, footprint: Footprint, total: int) -> "MemoryPlan":
+        weights = size.matmul_weights * footprint.matmul_weight
+        weights += size.other_weights * footprint.other_weight
+        return cls(math.ceil(weights), size.kv_per_token * footprint.kv, int(total * USABLE_SHARE))
+
+    def kv(self, ctx_len: int, slots: int) -> int:
+        return math.ceil(self.kv_per_token * ctx_len * slots)
+
+    def fits(self, ctx_len: int, slots: int) -> bool:
+        return self.weights + self.kv(ctx_len, slots) <= self.capacity
+
+    def largest_context(self, slots: int) -> int:
+        return self._tokens_that_fit // slots // _CONTEXT_STEP * _CONTEXT_STEP
+
+    def largest_batch(self, ctx_len: int) -> int:
+        return self._tokens_that_fit // ctx_len
+
+    def require(self, ctx_len: int, slots: int) -> None:
+        if self.fits(ctx_len, slots):
+            return
+        context, batch = self.largest_context(slots), self.largest_batch(ctx_len)
+        fixes = []
+        if context:
+            fixes.append(f"max_model_len={context}")
+        if batch:
+            fixes.append(f"max_num_seqs={batch}")
+        if not fixes and (alone := min(ctx_len, self.largest_context(1))):
+            fixes.append(f"max_model_len={alone} with max_num_seqs=1")
+        advice = f"Set {' or '.join(fixes)}." if fixes else "The weights alone leave no room."
+        raise ConfigError(
+            f"max_model_len={ctx_len} with max_num_seqs={slots} does not fit: the weights take "
+            f"{gib(self.weights)} and the KV cache {gib(self.kv(ctx_len, slots))}, of "
+            f"{gib(self.capacity)} usable. {advice} "
+            'quantization="mxfp6" shrinks the weights, if it is not already set.'
+        )
+
+    @property
+    def _tokens_that_fit(self) -> int:
+        return max(0, int((self.capacity - self.weights) / self.kv_per_token))
