@@ -2,6 +2,8 @@
 # Sets up the environment, then runs examples/qaic.py with the given arguments.
 set -euo pipefail
 export VLLM_NO_USAGE_STATS=1 VLLM_HOST_IP=127.0.0.1
+# With no bytecode cache, every import of vLLM takes three times as long.
+unset PYTHONDONTWRITEBYTECODE
 
 root=$(cd "$(dirname "${BASH_SOURCE[0]}")/.." && pwd)
 VENV_DIR=$(realpath -m "${VENV_DIR:-$root/.venv}")

@@ -8,8 +8,10 @@ os.environ.update(VLLM_NO_USAGE_STATS="1", VLLM_HOST_IP="127.0.0.1", HF_HUB_DISA
 
 
 @pytest.fixture(scope="session", autouse=True)
-def cache_root(tmp_path_factory):
+def cache_root(tmp_path_factory, pytestconfig):
     root = tmp_path_factory.mktemp("cache")
+    # vLLM starts a process to inspect each architecture, unless it has its notes from before.
+    (root / "modelinfos").symlink_to(pytestconfig.cache.mkdir("modelinfos"))
     os.environ["VLLM_CACHE_ROOT"] = str(root)
     return root
 

@@ -41,11 +41,11 @@ def test_the_vendors_arguments_reach_the_program(tiny):
 
 
 def test_a_default_context_shrinks_to_fit_and_a_given_one_is_refused(tiny, monkeypatch):
-    # The weights are 0.47 MB, and a token of KV is 768 bytes.
+    # The weights are 0.57 MB, and a token of KV is 768 bytes.
     monkeypatch.setattr(sim, "host_memory", lambda: DeviceMemory(5_000_000, 0))
     long = dict(hf_overrides={"max_position_embeddings": 8192})
     assert plan(tiny("llama"), **long).spec.ctx_len == 256
-    with pytest.raises(ConfigError, match="Set max_model_len=256 or max_num_seqs=5"):
+    with pytest.raises(ConfigError, match="Set max_model_len=256 or max_num_seqs=4"):
         plan(tiny("llama"), max_model_len=1024, **long)
 
 
@@ -54,7 +54,7 @@ def test_a_default_context_shrinks_to_fit_and_a_given_one_is_refused(tiny, monke
     [
         (overrides(num_core=4), ConfigError, "num_cores"),
         (overrides(ctx_len=77), ConfigError, "max_model_len"),
-        (dict(max_num_seqs=5000), ConfigError, "limit"),
+        (dict(max_num_seqs=5000, max_num_batched_tokens=5000), ConfigError, "limit"),
         (dict(enable_prompt_embeds=True), UnsupportedError, "enable_prompt_embeds"),
         (dict(pipeline_parallel_size=2), UnsupportedError, "pipeline_parallel_size"),
         (dict(load_format="dummy"), UnsupportedError, "load_format"),
@@ -66,7 +66,7 @@ def test_a_bad_setting_is_named(tiny, arguments, error, message):
 
 
 def test_an_unknown_architecture_is_named(tmp_path):
-    BloomConfig(architectures=["BloomForCausalLM"]).save_pretrained(tmp_path)
+    BloomConfig(architectures=["LlamaForCausalLM"]).save_pretrained(tmp_path)
     with pytest.raises(UnsupportedError, match="bloom"):
         plan(tmp_path, max_model_len=64)
 

@@ -1,5 +1,6 @@
 import dataclasses
 import importlib.util
+import pkgutil
 import sys
 import types
 
@@ -29,9 +30,9 @@ def toy(monkeypatch):
 
 
 def test_every_patch_whose_module_exists_is_active():
-    names = ["parallel_state", "block_table", "rejection_sampler", "mem_utils", "kv_cache_dtype"]
+    modules = {module.name for module in pkgutil.iter_modules(vllm_qaic.patch.__path__)}
     states = vllm_qaic.patch.states()
-    assert {state.name for state in states} == {f"patch_{name}" for name in names}
+    assert {state.name for state in states} == modules - {"base"}
     for patch, state in zip(vllm_qaic.patch.PATCHES, states, strict=True):
         assert state.active == (importlib.util.find_spec(patch.module) is not None), state
         assert patch.apply() == state

@@ -41,8 +41,9 @@ class _Rotary(pattern.RewriteRuleClassBase):
 
     def check(self, context: Any, x: Any, middle: Any, split: Any, end: Any, **_: Any) -> bool:
         size = x.shape[-1] if x.shape is not None else None
-        halved = isinstance(size, int) and _number(middle) == _number(split) == size / 2
-        return halved and (_number(end) or 0) >= size
+        if not isinstance(size, int):
+            return False
+        return _number(middle) == _number(split) == size / 2 and (_number(end) or 0) >= size
 
     def rewrite(self, op: Any, x: Any, cos: Any, sin: Any, **_: Any) -> Any:
         return op.Rotary(x, cos, sin, _domain=names.OWN_DOMAIN)

@@ -37,7 +37,7 @@ class Editor:
         return self.initializer(ir.tensor(np.asarray(value, dtype), name=next(self._names)))
 
     def initializer(self, tensor: ir.TensorProtocol) -> ir.Value:
-        value = ir.val(tensor.name, tensor.dtype, ir.Shape(tensor.shape), const_value=tensor)
+        value = ir.val(tensor.name, tensor.dtype, tensor.shape.numpy(), const_value=tensor)
         self.graph.register_initializer(value)
         return value
 

@@ -10,7 +10,7 @@ from vllm_qaic.backends.protocol import Backend, ProgramSpec
 from vllm_qaic.export.architectures import table_positions
 from vllm_qaic.export.checkpoint import Checkpoint
 from vllm_qaic.graph import names
-from vllm_qaic.program.store import Store
+from vllm_qaic.program.store import JSON, Store
 
 logger = logging.getLogger(f"vllm.{__name__}")
 
@@ -30,13 +30,13 @@ def build_program(
     checkpoint: Checkpoint, spec: ProgramSpec, backend: Backend, store: Store, label: str
 ) -> Program:
     positions = table_positions(checkpoint.config, spec.ctx_len)
-    export_key = {
+    export_key: dict[str, JSON] = {
         "revision": EXPORT_REVISION,
         "checkpoint": checkpoint.identity(),
         "positions": positions,
         "tools": {tool: version(tool) for tool in _EXPORT_TOOLS},
     }
-    program_key = {
+    program_key: dict[str, JSON] = {
         "export": store.digest(export_key),
         "backend": backend.name,
         "tools": backend.identity(),

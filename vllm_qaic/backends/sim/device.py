@@ -21,10 +21,11 @@ class SimDevice:
         self._session = open_session(folder / names.GRAPH_FILE, threads)
         logits, *retained = self._session.get_outputs()
         self._vocab_size = logits.shape[2]
-        # The system commits these pages only as tokens reach them.
+        # A power-of-two stride would crowd every head into the same sets of the CPU's caches.
+        length = spec.ctx_len + 17
         self._caches = {
             output.name.removesuffix(names.RETAINED_SUFFIX): np.zeros(
-                (spec.slots, output.shape[1], spec.ctx_len, output.shape[3]), np.float32
+                (spec.slots, output.shape[1], length, output.shape[3]), np.float32
             )
             for output in retained
         }
