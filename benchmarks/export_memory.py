@@ -1,0 +1,68 @@
+"""Peak memory of exporting and compiling a random bfloat16 checkpoint of a real model's shape."""
+
+import argparse
+import multiprocessing
+import resource
+import tempfile
+import time
+from pathlib import Path
+
+SHAPES = {
+    "1B": dict(hidden_size=2048, num_hidden_layers=16, num_attention_heads=32),
+    "3B": dict(hidden_size=3072, num_hidden_layers=28, num_attention_heads=24),
+}
+LLAMA_3_2 = dict(
+    vocab_size=128256, intermediate_size=8192, num_key_value_heads=8, tie_word_embeddings=True
+)
+
+
+def make(folder, shape):
+    import torch
+    from transformers import AutoModelForCausalLM, LlamaConfig
+
+    with torch.device("meta"):
+        config = LlamaConfig(**LLAMA_3_2, **SHAPES[shape])
+        model = AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16)
+    model.to_empty(device="cpu").tie_weights()
+    for weight in model.parameters():
+        weight.data.copy_(torch.randn(weight.shape[-1]) / 50)
+    model.save_pretrained(folder / "model")
+
+
+def build(folder, shape):
+    from transformers import AutoConfig
+
+    from vllm_qaic.backends.protocol import ProgramSpec, Shape
+    from vllm_qaic.backends.sim import SimBackend
+    from vllm_qaic.config import QaicConfig
+    from vllm_qaic.export.checkpoint import Checkpoint
+    from vllm_qaic.program.build import build_program
+    from vllm_qaic.program.store import Store
+
+    model, started = str(folder / "model"), time.perf_counter()
+    checkpoint = Checkpoint.find(model, AutoConfig.from_pretrained(model))
+    spec = ProgramSpec(1024, 4, (Shape(1, 128), Shape(4, 1)), mxfp6=True)
+    build_program(checkpoint, spec, SimBackend(QaicConfig(mxfp6=True)), Store(folder), shape)
+    size = sum(file.stat().st_size for file in checkpoint.files) / 1e9
+    peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024 / 1e9
+    print(
+        f"{shape}: checkpoint {size:.2f} GB, peak {peak:.2f} GB (bound {1.5 * size + 2:.2f}), "
+        f"{time.perf_counter() - started:.0f} s"
+    )
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--shape", choices=SHAPES, default="1B")
+    shape = parser.parse_args().shape
+    with tempfile.TemporaryDirectory() as folder:
+        for step in (make, build):
+            process = multiprocessing.Process(target=step, args=(Path(folder), shape))
+            process.start()
+            process.join()
+            if process.exitcode:
+                raise SystemExit(process.exitcode)
+
+
+if __name__ == "__main__":
+    main()
