@@ -1,5 +1,7 @@
 """What becomes of engine arguments. None of this exports anything."""
 
+import shutil
+
 import pytest
 from transformers import BloomConfig, LlamaConfig
 from vllm import EngineArgs
@@ -58,6 +60,9 @@ def test_a_default_context_shrinks_to_fit_and_a_given_one_is_refused(tiny, monke
         (dict(enable_prompt_embeds=True), UnsupportedError, "enable_prompt_embeds"),
         (dict(pipeline_parallel_size=2), UnsupportedError, "pipeline_parallel_size"),
         (dict(load_format="dummy"), UnsupportedError, "load_format"),
+        (dict(quantization="awq"), UnsupportedError, "mxfp6"),
+        (dict(kv_cache_memory_bytes=1000), UnsupportedError, "kv_cache_memory_bytes"),
+        (dict(hf_overrides={"is_causal": False}), UnsupportedError, "is_causal"),
     ],
 )
 def test_a_bad_setting_is_named(tiny, arguments, error, message):
@@ -75,3 +80,12 @@ def test_a_folder_with_no_weights_is_named(tmp_path):
     LlamaConfig(architectures=["LlamaForCausalLM"], num_hidden_layers=1).save_pretrained(tmp_path)
     with pytest.raises(CheckpointError, match=r"model\.safetensors"):
         plan(tmp_path)
+    with pytest.raises(CheckpointError, match="not a folder"):
+        plan(tmp_path / "absent")
+
+
+def test_mistrals_own_files_beside_the_checkpoint_are_passed_over(tiny, tmp_path):
+    shutil.copytree(tiny("mistral"), tmp_path, dirs_exist_ok=True)
+    shutil.copy(tmp_path / "model.safetensors", tmp_path / "consolidated.safetensors")
+    (tmp_path / "params.json").write_text('{"dim": 64, "n_layers": 1, "n_heads": 4}')
+    assert plan(tmp_path).size.layers == 3

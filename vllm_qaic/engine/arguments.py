@@ -1,9 +1,10 @@
 """Engine arguments: the defaults that suit a compiled program, and those that are refused."""
 
 import dataclasses
+from pathlib import Path
 from typing import Any
 
-from vllm_qaic.errors import UnsupportedError
+from vllm_qaic.errors import CheckpointError, UnsupportedError
 
 # Every decode step pays for the whole compiled batch, so vLLM's default of 256 would be slow.
 DEFAULT_MAX_NUM_SEQS = 16
@@ -31,8 +32,15 @@ REFUSED = {
     "cpu_offload_gb": "weight offloading",
     "kv_cache_dtype_skip_layers": "a KV format for each layer",
     "model_class_overrides": "vLLM model classes",
+    "attention_backend": "vLLM's attention back ends",
+    "offload_group_size": "weight offloading",
+    "kv_cache_memory_bytes": "a KV size in bytes (max_model_len and max_num_seqs set it)",
 }
-_LOAD_FORMATS = ("auto", "hf", "safetensors")
+_CHOICES = {
+    "load_format": ("auto", "hf", "safetensors"),
+    "config_format": ("auto", "hf"),
+    "quantization": (None, "mxfp6"),
+}
 
 
 def refuse_unsupported(args: Any) -> None:
@@ -42,16 +50,20 @@ def refuse_unsupported(args: Any) -> None:
             raise UnsupportedError(
                 f"vllm-qaic does not support {REFUSED[field.name]}: leave {field.name} unset."
             )
-    if args.load_format not in _LOAD_FORMATS:
-        raise UnsupportedError(
-            f"load_format={args.load_format!r} is not supported: weights are read from "
-            "safetensors. Leave load_format unset."
-        )
+    for name, choices in _CHOICES.items():
+        if getattr(args, name) not in choices:
+            raise UnsupportedError(
+                f"{name}={getattr(args, name)!r} is not supported. Use one of {choices}."
+            )
+    if str(args.model).startswith(("/", "./", "../", "~")) and not Path(args.model).is_dir():
+        raise CheckpointError(f"The model {args.model} is not a folder that exists.")
 
 
 def fill_defaults(args: Any) -> None:
     """Only here can an argument that was left out be told from one set to vLLM's default."""
     if args.max_num_seqs is None:
         args.max_num_seqs = min(DEFAULT_MAX_NUM_SEQS, args.max_num_batched_tokens or 2**31)
+    # Mistral's repositories hold their own format too, and vLLM would prefer it.
+    args.config_format = "hf"
     args.enable_prefix_caching = False
     args.async_scheduling = False

@@ -5,6 +5,7 @@ from collections.abc import Iterable
 from typing import Any, NoReturn
 
 from vllm.exceptions import VLLMValidationError
+from vllm.v1.serial_utils import MsgpackDecoder, MsgpackEncoder
 
 REFUSED_PARAMS = {
     "prompt_logprobs": "prompt logprobs",
@@ -52,6 +53,17 @@ def check_request(request: Any, vocab_size: int) -> None:
         ("stop_token_ids", params.stop_token_ids),
     ):
         _check_token_ids(name, token_ids or (), vocab_size)
+    if params.bad_words and params.bad_words_token_ids is None:
+        _refuse("bad_words", "bad_words needs a tokenizer, and skip_tokenizer_init is set.")
+    _check_travel(request)
+
+
+def _check_travel(request: Any) -> None:
+    """The engine checks a request again as it decodes it, and a failure there hangs it."""
+    try:
+        MsgpackDecoder(type(request)).decode(MsgpackEncoder().encode(request))
+    except Exception as error:  # vLLM's own checks raise several unrelated types.
+        _refuse("sampling_params", f"The request is not valid: {error}")
 
 
 def _check_token_ids(name: str, token_ids: Iterable[int], vocab_size: int) -> None:

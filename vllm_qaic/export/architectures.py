@@ -33,6 +33,8 @@ def check_architecture(config: PreTrainedConfig) -> None:
             f"The architecture {config.model_type!r} is not supported. "
             f"These are: {', '.join(MODEL_TYPES)}."
         )
+    if getattr(config, "is_causal", True) is False:
+        raise UnsupportedError("config.json has is_causal=false, but attention here is causal.")
     if getattr(config, "quantization_config", None):
         raise UnsupportedError("Quantised checkpoints are not supported. Use the unquantised one.")
 

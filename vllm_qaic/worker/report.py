@@ -35,7 +35,13 @@ def _backend_line(plan: EnginePlan) -> str:
 
 def _notes(plan: EnginePlan) -> list[str]:
     config, unset = plan.config, QaicConfig()
-    card_only = ("device_group", "num_devices", "prefill_queue_len", "runtime_debug")
+    card_only = (
+        "device_group",
+        "num_devices",
+        "prefill_queue_len",
+        "run_timeout_s",
+        "runtime_debug",
+    )
     given = [name for name in card_only if getattr(config, name) != getattr(unset, name)]
     given += [k for k, value in vars(config.compiler).items() if value != vars(unset.compiler)[k]]
     if given and plan.backend.name != "card":
