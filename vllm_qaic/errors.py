@@ -1,5 +1,7 @@
 """The errors that the plugin raises. Each message names the cause and, where known, the fix."""
 
+from pathlib import Path
+
 
 class QaicError(Exception):
     """Base of every error below."""
@@ -27,6 +29,21 @@ class CompileError(QaicError):
 
 class DeviceError(QaicError, RuntimeError):
     """A device refused a run, or failed during one."""
+
+
+class ChipsTakenError(DeviceError):
+    """Another program holds the cores or the memory that this one needs."""
+
+
+class QaicCompilationComplete(QaicError):
+    """Not a failure: `compile_only` has built its program, and so the engine stops."""
+
+    def __init__(self, folder: Path) -> None:
+        super().__init__(folder)
+        self.folder = folder
+
+    def __str__(self) -> str:
+        return f"compile_only is set, and the program is ready in {self.folder}."
 
 
 class PatchError(QaicError, RuntimeError):

@@ -65,16 +65,20 @@ class QaicPlatform(Platform):
     @classmethod
     def check_and_update_config(cls, vllm_config: "VllmConfig") -> None:
         from vllm_qaic.engine.plan import plan_engine
+        from vllm_qaic.engine.programs import compile_and_stop
 
         # The plan travels with the config, so the engine's process need not make it again.
         if vllm_config.model_config is None or hasattr(vllm_config, "qaic_plan"):
             return
         plan = vllm_config.qaic_plan = plan_engine(vllm_config)
 
+        if plan.config.compile_only:
+            compile_and_stop(vllm_config)
+
         if vllm_config.parallel_config.worker_cls == "auto":
             vllm_config.parallel_config.worker_cls = WORKER
-        vllm_config.model_config.max_model_len = plan.spec.ctx_len
+        vllm_config.model_config.max_model_len = plan.max_model_len
         scheduler = vllm_config.scheduler_config
         if scheduler.enable_chunked_prefill:
             # One chunk of a prompt in a step, so that a long one does not stall the others.
-            scheduler.long_prefill_token_threshold = plan.chunk
+            scheduler.long_prefill_token_threshold = plan.spec.chunk

@@ -2,15 +2,21 @@
 
 from vllm_qaic.backends.protocol import Backend
 from vllm_qaic.config import QaicConfig
-from vllm_qaic.errors import UnsupportedError
 
 
 def select_backend(config: QaicConfig) -> Backend:
-    from vllm_qaic.backends.sim import SimBackend
-
+    """With an SDK installed, `auto` means the card or an error, and never the CPU."""
     name = config.backend
     if name == "auto":
         name = "card" if config.sdk_dir.is_dir() else "sim"
-    if name != "sim":
-        raise UnsupportedError(f"The {name} back end is not built. Set VLLM_QAIC_BACKEND=sim.")
+    if name == "card":
+        from vllm_qaic.backends.card import CardBackend
+
+        return CardBackend(config)
+    if name == "reference":
+        from vllm_qaic.backends.reference import ReferenceBackend
+
+        return ReferenceBackend(config)
+    from vllm_qaic.backends.sim import SimBackend
+
     return SimBackend(config)

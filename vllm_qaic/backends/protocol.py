@@ -1,13 +1,17 @@
 """What every back end offers. The runner knows this much of a device, and no more."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, NamedTuple, Protocol
+from typing import TYPE_CHECKING, Any, NamedTuple, Protocol
 
 import numpy as np
 
 from vllm_qaic.backends.memory import DeviceMemory
+from vllm_qaic.graph import names
+
+if TYPE_CHECKING:
+    import onnx_ir as ir
 
 
 class Shape(NamedTuple):
@@ -26,6 +30,19 @@ class ProgramSpec:
     shapes: tuple[Shape, ...]
     mxfp6: bool = False
     mxint8_kv: bool = False
+
+    @property
+    def chunk(self) -> int:
+        return max(shape.seq_len for shape in self.shapes)
+
+    def symbols(self, shape: Shape) -> dict[str, int]:
+        """The graph's symbolic dimensions in one specialisation."""
+        return {
+            names.BATCH_SIZE: shape.batch_size,
+            names.SEQ_LEN: shape.seq_len,
+            names.CTX_LEN: self.ctx_len,
+            names.FULL_BATCH_SIZE: self.slots,
+        }
 
 
 @dataclass(frozen=True)
@@ -47,6 +64,34 @@ class Run:
         return (self.position_ids >= 0).sum(axis=1)
 
 
+@dataclass(frozen=True)
+class Transfer:
+    """Copy a stretch of one slot's retained state to the device, or from it.
+
+    Each array is [heads, tokens, width], of the type and width that `Device.retained` gives for
+    its name. Only the device that filled an array knows what the elements mean.
+    """
+
+    slot: int
+    start: int
+    arrays: Mapping[str, np.ndarray]
+    upload: bool
+
+    def apply(self, state: Mapping[str, np.ndarray]) -> None:
+        """Do the copy, for a device whose retained state is in the host's memory."""
+        for name, array in self.arrays.items():
+            part = state[name][self.slot, :, self.start : self.start + array.shape[1]]
+            np.copyto(*((part, array) if self.upload else (array, part)))
+
+
+Work = Run | Transfer
+
+
+class Tensor(NamedTuple):
+    shape: tuple[int, ...]
+    dtype: np.dtype
+
+
 class Footprint(NamedTuple):
     """Bytes that one element takes on a device."""
 
@@ -56,12 +101,13 @@ class Footprint(NamedTuple):
 
 
 class Device(Protocol):
-    """A loaded program, with the KV cache that it retains from run to run."""
+    """A loaded program, with the state that it retains from run to run."""
 
     spec: ProgramSpec
+    retained: Mapping[str, Tensor]
 
-    def run(self, runs: Sequence[Run]) -> list[np.ndarray]:
-        """Do the runs in order, and give each one's float32 logits as [live rows, vocabulary].
+    def run(self, work: Sequence[Work]) -> list[np.ndarray]:
+        """Do the work in order, and give each Run's float32 logits as [live rows, vocabulary].
 
         A run that wants no logits gives no rows. The arrays are the caller's until the next call.
         """
@@ -75,8 +121,13 @@ class Device(Protocol):
 
 class Backend(Protocol):
     name: str
-    # The number format of its arithmetic, for the start-up report.
+    # For the start-up report: what runs the program, and the number format of its arithmetic.
+    summary: str
     arithmetic: str
+    # How many chips a program is divided among.
+    chips: int
+    # Whether its devices take a Transfer.
+    can_transfer: bool
 
     def identity(self) -> dict[str, Any]:
         """The tools and options that shape its programs, as part of their cache key."""
@@ -85,7 +136,7 @@ class Backend(Protocol):
 
     def memory(self) -> DeviceMemory: ...
 
-    def compile(self, graph: Path, spec: ProgramSpec, folder: Path) -> None:
-        """Fill the empty `folder` with a program."""
+    def compile(self, model: "ir.Model", spec: ProgramSpec, folder: Path) -> None:
+        """Fill the empty `folder` with a program. This may change `model`."""
 
     def load(self, folder: Path, spec: ProgramSpec) -> Device: ...

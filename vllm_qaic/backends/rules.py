@@ -1,13 +1,35 @@
-"""The card's rules for a run, which the back ends on the host enforce in its place."""
+"""The card's rules for work. What a card does when they are broken is not known."""
+
+from collections.abc import Sequence
 
 import numpy as np
 
-from vllm_qaic.backends.protocol import ProgramSpec, Run
+from vllm_qaic.backends.protocol import Device, ProgramSpec, Run, Transfer, Work
 from vllm_qaic.errors import DeviceError
 from vllm_qaic.graph import names
 
 
-def check_run(run: Run, spec: ProgramSpec, vocab_size: int) -> None:
+def check_work(work: Sequence[Work], device: Device, vocab_size: int) -> None:
+    for item in work:
+        if isinstance(item, Run):
+            _check_run(item, device.spec, vocab_size)
+        else:
+            _check_transfer(item, device)
+
+
+def _check_transfer(transfer: Transfer, device: Device) -> None:
+    for name, array in transfer.arrays.items():
+        (slots, heads, length, width), dtype = device.retained[name]
+        inside = 0 <= transfer.slot < slots and 0 <= transfer.start <= length - array.shape[1]
+        alike = array.shape[::2] == (heads, width) and array.dtype == dtype
+        if not (inside and alike and array.flags.c_contiguous):
+            raise DeviceError(
+                f"A {array.dtype} slice {array.shape} at slot {transfer.slot} and position "
+                f"{transfer.start} does not fit {name}, which is {device.retained[name]}."
+            )
+
+
+def _check_run(run: Run, spec: ProgramSpec, vocab_size: int) -> None:
     ids, positions, slots = run.input_ids, run.position_ids, run.batch_index
     if not ids.dtype == positions.dtype == slots.dtype == np.int64:
         raise DeviceError("The inputs of a run must be int64.")

@@ -49,9 +49,21 @@ def parse_config(
                 f"num_devices is {count}, but device_group is {list(group)}. Give only one of them."
             )
         fields["num_devices"] = count
+    if (parallel := fields.pop("tensor_parallel_size", 1)) > 1:
+        count = fields.setdefault("num_devices", parallel)
+        if count != parallel:
+            raise ConfigError(
+                f"tensor_parallel_size is {parallel}, but device_group or num_devices gives "
+                f"{count} device(s). Give only one of them."
+            )
     compiler = _take_compiler_options(fields)
     notes = (*top.notes, *overrides.notes, *variables.notes)
     return QaicConfig(**fields, compiler=compiler, notes=notes)
+
+
+def with_top_key(additional_config: object, key: str, value: object) -> dict[str, object]:
+    """A copy of additional_config, as a dict, with one more key."""
+    return dict(_items(additional_config, "additional_config", tables.TOP_KEYS)) | {key: value}
 
 
 class _Layer:

@@ -37,6 +37,7 @@ class QaicConfig:
     run_timeout_s: float = 300.0
     prefill_queue_len: int | None = None
     runtime_debug: bool = False
+    reference_fp16: bool = False
     compiler: CompilerOptions = CompilerOptions()
     # A line for each accepted setting that can have no effect.
     notes: tuple[str, ...] = ()

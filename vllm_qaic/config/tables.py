@@ -46,6 +46,7 @@ SETTINGS = (
         "device_group", values.device_ids, "device_group device_id device_ids QAIC_VISIBLE_DEVICES"
     ),
     Setting("num_devices", integer(1, values.MAX_DEVICES), "num_devices"),
+    Setting("tensor_parallel_size", integer(1, values.MAX_DEVICES), "tensor_parallel_size"),
     Setting("mxfp6", format_switch("mxfp6"), "mxfp6_matmul mxfp6 mxfp6_en"),
     Setting("mxint8_kv", format_switch("mxint8"), "mxint8_kv_cache mxint8 mxint8_en"),
     Setting("prefill_seq_len", _tokens, "prefill_seq_len"),
@@ -58,6 +59,7 @@ SETTINGS = (
     Setting("run_timeout_s", values.seconds, "VLLM_QAIC_ASYNC_SCHEDULING_EXEC_TIMEOUT"),
     Setting("prefill_queue_len", integer(1, 256), "VLLM_QAIC_PREFILL_QUEUE_LEN"),
     Setting("runtime_debug", switch, "VLLM_QAIC_ENABLE_LRT_DEBUG"),
+    Setting("reference_fp16", switch, "reference_fp16 VLLM_QAIC_REFERENCE_FP16"),
     Setting("num_cores", integer(1, 16), "num_cores aic_num_cores VLLM_QAIC_NUM_CORES"),
     Setting("depth_first", switch, "aic_enable_depth_first dfs VLLM_QAIC_DFS_EN"),
     Setting("mos", values.split_effort, "mos VLLM_QAIC_MOS"),
@@ -135,7 +137,12 @@ _ALL: tuple[Setting | Unbuilt | NoEffect, ...] = (*SETTINGS, *UNBUILT, *NO_EFFEC
 ROWS = {name: row for row in _ALL for name in row.names.split()}
 
 VARIABLES = (*(name for name in ROWS if name.isupper()), COMPILER_ARGS_VARIABLE)
-_TOP_ONLY = ("draft_override_qaic_config", "decode_override_qaic_config", "lora_modules")
+_TOP_ONLY = (
+    "tensor_parallel_size",
+    "draft_override_qaic_config",
+    "decode_override_qaic_config",
+    "lora_modules",
+)
 TOP_KEYS = (OVERRIDES, "device_group", *_TOP_ONLY)
 OVERRIDE_KEYS = (
     *(name for name in ROWS if name.islower() and name not in _TOP_ONLY),

@@ -4,7 +4,10 @@ import dataclasses
 from pathlib import Path
 from typing import Any
 
+from vllm_qaic.backends import select_backend
+from vllm_qaic.config.parse import parse_config, with_top_key
 from vllm_qaic.errors import CheckpointError, UnsupportedError
+from vllm_qaic.program.description import describe
 
 # Every decode step pays for the whole compiled batch, so vLLM's default of 256 would be slow.
 DEFAULT_MAX_NUM_SEQS = 16
@@ -20,7 +23,6 @@ REFUSED = {
     "kv_transfer_config": "KV connectors",
     "kv_offloading_size": "KV offloading",
     "enable_sleep_mode": "sleep mode",
-    "tensor_parallel_size": "tensor parallelism",
     "pipeline_parallel_size": "pipeline parallelism",
     "data_parallel_size": "data parallelism",
     "prefill_context_parallel_size": "context parallelism",
@@ -61,9 +63,23 @@ def refuse_unsupported(args: Any) -> None:
 
 def fill_defaults(args: Any) -> None:
     """Only here can an argument that was left out be told from one set to vLLM's default."""
+    if args.tensor_parallel_size > 1:
+        # The compiler divides the model among the chips, and one worker drives them all.
+        args.additional_config = with_top_key(
+            args.additional_config, "tensor_parallel_size", args.tensor_parallel_size
+        )
+        args.tensor_parallel_size = 1
     if args.max_num_seqs is None:
-        args.max_num_seqs = min(DEFAULT_MAX_NUM_SEQS, args.max_num_batched_tokens or 2**31)
+        args.max_num_seqs = min(_default_batch(args), args.max_num_batched_tokens or 2**31)
     # Mistral's repositories hold their own format too, and vLLM would prefer it.
     args.config_format = "hf"
     args.enable_prefix_caching = False
     args.async_scheduling = False
+
+
+def _default_batch(args: Any) -> int:
+    config = parse_config(args.additional_config, quantization=None, kv_cache_dtype="auto")
+    if config.qpc_path is None:
+        return DEFAULT_MAX_NUM_SEQS
+    shapes = describe(config.qpc_path, select_backend(config)).spec.shapes
+    return max(shape.batch_size for shape in shapes)

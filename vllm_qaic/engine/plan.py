@@ -10,6 +10,7 @@ from vllm_qaic.config import QaicConfig, parse_config
 from vllm_qaic.errors import ConfigError, UnsupportedError
 from vllm_qaic.export.architectures import ModelSize, check_architecture, measure, table_positions
 from vllm_qaic.export.checkpoint import stored_dtype
+from vllm_qaic.program.description import Description, describe
 from vllm_qaic.program.memory import MemoryPlan
 
 if TYPE_CHECKING:
@@ -29,7 +30,7 @@ class EnginePlan:
     size: ModelSize
     memory: MemoryPlan
     spec: ProgramSpec
-    chunk: int
+    max_model_len: int
 
 
 def plan_engine(vllm_config: "VllmConfig") -> EnginePlan:
@@ -43,29 +44,73 @@ def plan_engine(vllm_config: "VllmConfig") -> EnginePlan:
         quantization=model.quantization,
         kv_cache_dtype=vllm_config.cache_config.cache_dtype,
     )
-    for key in ("qpc_path", "compile_only"):
-        if getattr(config, key):
-            raise UnsupportedError(f"{key} needs the card back end, which is not built.")
+    if config.qpc_path and config.compile_only:
+        raise ConfigError("qpc_path names a ready program, so compile_only has nothing to do.")
     backend = select_backend(config)
     size = measure(model.hf_config)
     memory = MemoryPlan.of(size, backend.footprint(), backend.memory().total)
+    if scheduler.max_num_seqs > MAX_SLOTS:
+        raise ConfigError(f"max_num_seqs={scheduler.max_num_seqs} is above {MAX_SLOTS}, the limit.")
 
-    slots = scheduler.max_num_seqs
-    if slots > MAX_SLOTS:
-        raise ConfigError(f"max_num_seqs={slots} is above the limit of {MAX_SLOTS}.")
+    if config.qpc_path:
+        description = describe(config.qpc_path, backend)
+        description.require_fit(config.qpc_path, backend, size)
+        spec = description.spec
+        max_model_len = _check_ready_program(description, config, vllm_config)
+    else:
+        spec = _design_program(config, memory, vllm_config)
+        max_model_len = spec.ctx_len
+    _check_repeated_keys(config, max_model_len, scheduler.max_num_seqs)
+    return EnginePlan(config, backend, size, memory, spec, max_model_len)
+
+
+def _design_program(
+    config: QaicConfig, memory: MemoryPlan, vllm_config: "VllmConfig"
+) -> ProgramSpec:
+    model, slots = vllm_config.model_config, vllm_config.scheduler_config.max_num_seqs
     ctx_len = _choose_context(model.original_max_model_len, model.max_model_len, memory, slots)
     memory.require(ctx_len, slots)
     table_positions(model.hf_config, ctx_len)
-    _check_repeated_keys(config, ctx_len, slots)
     if Path(model.model).is_dir():
         # Here the error reaches the caller; from the worker it would only reach the log.
         stored_dtype(Path(model.model))
-
-    wanted_chunk = config.prefill_seq_len or scheduler.long_prefill_token_threshold
-    chunk = min(wanted_chunk or DEFAULT_CHUNK, ctx_len)
+    chunk = min(_asked_chunk(config, vllm_config) or DEFAULT_CHUNK, ctx_len)
     shapes = tuple(dict.fromkeys([Shape(1, chunk), Shape(slots, 1)]))
-    spec = ProgramSpec(ctx_len, slots, shapes, config.mxfp6, config.mxint8_kv)
-    return EnginePlan(config, backend, size, memory, spec, chunk)
+    return ProgramSpec(ctx_len, slots, shapes, config.mxfp6, config.mxint8_kv)
+
+
+def _check_ready_program(
+    description: Description, config: QaicConfig, vllm_config: "VllmConfig"
+) -> int:
+    """An engine may use less than its program offers. Gives the engine's context."""
+    spec, model = description.spec, vllm_config.model_config
+    context = model.max_model_len
+    if model.original_max_model_len in (None, _AUTO_FIT):
+        context = min(context, spec.ctx_len)
+    batch, chunk = vllm_config.scheduler_config.max_num_seqs, _asked_chunk(config, vllm_config)
+    # A program from the vendor's tools does not say what format its weights have.
+    lacks_mxfp6 = not spec.mxfp6 and description.chips is not None
+    for wrong, asked, compiled in (
+        (context > spec.ctx_len, f"max_model_len={context}", f"a context of {spec.ctx_len}"),
+        (batch > spec.slots, f"max_num_seqs={batch}", f"{spec.slots} slot(s)"),
+        (
+            chunk and min(chunk, context) != min(spec.chunk, context),
+            f"a prefill chunk of {chunk}",
+            f"one of {spec.chunk}",
+        ),
+        (config.mxfp6 and lacks_mxfp6, "mxfp6", "unquantised weights"),
+        (config.mxint8_kv and not spec.mxint8_kv, "mxint8", "an unquantised KV cache"),
+    ):
+        if wrong:
+            raise ConfigError(
+                f"The engine asks for {asked}, but the program in {config.qpc_path} has "
+                f"{compiled}. Leave that setting out, or compile again."
+            )
+    return context
+
+
+def _asked_chunk(config: QaicConfig, vllm_config: "VllmConfig") -> int:
+    return config.prefill_seq_len or vllm_config.scheduler_config.long_prefill_token_threshold
 
 
 def _choose_context(asked: int | None, resolved: int, memory: MemoryPlan, slots: int) -> int:

@@ -81,3 +81,9 @@ def static_dim(value: ir.Value, axis: int) -> int:
     if not isinstance(size, int):
         raise ValueError(f"axis {axis} of {value.name} has no fixed size: {value.shape}")
     return size
+
+
+def constant_matmuls(editor: Editor) -> list[ir.Node]:
+    """The matmuls whose weights the card compresses to MXFP6."""
+    weights = ((node, inputs_of(node)[1]) for node in editor.nodes("MatMul"))
+    return [node for node, w in weights if w.is_initializer() and len(w.shape or ()) == 2]

@@ -2,6 +2,7 @@
 
 import onnx.parser
 import onnx_ir as ir
+from onnx_ir.passes import common as passes
 
 from vllm_qaic.graph import names
 
@@ -133,3 +134,10 @@ def add_functions(model: ir.Model) -> None:
             header = f'<domain: "{domain}", opset_import: ["": {names.OPSET}{calls}]>'
             function = ir.serde.deserialize_function(onnx.parser.parse_function(header + source))
             model.functions[function.identifier()] = function
+
+
+def inline_own_functions(model: ir.Model) -> None:
+    """Give the graph that the card's compiler gets: only the vendor's functions remain."""
+    passes.InlinePass(criteria=lambda function: function.domain == names.OWN_DOMAIN)(model)
+    passes.RemoveUnusedFunctionsPass()(model)
+    passes.RemoveUnusedOpsetsPass()(model)

@@ -25,11 +25,19 @@ ROTARY = "Rotary"
 SELECT_TOKENS = "SelectTokens"
 
 CACHE_DOMAIN = "com.qualcomm.cloud"
+SCATTER = "CtxScatterCB"
 NORM_DOMAIN = "com.qti.aisw.onnx"
 RMS_NORM = "CustomRMSNorm"
 
 GRAPH_FILE = "model.onnx"
+PROGRAM_BINARY = "programqpc.bin"
+# The key of the list in a node_precision_info file.
+FLOAT32_NODES = "FP32NodeInstanceNames"
 
 
 def cache_names(layer: int) -> tuple[str, str]:
     return f"past_key.{layer}", f"past_value.{layer}"
+
+
+def is_cache(name: str | None) -> bool:
+    return str(name).startswith(("past_key.", "past_value."))

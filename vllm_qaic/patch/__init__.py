@@ -6,6 +6,7 @@ It runs in every process, so a patch imports the code that does its work only wh
 from vllm_qaic.patch import (
     patch_block_table,
     patch_engine_args,
+    patch_health,
     patch_input_processor,
     patch_kv_cache_dtype,
     patch_mem_utils,
@@ -24,6 +25,7 @@ PATCHES = (
     patch_kv_cache_dtype.PATCH,
     patch_engine_args.PATCH,
     patch_input_processor.PATCH,
+    patch_health.PATCH,
 )
 _STATES = tuple(patch.apply() for patch in PATCHES)
 

@@ -6,10 +6,14 @@ from dataclasses import dataclass
 from importlib.metadata import version
 from pathlib import Path
 
+import onnx_ir as ir
+
 from vllm_qaic.backends.protocol import Backend, ProgramSpec
-from vllm_qaic.export.architectures import table_positions
+from vllm_qaic.export.architectures import measure, table_positions
 from vllm_qaic.export.checkpoint import Checkpoint
 from vllm_qaic.graph import names
+from vllm_qaic.graph.check import check_graph
+from vllm_qaic.program.description import Description
 from vllm_qaic.program.store import JSON, Store
 
 logger = logging.getLogger(f"vllm.{__name__}")
@@ -56,7 +60,11 @@ def build_program(
 
     def write_program(folder: Path) -> None:
         logger.info("Compiling %s for the %s back end.", label, backend.name)
-        backend.compile(graph.path / names.GRAPH_FILE, spec, folder)
+        model = ir.load(graph.path / names.GRAPH_FILE)
+        check_graph(model, [spec.symbols(shape) for shape in spec.shapes])
+        backend.compile(model, spec, folder)
+        size = dataclasses.asdict(measure(checkpoint.config))
+        Description(backend.name, spec, size, backend.chips).save(folder)
 
     program = store.get_or_build("programs", program_key, write_program, label=label)
     return Program(program.path, exported=not graph.hit, compiled=not program.hit)

@@ -25,9 +25,10 @@ def plan_runs(rows: Sequence[Row], spec: ProgramSpec) -> tuple[list[Run], list[i
     runs, owners = [], []
 
     decoding = [index for index, row in enumerate(rows) if len(row.tokens) == 1]
-    if decoding:
-        runs.append(_pad([rows[index] for index in decoding], decode, spec.slots))
-        owners += decoding if runs[-1].wants_logits else []
+    for first in range(0, len(decoding), decode.batch_size):
+        batch = decoding[first : first + decode.batch_size]
+        runs.append(_pad([rows[index] for index in batch], decode, spec.slots))
+        owners += batch if runs[-1].wants_logits else []
     for index, row in enumerate(rows):
         if len(row.tokens) > 1:
             runs += [_pad([chunk], prefill, spec.slots) for chunk in _chunks(row, prefill.seq_len)]

@@ -9,28 +9,25 @@ from vllm_qaic.program.memory import gib
 def startup_report(plan: EnginePlan, program: Program, seconds: float) -> str:
     spec, memory = plan.spec, plan.memory
     weights = "MXFP6" if spec.mxfp6 else "unquantised"
+    if plan.config.qpc_path and not spec.mxfp6:
+        weights = "as compiled"
     kv = "MXINT8" if spec.mxint8_kv else "unquantised"
     shapes = ", ".join(f"{shape.batch_size} x {shape.seq_len}" for shape in spec.shapes)
     kv_size = gib(memory.kv(spec.ctx_len, spec.slots))
     export, compiled = (
         "miss" if built else "hit" for built in (program.exported, program.compiled)
     )
+    source = "qpc_path" if plan.config.qpc_path else f"export {export}, program {compiled}"
     lines = [
-        ("back end", _backend_line(plan)),
+        ("back end", f"{plan.backend.name}: {plan.backend.summary}"),
         ("precision", f"weights {weights}, KV cache {kv}, arithmetic {plan.backend.arithmetic}"),
         ("shapes", f"{shapes} (rows x tokens), context {spec.ctx_len}, {spec.slots} slots"),
         ("memory", f"weights {gib(memory.weights)}, KV {kv_size}, of {gib(memory.capacity)}"),
-        ("cache", f"export {export}, program {compiled}: {program.folder}"),
+        ("cache", f"{source}: {program.folder}"),
         *(("note", note) for note in _notes(plan)),
     ]
     block = "".join(f"\n  {name:<10} {text}" for name, text in lines)
     return f"vllm-qaic loaded the model in {seconds:.1f} s{block}"
-
-
-def _backend_line(plan: EnginePlan) -> str:
-    if plan.config.backend == "auto" and plan.backend.name == "sim":
-        return f"sim: no SDK in {plan.config.sdk_dir}, so the CPU simulates the card"
-    return plan.backend.name
 
 
 def _notes(plan: EnginePlan) -> list[str]:
@@ -43,7 +40,16 @@ def _notes(plan: EnginePlan) -> list[str]:
         "runtime_debug",
     )
     given = [name for name in card_only if getattr(config, name) != getattr(unset, name)]
-    given += [k for k, value in vars(config.compiler).items() if value != vars(unset.compiler)[k]]
-    if given and plan.backend.name != "card":
-        return [*config.notes, f"only a card makes use of {', '.join(given)}"]
-    return list(config.notes)
+    compiler = [k for k, value in vars(config.compiler).items() if value != vars(unset.compiler)[k]]
+    if config.reference_fp16 and plan.backend.name == "reference":
+        compiler = [name for name in compiler if name != "node_precision_info"]
+    notes = list(config.notes)
+    if plan.backend.name != "card" and given + compiler:
+        notes.append(f"only a card makes use of {', '.join(given + compiler)}")
+    elif config.qpc_path and compiler:
+        notes.append(
+            f"qpc_path is compiled already, so these have no effect: {', '.join(compiler)}"
+        )
+    if config.reference_fp16 and plan.backend.name != "reference":
+        notes.append("only the reference back end makes use of reference_fp16")
+    return notes

@@ -2,20 +2,16 @@
 
 import logging
 import time
-from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 import torch
-import vllm.envs
 from vllm.v1.kv_cache_interface import FullAttentionSpec
 from vllm.v1.worker.worker_base import CompilationTimes, WorkerBase
 
 from vllm_qaic.backends.memory import use_memory_source
 from vllm_qaic.backends.protocol import Device
 from vllm_qaic.engine.plan import EnginePlan
-from vllm_qaic.export.checkpoint import Checkpoint
-from vllm_qaic.program.build import build_program
-from vllm_qaic.program.store import Store
+from vllm_qaic.engine.programs import obtain_program
 from vllm_qaic.sampling import Sampler
 from vllm_qaic.worker.model_runner import ModelRunner
 from vllm_qaic.worker.report import startup_report
@@ -37,16 +33,7 @@ class QaicWorkerAoT(WorkerBase):
 
     def load_model(self) -> None:
         started, plan, model = time.monotonic(), self._plan, self.model_config
-        checkpoint = Checkpoint.find(
-            model.model,
-            model.hf_config,
-            revision=model.revision,
-            download_dir=self.load_config.download_dir,
-            token=model.hf_token,
-            trust_remote_code=model.trust_remote_code,
-        )
-        store = Store(Path(vllm.envs.VLLM_CACHE_ROOT) / "qaic")
-        program = build_program(checkpoint, plan.spec, plan.backend, store, label=model.model)
+        program = obtain_program(self.vllm_config)
         self._device = plan.backend.load(program.folder, plan.spec)
 
         sampler = Sampler(plan.size.vocab_size, model.seed, model.logprobs_mode)

@@ -2,11 +2,14 @@
 
 from importlib.metadata import version
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from vllm_qaic.backends.memory import DeviceMemory, host_memory
 from vllm_qaic.backends.protocol import Device, Footprint, ProgramSpec
 from vllm_qaic.config import QaicConfig
+
+if TYPE_CHECKING:
+    import onnx_ir as ir
 
 # Raise this with any change to the programs that `compile` writes.
 REVISION = 1
@@ -14,10 +17,14 @@ REVISION = 1
 
 class SimBackend:
     name = "sim"
+    arithmetic = "float32 (int8 in MXFP6 matmuls)"
+    chips = 1
+    can_transfer = True
 
     def __init__(self, config: QaicConfig) -> None:
         self._config = config
-        self.arithmetic = "int8 matmuls, the rest float32" if config.mxfp6 else "float32"
+        why = f"no SDK in {config.sdk_dir}, so " if config.backend == "auto" else ""
+        self.summary = f"{why}the CPU simulates the card"
 
     def identity(self) -> dict[str, Any]:
         return {"revision": REVISION, "onnxruntime": version("onnxruntime")}
@@ -29,10 +36,10 @@ class SimBackend:
     def memory(self) -> DeviceMemory:
         return host_memory()
 
-    def compile(self, graph: Path, spec: ProgramSpec, folder: Path) -> None:
+    def compile(self, model: "ir.Model", spec: ProgramSpec, folder: Path) -> None:
         from vllm_qaic.backends.sim.compiler import compile_program
 
-        compile_program(graph, spec, folder)
+        compile_program(model, spec, folder)
 
     def load(self, folder: Path, spec: ProgramSpec) -> Device:
         from vllm_qaic.backends.sim.device import SimDevice

@@ -12,8 +12,7 @@ from vllm_qaic.graph.editor import Editor, inputs_of
 from vllm_qaic.graph.weight_file import WeightFile
 
 
-def compile_program(graph: Path, spec: ProgramSpec, folder: Path) -> None:
-    model = ir.load(graph)
+def compile_program(model: ir.Model, spec: ProgramSpec, folder: Path) -> None:
     editor, file = Editor(model, "sim"), WeightFile(folder)
 
     attention = InPlaceAttention(editor, spec.mxint8_kv)

@@ -7,8 +7,8 @@ from pathlib import Path
 import numpy as np
 import onnxruntime
 
-from vllm_qaic.backends.protocol import ProgramSpec, Run
-from vllm_qaic.backends.rules import check_run
+from vllm_qaic.backends.protocol import ProgramSpec, Run, Tensor, Work
+from vllm_qaic.backends.rules import check_work
 from vllm_qaic.backends.session import open_session
 from vllm_qaic.backends.sim.packing import pack
 from vllm_qaic.errors import DeviceError
@@ -29,14 +29,23 @@ class SimDevice:
             )
             for output in retained
         }
+        self.retained = {
+            name: Tensor(cache[:, :, : spec.ctx_len].shape, cache.dtype)
+            for name, cache in self._caches.items()
+        }
         # Binding every layer's cache costs as much as a tenth of a decode step.
         self._binding = functools.lru_cache(maxsize=512)(self._bind_caches)
 
-    def run(self, runs: Sequence[Run]) -> list[np.ndarray]:
+    def run(self, work: Sequence[Work]) -> list[np.ndarray]:
         self.check_health()
-        for run in runs:
-            check_run(run, self.spec, self._vocab_size)
-        return [self._run_one(run) for run in runs]
+        check_work(work, self, self._vocab_size)
+        logits = []
+        for item in work:
+            if isinstance(item, Run):
+                logits.append(self._run_one(item))
+            else:
+                item.apply(self._caches)
+        return logits
 
     def check_health(self) -> None:
         if self._session is None:

@@ -7,7 +7,7 @@ import numpy as np
 import onnx_ir as ir
 from tqdm import tqdm
 
-from vllm_qaic.graph.editor import Editor, inputs_of, static_dim
+from vllm_qaic.graph.editor import Editor, constant_matmuls, inputs_of, static_dim
 from vllm_qaic.graph.microscaling import BLOCK, encode_mxfp6
 from vllm_qaic.graph.weight_file import WeightFile, read_weight, row_pieces
 
@@ -18,10 +18,8 @@ _INT8_ACTIVATIONS = 4
 def use_int8_matmuls(editor: Editor, file: WeightFile) -> None:
     """Matmuls with one input (Q, K and V; gate and up) become one, which rounds it once."""
     groups: dict[ir.Value, list[ir.Node]] = defaultdict(list)
-    for node in editor.nodes("MatMul"):
-        states, weight = inputs_of(node)
-        if weight.is_initializer() and len(weight.shape or ()) == 2:
-            groups[states].append(node)
+    for node in constant_matmuls(editor):
+        groups[inputs_of(node)[0]].append(node)
 
     for states, nodes in tqdm(groups.items(), desc="Rounding to MXFP6", unit="matmul", delay=2):
         weights = [inputs_of(node)[1] for node in nodes]

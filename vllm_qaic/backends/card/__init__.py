@@ -1,0 +1,114 @@
+"""The card: qaic-compile builds the program, and qaicrt runs it. Never yet run on hardware."""
+
+import dataclasses
+import hashlib
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from vllm_qaic.backends.card.chips import Chip, idle_chips, list_chips, named_chips
+from vllm_qaic.backends.card.compiler import OWN_FLAGS, Target, compile_program
+from vllm_qaic.backends.card.products import PRODUCTS, card_footprint
+from vllm_qaic.backends.card.sdk import Sdk
+from vllm_qaic.backends.memory import DeviceMemory
+from vllm_qaic.backends.protocol import Device, Footprint, ProgramSpec
+from vllm_qaic.config import QaicConfig
+from vllm_qaic.errors import ChipsTakenError, ConfigError, DeviceError
+
+if TYPE_CHECKING:
+    import onnx_ir as ir
+
+# Raise this with any change to the programs that `compile` writes.
+REVISION = 1
+
+
+class CardBackend:
+    name = "card"
+    arithmetic = "fp16"
+
+    def __init__(self, config: QaicConfig) -> None:
+        self._config = config
+        self.sdk = Sdk.find(config.sdk_dir)
+        self.can_transfer = self.sdk.is_modern
+        self.chips = config.num_devices or 1
+        self._check_compiler()
+        try:
+            self._chosen = self._choose(list_chips(self.sdk))
+        except DeviceError:
+            if not config.compile_only:
+                raise
+            self._chosen = []  # A host that only builds programs needs no card.
+        self.target = self._target()
+
+    @property
+    def summary(self) -> str:
+        ids = ", ".join(str(chip.id) for chip in self._chosen) or "none"
+        return f"SDK {self.sdk.release}, QID {ids}, {self.target.cores} cores a chip"
+
+    def identity(self) -> dict[str, Any]:
+        options = {
+            name: hashlib.sha256(value.read_bytes()).hexdigest()
+            if isinstance(value, Path)
+            else value
+            for name, value in vars(self._config.compiler).items()
+            if name != "num_cores"
+        }
+        target = dataclasses.asdict(self.target)
+        return {"revision": REVISION, "sdk": self.sdk.release, **target, **options}
+
+    def footprint(self) -> Footprint:
+        return card_footprint(self._config.mxfp6, self._config.mxint8_kv)
+
+    def memory(self) -> DeviceMemory:
+        """A program is divided evenly, so the smallest chip sets the limit."""
+        if not self._chosen:
+            return DeviceMemory(*[PRODUCTS["pro"].memory * self.chips] * 2)
+        now = {chip.id: chip for chip in list_chips(self.sdk)}
+        chips = [now.get(chip.id, chip) for chip in self._chosen]
+        total, free = min(c.memory for c in chips), min(c.free_memory for c in chips)
+        return DeviceMemory(total * self.chips, free * self.chips)
+
+    def compile(self, model: "ir.Model", spec: ProgramSpec, folder: Path) -> None:
+        compile_program(model, spec, folder, self.sdk, self.target, self._config.compiler)
+
+    def load(self, folder: Path, spec: ProgramSpec) -> Device:
+        from vllm_qaic.backends.card.device import CardDevice
+        from vllm_qaic.backends.card.session import Session
+
+        # Chosen again: a compile takes minutes, and others may have started meanwhile.
+        chips, refusal = list_chips(self.sdk), None
+        while True:
+            try:
+                self._chosen = self._choose(chips)
+            except DeviceError as error:
+                raise refusal or error from None
+            try:
+                ids = [chip.id for chip in self._chosen]
+                return CardDevice(Session(self.sdk, folder, ids, self._config), spec)
+            except ChipsTakenError as error:
+                if self._config.device_group:
+                    raise
+                chips, refusal = [chip for chip in chips if chip not in self._chosen], error
+
+    def _choose(self, chips: list[Chip]) -> list[Chip]:
+        group = self._config.device_group
+        return named_chips(chips, group) if group else idle_chips(chips, self.chips)
+
+    def _target(self) -> Target:
+        options = self._config.compiler
+        available = min((chip.cores for chip in self._chosen), default=PRODUCTS["pro"].cores)
+        if options.num_cores and options.num_cores > available:
+            raise ConfigError(f"num_cores is {options.num_cores}, but a chip has {available}.")
+        found = self._chosen[0].hardware if self._chosen else "ai100"
+        hardware = dict(options.extra_args).get("aic-hw-version") or found
+        cores = options.num_cores or min(available, PRODUCTS["pro"].cores)
+        return Target(self.chips, cores, "ai100" if hardware == "2.0" else hardware)
+
+    def _check_compiler(self) -> None:
+        for flag, _ in self._config.compiler.extra_args:
+            if flag.lower() in OWN_FLAGS:
+                raise ConfigError(f"compiler_args has -{flag}, which the plugin sets. Remove it.")
+        compiler = Path(self.sdk.compiler[0])
+        if not (self._config.qpc_path or compiler.is_file()):
+            raise ConfigError(
+                f"{compiler} is missing. Install the Apps SDK, or give a program in qpc_path."
+            )

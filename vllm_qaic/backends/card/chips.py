@@ -1,0 +1,117 @@
+"""The host's chips, as qaic-util reports them, and the choice among them."""
+
+import itertools
+import re
+import subprocess
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from vllm_qaic.backends.card.sdk import Sdk
+from vllm_qaic.errors import DeviceError
+
+_QUERY_SECONDS = 30
+_SIMULATE = "To run with no card, set VLLM_QAIC_BACKEND=sim."
+GROUP_ADVICE = "A chip also shows an error to a user who is not in the group `qaic`."
+
+
+@dataclass(frozen=True)
+class Chip:
+    id: int
+    status: str
+    cores: int
+    free_cores: int
+    memory: int
+    free_memory: int
+    board: str
+    # Whether it can run its share of a program for several chips.
+    multi_device: bool
+    hardware: str
+
+    @property
+    def ready(self) -> bool:
+        return self.status == "Ready"
+
+    @property
+    def idle(self) -> bool:
+        return self.ready and self.free_cores == self.cores
+
+    def __str__(self) -> str:
+        state = f"{self.free_cores} of {self.cores} cores free" if self.ready else self.status
+        return f"QID {self.id} ({state})"
+
+
+def list_chips(sdk: Sdk) -> list[Chip]:
+    """This asks another process, so it loads no driver into one that vLLM is about to fork."""
+    try:
+        done = subprocess.run(
+            [sdk.util, "-q"], capture_output=True, errors="replace", timeout=_QUERY_SECONDS
+        )
+    except (OSError, subprocess.TimeoutExpired) as error:
+        raise DeviceError(f"Cannot list the chips: {error}. {_SIMULATE}") from None
+    chips = parse_chips(done.stdout)
+    if done.returncode and not chips:
+        words = (done.stderr or done.stdout).strip()
+        raise DeviceError(f"{sdk.util} -q ended with code {done.returncode}: {words}. {_SIMULATE}")
+    return chips
+
+
+def parse_chips(report: str) -> list[Chip]:
+    parts = re.split(r"^\s*QID\s+(\d+)\s*$", report, flags=re.MULTILINE)[1:]
+    return [_chip(int(qid), text) for qid, text in zip(parts[::2], parts[1::2], strict=True)]
+
+
+def _chip(qid: int, text: str) -> Chip:
+    pairs = (line.partition(":") for line in text.splitlines())
+    fields = {key.strip(): value.strip() for key, _, value in pairs}
+
+    def number(key: str) -> int:
+        digits = re.match(r"\d+", fields.get(key, ""))
+        return int(digits[0]) if digits else 0
+
+    def size(key: str) -> int:
+        return number(key) * (2**10 if fields.get(key, "").endswith("KB") else 2**20)
+
+    return Chip(
+        id=qid,
+        status=fields.get("Status", "Unknown"),
+        cores=number("Nsp Total"),
+        free_cores=number("Nsp Free"),
+        memory=size("Dram Total"),
+        free_memory=size("Dram Free"),
+        board=fields.get("Board serial", ""),
+        multi_device="MDP+" in fields.get("Device Capabilities", ""),
+        hardware="ai200" if "AIC200" in fields.get("FW IMAGE_VARIANT", "") else "ai100",
+    )
+
+
+def named_chips(chips: Sequence[Chip], group: Sequence[int]) -> list[Chip]:
+    """A named chip need not be idle: programs may share its cores."""
+    by_id = {chip.id: chip for chip in chips}
+    for qid in group:
+        if qid not in by_id:
+            raise DeviceError(f"device_group names QID {qid}, but {_inventory(chips)}.")
+        if not by_id[qid].ready:
+            raise DeviceError(
+                f"device_group names {by_id[qid]}, which is not ready. {GROUP_ADVICE}"
+            )
+        if len(group) > 1 and not by_id[qid].multi_device:
+            raise DeviceError(f"QID {qid} lacks MDP+, which a program for several chips needs.")
+    return [by_id[qid] for qid in group]
+
+
+def idle_chips(chips: Sequence[Chip], count: int) -> list[Chip]:
+    """The chips of one board if that is enough, since they talk to each other fastest."""
+    idle = [chip for chip in chips if chip.idle and (count == 1 or chip.multi_device)]
+    if len(idle) < count:
+        kind = "idle chip" if count == 1 else "idle chips with MDP+"
+        advice = "" if all(chip.ready for chip in chips) else f" {GROUP_ADVICE}"
+        raise DeviceError(
+            f"The SDK is installed and {count} {kind} must be there, but {_inventory(chips)}."
+            f"{advice} To share a chip, name it in device_group. {_SIMULATE}"
+        )
+    boards = (list(board) for _, board in itertools.groupby(idle, lambda chip: chip.board))
+    return next((board for board in boards if len(board) >= count), idle)[:count]
+
+
+def _inventory(chips: Sequence[Chip]) -> str:
+    return f"the host has {', '.join(map(str, chips)) or 'no chip'}"

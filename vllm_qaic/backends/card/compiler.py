@@ -1,0 +1,162 @@
+"""Write the compiler's input files, and run it."""
+
+import json
+import shlex
+import shutil
+import subprocess
+from dataclasses import dataclass
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+import yaml
+from tqdm import tqdm
+
+from vllm_qaic.backends.card.sdk import Sdk
+from vllm_qaic.backends.protocol import ProgramSpec
+from vllm_qaic.config import CompilerOptions
+from vllm_qaic.errors import CompileError
+from vllm_qaic.graph import names
+
+if TYPE_CHECKING:
+    import onnx_ir as ir
+
+# A second value for one of these would make a program that the runner misreads.
+OWN_FLAGS = (
+    "m",
+    "aic-hw",
+    "aic-binary-dir",
+    "convert-to-fp16",
+    "retained-state",
+    "network-specialization-config",
+    "custom-io-list-file",
+)
+_MAX_PEER_TO_PEER = 16
+_LOG_LINES_SHOWN = 40
+
+
+@dataclass(frozen=True)
+class Target:
+    chips: int
+    cores: int
+    hardware: str
+
+
+def compile_program(
+    model: "ir.Model",
+    spec: ProgramSpec,
+    folder: Path,
+    sdk: Sdk,
+    target: Target,
+    options: CompilerOptions,
+) -> None:
+    """Leaves the binary in `folder`, with the files and the log that tell how it was built."""
+    work = folder / "work"
+    work.mkdir()
+    flags: dict[str, Any] = {
+        **{flag: value or True for flag, value in options.extra_args},
+        "aic-hw": True,
+        "aic-hw-version": target.hardware,
+        "m": _write_graph(model, work),
+        "aic-num-cores": target.cores,
+        "convert-to-fp16": True,
+        "mxfp6-matmul": spec.mxfp6,
+        "retained-state": True,
+        "network-specialization-config": _write_specialisations(spec, sdk, folder),
+        "custom-IO-list-file": _write_custom_io(model, spec, folder),
+        "mdp-load-partition-config": options.mdp_load_partition_config
+        or (target.chips > 1 and _write_partition(target, folder)),
+        "aic-enable-depth-first": options.depth_first,
+        "mos": options.mos,
+        "mdts-mos": options.mdts_mos,
+        "node-precision-info": options.node_precision_info,
+        # The compiler makes this folder itself.
+        "aic-binary-dir": work / "qpc",
+    }
+    given = [f"-{k}" if value is True else f"-{k}={value}" for k, value in flags.items() if value]
+    _run([*sdk.compiler, *given], sdk, folder / "compiler.log", work / "qpc" / names.PROGRAM_BINARY)
+    for file in (work / "qpc").iterdir():
+        file.rename(folder / file.name)
+    shutil.rmtree(work)
+
+
+def _write_graph(model: "ir.Model", work: Path) -> Path:
+    import onnx_ir as ir
+
+    from vllm_qaic.graph.functions import inline_own_functions
+    from vllm_qaic.graph.weight_file import WeightFile
+
+    inline_own_functions(model)
+    # ONNX readers refuse data that is outside the graph's folder, or linked into it.
+    WeightFile(work).adopt(model.graph)
+    ir.save(model, work / names.GRAPH_FILE)
+    return work / names.GRAPH_FILE
+
+
+def _write_specialisations(spec: ProgramSpec, sdk: Sdk, folder: Path) -> Path:
+    entries: list[dict[str, Any]] = [
+        {symbol: str(size) for symbol, size in spec.symbols(shape).items()} for shape in spec.shapes
+    ]
+    if sdk.is_modern:
+        kinds = ["Decode" if shape.seq_len == 1 else "Prefill" for shape in spec.shapes]
+        labels = [
+            f"{kind}_{kinds[:at].count(kind)}" if kinds.count(kind) > 1 else kind
+            for at, kind in enumerate(kinds)
+        ]
+        entries = [{"name": n, "symbols": e} for n, e in zip(labels, entries, strict=True)]
+    return _write(folder / "specializations.json", json.dumps({"specializations": entries}))
+
+
+def _write_custom_io(model: "ir.Model", spec: ProgramSpec, folder: Path) -> Path:
+    precision = "mxint8" if spec.mxint8_kv else "float16"
+    entries = [
+        {"IOName": f"{value.name}{suffix}", "Precision": precision}
+        for value in model.graph.inputs
+        if names.is_cache(value.name)
+        for suffix in ("", names.RETAINED_SUFFIX)
+    ]
+    return _write(folder / "custom_io.yaml", yaml.safe_dump(entries))
+
+
+def _write_partition(target: Target, folder: Path) -> Path:
+    ids = list(range(target.chips))
+    devices = [{"deviceId": number, "numCores": target.cores} for number in ids]
+    partition: dict[str, Any] = {"partitions": [{"name": "Partition0", "devices": devices}]}
+    if target.chips <= _MAX_PEER_TO_PEER:
+        partition["connections"] = [{"devices": ids, "type": "p2p"}]
+    return _write(folder / "partition.json", json.dumps(partition))
+
+
+def _write(file: Path, text: str) -> Path:
+    file.write_text(text, encoding="utf-8")
+    return file
+
+
+def _run(command: list[str], sdk: Sdk, log: Path, binary: Path) -> None:
+    try:
+        with log.open("wb") as output:
+            code = _wait(subprocess.Popen(command, stdout=output, stderr=subprocess.STDOUT))
+    except (FileNotFoundError, PermissionError) as error:
+        raise CompileError(f"Cannot start the compiler of SDK {sdk.release}: {error}") from None
+    if code == 0 and binary.is_file():
+        return
+    outcome = f"ended with code {code}" if code else f"wrote no {binary.name}"
+    words = log.read_text(encoding="utf-8", errors="replace").splitlines()[-_LOG_LINES_SHOWN:]
+    raise CompileError(
+        f"The compiler of SDK {sdk.release} {outcome}.\n"
+        f"Command: {shlex.join(command)}\n"
+        "Its output ended with:\n" + "\n".join(f"  {line}" for line in words or ["(nothing)"])
+    )
+
+
+def _wait(process: "subprocess.Popen[bytes]") -> int:
+    try:
+        with tqdm(bar_format="Compiling for the card: {elapsed}", delay=2) as progress:
+            while True:
+                try:
+                    return process.wait(timeout=1)
+                except subprocess.TimeoutExpired:
+                    progress.update()
+    finally:
+        # After Ctrl-C or SIGTERM the compiler must not go on alone.
+        process.kill()
+        process.wait()

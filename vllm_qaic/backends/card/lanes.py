@@ -1,0 +1,93 @@
+"""A lane carries one run at a time: an ExecObj, and buffers that are allocated once."""
+
+import json
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+
+from vllm_qaic.backends.card.session import Session
+from vllm_qaic.backends.feeds import graph_inputs
+from vllm_qaic.backends.protocol import Run, Transfer
+from vllm_qaic.errors import DeviceError
+from vllm_qaic.graph import names
+
+_SLOT, _START = "batch_index", "ctx_start"
+
+
+class Lane:
+    def __init__(self, session: Session) -> None:
+        self._session = session
+        self._execution = session.new_execution()
+        self._index = {name: index for index, name in enumerate(session.layout.bindings)}
+        self._buffers = {
+            shape: {name: np.zeros(*tensor) for name, tensor in tensors.items()}
+            for shape, tensors in session.layout.passed.items()
+        }
+        self._slicing: Any = None
+
+    def start(self, run: Run, transfer: Transfer | None) -> None:
+        buffers = self._current = self._buffers[run.shape]
+        for name, array in graph_inputs(run).items():
+            if name in buffers:
+                buffers[name][...] = array
+        # The runtime uses these until the run ends.
+        self._held = (transfer, transfer and self._bind_slices(transfer))
+        if self._session.sdk.is_modern:
+            self._bind_in_place(buffers)
+        else:
+            self._bind_copies(buffers)
+        self._status = self._session.enqueue(self._execution)
+
+    def finish(self) -> np.ndarray:
+        """The logits, in a buffer that the lane's next run of this shape overwrites."""
+        session, logits = self._session, self._current[names.LOGITS]
+        session.wait(self._status)
+        self._held = (None, None)
+        if not session.sdk.is_modern:
+            buffers = session.get("fetch a run's results", self._execution.getData)
+            data = bytes(buffers[self._index[names.LOGITS]])
+            logits.ravel()[:] = np.frombuffer(data, logits.dtype, logits.size)
+        return logits
+
+    def close(self) -> None:
+        self._execution = self._slicing = None
+
+    def _bind_in_place(self, buffers: Mapping[str, np.ndarray]) -> None:
+        """The shapes of the arrays, the output's too, choose the specialisation."""
+        pairs = [(self._index[name], array) for name, array in buffers.items()]
+        self._session.do("take a run's inputs", self._execution.setData, pairs)
+
+    def _bind_copies(self, buffers: Mapping[str, np.ndarray]) -> None:
+        """Before 1.22 every binding is given, and an empty one keeps the chip's own copy."""
+        runtime = self._session.runtime
+        arrays = [
+            buffers[name] if name in buffers else np.empty(0, tensor.dtype)
+            for name, tensor in self._session.layout.bindings.items()
+        ]
+        self._copies = [runtime.QBuffer(array.tobytes()) for array in arrays]
+        sizes = runtime.BufferDimensionsVecRef([(a.itemsize, a.shape) for a in arrays])
+        self._session.do("take a run's inputs", self._execution.setData, self._copies, sizes)
+
+    def _bind_slices(self, transfer: Transfer) -> Any:
+        session = self._session
+        if not session.sdk.is_modern:
+            raise DeviceError("Copying part of the retained state needs SDK 1.22 or newer.")
+        if self._slicing is None:
+            create = session.program.createSlicingSpecHandle
+            self._slicing = session.get("slice its state", create, self._slicing_spec())
+        suffix = "" if transfer.upload else names.RETAINED_SUFFIX
+        pairs = [(self._index[n + suffix], array[None]) for n, array in transfer.arrays.items()]
+        where = [(_SLOT, int(transfer.slot)), (_START, int(transfer.start))]
+        bind = self._execution.setDataWithSlices
+        return pairs, session.get("take slices of its state", bind, pairs, self._slicing, where)
+
+    def _slicing_spec(self) -> str:
+        retained = self._session.layout.retained
+        sizes = {name.split(".")[0]: tensor.dtype.itemsize for name, tensor in retained.items()}
+        starts = [{"start": start} for start in (_SLOT, 0, _START, 0)]
+        specs = [
+            {"Name": f"{stem}.*", "ElemSize": size, "DimSpecs": starts}
+            for stem, size in sizes.items()
+        ]
+        return json.dumps({"BufferSpecs": specs})

@@ -1,0 +1,95 @@
+"""A compiled program's inputs, outputs and shapes, as the program itself describes them."""
+
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import ml_dtypes
+import numpy as np
+
+from vllm_qaic.backends.card.sdk import Sdk
+from vllm_qaic.backends.protocol import ProgramSpec, Shape, Tensor
+from vllm_qaic.errors import DeviceError, UnsupportedError
+from vllm_qaic.graph import names
+
+_DTYPES = {
+    "FLOAT_TYPE": np.float32,
+    "FLOAT_16_TYPE": np.float16,
+    "INT8_Q_TYPE": np.int8,
+    "UINT8_Q_TYPE": np.uint8,
+    "INT16_Q_TYPE": np.int16,
+    "INT32_Q_TYPE": np.int32,
+    "INT32_I_TYPE": np.int32,
+    "INT64_I_TYPE": np.int64,
+    "INT8_TYPE": np.int8,
+    "BFLOAT16_TYPE": ml_dtypes.bfloat16,
+}
+_REQUIRED = {names.INPUT_IDS, names.POSITION_IDS, names.LOGITS}
+_KNOWN = _REQUIRED | {names.BATCH_INDEX}
+
+
+@dataclass(frozen=True)
+class Layout:
+    # Every binding, in the runtime's order.
+    bindings: dict[str, Tensor]
+    retained: dict[str, Tensor]
+    # For each specialisation, the tensors that cross the bus in a run.
+    passed: dict[Shape, dict[str, Tensor]]
+
+    @property
+    def vocab_size(self) -> int:
+        return self.bindings[names.LOGITS].shape[-1]
+
+    def spec(self) -> ProgramSpec:
+        """The weights' format cannot be told from outside."""
+        caches = [tensor for name, tensor in self.retained.items() if names.is_cache(name)]
+        slots, ctx_len = caches[0].shape[0], max(cache.shape[2] for cache in caches)
+        return ProgramSpec(
+            ctx_len, slots, tuple(self.passed), mxint8_kv=caches[0].dtype.itemsize == 1
+        )
+
+
+def open_program(sdk: Sdk, folder: Path) -> tuple[Any, Layout]:
+    """The runtime's Qpc object and its layout. This needs no chip."""
+    runtime, messages = sdk.runtime(), sdk.messages()
+    try:
+        qpc = runtime.Qpc(str(folder))
+        status, data = qpc.getIoDescriptor()
+    except Exception as error:  # The runtime's exception types are not documented.
+        raise DeviceError(f"SDK {sdk.release} cannot read the program {folder}: {error}") from None
+    if status != runtime.QStatus.QS_SUCCESS:
+        raise DeviceError(f"SDK {sdk.release} cannot read the program {folder}: {status}.")
+    description = messages.IoDesc()
+    description.ParseFromString(bytes(data))
+    dtypes = {getattr(messages, n): t for n, t in _DTYPES.items() if hasattr(messages, n)}
+
+    def tensor(entry: Any) -> Tensor:
+        return Tensor(tuple(entry.dims), np.dtype(dtypes[entry.type]))
+
+    entries = sorted(description.selected_set.bindings, key=lambda binding: binding.index)
+    bindings = {entry.name: tensor(entry) for entry in entries}
+    retained = {n: t for n, t in bindings.items() if n + names.RETAINED_SUFFIX in bindings}
+    moving = [e for e in entries if e.name.removesuffix(names.RETAINED_SUFFIX) not in retained]
+    _check_interface(folder, {entry.name for entry in moving}, retained)
+    # A program with one specialisation may list none.
+    specialisations = [
+        {entry.name: tensor(allowed.shapes[entry.index]) for entry in moving}
+        for allowed in description.allowed_shapes
+    ] or [{entry.name: tensor(entry) for entry in moving}]
+    passed = {Shape(*tensors[names.INPUT_IDS].shape): tensors for tensors in specialisations}
+    return qpc, Layout(bindings, retained, passed)
+
+
+def _check_interface(folder: Path, moving: set[str], retained: dict[str, Tensor]) -> None:
+    caches = [tensor for name, tensor in retained.items() if names.is_cache(name)]
+    if extra := sorted(moving - _KNOWN):
+        problem = f"it needs {extra[0]}, which the runner does not supply"
+    elif missing := sorted(_REQUIRED - moving):
+        problem = f"it has no {missing[0]}"
+    elif not caches:
+        problem = "it retains no KV cache"
+    elif names.BATCH_INDEX not in moving and caches[0].shape[0] > 1:
+        problem = "it has several rows, and was compiled without continuous batching"
+    else:
+        return
+    raise UnsupportedError(f"The program in {folder} cannot be served: {problem}.")

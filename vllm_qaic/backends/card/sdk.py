@@ -1,0 +1,81 @@
+"""The installed SDK, and what differs between its releases."""
+
+import importlib
+import platform
+import re
+import sys
+from dataclasses import dataclass
+from pathlib import Path
+from types import ModuleType
+from xml.etree import ElementTree
+
+from vllm_qaic.errors import ConfigError, DeviceError
+
+OLDEST = (1, 21)
+
+
+@dataclass(frozen=True)
+class Sdk:
+    root: Path
+    version: tuple[int, ...]
+
+    @classmethod
+    def find(cls, root: Path) -> "Sdk":
+        """The Apps SDK has the compiler; a host that only serves may have the Platform SDK alone."""
+        files = [root / "versions" / name for name in ("apps.xml", "platform.xml")]
+        file = next(filter(Path.is_file, files), None)
+        if file is None:
+            raise ConfigError(
+                f"There is no Cloud AI SDK in {root}: {files[0]} is missing. Set VLLM_QAIC_SDK_DIR "
+                "to the SDK's folder, or VLLM_QAIC_BACKEND=sim to run with no card."
+            )
+        try:
+            text = ElementTree.parse(file).findtext(".//base_version", "")
+        except (OSError, ElementTree.ParseError) as error:
+            raise ConfigError(f"Cannot read the SDK's version from {file}: {error}") from None
+        number = re.search(r"\d+(\.\d+)+", text)
+        if number is None:
+            raise ConfigError(f"{file} gives no base_version. Install the SDK again.")
+        sdk = cls(root, tuple(map(int, number[0].split("."))))
+        if sdk.version < OLDEST:
+            raise ConfigError(f"The SDK in {root} is {sdk.release}. Install 1.21 or newer.")
+        return sdk
+
+    @property
+    def release(self) -> str:
+        return ".".join(map(str, self.version))
+
+    @property
+    def is_modern(self) -> bool:
+        """1.22 brought named specialisations, runs with no copies, and slices."""
+        return self.version >= (1, 22)
+
+    @property
+    def compiler(self) -> list[str]:
+        """The start of the compiler's command."""
+        new, old = (self.root / "exec" / name for name in ("qaic-compile", "qaic-exec"))
+        # base_version may leave out the third number, so the files decide.
+        return [str(old), "-compile-only"] if old.is_file() and not new.is_file() else [str(new)]
+
+    @property
+    def util(self) -> Path:
+        return self.root / "tools" / "qaic-util"
+
+    def runtime(self) -> ModuleType:
+        return self._import("qaicrt", self.root / "dev" / "lib" / platform.machine())
+
+    def messages(self) -> ModuleType:
+        return self._import("QAicApi_pb2", self.root / "dev" / "python")
+
+    def _import(self, name: str, folder: Path) -> ModuleType:
+        # At the end of the path, so that an installed module comes first.
+        if str(folder) not in sys.path:
+            sys.path.append(str(folder))
+        try:
+            return importlib.import_module(name)
+        except Exception as error:  # A protobuf module of the wrong age raises TypeError.
+            raise DeviceError(
+                f"Cannot import the SDK's {name} from {folder} on Python "
+                f"{platform.python_version()}: {error}. Install the Platform SDK, and use a Python "
+                "and a protobuf release that it supports."
+            ) from error

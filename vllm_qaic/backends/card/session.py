@@ -1,0 +1,146 @@
+"""A program that is active on its chips, from loading to release."""
+
+import logging
+import queue
+import threading
+from collections.abc import Sequence
+from concurrent.futures import Future
+from pathlib import Path
+from typing import Any
+
+from vllm_qaic.backends.card.layout import open_program
+from vllm_qaic.backends.card.sdk import Sdk
+from vllm_qaic.config import QaicConfig
+from vllm_qaic.errors import ChipsTakenError, DeviceError
+
+logger = logging.getLogger(f"vllm.{__name__}")
+
+_MEANINGS = {
+    "QS_PERM": "permission was denied; add the user to the group `qaic`",
+    "QS_NOMEM": "the chip has too little free memory; lower max_model_len or max_num_seqs, or "
+    "stop the other programs on it",
+    "QS_BUSY": "the chip is busy; stop the other programs on it, lower num_cores, or name "
+    "another in device_group",
+    "QS_NOSPC": "the chip has too few free cores; lower num_cores, or name another in device_group",
+    "QS_NODEV": "the chip is gone; see `vllm-qaic doctor`",
+    "QS_TIMEDOUT": "the run timed out; VLLM_QAIC_ASYNC_SCHEDULING_EXEC_TIMEOUT sets the limit",
+    "QS_DEV_ERROR": "the chip has failed; see `vllm-qaic doctor`",
+}
+_TAKEN = ("QS_BUSY", "QS_NOSPC", "QS_NOMEM")
+# The runtime should report a timeout itself. We stop waiting for it this much later.
+_GRACE_SECONDS = 2
+
+
+class Session:
+    def __init__(self, sdk: Sdk, folder: Path, ids: Sequence[int], config: QaicConfig) -> None:
+        self.sdk, self.config, self.runtime = sdk, config, sdk.runtime()
+        self._ids = list(ids)
+        self._waiting: queue.SimpleQueue[tuple[Any, Future[Any]] | None] = queue.SimpleQueue()
+        self._active = False
+        self.program: Any = None
+        self._qpc, self.layout = open_program(sdk, folder)
+        try:
+            self._activate()
+        except BaseException:
+            self.close()
+            raise
+        # A daemon, so that a wait which never returns cannot keep the process alive.
+        threading.Thread(target=_wait_in_turn, args=(self._waiting,), daemon=True).start()
+
+    def _activate(self) -> None:
+        runtime, ids, modern = self.runtime, self._ids, self.sdk.is_modern
+        self._context = self.call("open the chips", runtime.Context, runtime.QIDList(ids))
+        if self.config.runtime_debug:
+            self._context.setLogLevel(runtime.QLogLevel.QL_DEBUG)
+        self._queue = self.call("create a queue", runtime.Queue, self._context, ids[0])
+        if hasattr(runtime, "QAicQueueProperties"):
+            in_order = runtime.QAicQueueProperties()
+            in_order.numThreadsPerQueue = 1
+            self.do("order the queue", self._queue.initProperties, in_order)
+        self.keeps_order = hasattr(runtime, "QAicQueueProperties")
+
+        properties = runtime.QAicProgramProperties()
+        limit = "dataPathTimeoutMs" if modern else "SubmitRetryTimeoutMs"
+        setattr(properties, limit, max(1, int(self.config.run_timeout_s * 1000)))
+        if len(ids) > 1:
+            properties.devMapping = ":".join(map(str, ids))
+        chip = ids[0] if modern and len(ids) == 1 else None
+        arguments = (self._context, chip, self._qpc, properties)
+        self.program = self.call("create the program", runtime.Program, *arguments)
+        self.do("load the program", self.program.load)
+        self.do("activate the program", self.program.activate)
+        self._active = True
+
+    def new_execution(self) -> Any:
+        return self.call("prepare a run", self.runtime.ExecObj, self._context, self.program)
+
+    def enqueue(self, execution: Any) -> "Future[Any]":
+        self.do("queue a run", self._queue.enqueue, execution)
+        status: Future[Any] = Future()
+        self._waiting.put((execution, status))
+        return status
+
+    def wait(self, status: "Future[Any]") -> None:
+        seconds = self.config.run_timeout_s
+        try:
+            self.check("finish a run", status.result(seconds + _GRACE_SECONDS))
+        except TimeoutError:
+            raise self._error("finish a run", f"the run timed out after {seconds:g} s") from None
+
+    def check_chips(self) -> None:
+        util = self.call("look at the chips", self.runtime.Util)
+        for qid in self._ids:
+            self.get("look at the chips", util.getResourceInfo, qid)
+
+    def close(self) -> None:
+        """Call this after dropping every ExecObj. The runtime unloads what is dropped."""
+        self._waiting.put(None)
+        if self._active:
+            self._active = False
+            try:
+                self.do("release the program", self.program.deactivate)
+            except DeviceError as error:
+                logger.warning("%s", error)
+        self.program = self._queue = self._context = self._qpc = None
+
+    def call(self, action: str, function: Any, *arguments: Any) -> Any:
+        try:
+            return function(*arguments)
+        except Exception as error:  # The runtime's exception types are not documented.
+            raise self._error(action, f"{type(error).__name__}: {error}") from None
+
+    def do(self, action: str, function: Any, *arguments: Any) -> None:
+        """Call a function that gives a status. A few are not known to give anything."""
+        status = self.call(action, function, *arguments)
+        if status is not None:
+            self.check(action, status)
+
+    def get(self, action: str, function: Any, *arguments: Any) -> Any:
+        """Call a function that gives a status and a value."""
+        status, value = self.call(action, function, *arguments)
+        self.check(action, status)
+        return value
+
+    def check(self, action: str, status: Any) -> None:
+        statuses = self.runtime.QStatus
+        if status == statuses.QS_SUCCESS:
+            return
+        name = next((n for n in _MEANINGS if getattr(statuses, n, None) == status), None)
+        error = self._error(action, f"{_MEANINGS[name]} ({name})" if name else str(status))
+        raise ChipsTakenError(*error.args) if name in _TAKEN and not self._active else error
+
+    def _error(self, action: str, reason: str) -> DeviceError:
+        chips = ", ".join(map(str, self._ids))
+        return DeviceError(f"QID {chips} (SDK {self.sdk.release}) could not {action}: {reason}.")
+
+
+def _wait_in_turn(waiting: "queue.SimpleQueue[tuple[Any, Future[Any]] | None]") -> None:
+    while entry := waiting.get():
+        future = entry[1]
+        try:
+            status = entry[0].waitForCompletion()
+        except Exception as error:
+            status = f"{type(error).__name__}: {error}"
+        # The ExecObj must be gone before the program is released.
+        del entry
+        future.set_result(status)

@@ -1,0 +1,78 @@
+"""The reference: the graph that the card's compiler gets, run as it stands on onnxruntime."""
+
+from importlib.metadata import version
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+import yaml
+
+from vllm_qaic.backends.memory import DeviceMemory, host_memory
+from vllm_qaic.backends.protocol import Device, Footprint, ProgramSpec
+from vllm_qaic.config import QaicConfig
+from vllm_qaic.errors import ConfigError
+from vllm_qaic.graph import names
+
+if TYPE_CHECKING:
+    import onnx_ir as ir
+
+# Raise this with any change to the programs that `compile` writes.
+REVISION = 1
+
+
+class ReferenceBackend:
+    name = "reference"
+    summary = "the CPU runs the card's graph, padding included"
+    chips = 1
+    can_transfer = True
+
+    def __init__(self, config: QaicConfig) -> None:
+        self._config = config
+        self.arithmetic = "float32, rounded to fp16" if config.reference_fp16 else "float32"
+        listing = config.compiler.node_precision_info
+        self._float32_nodes = _read_float32_nodes(listing) if listing else []
+
+    def identity(self) -> dict[str, Any]:
+        return {
+            "revision": REVISION,
+            "onnxruntime": version("onnxruntime"),
+            "fp16": self._config.reference_fp16,
+            "float32_nodes": self._float32_nodes,
+        }
+
+    def footprint(self) -> Footprint:
+        # A run makes a new cache while it holds the old one.
+        return Footprint(matmul_weight=4, other_weight=4, kv=8)
+
+    def memory(self) -> DeviceMemory:
+        return host_memory()
+
+    def compile(self, model: "ir.Model", spec: ProgramSpec, folder: Path) -> None:
+        from vllm_qaic.backends.reference.semantics import Numerics, write_executable
+        from vllm_qaic.graph.functions import inline_own_functions
+
+        inline_own_functions(model)
+        caches = [str(value.name) for value in model.graph.inputs if names.is_cache(value.name)]
+        numerics = Numerics(
+            mxfp6=spec.mxfp6,
+            mxint8=frozenset(caches if spec.mxint8_kv else ()),
+            fp16=self._config.reference_fp16,
+            float32_nodes=frozenset(self._float32_nodes),
+        )
+        write_executable(model, numerics, folder)
+
+    def load(self, folder: Path, spec: ProgramSpec) -> Device:
+        from vllm_qaic.backends.reference.device import ReferenceDevice
+
+        return ReferenceDevice(folder, spec, self._config.max_cpu_threads)
+
+
+def _read_float32_nodes(listing: Path) -> list[str]:
+    try:
+        nodes = yaml.safe_load(listing.read_bytes())[names.FLOAT32_NODES]
+        if isinstance(nodes, list):
+            return sorted(map(str, nodes))
+    except (yaml.YAMLError, KeyError, TypeError):
+        pass
+    raise ConfigError(
+        f"node_precision_info: {listing} must be YAML with a list under {names.FLOAT32_NODES}."
+    )

@@ -1,0 +1,89 @@
+"""Make onnxruntime read a graph as the card does: INVALID indices, and the number formats."""
+
+from dataclasses import dataclass
+from pathlib import Path
+
+import numpy as np
+import onnx_ir as ir
+from onnx_ir.passes import common as passes
+
+from vllm_qaic.backends.reference.half_precision import round_to_fp16
+from vllm_qaic.graph import names
+from vllm_qaic.graph.editor import Editor, constant_matmuls, inputs_of, static_dim
+from vllm_qaic.graph.microscaling import BLOCK, round_mxfp6, round_mxint8_in_graph
+from vllm_qaic.graph.weight_file import PIECE_ELEMENTS, WeightFile, read_weight
+
+
+@dataclass(frozen=True)
+class Numerics:
+    mxfp6: bool = False
+    # The retained inputs that are kept as MXINT8.
+    mxint8: frozenset[str] = frozenset()
+    fp16: bool = False
+    float32_nodes: frozenset[str] = frozenset()
+
+
+def write_executable(model: ir.Model, numerics: Numerics, folder: Path) -> None:
+    """Fill `folder` with what an Interpreter runs. `model` is a graph for the card's compiler."""
+    editor, file = Editor(model, "reference"), WeightFile(folder)
+    if numerics.fp16:
+        round_to_fp16(editor, numerics.float32_nodes)
+    if numerics.mxfp6:
+        _round_weights(editor, file)
+    for node in editor.nodes(names.SCATTER):
+        cache, *_, updates = inputs_of(node)
+        if cache.name in numerics.mxint8:
+            node.replace_input_with(3, round_mxint8_in_graph(editor, updates, static_dim(cache, 3)))
+    editor.finish()
+
+    passes.InlinePass()(model)
+    for node in editor.nodes("ScatterND"):
+        _drop_invalid_writes(editor, node)
+    for node in editor.nodes("GatherND"):
+        # The card's own gathers, whose indices name a slot.
+        if not node.attributes.get_int("batch_dims", 0):
+            _spoil_invalid_reads(editor, node)
+    editor.finish()
+    file.adopt(model.graph)
+    ir.save(model, folder / names.GRAPH_FILE)
+
+
+def _round_weights(editor: Editor, file: WeightFile) -> None:
+    for node in constant_matmuls(editor):
+        weight = inputs_of(node)[1]
+        exact = read_weight(weight)
+        # Blocks lie along the first axis, so pieces are cut between them.
+        step = max(1, PIECE_ELEMENTS // exact.shape[1] // BLOCK) * BLOCK
+        pieces = (round_mxfp6(exact[at : at + step].T).T for at in range(0, len(exact), step))
+        rounded = file.add(f"{node.name}.mxfp6", np.float32, exact.shape, pieces)
+        node.replace_input_with(1, editor.initializer(rounded))
+
+
+def _split_indices(editor: Editor, indices: ir.Value) -> tuple[ir.Value, ir.Value]:
+    """Which index tuples hold INVALID, and the indices with any negative one out of range.
+
+    ONNX counts a negative index from the end. What the card does is unknown, so it must fail.
+    """
+    op, invalid = editor.op, editor.constant(names.INVALID)
+    largest = op("ReduceMax", indices, editor.constant([-1]))
+    negative = op("Less", indices, editor.constant(0))
+    return op("Equal", largest, invalid), op("Where", negative, invalid, indices)
+
+
+def _drop_invalid_writes(editor: Editor, scatter: ir.Node) -> None:
+    op = editor.op
+    data, indices, updates = inputs_of(scatter)
+    invalid, checked = _split_indices(editor, indices)
+    valid = op("Squeeze", op("Not", invalid), editor.constant([-1]))
+    kept = op("Transpose", op("NonZero", valid), perm=(1, 0))
+    written = op("ScatterND", data, op("GatherND", checked, kept), op("GatherND", updates, kept))
+    editor.replace(scatter.outputs[0], written)
+
+
+def _spoil_invalid_reads(editor: Editor, gather: ir.Node) -> None:
+    op = editor.op
+    data, indices = inputs_of(gather)
+    invalid, checked = _split_indices(editor, indices)
+    read = op("GatherND", data, op("Where", invalid, editor.constant(0), checked))
+    garbage = op("CastLike", editor.constant(np.nan, np.float32), data)
+    editor.replace(gather.outputs[0], op("Where", invalid, garbage, read))
