@@ -1,0 +1,39 @@
+"""qaic-util. It runs without site-packages, to start fast."""
+
+import sys
+
+from .machine import Machine
+
+
+def main(root, argv):
+    machine = Machine(root)
+    chips = range(machine.state["chips"])
+    match argv[1:]:
+        case ["-q"]:
+            shown = chips
+        case ["-q", "-d", chip] | ["-d", chip, "-q"] if chip.isdigit() and int(chip) in chips:
+            shown = [int(chip)]
+        case _:
+            print(f"Invalid arguments {argv[1:]}. Usage: qaic-util -q [-d QID]", file=sys.stderr)
+            return 1
+    print(f"LRT QC_IMAGE_VERSION: STAND-IN.{machine.state['version']}")
+    print(f"Number of devices: {len(chips)}")
+    for chip in shown:
+        print(f"QID {chip}")
+        if not machine.ready([chip]):
+            print("\tStatus:Error")
+            continue
+        cores, megabytes = machine.free(chip)
+        print(
+            "\tStatus:Ready",
+            f"PCI Address:0000:{chip + 1:02x}:00.0",
+            "FW IMAGE_VARIANT:AIC100.REL",
+            "Device Capabilities: HybridBoot+ MDP+",
+            f"Dram Total:{machine.state['dram_mb']} MB",
+            f"Dram Free:{megabytes} MB",
+            f"Nsp Total:{machine.state['cores']}",
+            f"Nsp Free:{cores}",
+            f"Board serial:STAND-IN-{chip // 4}",
+            sep="\n\t",
+        )
+    return 0
