@@ -61,11 +61,13 @@ def read_specializations(path, version):
             require(set(entry) == {"name", "symbols"}, "A specialization needs name and symbols")
         require(len({e["name"] for e in entries}) == len(entries), "Duplicate specialization name")
         entries = [entry["symbols"] for entry in entries]
-    for value in (value for entry in entries for value in entry.values()):
+    values = [value for entry in entries for value in entry.values()]
+    for value in values:
         require(
             isinstance(value, str),
             f"[json.exception.type_error.302] type must be string, but is {json.dumps(value)}",
         )
+    for value in values:
         require(re.fullmatch(r"[1-9]\d*", value), f"Invalid size in a specialization: {value}")
     entries = [{name: int(size) for name, size in entry.items()} for entry in entries]
 
