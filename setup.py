@@ -21,9 +21,10 @@ setup(
     packages=find_packages(include=["vllm_qaic", "vllm_qaic.*"]),
     package_data={"vllm_qaic": ["py.typed"]},
     install_requires=read_requirements("common.txt"),
-    # One name in every group, so that VLLM_PLUGINS=qaic enables them together.
     entry_points={
+        # One name in both groups, so that VLLM_PLUGINS=qaic enables them together.
         "vllm.platform_plugins": ["qaic = vllm_qaic:register"],
         "vllm.general_plugins": ["qaic = vllm_qaic:register_patches"],
+        "console_scripts": ["vllm-qaic = vllm_qaic.cli:main"],
     },
 )

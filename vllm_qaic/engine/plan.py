@@ -33,8 +33,11 @@ class EnginePlan:
     max_model_len: int
 
 
-def plan_engine(vllm_config: "VllmConfig") -> EnginePlan:
-    """Raises a ConfigError for any setting that could not work."""
+def plan_engine(vllm_config: "VllmConfig", on_paper: Backend | None = None) -> EnginePlan:
+    """Raises a ConfigError for any setting that could not work.
+
+    A plan for the back end `on_paper` is never carried out, so it needs no weights.
+    """
     model, scheduler = vllm_config.model_config, vllm_config.scheduler_config
     if model.runner_type != "generate":
         raise UnsupportedError(f"vllm-qaic does not support runner={model.runner_type!r}.")
@@ -46,7 +49,7 @@ def plan_engine(vllm_config: "VllmConfig") -> EnginePlan:
     )
     if config.qpc_path and config.compile_only:
         raise ConfigError("qpc_path names a ready program, so compile_only has nothing to do.")
-    backend = select_backend(config)
+    backend = on_paper or select_backend(config)
     size = measure(model.hf_config)
     memory = MemoryPlan.of(size, backend.footprint(), backend.memory().total)
     if scheduler.max_num_seqs > MAX_SLOTS:
@@ -60,6 +63,9 @@ def plan_engine(vllm_config: "VllmConfig") -> EnginePlan:
     else:
         spec = _design_program(config, memory, vllm_config)
         max_model_len = spec.ctx_len
+        if on_paper is None and Path(model.model).is_dir():
+            # Here the error reaches the caller; from the worker it would only reach the log.
+            stored_dtype(Path(model.model))
     _check_repeated_keys(config, max_model_len, scheduler.max_num_seqs)
     return EnginePlan(config, backend, size, memory, spec, max_model_len)
 
@@ -71,9 +77,6 @@ def _design_program(
     ctx_len = _choose_context(model.original_max_model_len, model.max_model_len, memory, slots)
     memory.require(ctx_len, slots)
     table_positions(model.hf_config, ctx_len)
-    if Path(model.model).is_dir():
-        # Here the error reaches the caller; from the worker it would only reach the log.
-        stored_dtype(Path(model.model))
     chunk = min(_asked_chunk(config, vllm_config) or DEFAULT_CHUNK, ctx_len)
     shapes = tuple(dict.fromkeys([Shape(1, chunk), Shape(slots, 1)]))
     return ProgramSpec(ctx_len, slots, shapes, config.mxfp6, config.mxint8_kv)

@@ -23,12 +23,14 @@ class MemoryPlan:
     weights: int
     kv_per_token: float
     capacity: int
+    # The weights that every run reads in full. Of an embedding table it reads a few rows.
+    matmul_weights: int
 
     @classmethod
     def of(cls, size: ModelSize, footprint: Footprint, total: int) -> "MemoryPlan":
-        weights = size.matmul_weights * footprint.matmul_weight
-        weights += size.other_weights * footprint.other_weight
-        return cls(math.ceil(weights), size.kv_per_token * footprint.kv, int(total * USABLE_SHARE))
+        matmul = math.ceil(size.matmul_weights * footprint.matmul_weight)
+        weights = matmul + math.ceil(size.other_weights * footprint.other_weight)
+        return cls(weights, size.kv_per_token * footprint.kv, int(total * USABLE_SHARE), matmul)
 
     def kv(self, ctx_len: int, slots: int) -> int:
         return math.ceil(self.kv_per_token * ctx_len * slots)
@@ -42,9 +44,15 @@ class MemoryPlan:
     def largest_batch(self, ctx_len: int) -> int:
         return self._tokens_that_fit // ctx_len
 
+    def steps_per_second(self, ctx_len: int, slots: int, bandwidth: float) -> float:
+        """An upper bound: a decode step reads the weights and the whole compiled KV cache."""
+        return bandwidth / (self.matmul_weights + self.kv(ctx_len, slots))
+
     def require(self, ctx_len: int, slots: int) -> None:
-        if self.fits(ctx_len, slots):
-            return
+        if not self.fits(ctx_len, slots):
+            raise DoesNotFitError(self, ctx_len, slots)
+
+    def refusal(self, ctx_len: int, slots: int) -> str:
         context, batch = self.largest_context(slots), self.largest_batch(ctx_len)
         fixes = []
         if context:
@@ -54,7 +62,7 @@ class MemoryPlan:
         if not fixes and (alone := min(ctx_len, self.largest_context(1))):
             fixes.append(f"max_model_len={alone} with max_num_seqs=1")
         advice = f"Set {' or '.join(fixes)}." if fixes else "The weights alone leave no room."
-        raise ConfigError(
+        return (
             f"max_model_len={ctx_len} with max_num_seqs={slots} does not fit: the weights take "
             f"{gib(self.weights)} and the KV cache {gib(self.kv(ctx_len, slots))}, of "
             f"{gib(self.capacity)} usable. {advice} "
@@ -64,3 +72,14 @@ class MemoryPlan:
     @property
     def _tokens_that_fit(self) -> int:
         return max(0, int((self.capacity - self.weights) / self.kv_per_token))
+
+
+class DoesNotFitError(ConfigError):
+    """The weights and the KV cache need more memory than the device has."""
+
+    def __init__(self, memory: MemoryPlan, ctx_len: int, slots: int) -> None:
+        super().__init__(memory, ctx_len, slots)
+        self.memory, self.ctx_len, self.slots = memory, ctx_len, slots
+
+    def __str__(self) -> str:
+        return self.memory.refusal(self.ctx_len, self.slots)

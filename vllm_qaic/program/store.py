@@ -56,7 +56,7 @@ class Store:
         """The entry for key, if there is one and it is intact. Needs no write access."""
         digest = self.digest(key)
         path = self._folder(kind) / digest
-        if not _is_intact(path, digest):
+        if not is_intact(path, digest):
             return None
         with suppress(OSError):
             (path / LAST_USED).touch()
@@ -76,7 +76,7 @@ class Store:
             with self._writing():
                 if os.path.lexists(path):
                     logger.warning("Rebuilding the damaged cache entry %s.", path)
-                    _remove(path)
+                    remove(path)
                 _remove_stale_staging(folder, digest)
                 # A new name each time: a killed build's compiler may still write to the old one.
                 staging = folder / ".staging" / f"{digest}.{uuid.uuid4().hex}"
@@ -100,7 +100,7 @@ class Store:
     def _locked(self, folder: Path, digest: str, label: str) -> Iterator[None]:
         with self._writing():
             (folder / ".locks").mkdir(parents=True, exist_ok=True)
-            lock = _lock(folder, digest)
+            lock = entry_lock(folder, digest)
             try:
                 lock.acquire(blocking=False)
             except Timeout:
@@ -135,7 +135,7 @@ class Store:
         )
 
 
-def _lock(folder: Path, digest: str) -> FileLock:
+def entry_lock(folder: Path, digest: str) -> FileLock:
     return FileLock(folder / ".locks" / digest)
 
 
@@ -145,11 +145,11 @@ def _remove_stale_staging(folder: Path, held_digest: str) -> None:
         if staging.stem == held_digest:
             shutil.rmtree(staging, ignore_errors=True)
             continue
-        with suppress(OSError), _lock(folder, staging.stem).acquire(blocking=False):
+        with suppress(OSError), entry_lock(folder, staging.stem).acquire(blocking=False):
             shutil.rmtree(staging)
 
 
-def _remove(path: Path) -> None:
+def remove(path: Path) -> None:
     if path.is_dir() and not path.is_symlink():
         shutil.rmtree(path)
     else:
@@ -184,7 +184,7 @@ def _backdate(path: Path) -> None:
         os.utime(path, (stat.st_atime, int(stat.st_mtime) - 2))
 
 
-def _is_intact(path: Path, digest: str) -> bool:
+def is_intact(path: Path, digest: str) -> bool:
     try:
         manifest = json.loads((path / MANIFEST).read_bytes())
         if manifest.pop("checksum") != _hash_json(manifest) or manifest["digest"] != digest:

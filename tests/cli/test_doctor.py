@@ -1,0 +1,60 @@
+import sys
+
+from vllm_qaic.backends.protocol import Transfer
+from vllm_qaic.backends.sim.device import SimDevice
+
+
+def named(checks, result):
+    return {check["name"]: check["detail"] for check in checks if check["result"] == result}
+
+
+def test_a_host_with_no_sdk_is_healthy(command, monkeypatch, tmp_path):
+    monkeypatch.setenv("VLLM_QAIC_SDK_DIR", str(tmp_path / "none"))
+    result = command("doctor")
+    assert result.code == 0
+    assert "sim: no SDK" in result.out
+    assert "patch_engine_args" in result.out
+
+
+def test_a_broken_sdk_and_broken_patches_are_both_reported(command, monkeypatch, tmp_path):
+    monkeypatch.setenv("VLLM_QAIC_SDK_DIR", str(tmp_path))
+    monkeypatch.setitem(sys.modules, "vllm_qaic.patch", None)
+    result = command("doctor", "--json")
+    failed = named(result.json["checks"], "fail")
+    assert (result.code, set(failed)) == (1, {"plugin", "SDK", "back end"})
+    assert "apps.xml" in failed["SDK"]
+
+
+def test_a_bad_variable_is_reported(command, monkeypatch):
+    monkeypatch.setenv("VLLM_QAIC_BACKEND", "gpu")
+    failed = named(command("doctor", "--json").json["checks"], "fail")
+    assert "VLLM_QAIC_BACKEND" in failed["settings"]
+
+
+def test_self_test_names_just_the_assumptions_that_fail(command, monkeypatch):
+    monkeypatch.setattr(Transfer, "apply", lambda self, state: None)
+    result = command("doctor", "--self-test", "--json")
+    assert result.code == 1
+    assert set(named(result.json["self_test"], "fail")) == {
+        "slices move to another slot",
+        "MXINT8 slices move to another slot",
+    }
+
+
+def test_self_test_finds_wrong_logits_and_stray_writes(command, monkeypatch):
+    stock = SimDevice._run_one
+
+    def faulty(self, run):
+        logits = stock(self, run)
+        logits[:, 7] += 0.1
+        for slot in run.batch_index[run.lengths < run.shape.seq_len, 0]:
+            self._caches["past_value.0"][slot, :, 9] = 0
+        return logits
+
+    monkeypatch.setattr(SimDevice, "_run_one", faulty)
+    failed = named(command("doctor", "--self-test", "--json").json["self_test"], "fail")
+    assert set(failed) >= {
+        "logits match transformers",
+        "padded writes are dropped",
+        "idle rows change nothing",
+    }

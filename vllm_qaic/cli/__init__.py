@@ -1,0 +1,36 @@
+"""The vllm-qaic command. Subcommands import vLLM and torch only once they run and need them."""
+
+import argparse
+import json
+import sys
+from collections.abc import Sequence
+
+from vllm_qaic.cli import cache, compile, doctor, plan
+from vllm_qaic.cli.output import explain, stdout_to_stderr
+
+_INTERRUPTED = 130
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    parser = argparse.ArgumentParser(
+        prog="vllm-qaic", description="Check a host, size a model, and manage compiled programs."
+    )
+    commands = parser.add_subparsers(required=True, metavar="COMMAND")
+    for command in (doctor, plan, compile, cache):
+        command.add_parser(commands)
+    args, others = parser.parse_known_args(argv)
+    if "engine_flags" in args:
+        args.engine_flags = others
+    elif others:
+        parser.error(f"unrecognized arguments: {' '.join(others)}")
+
+    try:
+        with stdout_to_stderr():
+            report = args.run(args)
+    except KeyboardInterrupt:
+        return _INTERRUPTED
+    except Exception as error:  # vLLM and transformers refuse bad input with errors of any type.
+        print(f"vllm-qaic: {explain(error)}", file=sys.stderr)
+        return 2
+    print(json.dumps(report.data, indent=2, default=str) if args.json else report.text)
+    return 0 if report.ok else 1

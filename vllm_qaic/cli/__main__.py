@@ -1,0 +1,5 @@
+import sys
+
+from vllm_qaic.cli import main
+
+sys.exit(main())

@@ -1,0 +1,74 @@
+"""vllm-qaic compile: build a program, and copy it to a folder for qpc_path."""
+
+import argparse
+import json
+import shutil
+import tempfile
+from pathlib import Path
+from typing import Any
+
+from vllm_qaic.cli.engine_flags import add_model, engine_arguments
+from vllm_qaic.cli.output import Report, add_command
+from vllm_qaic.config.parse import _items
+from vllm_qaic.config.tables import OVERRIDE_KEYS, OVERRIDES, TOP_KEYS
+from vllm_qaic.errors import CompileError, ConfigError, QaicCompilationComplete
+from vllm_qaic.program.store import LAST_USED, MANIFEST
+
+
+def add_parser(commands: Any) -> None:
+    parser = add_command(commands, "compile", run, "build a movable program for qpc_path")
+    add_model(parser)
+    parser.add_argument(
+        "-o", "--output", metavar="DIR", type=Path, required=True, help="a new or empty folder"
+    )
+
+
+def run(args: argparse.Namespace) -> Report:
+    output = args.output.resolve()
+    if output.exists() and (not output.is_dir() or any(output.iterdir())):
+        raise ConfigError(f"{output} is not an empty folder. Give -o a new or an empty one.")
+    # Made before the work, so that a place which cannot be written to is found at once.
+    output.parent.mkdir(parents=True, exist_ok=True)
+    with tempfile.TemporaryDirectory(prefix=f".{output.name}.", dir=output.parent) as beside:
+        draft = Path(beside) / "program"
+        own_files = shutil.ignore_patterns(MANIFEST, f".{MANIFEST}.*", LAST_USED)
+        shutil.copytree(_build(args), draft, ignore=own_files)
+        draft.rename(output)
+    return _report(output)
+
+
+def _build(args: argparse.Namespace) -> Path:
+    engine = engine_arguments(args)
+    engine.additional_config = _with_compile_only(engine.additional_config)
+    try:
+        engine.create_engine_config()
+    except QaicCompilationComplete as done:
+        return done.folder
+    raise CompileError("vLLM built no program. See `vllm-qaic doctor`.")
+
+
+def _with_compile_only(additional_config: object) -> dict[str, object]:
+    top = dict(_items(additional_config, "additional_config", TOP_KEYS))
+    overrides = dict(_items(top.get(OVERRIDES), OVERRIDES, OVERRIDE_KEYS))
+    return top | {OVERRIDES: overrides | {"compile_only": True}}
+
+
+def _report(output: Path) -> Report:
+    from vllm_qaic.program.description import DESCRIPTION_FILE
+    from vllm_qaic.program.memory import gib
+
+    program = json.loads((output / DESCRIPTION_FILE).read_bytes())
+    data = {
+        "qpc_path": output,
+        "backend": program["backend"],
+        "chips": program["chips"],
+        "max_model_len": program["spec"]["ctx_len"],
+        "max_num_seqs": program["spec"]["slots"],
+        "bytes": sum(program["files"].values()),
+    }
+    text = (
+        f"Wrote a program of {gib(data['bytes'])} for the {data['backend']} back end: "
+        f"{data['chips']} chip(s), max_model_len={data['max_model_len']}, "
+        f"max_num_seqs={data['max_num_seqs']}.\nTo serve it, set VLLM_QAIC_QPC_PATH={output}"
+    )
+    return Report(data, text)

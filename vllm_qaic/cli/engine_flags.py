@@ -1,0 +1,43 @@
+"""vLLM's own engine flags, for the subcommands that take a model."""
+
+import argparse
+from typing import Any, NoReturn
+
+from vllm_qaic.config import QaicConfig, parse_config
+from vllm_qaic.errors import ConfigError
+
+
+def add_model(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("model", metavar="MODEL", help="a checkpoint's folder, or its hub name")
+    parser.epilog = (
+        "The engine flags of `vllm serve` may follow MODEL: --max-model-len, --max-num-seqs, "
+        "--quantization, --kv-cache-dtype, --tensor-parallel-size, --additional-config and so on."
+    )
+    parser.set_defaults(engine_flags=[])
+
+
+def engine_arguments(args: argparse.Namespace, **defaults: Any) -> Any:
+    from vllm.engine.arg_utils import AsyncEngineArgs
+    from vllm.platforms import current_platform
+    from vllm.utils.argparse_utils import FlexibleArgumentParser
+
+    class Parser(FlexibleArgumentParser):
+        def error(self, message: str) -> NoReturn:
+            raise ConfigError(f"{message}. Give MODEL first, then vLLM's engine flags.")
+
+    if current_platform.device_name != "qaic":
+        raise ConfigError("vLLM has not loaded the plugin. See `vllm-qaic doctor`.")
+    parser = AsyncEngineArgs.add_cli_args(Parser())
+    parser.set_defaults(model=args.model, **defaults)
+    engine = AsyncEngineArgs.from_cli_args(parser.parse_args(args.engine_flags))
+    if settings_of(engine).qpc_path:
+        raise ConfigError("qpc_path names a ready program, and this is for a new one. Unset it.")
+    return engine
+
+
+def settings_of(engine: Any) -> QaicConfig:
+    return parse_config(
+        engine.additional_config,
+        quantization=engine.quantization,
+        kv_cache_dtype=engine.kv_cache_dtype,
+    )

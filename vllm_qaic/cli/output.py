@@ -1,0 +1,63 @@
+"""What a subcommand hands back, and how it is shown."""
+
+import argparse
+import os
+import sys
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager, redirect_stdout
+from typing import Any, Literal, NamedTuple
+
+from vllm_qaic.errors import QaicError
+
+FORMAT_VERSION = 1
+
+
+class Report:
+    def __init__(self, data: dict[str, Any], text: str, ok: bool = True) -> None:
+        self.data = {"format_version": FORMAT_VERSION, **data}
+        self.text, self.ok = text, ok
+
+
+class Check(NamedTuple):
+    name: str
+    result: Literal["pass", "fail", "skipped"]
+    detail: str
+
+
+def add_command(
+    commands: Any, name: str, run: Callable[[argparse.Namespace], Report], summary: str
+) -> argparse.ArgumentParser:
+    # An abbreviation of one of our flags might be a flag of vLLM's.
+    parser = commands.add_parser(name, help=summary, description=summary, allow_abbrev=False)
+    parser.add_argument("--json", action="store_true", help="report as JSON")
+    parser.set_defaults(run=run)
+    return parser
+
+
+def table(rows: Sequence[Sequence[str]]) -> str:
+    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
+    return "\n".join("  ".join(map(str.ljust, row, widths)).rstrip() for row in rows)
+
+
+def explain(error: BaseException) -> str:
+    if isinstance(error, QaicError):
+        return str(error)
+    if callable(details := getattr(error, "errors", None)):
+        # Pydantic's own text repeats every argument.
+        return "; ".join(" ".join([*map(str, d["loc"]), d["msg"]]) for d in details())
+    return f"{type(error).__name__}: {error}"
+
+
+@contextmanager
+def stdout_to_stderr() -> Iterator[None]:
+    """Keep stdout for the report. vLLM logs there, and the SDK's native code may."""
+    stdout, saved = sys.stdout, os.dup(1)
+    stdout.flush()
+    os.dup2(2, 1)
+    try:
+        with redirect_stdout(sys.stderr):
+            yield
+    finally:
+        stdout.flush()
+        os.dup2(saved, 1)
+        os.close(saved)
