@@ -29,3 +29,13 @@ def tiny(tmp_path_factory):
     from tests.families import make_checkpoint
 
     return functools.cache(lambda family: make_checkpoint(tmp_path_factory.mktemp(family), family))
+
+
+@pytest.fixture
+def sdk(tmp_path):
+    """A stand-in SDK with four idle chips, whose modules this process imports."""
+    from tests import stand_in
+
+    sdk = stand_in.install(tmp_path / "sdk")
+    with sdk.activate():
+        yield sdk

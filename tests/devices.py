@@ -1,5 +1,7 @@
 """Build and drive a device with no engine around it."""
 
+import dataclasses
+
 import numpy as np
 from scipy.special import log_softmax
 from transformers import AutoConfig
@@ -22,8 +24,14 @@ def checkpoint_of(model):
     return Checkpoint.find(model, AutoConfig.from_pretrained(model))
 
 
-def backend_for(name, spec):
-    return select_backend(QaicConfig(backend=name, mxfp6=spec.mxfp6, mxint8_kv=spec.mxint8_kv))
+def backend_for(choice, spec):
+    """`choice` is a back end's name, or a whole QaicConfig."""
+    config = QaicConfig(backend=choice) if isinstance(choice, str) else choice
+    return select_backend(dataclasses.replace(config, mxfp6=spec.mxfp6, mxint8_kv=spec.mxint8_kv))
+
+
+def card(sdk, **settings):
+    return QaicConfig(backend="card", sdk_dir=sdk.root, **settings)
 
 
 def build(model, store, spec=None, backend="sim"):

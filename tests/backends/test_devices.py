@@ -5,7 +5,17 @@ import dataclasses
 import numpy as np
 import pytest
 
-from tests.devices import CHUNK, CONTEXT, decode_logprobs, feed, open_device, tiny_spec
+from tests import stand_in
+from tests.devices import (
+    CHUNK,
+    CONTEXT,
+    backend_for,
+    card,
+    decode_logprobs,
+    feed,
+    open_device,
+    tiny_spec,
+)
 from tests.families import (
     FAMILIES,
     SMOLLM,
@@ -15,14 +25,20 @@ from tests.families import (
     oracle_logprobs,
     random_tokens,
 )
-from vllm_qaic.backends.protocol import Run
+from vllm_qaic.backends.protocol import Run, Transfer
 from vllm_qaic.errors import DeviceError
 from vllm_qaic.export.architectures import MODEL_TYPES
 
 
-@pytest.fixture(scope="module", params=["sim"])
-def backend(request):
-    return request.param
+@pytest.fixture(scope="module", params=["sim", "reference", "card-1.22.0", "card-1.21.6"])
+def backend(request, tmp_path_factory):
+    name, _, version = request.param.partition("-")
+    if name != "card":
+        yield name
+        return
+    sdk = stand_in.install(tmp_path_factory.mktemp("sdk"), version)
+    with sdk.activate():
+        yield card(sdk)
 
 
 @pytest.fixture(scope="module")
@@ -49,6 +65,8 @@ def test_every_supported_architecture_has_a_family():
 
 @pytest.mark.parametrize("family", FAMILIES)
 def test_family_matches_transformers(family, backend, tiny, store):
+    if not isinstance(backend, str) and family != "llama-tied-biased":
+        pytest.skip("The stand-in computes on the reference, which runs every family.")
     device, oracle = open_device(tiny(family), store, backend=backend), load_oracle(tiny(family))
     # Past every window and original RoPE length, then a shorter request in the same slot.
     assert_matches(device, oracle, 2, random_tokens(CONTEXT), 2 * CHUNK + 5)
@@ -74,6 +92,28 @@ def test_random_mixed_steps_keep_slots_apart(device, oracle):
             pieces.append((slot, start, texts[slot][start : done[slot]]))
         wanted = [expected[slot][done[slot] - 1] for slot, _, _ in pieces]
         np.testing.assert_allclose(feed(device, pieces), wanted, atol=TOLERANCE, rtol=0)
+
+
+@pytest.mark.parametrize("mxint8_kv", [False, True])
+def test_a_stretch_of_a_slot_moves_to_another(backend, tiny, store, mxint8_kv, oracle):
+    spec, tokens = tiny_spec(mxint8_kv=mxint8_kv), random_tokens(30)
+    if not backend_for(backend, spec).can_transfer:
+        pytest.skip("This SDK has no slices.")
+    device = open_device(tiny("llama"), store, spec, backend)
+    feed(device, [(0, 0, tokens[:25]), (3, 0, tokens[:7]), (3, 7, [9] * 20)])
+    in_place = feed(device, [(0, 25, tokens[25:])])
+    held = {
+        name: np.zeros((shape[1], 18, shape[3]), dtype)
+        for name, (shape, dtype) in device.retained.items()
+    }
+    assert device.run([Transfer(0, 7, held, False), Transfer(3, 7, held, True)]) == []
+    # A card hands its cache over as fp16.
+    np.testing.assert_allclose(feed(device, [(3, 25, tokens[25:])]), in_place, atol=0.01)
+    if not mxint8_kv:
+        np.testing.assert_allclose(in_place[0], oracle_logprobs(oracle, tokens)[-1], atol=TOLERANCE)
+    with pytest.raises(DeviceError, match="does not fit"):
+        device.run([Transfer(0, CONTEXT - 17, held, True)])
+    device.close()
 
 
 def test_smollm_matches_transformers(store):

@@ -104,7 +104,7 @@ class Device(Protocol):
     """A loaded program, with the state that it retains from run to run."""
 
     spec: ProgramSpec
-    retained: Mapping[str, Tensor]
+    retained: dict[str, Tensor]
 
     def run(self, work: Sequence[Work]) -> list[np.ndarray]:
         """Do the work in order, and give each Run's float32 logits as [live rows, vocabulary].
@@ -121,13 +121,16 @@ class Device(Protocol):
 
 class Backend(Protocol):
     name: str
-    # For the start-up report: what runs the program, and the number format of its arithmetic.
-    summary: str
+    # The number format of its arithmetic, for the start-up report.
     arithmetic: str
     # How many chips a program is divided among.
     chips: int
     # Whether its devices take a Transfer.
     can_transfer: bool
+
+    @property
+    def summary(self) -> str:
+        """What runs its programs, for the start-up report."""
 
     def identity(self) -> dict[str, Any]:
         """The tools and options that shape its programs, as part of their cache key."""

@@ -52,10 +52,11 @@ class CardDevice:
         try:
             return self._pipeline(_pair_up(work))
         except DeviceError as error:
-            # The retained state can no longer be trusted, so the chips go back at once.
             self._failure = str(error)
-            self.close()
-            raise
+        # The retained state can no longer be trusted, so the chips go back at once. That must be
+        # out here: the error's traceback holds ExecObjs.
+        self.close()
+        raise DeviceError(self._failure)
 
     def check_health(self) -> None:
         self._require_open()

@@ -37,12 +37,12 @@ class Lane:
             self._bind_in_place(buffers)
         else:
             self._bind_copies(buffers)
-        self._status = self._session.enqueue(self._execution)
+        self._session.enqueue(self._execution)
 
     def finish(self) -> np.ndarray:
         """The logits, in a buffer that the lane's next run of this shape overwrites."""
         session, logits = self._session, self._current[names.LOGITS]
-        session.wait(self._status)
+        session.wait(self._execution)
         self._held = (None, None)
         if not session.sdk.is_modern:
             buffers = session.get("fetch a run's results", self._execution.getData)

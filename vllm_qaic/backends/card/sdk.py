@@ -21,7 +21,7 @@ class Sdk:
 
     @classmethod
     def find(cls, root: Path) -> "Sdk":
-        """The Apps SDK has the compiler; a host that only serves may have the Platform SDK alone."""
+        """The Apps SDK has the compiler; a host that only serves may lack it."""
         files = [root / "versions" / name for name in ("apps.xml", "platform.xml")]
         file = next(filter(Path.is_file, files), None)
         if file is None:

@@ -3,7 +3,7 @@
 import logging
 import queue
 import threading
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from concurrent.futures import Future
 from pathlib import Path
 from typing import Any
@@ -30,22 +30,25 @@ _TAKEN = ("QS_BUSY", "QS_NOSPC", "QS_NOMEM")
 # The runtime should report a timeout itself. We stop waiting for it this much later.
 _GRACE_SECONDS = 2
 
+_Calls = queue.SimpleQueue[tuple[Callable[[], Any], Future[Any]] | None]
+
 
 class Session:
     def __init__(self, sdk: Sdk, folder: Path, ids: Sequence[int], config: QaicConfig) -> None:
         self.sdk, self.config, self.runtime = sdk, config, sdk.runtime()
         self._ids = list(ids)
-        self._waiting: queue.SimpleQueue[tuple[Any, Future[Any]] | None] = queue.SimpleQueue()
+        self._calls: _Calls = queue.SimpleQueue()
         self._active = False
         self.program: Any = None
         self._qpc, self.layout = open_program(sdk, folder)
+        # A daemon, so that a wait which never returns cannot keep the process alive.
+        self._waiter = threading.Thread(target=_call_in_turn, args=(self._calls,), daemon=True)
+        self._waiter.start()
         try:
             self._activate()
         except BaseException:
             self.close()
             raise
-        # A daemon, so that a wait which never returns cannot keep the process alive.
-        threading.Thread(target=_wait_in_turn, args=(self._waiting,), daemon=True).start()
 
     def _activate(self) -> None:
         runtime, ids, modern = self.runtime, self._ids, self.sdk.is_modern
@@ -74,14 +77,12 @@ class Session:
     def new_execution(self) -> Any:
         return self.call("prepare a run", self.runtime.ExecObj, self._context, self.program)
 
-    def enqueue(self, execution: Any) -> "Future[Any]":
+    def enqueue(self, execution: Any) -> None:
         self.do("queue a run", self._queue.enqueue, execution)
-        status: Future[Any] = Future()
-        self._waiting.put((execution, status))
-        return status
 
-    def wait(self, status: "Future[Any]") -> None:
-        seconds = self.config.run_timeout_s
+    def wait(self, execution: Any) -> None:
+        seconds, status = self.config.run_timeout_s, Future[Any]()
+        self._calls.put((execution.waitForCompletion, status))
         try:
             self.check("finish a run", status.result(seconds + _GRACE_SECONDS))
         except TimeoutError:
@@ -93,8 +94,16 @@ class Session:
             self.get("look at the chips", util.getResourceInfo, qid)
 
     def close(self) -> None:
-        """Call this after dropping every ExecObj. The runtime unloads what is dropped."""
-        self._waiting.put(None)
+        """Call this after dropping every ExecObj. A wait that hangs still holds one."""
+        self._calls.put((self._deactivate, Future()))
+        self._calls.put(None)
+        self._waiter.join(_GRACE_SECONDS)
+        if self._waiter.is_alive():
+            logger.warning(
+                "The runtime is not answering. The chips go back when it does, or at exit."
+            )
+
+    def _deactivate(self) -> None:
         if self._active:
             self._active = False
             try:
@@ -134,11 +143,11 @@ class Session:
         return DeviceError(f"QID {chips} (SDK {self.sdk.release}) could not {action}: {reason}.")
 
 
-def _wait_in_turn(waiting: "queue.SimpleQueue[tuple[Any, Future[Any]] | None]") -> None:
-    while entry := waiting.get():
+def _call_in_turn(calls: _Calls) -> None:
+    while entry := calls.get():
         future = entry[1]
         try:
-            status = entry[0].waitForCompletion()
+            status = entry[0]()
         except Exception as error:
             status = f"{type(error).__name__}: {error}"
         # The ExecObj must be gone before the program is released.

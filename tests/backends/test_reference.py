@@ -1,0 +1,64 @@
+"""What the reference adds to plain onnxruntime: garbage, the number formats and fp16."""
+
+import numpy as np
+import pytest
+import torch
+import yaml
+from safetensors.torch import load_file, save_file
+
+from tests.devices import decode_logprobs, feed, open_device, tiny_spec
+from tests.families import load_oracle, make_checkpoint, oracle_logprobs, random_tokens
+from vllm_qaic.config import CompilerOptions, QaicConfig
+from vllm_qaic.errors import ConfigError
+from vllm_qaic.graph.microscaling import round_mxfp6
+
+TOKENS = random_tokens(20)
+
+
+def fp16(listing=None):
+    options = CompilerOptions(node_precision_info=listing)
+    return QaicConfig(backend="reference", reference_fp16=True, compiler=options)
+
+
+def test_reading_what_was_never_written_gives_garbage(tiny, store):
+    device = open_device(tiny("llama"), store, backend="reference")
+    assert np.isnan(feed(device, [(0, 3, TOKENS[3:])])).all()
+    assert np.isfinite(feed(device, [(0, 0, TOKENS)])).all()
+
+
+def test_mxfp6_is_transformers_with_rounded_weights(tiny, store):
+    oracle = load_oracle(tiny("llama"))
+    for module in oracle.modules():
+        if isinstance(module, torch.nn.Linear):
+            module.weight.data = torch.tensor(round_mxfp6(module.weight.data.numpy()))
+    device = open_device(tiny("llama"), store, tiny_spec(mxfp6=True), "reference")
+    expected = oracle_logprobs(oracle, TOKENS)[16:]
+    np.testing.assert_allclose(decode_logprobs(device, 1, TOKENS, 17), expected, atol=2e-3)
+
+
+def test_fp16_moves_the_logprobs_a_little(tiny, store):
+    device = open_device(tiny("llama"), store, backend=fp16())
+    expected = oracle_logprobs(load_oracle(tiny("llama")), TOKENS)[16:]
+    assert 5e-4 < np.abs(decode_logprobs(device, 0, TOKENS, 17) - expected).max() < 0.1
+    assert device.overflows == []
+
+
+def test_an_overflow_names_the_nodes_that_cure_it(tmp_path, store):
+    model = make_checkpoint(tmp_path / "model", num_hidden_layers=1)
+    weights = load_file(f"{model}/model.safetensors")
+    weights["model.layers.0.mlp.down_proj.weight"] *= 3e4
+    save_file(weights, f"{model}/model.safetensors", {"format": "pt"})
+    device = open_device(model, store, backend=fp16())
+    feed(device, [(0, 0, TOKENS)])
+    # The projection, and its sum with the residual.
+    assert len(device.overflows) == 2
+
+    listing = tmp_path / "nodes.yaml"
+    listing.write_text(yaml.safe_dump({"FP32NodeInstanceNames": device.overflows}))
+    cured = open_device(model, store, backend=fp16(listing))
+    feed(cured, [(0, 0, TOKENS)])
+    assert cured.overflows == []
+    for text, message in (("FP32NodeInstanceNames: [absent]", "absent"), ("- a", "must be YAML")):
+        listing.write_text(text)
+        with pytest.raises(ConfigError, match=message):
+            open_device(model, store, backend=fp16(listing))
