@@ -1,5 +1,6 @@
 """Run work on a card, with the next run queued while one is under way."""
 
+import gc
 import math
 import weakref
 from collections import deque
@@ -55,6 +56,7 @@ class CardDevice:
             self._failure = str(error)
         # The retained state can no longer be trusted, so the chips go back at once. That must be
         # out here: the error's traceback holds ExecObjs.
+        gc.collect()
         self.close()
         raise DeviceError(self._failure)
 
