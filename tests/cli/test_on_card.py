@@ -1,6 +1,9 @@
 """The command on the card back end, over the stand-in SDK."""
 
+import ctypes
 import os
+import shlex
+from contextlib import closing
 from unittest import mock
 
 import pytest
@@ -8,6 +11,9 @@ import pytest
 from tests.cli.test_compile import TINY
 from tests.cli.test_doctor import named
 from tests.stand_in import install
+from vllm_qaic.cli.self_test.bench import Bench, Mismatch
+from vllm_qaic.cli.self_test.gil import waiting_releases_the_gil
+from vllm_qaic.config import parse_config
 
 
 @pytest.fixture
@@ -30,11 +36,38 @@ def test_self_test_passes_on_the_stand_in(command, sdk):
     assert {"QID 0", "QID 1", "qaicrt"} <= set(named(result.json["checks"], "pass"))
 
 
+def test_the_gil_probe_tells_a_wait_that_holds_it(sdk, tmp_path, monkeypatch):
+    sdk.configure(compute=False, run_ms=5)
+    config = parse_config(None, quantization=None, kv_cache_dtype="auto")
+    with closing(Bench(tmp_path / "bench", config)) as bench:
+        assert "another thread ran" in waiting_releases_the_gil(bench)
+
+        runtime, sleep_with_the_gil = bench.backend.sdk.runtime(), ctypes.PyDLL(None).usleep
+        wait, enqueue = runtime.ExecObj.waitForCompletion, runtime.Queue.enqueue
+
+        def enqueue_and_finish(queue, execution):
+            enqueue(queue, execution)
+            return wait(execution)
+
+        def hold(execution):
+            sleep_with_the_gil(2000)
+            return runtime.QStatus.QS_SUCCESS
+
+        monkeypatch.setattr(runtime.Queue, "enqueue", enqueue_and_finish)
+        monkeypatch.setattr(runtime.ExecObj, "waitForCompletion", hold)
+        with pytest.raises(Mismatch, match="no other thread ran"):
+            waiting_releases_the_gil(bench)
+    assert not sdk.held()
+
+
 def test_a_host_with_no_card_builds_for_one(command, tiny, tmp_path):
+    model, output = tiny("llama"), tmp_path / "my program"
     with mock.patch.dict(os.environ, install(tmp_path / "sdk", chips=0).environ):
-        result = command(
-            "compile", tiny("llama"), *TINY, "-tp", 2, "-o", tmp_path / "out", "--json"
-        )
+        result = command("compile", model, *TINY, "-tp", 2, "-o", output)
     assert result.code == 0, result.err
-    assert (result.json["backend"], result.json["chips"]) == ("card", 2)
-    assert (tmp_path / "out" / "programqpc.bin").is_file()
+    assert (output / "programqpc.bin").is_file()
+    assert shlex.split(result.out.partition("To serve it:")[2]) == [
+        "VLLM_QAIC_BACKEND=card",
+        f"VLLM_QAIC_QPC_PATH={output}",
+        *("vllm", "serve", str(model), "--tensor-parallel-size", "2"),
+    ]

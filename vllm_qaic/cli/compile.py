@@ -2,6 +2,7 @@
 
 import argparse
 import json
+import shlex
 import shutil
 import tempfile
 from pathlib import Path
@@ -34,7 +35,7 @@ def run(args: argparse.Namespace) -> Report:
         own_files = shutil.ignore_patterns(MANIFEST, f".{MANIFEST}.*", LAST_USED)
         shutil.copytree(_build(args), draft, ignore=own_files)
         draft.rename(output)
-    return _report(output)
+    return _report(output, args.model)
 
 
 def _build(args: argparse.Namespace) -> Path:
@@ -53,7 +54,7 @@ def _with_compile_only(additional_config: object) -> dict[str, object]:
     return top | {OVERRIDES: overrides | {"compile_only": True}}
 
 
-def _report(output: Path) -> Report:
+def _report(output: Path, model: str) -> Report:
     from vllm_qaic.program.description import DESCRIPTION_FILE
     from vllm_qaic.program.memory import gib
 
@@ -66,9 +67,16 @@ def _report(output: Path) -> Report:
         "max_num_seqs": program["spec"]["slots"],
         "bytes": sum(program["files"].values()),
     }
+    # An engine takes neither its back end nor its number of chips from the program.
+    serve = (
+        f"VLLM_QAIC_BACKEND={data['backend']} VLLM_QAIC_QPC_PATH={shlex.quote(str(output))} "
+        f"vllm serve {shlex.quote(model)}"
+    )
+    if data["chips"] > 1:
+        serve += f" --tensor-parallel-size {data['chips']}"
     text = (
         f"Wrote a program of {gib(data['bytes'])} for the {data['backend']} back end: "
         f"{data['chips']} chip(s), max_model_len={data['max_model_len']}, "
-        f"max_num_seqs={data['max_num_seqs']}.\nTo serve it, set VLLM_QAIC_QPC_PATH={output}"
+        f"max_num_seqs={data['max_num_seqs']}.\nTo serve it: {serve}"
     )
     return Report(data, text)

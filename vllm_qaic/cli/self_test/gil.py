@@ -3,8 +3,8 @@
 import sys
 import threading
 import time
-from concurrent.futures import Future
 from contextlib import closing
+from types import SimpleNamespace
 from typing import Any
 
 from vllm_qaic.backends.card import CardBackend
@@ -20,21 +20,21 @@ _TELLING_WAIT_SECONDS = 5e-4
 
 
 class _WatchedSession(Session):
-    """Waits in the caller's thread, and notes whether another thread got a turn meanwhile."""
+    """Notes whether another thread got a turn during a wait."""
 
     ticks = 0
     released = False
     longest_wait = 0.0
 
-    def enqueue(self, execution: Any) -> "Future[Any]":
-        self.do("queue a run", self._queue.enqueue, execution)
-        ticks, start = self.ticks, time.perf_counter()
-        result = execution.waitForCompletion()
-        self.released |= self.ticks > ticks
-        self.longest_wait = max(self.longest_wait, time.perf_counter() - start)
-        status: Future[Any] = Future()
-        status.set_result(result)
-        return status
+    def wait(self, execution: Any) -> None:
+        def watched() -> Any:
+            ticks, start = self.ticks, time.perf_counter()
+            status = execution.waitForCompletion()
+            self.released |= self.ticks > ticks
+            self.longest_wait = max(self.longest_wait, time.perf_counter() - start)
+            return status
+
+        super().wait(SimpleNamespace(waitForCompletion=watched))
 
 
 def waiting_releases_the_gil(bench: Bench) -> str:
