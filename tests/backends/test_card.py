@@ -100,6 +100,12 @@ def test_a_setting_that_the_host_cannot_meet_is_named(sdk, overrides, error, mes
         select_backend(configured(sdk, **overrides))
 
 
+def test_a_program_is_built_for_the_hosts_chips_even_while_they_are_busy(tmp_path):
+    sdk = stand_in.install(tmp_path, chips=1, cores=14)
+    with sdk.fault("occupied", chips=[0]):
+        assert select_backend(card(sdk, compile_only=True)).target.cores == 14
+
+
 def test_a_missing_or_old_sdk_is_named(tmp_path):
     config = QaicConfig(backend="card", sdk_dir=tmp_path)
     with pytest.raises(ConfigError, match="VLLM_QAIC_SDK_DIR"):

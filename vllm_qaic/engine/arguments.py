@@ -1,8 +1,12 @@
 """Engine arguments: the defaults that suit a compiled program, and those that are refused."""
 
 import dataclasses
+import functools
+import os
 from pathlib import Path
 from typing import Any
+
+import vllm.envs
 
 from vllm_qaic.backends import select_backend
 from vllm_qaic.config.parse import parse_config, with_top_key
@@ -63,6 +67,9 @@ def refuse_unsupported(args: Any) -> None:
 
 def fill_defaults(args: Any) -> None:
     """Only here can an argument that was left out be told from one set to vLLM's default."""
+    # vLLM would warn that it does not know our variables, which parse_config checks.
+    for name in filter(lambda name: name.startswith("VLLM_QAIC_"), os.environ):
+        vllm.envs.environment_variables.setdefault(name, functools.partial(os.getenv, name))
     if args.tensor_parallel_size > 1:
         # The compiler divides the model among the chips, and one worker drives them all.
         args.additional_config = with_top_key(

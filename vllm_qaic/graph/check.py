@@ -83,7 +83,7 @@ class _Walk:
 
 
 def _opset_problems(model: ir.Model) -> Iterator[str]:
-    owners = (model, *model.functions.values())
+    owners: tuple[ir.Model | ir.Function, ...] = (model, *model.functions.values())
     newest = max(owner.opset_imports.get("", 0) for owner in owners)
     if newest > names.OPSET:
         yield f"opset {newest} is newer than {names.OPSET}"
@@ -102,7 +102,7 @@ def _dimension_problems(
 
 
 def _retained_problems(graph: ir.Graph) -> Iterator[str]:
-    inputs = {value.name: value for value in graph.inputs}
+    inputs = {str(value.name): value for value in graph.inputs}
     for output in graph.outputs:
         name = str(output.name).removesuffix(names.RETAINED_SUFFIX)
         if name == output.name:

@@ -66,7 +66,7 @@ class MemoryPlan:
             f"max_model_len={ctx_len} with max_num_seqs={slots} does not fit: the weights take "
             f"{gib(self.weights)} and the KV cache {gib(self.kv(ctx_len, slots))}, of "
             f"{gib(self.capacity)} usable. {advice} "
-            'quantization="mxfp6" shrinks the weights, if it is not already set.'
+            'More chips also help, as do quantization="mxfp6" and kv_cache_dtype="mxint8".'
         )
 
     @property

@@ -2,6 +2,7 @@
 
 import dataclasses
 import hashlib
+import logging
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -17,6 +18,8 @@ from vllm_qaic.errors import ChipsTakenError, ConfigError, DeviceError
 if TYPE_CHECKING:
     import onnx_ir as ir
 
+logger = logging.getLogger(f"vllm.{__name__}")
+
 # Raise this with any change to the programs that `compile` writes.
 REVISION = 1
 
@@ -31,12 +34,9 @@ class CardBackend:
         self.can_transfer = self.sdk.is_modern
         self.chips = config.num_devices or 1
         self._check_compiler()
-        try:
-            self._chosen = self._choose(list_chips(self.sdk))
-        except DeviceError:
-            if not config.compile_only:
-                raise
-            self._chosen = []  # A host that only builds programs needs no card.
+        self._chosen = (
+            self._to_build_for() if config.compile_only else self._choose(list_chips(self.sdk))
+        )
         self.target = self._target()
 
     @property
@@ -53,7 +53,12 @@ class CardBackend:
             if name != "num_cores"
         }
         target = dataclasses.asdict(self.target)
-        return {"revision": REVISION, "sdk": self.sdk.release, **target, **options}
+        return {
+            "revision": REVISION,
+            "sdk": [self.sdk.release, str(self.sdk.root)],
+            **target,
+            **options,
+        }
 
     def footprint(self) -> Footprint:
         return card_footprint(self._config.mxfp6, self._config.mxint8_kv)
@@ -92,6 +97,17 @@ class CardBackend:
     def _choose(self, chips: list[Chip]) -> list[Chip]:
         group = self._config.device_group
         return named_chips(chips, group) if group else idle_chips(chips, self.chips)
+
+    def _to_build_for(self) -> list[Chip]:
+        """A host that only builds programs needs no card, and any that it has may be busy."""
+        try:
+            ready = [chip for chip in list_chips(self.sdk) if chip.ready]
+        except DeviceError:
+            ready = []
+        named = [chip for chip in ready if chip.id in (self._config.device_group or ())]
+        if not ready:
+            logger.warning("No chip is ready here, so the program is for Pro or Ultra chips.")
+        return (named or ready)[: self.chips]
 
     def _target(self) -> Target:
         options = self._config.compiler

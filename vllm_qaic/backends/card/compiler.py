@@ -4,6 +4,7 @@ import json
 import shlex
 import shutil
 import subprocess
+import tempfile
 from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -141,8 +142,12 @@ def _run(command: list[str], sdk: Sdk, log: Path, binary: Path) -> None:
         return
     outcome = f"ended with code {code}" if code else f"wrote no {binary.name}"
     words = log.read_text(encoding="utf-8", errors="replace").splitlines()[-_LOG_LINES_SHOWN:]
+    # The folder is about to be removed, so that nothing is cached.
+    kept = tempfile.mkdtemp(prefix="vllm-qaic-compile-")
+    for file in filter(Path.is_file, log.parent.iterdir()):
+        shutil.copy(file, kept)
     raise CompileError(
-        f"The compiler of SDK {sdk.release} {outcome}.\n"
+        f"The compiler of SDK {sdk.release} {outcome}. Its log and settings are in {kept}.\n"
         f"Command: {shlex.join(command)}\n"
         "Its output ended with:\n" + "\n".join(f"  {line}" for line in words or ["(nothing)"])
     )

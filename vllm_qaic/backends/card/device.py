@@ -36,10 +36,8 @@ class CardDevice:
         self._release = weakref.finalize(self, _release, session, self._lanes)
         self._idle = idle_run(min(spec.shapes, key=math.prod))
         try:
-            found = session.layout.spec()
-            if (found.ctx_len, found.slots, *sorted(found.shapes)) != (
-                (spec.ctx_len, spec.slots, *sorted(spec.shapes))
-            ):
+            if session.layout.contradicts(spec):
+                found = session.layout.spec()
                 raise DeviceError(f"The program is {found}, but the engine expects {spec}.")
             depth = session.config.prefill_queue_len or _DEFAULT_LANES
             self._lanes += (Lane(session) for _ in range(depth if session.keeps_order else 1))

@@ -40,9 +40,21 @@ class Layout:
     def vocab_size(self) -> int:
         return self.bindings[names.LOGITS].shape[-1]
 
+    def contradicts(self, spec: ProgramSpec) -> bool:
+        """How an MXINT8 cache looks to the host is not documented, so that proves nothing."""
+        if sorted(self.passed) != sorted(spec.shapes):
+            return True
+        found = spec if spec.mxint8_kv else self.spec()
+        return (found.ctx_len, found.slots) != (spec.ctx_len, spec.slots)
+
     def spec(self) -> ProgramSpec:
         """The weights' format cannot be told from outside."""
         caches = [tensor for name, tensor in self.retained.items() if names.is_cache(name)]
+        if odd := [cache for cache in caches if len(cache.shape) != 4]:
+            raise DeviceError(
+                f"The program shows a KV cache as {odd[0].shape}, so its slots and context cannot "
+                "be read. Compile it with `vllm-qaic compile`, which records them."
+            )
         slots, ctx_len = caches[0].shape[0], max(cache.shape[2] for cache in caches)
         return ProgramSpec(
             ctx_len, slots, tuple(self.passed), mxint8_kv=caches[0].dtype.itemsize == 1
@@ -64,7 +76,8 @@ def open_program(sdk: Sdk, folder: Path) -> tuple[Any, Layout]:
     dtypes = {getattr(messages, n): t for n, t in _DTYPES.items() if hasattr(messages, n)}
 
     def tensor(entry: Any) -> Tensor:
-        return Tensor(tuple(entry.dims), np.dtype(dtypes[entry.type]))
+        # A type that is not listed can only be moved about, as bytes.
+        return Tensor(tuple(entry.dims), np.dtype(dtypes.get(entry.type, np.uint8)))
 
     entries = sorted(description.selected_set.bindings, key=lambda binding: binding.index)
     bindings = {entry.name: tensor(entry) for entry in entries}

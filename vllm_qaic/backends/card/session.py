@@ -54,7 +54,9 @@ class Session:
         runtime, ids, modern = self.runtime, self._ids, self.sdk.is_modern
         self._context = self.call("open the chips", runtime.Context, runtime.QIDList(ids))
         if self.config.runtime_debug:
-            self._context.setLogLevel(runtime.QLogLevel.QL_DEBUG)
+            self.do(
+                "log for debugging", lambda: self._context.setLogLevel(runtime.QLogLevel.QL_DEBUG)
+            )
         self._queue = self.call("create a queue", runtime.Queue, self._context, ids[0])
         if hasattr(runtime, "QAicQueueProperties"):
             in_order = runtime.QAicQueueProperties()
