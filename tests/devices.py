@@ -17,7 +17,9 @@ CHUNK, CONTEXT, SLOTS = 16, 64, 4
 
 
 def tiny_spec(ctx_len=CONTEXT, slots=SLOTS, chunk=CHUNK, **formats):
-    return ProgramSpec(ctx_len, slots, (Shape(1, chunk), Shape(slots, 1)), **formats)
+    return ProgramSpec(
+        ctx_len, slots, (Shape(1, chunk), Shape(slots, 1), Shape(1, chunk, chunk)), **formats
+    )
 
 
 def checkpoint_of(model):

@@ -78,6 +78,7 @@ class QaicPlatform(Platform):
         if vllm_config.parallel_config.worker_cls == "auto":
             vllm_config.parallel_config.worker_cls = WORKER
         vllm_config.model_config.max_model_len = plan.max_model_len
+        vllm_config.cache_config.enable_prefix_caching = plan.prefix_caching
         scheduler = vllm_config.scheduler_config
         if scheduler.enable_chunked_prefill:
             # One chunk of a prompt in a step, so that a long one does not stall the others.

@@ -115,7 +115,6 @@ def test_aborts_at_any_stage_leak_no_slot(llm, oracle):
         ([5], dict(ignore_eos=1), "ignore_eos"),
         ([5], dict(extra_args={"a": 2**70}), "not valid"),
         ([5], dict(bad_words=["a"]), "needs a tokenizer"),
-        ([5], dict(prompt_logprobs=1), "prompt_logprobs"),
     ],
 )
 def test_a_bad_request_is_refused_and_the_engine_lives(llm, prompt, params, message):

@@ -23,7 +23,11 @@ def overrides(**keys):
 
 def test_no_flags_give_a_small_batch_and_the_models_context(tiny):
     spec = plan(tiny("llama")).spec
-    assert (spec.ctx_len, spec.slots, spec.shapes) == (128, 16, ((1, 128), (16, 1)))
+    assert (spec.ctx_len, spec.slots, spec.shapes) == (
+        128,
+        16,
+        ((1, 128, 1), (16, 1, 1), (1, 128, 128)),
+    )
 
 
 def test_the_vendors_arguments_reach_the_program(tiny):
@@ -38,7 +42,7 @@ def test_the_vendors_arguments_reach_the_program(tiny):
         gpu_memory_utilization=1.0,
         **overrides(prefill_seq_len="32", num_cores=8),
     ).spec
-    assert (spec.ctx_len, spec.shapes) == (100, ((1, 32), (3, 1)))
+    assert (spec.ctx_len, spec.shapes) == (100, ((1, 32, 1), (3, 1, 1), (1, 32, 32)))
     assert spec.mxfp6 and spec.mxint8_kv
 
 
@@ -61,7 +65,7 @@ def test_a_default_context_shrinks_to_fit_and_a_given_one_is_refused(tiny, monke
         (dict(pipeline_parallel_size=2), UnsupportedError, "pipeline_parallel_size"),
         (dict(load_format="dummy"), UnsupportedError, "load_format"),
         (dict(quantization="awq"), UnsupportedError, "mxfp6"),
-        (dict(kv_cache_memory_bytes=1000), UnsupportedError, "kv_cache_memory_bytes"),
+        (dict(kv_cache_memory_bytes=1000), ConfigError, "kv_cache_memory_bytes"),
         (dict(hf_overrides={"is_causal": False}), UnsupportedError, "is_causal"),
     ],
 )

@@ -19,6 +19,17 @@ class Shape(NamedTuple):
 
     batch_size: int
     seq_len: int
+    # The tokens of a row that get logits: its last, or all `seq_len` of them.
+    keep: int = 1
+
+    @property
+    def grid(self) -> tuple[int, int]:
+        return self.batch_size, self.seq_len
+
+    @property
+    def cost(self) -> tuple[int, int]:
+        """Orders shapes by the work that a card does for them."""
+        return self.batch_size * self.seq_len, self.keep
 
 
 @dataclass(frozen=True)
@@ -40,6 +51,7 @@ class ProgramSpec:
         return {
             names.BATCH_SIZE: shape.batch_size,
             names.SEQ_LEN: shape.seq_len,
+            names.KEEP: shape.keep,
             names.CTX_LEN: self.ctx_len,
             names.FULL_BATCH_SIZE: self.slots,
         }
@@ -53,10 +65,11 @@ class Run:
     position_ids: np.ndarray
     batch_index: np.ndarray
     wants_logits: bool = True
+    keep: int = 1
 
     @property
     def shape(self) -> Shape:
-        return Shape(*self.input_ids.shape)
+        return Shape(len(self.input_ids), self.input_ids.shape[1], self.keep)
 
     @property
     def lengths(self) -> np.ndarray:
@@ -76,12 +89,23 @@ class Transfer:
     start: int
     arrays: Mapping[str, np.ndarray]
     upload: bool
+    # Where each token of the stretch is in the arrays. None: they are the stretch itself.
+    places: np.ndarray | None = None
+
+    def index(self) -> tuple[slice, slice | np.ndarray]:
+        return slice(None), slice(None) if self.places is None else self.places
+
+    def length(self, name: str) -> int:
+        return self.arrays[name].shape[1] if self.places is None else len(self.places)
 
     def apply(self, state: Mapping[str, np.ndarray]) -> None:
         """Do the copy, for a device whose retained state is in the host's memory."""
         for name, array in self.arrays.items():
-            part = state[name][self.slot, :, self.start : self.start + array.shape[1]]
-            np.copyto(*((part, array) if self.upload else (array, part)))
+            part = state[name][self.slot, :, self.start : self.start + self.length(name)]
+            if self.upload:
+                part[...] = array[self.index()]
+            else:
+                array[self.index()] = part
 
 
 Work = Run | Transfer
@@ -107,9 +131,10 @@ class Device(Protocol):
     retained: dict[str, Tensor]
 
     def run(self, work: Sequence[Work]) -> list[np.ndarray]:
-        """Do the work in order, and give each Run's float32 logits as [live rows, vocabulary].
+        """Do the work in order, and give each Run's float32 logits as [tokens, vocabulary].
 
-        A run that wants no logits gives no rows. The arrays are the caller's until the next call.
+        They are for the kept tokens that are not padding, and for none if the run wants no logits.
+        The arrays are the caller's until the next call.
         """
 
     def check_health(self) -> None:

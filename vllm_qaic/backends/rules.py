@@ -20,9 +20,11 @@ def check_work(work: Sequence[Work], device: Device, vocab_size: int) -> None:
 def _check_transfer(transfer: Transfer, device: Device) -> None:
     for name, array in transfer.arrays.items():
         (slots, heads, length, width), dtype = device.retained[name]
-        inside = 0 <= transfer.slot < slots and 0 <= transfer.start <= length - array.shape[1]
+        inside = 0 <= transfer.slot < slots and 0 <= transfer.start <= length - transfer.length(
+            name
+        )
         alike = array.shape[::2] == (heads, width) and array.dtype == dtype
-        if not (inside and alike and array.flags.c_contiguous):
+        if not (inside and alike):
             raise DeviceError(
                 f"A {array.dtype} slice {array.shape} at slot {transfer.slot} and position "
                 f"{transfer.start} does not fit {name}, which is {device.retained[name]}."

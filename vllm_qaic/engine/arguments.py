@@ -18,7 +18,6 @@ DEFAULT_MAX_NUM_SEQS = 16
 
 # Each of these must stay at vLLM's default, or be off.
 REFUSED = {
-    "enable_prefix_caching": "prefix caching",
     "async_scheduling": "async scheduling",
     "speculative_config": "speculative decoding",
     "spec_method": "speculative decoding",
@@ -40,7 +39,6 @@ REFUSED = {
     "model_class_overrides": "vLLM model classes",
     "attention_backend": "vLLM's attention back ends",
     "offload_group_size": "weight offloading",
-    "kv_cache_memory_bytes": "a KV size in bytes (max_model_len and max_num_seqs set it)",
 }
 _CHOICES = {
     "load_format": ("auto", "hf", "safetensors"),
@@ -80,7 +78,6 @@ def fill_defaults(args: Any) -> None:
         args.max_num_seqs = min(_default_batch(args), args.max_num_batched_tokens or 2**31)
     # Mistral's repositories hold their own format too, and vLLM would prefer it.
     args.config_format = "hf"
-    args.enable_prefix_caching = False
     args.async_scheduling = False
 
 

@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING
 from vllm_qaic.backends import select_backend
 from vllm_qaic.backends.protocol import Backend, ProgramSpec, Shape
 from vllm_qaic.config import QaicConfig, parse_config
+from vllm_qaic.engine.prefix_cache import count_blocks
 from vllm_qaic.errors import ConfigError, UnsupportedError
 from vllm_qaic.export.architectures import ModelSize, check_architecture, measure, table_positions
 from vllm_qaic.export.checkpoint import stored_dtype
@@ -21,6 +22,9 @@ DEFAULT_CHUNK = 128
 DEFAULT_CONTEXT = 4096
 MAX_SLOTS = 4096
 _AUTO_FIT = -1
+_NO_PREFIX_CACHING = (
+    "prefix caching is off: it needs SDK 1.22 or newer, and a program with no ring caches"
+)
 
 
 @dataclass(frozen=True)
@@ -31,6 +35,10 @@ class EnginePlan:
     memory: MemoryPlan
     spec: ProgramSpec
     max_model_len: int
+    prefix_caching: bool
+    kv_blocks: int
+    # What was asked for, and is not to be had.
+    notes: tuple[str, ...]
 
 
 def plan_engine(vllm_config: "VllmConfig", on_paper: Backend | None = None) -> EnginePlan:
@@ -55,10 +63,11 @@ def plan_engine(vllm_config: "VllmConfig", on_paper: Backend | None = None) -> E
     if scheduler.max_num_seqs > MAX_SLOTS:
         raise ConfigError(f"max_num_seqs={scheduler.max_num_seqs} is above {MAX_SLOTS}, the limit.")
 
+    can_transfer = backend.can_transfer
     if config.qpc_path:
         description = describe(config.qpc_path, backend)
         description.require_fit(config.qpc_path, backend, size)
-        spec = description.spec
+        spec, can_transfer = description.spec, can_transfer and not description.has_rings
         max_model_len = _check_ready_program(description, config, vllm_config)
     else:
         spec = _design_program(config, memory, vllm_config)
@@ -67,7 +76,12 @@ def plan_engine(vllm_config: "VllmConfig", on_paper: Backend | None = None) -> E
             # Here the error reaches the caller; from the worker it would only reach the log.
             stored_dtype(Path(model.model))
     _check_repeated_keys(config, max_model_len, scheduler.max_num_seqs)
-    return EnginePlan(config, backend, size, memory, spec, max_model_len)
+
+    wants_caching = vllm_config.cache_config.enable_prefix_caching
+    caching = wants_caching and can_transfer
+    notes = (_NO_PREFIX_CACHING,) if wants_caching and not caching else ()
+    blocks = count_blocks(vllm_config, memory, max_model_len, caching)
+    return EnginePlan(config, backend, size, memory, spec, max_model_len, caching, blocks, notes)
 
 
 def _design_program(
@@ -78,7 +92,8 @@ def _design_program(
     memory.require(ctx_len, slots)
     table_positions(model.hf_config, ctx_len)
     chunk = min(_asked_chunk(config, vllm_config) or DEFAULT_CHUNK, ctx_len)
-    shapes = tuple(dict.fromkeys([Shape(1, chunk), Shape(slots, 1)]))
+    # The last is for prompt logprobs, so that other requests do not pay for them.
+    shapes = tuple(dict.fromkeys([Shape(1, chunk), Shape(slots, 1), Shape(1, chunk, keep=chunk)]))
     return ProgramSpec(ctx_len, slots, shapes, config.mxfp6, config.mxint8_kv)
 
 

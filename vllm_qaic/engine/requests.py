@@ -8,8 +8,6 @@ from vllm.exceptions import VLLMValidationError
 from vllm.v1.serial_utils import MsgpackDecoder, MsgpackEncoder
 
 REFUSED_PARAMS = {
-    "prompt_logprobs": "prompt logprobs",
-    "structured_outputs": "structured output",
     "thinking_token_budget": "thinking budgets",
 }
 _NUMBERS = (
@@ -21,7 +19,7 @@ _NUMBERS = (
     "repetition_penalty",
 )
 # Requests travel to the engine as MessagePack, whose integers have 64 bits.
-_INTEGERS = ("seed", "top_k", "max_tokens", "min_tokens", "logprobs")
+_INTEGERS = ("seed", "top_k", "max_tokens", "min_tokens", "logprobs", "prompt_logprobs")
 
 
 def check_request(request: Any, vocab_size: int) -> None:

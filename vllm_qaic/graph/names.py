@@ -5,6 +5,8 @@ OPSET = 18
 INPUT_IDS = "input_ids"
 POSITION_IDS = "position_ids"
 BATCH_INDEX = "batch_index"
+# Both an input and its dimension.
+KEEP = "num_logits_to_keep"
 LOGITS = "logits"
 RETAINED_SUFFIX = "_RetainedState"
 

@@ -13,6 +13,7 @@ from vllm_qaic.export.architectures import measure, table_positions
 from vllm_qaic.export.checkpoint import Checkpoint
 from vllm_qaic.graph import names
 from vllm_qaic.graph.check import check_graph
+from vllm_qaic.graph.variants import keep_several_logits
 from vllm_qaic.program.description import Description
 from vllm_qaic.program.store import JSON, Store
 
@@ -61,6 +62,8 @@ def build_program(
     def write_program(folder: Path) -> None:
         logger.info("Compiling %s for the %s back end.", label, backend.name)
         model = ir.load(graph.path / names.GRAPH_FILE)
+        if any(shape.keep > 1 for shape in spec.shapes):
+            keep_several_logits(model)
         check_graph(model, [spec.symbols(shape) for shape in spec.shapes])
         backend.compile(model, spec, folder)
         size = dataclasses.asdict(measure(checkpoint.config))

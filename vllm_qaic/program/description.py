@@ -23,6 +23,8 @@ class Description:
     size: dict[str, int]
     # None for a program from the vendor's tools, which does not say.
     chips: int | None
+    # The vendor keeps a sliding window as a ring, where a position has no fixed place.
+    has_rings: bool = False
 
     def save(self, folder: Path) -> None:
         fields = {"format_version": FORMAT_VERSION, **dataclasses.asdict(self)}
@@ -96,6 +98,6 @@ def _inspect_foreign(folder: Path, card: Any) -> Description:
 
     _, layout = open_program(card.sdk, folder)
     layers = sum(map(names.is_cache, layout.retained)) // 2
-    return Description(
-        "card", layout.spec(), {"vocab_size": layout.vocab_size, "layers": layers}, chips=None
-    )
+    size = {"vocab_size": layout.vocab_size, "layers": layers}
+    lengths = {tensor.shape[2] for tensor in layout.retained.values()}
+    return Description("card", layout.spec(), size, chips=None, has_rings=len(lengths) > 1)

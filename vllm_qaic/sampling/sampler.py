@@ -7,6 +7,7 @@ from typing import NamedTuple
 import numpy as np
 
 from vllm_qaic.sampling.draw import greedy_token, random_token
+from vllm_qaic.sampling.grammar import apply_bitmask
 from vllm_qaic.sampling.kernel import Floats
 from vllm_qaic.sampling.logprobs import TokenLogprobs, check_mode, score
 from vllm_qaic.sampling.softmax import Workspace
@@ -40,15 +41,25 @@ class Sampler:
         seeded = SamplingParams(seed=0, presence_penalty=1.0)
         states = [SamplingState(greedy, [0]), SamplingState(seeded, [0])]
         Sampler(vocab_size=2, seed=0).sample(np.zeros((2, 2), np.float32), states)
+        apply_bitmask(np.zeros(2, np.float32), np.zeros(1, np.int32))
 
-    def sample(self, logits: Floats, states: Sequence[SamplingState]) -> SampleResult:
+    def score(self, row: Floats, token_id: int, count: int) -> TokenLogprobs:
+        """The logprobs of a token that was given and not drawn. No rule applies to it."""
+        self._raw_row[:] = row
+        return score(self._raw_row, self._work, token_id, count, None, self._mode)
+
+    def sample(
+        self, logits: Floats | Sequence[Floats], states: Sequence[SamplingState]
+    ) -> SampleResult:
         """Draw a token from each row and append it to that row's state. Overwrites `logits`."""
-        # The kernels check no bounds.
-        shape = (len(states), self._vocab_size)
-        if logits.shape != shape or logits.dtype != np.float32:
-            raise ValueError(f"Expected float32 {shape}, got {logits.dtype} {logits.shape}.")
         result = SampleResult([], [])
-        for row, state in zip(np.require(logits, requirements=("C", "W")), states, strict=True):
+        for row, state in zip(logits, states, strict=True):
+            # The kernels check no bounds.
+            if row.shape != (self._vocab_size,) or row.dtype != np.float32:
+                raise ValueError(
+                    f"Expected {self._vocab_size} float32, got {row.shape} {row.dtype}."
+                )
+            row = np.require(row, requirements=("C", "W"))
             token_id, logprobs = self._sample_row(row, state)
             state.output_token_ids.append(token_id)
             result.token_ids.append(token_id)

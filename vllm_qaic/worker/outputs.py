@@ -3,13 +3,16 @@
 from collections.abc import Sequence
 
 import numpy as np
-from vllm.v1.outputs import LogprobsLists, ModelRunnerOutput
+from vllm.v1.outputs import LogprobsLists, LogprobsTensors, ModelRunnerOutput
 
 from vllm_qaic.sampling import SampleResult, TokenLogprobs
 
 
 def step_output(
-    request_ids: list[str], sampled_rows: Sequence[int], result: SampleResult
+    request_ids: list[str],
+    sampled_rows: Sequence[int],
+    result: SampleResult,
+    prompt_logprobs: dict[str, LogprobsTensors],
 ) -> ModelRunnerOutput:
     """`sampled_rows` gives the index in `request_ids` of each entry of `result`."""
     token_ids: list[list[int]] = [[] for _ in request_ids]
@@ -23,6 +26,7 @@ def step_output(
         req_id_to_index={request_id: row for row, request_id in enumerate(request_ids)},
         sampled_token_ids=token_ids,
         logprobs=_table(scored, len(request_ids)) if scored else None,
+        prompt_logprobs_dict=prompt_logprobs,
     )
 
 

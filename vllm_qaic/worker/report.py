@@ -6,14 +6,17 @@ from vllm_qaic.program.build import Program
 from vllm_qaic.program.memory import gib
 
 
-def startup_report(plan: EnginePlan, program: Program, seconds: float) -> str:
+def startup_report(plan: EnginePlan, program: Program, block_size: int, seconds: float) -> str:
     spec, memory = plan.spec, plan.memory
     weights = "MXFP6" if spec.mxfp6 else "unquantised"
     if plan.config.qpc_path and not spec.mxfp6:
         weights = "as compiled"
     kv = "MXINT8" if spec.mxint8_kv else "unquantised"
-    shapes = ", ".join(f"{shape.batch_size} x {shape.seq_len}" for shape in spec.shapes)
+    shapes = ", ".join(
+        f"{shape.batch_size} x {shape.seq_len}" for shape in spec.shapes if shape.keep == 1
+    )
     kv_size = gib(memory.kv(spec.ctx_len, spec.slots))
+    pool = gib(memory.kv(block_size, plan.kv_blocks))
     export, compiled = (
         "miss" if built else "hit" for built in (program.exported, program.compiled)
     )
@@ -23,6 +26,7 @@ def startup_report(plan: EnginePlan, program: Program, seconds: float) -> str:
         ("precision", f"weights {weights}, KV cache {kv}, arithmetic {plan.backend.arithmetic}"),
         ("shapes", f"{shapes} (rows x tokens), context {spec.ctx_len}, {spec.slots} slots"),
         ("memory", f"weights {gib(memory.weights)}, KV {kv_size}, of {gib(memory.capacity)}"),
+        ("prefixes", f"a host pool of up to {pool}" if plan.prefix_caching else "not cached"),
         ("cache", f"{source}: {program.folder}"),
         *(("note", note) for note in _notes(plan)),
     ]
@@ -43,7 +47,7 @@ def _notes(plan: EnginePlan) -> list[str]:
     compiler = [k for k, value in vars(config.compiler).items() if value != vars(unset.compiler)[k]]
     if config.reference_fp16 and plan.backend.name == "reference":
         compiler = [name for name in compiler if name != "node_precision_info"]
-    notes = list(config.notes)
+    notes = [*config.notes, *plan.notes]
     if plan.backend.name != "card" and given + compiler:
         notes.append(f"only a card makes use of {', '.join(given + compiler)}")
     elif config.qpc_path and compiler:

@@ -1,9 +1,10 @@
-"""The requests that the runner knows, and the slots that they hold."""
+"""The requests that the runner knows, kept in step with vLLM's scheduler."""
 
-import heapq
 from typing import TYPE_CHECKING
 
 from vllm_qaic.sampling import SamplingState
+from vllm_qaic.worker.prompt_scores import PromptScores
+from vllm_qaic.worker.slots import Slots
 
 if TYPE_CHECKING:
     from vllm.v1.core.sched.output import NewRequestData, SchedulerOutput
@@ -11,11 +12,18 @@ if TYPE_CHECKING:
 
 class Request:
     def __init__(self, data: "NewRequestData") -> None:
+        params = data.sampling_params
         self.id: str = data.req_id
         self.prompt: list[int] = data.prompt_token_ids
-        self.sampling = SamplingState(data.sampling_params, self.prompt)
-        # How many tokens the slot holds. The scheduler's count is the truth.
+        self.sampling = SamplingState(params, self.prompt)
+        # Until they have been reported.
+        self.prompt_scores: PromptScores | None = None
+        if params.prompt_logprobs is not None:
+            self.prompt_scores = PromptScores(self.prompt, params.prompt_logprobs)
+        # The scheduler's view: how many tokens have their KV, and in which blocks.
         self.computed = 0
+        self.blocks: list[int] = []
+        self.slot: int | None = None
 
     def __len__(self) -> int:
         return len(self.prompt) + len(self.sampling.output_token_ids)
@@ -29,32 +37,38 @@ class Request:
 class RequestTable:
     """A running request keeps one slot. A preempted one gives it up, and keeps its tokens."""
 
-    def __init__(self, slots: int) -> None:
+    def __init__(self, slots: Slots) -> None:
         self._requests: dict[str, Request] = {}
-        self._slots: dict[str, int] = {}
-        # Lowest first, which keeps the live slots close together.
-        self._free = list(range(slots))
+        self._slots = slots
+
+    def __len__(self) -> int:
+        return len(self._requests)
 
     def __getitem__(self, request_id: str) -> Request:
         return self._requests[request_id]
 
-    def slot_of(self, request: Request) -> int:
-        if request.id not in self._slots:
-            self._slots[request.id] = heapq.heappop(self._free)
-        return self._slots[request.id]
-
     def update(self, step: "SchedulerOutput") -> None:
+        for request_id in (*step.finished_req_ids, *(step.preempted_req_ids or ())):
+            request = self._requests.get(request_id)
+            if request is not None and request.slot is not None:
+                self._slots.release(request.slot)
+                request.slot, request.blocks = None, []
         for request_id in step.finished_req_ids:
             self._requests.pop(request_id, None)
-        for request_id in (*step.finished_req_ids, *(step.preempted_req_ids or ())):
-            if request_id in self._slots:
-                heapq.heappush(self._free, self._slots.pop(request_id))
 
-        # A resumed request may come back in either list.
+        # A resumed request may come back in either list, with all its blocks.
         for data in step.scheduled_new_reqs:
             if data.req_id not in self._requests:
                 self._requests[data.req_id] = Request(data)
-            self[data.req_id].computed = data.num_computed_tokens
+            self._advance(data.req_id, data.num_computed_tokens, data.block_ids)
         cached = step.scheduled_cached_reqs
-        for request_id, computed in zip(cached.req_ids, cached.num_computed_tokens, strict=True):
-            self[request_id].computed = computed
+        for news in zip(
+            cached.req_ids, cached.num_computed_tokens, cached.new_block_ids, strict=True
+        ):
+            self._advance(*news)
+
+    def _advance(self, request_id: str, computed: int, new_blocks: tuple[list[int]] | None) -> None:
+        request = self._requests[request_id]
+        request.computed = computed
+        if new_blocks:
+            request.blocks += new_blocks[0]

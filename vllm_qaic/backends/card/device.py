@@ -1,7 +1,6 @@
 """Run work on a card, with the next run queued while one is under way."""
 
 import gc
-import math
 import weakref
 from collections import deque
 from collections.abc import Sequence
@@ -34,7 +33,7 @@ class CardDevice:
         self._failure: str | None = None
         # Also at exit, and when an engine is dropped with no shutdown.
         self._release = weakref.finalize(self, _release, session, self._lanes)
-        self._idle = idle_run(min(spec.shapes, key=math.prod))
+        self._idle = idle_run(min(spec.shapes, key=lambda shape: shape.cost))
         try:
             if session.layout.contradicts(spec):
                 found = session.layout.spec()
@@ -81,7 +80,10 @@ class CardDevice:
                 logits.append(rows.copy() if lane_is_reused else rows)
 
         for number, (run, transfer) in enumerate(launches):
-            if len(under_way) == len(self._lanes):
+            # An upload may send what a download has yet to bring.
+            while len(under_way) == len(self._lanes) or (
+                transfer and transfer.upload and any(lane.downloading for lane, _ in under_way)
+            ):
                 finish_oldest(lane_is_reused=True)
             lane = self._lanes[number % len(self._lanes)]
             lane.start(run or self._idle, transfer)

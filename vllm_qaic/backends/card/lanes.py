@@ -25,14 +25,18 @@ class Lane:
             for shape, tensors in session.layout.passed.items()
         }
         self._slicing: Any = None
+        self.downloading: Transfer | None = None
+        # The runtime uses these until the run ends.
+        self._stretches: dict[str, np.ndarray] = {}
+        self._slices: Any = None
 
     def start(self, run: Run, transfer: Transfer | None) -> None:
         buffers = self._current = self._buffers[run.shape]
         for name, array in graph_inputs(run).items():
             if name in buffers:
                 buffers[name][...] = array
-        # The runtime uses these until the run ends.
-        self._held = (transfer, transfer and self._bind_slices(transfer))
+        if transfer:
+            self._bind_slices(transfer)
         if self._session.sdk.is_modern:
             self._bind_in_place(buffers)
         else:
@@ -43,7 +47,10 @@ class Lane:
         """The logits, in a buffer that the lane's next run of this shape overwrites."""
         session, logits = self._session, self._current[names.LOGITS]
         session.wait(self._execution)
-        self._held = (None, None)
+        if self.downloading:
+            for name, stretch in self._stretches.items():
+                self.downloading.arrays[name][self.downloading.index()] = stretch[0]
+        self.downloading, self._stretches, self._slices = None, {}, None
         if not session.sdk.is_modern:
             buffers = session.get("fetch a run's results", self._execution.getData)
             data = bytes(buffers[self._index[names.LOGITS]])
@@ -51,7 +58,7 @@ class Lane:
         return logits
 
     def close(self) -> None:
-        self._execution = self._slicing = None
+        self._execution = self._slicing = self._slices = None
 
     def _bind_in_place(self, buffers: Mapping[str, np.ndarray]) -> None:
         """The shapes of the arrays, the output's too, choose the specialisation."""
@@ -69,7 +76,7 @@ class Lane:
         sizes = runtime.BufferDimensionsVecRef([(a.itemsize, a.shape) for a in arrays])
         self._session.do("take a run's inputs", self._execution.setData, self._copies, sizes)
 
-    def _bind_slices(self, transfer: Transfer) -> Any:
+    def _bind_slices(self, transfer: Transfer) -> None:
         session = self._session
         if not session.sdk.is_modern:
             raise DeviceError("Copying part of the retained state needs SDK 1.22 or newer.")
@@ -77,10 +84,17 @@ class Lane:
             create = session.program.createSlicingSpecHandle
             self._slicing = session.get("slice its state", create, self._slicing_spec())
         suffix = "" if transfer.upload else names.RETAINED_SUFFIX
-        pairs = [(self._index[n + suffix], array[None]) for n, array in transfer.arrays.items()]
+        self.downloading = None if transfer.upload else transfer
+        self._stretches = {
+            name: np.ascontiguousarray(array[transfer.index()][None])
+            if transfer.upload
+            else np.empty((1, len(array), transfer.length(name), array.shape[2]), array.dtype)
+            for name, array in transfer.arrays.items()
+        }
+        pairs = [(self._index[name + suffix], array) for name, array in self._stretches.items()]
         where = [(_SLOT, int(transfer.slot)), (_START, int(transfer.start))]
         bind = self._execution.setDataWithSlices
-        return pairs, session.get("take slices of its state", bind, pairs, self._slicing, where)
+        self._slices = session.get("take slices of its state", bind, pairs, self._slicing, where)
 
     def _slicing_spec(self) -> str:
         retained = self._session.layout.retained

@@ -25,7 +25,7 @@ _DTYPES = {
     "BFLOAT16_TYPE": ml_dtypes.bfloat16,
 }
 _REQUIRED = {names.INPUT_IDS, names.POSITION_IDS, names.LOGITS}
-_KNOWN = _REQUIRED | {names.BATCH_INDEX}
+_KNOWN = _REQUIRED | {names.BATCH_INDEX, names.KEEP}
 
 
 @dataclass(frozen=True)
@@ -89,8 +89,13 @@ def open_program(sdk: Sdk, folder: Path) -> tuple[Any, Layout]:
         {entry.name: tensor(allowed.shapes[entry.index]) for entry in moving}
         for allowed in description.allowed_shapes
     ] or [{entry.name: tensor(entry) for entry in moving}]
-    passed = {Shape(*tensors[names.INPUT_IDS].shape): tensors for tensors in specialisations}
+    passed = {_shape_of(tensors): tensors for tensors in specialisations}
     return qpc, Layout(bindings, retained, passed)
+
+
+def _shape_of(tensors: dict[str, Tensor]) -> Shape:
+    batch_size, seq_len = tensors[names.INPUT_IDS].shape
+    return Shape(batch_size, seq_len, tensors[names.LOGITS].shape[1])
 
 
 def _check_interface(folder: Path, moving: set[str], retained: dict[str, Tensor]) -> None:

@@ -34,7 +34,9 @@ class ReferenceDevice:
         logits = []
         for item in work:
             if isinstance(item, Run):
-                logits.append(live_logits(item, interpreter.run(graph_inputs(item))[names.LOGITS]))
+                inputs = graph_inputs(item).items()
+                outputs = interpreter.run({n: a for n, a in inputs if n in interpreter.input_names})
+                logits.append(live_logits(item, outputs[names.LOGITS]))
             else:
                 item.apply(interpreter.state)
         if len(self.overflows) > known_overflows:

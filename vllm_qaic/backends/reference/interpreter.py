@@ -19,6 +19,7 @@ class Interpreter:
 
     def __init__(self, folder: Path, symbols: Mapping[str, int], threads: int | None = None):
         self._session = open_session(folder / names.GRAPH_FILE, threads, optimise=False)
+        self.input_names = {tensor.name for tensor in self._session.get_inputs()}
         self.output_shapes = {output.name: output.shape for output in self._session.get_outputs()}
         # The card does not say what fresh state holds, so any use of it must show.
         self.state: dict[str, np.ndarray] = {

@@ -21,7 +21,8 @@ def compile_program(model: ir.Model, spec: ProgramSpec, folder: Path) -> None:
     _select_packed_tokens(editor)
     _use_norm_kernel(editor)
     editor.finish()
-    model.graph.inputs.remove(editor.input(names.BATCH_INDEX))
+    for unused in [value for value in model.graph.inputs if not value.uses()]:
+        model.graph.inputs.remove(unused)
     if spec.mxfp6:
         use_int8_matmuls(editor, file)
         editor.finish()

@@ -42,6 +42,7 @@ def pack(run: Run) -> tuple[range, PackedInputs]:
     new_lengths, last_positions = np.zeros((2, len(span)), np.int32)
     new_lengths[rows] = lengths
     last_positions[rows] = positions[ends - 1]
+    kept = tokens if run.keep > 1 else ends - 1
     return span, PackedInputs(
         input_ids=run.input_ids[real][None],
         position_ids=positions[None],
@@ -50,5 +51,5 @@ def pack(run: Run) -> tuple[range, PackedInputs]:
         new_lengths=new_lengths,
         last_positions=last_positions,
         longest_context=np.array(positions.max() + 1, np.int32),
-        logit_tokens=ends - 1 if run.wants_logits else ends[:0],
+        logit_tokens=kept if run.wants_logits else kept[:0],
     )

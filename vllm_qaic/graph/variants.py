@@ -1,0 +1,24 @@
+"""Optional inputs. They are added at compile time, so that one export serves every program."""
+
+import onnx_ir as ir
+
+from vllm_qaic.graph import names
+from vllm_qaic.graph.editor import Editor, inputs_of
+
+
+def keep_several_logits(model: ir.Model) -> None:
+    """Add `num_logits_to_keep`, whose length is how many of a row's last tokens get logits."""
+    editor = Editor(model, "keep")
+    op, zero, one = editor.op, editor.constant(0), editor.constant(1)
+    wanted = editor.add_input(names.KEEP, ir.DataType.INT64, [names.KEEP, 1])
+    count = op("Gather", op("Shape", wanted), zero)
+    (select,) = editor.nodes(names.SELECT_TOKENS)
+    first = op("Max", op("Sub", op("Add", inputs_of(select)[1], one), count), zero)
+    select.replace_input_with(1, op("Add", first, op("Range", zero, count, one)))
+
+    after = list(select.outputs)
+    for value in after:
+        if value.shape is not None:
+            value.shape = ir.Shape([names.BATCH_SIZE, names.KEEP, *value.shape[2:]])
+        after += (output for node in value.consumers() for output in node.outputs)
+    editor.finish()

@@ -1,0 +1,54 @@
+"""Host and device time for each step, as a trace that Perfetto opens."""
+
+import json
+import logging
+import os
+import re
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+logger = logging.getLogger(f"vllm.{__name__}")
+
+_TRACKS = {"host": 1, "device": 2}
+# About an hour of decoding. A profile that nobody stops must not fill the memory.
+MAX_EVENTS = 1_000_000
+
+
+class Timeline:
+    def __init__(self) -> None:
+        self._events: list[dict[str, Any]] | None = None
+        self._prefix = ""
+
+    def start(self, prefix: str | None) -> None:
+        if self._events is None:
+            self._events = [
+                _event(track, "thread_name", ph="M", args={"name": track}) for track in _TRACKS
+            ]
+            self._prefix = re.sub(r"[^\w.-]", "_", prefix or "qaic")
+
+    def stop(self, folder: Path) -> None:
+        events, self._events = self._events, None
+        if events is not None:
+            folder.mkdir(parents=True, exist_ok=True)
+            file = folder / f"{self._prefix}.{os.getpid()}.{time.time_ns()}.trace.json"
+            file.write_text(json.dumps({"traceEvents": events}), encoding="utf-8")
+            logger.info("Wrote the trace %s.", file)
+
+    def add(self, track: str, name: str, start: float, end: float, **details: int) -> None:
+        """Times are those of `time.monotonic`."""
+        if self._events is not None and len(self._events) < MAX_EVENTS:
+            times = {"ts": start * 1e6, "dur": (end - start) * 1e6}
+            self._events.append(_event(track, name, ph="X", args=details, **times))
+
+    @contextmanager
+    def span(self, track: str, name: str, **details: int) -> Iterator[None]:
+        start = time.monotonic()
+        yield
+        self.add(track, name, start, time.monotonic(), **details)
+
+
+def _event(track: str, name: str, **fields: Any) -> dict[str, Any]:
+    return {"name": name, "pid": os.getpid(), "tid": _TRACKS[track], **fields}
