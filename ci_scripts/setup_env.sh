@@ -1,16 +1,19 @@
 #!/usr/bin/env bash
-# Usage: setup_env.sh [DIR]
+# Usage: setup_env.sh [DIR [PIN...]]
 # Makes a virtual environment with the plugin (editable) and its test tools. Needs only python3.
 # DIR defaults to $VENV_DIR, or else to .venv in the checkout.
+# Pins such as vllm==0.35.0 take the place of requirements/constraints.txt.
 set -euo pipefail
 export VLLM_NO_USAGE_STATS=1 VLLM_HOST_IP=127.0.0.1
 
 root=$(cd "$(dirname "${BASH_SOURCE[0]}")/.." && pwd)
 venv=$(realpath -m "${1:-${VENV_DIR:-$root/.venv}}")
 cd "$root"
+pins=("${@:2}")
+((${#pins[@]})) || pins=(--constraint requirements/constraints.txt)
 
 stamp=$venv/.vllm-qaic-setup
-wanted=$({ echo "$root $venv"; cat requirements/*.txt setup.py pyproject.toml; } | sha256sum)
+wanted=$({ echo "$root $venv ${pins[*]}"; cat requirements/*.txt setup.py pyproject.toml; } | sha256sum)
 if [[ -x $venv/bin/python && -f $stamp && $(<"$stamp") == "$wanted" ]]; then
     exit 0
 fi
@@ -26,5 +29,5 @@ if ! uv --version &>/dev/null; then
     uv=$venv/bin/uv
 fi
 "$uv" pip install --python "$venv/bin/python" \
-    --constraint requirements/constraints.txt --requirement requirements/test.txt --editable .
+    "${pins[@]}" --requirement requirements/test.txt --editable .
 echo "$wanted" >"$stamp"

@@ -1,3 +1,5 @@
+import inspect
+
 import numpy as np
 import pytest
 import torch
@@ -10,8 +12,12 @@ block_table = pytest.importorskip("vllm.v1.worker.block_table")
 
 
 def make_table(kernel_block_size=4, **options):
+    if "kernel_block_size" in inspect.signature(block_table.BlockTable).parameters:
+        options["kernel_block_size"] = kernel_block_size
+    elif kernel_block_size != 4:
+        pytest.skip("this vLLM does not split blocks")
     cpu = torch.device("cpu")
-    table = block_table.BlockTable(4, 3, 2, 7, False, cpu, kernel_block_size, 1, **options)
+    table = block_table.BlockTable(4, 3, 2, 7, False, cpu, cp_kv_cache_interleave_size=1, **options)
     for row, blocks in enumerate([[5, 2], [9], [7]]):
         table.add_row(blocks, row)
     table.commit_block_table(3)
@@ -25,7 +31,7 @@ def compute(table):
 
 @pytest.mark.skipif(HAS_TRITON, reason="needs a host with no Triton")
 def test_stock_needs_triton(stock):
-    with stock(block_table), pytest.raises(TypeError, match="not subscriptable"):
+    with stock(block_table), pytest.raises(TypeError, match=r"not subscriptable|inspect kernel"):
         compute(make_table())
 
 

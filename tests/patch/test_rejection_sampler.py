@@ -37,7 +37,7 @@ def certain_of(*tokens):
 @pytest.mark.skipif(HAS_TRITON, reason="needs a host with no Triton")
 @pytest.mark.parametrize("temperature", [0.0, 1.0])
 def test_stock_needs_triton(stock, temperature):
-    with stock(sampler), pytest.raises(TypeError, match="not subscriptable"):
+    with stock(sampler), pytest.raises(TypeError, match=r"not subscriptable|inspect kernel"):
         sample([[1]], certain_of(1), [temperature])
 
 
@@ -55,7 +55,8 @@ def test_drafts_are_kept_up_to_the_first_miss(temperatures):
 @pytest.mark.parametrize("temperature", [0.0, 1.0])
 @pytest.mark.parametrize(("mode", "expected"), [(True, [1, 2, 6, -1]), (False, [4, -1, -1, -1])])
 def test_synthetic_rates_overrule_the_model(temperature, mode, expected):
-    options = {"synthetic_mode": mode, "synthetic_conditional_rates": torch.tensor([1.0, 1, 0])}
+    rates = torch.tensor([1.0, 1, 0]) if mode else None
+    options = {"synthetic_mode": mode, "synthetic_conditional_rates": rates}
     assert sample([[1, 2, 3]], certain_of(4, 5, 6), [temperature], **options).tolist() == [expected]
 
 

@@ -30,7 +30,7 @@ class Patch:
 
     name: str
     module: str
-    # Dotted names in the module, each with the parameters that it must have (None: no function).
+    # Dotted names in the module, each with the parameters that it must have (None: any).
     targets: Mapping[str, str | None]
     why: str
     remove_when: str

@@ -39,6 +39,6 @@ PATCH = Patch(
     module="vllm.v1.worker.block_table",
     targets={_TARGET: "self num_reqs query_start_loc positions", "SlotMappingMode.NONE": None},
     why="vLLM maps tokens to KV blocks in a Triton kernel",
-    remove_when="no supported vLLM has BlockTable (0.35.0 has none)",
+    remove_when="no supported vLLM has BlockTable (it went in 0.34.0)",
     build=_build,
 )

@@ -34,7 +34,8 @@ def _build(arg_utils: ModuleType) -> dict[str, object]:
 PATCH = Patch(
     name="patch_engine_args",
     module="vllm.engine.arg_utils",
-    targets={"EngineArgs.create_engine_config": "self usage_context headless"},
+    # The arguments pass through untouched, so any signature serves.
+    targets={"EngineArgs.create_engine_config": None},
     why="a platform sees the config only after vLLM has filled in defaults meant for GPUs",
     remove_when="vLLM asks the platform for its default engine arguments",
     build=_build,

@@ -14,8 +14,8 @@ def _build(async_llm: ModuleType) -> dict[str, object]:
     stock = async_llm.AsyncLLM.check_health
 
     @functools.wraps(stock)
-    async def check_health(self: Any) -> None:
-        await stock(self)
+    async def check_health(self: Any, *args: Any, **kwargs: Any) -> None:
+        await stock(self, *args, **kwargs)
         try:
             await self.collective_rpc("check_health")
         except Exception as error:  # The worker's errors arrive with no type of their own.
@@ -28,7 +28,7 @@ def _build(async_llm: ModuleType) -> dict[str, object]:
 PATCH = Patch(
     name="patch_health",
     module="vllm.v1.engine.async_llm",
-    targets={"AsyncLLM.check_health": "self", "EngineDeadError": None},
+    targets={"AsyncLLM.check_health": None, "EngineDeadError": None},
     why="/health asks only whether the engine's process lives, so an idle server hides a lost chip",
     remove_when="AsyncLLM.check_health calls the executor's check_health",
     build=_build,

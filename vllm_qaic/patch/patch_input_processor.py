@@ -4,6 +4,7 @@ import functools
 from types import ModuleType
 from typing import Any
 
+from vllm_qaic.compat import decodable_request
 from vllm_qaic.patch.base import Patch
 
 
@@ -15,7 +16,7 @@ def _build(input_processor: ModuleType) -> dict[str, object]:
         from vllm_qaic.engine.requests import check_request
 
         request = stock(self, *args, **kwargs)
-        check_request(request, self.model_config.get_vocab_size())
+        check_request(decodable_request(request), self.model_config.get_vocab_size())
         return request
 
     return {"InputProcessor.process_inputs": process_inputs}

@@ -2,27 +2,13 @@
 
 import argparse
 from types import ModuleType
-from typing import Any, Literal, get_args, get_origin
 
 import torch
-from pydantic.dataclasses import rebuild_dataclass
 
-from vllm_qaic.errors import PatchError
+from vllm_qaic.compat import add_kv_cache_dtype
 from vllm_qaic.patch.base import Patch
 
 MXINT8 = "mxint8"
-
-
-class _Mxint8Handler:
-    name = MXINT8
-
-    def torch_dtype(self) -> torch.dtype:
-        return torch.int8
-
-    def quant_mode(self) -> Any:
-        from vllm.v1.kv_cache_interface import KVQuantMode
-
-        return KVQuantMode.CUSTOM
 
 
 def add_cli_choice(parser: argparse.ArgumentParser) -> None:
@@ -32,28 +18,8 @@ def add_cli_choice(parser: argparse.ArgumentParser) -> None:
         action.choices = [*action.choices, MXINT8]
 
 
-def _widen_literal(cache_config: Any) -> None:
-    # In place: a subclass would have to be rebound in every module that has imported the class.
-    field = cache_config.__dataclass_fields__["cache_dtype"]
-    if get_origin(field.type) is not Literal:
-        raise PatchError(
-            f"{PATCH.name} expects CacheConfig.cache_dtype to be a Literal, but this vLLM has "
-            f"{field.type}. Install a vLLM release that vllm-qaic supports."
-        )
-    widened: Any = Literal[(*get_args(field.type), MXINT8)]
-    field.type = cache_config.__annotations__["cache_dtype"] = widened
-    cache_config.__pydantic_fields__["cache_dtype"].annotation = widened
-    rebuild_dataclass(cache_config, force=True)
-
-
 def _build(cache: ModuleType) -> dict[str, object]:
-    if hasattr(cache, "register_kv_cache_dtype"):
-        cache.register_kv_cache_dtype(MXINT8)(_Mxint8Handler)
-    else:
-        from vllm.utils.torch_utils import STR_DTYPE_TO_TORCH_DTYPE
-
-        _widen_literal(cache.CacheConfig)
-        STR_DTYPE_TO_TORCH_DTYPE[MXINT8] = torch.int8
+    add_kv_cache_dtype(MXINT8, torch.int8)
     return {}
 
 

@@ -54,7 +54,7 @@ PATCH = Patch(
     module="vllm.utils.mem_utils",
     targets={
         "MemorySnapshot.__post_init__": "self",
-        "MemorySnapshot.measure": "self",
+        "MemorySnapshot.measure": None,
         "torch": None,
     },
     why="vLLM measures memory through torch.accelerator, which raises when there is none",

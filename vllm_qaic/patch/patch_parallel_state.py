@@ -41,14 +41,8 @@ def _build(parallel_state: ModuleType) -> dict[str, object]:
 PATCH = Patch(
     name="patch_parallel_state",
     module="vllm.distributed.parallel_state",
-    targets={
-        "GroupCoordinator.__init__": (
-            "self group_ranks local_rank torch_distributed_backend use_device_communicator "
-            "use_message_queue_broadcaster group_name use_all2all"
-        ),
-        "cleanup_dist_env_and_memory": "shutdown_ray",
-        "torch": None,
-    },
+    # The arguments pass through untouched, so any signature serves.
+    targets={"GroupCoordinator.__init__": None, "cleanup_dist_env_and_memory": None, "torch": None},
     why="vLLM's groups ask torch for a qaic device, and its clean-up for an accelerator's caches",
     remove_when="groups use the platform's device_type, and clean-up checks for an accelerator",
     build=_build,

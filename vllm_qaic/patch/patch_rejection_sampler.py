@@ -11,20 +11,25 @@ from typing import Any
 import numpy as np
 import torch
 
+from vllm_qaic.compat import kernel_references
 from vllm_qaic.patch.base import Patch
 
 
 class _Kernel:
     """Launched as Triton's are, `kernel[grid](...)`. The function sees tensors as arrays."""
 
-    def __init__(self, function: Callable[..., None]) -> None:
+    def __init__(self, function: Callable[..., None], parameters: str) -> None:
         self._function = function
+        self.arg_names = parameters.split()  # Triton's name for them, which vLLM reads.
 
     def __getitem__(self, grid: object) -> Callable[..., None]:
         return self._launch
 
-    def _launch(self, *args: Any, **constants: Any) -> None:
-        arrays = (arg.numpy() if isinstance(arg, torch.Tensor) else arg for arg in args)
+    def _launch(self, *args: Any, **named: Any) -> None:
+        given = dict(zip(self.arg_names, args, strict=False)) | named
+        constants = {name: given[name] for name in self.arg_names if name.isupper()}
+        values = (given[name] for name in self.arg_names if name not in constants)
+        arrays = (arg.numpy() if isinstance(arg, torch.Tensor) else arg for arg in values)
         self._function(*arrays, **constants)
 
 
@@ -74,7 +79,7 @@ def _random(*args: Any, SYNTHETIC_MODE: bool, **_constants: object) -> None:
 def _recover(*args: Any, **_constants: object) -> None:
     from vllm_qaic.sampling.rejection import recover_tokens
 
-    out, ends, drafts, draft_probs, target, inverse_noise, _, _ = args
+    out, ends, drafts, draft_probs, target, inverse_noise, _ = args
     for row, span in _requests(ends):
         out[span] = recover_tokens(
             drafts[span], target[span], _part(draft_probs, span), inverse_noise[row]
@@ -89,14 +94,17 @@ def _expand(*args: Any, **_constants: object) -> None:
 def _build(rejection_sampler: ModuleType) -> dict[str, object]:
     from vllm.v1.sample.ops.topk_topp_sampler import apply_top_k_top_p_pytorch
 
-    return {
-        "rejection_greedy_sample_kernel": _Kernel(_greedy),
-        "rejection_random_sample_kernel": _Kernel(_random),
-        "sample_recovered_tokens_kernel": _Kernel(_recover),
-        "expand_kernel": _Kernel(_expand),
-        # The stock function hands host tensors to Triton wherever Triton looks usable.
-        "apply_top_k_top_p": apply_top_k_top_p_pytorch,
-    }
+    # The stock function hands host tensors to Triton wherever Triton looks usable.
+    replacements: dict[str, object] = {"apply_top_k_top_p": apply_top_k_top_p_pytorch}
+    for name, function in (
+        ("rejection_greedy_sample_kernel", _greedy),
+        ("rejection_random_sample_kernel", _random),
+        ("sample_recovered_tokens_kernel", _recover),
+        ("expand_kernel", _expand),
+    ):
+        kernel = _Kernel(function, PATCH.targets[name] or "")
+        replacements |= dict.fromkeys(kernel_references(rejection_sampler, name), kernel)
+    return replacements
 
 
 PATCH = Patch(
@@ -121,9 +129,9 @@ PATCH = Patch(
         "expand_kernel": (
             "output_ptr input_ptr cu_num_tokens_ptr replace_from replace_to MAX_NUM_TOKENS"
         ),
-        "apply_top_k_top_p": "logits k p",
+        "apply_top_k_top_p": None,
     },
     why="vLLM verifies draft tokens in Triton kernels",
-    remove_when="no supported vLLM has this module (0.35.0 has none)",
+    remove_when="no supported vLLM has this module (it went in 0.34.0)",
     build=_build,
 )

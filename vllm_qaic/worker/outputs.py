@@ -5,6 +5,7 @@ from collections.abc import Sequence
 import numpy as np
 from vllm.v1.outputs import LogprobsLists, LogprobsTensors, ModelRunnerOutput
 
+from vllm_qaic.compat import runner_output
 from vllm_qaic.sampling import SampleResult, TokenLogprobs
 
 
@@ -21,9 +22,8 @@ def step_output(
         token_ids[row].append(token_id)
         if logprobs is not None:
             scored[row] = logprobs
-    return ModelRunnerOutput(
-        req_ids=request_ids,
-        req_id_to_index={request_id: row for row, request_id in enumerate(request_ids)},
+    return runner_output(
+        request_ids,
         sampled_token_ids=token_ids,
         logprobs=_table(scored, len(request_ids)) if scored else None,
         prompt_logprobs_dict=prompt_logprobs,

@@ -1,7 +1,9 @@
 """The requests that the runner knows, kept in step with vLLM's scheduler."""
 
+from collections.abc import Sequence
 from typing import TYPE_CHECKING
 
+from vllm_qaic.compat import resumed_token_ids
 from vllm_qaic.sampling import SamplingState
 from vllm_qaic.worker.prompt_scores import PromptScores
 from vllm_qaic.worker.slots import Slots
@@ -12,9 +14,9 @@ if TYPE_CHECKING:
 
 class Request:
     def __init__(self, data: "NewRequestData") -> None:
-        params = data.sampling_params
+        params = self._params = data.sampling_params
         self.id: str = data.req_id
-        self.prompt: list[int] = data.prompt_token_ids
+        self.prompt: list[int] = list(data.prompt_token_ids)
         self.sampling = SamplingState(params, self.prompt)
         # Until they have been reported.
         self.prompt_scores: PromptScores | None = None
@@ -32,6 +34,14 @@ class Request:
         skip = len(self.prompt)
         output = self.sampling.output_token_ids[max(0, start - skip) : max(0, stop - skip)]
         return self.prompt[start:stop] + output
+
+    def resume_from(self, token_ids: Sequence[int]) -> None:
+        """The scheduler's tokens win: it may have dropped one that was sampled here."""
+        output = list(token_ids[len(self.prompt) :])
+        if output != self.sampling.output_token_ids:
+            # A sampling state can only grow.
+            self.sampling = SamplingState(self._params, self.prompt)
+            self.sampling.output_token_ids += output
 
 
 class RequestTable:
@@ -66,6 +76,8 @@ class RequestTable:
             cached.req_ids, cached.num_computed_tokens, cached.new_block_ids, strict=True
         ):
             self._advance(*news)
+        for request_id, token_ids in resumed_token_ids(step).items():
+            self._requests[request_id].resume_from(token_ids)
 
     def _advance(self, request_id: str, computed: int, new_blocks: tuple[list[int]] | None) -> None:
         request = self._requests[request_id]

@@ -6,11 +6,11 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 import torch
-from vllm.v1.kv_cache_interface import FullAttentionSpec
 from vllm.v1.worker.worker_base import CompilationTimes, WorkerBase
 
 from vllm_qaic.backends.memory import use_memory_source
 from vllm_qaic.backends.protocol import Device
+from vllm_qaic.compat import CacheQuestions, full_attention_spec
 from vllm_qaic.engine.plan import EnginePlan
 from vllm_qaic.engine.programs import obtain_program
 from vllm_qaic.errors import ConfigError
@@ -27,7 +27,7 @@ if TYPE_CHECKING:
 logger = logging.getLogger(f"vllm.{__name__}")
 
 
-class QaicWorkerAoT(WorkerBase):
+class QaicWorkerAoT(CacheQuestions, WorkerBase):
     _device: Device | None = None
 
     def init_device(self) -> None:
@@ -47,10 +47,10 @@ class QaicWorkerAoT(WorkerBase):
         report = startup_report(plan, program, self.cache_config.block_size, self._load_seconds)
         logger.info("%s", report)
 
-    def get_kv_cache_spec(self) -> dict[str, FullAttentionSpec]:
+    def get_kv_cache_spec(self) -> dict[str, Any]:
         """vLLM's blocks are only an account, so one entry stands for every layer."""
         size = self._plan.size
-        spec = FullAttentionSpec(
+        spec = full_attention_spec(
             block_size=self.cache_config.block_size,
             num_kv_heads=size.layers * size.kv_heads,
             head_size=size.head_size,

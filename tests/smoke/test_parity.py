@@ -1,0 +1,85 @@
+"""One case for each feature that touches vLLM's scheduler, against transformers."""
+
+import re
+
+import numpy as np
+from vllm import SamplingParams
+from vllm.engine.arg_utils import EngineArgs
+from vllm.sampling_params import StructuredOutputsParams
+from vllm.utils.argparse_utils import FlexibleArgumentParser
+
+from tests.devices import CHUNK, CONTEXT
+from tests.engines import assert_logprobs_match, engine, generate
+from tests.families import TOLERANCE, oracle_logprobs, random_tokens
+
+
+def assert_greedy_parity(result, oracle):
+    assert_logprobs_match(result, oracle)
+    prompt, output = result.prompt_token_ids, list(result.outputs[0].token_ids)
+    rows = oracle_logprobs(oracle, prompt + output)[len(prompt) - 1 : -1]
+    assert output == rows.argmax(-1).tolist()
+
+
+def preemptions(llm):
+    return next(m.value for m in llm.get_metrics() if m.name == "vllm:num_preemptions")
+
+
+def test_a_batch_of_unequal_prompts(llm, oracle):
+    prompts = [random_tokens(length) for length in (1, CHUNK - 1, CHUNK, 2 * CHUNK + 1, 5)]
+    for result in generate(llm, prompts, max_tokens=6, logprobs=-1):
+        assert len(result.outputs[0].token_ids) == 6
+        assert_greedy_parity(result, oracle)
+
+
+def test_a_prefix_hit(llm, oracle):
+    prefix = random_tokens(33, seed=1)
+    for last, cached in ((4, 0), (5, 32)):
+        (result,) = generate(llm, [[*prefix, last]], max_tokens=3, logprobs=-1)
+        assert result.num_cached_tokens == cached
+        assert_greedy_parity(result, oracle)
+
+
+def test_prompt_logprobs(llm, oracle):
+    prompts = [random_tokens(length, seed=2) for length in (1, 2, 2 * CHUNK + 3)]
+    for result in generate(llm, prompts, max_tokens=1, prompt_logprobs=2):
+        prompt, (first, *scored) = result.prompt_token_ids, result.prompt_logprobs
+        assert first is None
+        rows = oracle_logprobs(oracle, prompt)[:-1]
+        for token, row, entries in zip(prompt[1:], rows, scored, strict=True):
+            assert set(entries) == {token, *np.argsort(-row)[:2].tolist()}
+            actual = [entry.logprob for entry in entries.values()]
+            np.testing.assert_allclose(actual, row[list(entries)], atol=TOLERANCE, rtol=0)
+
+
+def test_preempted_requests_resume(llm, oracle):
+    prompts = [random_tokens(length, seed=3) for length in (20, 25, 30, 14)]
+    before = preemptions(llm)
+    for result in generate(llm, prompts, max_tokens=None, logprobs=3):
+        assert len(result.prompt_token_ids) + len(result.outputs[0].token_ids) == CONTEXT
+        assert_greedy_parity(result, oracle)
+    assert preemptions(llm) > before
+
+
+def test_structured_output_beside_a_free_request(llm, oracle):
+    pattern = "[a-f]{3}-[0-9]{4}"
+    bound = SamplingParams(seed=0, structured_outputs=StructuredOutputsParams(regex=pattern))
+    free = SamplingParams(temperature=0, ignore_eos=True, max_tokens=24, logprobs=3)
+    results = generate(llm, [random_tokens(20, seed=4), [5, 6]], [free, bound])
+    assert_greedy_parity(results[0], oracle)
+    assert re.fullmatch(pattern, results[1].outputs[0].text)
+
+
+def test_the_flags_for_mxfp6_and_mxint8(model, oracle):
+    parser = EngineArgs.add_cli_args(FlexibleArgumentParser())
+    flags = parser.parse_args(["--quantization", "mxfp6", "--kv-cache-dtype", "mxint8"])
+    prompt = random_tokens(CHUNK + 4, seed=5)
+    with engine(model, quantization=flags.quantization, kv_cache_dtype=flags.kv_cache_dtype) as llm:
+        spec = llm.llm_engine.vllm_config.qaic_plan.spec
+        (result,) = generate(llm, [prompt], max_tokens=1, logprobs=-1)
+    assert spec.mxfp6 and spec.mxint8_kv
+    (entries,) = result.outputs[0].logprobs
+    actual = np.array([entry.logprob for entry in entries.values()])
+    expected = oracle_logprobs(oracle, prompt)[-1, list(entries)]
+    # Rounded, and still the same model.
+    assert np.abs(actual - expected).max() > TOLERANCE
+    assert np.corrcoef(actual, expected)[0, 1] > 0.9

@@ -1,0 +1,151 @@
+"""How vLLM's releases differ. No other module knows.
+
+Each function asks the installed vLLM what it has. Only the warning reads a version number.
+"""
+
+import dataclasses
+import functools
+import logging
+from collections.abc import Sequence
+from types import ModuleType
+from typing import TYPE_CHECKING, Any, Literal, get_args, get_origin
+
+import msgspec
+import torch
+import vllm
+from packaging.version import InvalidVersion, Version
+from pydantic.dataclasses import rebuild_dataclass
+from vllm.config import cache
+from vllm.utils.torch_utils import STR_DTYPE_TO_TORCH_DTYPE
+from vllm.v1 import kv_cache_interface
+from vllm.v1.engine import EngineCoreRequest
+from vllm.v1.outputs import ModelRunnerOutput
+
+from vllm_qaic.errors import PatchError
+
+if TYPE_CHECKING:
+    from vllm.v1.core.sched.output import SchedulerOutput
+
+logger = logging.getLogger(f"vllm.{__name__}")
+
+NEWEST_TESTED = "0.35.0"
+
+_OUTPUT_FIELDS = {field.name for field in dataclasses.fields(ModelRunnerOutput)}
+
+
+@functools.cache
+def warn_if_untested() -> None:
+    """Warn, once in a process, of a minor release that is newer than any that was tested."""
+    try:
+        tested = Version(vllm.__version__).release[:2] <= Version(NEWEST_TESTED).release[:2]
+    except InvalidVersion:  # A source tree that was never built calls itself "dev".
+        tested = False
+    if not tested:
+        logger.warning(
+            "vllm-qaic has not been tested with vLLM %s. If it fails, install vllm==%s.",
+            vllm.__version__,
+            NEWEST_TESTED,
+        )
+
+
+def add_kv_cache_dtype(name: str, dtype: torch.dtype) -> None:
+    """Make CacheConfig accept `name`, a format whose elements have the type `dtype`."""
+
+    class Handler:
+        def torch_dtype(self) -> torch.dtype:
+            return dtype
+
+        def quant_mode(self) -> Any:
+            return kv_cache_interface.KVQuantMode.CUSTOM
+
+    if hasattr(cache, "register_kv_cache_dtype"):
+        cache.register_kv_cache_dtype(name)(type(name, (Handler,), {"name": name}))
+    else:
+        _widen_literal(cache.CacheConfig, name)
+        STR_DTYPE_TO_TORCH_DTYPE[name] = dtype
+
+
+def _widen_literal(cache_config: Any, name: str) -> None:
+    # In place: a subclass would have to be rebound in every module that has imported the class.
+    field = cache_config.__dataclass_fields__["cache_dtype"]
+    if get_origin(field.type) is not Literal:
+        raise PatchError(
+            f"To add {name}, CacheConfig.cache_dtype must be a Literal, but this vLLM has "
+            f"{field.type}. Install a vLLM release that vllm-qaic supports."
+        )
+    widened: Any = Literal[(*get_args(field.type), name)]
+    field.type = cache_config.__annotations__["cache_dtype"] = widened
+    cache_config.__pydantic_fields__["cache_dtype"].annotation = widened
+    rebuild_dataclass(cache_config, force=True)
+
+
+def kernel_references(module: ModuleType, name: str) -> list[str]:
+    """The dotted names by which `module` launches a Triton kernel: its own, and a dispatcher's."""
+    kernel = getattr(module, name)
+    held = [
+        f"{holder}.kernel"
+        for holder, value in vars(module).items()
+        if getattr(value, "__dict__", {}).get("kernel") is kernel
+    ]
+    return [name, *held]
+
+
+class _ListPromptRequest(EngineCoreRequest):
+    prompt_token_ids: list[int] | None
+
+
+def decodable_request(request: EngineCoreRequest) -> EngineCoreRequest:
+    """A copy that can be encoded, and decoded again as its own type.
+
+    Later releases declare the prompt an array, and leave it a list until the moment of sending.
+    """
+    return _ListPromptRequest(*msgspec.structs.astuple(request))
+
+
+def full_attention_spec(**shape: Any) -> Any:
+    """Describe the blocks of a layer that keeps every token."""
+    if hasattr(kv_cache_interface, "FullAttentionSpec"):
+        return kv_cache_interface.FullAttentionSpec(**shape)
+    return kv_cache_interface.AttentionSpec(**shape)
+
+
+class CacheQuestions:
+    """Answers, for a worker that has `get_kv_cache_spec`, what later releases ask as well."""
+
+    def get_kv_cache_spec(self) -> dict[str, Any]:
+        raise NotImplementedError
+
+    def get_kv_cache_layer_configs(self) -> dict[str, Any]:
+        from vllm.v1.core.single_type_kv_cache_manager import FullAttentionManager
+
+        specs = self.get_kv_cache_spec()
+        return {name: FullAttentionManager.layer_config(spec) for name, spec in specs.items()}
+
+    def get_supported_kv_cache_layouts(self) -> list[str]:
+        """vLLM's blocks are only an account, so any layout serves."""
+        from vllm.v1.kv_cache_layout import KVCacheLayout
+
+        return [layout.name for layout in KVCacheLayout]
+
+
+def runner_output(req_ids: list[str], **fields: Any) -> ModelRunnerOutput:
+    """A step's output, whose rows are in the order of `req_ids`."""
+    if "req_id_to_index" in _OUTPUT_FIELDS:
+        fields["req_id_to_index"] = {request_id: row for row, request_id in enumerate(req_ids)}
+    return ModelRunnerOutput(req_ids=req_ids, **fields)
+
+
+def resumed_token_ids(step: "SchedulerOutput") -> dict[str, Sequence[int]]:
+    """The scheduler's own prompt and output tokens, for each request that resumes in this step.
+
+    Each may be the very buffer that the scheduler appends to: copy what you keep.
+    """
+    cached = step.scheduled_cached_reqs
+    # These also come for a request that only sat out a step, and may then lag behind the worker.
+    offered = getattr(cached, "all_token_ids", {})
+    tokens = {key: ids for key, ids in offered.items() if key in cached.resumed_req_ids}
+    # In this form nothing marks a resumed request, so those that start are listed too.
+    for data in step.scheduled_new_reqs:
+        if data.prefill_token_ids is not None:
+            tokens[data.req_id] = data.prefill_token_ids
+    return tokens
