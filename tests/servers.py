@@ -78,3 +78,9 @@ def _stop(process):
         with contextlib.suppress(ProcessLookupError):
             os.killpg(process.pid, signal.SIGKILL)
         process.wait()
+
+
+def metric(client, name):
+    lines = client.get("/metrics").raise_for_status().text.splitlines()
+    [line] = [line for line in lines if line.startswith(f"vllm:{name}{{")]
+    return float(line.split()[-1])

@@ -5,7 +5,7 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 
 from tests.e2e.shared import FLAGS, MODEL
-from tests.servers import serve
+from tests.servers import metric, serve
 
 CLIENTS = 100
 QUITTERS = 20
@@ -22,12 +22,6 @@ def client(address, tmp_path_factory):
 
 def request(prompt, **settings):
     return dict(model=MODEL, prompt=prompt, temperature=0, **settings)
-
-
-def metric(client, name):
-    lines = client.get("/metrics").raise_for_status().text.splitlines()
-    [line] = [line for line in lines if line.startswith(f"vllm:{name}{{")]
-    return float(line.split()[-1])
 
 
 def assert_each_client_gets_its_own_answer(client):

@@ -2,65 +2,94 @@
 
 import dataclasses
 import functools
+import logging
 import os
 from pathlib import Path
 from typing import Any
 
 import vllm.envs
+from pydantic.fields import FieldInfo
 
 from vllm_qaic.backends import select_backend
 from vllm_qaic.config.parse import parse_config, with_top_key
+from vllm_qaic.engine.argument_tables import CHOICES, HONOURED, NO_EFFECT, PROFILER_OPTIONS, REFUSED
 from vllm_qaic.errors import CheckpointError, UnsupportedError
 from vllm_qaic.program.description import describe
+
+logger = logging.getLogger(f"vllm.{__name__}")
 
 # Every decode step pays for the whole compiled batch, so vLLM's default of 256 would be slow.
 DEFAULT_MAX_NUM_SEQS = 16
 
-# Each of these must stay at vLLM's default, or be off.
-REFUSED = {
-    "async_scheduling": "async scheduling",
-    "speculative_config": "speculative decoding",
-    "spec_method": "speculative decoding",
-    "spec_model": "speculative decoding",
-    "enable_lora": "LoRA",
-    "kv_transfer_config": "KV connectors",
-    "kv_offloading_size": "KV offloading",
-    "enable_sleep_mode": "sleep mode",
-    "pipeline_parallel_size": "pipeline parallelism",
-    "data_parallel_size": "data parallelism",
-    "prefill_context_parallel_size": "context parallelism",
-    "decode_context_parallel_size": "context parallelism",
-    "enable_prompt_embeds": "prompt embeddings",
-    "logits_processors": "custom logits processors",
-    "return_sampling_mask": "sampling masks",
-    "enable_return_routed_experts": "routed experts in the output",
-    "cpu_offload_gb": "weight offloading",
-    "kv_cache_dtype_skip_layers": "a KV format for each layer",
-    "model_class_overrides": "vLLM model classes",
-    "attention_backend": "vLLM's attention back ends",
-    "offload_group_size": "weight offloading",
-}
-_CHOICES = {
-    "load_format": ("auto", "hf", "safetensors"),
-    "config_format": ("auto", "hf"),
-    "quantization": (None, "mxfp6"),
-}
-
 
 def refuse_unsupported(args: Any) -> None:
-    for field in dataclasses.fields(args):
-        value = getattr(args, field.name)
-        if field.name in REFUSED and value and value != field.default:
+    """Raises for an argument that would not be honoured, and logs those that do no harm."""
+    from vllm.engine.arg_utils import AsyncEngineArgs
+
+    # Not the fields of `args`: what a caller's own subclass adds is the caller's affair.
+    for field in dataclasses.fields(AsyncEngineArgs):
+        name = field.name
+        if name in HONOURED or not hasattr(args, name):
+            continue
+        value = getattr(args, name)
+        if name in CHOICES:
+            if value not in CHOICES[name]:
+                raise UnsupportedError(
+                    f"{name}={value!r} is not supported. Use one of {CHOICES[name]}."
+                )
+        elif _is_default(field, value):
+            continue
+        elif name in NO_EFFECT:
+            logger.info("%s has no effect: %s.", name, NO_EFFECT[name])
+        elif name in REFUSED:
+            if value:
+                raise UnsupportedError(
+                    f"vllm-qaic does not support {REFUSED[name]}: leave {name} unset."
+                )
+        elif value != _command_line_defaults().get(name):
             raise UnsupportedError(
-                f"vllm-qaic does not support {REFUSED[field.name]}: leave {field.name} unset."
+                f"{name} is newer than this vllm-qaic, which might ignore it: leave it unset."
             )
-    for name, choices in _CHOICES.items():
-        if getattr(args, name) not in choices:
-            raise UnsupportedError(
-                f"{name}={getattr(args, name)!r} is not supported. Use one of {choices}."
-            )
+    _check_profiler(args.profiler_config)
     if str(args.model).startswith(("/", "./", "../", "~")) and not Path(args.model).is_dir():
         raise CheckpointError(f"The model {args.model} is not a folder that exists.")
+
+
+def _is_default(field: dataclasses.Field, value: Any) -> bool:
+    # Where vLLM took the default from a Pydantic class, it is still wrapped.
+    source: Any = field.default if isinstance(field.default, FieldInfo) else field
+    default = source.default_factory() if callable(source.default_factory) else source.default
+    if isinstance(default, FieldInfo):
+        default = default.get_default(call_default_factory=True)
+    return value is None or value == default or not (value or default)
+
+
+@functools.cache
+def _command_line_defaults() -> dict[str, Any]:
+    """They may differ from the class's, and a new release must start when no flag is given."""
+    from vllm.engine.arg_utils import AsyncEngineArgs
+    from vllm.utils.argparse_utils import FlexibleArgumentParser
+
+    parser = AsyncEngineArgs.add_cli_args(FlexibleArgumentParser())
+    return vars(AsyncEngineArgs.from_cli_args(parser.parse_args([])))
+
+
+def _check_profiler(given: Any) -> None:
+    from vllm.config import ProfilerConfig
+
+    options = given if isinstance(given, dict) else vars(given)
+    kind, folder = options.get("profiler"), options.get("torch_profiler_dir", "")
+    if kind not in (None, "torch"):
+        raise UnsupportedError(f"profiler_config.profiler={kind!r} is not supported. Use 'torch'.")
+    if "://" in folder:
+        raise UnsupportedError("profiler_config.torch_profiler_dir must be a local folder.")
+    plain = vars(ProfilerConfig(profiler=kind, torch_profiler_dir=folder))
+    for name, value in options.items():
+        if name not in PROFILER_OPTIONS and value and value != plain.get(name):
+            raise UnsupportedError(
+                f"vllm-qaic traces every step from start to stop, in one form: "
+                f"leave profiler_config.{name} unset."
+            )
 
 
 def fill_defaults(args: Any) -> None:

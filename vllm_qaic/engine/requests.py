@@ -1,5 +1,6 @@
 """Refuse, before it reaches the engine, any request that the worker could not serve."""
 
+import functools
 import math
 from collections.abc import Iterable
 from typing import Any, NoReturn
@@ -7,9 +8,32 @@ from typing import Any, NoReturn
 from vllm.exceptions import VLLMValidationError
 from vllm.v1.serial_utils import MsgpackDecoder, MsgpackEncoder
 
+# The fields of SamplingParams, in every release that was tested. Any other must keep its default.
+HONOURED_PARAMS = frozenset({
+    # By the worker.
+    "allowed_token_ids", "bad_words", "frequency_penalty", "logit_bias", "logprob_token_ids",
+    "logprobs", "min_p", "min_tokens", "presence_penalty", "prompt_logprobs", "repetition_penalty",
+    "seed", "structured_outputs", "temperature", "top_k", "top_p",
+    # By vLLM's scheduler and front end.
+    "detokenize", "extra_args", "flat_logprobs", "ignore_eos", "include_stop_str_in_output",
+    "max_tokens", "n", "output_kind", "repetition_detection", "skip_clone",
+    "skip_reading_prefix_cache", "skip_special_tokens", "spaces_between_special_tokens", "stop",
+    "stop_token_ids", "stream_interval",
+    # vLLM works this out from the others, as it does every field that starts with an underscore.
+    "output_text_buffer_length",
+})  # fmt: skip
 REFUSED_PARAMS = {
+    "prompt_logprob_start": "scoring part of a prompt",
+    "prompt_logprob_token_ids": "scoring chosen tokens in a prompt",
+    "routed_experts_prompt_start": "routed experts in the output",
     "thinking_token_budget": "thinking budgets",
+    "trace_decode_token_ids": "replaying tokens",
+    "watermarking": "watermarks",
 }
+# The keys of extra_args that vLLM reads with no connector and no custom logits processor.
+_EXTRA_ARGS = ("kv_cache_report_mode", "session_id")
+# Each becomes a Python object of some 250 bytes in the server, and all of them at once.
+MAX_PROMPT_LOGPROBS = 2**23
 _NUMBERS = (
     "temperature",
     "top_p",
@@ -22,6 +46,38 @@ _NUMBERS = (
 _INTEGERS = ("seed", "top_k", "max_tokens", "min_tokens", "logprobs", "prompt_logprobs")
 
 
+def check_params(params: Any) -> None:
+    """The checks that need no engine. They can run before vLLM has worked on `params`."""
+    for name, default in _unhonoured_fields(type(params)).items():
+        value = getattr(params, name)
+        # vLLM turns an unset `watermarking` into False.
+        if value is default or (value is False and default is None):
+            continue
+        if type(value) is not type(default) or value != default:
+            feature = REFUSED_PARAMS.get(name, "this field, which is newer than the plugin")
+            _refuse(name, f"vllm-qaic does not support {feature}: leave {name} unset.")
+    for key in params.extra_args or ():
+        if key not in _EXTRA_ARGS:
+            _refuse(
+                key if key in ("kv_transfer_params", "ec_transfer_params") else "extra_args",
+                f"{key} is not valid in extra_args or vllm_xargs: vllm-qaic has no connector "
+                "or custom logits processor to read it.",
+            )
+    if any(not word.strip() for word in params.bad_words or ()):
+        _refuse("bad_words", "Each entry of bad_words must hold more than white space.")
+
+
+@functools.cache
+def _unhonoured_fields(params_type: Any) -> dict[str, Any]:
+    """With their defaults."""
+    plain = params_type()
+    return {
+        name: getattr(plain, name)
+        for name in params_type.__struct_fields__
+        if name not in HONOURED_PARAMS and not name.startswith("_")
+    }
+
+
 def check_request(request: Any, vocab_size: int) -> None:
     """`request` is vLLM's EngineCoreRequest, as it is about to be sent."""
     params = request.sampling_params
@@ -29,9 +85,7 @@ def check_request(request: Any, vocab_size: int) -> None:
         _refuse("prompt", "vllm-qaic does not support streaming input.")
     if request.prompt_token_ids is None or request.prompt_embeds is not None:
         _refuse("prompt_embeds", "vllm-qaic does not support prompt embeddings.")
-    for name, feature in REFUSED_PARAMS.items():
-        if getattr(params, name, None) is not None:
-            _refuse(name, f"vllm-qaic does not support {feature}: leave {name} unset.")
+    check_params(params)
     for name in _NUMBERS:
         if not math.isfinite(getattr(params, name)):
             _refuse(name, f"{name} must be a finite number.")
@@ -53,7 +107,18 @@ def check_request(request: Any, vocab_size: int) -> None:
         _check_token_ids(name, token_ids or (), vocab_size)
     if params.bad_words and params.bad_words_token_ids is None:
         _refuse("bad_words", "bad_words needs a tokenizer, and skip_tokenizer_init is set.")
+    _check_prompt_logprobs(params.prompt_logprobs, len(request.prompt_token_ids), vocab_size)
     _check_travel(request)
+
+
+def _check_prompt_logprobs(asked: int | None, tokens: int, vocab_size: int) -> None:
+    total = tokens * (vocab_size if asked == -1 else asked or 0)
+    if total > MAX_PROMPT_LOGPROBS:
+        _refuse(
+            "prompt_logprobs",
+            f"prompt_logprobs={asked} for {tokens} tokens makes {total} logprobs, and the limit "
+            f"is {MAX_PROMPT_LOGPROBS}. Ask for at most {MAX_PROMPT_LOGPROBS // tokens}.",
+        )
 
 
 def _check_travel(request: Any) -> None:

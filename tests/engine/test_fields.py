@@ -1,0 +1,152 @@
+"""Every field of the installed vLLM's settings is honoured or refused. No engine starts."""
+
+import dataclasses
+import logging
+from collections import Counter
+from unittest import mock
+
+import pytest
+from vllm import LLM, AsyncEngineArgs, EngineArgs, SamplingParams
+from vllm.config import ProfilerConfig
+from vllm.exceptions import VLLMValidationError
+from vllm.utils.argparse_utils import FlexibleArgumentParser
+from vllm.v1.engine import EngineCoreRequest
+
+from vllm_qaic.engine import arguments, requests
+from vllm_qaic.engine.argument_tables import CHOICES, HONOURED, NO_EFFECT, REFUSED
+from vllm_qaic.errors import UnsupportedError
+
+PARAMS = {name for name in SamplingParams.__struct_fields__ if not name.startswith("_")}
+ARGUMENTS = {field.name for field in dataclasses.fields(AsyncEngineArgs)}
+PROFILER = dict(profiler="torch", torch_profiler_dir="/traces")
+
+
+def check(params, tokens=3, vocab_size=50_000):
+    fields = EngineCoreRequest.__struct_fields__
+    required = dict.fromkeys(fields[: -len(EngineCoreRequest.__struct_defaults__)])
+    given = dict(request_id="0", prompt_token_ids=[5] * tokens, arrival_time=0.0)
+    request = EngineCoreRequest(**required | given | dict(sampling_params=params))
+    requests.check_request(request, vocab_size)
+
+
+def refused_field(params, **sizes):
+    with pytest.raises(VLLMValidationError) as refusal:
+        check(params, **sizes)
+    assert refusal.value.parameter in refusal.value.args[0]
+    return refusal.value.parameter
+
+
+def from_command_line(*flags):
+    parser = AsyncEngineArgs.add_cli_args(FlexibleArgumentParser())
+    return AsyncEngineArgs.from_cli_args(parser.parse_args(flags))
+
+
+def from_llm():
+    with mock.patch("vllm.LLMEngine.from_engine_args", side_effect=InterruptedError) as start:
+        with pytest.raises(InterruptedError):
+            LLM("a/model")
+        return start.call_args.kwargs["engine_args"]
+
+
+@pytest.fixture
+def logged(caplog):
+    # vLLM's loggers do not pass their records up to pytest's.
+    arguments.logger.addHandler(caplog.handler)
+    with caplog.at_level(logging.INFO, arguments.logger.name):
+        yield lambda: [r.getMessage() for r in caplog.records if r.name == arguments.logger.name]
+    arguments.logger.removeHandler(caplog.handler)
+
+
+def test_every_sampling_field_is_in_one_table():
+    listed = Counter([*requests.HONOURED_PARAMS, *requests.REFUSED_PARAMS])
+    assert sorted(name for name in PARAMS if listed[name] != 1) == []
+
+
+def test_every_engine_argument_is_in_one_table():
+    listed = Counter([*HONOURED, *CHOICES, *REFUSED, *NO_EFFECT])
+    assert sorted(name for name in ARGUMENTS if listed[name] != 1) == []
+
+
+@pytest.mark.parametrize("name", sorted(PARAMS & set(requests.REFUSED_PARAMS)))
+def test_a_refused_field_is_named(name):
+    params = SamplingParams()
+    setattr(params, name, 1)
+    assert refused_field(params) == name
+
+
+def test_a_field_from_a_later_release_must_keep_its_default():
+    class Later(SamplingParams):
+        top_a: float = 0.5
+
+    requests.check_params(Later(top_a=0.5))
+    assert refused_field(Later(top_a=0.0)) == "top_a"
+
+
+@pytest.mark.parametrize(
+    ("settings", "name"),
+    [
+        (dict(thinking_token_budget=0), "thinking_token_budget"),
+        (dict(extra_args={"kv_transfer_params": {"do_remote_decode": True}}), "kv_transfer_params"),
+        (dict(extra_args={"ngram_size": 3}), "extra_args"),
+        (dict(bad_words=["a", " \n"]), "bad_words"),
+    ],
+)
+def test_a_value_that_nothing_would_honour_is_named(settings, name):
+    assert refused_field(SamplingParams(**settings)) == name
+
+
+def test_prompt_logprobs_are_bounded_in_all():
+    fitting = requests.MAX_PROMPT_LOGPROBS // 50_000
+    check(SamplingParams(prompt_logprobs=-1), tokens=fitting)
+    check(SamplingParams(prompt_logprobs=20), tokens=2**17)
+    for count in (-1, 50_000):
+        params = SamplingParams(prompt_logprobs=count)
+        assert refused_field(params, tokens=fitting + 1) == "prompt_logprobs"
+
+
+@pytest.mark.parametrize("make", [EngineArgs, from_command_line, from_llm])
+def test_defaults_pass_with_no_remark(make, logged):
+    arguments.refuse_unsupported(make())
+    assert logged() == []
+
+
+@pytest.mark.parametrize("name", sorted(ARGUMENTS & {*REFUSED, *CHOICES}))
+def test_a_refused_argument_is_named(name):
+    args = EngineArgs()
+    setattr(args, name, 2)
+    with pytest.raises(UnsupportedError, match=name):
+        arguments.refuse_unsupported(args)
+
+
+def test_flags_for_a_gpu_are_accepted_and_logged(logged):
+    flags = ["--enforce-eager", "--gpu-memory-utilization=0.5", "--no-async-scheduling"]
+    arguments.refuse_unsupported(from_command_line(*flags))
+    assert {line.split()[0] for line in logged()} == {"enforce_eager", "gpu_memory_utilization"}
+
+
+def test_arguments_from_a_later_release_must_keep_their_defaults(monkeypatch):
+    # With empty tables, every argument is as new to the plugin as a later release's would be.
+    for table in ("HONOURED", "REFUSED", "NO_EFFECT"):
+        monkeypatch.setattr(arguments, table, {})
+    arguments.refuse_unsupported(EngineArgs())
+    arguments.refuse_unsupported(from_command_line())
+    for name, value in (("max_logprobs", 0), ("enforce_eager", True)):
+        with pytest.raises(UnsupportedError, match=f"{name} is newer"):
+            arguments.refuse_unsupported(EngineArgs(**{name: value}))
+
+
+@pytest.mark.parametrize("form", [dict, ProfilerConfig])
+@pytest.mark.parametrize(
+    "options",
+    [
+        dict(max_iterations=3),
+        dict(delay_iterations=1),
+        dict(torch_profiler_record_shapes=True),
+        dict(torch_profiler_dir="gs://bucket/traces"),
+        dict(profiler="cuda", torch_profiler_dir=""),
+    ],
+)
+def test_a_profiler_option_that_the_trace_lacks_is_named(form, options):
+    arguments.refuse_unsupported(EngineArgs(profiler_config=form(**PROFILER, ignore_frontend=True)))
+    with pytest.raises(UnsupportedError, match=f"profiler_config.{next(iter(options))}"):
+        arguments.refuse_unsupported(EngineArgs(profiler_config=form(**PROFILER | options)))

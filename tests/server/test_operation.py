@@ -1,0 +1,76 @@
+"""What an operator relies on: refusals, limits, metrics and profiles."""
+
+import json
+
+import openai
+import pytest
+
+from tests.families import random_tokens
+from tests.server.models import CONTEXT, NAME
+from tests.servers import metric
+
+
+def complete(client, prompt="Hello", max_tokens=4, **extra):
+    extra = dict(ignore_eos=True) | extra
+    return client.completions.create(
+        model=NAME, prompt=prompt, max_tokens=max_tokens, extra_body=extra
+    )
+
+
+@pytest.mark.parametrize(
+    "field",
+    [
+        dict(thinking_token_budget=5),
+        dict(kv_transfer_params={"do_remote_prefill": True}),
+        dict(vllm_xargs={"ngram_size": 3}),
+        dict(prompt_logprobs=-1),
+        dict(allowed_token_ids=[10**6]),
+        dict(stop_token_ids=[-1]),
+        pytest.param(
+            dict(bad_words=[" "]),
+            marks=pytest.mark.xfail(strict=True, reason="vLLM fails before check_params runs"),
+        ),
+    ],
+    ids=lambda field: next(iter(field)),
+)
+def test_a_400_names_the_field(client, field):
+    with pytest.raises(openai.BadRequestError, match=next(iter(field)).replace("_", ".")):
+        complete(client, **field)
+    assert complete(client).usage.completion_tokens == 4
+
+
+def test_a_broken_grammar_gets_a_400(client):
+    with pytest.raises(openai.BadRequestError, match="regex"):
+        complete(client, structured_outputs={"regex": "(a"})
+
+
+@pytest.mark.parametrize("echo", [{}, dict(echo=True, logprobs=1)])
+@pytest.mark.parametrize("max_tokens", [None, 0, 1, 2])
+@pytest.mark.parametrize("length", [CONTEXT - 1, CONTEXT, CONTEXT + 1])
+def test_a_prompt_at_the_contexts_end(http, length, max_tokens, echo):
+    body = dict(model=NAME, prompt=random_tokens(length), max_tokens=max_tokens, **echo)
+    answer = http.post("/v1/completions", json=body)
+    assert answer.status_code in (200, 400), answer.text
+    if length >= CONTEXT or max_tokens == 1:
+        assert answer.is_success == (length < CONTEXT)
+    assert http.get("/health").is_success
+
+
+def test_metrics_count_what_was_served(client, http):
+    names = ("prompt_tokens_total", "generation_tokens_total", "prefix_cache_hits_total")
+    before = [metric(http, name) for name in names]
+    answers = [complete(client, random_tokens(40), 5, cache_salt=salt) for salt in "aab"]
+    assert [answer.usage.prompt_tokens_details.cached_tokens for answer in answers] == [0, 32, 0]
+    after = [metric(http, name) for name in names]
+    assert [new - old for new, old in zip(after, before, strict=True)] == [120, 15, 32]
+
+
+def test_a_profile_has_host_and_device_time_for_each_step(client, http, traces):
+    http.post("/start_profile").raise_for_status()
+    complete(client, [5, 6, 7], max_tokens=5)
+    http.post("/stop_profile").raise_for_status()
+    [file] = traces.glob("qaic.*.trace.json")
+    events = json.loads(file.read_text())["traceEvents"]
+    tracks = {event["tid"]: event["args"]["name"] for event in events if event["ph"] == "M"}
+    spans = [(tracks[e["tid"]], e["name"]) for e in events if e["ph"] == "X" and e["dur"] > 0]
+    assert spans.count(("device", "run")) == spans.count(("host", "sample")) == 5

@@ -1,0 +1,74 @@
+"""However a server ends, its clients are told, and it leaves no process and holds no chip."""
+
+import contextlib
+import time
+from concurrent.futures import ThreadPoolExecutor
+
+import httpx
+import psutil
+
+from tests.server.models import FLAGS, NAME, SLOTS
+from tests.servers import metric, serve
+
+PATIENCE = 60
+LONG = dict(model=NAME, prompt="Hello", max_tokens=240, ignore_eos=True)
+
+
+def wait_until(condition):
+    deadline = time.monotonic() + PATIENCE
+    while not condition():
+        assert time.monotonic() < deadline
+        time.sleep(0.05)
+
+
+def is_gone(process):
+    with contextlib.suppress(psutil.NoSuchProcess):
+        return process.status() == psutil.STATUS_ZOMBIE
+    return True
+
+
+def outcome(http, stream):
+    """A client that is left hanging times out, which fails the test."""
+    try:
+        answer = http.post("/v1/completions", json=LONG | {"stream": stream})
+    except (httpx.NetworkError, httpx.RemoteProtocolError):
+        return "cut off"
+    if answer.is_server_error or '"error"' in answer.text:
+        return "error"
+    return "aborted" if '"abort"' in answer.text else answer.text
+
+
+@contextlib.contextmanager
+def busy(server, sdk):
+    """Yields the server's processes, and the outcomes to come of running and queued requests."""
+    sdk.configure(run_ms=500)
+    parent = psutil.Process(server.process.pid)
+    with server.client(PATIENCE) as http, ThreadPoolExecutor(SLOTS + 2) as pool:
+        clients = [pool.submit(outcome, http, bool(n % 2)) for n in range(SLOTS + 2)]
+        wait_until(lambda: metric(http, "num_requests_waiting") == 2)
+        assert sdk.held()
+        yield [parent, *parent.children(recursive=True)], clients
+
+
+def test_sigterm_leaves_no_process_and_no_chip_held(server, card):
+    with busy(server, card) as (processes, clients):
+        server.process.terminate()
+        assert server.process.wait(PATIENCE) in (0, -15)
+    assert {client.result() for client in clients} <= {"error", "aborted", "cut off"}
+    wait_until(lambda: all(map(is_gone, processes)))
+    assert card.held() == set()
+    # A killed process would lose its chips too, but would not have closed its program.
+    assert card.events()[-1]["event"] == "deactivate"
+
+
+def test_when_the_worker_dies_clients_get_errors_and_health_fails(model, sdk):
+    with serve(model, FLAGS, sdk.environ) as server, server.client(PATIENCE) as http:
+        with busy(server, sdk) as (processes, clients):
+            [worker] = [p for p in processes if "EngineCore" in " ".join(p.cmdline())]
+            worker.kill()
+        assert {client.result() for client in clients} == {"error"}
+        # vLLM answers 503 until it has stopped listening.
+        with contextlib.suppress(httpx.NetworkError, httpx.RemoteProtocolError):
+            assert http.get("/health").status_code == 503
+        wait_until(lambda: all(map(is_gone, processes)))
+        assert sdk.held() == set()
