@@ -19,12 +19,13 @@ setup(
     license="Apache-2.0",
     python_requires=">=3.11",
     packages=find_packages(include=["vllm_qaic", "vllm_qaic.*"]),
-    package_data={"vllm_qaic": ["py.typed"]},
+    package_data={"vllm_qaic": ["py.typed", "backends/sim/kernels/*.[ch]"]},
     install_requires=read_requirements("common.txt"),
     entry_points={
-        # One name in both groups, so that VLLM_PLUGINS=qaic enables them together.
+        # One name in every group, so that VLLM_PLUGINS=qaic enables them together.
         "vllm.platform_plugins": ["qaic = vllm_qaic:register"],
         "vllm.general_plugins": ["qaic = vllm_qaic:register_patches"],
+        "vllm.stat_logger_plugins": ["qaic = vllm_qaic.metrics:PaddingMetrics"],
         "console_scripts": ["vllm-qaic = vllm_qaic.cli:main"],
     },
 )

@@ -2,11 +2,11 @@
 
 import os
 
-from vllm.v1.core.sched.scheduler import Scheduler
+from vllm.v1.core.sched.async_scheduler import AsyncScheduler
 from vllm.v1.request import RequestStatus
 
 
-class NotingScheduler(Scheduler):
+class NotingScheduler(AsyncScheduler):
     def finish_requests(self, request_ids, *args, **kwargs):
         before = {key: _stage(request) for key, request in self.requests.items()}
         result = super().finish_requests(request_ids, *args, **kwargs)

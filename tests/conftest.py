@@ -18,7 +18,7 @@ def cache_root(tmp_path_factory, pytestconfig):
 
 @pytest.fixture(scope="session")
 def store(cache_root):
-    from vllm_qaic.program.store import Store
+    from vllm_qaic.store import Store
 
     return Store(cache_root / "qaic")
 

@@ -7,9 +7,9 @@ from pathlib import Path
 
 import pytest
 
+from vllm_qaic import store as store_module
 from vllm_qaic.errors import CacheError
-from vllm_qaic.program import store as store_module
-from vllm_qaic.program.store import Store
+from vllm_qaic.store import Store
 
 KEY = {"weights": "abc", "shapes": [1, 128]}
 WEIGHTS = "data/weights.bin"
@@ -18,7 +18,7 @@ CHILD = """
 import logging, os, resource, sys
 from pathlib import Path
 from vllm_qaic.errors import CacheError
-from vllm_qaic.program.store import Store
+from vllm_qaic.store import Store
 
 logging.basicConfig(level="INFO", stream=sys.stdout, format="%(message)s")
 

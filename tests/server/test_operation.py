@@ -26,10 +26,7 @@ def complete(client, prompt="Hello", max_tokens=4, **extra):
         dict(prompt_logprobs=-1),
         dict(allowed_token_ids=[10**6]),
         dict(stop_token_ids=[-1]),
-        pytest.param(
-            dict(bad_words=[" "]),
-            marks=pytest.mark.xfail(strict=True, reason="vLLM fails before check_params runs"),
-        ),
+        dict(bad_words=[" "]),
     ],
     ids=lambda field: next(iter(field)),
 )

@@ -13,20 +13,22 @@ import pytest
 from vllm import EngineArgs, SamplingParams
 from vllm.utils.hashing import sha256
 from vllm.v1.core.kv_cache_utils import get_request_block_hasher, init_none_hash
-from vllm.v1.core.sched.scheduler import Scheduler
 from vllm.v1.kv_cache_interface import FullAttentionSpec, KVCacheConfig, KVCacheGroupSpec
 from vllm.v1.request import Request, RequestStatus
 from vllm.v1.structured_output import StructuredOutputManager
 
 from tests.devices import CONTEXT, SLOTS, tiny_spec
 from tests.engines import TINY_ENGINE
-from vllm_qaic.backends.protocol import Run, Tensor
+from vllm_qaic.backends.protocol import Result, Run, Tensor
+from vllm_qaic.export.architectures import ModelSize
 from vllm_qaic.sampling import Sampler
 from vllm_qaic.worker.model_runner import ModelRunner
 from vllm_qaic.worker.slots import Slots, host_pool
+from vllm_qaic.worker.step import LaterOutput
 from vllm_qaic.worker.timeline import Timeline
 
 BLOCK, VOCAB = 4, 7
+SIZE = ModelSize(1, 1, 1, 1, 1, VOCAB, VOCAB, 0)
 
 
 def running_hashes(tokens):
@@ -42,17 +44,20 @@ class HashDevice:
         self.spec = tiny_spec()
         self.state = {"kv": np.full((SLOTS, 1, CONTEXT, 1), -1)}
         self.retained = {"kv": Tensor(self.state["kv"].shape, self.state["kv"].dtype)}
+        self.results = []
         self.computed = self.uploaded = 0
 
-    def run(self, work):
-        logits = []
+    def collect(self, runs):
+        return [self.results.pop(0) for _ in range(runs)]
+
+    def submit(self, work):
         for item in work:
             if isinstance(item, Run):
-                logits.append(self.compute(item))
+                logits = self.compute(item)
+                self.results.append(Result(logits, np.zeros(len(logits))))
             else:
                 item.apply(self.state)
                 self.uploaded += item.upload
-        return logits
 
     def compute(self, run):
         chosen = []
@@ -68,10 +73,12 @@ class HashDevice:
         return np.eye(VOCAB, dtype=np.float32)[chosen]
 
 
-@pytest.fixture(scope="module", params=["fcfs", "priority"])
+@pytest.fixture(scope="module", params=[("fcfs", False), ("priority", False), ("fcfs", True)])
 def config(request, tiny):
-    arguments = TINY_ENGINE | dict(block_size=BLOCK, scheduling_policy=request.param)
-    return EngineArgs(tiny("llama"), async_scheduling=False, **arguments).create_engine_config()
+    arguments = TINY_ENGINE | dict(block_size=BLOCK, scheduling_policy=request.param[0])
+    return EngineArgs(
+        tiny("llama"), async_scheduling=request.param[1], **arguments
+    ).create_engine_config()
 
 
 def make_scheduler(config, blocks):
@@ -80,7 +87,8 @@ def make_scheduler(config, blocks):
         block_size=BLOCK, num_kv_heads=1, head_size=1, dtype=config.model_config.dtype
     )
     cache = KVCacheConfig(blocks, [], [KVCacheGroupSpec(["layers"], page)])
-    return Scheduler(config, cache, StructuredOutputManager(config), block_size=BLOCK)
+    kind = config.scheduler_config.get_scheduler_cls()
+    return kind(config, cache, StructuredOutputManager(config), block_size=BLOCK)
 
 
 @pytest.mark.parametrize("seed", range(12))
@@ -88,10 +96,10 @@ def test_random_traffic_always_finds_the_right_prefix(config, seed):
     rng, blocks = random.Random(seed), (18, 30, 120)[seed % 3]
     scheduler, device = make_scheduler(config, blocks), HashDevice()
     slots = Slots(SLOTS, BLOCK, host_pool(device.retained, blocks * BLOCK))
-    runner = ModelRunner(device, Sampler(VOCAB, 0), slots, Timeline())
+    runner = ModelRunner(device, SIZE, Sampler(VOCAB, 0), slots, Timeline())
     init_none_hash(sha256)
     texts = [rng.choices(range(VOCAB), k=rng.randint(1, 40)) for _ in range(7)]
-    requests, scheduled = [], 0
+    requests, scheduled, queue = [], 0, []
 
     for tick in range(10_000):
         if tick < 300 and rng.random() < 0.4:
@@ -117,7 +125,11 @@ def test_random_traffic_always_finds_the_right_prefix(config, seed):
             break
         step = scheduler.schedule()
         scheduled += step.total_num_scheduled_tokens
-        scheduler.update_from_output(step, runner.execute(step) or runner.sample(None))
+        empty = runner.execute(step)
+        queue.append((step, LaterOutput(lambda done=empty: done) if empty else runner.sample(None)))
+        if len(queue) == config.max_concurrent_batches:
+            step, later = queue.pop(0)
+            scheduler.update_from_output(step, later.get_output())
 
     for request in requests:
         tokens, hashes = list(request.all_token_ids), running_hashes(request.all_token_ids)

@@ -1,31 +1,65 @@
 """A run as the exported graph takes it, padding and all."""
 
+import functools
+from collections.abc import Mapping
+
 import numpy as np
 
-from vllm_qaic.backends.protocol import Run, Shape
+from vllm_qaic.backends.protocol import ProgramSpec, Result, Run, SamplerSpec, Shape
 from vllm_qaic.graph import names
 
 
 def graph_inputs(run: Run) -> dict[str, np.ndarray]:
-    """Every input that a program may have. Each device takes those that its own has."""
+    """The inputs that hold data. Each device takes those that its program has."""
     return {
         names.INPUT_IDS: run.input_ids,
         names.POSITION_IDS: run.position_ids,
         names.BATCH_INDEX: run.batch_index,
-        # Only its shape counts.
-        names.KEEP: np.zeros((run.keep, 1), np.int64),
+        **run.extras,
     }
 
 
-def live_logits(run: Run, logits: np.ndarray) -> np.ndarray:
+def length_inputs(shape: Shape) -> dict[str, np.ndarray]:
+    """The inputs of which only the length counts."""
+    return {
+        names.KEEP: np.zeros((shape.keep, 1), np.int64),
+        names.CONTEXT: np.zeros(shape.context, np.int64),
+        names.HOST_LOGITS: np.zeros(1 if shape.sampled else 2, np.int64),
+    }
+
+
+def idle_extras(spec: ProgramSpec) -> dict[str, np.ndarray]:
+    """One row of each of the program's other inputs, for a row that has no use for it."""
+    return _idle_sampler(spec.sampler) if spec.sampler else {}
+
+
+@functools.cache
+def _idle_sampler(sampler: SamplerSpec) -> dict[str, np.ndarray]:
+    extras = {
+        names.TEMPERATURES: np.ones(1, np.float32),
+        names.MIN_PS: np.zeros(1, np.float32),
+        names.TOP_KS: np.ones(1, np.int32),
+        names.TOP_PS: np.ones(1, np.float32),
+        names.RANDOM_NUMBERS: np.full(sampler.max_top_k, 0.5, np.float32),
+    }
+    masks = {names.TOKEN_BITMASKS: np.ones(sampler.vocab_size, np.bool_)}
+    return extras | masks if sampler.guided else extras
+
+
+def live_result(run: Run, outputs: Mapping[str, np.ndarray]) -> Result:
     """The rows that the caller wants, with no copy when they come first."""
     live = (run.position_ids[:, : run.keep] >= 0).ravel() & run.wants_logits
-    count, rows = int(live.sum()), logits.reshape(-1, logits.shape[-1])
-    return (rows[:count] if live[:count].all() else rows[live]).astype(np.float32, copy=False)
+    count, logits = int(live.sum()), outputs[names.LOGITS].reshape(len(live), -1)
+    rows = slice(count) if live[:count].all() else live
+    tokens = outputs.get(names.NEXT_TOKENS, np.zeros(len(live), np.int64)).ravel()
+    return Result(logits[rows].astype(np.float32, copy=False), tokens[rows])
 
 
-def idle_run(shape: Shape) -> Run:
+def idle_run(spec: ProgramSpec) -> Run:
     """A run of nothing but padding, which changes no state."""
+    shape = min(spec.shapes, key=lambda shape: shape.cost)
     slots = np.arange(shape.batch_size, dtype=np.int64)[:, None]
     positions = np.full(shape.grid, names.PADDING, np.int64)
-    return Run(np.zeros_like(positions), positions, slots, wants_logits=False, keep=shape.keep)
+    extras = {name: np.tile(row, (len(slots), 1)) for name, row in idle_extras(spec).items()}
+    ids = np.zeros_like(positions)
+    return Run(ids, positions, slots, False, shape.keep, shape.context, shape.sampled, extras)

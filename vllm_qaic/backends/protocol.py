@@ -1,7 +1,8 @@
 """What every back end offers. The runner knows this much of a device, and no more."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
+from functools import cached_property
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, NamedTuple, Protocol
 
@@ -21,15 +22,28 @@ class Shape(NamedTuple):
     seq_len: int
     # The tokens of a row that get logits: its last, or all `seq_len` of them.
     keep: int = 1
+    # The positions that attention covers (the compute context length). 0: all of them.
+    context: int = 0
+    # Only the device's own choice of token comes back, and one logit in place of them all.
+    sampled: bool = False
 
     @property
     def grid(self) -> tuple[int, int]:
         return self.batch_size, self.seq_len
 
     @property
-    def cost(self) -> tuple[int, int]:
+    def cost(self) -> tuple[int, ...]:
         """Orders shapes by the work that a card does for them."""
-        return self.batch_size * self.seq_len, self.keep
+        return self.batch_size * self.seq_len, self.context, self.keep, not self.sampled
+
+
+class SamplerSpec(NamedTuple):
+    """A sampler that is part of the program."""
+
+    vocab_size: int
+    max_top_k: int
+    # Whether it takes a grammar's mask.
+    guided: bool = False
 
 
 @dataclass(frozen=True)
@@ -41,20 +55,30 @@ class ProgramSpec:
     shapes: tuple[Shape, ...]
     mxfp6: bool = False
     mxint8_kv: bool = False
+    sampler: SamplerSpec | None = None
 
     @property
     def chunk(self) -> int:
         return max(shape.seq_len for shape in self.shapes)
 
+    def reach(self, shape: Shape) -> int:
+        return shape.context or self.ctx_len
+
     def symbols(self, shape: Shape) -> dict[str, int]:
         """The graph's symbolic dimensions in one specialisation."""
-        return {
+        symbols = {
             names.BATCH_SIZE: shape.batch_size,
             names.SEQ_LEN: shape.seq_len,
             names.KEEP: shape.keep,
             names.CTX_LEN: self.ctx_len,
             names.FULL_BATCH_SIZE: self.slots,
         }
+        if shape.context:
+            symbols[names.CONTEXT] = shape.context
+        if self.sampler:
+            symbols[names.HOST_LOGITS] = 1 if shape.sampled else 2
+            symbols[names.LOGITS_WIDTH] = 1 if shape.sampled else self.sampler.vocab_size
+        return symbols
 
 
 @dataclass(frozen=True)
@@ -66,12 +90,17 @@ class Run:
     batch_index: np.ndarray
     wants_logits: bool = True
     keep: int = 1
+    context: int = 0
+    sampled: bool = False
+    # The program's other inputs, each with an entry for every row.
+    extras: Mapping[str, np.ndarray] = field(default_factory=dict)
 
     @property
     def shape(self) -> Shape:
-        return Shape(len(self.input_ids), self.input_ids.shape[1], self.keep)
+        rows, length = self.input_ids.shape
+        return Shape(rows, length, self.keep, self.context, self.sampled)
 
-    @property
+    @cached_property
     def lengths(self) -> np.ndarray:
         """Real tokens in each row; 0 in an idle one."""
         return (self.position_ids >= 0).sum(axis=1)
@@ -111,6 +140,15 @@ class Transfer:
 Work = Run | Transfer
 
 
+class Result(NamedTuple):
+    """For each kept token of a run that is not padding; for none, if the run wants no logits."""
+
+    # float32 [tokens, vocabulary]
+    logits: np.ndarray
+    # What the program's sampler chose, if it has one.
+    tokens: np.ndarray
+
+
 class Tensor(NamedTuple):
     shape: tuple[int, ...]
     dtype: np.dtype
@@ -130,12 +168,20 @@ class Device(Protocol):
     spec: ProgramSpec
     retained: dict[str, Tensor]
 
-    def run(self, work: Sequence[Work]) -> list[np.ndarray]:
-        """Do the work in order, and give each Run's float32 logits as [tokens, vocabulary].
+    def submit(self, work: Sequence[Work]) -> None:
+        """Queue work, to be done in order. This waits only while the queue is full."""
 
-        They are for the kept tokens that are not padding, and for none if the run wants no logits.
-        The arrays are the caller's until the next call.
+    def collect(self, runs: int) -> list[Result]:
+        """Wait for the oldest `runs` Runs, and for the Transfers before the next.
+
+        The arrays are the caller's until it next submits work.
         """
+
+    def run(self, work: Sequence[Work]) -> list[np.ndarray]:
+        """Do the work now, and give each Run's logits."""
+        self.submit(work)
+        results = self.collect(sum(isinstance(item, Run) for item in work))
+        return [result.logits for result in results]
 
     def check_health(self) -> None:
         """Raise DeviceError if the device can no longer run."""

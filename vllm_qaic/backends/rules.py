@@ -48,8 +48,8 @@ def _check_run(run: Run, spec: ProgramSpec, vocab_size: int) -> None:
         raise DeviceError("A row's positions must count up by one, then be padded with -1.")
     if not real.any():
         return
-    if positions.max() >= spec.ctx_len:
-        raise DeviceError(f"Position {positions.max()} is past the context of {spec.ctx_len}.")
+    if positions.max() >= (reach := spec.reach(run.shape)):
+        raise DeviceError(f"Position {positions.max()} is past the context of {reach}.")
     tokens = ids[real]
     if tokens.min() < 0 or tokens.max() >= vocab_size:
         raise DeviceError(f"A token id is outside the vocabulary of {vocab_size}.")

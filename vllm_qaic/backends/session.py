@@ -9,12 +9,14 @@ _ERRORS_ONLY = 3
 
 
 def open_session(
-    graph: Path, threads: int | None, optimise: bool = True
+    graph: Path, threads: int | None, optimise: bool = True, kernels: Path | None = None
 ) -> onnxruntime.InferenceSession:
     """Call this in the worker: a session's threads do not survive a fork."""
     options = onnxruntime.SessionOptions()
     options.intra_op_num_threads = threads or usable_cores()
     options.log_severity_level = _ERRORS_ONLY
+    if kernels:
+        options.register_custom_ops_library(str(kernels))
     if not optimise:
         options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_DISABLE_ALL
     # Threads spin between the nodes of a run, and leave the cores to the engine between runs.

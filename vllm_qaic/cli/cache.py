@@ -10,8 +10,8 @@ from pathlib import Path
 from typing import Any
 
 from vllm_qaic.cli.output import Report, add_command, table
-from vllm_qaic.program.store import Store
 from vllm_qaic.program.upkeep import Item, list_items, prune
+from vllm_qaic.store import Store
 
 _SECONDS = {"s": 1, "m": 60, "h": 3600, "d": 86400}
 _BYTES = {"B": 1, "K": 2**10, "M": 2**20, "G": 2**30, "T": 2**40}

@@ -13,7 +13,7 @@ from vllm_qaic.cli.output import Report, add_command
 from vllm_qaic.config.parse import _items
 from vllm_qaic.config.tables import OVERRIDE_KEYS, OVERRIDES, TOP_KEYS
 from vllm_qaic.errors import CompileError, ConfigError, QaicCompilationComplete
-from vllm_qaic.program.store import LAST_USED, MANIFEST
+from vllm_qaic.store import LAST_USED, MANIFEST
 
 
 def add_parser(commands: Any) -> None:

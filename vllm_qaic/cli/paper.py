@@ -8,6 +8,7 @@ from typing import Any, NamedTuple, cast
 import torch
 from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
 from vllm import ModelRegistry
+from vllm.config import CacheConfig
 
 from vllm_qaic.backends.card.products import PRODUCTS, Product, card_footprint
 from vllm_qaic.backends.memory import DeviceMemory
@@ -15,7 +16,7 @@ from vllm_qaic.backends.protocol import Backend, Footprint
 from vllm_qaic.cli.engine_flags import engine_arguments, settings_of
 from vllm_qaic.config import QaicConfig
 from vllm_qaic.engine.arguments import fill_defaults, refuse_unsupported
-from vllm_qaic.engine.plan import MAX_SLOTS, plan_engine
+from vllm_qaic.engine.plan import plan_engine
 from vllm_qaic.errors import ConfigError
 from vllm_qaic.export.architectures import MODEL_TYPES
 from vllm_qaic.program.memory import DoesNotFitError, MemoryPlan
@@ -28,7 +29,7 @@ class PaperCard:
     product: Product
     chips: int
     config: QaicConfig
-    max_slots = MAX_SLOTS
+    can_transfer = True
 
     def footprint(self) -> Footprint:
         return card_footprint(self.config.mxfp6, self.config.mxint8_kv)
@@ -63,7 +64,12 @@ def plan_on_paper(args: argparse.Namespace) -> PaperPlan:
     vllm_config = SimpleNamespace(
         model_config=model,
         scheduler_config=engine,
-        cache_config=SimpleNamespace(cache_dtype=engine.kv_cache_dtype),
+        cache_config=CacheConfig(
+            cache_dtype=engine.kv_cache_dtype,
+            enable_prefix_caching=engine.enable_prefix_caching is not False,
+            kv_cache_memory_bytes=engine.kv_cache_memory_bytes,
+        ),
+        performance_mode=engine.performance_mode,
         additional_config=engine.additional_config,
     )
     if engine.max_num_seqs < 1:

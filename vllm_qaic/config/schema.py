@@ -31,6 +31,13 @@ class QaicConfig:
     ctx_len: int | None = None
     batch_size: int | None = None
     full_batch_size: int | None = None
+    ccl_enabled: bool | None = None
+    prefill_contexts: tuple[int, ...] = ()
+    decode_contexts: tuple[int, ...] = ()
+    decode_batch_sizes: tuple[int, ...] = ()
+    include_sampler: bool = False
+    guided_sampler: bool = False
+    max_top_k: int | None = None
     max_cpu_threads: int | None = None
     qpc_path: Path | None = None
     compile_only: bool = False

@@ -53,6 +53,13 @@ SETTINGS = (
     Setting("ctx_len", _tokens, "ctx_len"),
     Setting("batch_size", _sequences, "batch_size"),
     Setting("full_batch_size", _sequences, "full_batch_size"),
+    Setting("ccl_enabled", switch, "ccl_enabled"),
+    Setting("prefill_contexts", values.sizes, "comp_ctx_lengths_prefill"),
+    Setting("decode_contexts", values.sizes, "comp_ctx_lengths_decode"),
+    Setting("decode_batch_sizes", values.sizes, "decode_batch_sizes"),
+    Setting("include_sampler", switch, "aic_include_sampler"),
+    Setting("guided_sampler", switch, "aic_include_guided_decoding"),
+    Setting("max_top_k", _tokens, "max_top_k_ids"),
     Setting("max_cpu_threads", integer(1, 1024), "VLLM_QAIC_MAX_CPU_THREADS"),
     Setting("qpc_path", values.program_folder, "qpc_path VLLM_QAIC_QPC_PATH"),
     Setting("compile_only", switch, "compile_only"),
@@ -75,14 +82,6 @@ SETTINGS = (
 )
 
 UNBUILT = (
-    Unbuilt(
-        "compute context lengths (CCL)",
-        "ccl_enabled comp_ctx_lengths_prefill comp_ctx_lengths_decode",
-    ),
-    Unbuilt(
-        "on-device sampling",
-        "aic_include_sampler aic_return_pdfs aic_include_guided_decoding max_top_k_ids",
-    ),
     Unbuilt(
         "speculative decoding",
         "draft_override_qaic_config num_speculative_tokens VLLM_QAIC_SPEC_DRAFT_KV_COMPRESSION "
@@ -119,6 +118,7 @@ UNBUILT = (
 )
 
 NO_EFFECT = (
+    NoEffect("logits come back whenever a request needs them", "aic_return_pdfs"),
     NoEffect("the exported graph is always flat", "use_onnx_subfunctions"),
     NoEffect("exports and programs are kept under $VLLM_CACHE_ROOT/qaic", "QEFF_HOME"),
     NoEffect("the plugin sets no KMP_* variables", "VLLM_DISABLE_LD_PRELOAD_OPT"),

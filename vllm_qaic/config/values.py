@@ -47,6 +47,14 @@ def integer(low: int, high: int) -> Callable[[object], int]:
     return parse
 
 
+def sizes(value: object) -> tuple[int, ...]:
+    """One number, a list, or numbers separated by commas or spaces."""
+    words = _word(value).strip("[]()").replace(",", " ").split()
+    with suppress(ValueError):
+        return tuple(sorted(set(map(integer(1, 2**24), words))))
+    raise ValueError("must be a list of whole numbers above 0, such as [1024, 2048]")
+
+
 def split_effort(value: object) -> int | None:
     """A weight-splitting level, of which -1 leaves the choice to the compiler."""
     return None if _word(value) == "-1" else integer(1, 1024)(value)

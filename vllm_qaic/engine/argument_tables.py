@@ -14,7 +14,8 @@ def _reasons(groups: dict[str, str]) -> dict[str, str]:
 
 # By the plugin, or by the parts of vLLM that run unchanged: the server, tokenizer and scheduler.
 HONOURED = _names("""
-    _api_process_count _api_process_rank additional_config aggregate_engine_logging block_size
+    _api_process_count _api_process_rank additional_config aggregate_engine_logging
+    async_scheduling block_size performance_mode
     cache_aware_admission_threshold cache_aware_admission_window code_revision
     collect_detailed_traces custom_histogram_buckets disable_log_stats download_dir
     enable_chunked_prefill enable_log_requests enable_logging_iteration_details enable_mfu_metrics
@@ -43,7 +44,7 @@ CHOICES = {
 
 # Each of these must stay at vLLM's default, or be off.
 REFUSED = _reasons({
-    "async scheduling": "async_scheduling",
+    "more than two steps in flight": "async_scheduling_depth",
     "speculative decoding": "speculative_config spec_method spec_model spec_tokens",
     "LoRA": "enable_lora",
     "KV connectors": "kv_transfer_config",
@@ -87,7 +88,7 @@ NO_EFFECT = _reasons({
         attention_config compilation_config cudagraph_capture_sizes cudagraph_metrics
         disable_cascade_attn enable_flashinfer_autotune enable_layerwise_nvtx_tracing enforce_eager
         ir_op_priority jit_monitor_mode jit_monitor_verbose kernel_config linear_backend
-        max_cudagraph_capture_size model_impl monokernel optimization_level performance_mode
+        max_cudagraph_capture_size model_impl monokernel optimization_level
         sparse_indexer_topk_backend""",
     "the exporter reads the weights": """
         ignore_patterns max_parallel_loading_workers model_loader_extra_config pt_load_map_location
@@ -124,7 +125,7 @@ NO_EFFECT = _reasons({
         mm_shm_cache_buffer_name mm_shm_cache_max_object_size_mb mm_tensor_ipc skip_mm_profiling
         video_pruning_method video_pruning_rate""",
     "the feature that it tunes is off": """
-        async_scheduling_depth default_mm_loras enable_lora_embedding_modules
+        default_mm_loras enable_lora_embedding_modules
         enable_mixed_moe_lora_format enable_moe_shared_loras enable_tower_connector_lora
         fully_sharded_loras kv_offloading_backend lora_dtype lora_split_k_reduction
         lora_target_modules max_async_kv_loads_per_step max_cpu_loras max_expert_lora_rank

@@ -107,7 +107,6 @@ def fill_defaults(args: Any) -> None:
         args.max_num_seqs = min(_default_batch(args), args.max_num_batched_tokens or 2**31)
     # Mistral's repositories hold their own format too, and vLLM would prefer it.
     args.config_format = "hf"
-    args.async_scheduling = False
 
 
 def _default_batch(args: Any) -> int:

@@ -1,12 +1,14 @@
 """Turn vLLM's config into the one plan that the worker carries out."""
 
+import time
 from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING
 
 from vllm_qaic.backends import select_backend
-from vllm_qaic.backends.protocol import Backend, ProgramSpec, Shape
+from vllm_qaic.backends.protocol import Backend, ProgramSpec, SamplerSpec
 from vllm_qaic.config import QaicConfig, parse_config
+from vllm_qaic.engine.buckets import choose_shapes
 from vllm_qaic.engine.prefix_cache import count_blocks
 from vllm_qaic.errors import ConfigError, UnsupportedError
 from vllm_qaic.export.architectures import ModelSize, check_architecture, measure, table_positions
@@ -20,6 +22,7 @@ if TYPE_CHECKING:
 DEFAULT_CHUNK = 128
 # The card attends over the whole compiled context, so a model's own 128k is a poor default.
 DEFAULT_CONTEXT = 4096
+DEFAULT_MAX_TOP_K = 512
 MAX_SLOTS = 4096
 _AUTO_FIT = -1
 _NO_PREFIX_CACHING = (
@@ -39,6 +42,7 @@ class EnginePlan:
     kv_blocks: int
     # What was asked for, and is not to be had.
     notes: tuple[str, ...]
+    seconds: float
 
 
 def plan_engine(vllm_config: "VllmConfig", on_paper: Backend | None = None) -> EnginePlan:
@@ -47,6 +51,7 @@ def plan_engine(vllm_config: "VllmConfig", on_paper: Backend | None = None) -> E
     A plan for the back end `on_paper` is never carried out, so it needs no weights.
     """
     model, scheduler = vllm_config.model_config, vllm_config.scheduler_config
+    started = time.monotonic()
     if model.runner_type != "generate":
         raise UnsupportedError(f"vllm-qaic does not support runner={model.runner_type!r}.")
     check_architecture(model.hf_config)
@@ -81,7 +86,18 @@ def plan_engine(vllm_config: "VllmConfig", on_paper: Backend | None = None) -> E
     caching = wants_caching and can_transfer
     notes = (_NO_PREFIX_CACHING,) if wants_caching and not caching else ()
     blocks = count_blocks(vllm_config, memory, max_model_len, caching)
-    return EnginePlan(config, backend, size, memory, spec, max_model_len, caching, blocks, notes)
+    return EnginePlan(
+        config,
+        backend,
+        size,
+        memory,
+        spec,
+        max_model_len,
+        caching,
+        blocks,
+        notes,
+        time.monotonic() - started,
+    )
 
 
 def _design_program(
@@ -92,9 +108,18 @@ def _design_program(
     memory.require(ctx_len, slots)
     table_positions(model.hf_config, ctx_len)
     chunk = min(_asked_chunk(config, vllm_config) or DEFAULT_CHUNK, ctx_len)
-    # The last is for prompt logprobs, so that other requests do not pay for them.
-    shapes = tuple(dict.fromkeys([Shape(1, chunk), Shape(slots, 1), Shape(1, chunk, keep=chunk)]))
-    return ProgramSpec(ctx_len, slots, shapes, config.mxfp6, config.mxint8_kv)
+    shapes = choose_shapes(config, vllm_config.performance_mode, ctx_len, slots, chunk)
+    sampler = _design_sampler(config, model.get_vocab_size())
+    return ProgramSpec(ctx_len, slots, shapes, config.mxfp6, config.mxint8_kv, sampler)
+
+
+def _design_sampler(config: QaicConfig, vocab_size: int) -> SamplerSpec | None:
+    if config.include_sampler:
+        top_k = min(config.max_top_k or DEFAULT_MAX_TOP_K, vocab_size)
+        return SamplerSpec(vocab_size, top_k, config.guided_sampler)
+    if config.guided_sampler or config.max_top_k:
+        raise ConfigError("aic_include_guided_decoding and max_top_k_ids need aic_include_sampler.")
+    return None
 
 
 def _check_ready_program(
@@ -108,6 +133,7 @@ def _check_ready_program(
     batch, chunk = vllm_config.scheduler_config.max_num_seqs, _asked_chunk(config, vllm_config)
     # A program from the vendor's tools does not say what format its weights have.
     lacks_mxfp6 = not spec.mxfp6 and description.chips is not None
+    wants_ccl = config.ccl_enabled or config.prefill_contexts or config.decode_contexts
     for wrong, asked, compiled in (
         (context > spec.ctx_len, f"max_model_len={context}", f"a context of {spec.ctx_len}"),
         (batch > spec.slots, f"max_num_seqs={batch}", f"{spec.slots} slot(s)"),
@@ -118,6 +144,8 @@ def _check_ready_program(
         ),
         (config.mxfp6 and lacks_mxfp6, "mxfp6", "unquantised weights"),
         (config.mxint8_kv and not spec.mxint8_kv, "mxint8", "an unquantised KV cache"),
+        (config.include_sampler and not spec.sampler, "aic_include_sampler", "no sampler"),
+        (wants_ccl and not spec.shapes[0].context, "compute context lengths", "none"),
     ):
         if wrong:
             raise ConfigError(

@@ -1,14 +1,11 @@
 """Get the program that an engine's plan calls for."""
 
-from pathlib import Path
 from typing import TYPE_CHECKING, NoReturn
-
-import vllm.envs
 
 from vllm_qaic.errors import QaicCompilationComplete
 from vllm_qaic.export.checkpoint import Checkpoint
 from vllm_qaic.program.build import Program, build_program
-from vllm_qaic.program.store import Store
+from vllm_qaic.store import default_store
 
 if TYPE_CHECKING:
     from vllm.config import VllmConfig
@@ -26,8 +23,7 @@ def obtain_program(vllm_config: "VllmConfig") -> Program:
         token=model.hf_token,
         trust_remote_code=model.trust_remote_code,
     )
-    store = Store(Path(vllm.envs.VLLM_CACHE_ROOT) / "qaic")
-    return build_program(checkpoint, plan.spec, plan.backend, store, label=model.model)
+    return build_program(checkpoint, plan.spec, plan.backend, default_store(), label=model.model)
 
 
 def compile_and_stop(vllm_config: "VllmConfig") -> NoReturn:

@@ -15,6 +15,8 @@ MODEL_TYPES = ("llama", "mistral", "qwen2", "qwen3")
 @dataclass(frozen=True)
 class ModelSize:
     layers: int
+    hidden_size: int
+    heads: int
     kv_heads: int
     head_size: int
     vocab_size: int
@@ -49,6 +51,8 @@ def measure(config: PreTrainedConfig) -> ModelSize:
     heads = config.num_attention_heads
     return ModelSize(
         layers=config.num_hidden_layers,
+        hidden_size=config.hidden_size,
+        heads=heads,
         kv_heads=getattr(config, "num_key_value_heads", None) or heads,
         head_size=getattr(config, "head_dim", None) or config.hidden_size // heads,
         vocab_size=config.vocab_size,

@@ -118,10 +118,23 @@ SelectTokens (states, offsets) => (selected) {
     selected = GatherND<batch_dims = 1>(states, indices)
 }"""
 
+# One logit of each row, or all of them, as `switch` has one element or two.
+_CUT_LOGITS = """
+CutLogits (logits, switch) => (cut) {
+    zero = Constant<value_ints = [0]>()
+    one = Constant<value_ints = [1]>()
+    last = Constant<value_ints = [2]>()
+    length = Shape(switch)
+    width = Shape<start = 2>(logits)
+    alone = Equal(length, one)
+    end = Where(alone, one, width)
+    cut = Slice(logits, zero, end, last)
+}"""
+
 _SOURCES = {
     names.CACHE_DOMAIN: (_SCATTER, _GATHER),
     names.NORM_DOMAIN: (_RMS_NORM,),
-    names.OWN_DOMAIN: (_ROTARY, _ATTENTION, _SELECT_TOKENS),
+    names.OWN_DOMAIN: (_ROTARY, _ATTENTION, _SELECT_TOKENS, _CUT_LOGITS),
 }
 
 

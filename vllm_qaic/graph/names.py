@@ -5,13 +5,21 @@ OPSET = 18
 INPUT_IDS = "input_ids"
 POSITION_IDS = "position_ids"
 BATCH_INDEX = "batch_index"
-# Both an input and its dimension.
+# Each is both a dimension and an input, of which only the length counts.
 KEEP = "num_logits_to_keep"
+CONTEXT = "comp_ctx_lengths"
+# The same. Its length is 1 if the logits stay on the device, and 2 if they come back.
+HOST_LOGITS = "host_logits"
 LOGITS = "logits"
+NEXT_TOKENS = "next_tokens"
+TEMPERATURES, MIN_PS, TOP_KS, TOP_PS = "temperatures", "min_ps", "top_ks", "top_ps"
+RANDOM_NUMBERS = "random_numbers"
+TOKEN_BITMASKS = "token_bitmasks"
 RETAINED_SUFFIX = "_RetainedState"
 
 BATCH_SIZE = "batch_size"
 SEQ_LEN = "seq_len"
+LOGITS_WIDTH = "logits_width"
 CTX_LEN = "ctx_len"
 FULL_BATCH_SIZE = "full_batch_size"
 
@@ -25,6 +33,7 @@ OWN_DOMAIN = "vllm_qaic"
 ATTENTION = "CachedAttention"
 ROTARY = "Rotary"
 SELECT_TOKENS = "SelectTokens"
+CUT_LOGITS = "CutLogits"
 
 CACHE_DOMAIN = "com.qualcomm.cloud"
 SCATTER = "CtxScatterCB"

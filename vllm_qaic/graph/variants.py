@@ -5,6 +5,9 @@ import onnx_ir as ir
 from vllm_qaic.graph import names
 from vllm_qaic.graph.editor import Editor, inputs_of
 
+# The place of `read_count` among the inputs of an attention node.
+_READ_COUNT = 8
+
 
 def keep_several_logits(model: ir.Model) -> None:
     """Add `num_logits_to_keep`, whose length is how many of a row's last tokens get logits."""
@@ -21,4 +24,13 @@ def keep_several_logits(model: ir.Model) -> None:
         if value.shape is not None:
             value.shape = ir.Shape([names.BATCH_SIZE, names.KEEP, *value.shape[2:]])
         after += (output for node in value.consumers() for output in node.outputs)
+    editor.finish()
+
+
+def limit_context(model: ir.Model) -> None:
+    """Add `comp_ctx_lengths`, whose length is how many positions attention covers."""
+    editor = Editor(model, "context")
+    length = editor.add_input(names.CONTEXT, ir.DataType.INT64, [names.CONTEXT])
+    whole = inputs_of(editor.nodes(names.ATTENTION)[0])[_READ_COUNT]
+    editor.replace(whole, editor.op("Gather", editor.op("Shape", length), editor.constant(0)))
     editor.finish()

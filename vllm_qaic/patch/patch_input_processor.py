@@ -12,10 +12,13 @@ def _build(input_processor: ModuleType) -> dict[str, object]:
     stock = input_processor.InputProcessor.process_inputs
 
     @functools.wraps(stock)
-    def process_inputs(self: Any, *args: Any, **kwargs: Any) -> Any:
-        from vllm_qaic.engine.requests import check_request
+    def process_inputs(
+        self: Any, request_id: str, prompt: Any, params: Any, *args: Any, **kwargs: Any
+    ) -> Any:
+        from vllm_qaic.engine.requests import check_params, check_request
 
-        request = stock(self, *args, **kwargs)
+        check_params(params)
+        request = stock(self, request_id, prompt, params, *args, **kwargs)
         check_request(decodable_request(request), self.model_config.get_vocab_size())
         return request
 
@@ -25,7 +28,7 @@ def _build(input_processor: ModuleType) -> dict[str, object]:
 PATCH = Patch(
     name="patch_input_processor",
     module="vllm.v1.engine.input_processor",
-    # The arguments pass through untouched, so any signature serves.
+    # Releases differ in the later arguments, which pass through untouched.
     targets={"InputProcessor.process_inputs": None},
     why="Platform.validate_request is not told which engine, and so which vocabulary, is meant",
     remove_when="Platform.validate_request receives the engine's config",

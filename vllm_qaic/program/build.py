@@ -13,9 +13,10 @@ from vllm_qaic.export.architectures import measure, table_positions
 from vllm_qaic.export.checkpoint import Checkpoint
 from vllm_qaic.graph import names
 from vllm_qaic.graph.check import check_graph
-from vllm_qaic.graph.variants import keep_several_logits
+from vllm_qaic.graph.sampler import add_sampler
+from vllm_qaic.graph.variants import keep_several_logits, limit_context
 from vllm_qaic.program.description import Description
-from vllm_qaic.program.store import JSON, Store
+from vllm_qaic.store import JSON, Store
 
 logger = logging.getLogger(f"vllm.{__name__}")
 
@@ -62,8 +63,7 @@ def build_program(
     def write_program(folder: Path) -> None:
         logger.info("Compiling %s for the %s back end.", label, backend.name)
         model = ir.load(graph.path / names.GRAPH_FILE)
-        if any(shape.keep > 1 for shape in spec.shapes):
-            keep_several_logits(model)
+        _add_optional_inputs(model, spec)
         check_graph(model, [spec.symbols(shape) for shape in spec.shapes])
         backend.compile(model, spec, folder)
         size = dataclasses.asdict(measure(checkpoint.config))
@@ -71,3 +71,12 @@ def build_program(
 
     program = store.get_or_build("programs", program_key, write_program, label=label)
     return Program(program.path, exported=not graph.hit, compiled=not program.hit)
+
+
+def _add_optional_inputs(model: ir.Model, spec: ProgramSpec) -> None:
+    if any(shape.keep > 1 for shape in spec.shapes):
+        keep_several_logits(model)
+    if any(shape.context for shape in spec.shapes):
+        limit_context(model)
+    if spec.sampler:
+        add_sampler(model, spec.sampler.max_top_k, spec.sampler.guided)

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from vllm_qaic.backends.protocol import Backend, ProgramSpec, Shape
+from vllm_qaic.backends.protocol import Backend, ProgramSpec, SamplerSpec, Shape
 from vllm_qaic.errors import ConfigError
 from vllm_qaic.export.architectures import ModelSize
 from vllm_qaic.graph import names
@@ -80,7 +80,8 @@ def _read(folder: Path) -> Description:
         if fields["format_version"] > FORMAT_VERSION:
             raise ConfigError(f"{file} is from a newer vllm-qaic. Upgrade, or compile again.")
         shapes = tuple(Shape(**shape) for shape in fields["spec"]["shapes"])
-        spec = ProgramSpec(**fields["spec"] | {"shapes": shapes})
+        sampler = fields["spec"]["sampler"] and SamplerSpec(*fields["spec"]["sampler"])
+        spec = ProgramSpec(**fields["spec"] | {"shapes": shapes, "sampler": sampler})
         description = Description(fields["backend"], spec, dict(fields["size"]), fields["chips"])
         sizes = dict(fields["files"])
     except ConfigError:

@@ -12,7 +12,7 @@ from typing import Literal
 from filelock import Timeout
 
 from vllm_qaic.errors import CacheError
-from vllm_qaic.program.store import KINDS, LAST_USED, MANIFEST, Store, entry_lock, is_intact, remove
+from vllm_qaic.store import KINDS, LAST_USED, MANIFEST, Store, entry_lock, is_intact, remove
 
 
 @dataclass(frozen=True)

@@ -30,6 +30,7 @@ class Sampler:
         self._mode = logprobs_mode
         self._scores_raw = logprobs_mode.startswith("raw")
         self._unseeded_keys = random.Random(seed)
+        self.unseeded = np.random.default_rng(seed % 2**64)
         self._work = Workspace.for_vocabulary(vocab_size)
         self._raw_row = np.empty(vocab_size, np.float32)
 
@@ -54,17 +55,21 @@ class Sampler:
         """Draw a token from each row and append it to that row's state. Overwrites `logits`."""
         result = SampleResult([], [])
         for row, state in zip(logits, states, strict=True):
-            # The kernels check no bounds.
-            if row.shape != (self._vocab_size,) or row.dtype != np.float32:
-                raise ValueError(
-                    f"Expected {self._vocab_size} float32, got {row.shape} {row.dtype}."
-                )
-            row = np.require(row, requirements=("C", "W"))
-            token_id, logprobs = self._sample_row(row, state)
-            state.output_token_ids.append(token_id)
+            token_id, logprobs = self.draw(row, state)
             result.token_ids.append(token_id)
             result.logprobs.append(logprobs)
         return result
+
+    def draw(self, row: Floats, state: SamplingState) -> tuple[int, TokenLogprobs | None]:
+        """The same, for one row."""
+        # The kernels check no bounds.
+        if row.shape != (self._vocab_size,) or row.dtype != np.float32:
+            raise ValueError(f"Expected {self._vocab_size} float32, got {row.shape} {row.dtype}.")
+        if not row.flags.carray:
+            row = row.copy()
+        token_id, logprobs = self._sample_row(row, state)
+        state.output_token_ids.append(token_id)
+        return token_id, logprobs
 
     def _sample_row(self, row: Floats, state: SamplingState) -> tuple[int, TokenLogprobs | None]:
         count = state.logprob_count

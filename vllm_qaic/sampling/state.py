@@ -36,6 +36,7 @@ class SamplingState:
         self.key = None if params.seed is None else seed_key(int(params.seed))
         self.logprob_count: int | None = params.num_logprobs
         self.logprob_token_ids: list[int] | None = params.logprob_token_ids or None
+        self.has_grammar = params.structured_outputs is not None
         self.rules = _rules_in_order(params, prompt_token_ids)
 
 

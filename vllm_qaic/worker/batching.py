@@ -1,10 +1,13 @@
 """Cut a step's work into runs of the compiled shapes."""
 
-from collections.abc import Iterator, Sequence
-from typing import NamedTuple
+import functools
+from collections.abc import Iterator, Mapping, Sequence
+from types import MappingProxyType
+from typing import Any, NamedTuple
 
 import numpy as np
 
+from vllm_qaic.backends.feeds import idle_extras
 from vllm_qaic.backends.protocol import ProgramSpec, Run, Shape, Transfer, Work
 from vllm_qaic.graph import names
 
@@ -21,6 +24,10 @@ class Row(NamedTuple):
     # For a sequence that has just taken its slot: what must be copied first. Such a row may read
     # what earlier rows write, or overwrite what they read, so it keeps its place in the order.
     arrival: Sequence[Transfer] | None = None
+    # The program's own sampler chooses the next token, so the logits may stay on the device.
+    sampled: bool = False
+    # This row's entries in the program's other inputs.
+    extras: Mapping[str, Any] = MappingProxyType({})
 
 
 def plan_runs(rows: Sequence[Row], spec: ProgramSpec) -> tuple[list[Work], list[int]]:
@@ -48,38 +55,67 @@ def plan_runs(rows: Sequence[Row], spec: ProgramSpec) -> tuple[list[Work], list[
 
 
 def _chunks(row: Row, spec: ProgramSpec) -> Iterator[Row]:
-    # A program from elsewhere may keep one token's logits only, and so takes a run for each.
-    length = max(shape.keep for shape in spec.shapes) if row.every_token else spec.chunk
-    for offset in range(0, len(row.tokens), length):
-        last = offset + length >= len(row.tokens)
+    """Where no shape takes a chunk, as at the very end of the context, tokens go one by one."""
+    shapes = [shape for shape in spec.shapes if (shape.keep > 1) == row.every_token]
+    done = 0
+    while done < len(row.tokens):
+        room = (min(shape.seq_len, spec.reach(shape) - row.start - done) for shape in shapes)
+        stop = done + max((1, *room))
         yield row._replace(
-            start=row.start + offset,
-            tokens=row.tokens[offset : offset + length],
-            wants_logits=row.every_token or (row.wants_logits and last),
+            start=row.start + done,
+            tokens=row.tokens[done:stop],
+            wants_logits=row.every_token or (row.wants_logits and stop >= len(row.tokens)),
         )
+        done = stop
+
+
+@functools.lru_cache(maxsize=16)
+def _by_cost(spec: ProgramSpec) -> list[Shape]:
+    return sorted(spec.shapes, key=lambda shape: shape.cost)
 
 
 def _cheapest_shape(rows: Sequence[Row], spec: ProgramSpec) -> Shape:
     length = max(len(row.tokens) for row in rows)
+    reach = max(row.start + len(row.tokens) for row in rows)
     several = length > 1 and any(row.every_token for row in rows)
-    fitting = (
+    to_host = any(row.wants_logits and not row.sampled for row in rows)
+    return next(
         shape
-        for shape in spec.shapes
-        if shape.batch_size >= len(rows) and shape.seq_len >= length and (shape.keep > 1) == several
+        for shape in _by_cost(spec)
+        if shape.batch_size >= len(rows)
+        and shape.seq_len >= length
+        and spec.reach(shape) >= reach
+        and (shape.keep > 1) == several
+        and not (shape.sampled and to_host)
     )
-    return min(fitting, key=lambda shape: shape.cost)
 
 
 def _pad(rows: Sequence[Row], spec: ProgramSpec) -> Run:
     shape = _cheapest_shape(rows, spec)
-    input_ids = np.zeros(shape.grid, np.int64)
-    position_ids = np.full(shape.grid, names.PADDING, np.int64)
-    for index, row in enumerate(rows):
-        input_ids[index, : len(row.tokens)] = row.tokens
-        position_ids[index, : len(row.tokens)] = range(row.start, row.start + len(row.tokens))
+    length, idle = shape.seq_len, shape.batch_size - len(rows)
+    ids: list[int] = []
+    positions: list[int] = []
+    for row in rows:
+        gap = length - len(row.tokens)
+        ids += row.tokens + [0] * gap
+        positions += [*range(row.start, row.start + length - gap)] + [names.PADDING] * gap
     # An idle row gets a real slot that no live row has, as in the vendor's tests on the card.
-    used = [row.slot for row in rows]
-    used += sorted(set(range(spec.slots)).difference(used))[: shape.batch_size - len(rows)]
-    batch_index = np.array(used, np.int64)[:, None]
-    wanted = any(row.wants_logits or row.every_token for row in rows)
-    return Run(input_ids, position_ids, batch_index, wanted, shape.keep)
+    slots = [row.slot for row in rows]
+    slots += sorted(set(range(shape.batch_size)).difference(slots))[:idle]
+
+    extras = {}
+    for name, default in idle_extras(spec).items():
+        extras[name] = np.tile(default, (shape.batch_size, 1))
+        for index, row in enumerate(rows):
+            if name in row.extras:
+                extras[name][index] = row.extras[name]
+    return Run(
+        np.array(ids + [0] * idle * length, np.int64).reshape(shape.grid),
+        np.array(positions + [names.PADDING] * idle * length, np.int64).reshape(shape.grid),
+        np.array(slots, np.int64)[:, None],
+        any(row.wants_logits or row.every_token for row in rows),
+        shape.keep,
+        shape.context,
+        shape.sampled,
+        extras,
+    )

@@ -1,43 +1,41 @@
 """A step's results, in the form that vLLM's scheduler reads."""
 
-from collections.abc import Sequence
+import itertools
+from collections.abc import Mapping, Sequence
 
 import numpy as np
-from vllm.v1.outputs import LogprobsLists, LogprobsTensors, ModelRunnerOutput
+from vllm.compilation.cuda_graph import CUDAGraphStat
+from vllm.v1.outputs import LogprobsLists, ModelRunnerOutput
 
 from vllm_qaic.compat import runner_output
-from vllm_qaic.sampling import SampleResult, TokenLogprobs
+from vllm_qaic.worker.padding import Workload
+from vllm_qaic.worker.step import Entry
 
 
-def step_output(
-    request_ids: list[str],
-    sampled_rows: Sequence[int],
-    result: SampleResult,
-    prompt_logprobs: dict[str, LogprobsTensors],
-) -> ModelRunnerOutput:
-    """`sampled_rows` gives the index in `request_ids` of each entry of `result`."""
-    token_ids: list[list[int]] = [[] for _ in request_ids]
-    scored: dict[int, TokenLogprobs] = {}
-    for row, token_id, logprobs in zip(sampled_rows, *result, strict=True):
-        token_ids[row].append(token_id)
-        if logprobs is not None:
-            scored[row] = logprobs
+def step_output(entries: Mapping[str, Entry], work: Workload) -> ModelRunnerOutput:
+    scored = any(entry.logprobs for entry in entries.values())
+    prompt_logprobs = {}
+    for request, entry in ((entry.request, entry) for entry in entries.values()):
+        if request.prompt_scores and entry.row.every_token and entry.token_ids:
+            prompt_logprobs[request.id] = request.prompt_scores.tensors()
     return runner_output(
-        request_ids,
-        sampled_token_ids=token_ids,
-        logprobs=_table(scored, len(request_ids)) if scored else None,
+        list(entries),
+        sampled_token_ids=[entry.token_ids for entry in entries.values()],
+        logprobs=_table(list(entries.values())) if scored else None,
         prompt_logprobs_dict=prompt_logprobs,
+        cudagraph_stats=CUDAGraphStat(work.useful, work.total, work.total - work.useful, "NONE"),
     )
 
 
-def _table(scored: dict[int, TokenLogprobs], rows: int) -> LogprobsLists:
+def _table(entries: Sequence[Entry]) -> LogprobsLists:
     """vLLM wants one width for all rows, and reads of each only what its request asked for."""
-    width = max(len(entry.token_ids) for entry in scored.values())
-    token_ids = np.zeros((rows, width), np.int32)
-    logprobs = np.full((rows, width), -np.inf, np.float32)
-    ranks = np.zeros(rows, np.int32)
-    for row, entry in scored.items():
-        token_ids[row, : len(entry.token_ids)] = entry.token_ids
-        logprobs[row, : len(entry.logprobs)] = entry.logprobs
-        ranks[row] = entry.rank
-    return LogprobsLists(token_ids, logprobs, ranks)
+    rows = [row for entry in entries for row in entry.logprobs]
+    width = max(len(row.token_ids) for row in rows)
+    token_ids = np.zeros((len(rows), width), np.int32)
+    logprobs = np.full((len(rows), width), -np.inf, np.float32)
+    for index, row in enumerate(rows):
+        token_ids[index, : len(row.token_ids)] = row.token_ids
+        logprobs[index, : len(row.logprobs)] = row.logprobs
+    ranks = np.array([row.rank for row in rows], np.int32)
+    starts = [0, *itertools.accumulate(len(entry.logprobs) for entry in entries)]
+    return LogprobsLists(token_ids, logprobs, ranks, starts)

@@ -12,9 +12,8 @@ def startup_report(plan: EnginePlan, program: Program, block_size: int, seconds:
     if plan.config.qpc_path and not spec.mxfp6:
         weights = "as compiled"
     kv = "MXINT8" if spec.mxint8_kv else "unquantised"
-    shapes = ", ".join(
-        f"{shape.batch_size} x {shape.seq_len}" for shape in spec.shapes if shape.keep == 1
-    )
+    shapes = ", ".join(dict.fromkeys("{} x {}".format(*shape.grid) for shape in spec.shapes))
+    contexts = sorted({shape.context for shape in spec.shapes} - {0})
     kv_size = gib(memory.kv(spec.ctx_len, spec.slots))
     pool = gib(memory.kv(block_size, plan.kv_blocks))
     export, compiled = (
@@ -25,6 +24,12 @@ def startup_report(plan: EnginePlan, program: Program, block_size: int, seconds:
         ("back end", f"{plan.backend.name}: {plan.backend.summary}"),
         ("precision", f"weights {weights}, KV cache {kv}, arithmetic {plan.backend.arithmetic}"),
         ("shapes", f"{shapes} (rows x tokens), context {spec.ctx_len}, {spec.slots} slots"),
+        *([("contexts", ", ".join(map(str, contexts)))] if contexts else []),
+        *(
+            [("sampler", f"on the device, up to top_k={spec.sampler.max_top_k}")]
+            if spec.sampler
+            else []
+        ),
         ("memory", f"weights {gib(memory.weights)}, KV {kv_size}, of {gib(memory.capacity)}"),
         ("prefixes", f"a host pool of up to {pool}" if plan.prefix_caching else "not cached"),
         ("cache", f"{source}: {program.folder}"),

@@ -3,7 +3,6 @@
 from collections.abc import Sequence
 from typing import TYPE_CHECKING
 
-from vllm_qaic.compat import resumed_token_ids
 from vllm_qaic.sampling import SamplingState
 from vllm_qaic.worker.prompt_scores import PromptScores
 from vllm_qaic.worker.slots import Slots
@@ -18,9 +17,9 @@ class Request:
         self.id: str = data.req_id
         self.prompt: list[int] = list(data.prompt_token_ids)
         self.sampling = SamplingState(params, self.prompt)
-        # Until they have been reported.
         self.prompt_scores: PromptScores | None = None
-        if params.prompt_logprobs is not None:
+        self.prompt_scores_due = params.prompt_logprobs is not None
+        if self.prompt_scores_due:
             self.prompt_scores = PromptScores(self.prompt, params.prompt_logprobs)
         # The scheduler's view: how many tokens have their KV, and in which blocks.
         self.computed = 0
@@ -29,6 +28,11 @@ class Request:
 
     def __len__(self) -> int:
         return len(self.prompt) + len(self.sampling.output_token_ids)
+
+    @property
+    def is_prefilling(self) -> bool:
+        """Its next tokens are known, whatever the last step draws."""
+        return self.slot is not None and self.computed < len(self.prompt)
 
     def tokens(self, start: int, stop: int) -> list[int]:
         skip = len(self.prompt)
@@ -76,8 +80,6 @@ class RequestTable:
             cached.req_ids, cached.num_computed_tokens, cached.new_block_ids, strict=True
         ):
             self._advance(*news)
-        for request_id, token_ids in resumed_token_ids(step).items():
-            self._requests[request_id].resume_from(token_ids)
 
     def _advance(self, request_id: str, computed: int, new_blocks: tuple[list[int]] | None) -> None:
         request = self._requests[request_id]

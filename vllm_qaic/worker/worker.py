@@ -18,6 +18,7 @@ from vllm_qaic.sampling import Sampler
 from vllm_qaic.worker.model_runner import ModelRunner
 from vllm_qaic.worker.report import startup_report
 from vllm_qaic.worker.slots import Slots, host_pool
+from vllm_qaic.worker.step import LaterOutput
 from vllm_qaic.worker.timeline import Timeline
 
 if TYPE_CHECKING:
@@ -73,7 +74,9 @@ class QaicWorkerAoT(CacheQuestions, WorkerBase):
         if self._plan.prefix_caching:
             pool = host_pool(self._device.retained, kv_cache_config.num_blocks * block_size)
         slots = Slots(self._plan.spec.slots, block_size, pool)
-        self.model_runner = ModelRunner(self._device, self._sampler, slots, self._timeline)
+        self.model_runner = ModelRunner(
+            self._device, self._plan.size, self._sampler, slots, self._timeline
+        )
 
     def compile_or_warm_up_model(self) -> CompilationTimes:
         return CompilationTimes(language_model=self._load_seconds, encoder=0.0)
@@ -84,8 +87,11 @@ class QaicWorkerAoT(CacheQuestions, WorkerBase):
     def execute_model(self, scheduler_output: "SchedulerOutput") -> "ModelRunnerOutput | None":
         return self.model_runner.execute(scheduler_output)
 
-    def sample_tokens(self, grammar_output: "GrammarOutput | None") -> "ModelRunnerOutput":
-        return self.model_runner.sample(grammar_output)
+    def sample_tokens(
+        self, grammar_output: "GrammarOutput | None"
+    ) -> "ModelRunnerOutput | LaterOutput":
+        output = self.model_runner.sample(grammar_output)
+        return output if self.scheduler_config.async_scheduling else output.get_output()
 
     def profile(self, is_start: bool = True, profile_prefix: str | None = None) -> None:
         folder = self.vllm_config.profiler_config.torch_profiler_dir
@@ -99,6 +105,9 @@ class QaicWorkerAoT(CacheQuestions, WorkerBase):
     def occupancy(self) -> dict[str, int]:
         """The requests and slots that are held. Tests for leaks ask this by `collective_rpc`."""
         return self.model_runner.occupancy()
+
+    def load_seconds(self) -> float:
+        return self._load_seconds
 
     def reset_encoder_cache(self) -> None:
         """Text models have no encoder."""

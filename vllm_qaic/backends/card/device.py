@@ -1,17 +1,19 @@
 """Run work on a card, with the next run queued while one is under way."""
 
+import contextlib
 import gc
+import itertools
 import weakref
 from collections import deque
-from collections.abc import Sequence
-from typing import NamedTuple
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from vllm_qaic.backends.card.lanes import Lane
 from vllm_qaic.backends.card.session import Session
-from vllm_qaic.backends.feeds import idle_run, live_logits
-from vllm_qaic.backends.protocol import ProgramSpec, Run, Transfer, Work
+from vllm_qaic.backends.feeds import idle_run, live_result
+from vllm_qaic.backends.protocol import Device, ProgramSpec, Result, Run, Transfer, Work
 from vllm_qaic.backends.rules import check_work
 from vllm_qaic.errors import DeviceError
 
@@ -25,37 +27,38 @@ class _Launch(NamedTuple):
     transfer: Transfer | None
 
 
-class CardDevice:
+class CardDevice(Device):
     def __init__(self, session: Session, spec: ProgramSpec) -> None:
         self.spec, self.retained = spec, session.layout.retained
         self._session = session
         self._lanes: list[Lane] = []
+        self._under_way: deque[tuple[Lane, Run | None]] = deque()
+        self._results: deque[Result] = deque()
+        self._vocab_size = session.layout.vocab_size
         self._failure: str | None = None
         # Also at exit, and when an engine is dropped with no shutdown.
-        self._release = weakref.finalize(self, _release, session, self._lanes)
-        self._idle = idle_run(min(spec.shapes, key=lambda shape: shape.cost))
+        self._release = weakref.finalize(self, _release, session, self._lanes, self._under_way)
+        self._idle = idle_run(spec)
         try:
             if session.layout.contradicts(spec):
                 found = session.layout.spec()
                 raise DeviceError(f"The program is {found}, but the engine expects {spec}.")
             depth = session.config.prefill_queue_len or _DEFAULT_LANES
             self._lanes += (Lane(session) for _ in range(depth if session.keeps_order else 1))
+            self._turns = itertools.cycle(self._lanes)
         except BaseException:
             self.close()
             raise
 
-    def run(self, work: Sequence[Work]) -> list[np.ndarray]:
+    def submit(self, work: Sequence[Work]) -> None:
         self._require_open()
-        check_work(work, self, self._session.layout.vocab_size)
-        try:
-            return self._pipeline(_pair_up(work))
-        except DeviceError as error:
-            self._failure = str(error)
-        # The retained state can no longer be trusted, so the chips go back at once. That must be
-        # out here: the error's traceback holds ExecObjs.
-        gc.collect()
-        self.close()
-        raise DeviceError(self._failure)
+        check_work(work, self, self._vocab_size)
+        self._guarded(lambda: self._launch(_pair_up(work)))
+
+    def collect(self, runs: int) -> list[Result]:
+        self._require_open()
+        self._guarded(lambda: self._wait_for(runs))
+        return [self._results.popleft() for _ in range(runs)]
 
     def check_health(self) -> None:
         self._require_open()
@@ -68,29 +71,40 @@ class CardDevice:
         if not self._release.alive:
             raise DeviceError(self._failure or "The card has been closed.")
 
-    def _pipeline(self, launches: list[_Launch]) -> list[np.ndarray]:
-        logits: list[np.ndarray] = []
-        under_way: deque[tuple[Lane, Run | None]] = deque()
+    def _guarded(self, action: Callable[[], None]) -> None:
+        try:
+            return action()
+        except DeviceError as error:
+            self._failure = str(error)
+        # The retained state can no longer be trusted, so the chips go back at once. That must be
+        # out here: the error's traceback holds ExecObjs.
+        gc.collect()
+        self._under_way.clear()
+        self.close()
+        raise DeviceError(self._failure)
 
-        def finish_oldest(lane_is_reused: bool) -> None:
-            lane, run = under_way.popleft()
-            buffer = lane.finish()
-            if run is not None:
-                rows = live_logits(run, buffer)
-                logits.append(rows.copy() if lane_is_reused else rows)
-
-        for number, (run, transfer) in enumerate(launches):
+    def _launch(self, launches: list[_Launch]) -> None:
+        under_way = self._under_way
+        for run, transfer in launches:
             # An upload may send what a download has yet to bring.
             while len(under_way) == len(self._lanes) or (
                 transfer and transfer.upload and any(lane.downloading for lane, _ in under_way)
             ):
-                finish_oldest(lane_is_reused=True)
-            lane = self._lanes[number % len(self._lanes)]
+                self._finish_oldest(lane_is_reused=True)
+            lane = next(self._turns)
             lane.start(run or self._idle, transfer)
             under_way.append((lane, run))
-        while under_way:
-            finish_oldest(lane_is_reused=False)
-        return logits
+
+    def _wait_for(self, runs: int) -> None:
+        while self._under_way and (len(self._results) < runs or self._under_way[0][1] is None):
+            self._finish_oldest(lane_is_reused=False)
+
+    def _finish_oldest(self, lane_is_reused: bool) -> None:
+        lane, run = self._under_way.popleft()
+        outputs = lane.finish()
+        if run is not None:
+            result = live_result(run, outputs)
+            self._results.append(Result(*map(np.copy, result)) if lane_is_reused else result)
 
 
 def _pair_up(work: Sequence[Work]) -> list[_Launch]:
@@ -110,7 +124,10 @@ def _pair_up(work: Sequence[Work]) -> list[_Launch]:
     return launches
 
 
-def _release(session: Session, lanes: list[Lane]) -> None:
+def _release(session: Session, lanes: list[Lane], under_way: deque[tuple[Lane, Any]]) -> None:
+    with contextlib.suppress(DeviceError):
+        while under_way:
+            under_way.popleft()[0].finish()
     for lane in lanes:
         lane.close()
     session.close()

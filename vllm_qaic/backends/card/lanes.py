@@ -43,9 +43,9 @@ class Lane:
             self._bind_copies(buffers)
         self._session.enqueue(self._execution)
 
-    def finish(self) -> np.ndarray:
-        """The logits, in a buffer that the lane's next run of this shape overwrites."""
-        session, logits = self._session, self._current[names.LOGITS]
+    def finish(self) -> Mapping[str, np.ndarray]:
+        """The outputs, in buffers that the lane's next run of this shape overwrites."""
+        session, current = self._session, self._current
         session.wait(self._execution)
         if self.downloading:
             for name, stretch in self._stretches.items():
@@ -53,9 +53,10 @@ class Lane:
         self.downloading, self._stretches, self._slices = None, {}, None
         if not session.sdk.is_modern:
             buffers = session.get("fetch a run's results", self._execution.getData)
-            data = bytes(buffers[self._index[names.LOGITS]])
-            logits.ravel()[:] = np.frombuffer(data, logits.dtype, logits.size)
-        return logits
+            for name in current.keys() & {names.LOGITS, names.NEXT_TOKENS}:
+                array, data = current[name], bytes(buffers[self._index[name]])
+                array.ravel()[:] = np.frombuffer(data, array.dtype, array.size)
+        return current
 
     def close(self) -> None:
         self._execution = self._slicing = self._slices = None

@@ -25,7 +25,9 @@ _DTYPES = {
     "BFLOAT16_TYPE": ml_dtypes.bfloat16,
 }
 _REQUIRED = {names.INPUT_IDS, names.POSITION_IDS, names.LOGITS}
-_KNOWN = _REQUIRED | {names.BATCH_INDEX, names.KEEP}
+_KNOWN = _REQUIRED | {names.BATCH_INDEX, names.KEEP, names.CONTEXT}
+_SAMPLER = {names.HOST_LOGITS, names.NEXT_TOKENS, names.RANDOM_NUMBERS, names.TOKEN_BITMASKS}
+_SAMPLER |= {names.TEMPERATURES, names.MIN_PS, names.TOP_KS, names.TOP_PS}
 
 
 @dataclass(frozen=True)
@@ -38,7 +40,7 @@ class Layout:
 
     @property
     def vocab_size(self) -> int:
-        return self.bindings[names.LOGITS].shape[-1]
+        return max(tensors[names.LOGITS].shape[-1] for tensors in self.passed.values())
 
     def contradicts(self, spec: ProgramSpec) -> bool:
         """How an MXINT8 cache looks to the host is not documented, so that proves nothing."""
@@ -95,12 +97,17 @@ def open_program(sdk: Sdk, folder: Path) -> tuple[Any, Layout]:
 
 def _shape_of(tensors: dict[str, Tensor]) -> Shape:
     batch_size, seq_len = tensors[names.INPUT_IDS].shape
-    return Shape(batch_size, seq_len, tensors[names.LOGITS].shape[1])
+    _, keep, width = tensors[names.LOGITS].shape
+    context = tensors[names.CONTEXT].shape[0] if names.CONTEXT in tensors else 0
+    return Shape(batch_size, seq_len, keep, context, sampled=width == 1)
 
 
 def _check_interface(folder: Path, moving: set[str], retained: dict[str, Tensor]) -> None:
     caches = [tensor for name, tensor in retained.items() if names.is_cache(name)]
-    if extra := sorted(moving - _KNOWN):
+    # The vendor's sampler gives no logits, so many requests could not be honoured with it.
+    if names.NEXT_TOKENS in moving and names.LOGITS not in moving:
+        problem = "its sampler gives no logits; compile it with `vllm-qaic compile`"
+    elif extra := sorted(moving - _KNOWN - _SAMPLER):
         problem = f"it needs {extra[0]}, which the runner does not supply"
     elif missing := sorted(_REQUIRED - moving):
         problem = f"it has no {missing[0]}"

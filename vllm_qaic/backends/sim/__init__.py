@@ -6,13 +6,15 @@ from typing import TYPE_CHECKING, Any
 
 from vllm_qaic.backends.memory import DeviceMemory, host_memory
 from vllm_qaic.backends.protocol import Device, Footprint, ProgramSpec
+from vllm_qaic.backends.sim import kernels
 from vllm_qaic.config import QaicConfig
+from vllm_qaic.graph.microscaling import MXFP6_BYTES
 
 if TYPE_CHECKING:
     import onnx_ir as ir
 
 # Raise this with any change to the programs that `compile` writes.
-REVISION = 1
+REVISION = 2
 
 
 class SimBackend:
@@ -22,6 +24,7 @@ class SimBackend:
     can_transfer = True
 
     def __init__(self, config: QaicConfig) -> None:
+        kernels.compiler()
         self._config = config
         why = f"no SDK in {config.sdk_dir}, so " if config.backend == "auto" else ""
         self.summary = f"{why}the CPU simulates the card"
@@ -30,8 +33,8 @@ class SimBackend:
         return {"revision": REVISION, "onnxruntime": version("onnxruntime")}
 
     def footprint(self) -> Footprint:
-        # A block of MXFP6 is 32 bytes, a scale and a sum. MXINT8 is rounded but kept as float32.
-        return Footprint(matmul_weight=40 / 32 if self._config.mxfp6 else 4, other_weight=4, kv=4)
+        config = self._config
+        return Footprint(MXFP6_BYTES if config.mxfp6 else 4, 4, 2 if config.mxint8_kv else 4)
 
     def memory(self) -> DeviceMemory:
         return host_memory()

@@ -1,14 +1,17 @@
 """Rewrite the exported graph into a simulator program."""
 
+import json
 from pathlib import Path
 
 import onnx_ir as ir
 
 from vllm_qaic.backends.protocol import ProgramSpec
 from vllm_qaic.backends.sim.attention import InPlaceAttention
-from vllm_qaic.backends.sim.matmuls import use_int8_matmuls
+from vllm_qaic.backends.sim.kernels import DOMAIN
+from vllm_qaic.backends.sim.mxfp6 import use_mxfp6_kernel
+from vllm_qaic.backends.sim.packing import LOGIT_TOKENS
 from vllm_qaic.graph import names
-from vllm_qaic.graph.editor import Editor, inputs_of
+from vllm_qaic.graph.editor import Editor, inputs_of, made_by, static_dim
 from vllm_qaic.graph.weight_file import WeightFile
 
 
@@ -19,37 +22,55 @@ def compile_program(model: ir.Model, spec: ProgramSpec, folder: Path) -> None:
     for node in editor.nodes(names.ATTENTION):
         attention.swap(node)
     _select_packed_tokens(editor)
-    _use_norm_kernel(editor)
+    _use_pointwise_kernels(editor)
     editor.finish()
     for unused in [value for value in model.graph.inputs if not value.uses()]:
         model.graph.inputs.remove(unused)
     if spec.mxfp6:
-        use_int8_matmuls(editor, file)
+        use_mxfp6_kernel(editor, file)
         editor.finish()
 
+    model.metadata_props["vocab_size"] = str(static_dim(model.graph.outputs[0], 2))
+    model.metadata_props["caches"] = json.dumps(attention.caches)
     _forget_shapes(model.graph)
     file.adopt(model.graph)
     ir.save(model, folder / names.GRAPH_FILE)
 
 
 def _select_packed_tokens(editor: Editor) -> None:
-    kept = editor.add_input("logit_tokens", ir.DataType.INT64, ["kept"])
+    kept = editor.add_input(LOGIT_TOKENS, ir.DataType.INT64, ["kept", 1])
     for node in editor.nodes(names.SELECT_TOKENS):
-        editor.replace(node.outputs[0], editor.op("Gather", inputs_of(node)[0], kept, axis=1))
+        tokens = editor.op("Squeeze", inputs_of(node)[0], editor.constant([0]))
+        editor.replace(node.outputs[0], editor.op("Gather", tokens, kept))
+    # There is no bus to spare, so the device cuts the logits after the run.
+    for node in editor.nodes(names.CUT_LOGITS):
+        whole = inputs_of(node)[0]
+        shape = whole.shape
+        editor.replace(node.outputs[0], whole)
+        whole.shape = shape
 
 
-def _use_norm_kernel(editor: Editor) -> None:
+def _use_pointwise_kernels(editor: Editor) -> None:
     for node in editor.nodes(names.RMS_NORM):
         epsilon = node.attributes["epsilon"].as_float()
-        normed = editor.op("SimplifiedLayerNormalization", *node.inputs, axis=-1, epsilon=epsilon)
+        normed = editor.op(f"{DOMAIN}::RmsNorm", *node.inputs, epsilon=epsilon)
         editor.replace(node.outputs[0], normed)
+    for node in editor.nodes("Mul"):
+        activated, up = inputs_of(node)
+        silu = made_by(activated, "Mul")
+        sigmoid = silu and made_by(silu.inputs[1], "Sigmoid")
+        if silu and sigmoid and sigmoid.inputs[0] is silu.inputs[0] and _alike(activated, up):
+            editor.replace(node.outputs[0], editor.op(f"{DOMAIN}::SwiGlu", silu.inputs[0], up))
+
+
+def _alike(first: ir.Value, second: ir.Value) -> bool:
+    return first.shape is not None and first.shape == second.shape
 
 
 def _forget_shapes(graph: ir.Graph) -> None:
     """The traced shapes are those of padded runs, and onnxruntime would plan memory by them."""
-    for node in graph:
-        for value in node.outputs:
-            if not value.is_graph_output():
-                value.shape = value.type = None
-    logits = graph.outputs[0]
-    logits.shape = ir.Shape([1, "kept", *(logits.shape or ())[2:]])
+    for value in (value for node in graph for value in node.outputs):
+        if not value.is_graph_output():
+            value.shape = value.type = None
+    for value in (*graph.inputs, *graph.outputs):
+        value.shape = ir.Shape([None] * len(value.shape or ()))

@@ -1,79 +1,99 @@
 """Run a simulator program."""
 
-import functools
+import json
+from collections import deque
 from collections.abc import Sequence
 from pathlib import Path
 
 import numpy as np
-import onnxruntime
 
-from vllm_qaic.backends.protocol import ProgramSpec, Run, Tensor, Work
+from vllm_qaic.backends.protocol import Device, ProgramSpec, Result, Run, Transfer, Work
 from vllm_qaic.backends.rules import check_work
 from vllm_qaic.backends.session import open_session
+from vllm_qaic.backends.sim import kernels
+from vllm_qaic.backends.sim.caches import Caches
 from vllm_qaic.backends.sim.packing import pack
 from vllm_qaic.errors import DeviceError
 from vllm_qaic.graph import names
 
+# Runs are joined up to this many tokens. More would push the activations out of the CPU's cache.
+_TOKENS_IN_A_PASS = 256
 
-class SimDevice:
+
+class SimDevice(Device):
+    """It shares the host's cores, so it works only while the host waits for it."""
+
     def __init__(self, folder: Path, spec: ProgramSpec, threads: int | None) -> None:
         self.spec = spec
-        self._session = open_session(folder / names.GRAPH_FILE, threads)
-        logits, *retained = self._session.get_outputs()
-        self._vocab_size = logits.shape[2]
-        # A power-of-two stride would crowd every head into the same sets of the CPU's caches.
-        length = spec.ctx_len + 17
-        self._caches = {
-            output.name.removesuffix(names.RETAINED_SUFFIX): np.zeros(
-                (spec.slots, output.shape[1], length, output.shape[3]), np.float32
-            )
-            for output in retained
-        }
-        self.retained = {
-            name: Tensor(cache[:, :, : spec.ctx_len].shape, cache.dtype)
-            for name, cache in self._caches.items()
-        }
-        # Binding every layer's cache costs as much as a tenth of a decode step.
-        self._binding = functools.lru_cache(maxsize=512)(self._bind_caches)
+        self._session = open_session(folder / names.GRAPH_FILE, threads, kernels=kernels.library())
+        self._outputs = [output.name for output in self._session.get_outputs()]
+        facts = self._session.get_modelmeta().custom_metadata_map
+        self._vocab_size = int(facts["vocab_size"])
+        self._caches = Caches(json.loads(facts["caches"]), spec)
+        self.retained = self._caches.retained
+        self._binding = self._session.io_binding()
+        for name, cache in self._caches.arrays.items():
+            self._binding.bind_input(name, *_place(cache))
+        self._queue: deque[Work] = deque()
 
-    def run(self, work: Sequence[Work]) -> list[np.ndarray]:
+    def submit(self, work: Sequence[Work]) -> None:
         self.check_health()
         check_work(work, self, self._vocab_size)
-        logits = []
-        for item in work:
-            if isinstance(item, Run):
-                logits.append(self._run_one(item))
-            else:
-                item.apply(self._caches)
-        return logits
+        self._queue += work
+
+    def collect(self, runs: int) -> list[Result]:
+        self.check_health()
+        results: list[Result] = []
+        while self._queue and (len(results) < runs or isinstance(self._queue[0], Transfer)):
+            if joined := self._take_runs(runs - len(results)):
+                results += self._compute(joined)
+            elif isinstance(transfer := self._queue.popleft(), Transfer):
+                self._caches.apply(transfer)
+        return results
 
     def check_health(self) -> None:
         if self._session is None:
             raise DeviceError("The simulator has been closed.")
 
     def close(self) -> None:
-        self._binding.cache_clear()
-        self._caches.clear()
-        self._session = None
+        self._session = self._binding = None
+        self._caches.arrays.clear()
 
-    def _run_one(self, run: Run) -> np.ndarray:
-        if not run.lengths.any():
-            return np.empty((0, self._vocab_size), np.float32)
-        slots, inputs = pack(run)
-        binding = self._binding(slots)
-        for name, array in zip(inputs._fields, inputs, strict=True):
-            binding.bind_cpu_input(name, array)
-        logits = np.empty((1, len(inputs.logit_tokens), self._vocab_size), np.float32)
-        binding.bind_output(names.LOGITS, "cpu", 0, np.float32, logits.shape, logits.ctypes.data)
-        self._session.run_with_iobinding(binding)
-        return logits[0]
+    def _take_runs(self, most: int) -> list[Run]:
+        """A pass writes the cache before it reads, so a slot may only go on from where it was."""
+        joined: list[Run] = []
+        ends: dict[int, int] = {}
+        tokens = 0
+        while len(joined) < most and self._queue and isinstance(run := self._queue[0], Run):
+            columns = (run.batch_index[:, 0], run.position_ids[:, 0], run.lengths)
+            rows = [row for row in zip(*(c.tolist() for c in columns), strict=True) if row[2]]
+            tokens += sum(length for _, _, length in rows)
+            overwrites = any(ends.get(slot, start) != start for slot, start, _ in rows)
+            if joined and (overwrites or tokens > _TOKENS_IN_A_PASS):
+                break
+            ends.update((slot, start + length) for slot, start, length in rows)
+            joined.append(run)
+            self._queue.popleft()
+        return joined
 
-    def _bind_caches(self, slots: range) -> onnxruntime.IOBinding:
-        """One buffer as both past and present is what makes attention update it in place."""
-        binding = self._session.io_binding()
-        for name, cache in self._caches.items():
-            view = cache[slots.start : slots.stop]
-            where = ("cpu", 0, np.float32, view.shape, view.ctypes.data)
-            binding.bind_input(name, *where)
-            binding.bind_output(name + names.RETAINED_SUFFIX, *where)
-        return binding
+    def _compute(self, runs: list[Run]) -> list[Result]:
+        inputs, counts = pack(runs)
+        logits = np.empty((sum(counts), 1, self._vocab_size), np.float32)
+        tokens = np.zeros((sum(counts), 1, 1), np.int64)
+        if inputs[names.INPUT_IDS].size:
+            for name, array in inputs.items():
+                self._binding.bind_cpu_input(name, array)
+            for name, array in zip(self._outputs, (logits, tokens), strict=False):
+                self._binding.bind_output(name, *_place(array))
+            self._session.run_with_iobinding(self._binding)
+        results, start = [], 0
+        for run, count in zip(runs, counts, strict=True):
+            rows, width = slice(start, start + count), 1 if run.sampled else None
+            results.append(Result(logits[rows, 0, :width], tokens[rows, 0, 0]))
+            start += count
+        return results
+
+
+def _place(array: np.ndarray) -> tuple[object, ...]:
+    """An array's own memory, as onnxruntime binds it."""
+    return "cpu", 0, array.dtype, array.shape, array.ctypes.data

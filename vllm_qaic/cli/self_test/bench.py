@@ -16,7 +16,7 @@ from vllm_qaic.errors import QaicError
 from vllm_qaic.export.checkpoint import Checkpoint
 from vllm_qaic.graph.microscaling import round_mxfp6
 from vllm_qaic.program.build import build_program
-from vllm_qaic.program.store import Store
+from vllm_qaic.store import Store
 from vllm_qaic.worker.batching import Row, plan_runs
 
 CHUNK, CONTEXT, SLOTS, VOCAB = 16, 64, 4, 512

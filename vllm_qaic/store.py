@@ -30,7 +30,7 @@ logger = logging.getLogger(f"vllm.{__name__}")
 JSON: TypeAlias = "bool | int | float | str | Sequence[JSON] | Mapping[str, JSON] | None"
 
 FORMAT_VERSION = 1
-KINDS = ("exports", "programs")
+KINDS = ("exports", "programs", "kernels")
 MANIFEST = "manifest.json"
 LAST_USED = "last_used"
 
@@ -133,6 +133,12 @@ class Store:
             f"Cannot write to the cache in {self.root}: {cause}. "
             "Make room there, or set VLLM_CACHE_ROOT to a writable folder with enough space."
         )
+
+
+def default_store() -> Store:
+    import vllm.envs
+
+    return Store(Path(vllm.envs.VLLM_CACHE_ROOT) / "qaic")
 
 
 def entry_lock(folder: Path, digest: str) -> FileLock:

@@ -1,0 +1,50 @@
+"""The share of a card's work that is padding, on a mixed trace. It is counted, and not timed."""
+
+import numpy as np
+
+from vllm_qaic.backends.protocol import ProgramSpec, Shape
+from vllm_qaic.config import QaicConfig
+from vllm_qaic.engine.buckets import choose_shapes
+from vllm_qaic.export.architectures import ModelSize
+from vllm_qaic.worker.batching import Row, plan_runs
+from vllm_qaic.worker.padding import workload
+
+CONTEXT, SLOTS, CHUNK, REQUESTS = 4096, 16, 128, 200
+LLAMA_3_8B = ModelSize(32, 4096, 32, 8, 128, 128_256, 7_504_658_432, 525_602_816)
+
+
+def steps():
+    """Quiet spells and bursts, with prompts around 300 tokens and answers around 150."""
+    rng = np.random.default_rng(0)
+    prompts = rng.lognormal(np.log(300), 1, REQUESTS).astype(int).clip(1, 3000)
+    answers = rng.lognormal(np.log(150), 0.7, REQUESTS).astype(int).clip(1, 1000)
+    gaps = rng.exponential(np.where(np.arange(REQUESTS) // 25 % 2, 8, 100))
+    waiting, running, step = list(zip(gaps.cumsum(), prompts, answers, strict=True)), {}, 0
+    while waiting or running:
+        step += 1
+        while waiting and waiting[0][0] <= step and len(running) < SLOTS:
+            _, prompt, answer = waiting.pop(0)
+            running[min(set(range(SLOTS)) - set(running))] = (0, prompt, prompt + answer)
+        rows = []
+        for slot, (done, prompt, end) in list(running.items()):
+            stop = max(done + 1, min(done + CHUNK, prompt))
+            rows.append(Row(slot, done, [0] * (stop - done), stop >= prompt))
+            running[slot] = (stop, prompt, end)
+            if stop == end:
+                del running[slot]
+        yield rows
+
+
+def main():
+    choices = {"no buckets": (Shape(1, CHUNK), Shape(SLOTS, 1))}
+    for mode in ("throughput", "balanced", "interactivity"):
+        choices[mode] = choose_shapes(QaicConfig(), mode, CONTEXT, SLOTS, CHUNK)
+    for name, shapes in choices.items():
+        spec = ProgramSpec(CONTEXT, SLOTS, shapes)
+        runs = [run for rows in steps() for run in plan_runs(rows, spec)[0]]
+        useful, total = workload(runs, spec, LLAMA_3_8B)
+        print(f"{name}: {len(shapes)} shapes, {1 - useful / total:.0%} padding")
+
+
+if __name__ == "__main__":
+    main()

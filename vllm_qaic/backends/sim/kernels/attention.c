@@ -1,0 +1,165 @@
+// Attention(query, key, value, key cache, value cache, slots, positions[, cos, sin]).
+//
+// Each token has its own slot and position. All keys and values are written first, in place, and
+// then each query reads its slot up to its position. cos and sin, if given, apply RoPE.
+//
+// Keys are [slots, heads, strips, size, 16] and values [slots, heads, positions, padded size], so
+// both products read 16 adjacent columns. A bfloat16 cache holds MXINT8 values, exactly.
+#include <math.h>
+
+#include "strips.h"
+
+enum { QUERY, KEY, VALUE, KEYS, VALUES, SLOTS, POSITIONS, COS, SIN };
+enum { SCALE, WINDOW };
+enum { TOKENS_TO_WRITE = 8 };
+
+// Some query rows of one slot. Row r is token r / group, for head r % group of those that share keys.
+typedef struct { int64_t first, count; } Tile;
+
+typedef struct {
+    const Call *call;
+    const int64_t *slots, *positions;
+    int64_t tokens, size, padded_size, kv_heads, group, length, tile_count;
+    bool narrow;
+    Tile *tiles;
+    float *out;
+} Job;
+
+static void *head_cache(const Job *job, int which, int64_t token, int64_t head) {
+    int64_t elements = job->length * (which == KEYS ? job->size : job->padded_size);
+    int64_t index = job->slots[token] * job->kv_heads + head;
+    return (char *)job->call->in[which].data + index * elements * (job->narrow ? 2 : 4);
+}
+
+static void read_head(const Job *job, int which, int64_t token, int64_t head, float *restrict to) {
+    const Tensor *in = job->call->in;
+    int64_t size = job->size, half = size / 2;
+    const float *x = (float *)in[which].data + token * in[which].width + head * size;
+    if (which == VALUE || job->call->inputs <= COS) {
+        memcpy(to, x, size * sizeof *x);
+        return;
+    }
+    const float *cos = (float *)in[COS].data + token * size, *sin = (float *)in[SIN].data + token * size;
+    for (int64_t i = 0; i < half; i++) to[i] = x[i] * cos[i] - x[i + half] * sin[i];
+    for (int64_t i = half; i < size; i++) to[i] = x[i] * cos[i] + x[i - half] * sin[i];
+}
+
+static void round_to_mxint8(float *values, int64_t size) {
+    for (; size > 0; values += BLOCK, size -= BLOCK) {
+        Floats peaks = splat(0x1p-120f);
+        for (int at = 0; at < BLOCK; at += LANES)
+            peaks = larger(peaks, magnitude(load_part(values + at, size - at)));
+        Floats step = (Floats)((Ints)splat(lane_max(peaks)) & 0x7F800000) / 64;
+        for (int at = 0; at < BLOCK; at += LANES) {
+            Floats elements = to_floats(nearest(load_part(values + at, size - at) / step));
+            elements = -larger(-larger(elements, splat(-127)), splat(-127));
+            store_part(values + at, elements * step, size - at);
+        }
+    }
+}
+
+INLINE void put(const Job *job, void *cache, int64_t strip, int column, float value) {
+    if (job->narrow) ((uint16_t *)cache)[strip * STRIP + interleaved(column)] = ((Ints)splat(value))[0] >> 16;
+    else ((float *)cache)[strip * STRIP + column] = value;
+}
+
+static void write_tokens(void *data, size_t task) {
+    const Job *job = data;
+    int64_t size = job->size, stop = MIN(job->tokens, (int64_t)(task + 1) * TOKENS_TO_WRITE);
+    float key[size], value[size];
+    for (int64_t token = task * TOKENS_TO_WRITE; token < stop; token++)
+        for (int64_t head = 0; head < job->kv_heads; head++) {
+            read_head(job, KEY, token, head, key);
+            read_head(job, VALUE, token, head, value);
+            if (job->narrow) round_to_mxint8(key, size), round_to_mxint8(value, size);
+            void *keys = head_cache(job, KEYS, token, head), *values = head_cache(job, VALUES, token, head);
+            uint64_t at = job->positions[token];
+            for (uint64_t i = 0; i < size; i++) {
+                put(job, keys, at / STRIP * size + i, at % STRIP, key[i]);
+                put(job, values, at * job->padded_size / STRIP + i / STRIP, i % STRIP, value[i]);
+            }
+        }
+}
+
+static int64_t first_visible(const Job *job, int64_t token) {
+    int64_t window = job->call->attributes[WINDOW];
+    return window ? MAX(0, job->positions[token] - window + 1) : 0;
+}
+
+// Turns scores [start, stop) into weights, and all others into 0. Gives their sum.
+static float weigh(float *scores, int64_t start, int64_t stop, int64_t count, float scale) {
+    for (int64_t at = 0; at < start; at++) scores[at] = -INFINITY;
+    for (int64_t at = stop; at < count; at++) scores[at] = -INFINITY;
+    Floats *vectors = (Floats *)scores, peaks = splat(-INFINITY), sums = {0};
+    for (int64_t i = 0; i < count / LANES; i++) peaks = larger(peaks, vectors[i]);
+    float peak = lane_max(peaks);
+    for (int64_t i = 0; i < count / LANES; i++) sums += vectors[i] = exponential((vectors[i] - peak) * scale);
+    return lane_sum(sums);
+}
+
+static void attend(void *data, size_t task) {
+    const Job *job = data;
+    Tile tile = job->tiles[task % job->tile_count];
+    int64_t head = task / job->tile_count, group = job->group, size = job->size, padded = job->padded_size;
+    int64_t first_token = tile.first / group, last_token = (tile.first + tile.count - 1) / group;
+    int64_t base = first_visible(job, first_token) / STRIP * STRIP;
+    int64_t seen = job->positions[last_token] + 1 - base, count = CEIL_DIV(seen, STRIP) * STRIP;
+    int element = job->narrow ? 2 : 4;
+
+    float rows[STRIP_ROWS][padded], totals[STRIP_ROWS];
+    float *scores = scratch(FOR_TASK, STRIP_ROWS * count * sizeof *scores);
+    for (int64_t i = 0, row = tile.first; i < tile.count; i++, row++)
+        read_head(job, QUERY, row / group, head * group + row % group, rows[i]);
+    const char *keys = (char *)head_cache(job, KEYS, first_token, head) + base * size * element;
+    const char *values = (char *)head_cache(job, VALUES, first_token, head) + base * padded * element;
+    for (int64_t at = 0; at < count; at += STRIP) {
+        // The second product strides through the values, which the CPU would not fetch ahead.
+        for (int64_t byte = 0; byte < STRIP * padded * element; byte += 64)
+            __builtin_prefetch(values + at * padded * element + byte, 0, 2);
+        multiply_strip(tile.count, &(Product){
+            rows[0], padded, keys + at * size * element, STRIP, job->narrow, size, scores + at, count});
+    }
+    for (int64_t i = 0; i < tile.count; i++) {
+        int64_t token = (tile.first + i) / group;
+        totals[i] = weigh(scores + i * count, first_visible(job, token) - base,
+                          job->positions[token] + 1 - base, count, job->call->attributes[SCALE]);
+    }
+    for (int64_t at = 0; at < padded; at += STRIP)
+        multiply_strip(tile.count, &(Product){
+            scores, count, values + at * element, padded, job->narrow, seen, rows[0] + at, padded});
+    for (int64_t i = 0, row = tile.first; i < tile.count; i++, row++) {
+        float *out = job->out + ((row / group * job->kv_heads + head) * group + row % group) * size;
+        for (int64_t at = 0; at < size; at++) out[at] = rows[i][at] * (1 / totals[i]);
+    }
+}
+
+static void cut_tiles(Job *job) {
+    job->tiles = scratch(FOR_JOB, job->tokens * job->group * sizeof(Tile));
+    for (int64_t start = 0, stop = 1; start < job->tokens; start = stop++) {
+        while (stop < job->tokens && job->slots[stop] == job->slots[start] &&
+               job->positions[stop] == job->positions[stop - 1] + 1)
+            stop++;
+        for (int64_t row = start * job->group; row < stop * job->group; row += STRIP_ROWS)
+            job->tiles[job->tile_count++] = (Tile){row, MIN(STRIP_ROWS, stop * job->group - row)};
+    }
+}
+
+static void run(const Call *call) {
+    const Tensor *in = call->in;
+    Job job = {
+        call, in[SLOTS].data, in[POSITIONS].data,
+        .tokens = in[QUERY].rows,
+        .size = in[KEYS].dims[3],
+        .padded_size = in[VALUES].width,
+        .kv_heads = in[KEYS].dims[1],
+        .group = in[QUERY].width / in[KEY].width,
+        .length = in[VALUES].dims[2],
+        .narrow = in[KEYS].type != FLOAT_TENSOR,
+        .out = output(call, 0, &in[QUERY], in[QUERY].width),
+    };
+    parallel(call, write_tokens, &job, CEIL_DIV(job.tokens, TOKENS_TO_WRITE));
+    cut_tiles(&job);
+    parallel(call, attend, &job, job.tile_count * job.kv_heads);
+}
+
+const Kernel ATTENTION = {"Attention", run, {"scale", "window"}};

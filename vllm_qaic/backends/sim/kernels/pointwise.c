@@ -1,0 +1,53 @@
+// RmsNorm(states, weight) and SwiGlu(gate, up), each in one pass.
+#include <math.h>
+
+#include "kernel.h"
+
+enum { TASK_ELEMENTS = 8192 };
+
+typedef struct {
+    const Call *call;
+    float *out;
+    int64_t task_rows;
+    void (*do_row)(const Call *, int64_t offset, float *out);
+} Job;
+
+static void do_rows(void *data, size_t task) {
+    const Job *job = data;
+    const Tensor *first = &job->call->in[0];
+    int64_t stop = MIN(first->rows, (int64_t)(task + 1) * job->task_rows);
+    for (int64_t row = task * job->task_rows; row < stop; row++)
+        job->do_row(job->call, row * first->width, job->out + row * first->width);
+}
+
+static void by_rows(const Call *call, void (*do_row)(const Call *, int64_t, float *)) {
+    const Tensor *first = &call->in[0];
+    Job job = {call, output(call, 0, first, first->width), CEIL_DIV(TASK_ELEMENTS, first->width), do_row};
+    parallel(call, do_rows, &job, CEIL_DIV(first->rows, job.task_rows));
+}
+
+static void norm_row(const Call *call, int64_t offset, float *out) {
+    const float *states = (float *)call->in[0].data + offset, *weight = call->in[1].data;
+    int64_t width = call->in[0].width;
+    Floats squares = {0};
+    for (int64_t at = 0; at < width; at += LANES) {
+        Floats x = load_part(states + at, width - at);
+        squares += x * x;
+    }
+    float scale = 1 / sqrtf(lane_sum(squares) / width + call->attributes[0]);
+    for (int64_t at = 0; at < width; at++) out[at] = states[at] * scale * weight[at];
+}
+
+static void swiglu_row(const Call *call, int64_t offset, float *out) {
+    const float *gates = (float *)call->in[0].data + offset, *ups = (float *)call->in[1].data + offset;
+    for (int64_t at = 0, left = call->in[0].width; left > 0; at += LANES, left -= LANES) {
+        Floats gate = load_part(gates + at, left);
+        store_part(out + at, gate / (1 + exponential(-gate)) * load_part(ups + at, left), left);
+    }
+}
+
+static void norm(const Call *call) { by_rows(call, norm_row); }
+static void swiglu(const Call *call) { by_rows(call, swiglu_row); }
+
+const Kernel RMS_NORM = {"RmsNorm", norm, {"epsilon"}};
+const Kernel SWIGLU = {"SwiGlu", swiglu};

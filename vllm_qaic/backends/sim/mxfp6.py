@@ -1,0 +1,66 @@
+"""Run constant matmuls on a kernel that holds the card's MXFP6 weights exactly, in 6.25 bits."""
+
+from collections import defaultdict
+
+import numpy as np
+import onnx_ir as ir
+from tqdm import tqdm
+
+from vllm_qaic.backends.sim.kernels import DOMAIN
+from vllm_qaic.graph.editor import Editor, constant_matmuls, inputs_of, static_dim
+from vllm_qaic.graph.microscaling import BLOCK, encode_mxfp6
+from vllm_qaic.graph.weight_file import WeightFile, read_weight
+
+# The layout is that of `Packed` in kernels/linear.c, and the table that of kernels/bytes.h.
+_PANEL, _PACKED_BYTES = 16, 400
+_RUN_STARTS = np.array([0, 1, 2, 3, 16, 18, 32, 48, -12, -13, -14, -15, -28, -30, -44, -60])
+# By an element in eighths, as a byte: 4 times its run's number, plus its steps along that run.
+_CODES = np.zeros(256, np.uint8)
+_CODES[(_RUN_STARTS[:, None] + 4 * np.arange(4)).ravel()] = np.arange(64)
+_MAX_WEIGHTS_IN_A_NODE = 8
+# Small enough to stay in the CPU's cache through the rounding's many passes.
+_PIECE_ELEMENTS = 2**16
+
+
+def use_mxfp6_kernel(editor: Editor, file: WeightFile) -> None:
+    """Matmuls with one input (Q, K and V; gate and up) become one node, which rounds it once."""
+    groups: dict[ir.Value, list[list[ir.Node]]] = defaultdict(lambda: [[]])
+    for node in constant_matmuls(editor):
+        sharing = groups[inputs_of(node)[0]]
+        if len(sharing[-1]) == _MAX_WEIGHTS_IN_A_NODE:
+            sharing.append([])
+        sharing[-1].append(node)
+
+    merged = [nodes for sharing in groups.values() for nodes in sharing]
+    for nodes in tqdm(merged, desc="Rounding to MXFP6", unit="matmul", delay=2):
+        weights = [inputs_of(node)[1] for node in nodes]
+        widths = editor.constant([static_dim(weight, 1) for weight in weights])
+        packed = [editor.initializer(_store(weight, file)) for weight in weights]
+        inputs = [inputs_of(nodes[0])[0], widths, *packed]
+        products = editor.multi_op(f"{DOMAIN}::Linear", inputs, len(nodes))
+        for node, product in zip(nodes, products, strict=True):
+            editor.replace(node.outputs[0], product)
+
+
+def _store(weight: ir.Value, file: WeightFile) -> ir.ExternalTensor:
+    by_column = read_weight(weight).T
+    columns, depth = by_column.shape
+    step = max(1, _PIECE_ELEMENTS // depth // _PANEL) * _PANEL
+    pieces = (_pack(by_column[start : start + step]) for start in range(0, columns, step))
+    shape = (-(-columns // _PANEL), -(-depth // BLOCK), _PACKED_BYTES)
+    return file.add(f"{weight.name}.mxfp6", np.uint8, shape, pieces)
+
+
+def _pack(by_column: np.ndarray) -> np.ndarray:
+    padded = np.pad(by_column, [(0, -len(by_column) % _PANEL), (0, 0)])
+    eighths, scales = encode_mxfp6(np.ascontiguousarray(padded))
+    panels, blocks = len(padded) // _PANEL, scales.shape[1]
+    # From (panel, half, column, block, part, depths, depth) to (panel, block, part, vector, byte).
+    codes = _CODES[eighths.view(np.uint8)].view(np.uint32).reshape(panels, 2, 8, blocks, 4, 2)
+    codes = np.ascontiguousarray(codes.transpose(0, 3, 4, 5, 1, 2)).view(np.uint8)
+    vectors = np.moveaxis(codes.reshape(panels, blocks, 4, 4, 32), 3, 0)
+    runs, steps = vectors >> 2, vectors & 3
+    all_steps = steps[0] | steps[1] << 2 | steps[2] << 4 | steps[3] << 6
+    parts = np.stack([runs[0] | runs[1] << 4, runs[2] | runs[3] << 4, all_steps], axis=3)
+    exponents = (scales.view(np.uint32) >> 23).astype(np.uint8).reshape(panels, _PANEL, blocks)
+    return np.concatenate([parts.reshape(panels, blocks, -1), exponents.swapaxes(1, 2)], axis=2)

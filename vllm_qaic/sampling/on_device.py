@@ -1,0 +1,43 @@
+"""A request's inputs to the sampler inside a program."""
+
+from typing import Any
+
+import numpy as np
+
+from vllm_qaic.backends.protocol import SamplerSpec
+from vllm_qaic.graph import names
+from vllm_qaic.sampling.state import SamplingState
+
+# The card's fp16 would round a number outside this range to 0 or 1, and its noise to infinity.
+_UNIFORM_RANGE = (2.0**-14, 1 - 2.0**-11)
+_COLDEST, _HOTTEST = 2.0**-14, 2.0**14
+
+
+def suits_device(state: SamplingState, spec: SamplerSpec) -> bool:
+    """Whether the device would draw as the host does. It sees only the likeliest few tokens."""
+    within = 0 < state.top_k <= spec.max_top_k or spec.max_top_k == spec.vocab_size
+    draws = state.greedy or (within and _COLDEST <= state.temperature <= _HOTTEST)
+    grammar = spec.guided or not state.has_grammar
+    return draws and grammar and not state.rules and state.logprob_count is None
+
+
+def device_inputs(
+    state: SamplingState, spec: SamplerSpec, unseeded: np.random.Generator, mask: np.ndarray | None
+) -> dict[str, Any]:
+    """Whatever is left out keeps its idle value, and together those are greedy."""
+    inputs: dict[str, Any] = {}
+    if mask is not None:
+        bits = np.unpackbits(mask.view(np.uint8), count=spec.vocab_size, bitorder="little")
+        inputs[names.TOKEN_BITMASKS] = bits
+    if state.greedy:
+        return inputs
+    generator = unseeded
+    if state.key is not None:
+        generator = np.random.default_rng([state.key % 2**64, len(state.output_token_ids)])
+    return inputs | {
+        names.TEMPERATURES: state.temperature,
+        names.MIN_PS: state.min_p,
+        names.TOP_KS: state.top_k if state.top_k > 0 else spec.max_top_k,
+        names.TOP_PS: state.top_p,
+        names.RANDOM_NUMBERS: generator.uniform(*_UNIFORM_RANGE, spec.max_top_k),
+    }

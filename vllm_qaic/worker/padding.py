@@ -1,0 +1,30 @@
+"""How much of a card's work goes on padding."""
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from vllm_qaic.backends.protocol import ProgramSpec, Run
+from vllm_qaic.export.architectures import ModelSize
+
+
+class Workload(NamedTuple):
+    """Multiply-adds: those that the real tokens need, and those that the shapes make a card do."""
+
+    useful: int
+    total: int
+
+
+def workload(runs: Sequence[Run], spec: ProgramSpec, size: ModelSize) -> Workload:
+    head = size.vocab_size * size.hidden_size
+    per_token = size.matmul_weights - head
+    per_position = 2 * size.layers * size.heads * size.head_size
+    useful = total = 0
+    for run in runs:
+        tokens = int(run.lengths.sum())
+        kept = int(run.lengths.clip(max=run.keep).sum()) if run.wants_logits else 0
+        # Padding is at -1, so it sees no positions.
+        seen = int(run.position_ids.sum()) + run.position_ids.size
+        useful += tokens * per_token + seen * per_position + kept * head
+        padded = per_token + spec.reach(run.shape) * per_position
+        total += run.position_ids.size * padded + len(run.lengths) * run.keep * head
+    return Workload(useful, total)

@@ -1,0 +1,58 @@
+"""One of vLLM's steps, from the moment that it is scheduled until its output is read."""
+
+import time
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from typing import TYPE_CHECKING
+
+import numpy as np
+from vllm.v1.outputs import AsyncModelRunnerOutput, ModelRunnerOutput
+
+from vllm_qaic.backends.protocol import Run
+from vllm_qaic.sampling import TokenLogprobs
+from vllm_qaic.worker.batching import Row
+from vllm_qaic.worker.requests import Request
+
+if TYPE_CHECKING:
+    from vllm.v1.core.sched.output import GrammarOutput
+
+
+@dataclass(eq=False)
+class Entry:
+    """One request's share of a step."""
+
+    request: Request
+    count: int
+    row: Row = field(init=False)
+    # A grammar's mask for the next token, as packed bits.
+    mask: np.ndarray | None = None
+    logits: list[np.ndarray] = field(default_factory=list)
+    device_token: int = 0
+    token_ids: list[int] = field(default_factory=list)
+    logprobs: list[TokenLogprobs] = field(default_factory=list)
+
+
+@dataclass
+class Step:
+    entries: dict[str, Entry]
+    # Those that the device has not been given yet.
+    waiting: list[Entry]
+    runs: list[Run] = field(default_factory=list)
+    # Whose each row of the runs' logits is.
+    owners: list[Entry] = field(default_factory=list)
+    started: float = field(default_factory=time.monotonic)
+    collected: bool = False
+
+    def take_masks(self, grammar: "GrammarOutput") -> None:
+        for place, request_id in enumerate(grammar.structured_output_request_ids):
+            self.entries[request_id].mask = grammar.grammar_bitmask[place].copy()
+
+
+class LaterOutput(AsyncModelRunnerOutput):
+    """vLLM asks for this once it has scheduled the next step."""
+
+    def __init__(self, make: Callable[[], ModelRunnerOutput]) -> None:
+        self._make = make
+
+    def get_output(self) -> ModelRunnerOutput:
+        return self._make()
