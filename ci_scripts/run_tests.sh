@@ -11,4 +11,4 @@ export VENV_DIR PATH=$VENV_DIR/bin:$PATH
 "$root/ci_scripts/setup_env.sh"
 
 cd "$root"
-exec "$VENV_DIR/bin/python" -m pytest "$@"
+exec "$VENV_DIR/bin/python" -m pytest --numprocesses=2 --dist=loadgroup "$@"

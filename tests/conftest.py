@@ -7,6 +7,14 @@ import pytest
 os.environ.update(VLLM_NO_USAGE_STATS="1", VLLM_HOST_IP="127.0.0.1", HF_HUB_DISABLE_TELEMETRY="1")
 
 
+@pytest.hookimpl(tryfirst=True)
+def pytest_collection_modifyitems(items):
+    """Tests that share an engine or a server stay in one of pytest's processes."""
+    for item in items:
+        group = "server" if item.path.parent.name == "server" else item.path.stem
+        item.add_marker(pytest.mark.xdist_group(group))
+
+
 @pytest.fixture(scope="session", autouse=True)
 def cache_root(tmp_path_factory, pytestconfig):
     root = tmp_path_factory.mktemp("cache")

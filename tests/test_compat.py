@@ -59,4 +59,6 @@ def test_a_resumed_request_takes_the_schedulers_tokens(later, expected):
     table.update(step(new=[new_request(None)]))
     table["a"].sampling.output_token_ids += [3, 4]
     table.update(later)
+    for request_id, token_ids in compat.resumed_token_ids(later).items():
+        table[request_id].resume_from(token_ids)
     assert table["a"].tokens(0, 9) == expected

@@ -178,7 +178,7 @@ def test_unbuilt_feature_is_refused_by_name(row):
 
 
 def test_unbuilt_feature_may_be_switched_off():
-    off = override(ccl_enabled=False, stages=1, continuous_batching=True, io_encrypt=None)
+    off = override(stages=1, continuous_batching=True, io_encrypt=None)
     assert parse({"lora_modules": [], **off}, VLLM_QAIC_USE_FULL_KV_TRANSFER="0") == QaicConfig()
     with pytest.raises(UnsupportedError):
         parse(VLLM_QAIC_SPEC_DRAFT_QID="0")

@@ -1,6 +1,6 @@
 """Each engine at its best. This file runs in the engine's own environment, and takes JSON lines.
 
-`generate` gives each prompt exactly `count` tokens. `logprobs` is the distribution after each token.
+`generate` gives each prompt exactly `count` tokens. `logprobs` has a row for each token.
 """
 
 import json

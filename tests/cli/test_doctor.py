@@ -1,6 +1,6 @@
 import sys
 
-from vllm_qaic.backends.protocol import Transfer
+from vllm_qaic.backends.sim.caches import Caches
 from vllm_qaic.backends.sim.device import SimDevice
 
 
@@ -32,7 +32,7 @@ def test_a_bad_variable_is_reported(command, monkeypatch):
 
 
 def test_self_test_names_just_the_assumptions_that_fail(command, monkeypatch):
-    monkeypatch.setattr(Transfer, "apply", lambda self, state: None)
+    monkeypatch.setattr(Caches, "apply", lambda self, transfer: None)
     result = command("doctor", "--self-test", "--json")
     assert result.code == 1
     assert set(named(result.json["self_test"], "fail")) == {
@@ -42,16 +42,17 @@ def test_self_test_names_just_the_assumptions_that_fail(command, monkeypatch):
 
 
 def test_self_test_finds_wrong_logits_and_stray_writes(command, monkeypatch):
-    stock = SimDevice._run_one
+    stock = SimDevice._compute
 
-    def faulty(self, run):
-        logits = stock(self, run)
-        logits[:, 7] += 0.1
-        for slot in run.batch_index[run.lengths < run.shape.seq_len, 0]:
-            self._caches["past_value.0"][slot, :, 9] = 0
-        return logits
+    def faulty(self, runs):
+        results = stock(self, runs)
+        for run, result in zip(runs, results, strict=True):
+            result.logits[:, 7] += 0.1
+            for slot in run.batch_index[run.lengths < run.shape.seq_len, 0]:
+                self._caches.arrays["past_value.0"][slot, :, 9] = 0
+        return results
 
-    monkeypatch.setattr(SimDevice, "_run_one", faulty)
+    monkeypatch.setattr(SimDevice, "_compute", faulty)
     failed = named(command("doctor", "--self-test", "--json").json["self_test"], "fail")
     assert set(failed) >= {
         "logits match transformers",

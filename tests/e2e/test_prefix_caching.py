@@ -6,7 +6,7 @@ import pytest
 from tests.e2e.shared import CHUNK, FILLER, MODEL, SLOTS, params
 
 NAMES = ["Marta", "Peter", "Anna", "John", "Maria", "David", "Sarah", "James", "Laura"]
-# In nats, with room for MXFP6 and MXINT8. The simulator measures MEASURED.
+# In nats, with room for MXFP6 and MXINT8.
 MAX_MEAN_ERROR = 0.3
 
 

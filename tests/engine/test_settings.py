@@ -23,11 +23,8 @@ def overrides(**keys):
 
 def test_no_flags_give_a_small_batch_and_the_models_context(tiny):
     spec = plan(tiny("llama")).spec
-    assert (spec.ctx_len, spec.slots, spec.shapes) == (
-        128,
-        16,
-        ((1, 128, 1), (16, 1, 1), (1, 128, 128)),
-    )
+    assert (spec.ctx_len, spec.slots) == (128, 16)
+    assert {shape.grid for shape in spec.shapes} == {(1, 128), (1, 1), (4, 1), (16, 1)}
 
 
 def test_the_vendors_arguments_reach_the_program(tiny):
@@ -42,7 +39,7 @@ def test_the_vendors_arguments_reach_the_program(tiny):
         gpu_memory_utilization=1.0,
         **overrides(prefill_seq_len="32", num_cores=8),
     ).spec
-    assert (spec.ctx_len, spec.shapes) == (100, ((1, 32, 1), (3, 1, 1), (1, 32, 32)))
+    assert (spec.ctx_len, spec.chunk, spec.slots) == (100, 32, 3)
     assert spec.mxfp6 and spec.mxint8_kv
 
 

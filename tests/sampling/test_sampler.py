@@ -136,5 +136,5 @@ def test_nothing_compiles_after_warm_up():
 def test_misuse_is_refused():
     with pytest.raises(ConfigError, match="logprobs_mode"):
         Sampler(VOCAB, 0, "logprobs")
-    with pytest.raises(ValueError, match="Expected float32"):
+    with pytest.raises(ValueError, match=r"Expected .* float32"):
         Sampler(VOCAB + 1, 0).sample(ROWS[:1], [state_of()])

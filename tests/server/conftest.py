@@ -47,7 +47,8 @@ def greedy(oracle, tokenizer):
             )
         inputs = tokenizer(prompt, return_tensors="pt")
         tokens = oracle.generate(**inputs, max_new_tokens=count, do_sample=False)
-        return tokenizer.decode(tokens[0, -count:])
+        # vLLM holds back the bytes of a character that is not complete.
+        return tokenizer.decode(tokens[0, -count:]).rstrip("\N{REPLACEMENT CHARACTER}")
 
     return continuation
 

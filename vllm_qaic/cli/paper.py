@@ -16,7 +16,7 @@ from vllm_qaic.backends.protocol import Backend, Footprint
 from vllm_qaic.cli.engine_flags import engine_arguments, settings_of
 from vllm_qaic.config import QaicConfig
 from vllm_qaic.engine.arguments import fill_defaults, refuse_unsupported
-from vllm_qaic.engine.plan import plan_engine
+from vllm_qaic.engine.plan import MAX_SLOTS, plan_engine
 from vllm_qaic.errors import ConfigError
 from vllm_qaic.export.architectures import MODEL_TYPES
 from vllm_qaic.program.memory import DoesNotFitError, MemoryPlan
@@ -30,6 +30,7 @@ class PaperCard:
     chips: int
     config: QaicConfig
     can_transfer = True
+    max_slots = MAX_SLOTS
 
     def footprint(self) -> Footprint:
         return card_footprint(self.config.mxfp6, self.config.mxint8_kv)

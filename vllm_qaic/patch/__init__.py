@@ -12,6 +12,7 @@ from vllm_qaic.patch import (
     patch_mem_utils,
     patch_parallel_state,
     patch_rejection_sampler,
+    patch_shutdown,
 )
 from vllm_qaic.patch.base import PatchState
 
@@ -26,6 +27,7 @@ PATCHES = (
     patch_engine_args.PATCH,
     patch_input_processor.PATCH,
     patch_health.PATCH,
+    patch_shutdown.PATCH,
 )
 _STATES = tuple(patch.apply() for patch in PATCHES)
 

@@ -11,8 +11,9 @@ from typing import Any
 import vllm_qaic
 from vllm_qaic.errors import PatchError
 
-# Set on a patched module: the objects that were replaced, by name. It also marks the work done.
+# Set on a patched module: the objects that were replaced, by name, and the patches that did so.
 STOCK_ATTRIBUTE = "_qaic_stock"
+_APPLIED_ATTRIBUTE = "_qaic_applied"
 
 
 @dataclass(frozen=True)
@@ -44,7 +45,8 @@ class Patch:
         module = _import_if_present(self.module)
         if module is None:
             return PatchState(self.name, False, f"this vLLM has no {self.module}")
-        if not hasattr(module, STOCK_ATTRIBUTE):
+        applied = vars(module).setdefault(_APPLIED_ATTRIBUTE, set())
+        if self.name not in applied:
             for path, parameters in self.targets.items():
                 try:
                     target = attrgetter(path)(module)
@@ -53,7 +55,8 @@ class Patch:
                 if parameters is not None:
                     self._check_signature(path, target, parameters.split())
             stock = {path: _swap(module, path, new) for path, new in self.build(module).items()}
-            setattr(module, STOCK_ATTRIBUTE, stock)
+            vars(module).setdefault(STOCK_ATTRIBUTE, {}).update(stock)
+            applied.add(self.name)
         return PatchState(self.name, True, self.why)
 
     def _check_signature(self, path: str, target: Any, expected: list[str]) -> None:
