@@ -17,9 +17,9 @@ MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 RANDOM = np.random.default_rng(0)
 
 
-def start(**arguments):
+def start(model=MODEL, **arguments):
     settings = dict(quantization="mxfp6", kv_cache_dtype="mxint8", max_model_len=2048)
-    return LLM(MODEL, **settings | arguments)
+    return LLM(model, **settings | arguments)
 
 
 def tokens(count):

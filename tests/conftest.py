@@ -1,4 +1,5 @@
 import functools
+import logging
 import os
 
 import pytest
@@ -47,3 +48,29 @@ def sdk(tmp_path):
     sdk = stand_in.install(tmp_path / "sdk")
     with sdk.activate():
         yield sdk
+
+
+@pytest.fixture(scope="session")
+def byte_tokenizer(tmp_path_factory):
+    """The folder of a tokenizer with a token for each byte, so that nothing is downloaded."""
+    from tokenizers import Tokenizer, decoders, models, pre_tokenizers
+    from transformers import PreTrainedTokenizerFast
+
+    tokens = ["<pad>", "<s>", "</s>", *sorted(pre_tokenizers.ByteLevel.alphabet())]
+    core = Tokenizer(models.BPE({token: index for index, token in enumerate(tokens)}, []))
+    core.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False)
+    core.decoder = decoders.ByteLevel()
+    folder = tmp_path_factory.mktemp("tokenizer")
+    special = dict(pad_token="<pad>", bos_token="<s>", eos_token="</s>")
+    PreTrainedTokenizerFast(tokenizer_object=core, **special).save_pretrained(folder)
+    return str(folder)
+
+
+@pytest.fixture
+def logged(caplog):
+    """logged() is the plugin's log so far. vLLM's loggers do not pass records up to pytest's."""
+    logger = logging.getLogger("vllm.vllm_qaic")
+    logger.addHandler(caplog.handler)
+    with caplog.at_level(logging.INFO, logger.name):
+        yield lambda: [r.getMessage() for r in caplog.records if r.name.startswith(logger.name)]
+    logger.removeHandler(caplog.handler)

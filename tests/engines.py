@@ -29,9 +29,14 @@ def engine(model, environ=None, **arguments):
         llm.llm_engine.engine_core.shutdown()
 
 
-def generate(llm, prompts, params=None, **defaults):
+def generate(llm, prompts, params=None, loras=None, **defaults):
     params = params or SamplingParams(**dict(temperature=0, ignore_eos=True) | defaults)
-    return llm.generate([{"prompt_token_ids": p} for p in prompts], params, use_tqdm=False)
+    prompts = [{"prompt_token_ids": prompt} for prompt in prompts]
+    return llm.generate(prompts, params, lora_request=loras, use_tqdm=False)
+
+
+def counter(llm, name):
+    return next(metric.value for metric in llm.get_metrics() if metric.name == f"vllm:{name}")
 
 
 def assert_logprobs_match(result, oracle):

@@ -180,8 +180,25 @@ def test_unbuilt_feature_is_refused_by_name(row):
 def test_unbuilt_feature_may_be_switched_off():
     off = override(stages=1, continuous_batching=True, io_encrypt=None)
     assert parse({"lora_modules": [], **off}, VLLM_QAIC_USE_FULL_KV_TRANSFER="0") == QaicConfig()
-    with pytest.raises(UnsupportedError):
-        parse(VLLM_QAIC_SPEC_DRAFT_QID="0")
+
+
+def test_a_draft_has_its_own_settings_and_never_the_targets_program():
+    def settings(role, given, **environ):
+        formats = dict(quantization=None, kv_cache_dtype="auto")
+        return parse_config(given, **formats, environ=environ, role=role)
+
+    shared = override(num_cores=8, mos=2, qpc_path="/target")
+    assert settings("draft", shared).compiler.num_cores == 8
+    assert settings("draft", shared, VLLM_QAIC_QPC_PATH="/target").qpc_path is None
+    own = settings("draft", shared | {"draft_override_qaic_config": {"num_cores": 6}})
+    assert (own.compiler.num_cores, own.compiler.mos) == (6, None)
+    variables = dict(VLLM_QAIC_SPEC_DRAFT_QID="0", VLLM_QAIC_SPEC_TARGET_QID="1,2")
+    variables |= dict(VLLM_QAIC_SPEC_DRAFT_KV_COMPRESSION="1", QAIC_VISIBLE_DEVICES="3")
+    draft, target = (settings(role, None, **variables) for role in ("draft", "target"))
+    assert (draft.device_group, draft.mxint8_kv) == ((0,), True)
+    assert (target.device_group, target.mxint8_kv) == ((1, 2), False)
+    with pytest.raises(ConfigError, match="no speculative_config"):
+        settings(None, None, **variables)
 
 
 def test_settings_without_effect_leave_notes():

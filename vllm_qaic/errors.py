@@ -19,6 +19,10 @@ class CheckpointError(QaicError):
     """A checkpoint is missing, damaged or does not match its config."""
 
 
+class AdapterError(ConfigError):
+    """A LoRA adapter is missing, damaged, unsupported or not made for the model."""
+
+
 class CacheError(QaicError):
     """The on-disk cache could not be written."""
 

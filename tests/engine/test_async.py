@@ -6,10 +6,9 @@ from scipy.stats import chisquare
 from vllm import SamplingParams
 from vllm.sampling_params import StructuredOutputsParams
 
-from tests import stand_in
 from tests.devices import CONTEXT, SLOTS
 from tests.engines import assert_logprobs_match, engine, generate
-from tests.families import SMOLLM, load_oracle, make_checkpoint, oracle_logprobs, random_tokens
+from tests.families import VOCAB, load_oracle, oracle_logprobs, random_tokens
 from vllm_qaic.sampling import Sampler, SamplingState
 
 BUCKETS = dict(comp_ctx_lengths_prefill="20,40", comp_ctx_lengths_decode=[20, 33])
@@ -18,28 +17,20 @@ LENGTHS = [CONTEXT - 1, 1, 19, 20, 21, 33, 40, 5, 41]
 
 
 @pytest.fixture(scope="module")
-def model(tmp_path_factory):
-    """Grammars need a real tokenizer, and so its vocabulary."""
-    return make_checkpoint(tmp_path_factory.mktemp("wide"), vocab_size=49152, num_hidden_layers=2)
+def model(tiny):
+    return tiny("llama")
 
 
-def start(model, environ=None, overrides=None, **arguments):
-    settings = dict(additional_config={"override_qaic_config": overrides}, tokenizer=SMOLLM)
+def start(model, tokenizer, environ=None, overrides=None, **arguments):
+    settings = dict(additional_config={"override_qaic_config": overrides}, tokenizer=tokenizer)
     return engine(model, environ, skip_tokenizer_init=False, **settings, **arguments)
 
 
 @pytest.fixture(scope="module")
-def sdk(tmp_path_factory):
-    sdk = stand_in.install(tmp_path_factory.mktemp("sdk"))
-    sdk.configure(exact_state=True, log_runs=True)
-    with sdk.activate():
-        yield sdk
-
-
-@pytest.fixture(scope="module", params=["sim", "reference", "card"])
-def llm(request, model, sdk):
-    environ = sdk.environ | {"VLLM_QAIC_BACKEND": request.param}
-    with start(model, environ, BUCKETS | SAMPLER, num_gpu_blocks_override=11) as llm:
+def llm(model, byte_tokenizer, backend):
+    with start(
+        model, byte_tokenizer, backend, BUCKETS | SAMPLER, num_gpu_blocks_override=11
+    ) as llm:
         assert llm.llm_engine.vllm_config.scheduler_config.async_scheduling
         yield llm
 
@@ -53,7 +44,7 @@ def mixed_traffic(llm):
         dict(temperature=0, frequency_penalty=1.0, repetition_penalty=1.3),
         dict(seed=3, top_p=0.9),
         dict(seed=4, structured_outputs=grammar),
-        dict(temperature=0, stop_token_ids=list(range(0, 49152, 5))),
+        dict(temperature=0, stop_token_ids=list(range(0, VOCAB, 5))),
     ]
     core, tokens = llm.llm_engine, {}
     for number in range(4 * SLOTS + 2):
@@ -71,8 +62,8 @@ def mixed_traffic(llm):
 
 
 @pytest.fixture(scope="module")
-def synchronous(model):
-    with start(model, async_scheduling=False, enable_prefix_caching=False) as llm:
+def synchronous(model, byte_tokenizer):
+    with start(model, byte_tokenizer, async_scheduling=False, enable_prefix_caching=False) as llm:
         return mixed_traffic(llm)
 
 
@@ -99,16 +90,16 @@ def test_a_reset_in_mid_flight_loses_no_token(llm):
     assert outputs[-1].outputs[0].token_ids == expected.outputs[0].token_ids
 
 
-@pytest.mark.parametrize("llm", ["card"], indirect=True)
-def test_a_card_gets_the_cheapest_shape_and_keeps_its_logits(llm, sdk):
-    before = len(sdk.events())
+@pytest.mark.parametrize("backend", ["card"], indirect=True)
+def test_a_card_gets_the_cheapest_shape_and_keeps_its_logits(llm, exact_sdk):
+    before = len(exact_sdk.events())
     generate(llm, [random_tokens(19, seed=9)], max_tokens=3)
-    runs = [event["shapes"] for event in sdk.events()[before:] if not event["slices"]]
+    runs = [event["shapes"] for event in exact_sdk.events()[before:] if not event["slices"]]
     shapes = [(*run["input_ids"], *run["comp_ctx_lengths"], *run["host_logits"]) for run in runs]
     assert shapes[-3:] == [(1, 16, 19, 1), (1, 1, 20, 1), (1, 1, 33, 1)]
 
 
-@pytest.mark.parametrize("llm", ["sim"], indirect=True)
+@pytest.mark.parametrize("backend", ["sim"], indirect=True)
 @pytest.mark.parametrize(
     "settings",
     [dict(top_k=12, temperature=0.5), dict(top_k=40, top_p=0.8, min_p=0.1, temperature=1.5)],

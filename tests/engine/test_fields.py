@@ -1,7 +1,6 @@
 """Every field of the installed vLLM's settings is honoured or refused. No engine starts."""
 
 import dataclasses
-import logging
 from collections import Counter
 from unittest import mock
 
@@ -46,15 +45,6 @@ def from_llm():
         with pytest.raises(InterruptedError):
             LLM("a/model")
         return start.call_args.kwargs["engine_args"]
-
-
-@pytest.fixture
-def logged(caplog):
-    # vLLM's loggers do not pass their records up to pytest's.
-    arguments.logger.addHandler(caplog.handler)
-    with caplog.at_level(logging.INFO, arguments.logger.name):
-        yield lambda: [r.getMessage() for r in caplog.records if r.name == arguments.logger.name]
-    arguments.logger.removeHandler(caplog.handler)
 
 
 def test_every_sampling_field_is_in_one_table():

@@ -8,6 +8,7 @@ import pytest
 from transformers import AutoTokenizer
 
 from tests import stand_in
+from tests.adapters import make_adapter
 from tests.families import load_oracle
 from tests.server.models import FLAGS, make_chat_model
 from tests.servers import serve
@@ -67,16 +68,24 @@ def traces(tmp_path_factory):
 
 
 @pytest.fixture(scope="session")
-def server(model, card, traces):
+def first_adapter(model, tmp_path_factory):
+    return make_adapter(tmp_path_factory.mktemp("adapter"), model)
+
+
+@pytest.fixture(scope="session")
+def server(model, card, traces, first_adapter):
     profiler = dict(profiler="torch", torch_profiler_dir=str(traces))
     flags = [
         *FLAGS,
         f"--profiler-config={json.dumps(profiler)}",
         "--enable-prompt-tokens-details",
         "--enable-auto-tool-choice",
+        "--enable-lora",
+        f"--lora-modules=first={first_adapter.lora_path}",
         "--tool-call-parser=hermes",
     ]
-    with serve(model, flags, card.environ, log=traces.parent / "server.log") as server:
+    environ = card.environ | {"VLLM_ALLOW_RUNTIME_LORA_UPDATING": "1"}
+    with serve(model, flags, environ, log=traces.parent / "server.log") as server:
         yield server
 
 

@@ -35,7 +35,9 @@ def outcome(http, stream):
         return "cut off"
     if answer.is_server_error or '"error"' in answer.text:
         return "error"
-    return "aborted" if '"abort"' in answer.text else answer.text
+    # vLLM sends no chunk for a request that is aborted before its first token.
+    aborted = '"abort"' in answer.text or answer.text == "data: [DONE]\n\n"
+    return "aborted" if aborted else answer.text
 
 
 @contextlib.contextmanager

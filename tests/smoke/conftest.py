@@ -1,8 +1,6 @@
 """What every supported vLLM must pass. To add a case, use `llm`, or `engine(model, ...)`."""
 
 import pytest
-from tokenizers import Tokenizer, decoders, models, pre_tokenizers
-from transformers import PreTrainedTokenizerFast
 
 from tests.engines import engine
 from tests.families import load_oracle
@@ -16,19 +14,6 @@ def model(tiny):
 @pytest.fixture(scope="session")
 def oracle(model):
     return load_oracle(model)
-
-
-@pytest.fixture(scope="session")
-def byte_tokenizer(tmp_path_factory):
-    """The folder of a tokenizer with a token for each byte, so that nothing is downloaded."""
-    tokens = ["<pad>", "<s>", "</s>", *sorted(pre_tokenizers.ByteLevel.alphabet())]
-    core = Tokenizer(models.BPE({token: index for index, token in enumerate(tokens)}, []))
-    core.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False)
-    core.decoder = decoders.ByteLevel()
-    folder = tmp_path_factory.mktemp("tokenizer")
-    special = dict(pad_token="<pad>", bos_token="<s>", eos_token="</s>")
-    PreTrainedTokenizerFast(tokenizer_object=core, **special).save_pretrained(folder)
-    return str(folder)
 
 
 @pytest.fixture(scope="module")

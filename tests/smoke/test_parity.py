@@ -3,13 +3,15 @@
 import re
 
 import numpy as np
+import pytest
 from vllm import SamplingParams
 from vllm.engine.arg_utils import EngineArgs
 from vllm.sampling_params import StructuredOutputsParams
 from vllm.utils.argparse_utils import FlexibleArgumentParser
 
+from tests.adapters import adapted_oracle, make_adapter
 from tests.devices import CHUNK, CONTEXT
-from tests.engines import assert_logprobs_match, engine, generate
+from tests.engines import assert_logprobs_match, counter, engine, generate
 from tests.families import TOLERANCE, oracle_logprobs, random_tokens
 
 
@@ -18,10 +20,6 @@ def assert_greedy_parity(result, oracle):
     prompt, output = result.prompt_token_ids, list(result.outputs[0].token_ids)
     rows = oracle_logprobs(oracle, prompt + output)[len(prompt) - 1 : -1]
     assert output == rows.argmax(-1).tolist()
-
-
-def preemptions(llm):
-    return next(m.value for m in llm.get_metrics() if m.name == "vllm:num_preemptions")
 
 
 def test_a_batch_of_unequal_prompts(llm, oracle):
@@ -53,11 +51,11 @@ def test_prompt_logprobs(llm, oracle):
 
 def test_preempted_requests_resume(llm, oracle):
     prompts = [random_tokens(length, seed=3) for length in (20, 25, 30, 14)]
-    before = preemptions(llm)
+    before = counter(llm, "num_preemptions")
     for result in generate(llm, prompts, max_tokens=None, logprobs=3):
         assert len(result.prompt_token_ids) + len(result.outputs[0].token_ids) == CONTEXT
         assert_greedy_parity(result, oracle)
-    assert preemptions(llm) > before
+    assert counter(llm, "num_preemptions") > before
 
 
 def test_structured_output_beside_a_free_request(llm, oracle):
@@ -83,3 +81,21 @@ def test_the_flags_for_mxfp6_and_mxint8(model, oracle):
     # Rounded, and still the same model.
     assert np.abs(actual - expected).max() > TOLERANCE
     assert np.corrcoef(actual, expected)[0, 1] > 0.9
+
+
+@pytest.mark.parametrize("method", ["ngram", "suffix", "draft_model"])
+def test_speculation_with_adapters_and_a_grammar(model, byte_tokenizer, tmp_path, method):
+    more = {"ngram": dict(prompt_lookup_max=1), "draft_model": dict(model=model)}.get(method, {})
+    settings = dict(tokenizer=byte_tokenizer, skip_tokenizer_init=False, disable_log_stats=False)
+    settings["speculative_config"] = dict(method=method, num_speculative_tokens=3, **more)
+    pattern, lora = "(ab){5}[0-9]{2}", make_adapter(tmp_path, model)
+    bound = SamplingParams(seed=0, structured_outputs=StructuredOutputsParams(regex=pattern))
+    free = SamplingParams(temperature=0, ignore_eos=True, max_tokens=None, logprobs=3)
+    with engine(model, enable_lora=True, **settings) as llm:
+        for _ in range(2):
+            prompts, loras = [random_tokens(17), random_tokens(33), [5]], [lora, None, lora]
+            *results, last = generate(llm, prompts, [free, free, bound], loras=loras)
+            assert re.fullmatch(pattern, last.outputs[0].text)
+            for result, used in zip(results, loras, strict=False):
+                assert_greedy_parity(result, adapted_oracle(model, used))
+        assert counter(llm, "spec_decode_num_accepted_tokens") > 0

@@ -22,6 +22,7 @@ from tests.engines import TINY_ENGINE
 from vllm_qaic.backends.protocol import Result, Run, Tensor
 from vllm_qaic.export.architectures import ModelSize
 from vllm_qaic.sampling import Sampler
+from vllm_qaic.worker.adapters import Adapters
 from vllm_qaic.worker.model_runner import ModelRunner
 from vllm_qaic.worker.slots import Slots, host_pool
 from vllm_qaic.worker.step import LaterOutput
@@ -96,7 +97,7 @@ def test_random_traffic_always_finds_the_right_prefix(config, seed):
     rng, blocks = random.Random(seed), (18, 30, 120)[seed % 3]
     scheduler, device = make_scheduler(config, blocks), HashDevice()
     slots = Slots(SLOTS, BLOCK, host_pool(device.retained, blocks * BLOCK))
-    runner = ModelRunner(device, SIZE, Sampler(VOCAB, 0), slots, Timeline())
+    runner = ModelRunner(device, SIZE, Sampler(VOCAB, 0), slots, Adapters(device), Timeline())
     init_none_hash(sha256)
     texts = [rng.choices(range(VOCAB), k=rng.randint(1, 40)) for _ in range(7)]
     requests, scheduled, queue = [], 0, []
@@ -143,7 +144,7 @@ def test_random_traffic_always_finds_the_right_prefix(config, seed):
 
 
 def owner(tokens, blocks):
-    return SimpleNamespace(blocks=blocks, tokens=lambda start, stop: tokens[start:stop])
+    return SimpleNamespace(blocks=blocks, salt=0, tokens=lambda start, stop: tokens[start:stop])
 
 
 def test_a_free_slot_that_holds_the_prefix_is_reused_with_no_copy():

@@ -30,7 +30,8 @@ def length_inputs(shape: Shape) -> dict[str, np.ndarray]:
 
 def idle_extras(spec: ProgramSpec) -> dict[str, np.ndarray]:
     """One row of each of the program's other inputs, for a row that has no use for it."""
-    return _idle_sampler(spec.sampler) if spec.sampler else {}
+    base_model = {names.LORA_IDS: np.zeros(1, np.int64)} if spec.adapters else {}
+    return base_model | (_idle_sampler(spec.sampler) if spec.sampler else {})
 
 
 @functools.cache

@@ -46,6 +46,15 @@ class SamplerSpec(NamedTuple):
     guided: bool = False
 
 
+class AdapterSpec(NamedTuple):
+    """Room for LoRA adapters. A program with no places has its adapters built in."""
+
+    places: int = 0
+    rank: int = 0
+    # The last parts of the names of the modules that can be adapted.
+    kinds: tuple[str, ...] = ()
+
+
 @dataclass(frozen=True)
 class ProgramSpec:
     """All that turns an exported graph into one program."""
@@ -56,6 +65,7 @@ class ProgramSpec:
     mxfp6: bool = False
     mxint8_kv: bool = False
     sampler: SamplerSpec | None = None
+    adapters: AdapterSpec | None = None
 
     @property
     def chunk(self) -> int:
@@ -209,6 +219,9 @@ class Backend(Protocol):
     def footprint(self) -> Footprint: ...
 
     def memory(self) -> DeviceMemory: ...
+
+    def share_with(self, guest: "Backend") -> bool:
+        """Make room for an engine's second program, unless that has chips of its own."""
 
     def compile(self, model: "ir.Model", spec: ProgramSpec, folder: Path) -> None:
         """Fill the empty `folder` with a program. This may change `model`."""

@@ -53,6 +53,10 @@ def _check_run(run: Run, spec: ProgramSpec, vocab_size: int) -> None:
     tokens = ids[real]
     if tokens.min() < 0 or tokens.max() >= vocab_size:
         raise DeviceError(f"A token id is outside the vocabulary of {vocab_size}.")
+    if spec.adapters and spec.adapters.places:
+        places = run.extras[names.LORA_IDS]
+        if places.min() < 0 or places.max() > spec.adapters.places:
+            raise DeviceError(f"lora_ids has {places.ravel()}, and no such place exists.")
     used = slots[lengths > 0, 0].tolist()
     if min(used) < 0 or max(used) >= spec.slots or len(set(used)) < len(used):
         raise DeviceError(f"Live rows need distinct slots below {spec.slots}, and have {used}.")

@@ -3,7 +3,6 @@
 import argparse
 from typing import Any, NoReturn
 
-from vllm_qaic.config import QaicConfig, parse_config
 from vllm_qaic.errors import ConfigError
 
 
@@ -21,6 +20,8 @@ def engine_arguments(args: argparse.Namespace, **defaults: Any) -> Any:
     from vllm.platforms import current_platform
     from vllm.utils.argparse_utils import FlexibleArgumentParser
 
+    from vllm_qaic.engine.arguments import settings_of
+
     class Parser(FlexibleArgumentParser):
         def error(self, message: str) -> NoReturn:
             raise ConfigError(f"{message}. Give MODEL first, then vLLM's engine flags.")
@@ -33,11 +34,3 @@ def engine_arguments(args: argparse.Namespace, **defaults: Any) -> Any:
     if settings_of(engine).qpc_path:
         raise ConfigError("qpc_path names a ready program, and this is for a new one. Unset it.")
     return engine
-
-
-def settings_of(engine: Any) -> QaicConfig:
-    return parse_config(
-        engine.additional_config,
-        quantization=engine.quantization,
-        kv_cache_dtype=engine.kv_cache_dtype,
-    )

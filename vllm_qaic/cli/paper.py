@@ -8,14 +8,14 @@ from typing import Any, NamedTuple, cast
 import torch
 from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
 from vllm import ModelRegistry
-from vllm.config import CacheConfig
+from vllm.config import CacheConfig, LoRAConfig
 
 from vllm_qaic.backends.card.products import PRODUCTS, Product, card_footprint
 from vllm_qaic.backends.memory import DeviceMemory
 from vllm_qaic.backends.protocol import Backend, Footprint
-from vllm_qaic.cli.engine_flags import engine_arguments, settings_of
+from vllm_qaic.cli.engine_flags import engine_arguments
 from vllm_qaic.config import QaicConfig
-from vllm_qaic.engine.arguments import fill_defaults, refuse_unsupported
+from vllm_qaic.engine.arguments import fill_defaults, refuse_unsupported, settings_of
 from vllm_qaic.engine.plan import MAX_SLOTS, plan_engine
 from vllm_qaic.errors import ConfigError
 from vllm_qaic.export.architectures import MODEL_TYPES
@@ -55,6 +55,8 @@ def plan_on_paper(args: argparse.Namespace) -> PaperPlan:
     if engine.tensor_parallel_size is None:
         engine.tensor_parallel_size = settings_of(engine).num_devices or product.chips
     refuse_unsupported(engine)
+    if engine.speculative_config or engine.spec_method or engine.spec_model:
+        raise ConfigError("This plans one program: plan a target and its draft one at a time.")
     fill_defaults(engine)
     config = settings_of(engine)
     if (cores := config.compiler.num_cores or 0) > product.cores:
@@ -71,6 +73,8 @@ def plan_on_paper(args: argparse.Namespace) -> PaperPlan:
             kv_cache_memory_bytes=engine.kv_cache_memory_bytes,
         ),
         performance_mode=engine.performance_mode,
+        speculative_config=None,
+        lora_config=(engine.enable_lora and _lora_config(engine)) or None,
         additional_config=engine.additional_config,
     )
     if engine.max_num_seqs < 1:
@@ -80,6 +84,11 @@ def plan_on_paper(args: argparse.Namespace) -> PaperPlan:
     except DoesNotFitError as error:
         return PaperPlan(card, error.memory, error.ctx_len, error.slots, longest)
     return PaperPlan(card, plan.memory, plan.spec.ctx_len, plan.spec.slots, longest)
+
+
+def _lora_config(engine: Any) -> Any:
+    sizes = dict(max_loras=engine.max_loras, max_lora_rank=engine.max_lora_rank)
+    return LoRAConfig(**sizes, target_modules=engine.lora_target_modules)
 
 
 class _TextGenerator(torch.nn.Module):

@@ -7,7 +7,7 @@ import json
 import os
 import reprlib
 from collections.abc import Callable, Iterable, Iterator, Mapping
-from typing import Any, TypeVar
+from typing import Any, Literal, TypeVar
 
 from vllm_qaic.config import tables, values
 from vllm_qaic.config.schema import CompilerOptions, QaicConfig
@@ -26,17 +26,30 @@ def parse_config(
     quantization: str | None,
     kv_cache_dtype: str,
     environ: Mapping[str, str] = os.environ,
+    role: Literal["target", "draft"] | None = None,
 ) -> QaicConfig:
-    """Variables beat override_qaic_config, which beats engine arguments and top-level keys."""
+    """Variables beat override_qaic_config, which beats engine arguments and top-level keys.
+
+    Under speculation, `role` says which of the two programs the settings are for.
+    """
     precision = _read_precision(quantization, kv_cache_dtype)
     top, overrides, variables = _Layer(), _Layer(), _Layer()
-    for key, value in _items(additional_config, "additional_config", tables.TOP_KEYS):
-        if key != tables.OVERRIDES:
+    given = list(_items(additional_config, "additional_config", tables.TOP_KEYS))
+    for_draft = [key for key, _ in given if key == tables.DRAFT_OVERRIDES]
+    source = tables.DRAFT_OVERRIDES if role == "draft" and for_draft else tables.OVERRIDES
+    for key, value in given:
+        if key == source:
+            for inner_key, inner_value in _items(value, source, tables.OVERRIDE_KEYS):
+                overrides.add(inner_key, inner_value)
+        elif key not in (tables.OVERRIDES, tables.DRAFT_OVERRIDES):
             top.add(key, value)
-            continue
-        for inner_key, inner_value in _items(value, tables.OVERRIDES, tables.OVERRIDE_KEYS):
-            overrides.add(inner_key, inner_value)
     _read_variables(environ, variables)
+    if role == "draft":
+        # A draft may take any of the target's settings but its program.
+        for layer in (variables,) if for_draft else (variables, overrides):
+            layer.fields.pop("qpc_path", None)
+    _read_role_variables(environ, role, variables)
+    for_draft += (name for name in tables.ROLE_VARIABLES["draft"] if environ.get(name, "").strip())
 
     fields = precision | top.fields | overrides.fields | variables.fields
     if group := fields.get("device_group"):
@@ -58,7 +71,7 @@ def parse_config(
             )
     compiler = _take_compiler_options(fields)
     notes = (*top.notes, *overrides.notes, *variables.notes)
-    return QaicConfig(**fields, compiler=compiler, notes=notes)
+    return QaicConfig(**fields, compiler=compiler, notes=notes, draft_settings=tuple(for_draft))
 
 
 def with_top_key(additional_config: object, key: str, value: object) -> dict[str, object]:
@@ -179,7 +192,7 @@ def _read_variables(environ: Mapping[str, str], layer: _Layer) -> None:
     # Without the shared prefix, which would make every name resemble every other.
     by_suffix = {name.removeprefix(_PREFIX): name for name in tables.VARIABLES}
     for name, value in sorted(environ.items()):
-        if not value.strip():
+        if not value.strip() or any(name in own for own in tables.ROLE_VARIABLES.values()):
             continue
         if name in tables.VARIABLES:
             layer.add(name, value)
@@ -193,6 +206,18 @@ def _read_variables(environ: Mapping[str, str], layer: _Layer) -> None:
                 )
             # Not an error: Kubernetes sets VLLM_QAIC_PORT and more for a service "vllm-qaic".
             layer.notes.append(f"{name} has no effect: the plugin has no such variable.")
+
+
+def _read_role_variables(environ: Mapping[str, str], role: str | None, layer: _Layer) -> None:
+    """They beat the plain variables that `layer` has."""
+    own = _Layer()
+    for name, plain in tables.ROLE_VARIABLES[role or "target"].items():
+        if not environ.get(name, "").strip():
+            continue
+        if role is None:
+            raise ConfigError(f"{name} is set, and there is no speculative_config.")
+        own.add(plain, environ[name], within=f" (given as {name})")
+    layer.fields |= own.fields
 
 
 def _take_compiler_options(fields: dict[str, Any]) -> CompilerOptions:

@@ -27,10 +27,11 @@ class QaicConfig:
     mxfp6: bool = False
     mxint8_kv: bool = False
     prefill_seq_len: int | None = None
-    # These three repeat engine arguments, and are kept only to be checked against them.
+    # These repeat engine arguments, and are kept only to be checked against them.
     ctx_len: int | None = None
     batch_size: int | None = None
     full_batch_size: int | None = None
+    draft_count: int | None = None
     ccl_enabled: bool | None = None
     prefill_contexts: tuple[int, ...] = ()
     decode_contexts: tuple[int, ...] = ()
@@ -38,6 +39,10 @@ class QaicConfig:
     include_sampler: bool = False
     guided_sampler: bool = False
     max_top_k: int | None = None
+    # Each adapter's name and path.
+    lora_modules: tuple[tuple[str, str], ...] = ()
+    # The names of the settings that are for a draft model.
+    draft_settings: tuple[str, ...] = ()
     max_cpu_threads: int | None = None
     qpc_path: Path | None = None
     compile_only: bool = False

@@ -8,6 +8,7 @@ from vllm_qaic.config import values
 from vllm_qaic.config.values import choice, format_switch, integer, switch
 
 OVERRIDES = "override_qaic_config"
+DRAFT_OVERRIDES = "draft_override_qaic_config"
 COMPILER_ARGS = "compiler_args"
 COMPILER_ARGS_VARIABLE = "VLLM_QAIC_COMPILER_ARGS"
 # Marks a field as an entry of CompilerOptions.extra_args.
@@ -53,6 +54,8 @@ SETTINGS = (
     Setting("ctx_len", _tokens, "ctx_len"),
     Setting("batch_size", _sequences, "batch_size"),
     Setting("full_batch_size", _sequences, "full_batch_size"),
+    Setting("draft_count", integer(0, 2**16), "num_speculative_tokens"),
+    Setting("lora_modules", values.adapters, "lora_modules"),
     Setting("ccl_enabled", switch, "ccl_enabled"),
     Setting("prefill_contexts", values.sizes, "comp_ctx_lengths_prefill"),
     Setting("decode_contexts", values.sizes, "comp_ctx_lengths_decode"),
@@ -82,22 +85,6 @@ SETTINGS = (
 )
 
 UNBUILT = (
-    Unbuilt(
-        "speculative decoding",
-        "draft_override_qaic_config num_speculative_tokens VLLM_QAIC_SPEC_DRAFT_KV_COMPRESSION "
-        + " ".join(
-            f"VLLM_QAIC_SPEC_{model}_{name}"
-            for model in ("TARGET", "DRAFT")
-            for name in ("QPC_PATH", "NUM_CORES", "MOS", "DFS_EN", "COMPILER_ARGS")
-        ),
-    ),
-    # Here 0 names a device, so no value means off.
-    Unbuilt(
-        "speculative decoding",
-        "VLLM_QAIC_SPEC_TARGET_QID VLLM_QAIC_SPEC_DRAFT_QID",
-        is_idle=lambda value: False,
-    ),
-    Unbuilt("LoRA", "lora_modules VLLM_QAIC_LORA_MAX_ID_SUPPORTED"),
     Unbuilt("pooling", "pooling_device pooling_method task normalize softmax embed_seq_len"),
     Unbuilt(
         "vision-language models",
@@ -118,6 +105,7 @@ UNBUILT = (
 )
 
 NO_EFFECT = (
+    NoEffect("any number of adapters can be loaded", "VLLM_QAIC_LORA_MAX_ID_SUPPORTED"),
     NoEffect("logits come back whenever a request needs them", "aic_return_pdfs"),
     NoEffect("the exported graph is always flat", "use_onnx_subfunctions"),
     NoEffect("exports and programs are kept under $VLLM_CACHE_ROOT/qaic", "QEFF_HOME"),
@@ -137,13 +125,25 @@ _ALL: tuple[Setting | Unbuilt | NoEffect, ...] = (*SETTINGS, *UNBUILT, *NO_EFFEC
 ROWS = {name: row for row in _ALL for name in row.names.split()}
 
 VARIABLES = (*(name for name in ROWS if name.isupper()), COMPILER_ARGS_VARIABLE)
+# Under speculation, each of these stands in for a plain variable or key of one of the two programs.
+ROLE_VARIABLES = {
+    role: {
+        f"VLLM_QAIC_SPEC_{role.upper()}_{name}": plain
+        for name, plain in {
+            "QID": "QAIC_VISIBLE_DEVICES",
+            **{n: f"VLLM_QAIC_{n}" for n in ("QPC_PATH", "NUM_CORES", "MOS", "DFS_EN")},
+            "COMPILER_ARGS": COMPILER_ARGS_VARIABLE,
+            **({"KV_COMPRESSION": "mxint8"} if role == "draft" else {}),
+        }.items()
+    }
+    for role in ("target", "draft")
+}
 _TOP_ONLY = (
     "tensor_parallel_size",
-    "draft_override_qaic_config",
     "decode_override_qaic_config",
     "lora_modules",
 )
-TOP_KEYS = (OVERRIDES, "device_group", *_TOP_ONLY)
+TOP_KEYS = (OVERRIDES, DRAFT_OVERRIDES, "device_group", *_TOP_ONLY)
 OVERRIDE_KEYS = (
     *(name for name in ROWS if name.islower() and name not in _TOP_ONLY),
     COMPILER_ARGS,

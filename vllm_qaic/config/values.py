@@ -55,6 +55,22 @@ def sizes(value: object) -> tuple[int, ...]:
     raise ValueError("must be a list of whole numbers above 0, such as [1024, 2048]")
 
 
+def adapters(value: object) -> tuple[tuple[str, str], ...]:
+    """vLLM's LoRAModulePath objects, dicts with their fields, or "name=path" strings."""
+
+    def read(item: object) -> tuple[str, str]:
+        if isinstance(item, str):
+            name, _, where = item.partition("=")
+            return text(name), text(where)
+        fields = item if isinstance(item, dict) else vars(item)
+        return text(fields["name"]), text(fields["path"])
+
+    with suppress(KeyError, TypeError, ValueError):
+        if isinstance(value, list | tuple):
+            return tuple(map(read, value))
+    raise ValueError("must be a list of adapters, each with a name and a path")
+
+
 def split_effort(value: object) -> int | None:
     """A weight-splitting level, of which -1 leaves the choice to the compiler."""
     return None if _word(value) == "-1" else integer(1, 1024)(value)

@@ -15,7 +15,9 @@ def _reasons(groups: dict[str, str]) -> dict[str, str]:
 # By the plugin, or by the parts of vLLM that run unchanged: the server, tokenizer and scheduler.
 HONOURED = _names("""
     _api_process_count _api_process_rank additional_config aggregate_engine_logging
-    async_scheduling block_size performance_mode
+    async_scheduling block_size enable_lora lora_target_modules max_lora_rank max_loras
+    per_request_spec_decode_metrics performance_mode spec_method spec_model spec_tokens
+    speculative_config
     cache_aware_admission_threshold cache_aware_admission_window code_revision
     collect_detailed_traces custom_histogram_buckets disable_log_stats download_dir
     enable_chunked_prefill enable_log_requests enable_logging_iteration_details enable_mfu_metrics
@@ -45,8 +47,9 @@ CHOICES = {
 # Each of these must stay at vLLM's default, or be off.
 REFUSED = _reasons({
     "more than two steps in flight": "async_scheduling_depth",
-    "speculative decoding": "speculative_config spec_method spec_model spec_tokens",
-    "LoRA": "enable_lora",
+    "adapters outside attention and MLP projections": """
+        enable_lora_embedding_modules enable_tower_connector_lora max_lora_cls_labels""",
+    "adapters chosen by modality": "default_mm_loras",
     "KV connectors": "kv_transfer_config",
     "KV offloading": "kv_offloading_size",
     "sleep mode": "enable_sleep_mode enable_cumem_allocator checkpoint_prepare_on_startup",
@@ -125,14 +128,13 @@ NO_EFFECT = _reasons({
         mm_shm_cache_buffer_name mm_shm_cache_max_object_size_mb mm_tensor_ipc skip_mm_profiling
         video_pruning_method video_pruning_rate""",
     "the feature that it tunes is off": """
-        default_mm_loras enable_lora_embedding_modules
-        enable_mixed_moe_lora_format enable_moe_shared_loras enable_tower_connector_lora
-        fully_sharded_loras kv_offloading_backend lora_dtype lora_split_k_reduction
-        lora_target_modules max_async_kv_loads_per_step max_cpu_loras max_expert_lora_rank
-        max_lora_cls_labels max_lora_rank max_loras max_num_inflight_kv_loads offload_backend
-        offload_num_in_group offload_params offload_prefetch_step per_request_spec_decode_metrics
-        sleep_mode_backend sleep_mode_offload_cudagraph sleep_preserve_parameter_names
-        specialize_active_lora cpu_offload_params""",
+        cpu_offload_params kv_offloading_backend max_async_kv_loads_per_step
+        max_num_inflight_kv_loads offload_backend offload_num_in_group offload_params
+        offload_prefetch_step sleep_mode_backend sleep_mode_offload_cudagraph
+        sleep_preserve_parameter_names""",
+    "adapters have one form on the device, and the others wait in the cache on disk": """
+        enable_mixed_moe_lora_format enable_moe_shared_loras fully_sharded_loras lora_dtype
+        lora_split_k_reduction max_cpu_loras max_expert_lora_rank specialize_active_lora""",
 })  # fmt: skip
 
 # Of profiler_config. The last three are for vLLM's own trace of the server's process.

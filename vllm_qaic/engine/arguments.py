@@ -11,8 +11,10 @@ import vllm.envs
 from pydantic.fields import FieldInfo
 
 from vllm_qaic.backends import select_backend
+from vllm_qaic.config import QaicConfig
 from vllm_qaic.config.parse import parse_config, with_top_key
 from vllm_qaic.engine.argument_tables import CHOICES, HONOURED, NO_EFFECT, PROFILER_OPTIONS, REFUSED
+from vllm_qaic.engine.speculation import check_speculation
 from vllm_qaic.errors import CheckpointError, UnsupportedError
 from vllm_qaic.program.description import describe
 
@@ -51,6 +53,7 @@ def refuse_unsupported(args: Any) -> None:
                 f"{name} is newer than this vllm-qaic, which might ignore it: leave it unset."
             )
     _check_profiler(args.profiler_config)
+    check_speculation(args)
     if str(args.model).startswith(("/", "./", "../", "~")) and not Path(args.model).is_dir():
         raise CheckpointError(f"The model {args.model} is not a folder that exists.")
 
@@ -103,14 +106,29 @@ def fill_defaults(args: Any) -> None:
             args.additional_config, "tensor_parallel_size", args.tensor_parallel_size
         )
         args.tensor_parallel_size = 1
+    if isinstance(args.additional_config, dict) and args.additional_config.get("lora_modules"):
+        # vLLM hashes additional_config as JSON, which objects would break.
+        listed = settings_of(args).lora_modules
+        modules = [{"name": name, "path": path} for name, path in listed]
+        args.additional_config = args.additional_config | {"lora_modules": modules}
     if args.max_num_seqs is None:
         args.max_num_seqs = min(_default_batch(args), args.max_num_batched_tokens or 2**31)
     # Mistral's repositories hold their own format too, and vLLM would prefer it.
     args.config_format = "hf"
 
 
+def settings_of(args: Any) -> QaicConfig:
+    speculates = args.speculative_config or args.spec_method or args.spec_model
+    return parse_config(
+        args.additional_config,
+        quantization=args.quantization,
+        kv_cache_dtype=args.kv_cache_dtype,
+        role="target" if speculates else None,
+    )
+
+
 def _default_batch(args: Any) -> int:
-    config = parse_config(args.additional_config, quantization=None, kv_cache_dtype="auto")
+    config = settings_of(args)
     if config.qpc_path is None:
         return DEFAULT_MAX_NUM_SEQS
     shapes = describe(config.qpc_path, select_backend(config)).spec.shapes

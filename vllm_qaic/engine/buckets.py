@@ -23,7 +23,7 @@ _MODES = {"interactivity": _Mode(5, 4), "balanced": _Mode(3, 3), "throughput": _
 
 
 def choose_shapes(
-    config: QaicConfig, performance_mode: str, ctx_len: int, slots: int, chunk: int
+    config: QaicConfig, performance_mode: str, ctx_len: int, slots: int, chunk: int, drafts: int = 0
 ) -> tuple[Shape, ...]:
     mode = _MODES[performance_mode]
     batches = _ladder(1, slots, mode.batches)
@@ -34,6 +34,7 @@ def choose_shapes(
     sampled = config.include_sampler
     shapes = [Shape(1, chunk, 1, context, sampled) for context in prefill]
     shapes += [Shape(rows, 1, 1, context, sampled) for rows in batches for context in decode]
+    shapes += [Shape(rows, drafts + 1, drafts + 1) for rows in batches if drafts]
     # With a sampler on the device, only the largest shapes can also give their logits.
     shapes += [Shape(1, chunk, 1, prefill[-1]), Shape(slots, 1, 1, decode[-1])]
     # For prompt logprobs, so that other requests do not pay for them.

@@ -1,12 +1,16 @@
 """Refuse, before it reaches the engine, any request that the worker could not serve."""
 
+import copy
 import functools
 import math
 from collections.abc import Iterable
+from pathlib import Path
 from typing import Any, NoReturn
 
 from vllm.exceptions import VLLMValidationError
 from vllm.v1.serial_utils import MsgpackDecoder, MsgpackEncoder
+
+from vllm_qaic.errors import AdapterError
 
 # The fields of SamplingParams, in every release that was tested. Any other must keep its default.
 HONOURED_PARAMS = frozenset({
@@ -32,6 +36,8 @@ REFUSED_PARAMS = {
 }
 # The keys of extra_args that vLLM reads with no connector and no custom logits processor.
 _EXTRA_ARGS = ("kv_cache_report_mode", "session_id")
+# In extra_args, from the door to the worker. A caller who gives it is refused.
+ADAPTER_ARGUMENT = "qaic_adapter"
 # Each becomes a Python object of some 250 bytes in the server, and all of them at once.
 MAX_PROMPT_LOGPROBS = 2**23
 _NUMBERS = (
@@ -48,7 +54,8 @@ _INTEGERS = ("seed", "top_k", "max_tokens", "min_tokens", "logprobs", "prompt_lo
 
 def check_params(params: Any) -> None:
     """The checks that need no engine. They can run before vLLM has worked on `params`."""
-    for name, default in _unhonoured_fields(type(params)).items():
+    kind: type = type(params)
+    for name, default in _unhonoured_fields(kind).items():
         value = getattr(params, name)
         # vLLM turns an unset `watermarking` into False.
         if value is default or (value is False and default is None):
@@ -109,6 +116,20 @@ def check_request(request: Any, vocab_size: int) -> None:
         _refuse("bad_words", "bad_words needs a tokenizer, and skip_tokenizer_init is set.")
     _check_prompt_logprobs(params.prompt_logprobs, len(request.prompt_token_ids), vocab_size)
     _check_travel(request)
+
+
+def admit_adapter(request: Any, door: Any) -> None:
+    """Point the request at the checked copy of its adapter, and salt its prefix with that."""
+    if (lora := request.lora_request) is None:
+        return
+    try:
+        admitted = door.admit(lora.lora_name, lora.lora_path, lora.base_model_name)
+    except AdapterError as error:
+        _refuse("lora_request", str(error))
+    params = request.sampling_params = copy.copy(request.sampling_params)
+    params.extra_args = (params.extra_args or {}) | {ADAPTER_ARGUMENT: admitted}
+    # vLLM's own hash of a block has only the adapter's name, which a new adapter may reuse.
+    request.cache_salt = f"{Path(admitted).name}:{request.cache_salt or ''}"
 
 
 def _check_prompt_logprobs(asked: int | None, tokens: int, vocab_size: int) -> None:

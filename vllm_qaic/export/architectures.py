@@ -43,8 +43,7 @@ def check_architecture(config: PreTrainedConfig) -> None:
 
 def measure(config: PreTrainedConfig) -> ModelSize:
     """Count weights on the meta device, so that only config.json is needed."""
-    with torch.device("meta"):
-        model = AutoModelForCausalLM.from_config(copy.deepcopy(config))
+    model = _skeleton(config)
     linears = [module for module in model.modules() if isinstance(module, torch.nn.Linear)]
     matmul_weights = sum(linear.weight.numel() for linear in linears)
     everything = sum(weight.numel() for _, weight in model.named_parameters(remove_duplicate=False))
@@ -59,6 +58,21 @@ def measure(config: PreTrainedConfig) -> ModelSize:
         matmul_weights=matmul_weights,
         other_weights=everything - matmul_weights,
     )
+
+
+def projections(config: PreTrainedConfig) -> dict[str, tuple[int, int]]:
+    """The input and output width of each linear module but the head."""
+    model = _skeleton(config)
+    return {
+        name: (module.in_features, module.out_features)
+        for name, module in model.named_modules()
+        if isinstance(module, torch.nn.Linear) and module is not model.get_output_embeddings()
+    }
+
+
+def _skeleton(config: PreTrainedConfig) -> torch.nn.Module:
+    with torch.device("meta"):
+        return AutoModelForCausalLM.from_config(copy.deepcopy(config))
 
 
 def table_positions(config: PreTrainedConfig, ctx_len: int) -> int:

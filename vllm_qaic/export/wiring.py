@@ -58,9 +58,7 @@ def _wire_attention(editor: Editor, positions: ir.Value) -> None:
             node.replace_input_with(index, value)
         node.resize_outputs(3)
         for cache, retained in zip(pair, node.outputs[1:], strict=True):
-            retained.name = f"{cache.name}{names.RETAINED_SUFFIX}"
-            retained.type, retained.shape = cache.type, cache.shape
-            editor.graph.outputs.append(retained)
+            editor.retain(cache, retained)
 
 
 def _declare_caches(editor: Editor, layer: int, attention: ir.Node) -> list[ir.Value]:

@@ -8,6 +8,8 @@ import numpy as np
 import onnx_ir as ir
 from onnx_ir.passes import common as passes
 
+from vllm_qaic.graph.names import RETAINED_SUFFIX
+
 
 class Editor:
     """Adds nodes in any order; `finish` sorts them and drops what is no longer used."""
@@ -45,6 +47,18 @@ class Editor:
         value = ir.val(name, dtype, list(shape))
         self.graph.inputs.append(value)
         return value
+
+    def add_state(self, name: str, shape: Sequence[int | str]) -> ir.Value:
+        """A retained tensor that only the host writes."""
+        state = self.add_input(name, ir.DataType.FLOAT, shape)
+        # Identity is not among the operators that the compiler is known to take.
+        self.retain(state, self.op("Reshape", state, self.op("Shape", state)))
+        return state
+
+    def retain(self, state: ir.Value, new: ir.Value) -> None:
+        """Let `new` be the input `state` of the next run."""
+        new.name, new.type, new.shape = f"{state.name}{RETAINED_SUFFIX}", state.type, state.shape
+        self.graph.outputs.append(new)
 
     def input(self, name: str) -> ir.Value:
         return next(value for value in self.graph.inputs if value.name == name)

@@ -131,10 +131,38 @@ CutLogits (logits, switch) => (cut) {
     cut = Slice(logits, zero, end, last)
 }"""
 
+# `down` and `up` are [places, 1, rank, width]. Some models fold the batch into the tokens' axis.
+_LOW_RANK = f"""
+LowRank (states, base, down, up, places) => (adapted) {{
+    zero = Constant<value_int = 0>()
+    one = Constant<value_int = 1>()
+    two = Constant<value_int = 2>()
+    ones = Constant<value_ints = [1, 1]>()
+    rest = Constant<value_ints = [1, -1]>()
+    down_shape = Shape(down)
+    rank = Gather(down_shape, two)
+    ranks = Range(zero, rank, one)
+    rows = Shape<end = 1>(places)
+    grid = Concat<axis = 0>(rows, ones)
+    every_rank = Expand(ranks, grid)
+    a = {names.CACHE_DOMAIN}.CtxGatherCB(down, places, every_rank, rank)
+    b = {names.CACHE_DOMAIN}.CtxGatherCB(up, places, every_rank, rank)
+
+    width = Shape<start = 3>(down)
+    by_row_shape = Concat<axis = 0>(rows, rest, width)
+    by_row = Reshape(states, by_row_shape)
+    a_across = Transpose<perm = [0, 1, 3, 2]>(a)
+    narrow = MatMul(by_row, a_across)
+    wide = MatMul(narrow, b)
+    base_shape = Shape(base)
+    change = Reshape(wide, base_shape)
+    adapted = Add(base, change)
+}}"""
+
 _SOURCES = {
     names.CACHE_DOMAIN: (_SCATTER, _GATHER),
     names.NORM_DOMAIN: (_RMS_NORM,),
-    names.OWN_DOMAIN: (_ROTARY, _ATTENTION, _SELECT_TOKENS, _CUT_LOGITS),
+    names.OWN_DOMAIN: (_ROTARY, _ATTENTION, _SELECT_TOKENS, _CUT_LOGITS, _LOW_RANK),
 }
 
 

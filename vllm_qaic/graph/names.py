@@ -5,6 +5,7 @@ OPSET = 18
 INPUT_IDS = "input_ids"
 POSITION_IDS = "position_ids"
 BATCH_INDEX = "batch_index"
+LORA_IDS = "lora_ids"
 # Each is both a dimension and an input, of which only the length counts.
 KEEP = "num_logits_to_keep"
 CONTEXT = "comp_ctx_lengths"
@@ -33,6 +34,7 @@ OWN_DOMAIN = "vllm_qaic"
 ATTENTION = "CachedAttention"
 ROTARY = "Rotary"
 SELECT_TOKENS = "SelectTokens"
+LOW_RANK = "LowRank"
 CUT_LOGITS = "CutLogits"
 
 CACHE_DOMAIN = "com.qualcomm.cloud"
@@ -48,6 +50,19 @@ FLOAT32_NODES = "FP32NodeInstanceNames"
 
 def cache_names(layer: int) -> tuple[str, str]:
     return f"past_key.{layer}", f"past_value.{layer}"
+
+
+def adapter_names(module: str) -> tuple[str, str]:
+    return f"lora_a.{module}", f"lora_b.{module}"
+
+
+def is_adapter(name: str | None) -> bool:
+    return str(name).startswith(("lora_a.", "lora_b."))
+
+
+def module_of(weight: str) -> str:
+    """The module of the transformers model that a weight of the graph is from."""
+    return weight.removesuffix(".T").removesuffix(".weight")
 
 
 def is_cache(name: str | None) -> bool:

@@ -9,10 +9,12 @@ from vllm_qaic.patch import (
     patch_health,
     patch_input_processor,
     patch_kv_cache_dtype,
+    patch_lora_routes,
     patch_mem_utils,
     patch_parallel_state,
     patch_rejection_sampler,
     patch_shutdown,
+    patch_suffix_decoding,
 )
 from vllm_qaic.patch.base import PatchState
 
@@ -28,6 +30,8 @@ PATCHES = (
     patch_input_processor.PATCH,
     patch_health.PATCH,
     patch_shutdown.PATCH,
+    patch_lora_routes.PATCH,
+    patch_suffix_decoding.PATCH,
 )
 _STATES = tuple(patch.apply() for patch in PATCHES)
 

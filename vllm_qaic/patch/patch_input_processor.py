@@ -15,11 +15,12 @@ def _build(input_processor: ModuleType) -> dict[str, object]:
     def process_inputs(
         self: Any, request_id: str, prompt: Any, params: Any, *args: Any, **kwargs: Any
     ) -> Any:
-        from vllm_qaic.engine.requests import check_params, check_request
+        from vllm_qaic.engine.requests import admit_adapter, check_params, check_request
 
         check_params(params)
         request = stock(self, request_id, prompt, params, *args, **kwargs)
         check_request(decodable_request(request), self.model_config.get_vocab_size())
+        admit_adapter(request, self.vllm_config.qaic_plan.adapter_door)
         return request
 
     return {"InputProcessor.process_inputs": process_inputs}

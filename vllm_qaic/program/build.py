@@ -9,9 +9,10 @@ from pathlib import Path
 import onnx_ir as ir
 
 from vllm_qaic.backends.protocol import Backend, ProgramSpec
-from vllm_qaic.export.architectures import measure, table_positions
+from vllm_qaic.export.architectures import measure, projections, table_positions
 from vllm_qaic.export.checkpoint import Checkpoint
 from vllm_qaic.graph import names
+from vllm_qaic.graph.adapters import add_adapters
 from vllm_qaic.graph.check import check_graph
 from vllm_qaic.graph.sampler import add_sampler
 from vllm_qaic.graph.variants import keep_several_logits, limit_context
@@ -63,7 +64,7 @@ def build_program(
     def write_program(folder: Path) -> None:
         logger.info("Compiling %s for the %s back end.", label, backend.name)
         model = ir.load(graph.path / names.GRAPH_FILE)
-        _add_optional_inputs(model, spec)
+        _add_optional_inputs(model, spec, checkpoint)
         check_graph(model, [spec.symbols(shape) for shape in spec.shapes])
         backend.compile(model, spec, folder)
         size = dataclasses.asdict(measure(checkpoint.config))
@@ -73,7 +74,11 @@ def build_program(
     return Program(program.path, exported=not graph.hit, compiled=not program.hit)
 
 
-def _add_optional_inputs(model: ir.Model, spec: ProgramSpec) -> None:
+def _add_optional_inputs(model: ir.Model, spec: ProgramSpec, checkpoint: Checkpoint) -> None:
+    if spec.adapters:
+        places, rank, kinds = spec.adapters
+        modules = {m for m in projections(checkpoint.config) if m.rpartition(".")[2] in kinds}
+        add_adapters(model, modules, places, rank)
     if any(shape.keep > 1 for shape in spec.shapes):
         keep_several_logits(model)
     if any(shape.context for shape in spec.shapes):

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from vllm_qaic.backends.protocol import Backend, ProgramSpec, SamplerSpec, Shape
+from vllm_qaic.backends.protocol import AdapterSpec, Backend, ProgramSpec, SamplerSpec, Shape
 from vllm_qaic.errors import ConfigError
 from vllm_qaic.export.architectures import ModelSize
 from vllm_qaic.graph import names
@@ -81,7 +81,11 @@ def _read(folder: Path) -> Description:
             raise ConfigError(f"{file} is from a newer vllm-qaic. Upgrade, or compile again.")
         shapes = tuple(Shape(**shape) for shape in fields["spec"]["shapes"])
         sampler = fields["spec"]["sampler"] and SamplerSpec(*fields["spec"]["sampler"])
-        spec = ProgramSpec(**fields["spec"] | {"shapes": shapes, "sampler": sampler})
+        if adapters := fields["spec"]["adapters"]:
+            places, rank, kinds = adapters
+            adapters = AdapterSpec(places, rank, tuple(kinds))
+        parts = {"shapes": shapes, "sampler": sampler, "adapters": adapters}
+        spec = ProgramSpec(**fields["spec"] | parts)
         description = Description(fields["backend"], spec, dict(fields["size"]), fields["chips"])
         sizes = dict(fields["files"])
     except ConfigError:
@@ -100,5 +104,5 @@ def _inspect_foreign(folder: Path, card: Any) -> Description:
     _, layout = open_program(card.sdk, folder)
     layers = sum(map(names.is_cache, layout.retained)) // 2
     size = {"vocab_size": layout.vocab_size, "layers": layers}
-    lengths = {tensor.shape[2] for tensor in layout.retained.values()}
+    lengths = {tensor.shape[2] for name, tensor in layout.retained.items() if names.is_cache(name)}
     return Description("card", layout.spec(), size, chips=None, has_rings=len(lengths) > 1)

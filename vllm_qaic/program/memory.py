@@ -1,7 +1,7 @@
 """Whether a program fits its device, worked out before anything is exported."""
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from vllm_qaic.backends.protocol import Footprint
 from vllm_qaic.errors import ConfigError
@@ -31,6 +31,9 @@ class MemoryPlan:
         matmul = math.ceil(size.matmul_weights * footprint.matmul_weight)
         weights = matmul + math.ceil(size.other_weights * footprint.other_weight)
         return cls(weights, size.kv_per_token * footprint.kv, int(total * USABLE_SHARE), matmul)
+
+    def with_weights(self, more: float) -> "MemoryPlan":
+        return replace(self, weights=self.weights + math.ceil(more))
 
     def kv(self, ctx_len: int, slots: int) -> int:
         return math.ceil(self.kv_per_token * ctx_len * slots)

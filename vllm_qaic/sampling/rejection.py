@@ -8,7 +8,24 @@ numbers, so that it owns the seeds.
 whatever the model thinks of it.
 """
 
+from collections.abc import Callable
+
 import numpy as np
+
+
+def accept_drafts(count: int, judge: Callable[[int], tuple[int, bool]]) -> list[int]:
+    """The tokens of one run: drafts up to the first that is rejected, and then the model's own.
+
+    `judge(i)` gives the token after i accepted drafts, and whether that accepts the next one. It is
+    called in order, and never past a rejection.
+    """
+    tokens = []
+    for index in range(count + 1):
+        token, accepted = judge(index)
+        tokens.append(token)
+        if not accepted:
+            break
+    return tokens
 
 
 def verify_greedy(
@@ -74,8 +91,6 @@ def recover_tokens(
 
 
 def _emit(drafts: np.ndarray, accepted: np.ndarray, instead: np.ndarray, bonus: int) -> list[int]:
-    rejected = np.flatnonzero(~accepted | (drafts < 0))
-    if len(rejected) == 0:
-        return [*drafts.tolist(), int(bonus)]
-    first = rejected[0]
-    return [*drafts[:first].tolist(), int(instead[first])]
+    accepted = accepted & (drafts >= 0)
+    verdicts = zip(np.where(accepted, drafts, instead).tolist(), accepted.tolist(), strict=True)
+    return accept_drafts(len(drafts), [*verdicts, (int(bonus), False)].__getitem__)

@@ -28,6 +28,12 @@ class Row(NamedTuple):
     sampled: bool = False
     # This row's entries in the program's other inputs.
     extras: Mapping[str, Any] = MappingProxyType({})
+    # How many of its last tokens are drafts.
+    drafts: int = 0
+
+    @property
+    def decodes(self) -> bool:
+        return len(self.tokens) == 1 + self.drafts and self.arrival is None
 
 
 def plan_runs(rows: Sequence[Row], spec: ProgramSpec) -> tuple[list[Work], list[int]]:
@@ -41,13 +47,14 @@ def plan_runs(rows: Sequence[Row], spec: ProgramSpec) -> tuple[list[Work], list[
         for index, piece in zip(indices, pieces, strict=True) if run.wants_logits else ():
             owners.extend([index] * (len(piece.tokens) if run.keep > 1 else 1))
 
-    decoding = [i for i, row in enumerate(rows) if len(row.tokens) == 1 and row.arrival is None]
-    widest = max(shape.batch_size for shape in spec.shapes)
+    decoding = [i for i, row in enumerate(rows) if row.decodes]
+    longest = max((len(rows[index].tokens) for index in decoding), default=1)
+    widest = max(shape.batch_size for shape in spec.shapes if shape.keep >= longest)
     for first in range(0, len(decoding), widest):
         batch = decoding[first : first + widest]
         add(batch, [rows[index] for index in batch])
     for index, row in enumerate(rows):
-        if len(row.tokens) > 1 or row.arrival is not None:
+        if not row.decodes:
             work += row.arrival or ()
             for chunk in _chunks(row, spec):
                 add([index], [chunk])

@@ -14,13 +14,16 @@ from vllm.v1.outputs import EMPTY_MODEL_RUNNER_OUTPUT, ModelRunnerOutput
 from vllm_qaic.backends.protocol import Device, Run
 from vllm_qaic.compat import resumed_token_ids
 from vllm_qaic.export.architectures import ModelSize
+from vllm_qaic.graph import names
 from vllm_qaic.sampling import Sampler
 from vllm_qaic.sampling.grammar import apply_bitmask
 from vllm_qaic.sampling.on_device import device_inputs, suits_device
+from vllm_qaic.sampling.rejection import accept_drafts
+from vllm_qaic.worker.adapters import Adapters
 from vllm_qaic.worker.batching import Row, plan_runs
 from vllm_qaic.worker.outputs import step_output
 from vllm_qaic.worker.padding import workload
-from vllm_qaic.worker.requests import RequestTable
+from vllm_qaic.worker.requests import Request, RequestTable
 from vllm_qaic.worker.slots import Slots
 from vllm_qaic.worker.step import Entry, LaterOutput, Step
 from vllm_qaic.worker.timeline import Timeline
@@ -31,11 +34,18 @@ if TYPE_CHECKING:
 
 class ModelRunner:
     def __init__(
-        self, device: Device, size: ModelSize, sampler: Sampler, slots: Slots, timeline: Timeline
+        self,
+        device: Device,
+        size: ModelSize,
+        sampler: Sampler,
+        slots: Slots,
+        adapters: Adapters,
+        timeline: Timeline,
     ) -> None:
         self._device, self._size = device, size
         self._sampler = sampler
         self._slots = slots
+        self._adapters = adapters
         self._timeline = timeline
         self._requests = RequestTable(slots)
         self._step = Step({}, [], collected=True)
@@ -49,7 +59,11 @@ class ModelRunner:
             counts = scheduled.num_scheduled_tokens
             if not counts:
                 return EMPTY_MODEL_RUNNER_OUTPUT
-            entries = {id_: Entry(self._requests[id_], count) for id_, count in counts.items()}
+            drafts = scheduled.scheduled_spec_decode_tokens
+            entries = {
+                id_: Entry(self._requests[id_], count, drafts.get(id_, ()))
+                for id_, count in counts.items()
+            }
             last, step = self._step, Step(entries, list(entries.values()))
             self._step = step
         sampler = self._device.spec.sampler
@@ -69,6 +83,10 @@ class ModelRunner:
         self._submit(step, step.waiting)
         return LaterOutput(lambda: self._report(step))
 
+    def decoding(self) -> list[Request]:
+        """The requests that drew a token in the last step."""
+        return [entry.request for entry in self._step.entries.values() if entry.token_ids]
+
     def occupancy(self) -> dict[str, int]:
         return {"requests": len(self._requests), "slots": self._slots.taken}
 
@@ -82,32 +100,38 @@ class ModelRunner:
     def _submit(self, step: Step, entries: list[Entry]) -> None:
         if not entries:
             return
-        with self._timeline.span("host", "prepare"):
-            for entry in entries:
-                entry.row = self._plan(entry)
-            work, owners = plan_runs([entry.row for entry in entries], self._device.spec)
-        if not step.runs:
-            step.started = time.monotonic()
-        self._device.submit(work)
-        step.runs += (item for item in work if isinstance(item, Run))
-        step.owners += (entries[owner] for owner in owners)
+        for wave in self._adapters.waves(entries, lambda entry: entry.request.adapter):
+            with self._timeline.span("host", "prepare"):
+                places = self._adapters.place(entry.request.adapter for entry in wave)
+                for entry in wave:
+                    entry.row = self._plan(entry, places[entry.request.adapter])
+                work, owners = plan_runs([entry.row for entry in wave], self._device.spec)
+            if not step.runs:
+                step.started = time.monotonic()
+            self._device.submit(work)
+            step.runs += (item for item in work if isinstance(item, Run))
+            step.owners += (wave[owner] for owner in owners)
         step.waiting = [entry for entry in step.waiting if entry not in entries]
 
-    def _plan(self, entry: Entry) -> Row:
+    def _plan(self, entry: Entry, adapter_place: int) -> Row:
         request, sampler = entry.request, self._device.spec.sampler
-        start, stop, transfers = request.computed, request.computed + entry.count, None
+        start, transfers = request.computed, None
+        stop = start + entry.count - len(entry.drafts)
         scores = request.prompt_scores if request.prompt_scores_due else None
         if request.slot is None:
             # A cached token has no logits, so one that must still be scored is computed again.
             cached = min(start, scores.next_position) if scores else start
             request.slot, start, transfers = self._slots.take(request, cached)
         self._slots.record(request.slot, stop)
-        tokens, is_last = request.tokens(start, stop), stop == len(request)
-        row = Row(request.slot, start, tokens, is_last, bool(scores), transfers)
-        if sampler and is_last and not scores and suits_device(request.sampling, sampler):
-            inputs = device_inputs(request.sampling, sampler, self._sampler.unseeded, entry.mask)
-            return row._replace(sampled=True, extras=inputs)
-        return row
+        drafts = [token for token in entry.drafts if token >= 0]
+        tokens, is_last = request.tokens(start, stop) + drafts, stop == len(request)
+        extras = {names.LORA_IDS: adapter_place}
+        row = Row(request.slot, start, tokens, is_last, bool(scores or drafts), transfers)
+        if sampler and is_last and not row.every_token and suits_device(request.sampling, sampler):
+            mask = None if entry.masks is None else entry.masks[0]
+            extras |= device_inputs(request.sampling, sampler, self._sampler.unseeded, mask)
+            return row._replace(sampled=True, extras=extras)
+        return row._replace(extras=extras, drafts=len(drafts))
 
     def _collect(self, step: Step) -> None:
         """Wait for the step's runs, and draw its tokens."""
@@ -117,7 +141,8 @@ class ModelRunner:
 
         with self._timeline.span("host", "sample", requests=len(step.entries)):
             rows = (row for r in results for row in zip(r.logits, r.tokens.tolist(), strict=True))
-            for entry, (logits, entry.device_token) in zip(step.owners, rows, strict=True):
+            for entry, (logits, token) in zip(step.owners, rows, strict=True):
+                entry.device_token = token
                 entry.logits.append(logits)
             for entry in step.entries.values():
                 if entry.row.every_token and (scores := entry.request.prompt_scores):
@@ -126,18 +151,24 @@ class ModelRunner:
                     self._draw(entry)
 
     def _draw(self, entry: Entry) -> None:
-        state, logits = entry.request.sampling, entry.logits[-1]
-        entry.request.prompt_scores_due = False
+        """Each token is drawn just as plain decoding would draw it, so a draft changes none."""
+        request, count = entry.request, entry.row.drafts
+        entry.reports_prompt, request.prompt_scores_due = request.prompt_scores_due, False
         if entry.row.sampled:
             entry.token_ids.append(entry.device_token)
-            state.output_token_ids.append(entry.device_token)
+            request.sampling.output_token_ids.append(entry.device_token)
             return
-        if entry.mask is not None:
-            apply_bitmask(logits, entry.mask)
-        token_id, logprobs = self._sampler.draw(logits, state)
-        entry.token_ids.append(token_id)
-        if logprobs is not None:
-            entry.logprobs.append(logprobs)
+
+        def judge(index: int) -> tuple[int, bool]:
+            logits = entry.logits[index - count - 1]
+            if entry.masks is not None:
+                apply_bitmask(logits, entry.masks[index])
+            token_id, logprobs = self._sampler.draw(logits, request.sampling)
+            if logprobs is not None:
+                entry.logprobs.append(logprobs)
+            return token_id, index < count and token_id == entry.drafts[index]
+
+        entry.token_ids = accept_drafts(count, judge)
 
     def _report(self, step: Step) -> ModelRunnerOutput:
         if not step.collected:

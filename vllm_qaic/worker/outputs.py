@@ -16,7 +16,7 @@ def step_output(entries: Mapping[str, Entry], work: Workload) -> ModelRunnerOutp
     scored = any(entry.logprobs for entry in entries.values())
     prompt_logprobs = {}
     for request, entry in ((entry.request, entry) for entry in entries.values()):
-        if request.prompt_scores and entry.row.every_token and entry.token_ids:
+        if request.prompt_scores and entry.reports_prompt:
             prompt_logprobs[request.id] = request.prompt_scores.tensors()
     return runner_output(
         list(entries),

@@ -1,5 +1,6 @@
 """The block that start-up logs."""
 
+from vllm_qaic.backends.protocol import AdapterSpec
 from vllm_qaic.config import QaicConfig
 from vllm_qaic.engine.plan import EnginePlan
 from vllm_qaic.program.build import Program
@@ -30,6 +31,8 @@ def startup_report(plan: EnginePlan, program: Program, block_size: int, seconds:
             if spec.sampler
             else []
         ),
+        *([("adapters", _adapters(spec.adapters))] if spec.adapters else []),
+        *([("draft", plan.draft.backend.summary)] if plan.draft else []),
         ("memory", f"weights {gib(memory.weights)}, KV {kv_size}, of {gib(memory.capacity)}"),
         ("prefixes", f"a host pool of up to {pool}" if plan.prefix_caching else "not cached"),
         ("cache", f"{source}: {program.folder}"),
@@ -37,6 +40,12 @@ def startup_report(plan: EnginePlan, program: Program, block_size: int, seconds:
     ]
     block = "".join(f"\n  {name:<10} {text}" for name, text in lines)
     return f"vllm-qaic loaded the model in {seconds:.1f} s{block}"
+
+
+def _adapters(spec: AdapterSpec) -> str:
+    if not spec.places:
+        return "built into the program"
+    return f"{spec.places} place(s) of rank {spec.rank}, for {', '.join(spec.kinds)}"
 
 
 def _notes(plan: EnginePlan) -> list[str]:

@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 from typing import TYPE_CHECKING
 
+from vllm_qaic.engine.requests import ADAPTER_ARGUMENT
 from vllm_qaic.sampling import SamplingState
 from vllm_qaic.worker.prompt_scores import PromptScores
 from vllm_qaic.worker.slots import Slots
@@ -16,6 +17,9 @@ class Request:
         params = self._params = data.sampling_params
         self.id: str = data.req_id
         self.prompt: list[int] = list(data.prompt_token_ids)
+        self.most_tokens: int = len(self.prompt) + params.max_tokens
+        self.adapter: str | None = (params.extra_args or {}).get(ADAPTER_ARGUMENT)
+        self.salt = hash(self.adapter)
         self.sampling = SamplingState(params, self.prompt)
         self.prompt_scores: PromptScores | None = None
         self.prompt_scores_due = params.prompt_logprobs is not None

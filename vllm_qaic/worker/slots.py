@@ -12,6 +12,7 @@ from typing import NamedTuple, Protocol
 import numpy as np
 
 from vllm_qaic.backends.protocol import Tensor, Transfer
+from vllm_qaic.graph import names
 from vllm_qaic.worker.slot_mapping import token_places
 
 
@@ -19,6 +20,8 @@ class Owner(Protocol):
     """What the slots need to know of a request."""
 
     blocks: list[int]
+    # All but the tokens that its KV depends on.
+    salt: int
 
     def tokens(self, start: int, stop: int) -> list[int]: ...
 
@@ -49,7 +52,8 @@ class Arrival(NamedTuple):
 
 def host_pool(retained: Mapping[str, Tensor], tokens: int) -> dict[str, np.ndarray]:
     """The system gives these arrays memory only as they are written."""
-    return {n: np.empty((t.shape[1], tokens, t.shape[3]), t.dtype) for n, t in retained.items()}
+    caches = {name: tensor for name, tensor in retained.items() if names.is_cache(name)}
+    return {n: np.empty((t.shape[1], tokens, t.shape[3]), t.dtype) for n, t in caches.items()}
 
 
 class Slots:
@@ -96,7 +100,10 @@ class Slots:
     def _key(self, owner: Owner, before: Sequence[_Content]) -> int:
         start = len(before) * self._block_size
         return hash(
-            (before[-1].key if before else 0, *owner.tokens(start, start + self._block_size))
+            (
+                before[-1].key if before else owner.salt,
+                *owner.tokens(start, start + self._block_size),
+            )
         )
 
     def _find(self, owner: Owner, blocks: int) -> list[_Content]:

@@ -1,7 +1,7 @@
 """One of vLLM's steps, from the moment that it is scheduled until its output is read."""
 
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING
 
@@ -23,11 +23,14 @@ class Entry:
 
     request: Request
     count: int
+    # The last tokens of `count`. The scheduler pads them with -1, which is never run.
+    drafts: Sequence[int] = ()
     row: Row = field(init=False)
-    # A grammar's mask for the next token, as packed bits.
-    mask: np.ndarray | None = None
+    # A grammar's masks, as packed bits: for the next token, and for the one after each draft.
+    masks: np.ndarray | None = None
     logits: list[np.ndarray] = field(default_factory=list)
     device_token: int = 0
+    reports_prompt: bool = False
     token_ids: list[int] = field(default_factory=list)
     logprobs: list[TokenLogprobs] = field(default_factory=list)
 
@@ -44,8 +47,10 @@ class Step:
     collected: bool = False
 
     def take_masks(self, grammar: "GrammarOutput") -> None:
-        for place, request_id in enumerate(grammar.structured_output_request_ids):
-            self.entries[request_id].mask = grammar.grammar_bitmask[place].copy()
+        stop = 0
+        for entry in map(self.entries.__getitem__, grammar.structured_output_request_ids):
+            start, stop = stop, stop + 1 + len(entry.drafts)
+            entry.masks = grammar.grammar_bitmask[start:stop].copy()
 
 
 class LaterOutput(AsyncModelRunnerOutput):

@@ -12,9 +12,12 @@ from vllm_qaic.backends.memory import use_memory_source
 from vllm_qaic.backends.protocol import Device
 from vllm_qaic.compat import CacheQuestions, full_attention_spec
 from vllm_qaic.engine.plan import EnginePlan
-from vllm_qaic.engine.programs import obtain_program
-from vllm_qaic.errors import ConfigError
+from vllm_qaic.engine.programs import obtain_draft_program, obtain_program
+from vllm_qaic.engine.requests import ADAPTER_ARGUMENT
+from vllm_qaic.errors import AdapterError, ConfigError
 from vllm_qaic.sampling import Sampler
+from vllm_qaic.worker.adapters import Adapters
+from vllm_qaic.worker.drafting import Drafting
 from vllm_qaic.worker.model_runner import ModelRunner
 from vllm_qaic.worker.report import startup_report
 from vllm_qaic.worker.slots import Slots, host_pool
@@ -23,13 +26,15 @@ from vllm_qaic.worker.timeline import Timeline
 
 if TYPE_CHECKING:
     from vllm.v1.core.sched.output import GrammarOutput, SchedulerOutput
-    from vllm.v1.outputs import ModelRunnerOutput
+    from vllm.v1.outputs import DraftTokenIds, ModelRunnerOutput
 
 logger = logging.getLogger(f"vllm.{__name__}")
 
 
 class QaicWorkerAoT(CacheQuestions, WorkerBase):
     _device: Device | None = None
+    _draft_device: Device | None = None
+    _drafting: Drafting | None = None
 
     def init_device(self) -> None:
         self._plan: EnginePlan = self.vllm_config.qaic_plan
@@ -41,6 +46,12 @@ class QaicWorkerAoT(CacheQuestions, WorkerBase):
         started, plan, model = time.monotonic(), self._plan, self.model_config
         program = obtain_program(self.vllm_config)
         self._device = plan.backend.load(program.folder, plan.spec)
+        self._adapters = Adapters(self._device)
+        if draft := plan.draft:
+            folder = obtain_draft_program(self.vllm_config).folder
+            self._draft_device = draft.backend.load(folder, draft.spec)
+        if speculation := self.vllm_config.speculative_config:
+            self._drafting = Drafting(speculation, self._draft_device, plan.max_model_len)
 
         self._sampler = Sampler(plan.size.vocab_size, model.seed, model.logprobs_mode)
         self._sampler.warm_up()
@@ -75,7 +86,7 @@ class QaicWorkerAoT(CacheQuestions, WorkerBase):
             pool = host_pool(self._device.retained, kv_cache_config.num_blocks * block_size)
         slots = Slots(self._plan.spec.slots, block_size, pool)
         self.model_runner = ModelRunner(
-            self._device, self._plan.size, self._sampler, slots, self._timeline
+            self._device, self._plan.size, self._sampler, slots, self._adapters, self._timeline
         )
 
     def compile_or_warm_up_model(self) -> CompilationTimes:
@@ -85,6 +96,12 @@ class QaicWorkerAoT(CacheQuestions, WorkerBase):
         return ("generate",)
 
     def execute_model(self, scheduler_output: "SchedulerOutput") -> "ModelRunnerOutput | None":
+        if self._drafting:
+            self._drafting.forget(scheduler_output.finished_req_ids)
+        for new in scheduler_output.scheduled_new_reqs:
+            if new.lora_request:
+                adapter = new.sampling_params.extra_args[ADAPTER_ARGUMENT]
+                self._adapters.loaded[new.lora_request.lora_int_id] = adapter
         return self.model_runner.execute(scheduler_output)
 
     def sample_tokens(
@@ -92,6 +109,27 @@ class QaicWorkerAoT(CacheQuestions, WorkerBase):
     ) -> "ModelRunnerOutput | LaterOutput":
         output = self.model_runner.sample(grammar_output)
         return output if self.scheduler_config.async_scheduling else output.get_output()
+
+    def take_draft_token_ids(self) -> "DraftTokenIds | None":
+        with self._timeline.span("host", "draft"):
+            return self._drafting.propose(self.model_runner.decoding()) if self._drafting else None
+
+    def add_lora(self, lora_request: Any) -> bool:
+        if self._plan.adapter_door is None:
+            raise AdapterError("LoRA is not enabled. Set enable_lora=True.")
+        names = (lora_request.lora_name, lora_request.lora_path, lora_request.base_model_name)
+        self._adapters.add(lora_request.lora_int_id, self._plan.adapter_door.admit(*names))
+        return True
+
+    def remove_lora(self, lora_id: int) -> bool:
+        return self._adapters.remove(lora_id)
+
+    def pin_lora(self, lora_id: int) -> bool:
+        self._adapters.pin(lora_id)
+        return True
+
+    def list_loras(self) -> set[int]:
+        return set(self._adapters.loaded)
 
     def profile(self, is_start: bool = True, profile_prefix: str | None = None) -> None:
         folder = self.vllm_config.profiler_config.torch_profiler_dir
@@ -113,9 +151,12 @@ class QaicWorkerAoT(CacheQuestions, WorkerBase):
         """Text models have no encoder."""
 
     def check_health(self) -> None:
-        if self._device is not None:
-            self._device.check_health()
+        for device in self._devices():
+            device.check_health()
 
     def shutdown(self) -> None:
-        if self._device is not None:
-            self._device.close()
+        for device in self._devices():
+            device.close()
+
+    def _devices(self) -> list[Device]:
+        return [device for device in (self._device, self._draft_device) if device is not None]

@@ -11,7 +11,7 @@ from vllm_qaic.backends.card.compiler import OWN_FLAGS, Target, compile_program
 from vllm_qaic.backends.card.products import PRODUCTS, card_footprint
 from vllm_qaic.backends.card.sdk import Sdk
 from vllm_qaic.backends.memory import DeviceMemory
-from vllm_qaic.backends.protocol import Device, Footprint, ProgramSpec
+from vllm_qaic.backends.protocol import Backend, Device, Footprint, ProgramSpec
 from vllm_qaic.config import QaicConfig
 from vllm_qaic.errors import ChipsTakenError, ConfigError, DeviceError
 
@@ -33,6 +33,7 @@ class CardBackend:
         self.sdk = Sdk.find(config.sdk_dir)
         self.can_transfer = self.sdk.is_modern
         self.chips = config.num_devices or 1
+        self._host: CardBackend | None = None
         self._check_compiler()
         self._chosen = (
             self._to_build_for() if config.compile_only else self._choose(list_chips(self.sdk))
@@ -72,6 +73,28 @@ class CardBackend:
         total, free = min(c.memory for c in chips), min(c.free_memory for c in chips)
         return DeviceMemory(total * self.chips, free * self.chips)
 
+    def share_with(self, guest: Backend) -> bool:
+        assert isinstance(guest, CardBackend)
+        ours, theirs = self._config.device_group, guest._config.device_group
+        if theirs and not set(theirs) & set(ours or (chip.id for chip in self._chosen)):
+            return False
+        if not theirs:
+            if guest.chips > self.chips:
+                raise ConfigError("The second program needs more chips: give it a device_group.")
+            guest._host = self
+        total = min((chip.cores for chip in self._chosen), default=PRODUCTS["pro"].cores)
+        first, second = self._config.compiler.num_cores, guest._config.compiler.num_cores
+        first = first or total - (second or total // 2)
+        second = second or total - first
+        if min(first, second) < 1 or first + second > total:
+            raise ConfigError(
+                f"Two programs share a chip of {total} cores, and num_cores leaves too few. Give "
+                "each its part in num_cores, or the second a device_group of its own."
+            )
+        self.target = dataclasses.replace(self.target, cores=first)
+        guest.target = dataclasses.replace(guest.target, cores=second)
+        return True
+
     def compile(self, model: "ir.Model", spec: ProgramSpec, folder: Path) -> None:
         compile_program(model, spec, folder, self.sdk, self.target, self._config.compiler)
 
@@ -90,12 +113,14 @@ class CardBackend:
                 ids = [chip.id for chip in self._chosen]
                 return CardDevice(Session(self.sdk, folder, ids, self._config), spec)
             except ChipsTakenError as error:
-                if self._config.device_group:
+                if self._config.device_group or self._host:
                     raise
                 chips, refusal = [chip for chip in chips if chip not in self._chosen], error
 
     def _choose(self, chips: list[Chip]) -> list[Chip]:
         group = self._config.device_group
+        if self._host:
+            group = tuple(chip.id for chip in self._host._chosen[: self.chips])
         return named_chips(chips, group) if group else idle_chips(chips, self.chips)
 
     def _to_build_for(self) -> list[Chip]:

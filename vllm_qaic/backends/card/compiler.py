@@ -98,7 +98,9 @@ def _write_specialisations(spec: ProgramSpec, sdk: Sdk, folder: Path) -> Path:
         {symbol: str(size) for symbol, size in spec.symbols(shape).items()} for shape in spec.shapes
     ]
     if sdk.is_modern:
-        kinds = ["Decode" if shape.seq_len == 1 else "Prefill" for shape in spec.shapes]
+        kinds = [
+            "Prefill" if shape.seq_len == spec.chunk > 1 else "Decode" for shape in spec.shapes
+        ]
         labels = [
             f"{kind}_{kinds[:at].count(kind)}" if kinds.count(kind) > 1 else kind
             for at, kind in enumerate(kinds)
@@ -108,11 +110,15 @@ def _write_specialisations(spec: ProgramSpec, sdk: Sdk, folder: Path) -> Path:
 
 
 def _write_custom_io(model: "ir.Model", spec: ProgramSpec, folder: Path) -> Path:
-    precision = "mxint8" if spec.mxint8_kv else "float16"
-    entries = [
-        {"IOName": f"{value.name}{suffix}", "Precision": precision}
+    outputs = {value.name for value in model.graph.outputs}
+    precisions = {
+        value.name: "mxint8" if spec.mxint8_kv and names.is_cache(value.name) else "float16"
         for value in model.graph.inputs
-        if names.is_cache(value.name)
+        if f"{value.name}{names.RETAINED_SUFFIX}" in outputs
+    }
+    entries = [
+        {"IOName": f"{name}{suffix}", "Precision": precision}
+        for name, precision in precisions.items()
         for suffix in ("", names.RETAINED_SUFFIX)
     ]
     return _write(folder / "custom_io.yaml", yaml.safe_dump(entries))

@@ -8,7 +8,7 @@ import ml_dtypes
 import numpy as np
 
 from vllm_qaic.backends.card.sdk import Sdk
-from vllm_qaic.backends.protocol import ProgramSpec, Shape, Tensor
+from vllm_qaic.backends.protocol import AdapterSpec, ProgramSpec, Shape, Tensor
 from vllm_qaic.errors import DeviceError, UnsupportedError
 from vllm_qaic.graph import names
 
@@ -25,7 +25,7 @@ _DTYPES = {
     "BFLOAT16_TYPE": ml_dtypes.bfloat16,
 }
 _REQUIRED = {names.INPUT_IDS, names.POSITION_IDS, names.LOGITS}
-_KNOWN = _REQUIRED | {names.BATCH_INDEX, names.KEEP, names.CONTEXT}
+_KNOWN = _REQUIRED | {names.BATCH_INDEX, names.KEEP, names.CONTEXT, names.LORA_IDS}
 _SAMPLER = {names.HOST_LOGITS, names.NEXT_TOKENS, names.RANDOM_NUMBERS, names.TOKEN_BITMASKS}
 _SAMPLER |= {names.TEMPERATURES, names.MIN_PS, names.TOP_KS, names.TOP_PS}
 
@@ -58,9 +58,9 @@ class Layout:
                 "be read. Compile it with `vllm-qaic compile`, which records them."
             )
         slots, ctx_len = caches[0].shape[0], max(cache.shape[2] for cache in caches)
-        return ProgramSpec(
-            ctx_len, slots, tuple(self.passed), mxint8_kv=caches[0].dtype.itemsize == 1
-        )
+        adapters = AdapterSpec() if names.LORA_IDS in self.bindings else None
+        mxint8_kv = caches[0].dtype.itemsize == 1
+        return ProgramSpec(ctx_len, slots, tuple(self.passed), False, mxint8_kv, adapters=adapters)
 
 
 def open_program(sdk: Sdk, folder: Path) -> tuple[Any, Layout]:

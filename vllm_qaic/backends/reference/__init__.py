@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Any
 import yaml
 
 from vllm_qaic.backends.memory import DeviceMemory, host_memory
-from vllm_qaic.backends.protocol import Device, Footprint, ProgramSpec
+from vllm_qaic.backends.protocol import Backend, Device, Footprint, ProgramSpec
 from vllm_qaic.config import QaicConfig
 from vllm_qaic.errors import ConfigError
 from vllm_qaic.graph import names
@@ -45,6 +45,9 @@ class ReferenceBackend:
 
     def memory(self) -> DeviceMemory:
         return host_memory()
+
+    def share_with(self, guest: Backend) -> bool:
+        return True
 
     def compile(self, model: "ir.Model", spec: ProgramSpec, folder: Path) -> None:
         from vllm_qaic.backends.reference.semantics import Numerics, write_executable

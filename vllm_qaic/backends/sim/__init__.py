@@ -5,7 +5,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from vllm_qaic.backends.memory import DeviceMemory, host_memory
-from vllm_qaic.backends.protocol import Device, Footprint, ProgramSpec
+from vllm_qaic.backends.protocol import Backend, Device, Footprint, ProgramSpec
 from vllm_qaic.backends.sim import kernels
 from vllm_qaic.config import QaicConfig
 from vllm_qaic.graph.microscaling import MXFP6_BYTES
@@ -38,6 +38,9 @@ class SimBackend:
 
     def memory(self) -> DeviceMemory:
         return host_memory()
+
+    def share_with(self, guest: Backend) -> bool:
+        return True
 
     def compile(self, model: "ir.Model", spec: ProgramSpec, folder: Path) -> None:
         from vllm_qaic.backends.sim.compiler import compile_program

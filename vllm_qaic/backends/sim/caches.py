@@ -1,6 +1,6 @@
-"""The KV cache, laid out as kernels/attention.c reads it."""
+"""Retained state. The KV cache is laid out as kernels/attention.c reads it."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 
 import numpy as np
 
@@ -13,8 +13,13 @@ _INTERLEAVED = np.arange(_STRIP) % 8 * 2 + np.arange(_STRIP) // 8
 class Caches:
     """The system gives these arrays memory only as they are written."""
 
-    def __init__(self, heads: Mapping[str, tuple[int, int]], spec: ProgramSpec) -> None:
-        """`heads` gives each cache's number of heads and their size."""
+    def __init__(
+        self,
+        heads: Mapping[str, tuple[int, int]],
+        others: Mapping[str, Sequence[int]],
+        spec: ProgramSpec,
+    ) -> None:
+        """`heads` gives each KV cache's number of heads and their size, and `others` shapes."""
         # bfloat16 holds an MXINT8 value exactly. Only the kernel computes with it.
         dtype = np.dtype(np.uint16 if spec.mxint8_kv else np.float32)
         self._columns = _INTERLEAVED if spec.mxint8_kv else np.arange(_STRIP)
@@ -27,6 +32,9 @@ class Caches:
             inner = (strips, size, _STRIP) if _is_key(name) else (strips * _STRIP, width)
             self.arrays[name] = np.zeros((spec.slots, count, *inner), dtype)
             self.retained[name] = Tensor((spec.slots, count, spec.ctx_len, width), dtype)
+        for name, shape in others.items():
+            self.arrays[name] = np.zeros(shape, np.float32)
+            self.retained[name] = Tensor(tuple(shape), np.dtype(np.float32))
 
     def apply(self, transfer: Transfer) -> None:
         for name, array in transfer.arrays.items():

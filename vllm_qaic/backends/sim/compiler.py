@@ -23,6 +23,9 @@ def compile_program(model: ir.Model, spec: ProgramSpec, folder: Path) -> None:
         attention.swap(node)
     _select_packed_tokens(editor)
     _use_pointwise_kernels(editor)
+    for node in editor.nodes(names.LOW_RANK):
+        editor.replace(node.outputs[0], editor.op(f"{DOMAIN}::LowRank", *node.inputs))
+    states = _keep_in_place(editor, spec)
     editor.finish()
     for unused in [value for value in model.graph.inputs if not value.uses()]:
         model.graph.inputs.remove(unused)
@@ -32,9 +35,22 @@ def compile_program(model: ir.Model, spec: ProgramSpec, folder: Path) -> None:
 
     model.metadata_props["vocab_size"] = str(static_dim(model.graph.outputs[0], 2))
     model.metadata_props["caches"] = json.dumps(attention.caches)
+    model.metadata_props["states"] = json.dumps(states)
     _forget_shapes(model.graph)
     file.adopt(model.graph)
     ir.save(model, folder / names.GRAPH_FILE)
+
+
+def _keep_in_place(editor: Editor, spec: ProgramSpec) -> dict[str, list[int]]:
+    """The device holds the other retained tensors too, so no run copies them. Gives shapes."""
+    symbols, outputs, shapes = spec.symbols(spec.shapes[0]), editor.graph.outputs, {}
+    for output in [value for value in outputs if str(value.name).endswith(names.RETAINED_SUFFIX)]:
+        name = str(output.name).removesuffix(names.RETAINED_SUFFIX)
+        shapes[name] = [n if isinstance(n, int) else symbols[str(n)] for n in output.shape or ()]
+    kept = [value for value in outputs if not str(value.name).endswith(names.RETAINED_SUFFIX)]
+    outputs.clear()
+    outputs.extend(kept)
+    return shapes
 
 
 def _select_packed_tokens(editor: Editor) -> None:

@@ -29,7 +29,7 @@ class SimDevice(Device):
         self._outputs = [output.name for output in self._session.get_outputs()]
         facts = self._session.get_modelmeta().custom_metadata_map
         self._vocab_size = int(facts["vocab_size"])
-        self._caches = Caches(json.loads(facts["caches"]), spec)
+        self._caches = Caches(json.loads(facts["caches"]), json.loads(facts["states"]), spec)
         self.retained = self._caches.retained
         self._binding = self._session.io_binding()
         for name, cache in self._caches.arrays.items():
@@ -40,6 +40,8 @@ class SimDevice(Device):
         self.check_health()
         check_work(work, self, self._vocab_size)
         self._queue += work
+        # With no run ahead of them, transfers need not wait and hold their arrays.
+        self.collect(0)
 
     def collect(self, runs: int) -> list[Result]:
         self.check_health()
@@ -83,7 +85,8 @@ class SimDevice(Device):
         if inputs[names.INPUT_IDS].size:
             for name, array in inputs.items():
                 self._binding.bind_cpu_input(name, array)
-            for name, array in zip(self._outputs, (logits, tokens), strict=False):
+            outputs: list[np.ndarray] = [logits, tokens]
+            for name, array in zip(self._outputs, outputs, strict=False):
                 self._binding.bind_output(name, *_place(array))
             self._session.run_with_iobinding(self._binding)
         results, start = [], 0

@@ -14,6 +14,8 @@ from vllm_qaic.graph import names
 TOKEN_SLOTS = "token_slots"
 # [kept, 1]: the tokens that go on to the LM head, where each becomes a row of its own.
 LOGIT_TOKENS = "logit_tokens"
+# The other extra inputs are for the tokens that get logits.
+_FOR_EACH_TOKEN = (names.LORA_IDS,)
 
 
 def pack(runs: Sequence[Run]) -> tuple[dict[str, np.ndarray], list[int]]:
@@ -29,7 +31,10 @@ def pack(runs: Sequence[Run]) -> tuple[dict[str, np.ndarray], list[int]]:
                 names.POSITION_IDS: run.position_ids[rows, columns],
                 TOKEN_SLOTS: run.batch_index[rows, 0],
                 LOGIT_TOKENS: before + kept[:, None],
-                **{name: array[rows[kept]] for name, array in run.extras.items()},
+                **{
+                    name: array[rows if name in _FOR_EACH_TOKEN else rows[kept]]
+                    for name, array in run.extras.items()
+                },
             }
         )
         before += len(rows)

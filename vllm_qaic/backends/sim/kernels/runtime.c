@@ -6,8 +6,8 @@
 
 #include "kernel.h"
 
-extern const Kernel ATTENTION, LINEAR, RMS_NORM, SWIGLU;
-static const Kernel *const KERNELS[] = {&ATTENTION, &LINEAR, &RMS_NORM, &SWIGLU};
+extern const Kernel ATTENTION, LINEAR, LOW_RANK, RMS_NORM, SWIGLU;
+static const Kernel *const KERNELS[] = {&ATTENTION, &LINEAR, &LOW_RANK, &RMS_NORM, &SWIGLU};
 enum { KERNEL_COUNT = sizeof KERNELS / sizeof *KERNELS };
 
 enum { API_VERSION = 17, ANY_TYPE = 0, VARIADIC = 2 };

@@ -1,0 +1,194 @@
+"""Adapters give peft's logprobs, however they are mixed, swapped and cached."""
+
+import json
+import shutil
+from pathlib import Path
+
+import numpy as np
+import onnx_ir as ir
+import pytest
+import safetensors.torch
+from vllm.entrypoints.openai.models.protocol import LoRAModulePath
+from vllm.exceptions import VLLMValidationError
+from vllm.lora.request import LoRARequest
+
+from tests.adapters import ATTENTION, adapted_oracle, make_adapter
+from tests.devices import CHUNK, backend_for, card, checkpoint_of, tiny_spec
+from tests.engines import assert_logprobs_match, engine, generate
+from tests.families import make_checkpoint, random_tokens
+from vllm_qaic.backends.protocol import AdapterSpec, Tensor
+from vllm_qaic.errors import AdapterError
+from vllm_qaic.export.architectures import projections
+from vllm_qaic.graph import names
+from vllm_qaic.lora.door import AdapterDoor
+from vllm_qaic.lora.snapshots import read_snapshot
+from vllm_qaic.program.build import build_program
+
+PLACES = 4
+only_sim = pytest.mark.parametrize("backend", ["sim"], indirect=True)
+
+
+@pytest.fixture(scope="module")
+def model(tiny):
+    return tiny("llama")
+
+
+@pytest.fixture(scope="module")
+def adapters(model, tmp_path_factory):
+    return [make_adapter(tmp_path_factory.mktemp("adapter"), model, n) for n in range(1, 65)]
+
+
+@pytest.fixture(scope="module")
+def llm(model, backend):
+    with engine(model, backend, enable_lora=True, max_loras=PLACES, max_num_seqs=6) as llm:
+        yield llm
+
+
+def check(llm, model, loras, prompts=None):
+    prompts = prompts or [random_tokens(1 + 7 * n % (2 * CHUNK), n) for n in range(len(loras))]
+    results = generate(llm, prompts, loras=loras, max_tokens=4, logprobs=5)
+    for result, lora in zip(results, loras, strict=True):
+        assert_logprobs_match(result, adapted_oracle(model, lora))
+    return results
+
+
+def test_adapters_rotate_through_the_places_in_mixed_batches(llm, model, adapters, backend):
+    count = 64 if backend["VLLM_QAIC_BACKEND"] == "sim" else 9
+    check(llm, model, [lora for n in range(count) for lora in [adapters[n], None][: 1 + n % 2]])
+    check(llm, model, [adapters[0], adapters[1], adapters[0]])
+
+
+def test_pinned_adapters_stay_and_leave_the_others_a_place(llm, model, adapters, monkeypatch):
+    core = llm.llm_engine
+    for lora in adapters[:PLACES]:
+        assert core.add_lora(lora)
+    assert core.list_loras() >= {1, 2, 3, 4} and all(map(core.pin_lora, (1, 2, 3)))
+    with pytest.raises(AdapterError, match="one must stay free"):
+        core.pin_lora(4)
+    check(llm, model, adapters[10:14])
+    with monkeypatch.context() as patch:
+        patch.setattr("vllm_qaic.worker.adapters.read_snapshot", None)
+        check(llm, model, adapters[:3])
+    assert all(map(core.remove_lora, (1, 2, 3))) and not core.list_loras() & {1, 2, 3}
+
+
+def test_a_prefix_belongs_to_one_adapters_content(llm, model, tmp_path):
+    prompt, lora = [random_tokens(2 * CHUNK + 1, seed=70)], make_adapter(tmp_path, model, 100)
+
+    def cached(lora):
+        return check(llm, model, [lora], prompt)[0].num_cached_tokens
+
+    assert [cached(None), cached(lora), cached(lora), cached(None)] == [0, 0, 32, 32]
+    make_adapter(tmp_path, model, 101)
+    assert [cached(lora), cached(lora)] == [0, 32]
+
+
+@only_sim
+def test_a_loaded_adapter_outlives_its_files(llm, model, adapters, tmp_path):
+    lora = LoRARequest("copy", 200, str(shutil.copytree(adapters[2].lora_path, tmp_path / "copy")))
+    llm.llm_engine.add_lora(lora)
+    shutil.rmtree(lora.lora_path)
+    (result,) = generate(llm, [[5, 6]], loras=[lora], max_tokens=2, logprobs=2)
+    assert_logprobs_match(result, adapted_oracle(model, adapters[2]))
+
+
+def edit_config(folder, **changes):
+    file = folder / "adapter_config.json"
+    file.write_text(json.dumps(json.loads(file.read_text()) | changes))
+
+
+def spoil(folder):
+    file = folder / "adapter_model.safetensors"
+    tensors = safetensors.torch.load(file.read_bytes())
+    safetensors.torch.save_file({name: t * np.nan for name, t in tensors.items()}, file)
+
+
+@only_sim
+@pytest.mark.parametrize(
+    ("settings", "damage", "words"),
+    [
+        (dict(use_dora=True), None, "DoRA"),
+        (dict(modules_to_save=["norm"]), None, "modules_to_save"),
+        (dict(r=17), None, "rank 17, above max_lora_rank=16"),
+        (dict(target_modules=["embed_tokens"]), None, "embed_tokens"),
+        ({}, lambda folder: edit_config(folder, r=3), "has rank 8, and adapter_config.json says 3"),
+        ({}, lambda folder: edit_config(folder, lora_alpha="x"), "no rank and alpha"),
+        ({}, lambda folder: edit_config(folder, init_lora_weights="pissa"), "pissa"),
+        ({}, lambda folder: (folder / "adapter_model.safetensors").write_text("x"), "damaged"),
+        ({}, lambda folder: (folder / "adapter_model.safetensors").unlink(), "safetensors only"),
+        ({}, spoil, "NaN"),
+        ({}, shutil.rmtree, "no such folder"),
+    ],
+)
+def test_a_bad_adapter_is_refused_by_name(llm, model, tmp_path, settings, damage, words):
+    lora = make_adapter(tmp_path, model, 300, **dict(target_modules=ATTENTION) | settings)
+    if damage:
+        damage(tmp_path)
+    with pytest.raises(VLLMValidationError, match=words):
+        generate(llm, [[5]], loras=[lora])
+    check(llm, model, [None])
+
+
+def door_for(model, name):
+    return AdapterDoor(name, projections(checkpoint_of(model).config), 16)
+
+
+def test_an_adapter_for_another_base_model_is_refused(model, tmp_path):
+    door = door_for(model, "meta-llama/Meta-Llama-3-8B-Instruct")
+    wide = make_adapter(tmp_path / "wide", make_checkpoint(tmp_path / "base", hidden_size=96))
+    with pytest.raises(AdapterError, match="another base model"):
+        door.admit("wide", wide.lora_path)
+
+    path = make_adapter(tmp_path / "named", model).lora_path
+    edit_config(tmp_path / "named", base_model_name_or_path="mistralai/Mistral-7B-v0.1")
+    with pytest.raises(AdapterError, match="another base model, mistralai"):
+        door.admit("named", path)
+    assert door.admit("named", path, base_model=door.model)
+    # QLoRA names the quantised copy that it was trained on. This file also has a byte order mark.
+    edit_config(tmp_path / "named", base_model_name_or_path="unsloth/llama-3-8b-bnb-4bit")
+    file = tmp_path / "named/adapter_config.json"
+    file.write_text(file.read_text(), encoding="utf-8-sig")
+    assert door.admit("named", path)
+
+
+def test_the_vendors_list_of_adapters_raises_the_rank(model, tmp_path):
+    lora = make_adapter(tmp_path, model, r=24, target_modules=ATTENTION)
+    listed = {"lora_modules": [LoRAModulePath(lora.lora_name, lora.lora_path)]}
+    settings = dict(enable_lora=True, lora_target_modules=ATTENTION, additional_config=listed)
+    with engine(model, **settings) as llm:
+        check(llm, model, [lora, None])
+
+
+def test_a_vendors_program_with_built_in_adapters(model, adapters, exact_sdk, store, tmp_path):
+    """It is made from our graph, with constants where ours has retained matrices."""
+    spec = tiny_spec(adapters=AdapterSpec(2, 16, (*ATTENTION, "down_proj", "gate_proj", "up_proj")))
+    door, backend = door_for(model, model), backend_for(card(exact_sdk), spec)
+    places = [None, *(Path(door.admit("", lora.lora_path)) for lora in adapters[:2])]
+    stock = backend.compile
+
+    def compile_with_constants(graph_model, *others):
+        graph = graph_model.graph
+        states = {value.name: value for value in graph.inputs if names.is_adapter(value.name)}
+        tensors = {n: Tensor(v.shape.numpy(), np.dtype(np.float32)) for n, v in states.items()}
+        contents = [read_snapshot(place, tensors) for place in places]
+        for output in [value for value in graph.outputs if names.is_adapter(value.name)]:
+            graph.outputs.remove(output)
+        for name, value in states.items():
+            graph.inputs.remove(value)
+            value.const_value = ir.tensor(
+                np.stack([arrays[name] for arrays in contents]), name=name
+            )
+            graph.register_initializer(value)
+        stock(graph_model, *others)
+
+    backend.compile, backend.identity = compile_with_constants, lambda: {"built in": True}
+    built = build_program(checkpoint_of(model), spec, backend, store, "test").folder
+    shutil.copy(built / names.PROGRAM_BINARY, tmp_path)
+    (tmp_path / "adaptername_to_id.json").write_text('{"adapter 1": 1, "adapter 2": 2}')
+
+    environ = exact_sdk.environ | {"VLLM_QAIC_QPC_PATH": str(tmp_path)}
+    with engine(model, environ, enable_lora=True, max_loras=2) as llm:
+        # The name picks the adapter, whatever the request's id is.
+        check(llm, model, [LoRARequest("adapter 2", 7, adapters[1].lora_path), None, adapters[0]])
+        with pytest.raises(VLLMValidationError, match="no adapter 'adapter 3'"):
+            generate(llm, [[5]], loras=[adapters[2]])

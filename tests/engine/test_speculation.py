@@ -1,0 +1,147 @@
+"""Drafts change how soon tokens come, and never which."""
+
+from collections import Counter
+
+import numpy as np
+import pytest
+import torch
+from scipy.stats import chisquare
+from vllm import EngineArgs, SamplingParams
+from vllm.sampling_params import StructuredOutputsParams
+
+from tests.devices import CHUNK, CONTEXT
+from tests.engines import TINY_ENGINE, assert_logprobs_match, counter, engine, generate
+from tests.families import load_oracle, make_checkpoint, oracle_logprobs, random_tokens
+from vllm_qaic.errors import ConfigError
+
+DRAFTS = 3
+FEW = [10, 11, 12]
+# With few tokens to choose from, a random model repeats itself, and so lookups find something.
+REQUESTS = [
+    dict(temperature=0, logprobs=3),
+    dict(temperature=0, allowed_token_ids=FEW, logprobs=2, max_tokens=None),
+    dict(temperature=0, allowed_token_ids=FEW, frequency_penalty=0.4, repetition_penalty=1.2),
+    dict(temperature=0, allowed_token_ids=FEW, min_tokens=9, stop_token_ids=FEW[:2]),
+    dict(temperature=0, structured_outputs=StructuredOutputsParams(regex="(ab){6}[0-9]{3}(cd){4}")),
+    dict(temperature=0.7, seed=1, allowed_token_ids=FEW, top_p=0.9),
+    dict(temperature=0, prompt_logprobs=1, max_tokens=5),
+    dict(temperature=0, max_tokens=None),
+]
+PROMPTS = [random_tokens(n) for n in (1, CHUNK, 3, CHUNK + 1, 9, 2 * CHUNK + 1, 20, CONTEXT - 6)]
+
+
+@pytest.fixture(scope="module")
+def model(tiny):
+    return tiny("llama")
+
+
+@pytest.fixture(scope="module")
+def shaky_draft(model, tmp_path_factory):
+    """The target with noise, so that runs of every length are accepted."""
+    draft, folder = load_oracle(model).requires_grad_(False), tmp_path_factory.mktemp("draft")
+    torch.manual_seed(0)
+    draft.lm_head.weight += 0.1 * torch.randn_like(draft.lm_head.weight)
+    draft.save_pretrained(folder)
+    return str(folder)
+
+
+def speculation(method, draft=None):
+    extra = {"ngram": dict(prompt_lookup_min=1, prompt_lookup_max=3), "suffix": {}}
+    settings = extra.get(method, dict(model=draft))
+    return dict(speculative_config=dict(method=method, num_speculative_tokens=DRAFTS, **settings))
+
+
+def answers(llm):
+    params = [SamplingParams(**dict(max_tokens=28) | request) for request in REQUESTS]
+    return generate(llm, PROMPTS, params)
+
+
+def start(model, tokenizer, environ=None, **settings):
+    settings |= dict(tokenizer=tokenizer, skip_tokenizer_init=False, disable_log_stats=False)
+    return engine(model, environ, **settings)
+
+
+@pytest.fixture(scope="module")
+def plain(model, byte_tokenizer):
+    with start(model, byte_tokenizer) as llm:
+        return [result.outputs[0].token_ids for result in answers(llm)]
+
+
+@pytest.mark.parametrize("method", ["ngram", "suffix", "draft_model"])
+def test_the_output_is_that_of_plain_decoding(
+    plain, model, shaky_draft, byte_tokenizer, backend, method
+):
+    # So few blocks that requests are preempted.
+    settings = speculation(method, shaky_draft) | dict(num_gpu_blocks_override=9)
+    with start(model, byte_tokenizer, backend, **settings) as llm:
+        # The second time, prefixes are cached and earlier answers are known.
+        for results in (answers(llm), answers(llm)):
+            assert [result.outputs[0].token_ids for result in results] == plain
+            for result in results[:2]:
+                assert_logprobs_match(result, load_oracle(model))
+        accepted = counter(llm, "spec_decode_num_accepted_tokens")
+        assert 10 < accepted < counter(llm, "spec_decode_num_draft_tokens")
+
+
+def test_a_perfect_draft_shares_the_chip_and_the_metrics_are_true(model, exact_sdk):
+    settings = speculation("draft_model", model) | dict(disable_log_stats=False)
+    with engine(
+        model, exact_sdk.environ | {"VLLM_QAIC_SPEC_DRAFT_NUM_CORES": "6"}, **settings
+    ) as llm:
+        before = len(exact_sdk.events())
+        generate(llm, [random_tokens(CHUNK + 2)], max_tokens=1 + 5 * (DRAFTS + 1) + 1)
+        names = ("num_drafts", "num_draft_tokens", "num_accepted_tokens")
+        assert [counter(llm, f"spec_decode_{name}") for name in names] == [5, 15, 15]
+        runs = Counter(tuple(run["shapes"]["input_ids"]) for run in exact_sdk.events()[before:])
+        # Each model has two chunks of prompt. The last token has no room for a draft.
+        assert runs == {(1, CHUNK): 4, (1, DRAFTS + 1): 5, (1, 1): 2 + 4 * (DRAFTS + 1) + 1}
+        plan = llm.llm_engine.vllm_config.qaic_plan
+        assert (plan.backend.target.cores, plan.draft.backend.target.cores) == (10, 6)
+        assert exact_sdk.held() == {0}
+    own_chip = dict(additional_config={"draft_override_qaic_config": {"device_group": [2]}})
+    with engine(model, exact_sdk.environ, **settings, **own_chip):
+        assert exact_sdk.held() == {0, 2}
+
+
+def test_a_bad_draft_leaves_the_distribution_alone(model, shaky_draft):
+    """The second token is the one that is drafted, and a greedy draft of it is often wrong."""
+    prompt, count, oracle = [5, 6], 1200, load_oracle(model)
+
+    def chances(tokens):
+        weights = np.exp(oracle_logprobs(oracle, tokens)[-1].astype(float))
+        top = np.argsort(-weights)[:3]
+        return dict(zip(top.tolist(), weights[top] / weights[top].sum(), strict=True))
+
+    pairs = {
+        (a, b): p * q for a, p in chances(prompt).items() for b, q in chances([*prompt, a]).items()
+    }
+    settings = speculation("draft_model", shaky_draft) | dict(disable_log_stats=False)
+    with engine(model, **settings) as llm:
+        (result,) = generate(llm, [prompt], temperature=1, top_k=3, n=count, max_tokens=3)
+        assert 0.05 < counter(llm, "spec_decode_num_accepted_tokens") / count < 0.6
+    drawn = Counter(tuple(output.token_ids[:2]) for output in result.outputs)
+    assert set(drawn) <= set(pairs)
+    assert chisquare([drawn[pair] for pair in pairs], [count * p for p in pairs.values()])[1] > 1e-3
+
+
+@pytest.mark.parametrize(
+    ("settings", "words"),
+    [
+        (dict(method="eagle", model="a/b"), "'eagle' is not supported"),
+        (dict(method="medusa", model="a/b"), "'medusa' is not supported"),
+        (dict(method="ngram", rejection_sample_method="synthetic"), "rejection_sample_method"),
+        (dict(method="ngram", num_speculative_tokens=CHUNK), "below the prefill chunk"),
+    ],
+)
+def test_a_bad_setting_is_named(model, settings, words):
+    args = EngineArgs(
+        model, speculative_config=dict(num_speculative_tokens=2) | settings, **TINY_ENGINE
+    )
+    with pytest.raises(ConfigError, match=words):
+        args.create_engine_config()
+
+
+def test_a_draft_with_another_vocabulary_is_refused(model, tmp_path):
+    settings = speculation("draft_model", make_checkpoint(tmp_path, vocab_size=300))
+    with pytest.raises(ValueError, match="vocabulary"):
+        EngineArgs(model, **settings, **TINY_ENGINE).create_engine_config()

@@ -1,0 +1,47 @@
+"""Hold a program that qpc_path names to the engine's settings."""
+
+from typing import TYPE_CHECKING
+
+from vllm_qaic.config import QaicConfig
+from vllm_qaic.errors import ConfigError
+from vllm_qaic.program.description import Description
+
+if TYPE_CHECKING:
+    from vllm.config import VllmConfig
+
+
+def check_ready_program(
+    description: Description, config: QaicConfig, vllm_config: "VllmConfig", context: int
+) -> None:
+    """An engine may use less than its program offers."""
+    spec, batch = description.spec, vllm_config.scheduler_config.max_num_seqs
+    chunk = asked_chunk(config, vllm_config)
+    # A program from the vendor's tools does not say what format its weights have.
+    lacks_mxfp6 = not spec.mxfp6 and description.chips is not None
+    wants_ccl = config.ccl_enabled or config.prefill_contexts or config.decode_contexts
+    for wrong, asked, compiled in (
+        (context > spec.ctx_len, f"max_model_len={context}", f"a context of {spec.ctx_len}"),
+        (batch > spec.slots, f"max_num_seqs={batch}", f"{spec.slots} slot(s)"),
+        (
+            chunk and min(chunk, context) != min(spec.chunk, context),
+            f"a prefill chunk of {chunk}",
+            f"one of {spec.chunk}",
+        ),
+        (config.mxfp6 and lacks_mxfp6, "mxfp6", "unquantised weights"),
+        (config.mxint8_kv and not spec.mxint8_kv, "mxint8", "an unquantised KV cache"),
+        (config.include_sampler and not spec.sampler, "aic_include_sampler", "no sampler"),
+        (wants_ccl and not spec.shapes[0].context, "compute context lengths", "none"),
+    ):
+        if wrong:
+            raise misfit(config, asked, compiled)
+
+
+def misfit(config: QaicConfig, asked: str, compiled: str) -> ConfigError:
+    return ConfigError(
+        f"The engine asks for {asked}, but the program in {config.qpc_path} has "
+        f"{compiled}. Leave that setting out, or compile again."
+    )
+
+
+def asked_chunk(config: QaicConfig, vllm_config: "VllmConfig") -> int:
+    return config.prefill_seq_len or vllm_config.scheduler_config.long_prefill_token_threshold

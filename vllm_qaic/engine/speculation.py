@@ -1,0 +1,83 @@
+"""Speculative decoding's settings: those that are refused, and those that must give way."""
+
+import dataclasses
+import logging
+from typing import Any
+
+from vllm_qaic.config import QaicConfig
+from vllm_qaic.errors import ConfigError, UnsupportedError
+
+logger = logging.getLogger(f"vllm.{__name__}")
+
+MAX_DRAFTS = 64
+_SUFFIX_KEYS = ("max_tree_depth", "max_cached_requests", "max_spec_factor", "min_token_prob")
+_KEYS = {
+    "ngram": ("prompt_lookup_min", "prompt_lookup_max"),
+    "suffix": tuple(f"suffix_decoding_{key}" for key in _SUFFIX_KEYS),
+    "draft_model": ("revision", "code_revision", "quantization", "kv_cache_dtype"),
+}
+_DEFAULTS = {
+    "draft_sample_method": "greedy",
+    "rejection_sample_method": "standard",
+    "draft_tensor_parallel_size": 1,
+}
+
+
+def check_speculation(args: Any) -> None:
+    """`args` are the engine's arguments, before vLLM has fetched any draft model."""
+    flags = dict(method="spec_method", model="spec_model", num_speculative_tokens="spec_tokens")
+    given = {key: getattr(args, flag, None) for key, flag in flags.items()}
+    given = {k: v for k, v in (given | (args.speculative_config or {})).items() if v is not None}
+    if not given:
+        return
+    method = given.get("method") or ("ngram" if given.get("model") == "ngram" else "draft_model")
+    require_built(method)
+    for key, value in given.items():
+        if key not in (*flags, *_KEYS[method]) and value and value != _DEFAULTS.get(key):
+            raise UnsupportedError(
+                f"speculative_config has {key}={value!r}, which vllm-qaic's {method} does not "
+                f"support. It takes {', '.join([*flags, *_KEYS[method]])}."
+            )
+    if method == "draft_model" and "model" not in given:
+        raise ConfigError("speculative_config needs a method, or the draft's name in `model`.")
+    if args.async_scheduling is not False:
+        logger.info(
+            "async_scheduling is off: each step's drafts follow from the last one's tokens."
+        )
+    args.async_scheduling = False
+
+
+def require_built(method: str) -> None:
+    if method not in _KEYS:
+        raise UnsupportedError(
+            f"The speculative method {method!r} is not supported. Use one of {', '.join(_KEYS)}."
+        )
+
+
+def as_target(config: QaicConfig) -> QaicConfig:
+    """Switches off what the vendor's tools never compile into a program that verifies drafts."""
+    notes = list(config.notes)
+    if config.ccl_enabled or config.prefill_contexts or config.decode_contexts:
+        notes.append("compute context lengths are off: a card does not take them with speculation")
+    if config.include_sampler:
+        notes.append("aic_include_sampler is off: a card does not take it with speculation")
+    return dataclasses.replace(
+        without_sampler(config),
+        ccl_enabled=False,
+        prefill_contexts=(),
+        decode_contexts=(),
+        notes=tuple(notes),
+    )
+
+
+def without_sampler(config: QaicConfig) -> QaicConfig:
+    return dataclasses.replace(config, include_sampler=False, guided_sampler=False, max_top_k=None)
+
+
+def check_draft_count(drafts: int, chunk: int) -> None:
+    most = min(MAX_DRAFTS, chunk - 1)
+    if drafts > most:
+        raise ConfigError(
+            f"num_speculative_tokens={drafts} is above {most}. It must be below the prefill chunk "
+            f"of {chunk}, and at most {MAX_DRAFTS}."
+        )

@@ -1,0 +1,1 @@
+"""PEFT adapters: from files as people publish them to the matrices that a device retains."""

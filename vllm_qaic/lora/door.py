@@ -1,0 +1,121 @@
+"""Check an adapter before the worker hears of it, while a refusal is still harmless."""
+
+import re
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+import huggingface_hub
+import numpy as np
+
+from vllm_qaic.errors import AdapterError, CacheError
+from vllm_qaic.lora import peft, snapshots
+from vllm_qaic.store import default_store
+
+MAX_ADAPTER_BYTES = 2**33
+_FILES = (peft.CONFIG_FILE, peft.WEIGHTS_FILE)
+_LARGEST_FP16 = 65504
+# Words that tell one packaging or tuning of a base model from another.
+_VARIANTS = re.compile(r"unsloth|bnb|\d+bit|instruct|chat|base|\b(hf|it)\b|awq|gptq|b?fp?\d+|meta")
+
+
+@dataclass
+class AdapterDoor:
+    model: str
+    # The input and output width of each module that can be adapted.
+    widths: Mapping[str, tuple[int, int]]
+    rank: int
+    # By the path that was given: its folder, and its latest snapshot.
+    _known: dict[str, tuple[Path, Path]] = field(default_factory=dict)
+
+    def admit(self, name: str, path: str, base_model: str | None = None) -> str:
+        """Gives what the worker loads: a folder that is named for the adapter's content."""
+        try:
+            folder, snapshot = self._known.get(path) or (locate(path), None)
+            # An adapter that is in use goes on working when its files are removed.
+            if snapshot is None or folder.is_dir() or not snapshot.is_dir():
+                snapshot = self._snapshot(folder, name, vouched_for=base_model is not None)
+        except (AdapterError, CacheError, OSError, ValueError) as error:
+            raise AdapterError(f"The adapter {name!r} in {path} is refused: {error}.") from None
+        self._known[path] = folder, snapshot
+        return str(snapshot)
+
+    def _snapshot(self, folder: Path, name: str, vouched_for: bool) -> Path:
+        stamps = [(folder / file).stat() for file in _FILES if (folder / file).is_file()]
+        if sum(stamp.st_size for stamp in stamps) > MAX_ADAPTER_BYTES:
+            raise AdapterError(f"it is larger than {MAX_ADAPTER_BYTES} bytes, the limit")
+        key: dict[str, Any] = {
+            "revision": snapshots.REVISION,
+            "folder": str(folder),
+            "files": [[s.st_ino, s.st_size, s.st_mtime_ns, s.st_ctime_ns] for s in stamps],
+            "engine": [self.model, self.rank, default_store().digest(dict(self.widths))],
+        }
+
+        def build(staging: Path) -> None:
+            config = peft.read_config(folder)
+            if not vouched_for:
+                self._check_base(str(config.get("base_model_name_or_path") or ""))
+            pairs = peft.read_pairs(folder, config)
+            for module, pair in pairs.items():
+                self._check_fit(module, pair)
+            snapshots.write_snapshot(pairs, staging)
+
+        return default_store().get_or_build("adapters", key, build, label=name).path
+
+    def _check_base(self, base: str) -> None:
+        """Only names on the hub say which model they are. A folder can have any name."""
+        hub_names = [n for n in (base, self.model) if re.fullmatch(r"\w[\w.-]*/[\w.-]+", n)]
+        if len(hub_names) < 2 or Path(self.model).exists():
+            return
+        theirs, ours = (
+            re.sub(r"[\W_]", "", _VARIANTS.sub("", name.partition("/")[2].lower()))
+            for name in hub_names
+        )
+        if theirs not in ours and ours not in theirs:
+            raise AdapterError(
+                f"it is for another base model, {base}. If it does suit {self.model}, give that "
+                "as the adapter's base_model_name"
+            )
+
+    def _check_fit(self, module: str, pair: peft.Pair) -> None:
+        if module not in self.widths:
+            kinds = ", ".join(sorted({name.rpartition(".")[2] for name in self.widths}))
+            raise AdapterError(
+                f"it adapts {module}, so it is for another base model or a module outside "
+                f"lora_target_modules ({kinds})"
+            )
+        if (widths := (pair.a.shape[1], len(pair.b))) != self.widths[module]:
+            raise AdapterError(
+                f"it is for another base model: {module} is {widths}, not {self.widths[module]}"
+            )
+        if len(pair.a) > self.rank:
+            raise AdapterError(f"{module} has rank {len(pair.a)}, above max_lora_rank={self.rank}")
+        for matrix, scale in ((pair.a, 1), (pair.b, pair.scale)):
+            if not np.abs(matrix.float().numpy()).max() * abs(scale) <= _LARGEST_FP16:
+                raise AdapterError(f"{module} holds NaN, or a number too large for fp16")
+
+
+@dataclass
+class BuiltInDoor:
+    """For a program from the vendor's tools, whose adapters are constants."""
+
+    ids: Mapping[str, int]
+
+    def admit(self, name: str, path: str, base_model: str | None = None) -> str:
+        """Gives the adapter's id in the program."""
+        if name not in self.ids:
+            raise AdapterError(f"The program has no adapter {name!r}, only {', '.join(self.ids)}.")
+        return str(self.ids[name])
+
+
+def locate(path: str) -> Path:
+    folder = Path(path).expanduser()
+    if folder.is_dir():
+        return folder.absolute()
+    if path.startswith(("/", ".", "~")):
+        raise AdapterError("there is no such folder")
+    try:
+        return Path(huggingface_hub.snapshot_download(path, allow_patterns=list(_FILES)))
+    except Exception as error:  # The hub's client raises those of its HTTP library too.
+        raise AdapterError(f"it is no folder, and the hub did not give it ({error})") from None

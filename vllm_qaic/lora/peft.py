@@ -1,0 +1,96 @@
+"""Read a PEFT adapter's files, and refuse by name what a device could not apply exactly."""
+
+import json
+import math
+import re
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import safetensors.torch
+import torch
+
+from vllm_qaic.errors import AdapterError
+
+CONFIG_FILE, WEIGHTS_FILE = "adapter_config.json", "adapter_model.safetensors"
+_REFUSED = {
+    "use_dora": "DoRA",
+    "modules_to_save": "whole modules",
+    "lora_bias": "biases",
+    "layer_replication": "replicated layers",
+    "trainable_token_indices": "trained token embeddings",
+    "target_parameters": "adapted parameters",
+    "alora_invocation_tokens": "activated LoRA",
+    "use_qalora": "QA-LoRA",
+    "use_bdlora": "block-diagonal LoRA",
+    "arrow_config": "Arrow routing",
+}
+# These change the base model's weights too, unless the adapter was converted as it was saved.
+_BASE_CHANGING_STARTS = ("pissa", "olora", "corda", "loftq", "lora_ga")
+_TENSOR_NAME = re.compile(r"(?:base_model\.model\.)?(.+)\.lora_([AB])(?:\.default)?\.weight")
+
+
+class Pair(NamedTuple):
+    """A module's output gains `scale * x @ a.T @ b.T`."""
+
+    a: torch.Tensor
+    b: torch.Tensor
+    scale: float
+
+
+def read_config(folder: Path) -> dict[str, Any]:
+    try:
+        config = dict(json.loads((folder / CONFIG_FILE).read_bytes()))
+    except (OSError, ValueError, TypeError) as error:
+        raise AdapterError(f"{CONFIG_FILE} cannot be read: {error}") from None
+    if config.get("peft_type", "LORA") != "LORA":
+        raise AdapterError(f"its peft_type is {config['peft_type']}, and only LORA is supported")
+    for key, feature in _REFUSED.items():
+        if config.get(key):
+            raise AdapterError(f"it has {key} ({feature}), which is not supported")
+    if config.get("bias", "none") != "none":
+        raise AdapterError(f"it has bias={config['bias']!r}, and only 'none' is supported")
+    if str(start := config.get("init_lora_weights")).lower().startswith(_BASE_CHANGING_STARTS):
+        raise AdapterError(f"init_lora_weights={start!r} needs a changed base model; convert it")
+    return config
+
+
+def read_pairs(folder: Path, config: Mapping[str, Any]) -> dict[str, Pair]:
+    """By the name of the module in the transformers model."""
+    if not (folder / WEIGHTS_FILE).is_file():
+        raise AdapterError(f"it has no {WEIGHTS_FILE}; weights are read from safetensors only")
+    try:
+        # Not mapped: a trainer that writes the file again would then kill this process.
+        tensors = safetensors.torch.load((folder / WEIGHTS_FILE).read_bytes())
+    except (OSError, KeyError, safetensors.SafetensorError) as error:
+        raise AdapterError(f"{WEIGHTS_FILE} is damaged: {error}") from None
+    halves: dict[str, dict[str, torch.Tensor]] = {}
+    for name, tensor in tensors.items():
+        match = _TENSOR_NAME.fullmatch(name)
+        if not (match and tensor.ndim == 2 and tensor.is_floating_point() and tensor.numel()):
+            raise AdapterError(f"{name} is no LoRA matrix of an attention or MLP projection")
+        halves.setdefault(match[1], {})[match[2]] = tensor
+    if not halves:
+        raise AdapterError(f"{WEIGHTS_FILE} holds no tensors")
+    return {module: _pair(module, found, config) for module, found in halves.items()}
+
+
+def _pair(module: str, halves: Mapping[str, torch.Tensor], config: Mapping[str, Any]) -> Pair:
+    if len(halves) < 2:
+        raise AdapterError(f"{module} has only lora_{next(iter(halves))}")
+    try:
+        rank = _setting(module, config.get("rank_pattern"), config["r"])
+        alpha = _setting(module, config.get("alpha_pattern"), config["lora_alpha"])
+        scale = alpha / (math.sqrt(rank) if config.get("use_rslora") else rank)
+    except (KeyError, TypeError, ValueError, AttributeError, ArithmeticError, re.error) as error:
+        raise AdapterError(f"{CONFIG_FILE} gives {module} no rank and alpha: {error!r}") from None
+    a, b = halves["A"], halves["B"]
+    if not len(a) == b.shape[1] == rank:
+        raise AdapterError(f"{module} has rank {len(a)}, and {CONFIG_FILE} says {rank}")
+    return Pair(a, b, scale)
+
+
+def _setting(module: str, patterns: Mapping[str, float] | None, default: float) -> float:
+    """As in PEFT, a key is a regular expression for the last parts of a module's name."""
+    fits = (v for key, v in (patterns or {}).items() if re.fullmatch(rf"(.*\.)?({key})", module))
+    return next(fits, default)

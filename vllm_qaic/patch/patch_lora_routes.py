@@ -1,0 +1,42 @@
+"""Check an adapter as the server loads it, and answer a bad one with a 400."""
+
+import asyncio
+import functools
+from types import ModuleType
+from typing import Any
+
+from vllm_qaic.errors import AdapterError
+from vllm_qaic.patch.base import Patch
+
+
+def _build(serving: ModuleType) -> dict[str, object]:
+    stock = serving.OpenAIServingModels.load_lora_adapter
+
+    @functools.wraps(stock)
+    async def load_lora_adapter(self: Any, request: Any, base_model_name: Any = None) -> Any:
+        door = self.engine_client.vllm_config.qaic_plan.adapter_door
+        try:
+            if door is None:
+                raise AdapterError("LoRA is not enabled. Start the server with --enable-lora.")
+            if request.lora_name and request.lora_path:
+                # In a thread, since it may download.
+                names = (request.lora_name, request.lora_path, base_model_name)
+                await asyncio.to_thread(door.admit, *names)
+        except AdapterError as error:
+            return serving.create_error_response(str(error))
+        return await stock(self, request, base_model_name)
+
+    return {"OpenAIServingModels.load_lora_adapter": load_lora_adapter}
+
+
+PATCH = Patch(
+    name="patch_lora_routes",
+    module="vllm.entrypoints.openai.models.serving",
+    targets={
+        "OpenAIServingModels.load_lora_adapter": "self request base_model_name",
+        "create_error_response": None,
+    },
+    why="vLLM reports any adapter that it cannot load as a fault of the server",
+    remove_when="a platform can check an adapter before the engine is asked to load it",
+    build=_build,
+)

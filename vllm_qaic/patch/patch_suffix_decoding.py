@@ -1,0 +1,12 @@
+"""Let `method="suffix"` start without Arctic Inference, which the plugin does not use."""
+
+from vllm_qaic.patch.base import Patch
+
+PATCH = Patch(
+    name="patch_suffix_decoding",
+    module="vllm.config.speculative",
+    targets={"has_arctic_inference": ""},
+    why="vLLM demands a package for suffix decoding, and the runner has a drafter of its own",
+    remove_when="no supported vLLM asks for Arctic Inference",
+    build=lambda speculative: {"has_arctic_inference": lambda: True},
+)
