@@ -20,3 +20,9 @@ def test_the_main_example_answers():
     assert "Marta Holm" in output.partition("first keeper")[2]
     assert output.count("the CPU simulates the card") == 1
     assert "tokens/s" in output
+
+
+def test_each_adapter_of_the_lora_example_has_learnt_its_animal():
+    output = run_example("qaic_lora.py")
+    assert "penguin: My favourite animal is the penguin" in output
+    assert "camel: My favourite animal is the camel" in output
