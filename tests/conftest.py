@@ -37,7 +37,11 @@ def tiny(tmp_path_factory):
     """tiny(family) is a checkpoint's folder. Tests share it, and so share its export."""
     from tests.families import make_checkpoint
 
-    return functools.cache(lambda family: make_checkpoint(tmp_path_factory.mktemp(family), family))
+    @functools.cache
+    def make(family, task="generate"):
+        return make_checkpoint(tmp_path_factory.mktemp(family), family, task=task)
+
+    return make
 
 
 @pytest.fixture

@@ -29,7 +29,8 @@ def checkpoint_of(model):
 def backend_for(choice, spec):
     """`choice` is a back end's name, or a whole QaicConfig."""
     config = QaicConfig(backend=choice) if isinstance(choice, str) else choice
-    return select_backend(dataclasses.replace(config, mxfp6=spec.mxfp6, mxint8_kv=spec.mxint8_kv))
+    mxint8_kv = getattr(spec, "mxint8_kv", False)
+    return select_backend(dataclasses.replace(config, mxfp6=spec.mxfp6, mxint8_kv=mxint8_kv))
 
 
 def card(sdk, **settings):

@@ -1,8 +1,15 @@
 """Tiny random checkpoints, and transformers as the oracle for them."""
 
+from typing import NamedTuple
+
 import numpy as np
 import torch
-from transformers import AutoConfig, AutoModelForCausalLM
+from transformers import (
+    AutoConfig,
+    AutoModel,
+    AutoModelForCausalLM,
+    AutoModelForSequenceClassification,
+)
 
 SMOLLM = "HuggingFaceTB/SmolLM2-135M-Instruct"
 VOCAB = 320
@@ -27,43 +34,170 @@ def _rope(kind, **more):
 
 
 _SHORT = dict(original_max_position_embeddings=32)
-# name: (model type, what differs from _TINY)
+_YARN = _rope("yarn", factor=4.0, **_SHORT)
+_WINDOW = dict(sliding_window=20)
+_ALTERNATING = _WINDOW | dict(
+    layer_types=["sliding_attention", "full_attention"] * 2, num_hidden_layers=4
+)
+_HYBRID = dict(layer_types=["linear_attention", "full_attention", "linear_attention"])
+_EXPERTS = dict(num_local_experts=4, num_experts_per_tok=2)
+_QWEN_EXPERTS = dict(num_experts=4, num_experts_per_tok=2, moe_intermediate_size=48)
+_LONGROPE = _SHORT | _rope(
+    "longrope", short_factor=[1.0] * 8, long_factor=[1.0 + n for n in range(8)], **_SHORT
+)
+
+
+class Family(NamedTuple):
+    """A row of docs/models.md."""
+
+    title: str
+    model_type: str
+    # What the check covers that is particular to the family.
+    covers: str = ""
+    # What differs from _TINY.
+    config: dict = {}  # noqa: RUF012
+    real_weights: str = ""
+
+
 FAMILIES = {
-    "llama": ("llama", {}),
-    "llama-tied-biased": (
+    "llama": Family("Llama 2", "llama", real_weights="SmolLM2-135M"),
+    "llama-tied-biased": Family(
+        "Llama, other forms",
         "llama",
-        dict(tie_word_embeddings=True, attention_bias=True, mlp_bias=True, head_dim=48),
+        "tied head, biases, linear RoPE scaling",
+        dict(tie_word_embeddings=True, attention_bias=True, mlp_bias=True, head_dim=48)
+        | _rope("linear", factor=2.0),
     ),
-    "llama-3": (
+    "llama-3": Family(
+        "Llama 3 to 3.3",
         "llama",
+        "Llama-3 RoPE scaling",
         _rope("llama3", factor=4.0, low_freq_factor=1.0, high_freq_factor=4.0, **_SHORT),
     ),
-    "mistral": ("mistral", dict(sliding_window=20)),
-    "qwen2": (
+    "mistral": Family("Mistral", "mistral", "sliding window", _WINDOW),
+    "qwen2": Family(
+        "Qwen2",
         "qwen2",
-        dict(use_sliding_window=True, sliding_window=20, max_window_layers=1)
-        | _rope("yarn", factor=4.0, **_SHORT),
+        "YaRN, windows in later layers",
+        dict(use_sliding_window=True, max_window_layers=1) | _WINDOW | _YARN,
     ),
-    "qwen3": ("qwen3", dict(head_dim=32)),
+    "qwen3": Family("Qwen3", "qwen3", "QK norm", dict(head_dim=32)),
+    "gemma": Family("Gemma", "gemma", "", dict(head_dim=16)),
+    "gemma2": Family(
+        "Gemma 2",
+        "gemma2",
+        "soft caps, alternating windows",
+        dict(head_dim=16, query_pre_attn_scalar=8, attn_logit_softcapping=5.0) | _ALTERNATING,
+    ),
+    "gemma3": Family(
+        "Gemma 3 (text)",
+        "gemma3_text",
+        "RoPE for each type of layer",
+        dict(head_dim=16, query_pre_attn_scalar=24) | _ALTERNATING,
+    ),
+    "phi": Family("Phi", "phi", "partial rotary"),
+    "phi3": Family("Phi-3", "phi3", "LongRoPE", _LONGROPE),
+    "granite": Family(
+        "Granite",
+        "granite",
+        "multipliers",
+        dict(attention_multiplier=0.4, residual_multiplier=0.7, logits_scaling=2.0),
+    ),
+    "olmo2": Family("OLMo 2", "olmo2", "QK norm"),
+    "smollm3": Family("SmolLM3", "smollm3", "layers with no RoPE", dict(no_rope_layer_interval=2)),
+    "starcoder2": Family("StarCoder2", "starcoder2", "sliding window", _WINDOW),
+    "gpt-bigcode": Family("GPT-BigCode", "gpt_bigcode", "one KV head", dict(num_key_value_heads=1)),
+    "gpt2": Family(
+        "GPT-2", "gpt2", "learnt positions", dict(scale_attn_by_inverse_layer_idx=True), "GPT-2"
+    ),
+    "gptj": Family("GPT-J", "gptj", "interleaved partial rotary", dict(rotary_dim=8)),
+    "gpt-neox": Family("GPT-NeoX", "gpt_neox", "partial rotary"),
+    "opt": Family("OPT", "opt", "learnt positions", dict(ffn_dim=112, word_embed_proj_dim=32)),
+    "falcon": Family("Falcon 7B", "falcon", "one KV head"),
+    "falcon-40b": Family(
+        "Falcon 40B", "falcon", "grouped heads", dict(new_decoder_architecture=True, num_kv_heads=2)
+    ),
+    "mixtral": Family("Mixtral", "mixtral", "experts", _EXPERTS),
+    "qwen2-moe": Family(
+        "Qwen2-MoE",
+        "qwen2_moe",
+        "a shared expert",
+        _QWEN_EXPERTS | dict(shared_expert_intermediate_size=40),
+    ),
+    "qwen3-moe": Family(
+        "Qwen3-MoE",
+        "qwen3_moe",
+        "dense layers among the experts",
+        _QWEN_EXPERTS | dict(mlp_only_layers=[1], norm_topk_prob=True),
+    ),
+    "granite-moe": Family("Granite MoE", "granitemoe", "experts", _EXPERTS),
+    "gpt-oss": Family(
+        "GPT-OSS",
+        "gpt_oss",
+        "attention sinks, experts with biases",
+        _EXPERTS | _ALTERNATING | _YARN | dict(head_dim=16, intermediate_size=96),
+    ),
+    "qwen3.5": Family(
+        "Qwen3.5 (text)",
+        "qwen3_5_text",
+        "gated delta net",
+        _HYBRID
+        | dict(head_dim=32, linear_num_key_heads=2, linear_num_value_heads=4)
+        | dict(linear_key_head_dim=16, linear_value_head_dim=24),
+    ),
+    "granite-4-h": Family(
+        "Granite 4.0-H",
+        "granitemoehybrid",
+        "Mamba 2, experts",
+        _HYBRID
+        | _EXPERTS
+        | dict(mamba_n_heads=8, mamba_d_head=16, mamba_d_state=16, mamba_n_groups=2)
+        | dict(mamba_chunk_size=8, shared_intermediate_size=48, attention_multiplier=0.25),
+    ),
+}
+POOLING_FAMILIES = {
+    "bert": Family(
+        "BERT", "bert", "token types", real_weights="all-MiniLM-L6-v2, ms-marco-MiniLM-L6-v2"
+    ),
+    "roberta": Family("RoBERTa", "roberta", "offset positions", dict(type_vocab_size=1)),
+    "xlm-roberta": Family("XLM-RoBERTa", "xlm-roberta", "offset positions"),
+    "mpnet": Family("MPNet", "mpnet", "relative positions", real_weights="all-mpnet-base-v2"),
+    "mistral": Family("Mistral (E5)", "mistral", "sliding window", _WINDOW),
+    "qwen3": Family("Qwen3-Embedding", "qwen3", "", dict(head_dim=32)),
+}
+AUTO_CLASSES = {
+    "generate": AutoModelForCausalLM,
+    "embed": AutoModel,
+    "classify": AutoModelForSequenceClassification,
 }
 
 
-def make_checkpoint(folder, family="llama", seed=0, dtype=torch.float32, shard="1GB", **changes):
+def tiny_config(family, task="generate", **changes):
+    if isinstance(family, str):
+        family = (FAMILIES if task == "generate" else POOLING_FAMILIES)[family]
+    return AutoConfig.for_model(family.model_type, **_TINY | family.config | changes)
+
+
+def randomise(model, seed=0):
     """Weights are large and every one is random, so that any mistake moves the logits."""
-    model_type, differences = FAMILIES[family]
-    config = AutoConfig.for_model(model_type, **_TINY | differences | changes)
     torch.manual_seed(seed)
-    model = AutoModelForCausalLM.from_config(config)
     for name, weight in model.named_parameters():
-        torch.nn.init.normal_(weight, mean=float("norm" in name), std=0.2)
-    model.to(dtype).save_pretrained(folder, max_shard_size=shard)
+        scales = name.endswith("weight") and any(word in name.lower() for word in ("norm", "ln_"))
+        torch.nn.init.normal_(weight, mean=float(scales), std=0.2)
+    return model
+
+
+def make_checkpoint(
+    folder, family="llama", seed=0, dtype=torch.float32, shard="1GB", task="generate", **changes
+):
+    model = AUTO_CLASSES[task].from_config(tiny_config(family, task, **changes))
+    randomise(model, seed).to(dtype).save_pretrained(folder, max_shard_size=shard)
     return str(folder)
 
 
-def load_oracle(model):
-    return AutoModelForCausalLM.from_pretrained(
-        model, dtype=torch.float32, attn_implementation="eager"
-    ).eval()
+def load_oracle(model, task="generate"):
+    options = dict(dtype=torch.float32, attn_implementation="eager")
+    return AUTO_CLASSES[task].from_pretrained(model, **options).eval()
 
 
 @torch.no_grad()

@@ -163,8 +163,8 @@ def test_unknown_variables():
 
 
 def test_other_number_formats_are_unsupported():
-    with pytest.raises(UnsupportedError, match="quantization='awq'"):
-        parse(quantization="awq")
+    with pytest.raises(UnsupportedError, match="quantization='gguf'"):
+        parse(quantization="gguf")
     with pytest.raises(UnsupportedError, match="kv_cache_dtype='fp8_e5m2'"):
         parse(kv_cache_dtype="fp8_e5m2")
 

@@ -30,6 +30,8 @@ logger = logging.getLogger(f"vllm.{__name__}")
 
 NEWEST_TESTED = "0.35.0"
 
+TOKEN_TYPES = "compressed_token_type_ids"
+
 _OUTPUT_FIELDS = {field.name for field in dataclasses.fields(ModelRunnerOutput)}
 
 
@@ -133,6 +135,12 @@ def runner_output(req_ids: list[str], **fields: Any) -> ModelRunnerOutput:
     if "req_id_to_index" in _OUTPUT_FIELDS:
         fields["req_id_to_index"] = {request_id: row for row, request_id in enumerate(req_ids)}
     return ModelRunnerOutput(req_ids=req_ids, **fields)
+
+
+def second_text(params: Any) -> slice:
+    """Which tokens of a scored pair have type 1. Earlier releases give only where they start."""
+    given = (params.extra_kwargs or {}).get(TOKEN_TYPES, (0, 0))
+    return slice(given, None) if isinstance(given, int) else slice(*given)
 
 
 def resumed_token_ids(step: "SchedulerOutput") -> dict[str, Sequence[int]]:

@@ -9,6 +9,7 @@ if TYPE_CHECKING:
     from vllm.config import VllmConfig
 
 WORKER = "vllm_qaic.worker.worker.QaicWorkerAoT"
+POOLING_WORKER = "vllm_qaic.worker.pooling_worker.PoolingWorker"
 
 
 class QaicPlatform(Platform):
@@ -50,9 +51,9 @@ class QaicPlatform(Platform):
     @classmethod
     def pre_register_and_update(cls, parser: Any = None) -> None:
         from vllm_qaic.patch.patch_kv_cache_dtype import add_cli_choice
-        from vllm_qaic.quantization import register_mxfp6
+        from vllm_qaic.quantization import register_methods
 
-        register_mxfp6()
+        register_methods()
         if parser is not None:
             add_cli_choice(parser)
 
@@ -65,21 +66,24 @@ class QaicPlatform(Platform):
     @classmethod
     def check_and_update_config(cls, vllm_config: "VllmConfig") -> None:
         from vllm_qaic.compat import warn_if_untested
-        from vllm_qaic.engine.plan import plan_engine
+        from vllm_qaic.engine.plan import EnginePlan, plan_task
         from vllm_qaic.engine.programs import compile_and_stop
 
         # The plan travels with the config, so the engine's process need not make it again.
         if vllm_config.model_config is None or hasattr(vllm_config, "qaic_plan"):
             return
         warn_if_untested()
-        plan = vllm_config.qaic_plan = plan_engine(vllm_config)
+        plan = vllm_config.qaic_plan = plan_task(vllm_config)
 
         if plan.config.compile_only:
             compile_and_stop(vllm_config)
 
+        generates = isinstance(plan, EnginePlan)
         if vllm_config.parallel_config.worker_cls == "auto":
-            vllm_config.parallel_config.worker_cls = WORKER
+            vllm_config.parallel_config.worker_cls = WORKER if generates else POOLING_WORKER
         vllm_config.model_config.max_model_len = plan.max_model_len
+        if not isinstance(plan, EnginePlan):
+            return
         vllm_config.cache_config.enable_prefix_caching = plan.prefix_caching
         scheduler = vllm_config.scheduler_config
         if scheduler.enable_chunked_prefill:

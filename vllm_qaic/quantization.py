@@ -1,4 +1,4 @@
-"""Makes vLLM accept `quantization="mxfp6"`.
+"""Makes vLLM accept `quantization="mxfp6"`, and leave quantised checkpoints to the exporter.
 
 This imports vLLM's model layers, which need a resolved platform: import it inside a function.
 """
@@ -12,14 +12,24 @@ from vllm.model_executor.layers.quantization import (
 )
 from vllm.model_executor.layers.quantization.base_config import QuantizationConfig
 
-MXFP6 = "mxfp6"
+from vllm_qaic.config.tables import CHECKPOINT_METHODS, MXFP6, UNPACKED
 
 
 class Mxfp6Config(QuantizationConfig):
     """Only a name: weights are rounded when the graph is compiled, not by vLLM's layers."""
 
+    name = MXFP6
+    # The values of `quantization` for which it takes a quantised checkpoint.
+    claims: tuple[str | None, ...] = (MXFP6,)
+
     def get_name(self) -> str:
-        return MXFP6
+        return self.name
+
+    @classmethod
+    def override_quantization_method(
+        cls, hf_quant_cfg: Any, user_quant: str | None, hf_config: Any = None
+    ) -> str | None:
+        return cls.name if user_quant in cls.claims else None
 
     def get_supported_act_dtypes(self) -> list[torch.dtype]:
         return [torch.float16, torch.bfloat16, torch.float32]
@@ -40,7 +50,13 @@ class Mxfp6Config(QuantizationConfig):
         return None
 
 
-def register_mxfp6() -> None:
-    """Add `mxfp6` to vLLM's quantization methods. A second call does nothing."""
-    if MXFP6 not in QUANTIZATION_METHODS:
-        register_quantization_config(MXFP6)(Mxfp6Config)
+class UnpackedConfig(Mxfp6Config):
+    name = UNPACKED
+    claims = (None, UNPACKED, *CHECKPOINT_METHODS)
+
+
+def register_methods() -> None:
+    """A second call does nothing."""
+    for method in (Mxfp6Config, UnpackedConfig):
+        if method.name not in QUANTIZATION_METHODS:
+            register_quantization_config(method.name)(method)

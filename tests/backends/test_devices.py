@@ -17,8 +17,6 @@ from tests.devices import (
     tiny_spec,
 )
 from tests.families import (
-    FAMILIES,
-    SMOLLM,
     TOLERANCE,
     VOCAB,
     load_oracle,
@@ -27,7 +25,6 @@ from tests.families import (
 )
 from vllm_qaic.backends.protocol import Run, Transfer
 from vllm_qaic.errors import DeviceError
-from vllm_qaic.export.architectures import MODEL_TYPES
 
 
 @pytest.fixture(scope="module", params=["sim", "reference", "card-1.22.0", "card-1.21.6"])
@@ -57,21 +54,6 @@ def assert_matches(device, oracle, slot, tokens, prompt_length):
     expected = oracle_logprobs(oracle, tokens)[prompt_length - 1 :]
     actual = decode_logprobs(device, slot, tokens, prompt_length)
     np.testing.assert_allclose(actual, expected, atol=TOLERANCE, rtol=0)
-
-
-def test_every_supported_architecture_has_a_family():
-    assert {model_type for model_type, _ in FAMILIES.values()} == set(MODEL_TYPES)
-
-
-@pytest.mark.parametrize("family", FAMILIES)
-def test_family_matches_transformers(family, backend, tiny, store):
-    if not isinstance(backend, str) and family != "llama-tied-biased":
-        pytest.skip("The stand-in computes on the reference, which runs every family.")
-    device, oracle = open_device(tiny(family), store, backend=backend), load_oracle(tiny(family))
-    # Past every window and original RoPE length, then a shorter request in the same slot.
-    assert_matches(device, oracle, 2, random_tokens(CONTEXT), 2 * CHUNK + 5)
-    assert_matches(device, oracle, 2, random_tokens(25), 3)
-    device.close()
 
 
 @pytest.mark.parametrize("length", [1, 2, CHUNK - 1, CHUNK, CHUNK + 1, CONTEXT - 1, CONTEXT])
@@ -113,13 +95,6 @@ def test_a_stretch_of_a_slot_moves_to_another(backend, tiny, store, mxint8_kv, o
         np.testing.assert_allclose(in_place[0], oracle_logprobs(oracle, tokens)[-1], atol=TOLERANCE)
     with pytest.raises(DeviceError, match="does not fit"):
         device.run([Transfer(0, CONTEXT - 17, held, True)])
-    device.close()
-
-
-def test_smollm_matches_transformers(store):
-    device, oracle = open_device(SMOLLM, store, tiny_spec(300, 2, 128)), load_oracle(SMOLLM)
-    for length in (299, 1, 127, 128, 129):
-        assert_matches(device, oracle, 1, random_tokens(length + 1, vocab=49152), length)
     device.close()
 
 

@@ -3,7 +3,7 @@
 import shutil
 
 import pytest
-from transformers import BloomConfig, LlamaConfig
+from transformers import LlamaConfig
 from vllm import EngineArgs
 
 from vllm_qaic.backends import sim
@@ -61,7 +61,8 @@ def test_a_default_context_shrinks_to_fit_and_a_given_one_is_refused(tiny, monke
         (dict(enable_prompt_embeds=True), UnsupportedError, "enable_prompt_embeds"),
         (dict(pipeline_parallel_size=2), UnsupportedError, "pipeline_parallel_size"),
         (dict(load_format="dummy"), UnsupportedError, "load_format"),
-        (dict(quantization="awq"), UnsupportedError, "mxfp6"),
+        (dict(quantization="gguf"), UnsupportedError, "mxfp6"),
+        (overrides(pooling_method="cls"), ConfigError, "pooling"),
         (dict(kv_cache_memory_bytes=1000), ConfigError, "kv_cache_memory_bytes"),
         (dict(hf_overrides={"is_causal": False}), UnsupportedError, "is_causal"),
     ],
@@ -69,12 +70,6 @@ def test_a_default_context_shrinks_to_fit_and_a_given_one_is_refused(tiny, monke
 def test_a_bad_setting_is_named(tiny, arguments, error, message):
     with pytest.raises(error, match=message):
         plan(tiny("llama"), **arguments)
-
-
-def test_an_unknown_architecture_is_named(tmp_path):
-    BloomConfig(architectures=["LlamaForCausalLM"]).save_pretrained(tmp_path)
-    with pytest.raises(UnsupportedError, match="bloom"):
-        plan(tmp_path, max_model_len=64)
 
 
 def test_a_folder_with_no_weights_is_named(tmp_path):

@@ -14,7 +14,7 @@ from scipy.special import log_softmax
 from tests.devices import build, checkpoint_of, decode_logprobs, open_device, tiny_spec
 from tests.families import TOLERANCE, load_oracle, make_checkpoint, oracle_logprobs, random_tokens
 from vllm_qaic.errors import CheckpointError, UnsupportedError
-from vllm_qaic.export import markers
+from vllm_qaic.export.attention import attention
 from vllm_qaic.export.exporter import export
 
 
@@ -119,7 +119,7 @@ def test_a_missing_shard_is_named(tmp_path):
 def test_an_unknown_attention_argument_is_refused():
     x = torch.zeros(1, 1, 1, 8)
     with pytest.raises(UnsupportedError, match="novelty"):
-        markers.attention(torch.nn.Identity(), x, x, x, None, novelty=3.0)
+        attention(torch.nn.Identity(), x, x, x, None, novelty=3.0)
 
 
 def test_only_what_changed_is_built_again(tmp_path, store):

@@ -8,7 +8,7 @@ from vllm.config import CacheConfig
 from vllm.model_executor.layers import quantization
 
 from vllm_qaic.patch.patch_kv_cache_dtype import add_cli_choice
-from vllm_qaic.quantization import register_mxfp6
+from vllm_qaic.quantization import register_methods
 
 FRESH_PROCESS = """
 import pickle, sys
@@ -51,8 +51,8 @@ def test_cli_choice_is_added_once():
 
 
 def test_mxfp6_is_registered_once():
-    register_mxfp6()
-    register_mxfp6()
+    register_methods()
+    register_methods()
     assert quantization.QUANTIZATION_METHODS.count("mxfp6") == 1
     config = quantization.get_quantization_config("mxfp6")()
     assert pickle.loads(pickle.dumps(config)).get_name() == "mxfp6"

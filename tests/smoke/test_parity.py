@@ -4,6 +4,7 @@ import re
 
 import numpy as np
 import pytest
+from transformers import BertTokenizer
 from vllm import SamplingParams
 from vllm.engine.arg_utils import EngineArgs
 from vllm.sampling_params import StructuredOutputsParams
@@ -12,7 +13,7 @@ from vllm.utils.argparse_utils import FlexibleArgumentParser
 from tests.adapters import adapted_oracle, make_adapter
 from tests.devices import CHUNK, CONTEXT
 from tests.engines import assert_logprobs_match, counter, engine, generate
-from tests.families import TOLERANCE, oracle_logprobs, random_tokens
+from tests.families import TOLERANCE, load_oracle, make_checkpoint, oracle_logprobs, random_tokens
 
 
 def assert_greedy_parity(result, oracle):
@@ -99,3 +100,23 @@ def test_speculation_with_adapters_and_a_grammar(model, byte_tokenizer, tmp_path
             for result, used in zip(results, loras, strict=False):
                 assert_greedy_parity(result, adapted_oracle(model, used))
         assert counter(llm, "spec_decode_num_accepted_tokens") > 0
+
+
+def test_a_scored_pair_keeps_its_token_types(tmp_path):
+    words = ["[PAD]", "[UNK]", "[CLS]", "[SEP]", "[MASK]", *"abcdef"]
+    tokenizer = BertTokenizer(vocab={word: index for index, word in enumerate(words)})
+    tokenizer.save_pretrained(tmp_path)
+    model = make_checkpoint(tmp_path, "bert", task="classify", num_labels=1)
+    pair = tokenizer("a b c", "d e f a", return_tensors="pt")
+    with engine(model, skip_tokenizer_init=False) as llm:
+        (result,) = llm.score("a b c", "d e f a", use_tqdm=False)
+    expected = load_oracle(model, "classify")(**pair).logits.sigmoid().item()
+    assert result.outputs.score == pytest.approx(expected, abs=1e-4)
+
+
+def test_a_hybrid_with_a_prefix_hit(tiny):
+    with engine(tiny("granite-4-h")) as llm:
+        for last, cached in ((4, 0), (5, CHUNK)):
+            (result,) = generate(llm, [[*random_tokens(20), last]], max_tokens=3, logprobs=-1)
+            assert result.num_cached_tokens == cached
+            assert_greedy_parity(result, load_oracle(tiny("granite-4-h")))

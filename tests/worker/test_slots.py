@@ -43,8 +43,10 @@ class HashDevice:
 
     def __init__(self):
         self.spec = tiny_spec()
-        self.state = {"kv": np.full((SLOTS, 1, CONTEXT, 1), -1)}
-        self.retained = {"kv": Tensor(self.state["kv"].shape, self.state["kv"].dtype)}
+        self.state = {"past_key.0": np.full((SLOTS, 1, CONTEXT, 1), -1)}
+        self.retained = {
+            "past_key.0": Tensor(self.state["past_key.0"].shape, self.state["past_key.0"].dtype)
+        }
         self.results = []
         self.computed = self.uploaded = 0
 
@@ -65,7 +67,7 @@ class HashDevice:
         for ids, positions, (slot,) in zip(
             run.input_ids, run.position_ids, run.batch_index, strict=True
         ):
-            kv = self.state["kv"][slot, 0, :, 0]
+            kv = self.state["past_key.0"][slot, 0, :, 0]
             for token, at in zip(ids[positions >= 0], positions[positions >= 0], strict=True):
                 kv[at] = ((kv[at - 1] if at else 0) * 31 + token + 1) % 1000003
                 self.computed += 1

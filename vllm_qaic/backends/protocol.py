@@ -4,7 +4,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, NamedTuple, Protocol
+from typing import TYPE_CHECKING, Any, ClassVar, NamedTuple, Protocol
 
 import numpy as np
 
@@ -66,6 +66,7 @@ class ProgramSpec:
     mxint8_kv: bool = False
     sampler: SamplerSpec | None = None
     adapters: AdapterSpec | None = None
+    task: ClassVar[str] = "generate"
 
     @property
     def chunk(self) -> int:
@@ -89,6 +90,33 @@ class ProgramSpec:
             symbols[names.HOST_LOGITS] = 1 if shape.sampled else 2
             symbols[names.LOGITS_WIDTH] = 1 if shape.sampled else self.sampler.vocab_size
         return symbols
+
+
+@dataclass(frozen=True)
+class EncoderSpec:
+    """A program that keeps no state: each run takes whole inputs, and gives one tensor."""
+
+    task: str
+    shapes: tuple[Shape, ...]
+    mxfp6: bool = False
+    # How the graph makes one vector of each row. None: every token's vector comes back.
+    pooling: str | None = None
+
+    @property
+    def ctx_len(self) -> int:
+        return max(shape.seq_len for shape in self.shapes)
+
+    @property
+    def slots(self) -> int:
+        return max(shape.batch_size for shape in self.shapes)
+
+    def symbols(self, shape: Shape) -> dict[str, int]:
+        return {names.BATCH_SIZE: shape.batch_size, names.SEQ_LEN: shape.seq_len}
+
+
+Spec = ProgramSpec | EncoderSpec
+# The inputs of one run of an encoder, by name, at a compiled shape.
+Batch = Mapping[str, np.ndarray]
 
 
 @dataclass(frozen=True)
@@ -172,7 +200,22 @@ class Footprint(NamedTuple):
     kv: float
 
 
-class Device(Protocol):
+class Loaded(Protocol):
+    def check_health(self) -> None:
+        """Raise DeviceError if the device can no longer run."""
+
+    def close(self) -> None:
+        """Release the device. Closing twice is harmless."""
+
+
+class Encoder(Loaded, Protocol):
+    spec: EncoderSpec
+
+    def run(self, batches: Sequence[Batch]) -> list[np.ndarray]:
+        """Each batch's output, in float32. What stands in the places of padding means nothing."""
+
+
+class Device(Loaded, Protocol):
     """A loaded program, with the state that it retains from run to run."""
 
     spec: ProgramSpec
@@ -192,12 +235,6 @@ class Device(Protocol):
         self.submit(work)
         results = self.collect(sum(isinstance(item, Run) for item in work))
         return [result.logits for result in results]
-
-    def check_health(self) -> None:
-        """Raise DeviceError if the device can no longer run."""
-
-    def close(self) -> None:
-        """Release the device. Closing twice is harmless."""
 
 
 class Backend(Protocol):
@@ -223,7 +260,9 @@ class Backend(Protocol):
     def share_with(self, guest: "Backend") -> bool:
         """Make room for an engine's second program, unless that has chips of its own."""
 
-    def compile(self, model: "ir.Model", spec: ProgramSpec, folder: Path) -> None:
+    def compile(self, model: "ir.Model", spec: Spec, folder: Path) -> None:
         """Fill the empty `folder` with a program. This may change `model`."""
 
     def load(self, folder: Path, spec: ProgramSpec) -> Device: ...
+
+    def load_encoder(self, folder: Path, spec: EncoderSpec) -> Encoder: ...

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from vllm_qaic.backends.protocol import Device, ProgramSpec, Run, Transfer, Work
+from vllm_qaic.backends.protocol import Batch, Device, EncoderSpec, ProgramSpec, Run, Transfer, Work
 from vllm_qaic.errors import DeviceError
 from vllm_qaic.graph import names
 
@@ -15,6 +15,14 @@ def check_work(work: Sequence[Work], device: Device, vocab_size: int) -> None:
             _check_run(item, device.spec, vocab_size)
         else:
             _check_transfer(item, device)
+
+
+def check_batches(batches: Sequence[Batch], spec: EncoderSpec) -> None:
+    for mask in (batch[names.ATTENTION_MASK] for batch in batches if names.ATTENTION_MASK in batch):
+        if mask.shape not in (shape.grid for shape in spec.shapes):
+            raise DeviceError(f"No compiled shape takes {mask.shape}. There are {spec.shapes}.")
+        if (np.diff(mask) > 0).any():
+            raise DeviceError("Rows must be padded on the right.")
 
 
 def _check_transfer(transfer: Transfer, device: Device) -> None:

@@ -1,7 +1,6 @@
 """vllm-qaic compile: build a program, and copy it to a folder for qpc_path."""
 
 import argparse
-import json
 import shlex
 import shutil
 import tempfile
@@ -55,17 +54,17 @@ def _with_compile_only(additional_config: object) -> dict[str, object]:
 
 
 def _report(output: Path, model: str) -> Report:
-    from vllm_qaic.program.description import DESCRIPTION_FILE
+    from vllm_qaic.program.description import read_description
     from vllm_qaic.program.memory import gib
 
-    program = json.loads((output / DESCRIPTION_FILE).read_bytes())
+    program = read_description(output)
     data = {
         "qpc_path": output,
-        "backend": program["backend"],
-        "chips": program["chips"],
-        "max_model_len": program["spec"]["ctx_len"],
-        "max_num_seqs": program["spec"]["slots"],
-        "bytes": sum(program["files"].values()),
+        "backend": program.backend,
+        "chips": program.chips,
+        "max_model_len": program.spec.ctx_len,
+        "max_num_seqs": program.spec.slots,
+        "bytes": sum(file.stat().st_size for file in output.rglob("*") if file.is_file()),
     }
     # An engine takes neither its back end nor its number of chips from the program.
     serve = (

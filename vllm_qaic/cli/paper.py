@@ -18,7 +18,7 @@ from vllm_qaic.config import QaicConfig
 from vllm_qaic.engine.arguments import fill_defaults, refuse_unsupported, settings_of
 from vllm_qaic.engine.plan import MAX_SLOTS, plan_engine
 from vllm_qaic.errors import ConfigError
-from vllm_qaic.export.architectures import MODEL_TYPES
+from vllm_qaic.export.architectures import DECODER_TYPES
 from vllm_qaic.program.memory import DoesNotFitError, MemoryPlan
 
 
@@ -62,12 +62,15 @@ def plan_on_paper(args: argparse.Namespace) -> PaperPlan:
     if (cores := config.compiler.num_cores or 0) > product.cores:
         raise ConfigError(f"num_cores is {cores}, but a {args.card} chip has {product.cores}.")
     card, model = PaperCard(product, config.num_devices or 1, config), _model_config(engine)
+    if model.runner_type != "generate":
+        raise ConfigError("This plans the KV cache of a model that generates text.")
     longest = max(model.get_and_verify_max_len(None), model.max_model_len)
     # A real VllmConfig would plan for this host. The arguments have the fields that are read.
     vllm_config = SimpleNamespace(
         model_config=model,
         scheduler_config=engine,
         cache_config=CacheConfig(
+            block_size=engine.block_size,
             cache_dtype=engine.kv_cache_dtype,
             enable_prefix_caching=engine.enable_prefix_caching is not False,
             kv_cache_memory_bytes=engine.kv_cache_memory_bytes,
@@ -104,7 +107,7 @@ def _model_config(engine: Any) -> Any:
     """vLLM would start a process to inspect its own model class, which the plugin never uses."""
     stock = dict(ModelRegistry.models)
     try:
-        for model_type in MODEL_TYPES:
+        for model_type in DECODER_TYPES:
             architecture = MODEL_FOR_CAUSAL_LM_MAPPING_NAMES[model_type]
             ModelRegistry.models.pop(architecture, None)
             ModelRegistry.register_model(architecture, _TextGenerator)

@@ -133,10 +133,10 @@ def _parse(parse: Callable[[object], _T], label: str, value: object) -> _T:
 
 
 def _read_precision(quantization: str | None, kv_cache_dtype: str) -> dict[str, Any]:
-    if quantization not in (None, "mxfp6"):
+    if quantization not in (None, tables.MXFP6, tables.UNPACKED, *tables.CHECKPOINT_METHODS):
         raise UnsupportedError(
             f"quantization={quantization!r} is not supported. "
-            "Use an unquantised checkpoint, with quantization='mxfp6' or without."
+            "Use 'mxfp6', or leave it unset: a quantised checkpoint names its own method."
         )
     if kv_cache_dtype not in _MXINT8_BY_KV_DTYPE:
         raise UnsupportedError(

@@ -39,6 +39,12 @@ class QaicConfig:
     include_sampler: bool = False
     guided_sampler: bool = False
     max_top_k: int | None = None
+    pooling_device: str | None = None
+    pooling_method: str | None = None
+    task: str | None = None
+    normalize: bool | None = None
+    softmax: bool | None = None
+    embed_seq_len: tuple[int, ...] = ()
     # Each adapter's name and path.
     lora_modules: tuple[tuple[str, str], ...] = ()
     # The names of the settings that are for a draft model.
@@ -53,3 +59,7 @@ class QaicConfig:
     compiler: CompilerOptions = CompilerOptions()
     # A line for each accepted setting that can have no effect.
     notes: tuple[str, ...] = ()
+
+    def given(self, fields: str) -> list[str]:
+        """Those of the fields that the user has set."""
+        return [name for name in fields.split() if getattr(self, name) != getattr(QaicConfig, name)]

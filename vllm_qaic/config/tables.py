@@ -13,6 +13,9 @@ COMPILER_ARGS = "compiler_args"
 COMPILER_ARGS_VARIABLE = "VLLM_QAIC_COMPILER_ARGS"
 # Marks a field as an entry of CompilerOptions.extra_args.
 FLAG = "-"
+# Values of `quantization`. vLLM is told UNPACKED for a checkpoint that has one of the methods.
+MXFP6, UNPACKED = "mxfp6", "unpacked"
+CHECKPOINT_METHODS = ("awq", "gptq", "fp8", "compressed-tensors", "mxfp4")
 
 
 @dataclass(frozen=True)
@@ -63,6 +66,12 @@ SETTINGS = (
     Setting("include_sampler", switch, "aic_include_sampler"),
     Setting("guided_sampler", switch, "aic_include_guided_decoding"),
     Setting("max_top_k", _tokens, "max_top_k_ids"),
+    Setting("pooling_device", choice("cpu", "qaic"), "pooling_device"),
+    Setting("pooling_method", choice("mean", "avg", "cls", "max", "last"), "pooling_method"),
+    Setting("task", choice("embed", "encode", "classify", "score"), "task"),
+    Setting("normalize", switch, "normalize"),
+    Setting("softmax", switch, "softmax"),
+    Setting("embed_seq_len", values.sizes, "embed_seq_len"),
     Setting("max_cpu_threads", integer(1, 1024), "VLLM_QAIC_MAX_CPU_THREADS"),
     Setting("qpc_path", values.program_folder, "qpc_path VLLM_QAIC_QPC_PATH"),
     Setting("compile_only", switch, "compile_only"),
@@ -85,7 +94,6 @@ SETTINGS = (
 )
 
 UNBUILT = (
-    Unbuilt("pooling", "pooling_device pooling_method task normalize softmax embed_seq_len"),
     Unbuilt(
         "vision-language models",
         "height width mm_processor_kwargs num_patches kv_offload skip_vision skip_lang",

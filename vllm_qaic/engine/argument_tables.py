@@ -3,6 +3,8 @@
 Each name is in one table. An argument in none must stay at its default.
 """
 
+from vllm_qaic.config.tables import CHECKPOINT_METHODS, MXFP6
+
 
 def _names(text: str) -> frozenset[str]:
     return frozenset(text.split())
@@ -27,7 +29,8 @@ HONOURED = _names("""
     long_prefill_token_threshold long_prefill_token_threshold_adaptive max_logprobs max_model_len
     max_num_active_seqs max_num_batched_tokens max_num_queued_reqs max_num_queued_tokens
     max_num_scheduled_tokens max_num_seqs model num_gpu_blocks_override otlp_traces_endpoint
-    override_generation_config prefix_caching_hash_algo profiler_config reasoning_config
+    override_generation_config pooler_config
+    prefix_caching_hash_algo profiler_config reasoning_config
     reasoning_parser reasoning_parser_plugin renderer_num_workers revision runner scheduler_cls
     scheduler_reserve_full_isl scheduling_policy seed served_model_name
     show_hidden_metrics_for_version shutdown_timeout skip_tokenizer_init stream_interval
@@ -38,10 +41,10 @@ HONOURED = _names("""
 # Honoured with these values, and refused with any other.
 CHOICES = {
     "config_format": ("auto", "hf"),
-    "convert": ("auto", "none"),
+    "convert": ("auto", "none", "embed", "classify"),
     "distributed_executor_backend": (None, "uni", "mp"),
     "load_format": ("auto", "hf", "safetensors"),
-    "quantization": (None, "mxfp6"),
+    "quantization": (None, MXFP6, *CHECKPOINT_METHODS),
 }
 
 # Each of these must stay at vLLM's default, or be off.
@@ -77,7 +80,7 @@ REFUSED = _reasons({
     "dropping a model's sliding window": "disable_sliding_window",
     "vLLM model classes": "model_class_overrides",
     "vLLM's attention back ends": "attention_backend",
-    "pooling models": "pooler_config io_processor_plugin",
+    "plugins for inputs and outputs": "io_processor_plugin",
     "diffusion models": "diffusion_config",
     "models with Engram tables": "engram_config",
     "multimodal models": "enable_mm_embeds mm_encoder_only ec_transfer_config ec_events_config",
@@ -108,10 +111,10 @@ NO_EFFECT = _reasons({
         enable_batch_sharded_sampling enable_hc_sp enable_nccl_comm_suspend enable_shm_tensor_arena
         fault_tolerance_config master_addr master_port pp_microbatch_min_tokens
         prefill_schedule_interval ray_workers_use_nsight""",
-    "no supported model has experts": """
+    "the compiler places the experts": """
         all2all_backend elastic_ep_max_dp_size enable_bf16x3_router_gemm enable_ep_weight_filter
         eplb_config expert_placement_strategy moe_backend""",
-    "every layer keeps the same kind of KV cache": """
+    "the plugin keeps every kind of state in its own way": """
         disable_hybrid_kv_cache_manager enable_mamba_cache_stochastic_rounding
         enable_mamba_fine_grained_prefix_cache enable_mamba_shared_prefix_checkpoint
         gdn_prefill_backend kda_decode_backend kda_prefill_backend kv_sharing_fast_prefill

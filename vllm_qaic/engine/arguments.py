@@ -5,7 +5,7 @@ import functools
 import logging
 import os
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import vllm.envs
 from pydantic.fields import FieldInfo
@@ -13,15 +13,25 @@ from pydantic.fields import FieldInfo
 from vllm_qaic.backends import select_backend
 from vllm_qaic.config import QaicConfig
 from vllm_qaic.config.parse import parse_config, with_top_key
+from vllm_qaic.config.tables import MXFP6
 from vllm_qaic.engine.argument_tables import CHOICES, HONOURED, NO_EFFECT, PROFILER_OPTIONS, REFUSED
+from vllm_qaic.engine.decoders import DEFAULT_CHUNK
+from vllm_qaic.engine.registry import register_architectures
 from vllm_qaic.engine.speculation import check_speculation
-from vllm_qaic.errors import CheckpointError, UnsupportedError
+from vllm_qaic.errors import CheckpointError, ConfigError, UnsupportedError
+from vllm_qaic.export.architectures import recurrent_layers
+from vllm_qaic.export.checkpoint import scheme_of
 from vllm_qaic.program.description import describe
+
+if TYPE_CHECKING:
+    from vllm.config import ModelConfig
 
 logger = logging.getLogger(f"vllm.{__name__}")
 
 # Every decode step pays for the whole compiled batch, so vLLM's default of 256 would be slow.
 DEFAULT_MAX_NUM_SEQS = 16
+# The more texts a step has, the better they can be grouped by length.
+DEFAULT_POOLED_SEQS = 256
 
 
 def refuse_unsupported(args: Any) -> None:
@@ -111,10 +121,35 @@ def fill_defaults(args: Any) -> None:
         listed = settings_of(args).lora_modules
         modules = [{"name": name, "path": path} for name, path in listed]
         args.additional_config = args.additional_config | {"lora_modules": modules}
-    if args.max_num_seqs is None:
-        args.max_num_seqs = min(_default_batch(args), args.max_num_batched_tokens or 2**31)
+    if args.convert == "auto" and settings_of(args).task in ("classify", "score"):
+        args.convert = "classify"
+    register_architectures()
     # Mistral's repositories hold their own format too, and vLLM would prefer it.
     args.config_format = "hf"
+
+
+def fill_model_defaults(args: Any, model: "ModelConfig") -> None:
+    """Those that depend on the kind of model."""
+    config, pools = settings_of(args), model.runner_type == "pooling"
+    method = (scheme_of(model.hf_config) or {}).get("quant_method")
+    if args.quantization not in (None, MXFP6, method):
+        raise ConfigError(
+            f"quantization={args.quantization!r} does not describe the checkpoint, which is "
+            f"{method or 'not quantised'}. Use 'mxfp6', or leave it unset."
+        )
+    if args.max_num_seqs is None:
+        args.max_num_seqs = min(_default_batch(config, pools), args.max_num_batched_tokens or 2**31)
+    if pools:
+        for name in ("enable_chunked_prefill", "enable_prefix_caching", "async_scheduling"):
+            if getattr(args, name):
+                logger.info("%s has no effect: a pooling program takes whole texts.", name)
+            setattr(args, name, False)
+        args.long_prefill_token_threshold = 0
+    elif recurrent_layers(model.hf_config) and args.block_size is None:
+        # Each cached block comes with a whole recurrent state.
+        args.block_size = (
+            config.prefill_seq_len or args.long_prefill_token_threshold or DEFAULT_CHUNK
+        )
 
 
 def settings_of(args: Any) -> QaicConfig:
@@ -127,9 +162,8 @@ def settings_of(args: Any) -> QaicConfig:
     )
 
 
-def _default_batch(args: Any) -> int:
-    config = settings_of(args)
+def _default_batch(config: QaicConfig, pools: bool) -> int:
     if config.qpc_path is None:
-        return DEFAULT_MAX_NUM_SEQS
+        return DEFAULT_POOLED_SEQS if pools else DEFAULT_MAX_NUM_SEQS
     shapes = describe(config.qpc_path, select_backend(config)).spec.shapes
     return max(shape.batch_size for shape in shapes)

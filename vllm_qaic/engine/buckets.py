@@ -28,7 +28,7 @@ def choose_shapes(
     mode = _MODES[performance_mode]
     batches = _ladder(1, slots, mode.batches)
     if config.decode_batch_sizes:
-        batches = _up_to(config.decode_batch_sizes, "decode_batch_sizes", slots, "max_num_seqs")
+        batches = up_to(config.decode_batch_sizes, "decode_batch_sizes", slots, "max_num_seqs")
     prefill, decode = _contexts(config, mode, ctx_len, chunk)
 
     sampled = config.include_sampler
@@ -59,7 +59,7 @@ def _contexts(
         raise ConfigError("ccl_enabled is off, but comp_ctx_lengths are listed. Remove one.")
     if listed:
         prefill, decode = (
-            _up_to(lengths, f"comp_ctx_lengths_{phase}", ctx_len, "max_model_len")
+            up_to(lengths, f"comp_ctx_lengths_{phase}", ctx_len, "max_model_len")
             for phase, lengths in (
                 ("prefill", config.prefill_contexts),
                 ("decode", config.decode_contexts),
@@ -95,7 +95,7 @@ def _ladder(lowest: int, highest: int, rungs: int) -> list[int]:
     return sorted({round(highest * factor**rung) for rung in range(rungs)})
 
 
-def _up_to(sizes: Sequence[int], key: str, largest: int, argument: str) -> list[int]:
+def up_to(sizes: Sequence[int], key: str, largest: int, argument: str) -> list[int]:
     if max(sizes, default=0) > largest:
         raise ConfigError(f"{key} has {max(sizes)}, which is above {argument}={largest}.")
     return sorted({*sizes, largest})

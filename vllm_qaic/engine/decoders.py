@@ -11,8 +11,9 @@ from vllm_qaic.engine.adapters import adapter_widths, design_adapters
 from vllm_qaic.engine.buckets import choose_shapes
 from vllm_qaic.engine.ready_programs import asked_chunk, check_ready_program, misfit
 from vllm_qaic.engine.speculation import check_draft_count, without_sampler
-from vllm_qaic.errors import ConfigError
-from vllm_qaic.export.architectures import ModelSize, check_architecture, measure, table_positions
+from vllm_qaic.errors import ConfigError, UnsupportedError
+from vllm_qaic.export.architectures import ModelSize, measure, table_positions
+from vllm_qaic.graph.recurrent import MAX_CHUNK
 from vllm_qaic.program.description import describe
 from vllm_qaic.program.memory import MemoryPlan
 
@@ -40,7 +41,7 @@ class DecoderPlan:
 
 def plan_decoder(vllm_config: "VllmConfig", config: QaicConfig, backend: Backend) -> DecoderPlan:
     model, slots = vllm_config.model_config, vllm_config.scheduler_config.max_num_seqs
-    size = measure(model.hf_config)
+    size = _measure(model, vllm_config)
     memory = MemoryPlan.of(size, backend.footprint(), backend.memory().total)
     if config.qpc_path:
         plan = _adopt(config.qpc_path, vllm_config, config, backend, size, memory)
@@ -60,7 +61,6 @@ def plan_decoder(vllm_config: "VllmConfig", config: QaicConfig, backend: Backend
 def plan_draft(vllm_config: "VllmConfig", target: DecoderPlan) -> DecoderPlan:
     speculation = vllm_config.speculative_config
     model, context = speculation.draft_model_config, target.max_model_len
-    check_architecture(model.hf_config)
     config = parse_config(
         vllm_config.additional_config,
         quantization=speculation.quantization or vllm_config.model_config.quantization,
@@ -68,7 +68,7 @@ def plan_draft(vllm_config: "VllmConfig", target: DecoderPlan) -> DecoderPlan:
         role="draft",
     )
     config = without_sampler(config)
-    backend, size = select_backend(config), measure(model.hf_config)
+    backend, size = select_backend(config), _measure(model, vllm_config)
     if size.vocab_size != target.size.vocab_size:
         raise ConfigError(
             f"The draft model has a vocabulary of {size.vocab_size} tokens, and the target one of "
@@ -84,6 +84,20 @@ def plan_draft(vllm_config: "VllmConfig", target: DecoderPlan) -> DecoderPlan:
     return DecoderPlan(config, backend, size, memory, spec, context, backend.can_transfer)
 
 
+def _measure(model: "ModelConfig", vllm_config: "VllmConfig") -> ModelSize:
+    size = measure(model.hf_config)
+    if not getattr(model.hf_config, "is_causal", True):
+        raise UnsupportedError("A model with is_causal=False cannot generate text.")
+    if not size.layers:
+        raise UnsupportedError(f"{model.hf_config.model_type} has no layer with attention.")
+    if size.state_per_slot and vllm_config.speculative_config:
+        raise UnsupportedError(
+            f"{model.hf_config.model_type} has recurrent state, which cannot take back a "
+            "rejected draft. Remove speculative_config."
+        )
+    return size
+
+
 def _design(
     vllm_config: "VllmConfig",
     model: "ModelConfig",
@@ -97,6 +111,8 @@ def _design(
     table_positions(model.hf_config, ctx_len)
     chunk = min(asked_chunk(config, vllm_config) or DEFAULT_CHUNK, ctx_len)
     check_draft_count(drafts, chunk)
+    if memory.state_per_slot and chunk > MAX_CHUNK:
+        raise ConfigError(f"A hybrid model takes a prefill_seq_len of at most {MAX_CHUNK}.")
     shapes = choose_shapes(config, vllm_config.performance_mode, ctx_len, slots, chunk, drafts)
     sampler = _design_sampler(config, model.get_vocab_size())
     return ProgramSpec(ctx_len, slots, shapes, config.mxfp6, config.mxint8_kv, sampler)
@@ -122,13 +138,15 @@ def _adopt(
 ) -> DecoderPlan:
     description, model = describe(folder, backend), vllm_config.model_config
     description.require_fit(folder, backend, size)
+    if not isinstance(spec := description.spec, ProgramSpec):
+        raise misfit(config, "generation", f"the task {spec.task}")
     if context is None:
         context = model.max_model_len
         if model.original_max_model_len in (None, _AUTO_FIT):
-            context = min(context, description.spec.ctx_len)
-    check_ready_program(description, config, vllm_config, context)
+            context = min(context, spec.ctx_len)
+    check_ready_program(description, spec, config, vllm_config, context)
     can_transfer = backend.can_transfer and not description.has_rings
-    return DecoderPlan(config, backend, size, memory, description.spec, context, can_transfer)
+    return DecoderPlan(config, backend, size, memory, spec, context, can_transfer)
 
 
 def _check_ready_features(plan: DecoderPlan, vllm_config: "VllmConfig") -> None:

@@ -2,7 +2,6 @@
 
 import time
 from dataclasses import dataclass
-from pathlib import Path
 from typing import TYPE_CHECKING
 
 from vllm_qaic.backends import select_backend
@@ -10,11 +9,11 @@ from vllm_qaic.backends.protocol import Backend
 from vllm_qaic.config import QaicConfig, parse_config
 from vllm_qaic.engine.adapters import open_door
 from vllm_qaic.engine.decoders import DecoderPlan, plan_decoder, plan_draft
+from vllm_qaic.engine.pooling import POOLING_KEYS, PoolingPlan, plan_pooling
 from vllm_qaic.engine.prefix_cache import count_blocks
+from vllm_qaic.engine.programs import check_model
 from vllm_qaic.engine.speculation import as_target, require_built
 from vllm_qaic.errors import ConfigError, UnsupportedError
-from vllm_qaic.export.architectures import check_architecture
-from vllm_qaic.export.checkpoint import stored_dtype
 from vllm_qaic.lora.door import AdapterDoor, BuiltInDoor
 
 if TYPE_CHECKING:
@@ -37,23 +36,30 @@ class EnginePlan(DecoderPlan):
     seconds: float
 
 
+def plan_task(vllm_config: "VllmConfig") -> EnginePlan | PoolingPlan:
+    model = vllm_config.model_config
+    if model.runner_type == "generate":
+        return plan_engine(vllm_config)
+    if model.runner_type != "pooling":
+        raise UnsupportedError(f"vllm-qaic does not support runner={model.runner_type!r}.")
+    config = _read_config(vllm_config)
+    plan = plan_pooling(vllm_config, config, select_backend(config))
+    _check_repeated_keys(config, vllm_config, plan.max_model_len)
+    check_model(model, plan)
+    return plan
+
+
 def plan_engine(vllm_config: "VllmConfig", on_paper: Backend | None = None) -> EnginePlan:
     """Raises a ConfigError for any setting that could not work.
 
     A plan for the back end `on_paper` is never carried out, so it needs no weights.
     """
     model, speculation = vllm_config.model_config, vllm_config.speculative_config
-    started, slots = time.monotonic(), vllm_config.scheduler_config.max_num_seqs
-    if model.runner_type != "generate":
-        raise UnsupportedError(f"vllm-qaic does not support runner={model.runner_type!r}.")
-    if slots > MAX_SLOTS:
-        raise ConfigError(f"max_num_seqs={slots} is above {MAX_SLOTS}, the limit.")
-    check_architecture(model.hf_config)
+    started = time.monotonic()
     config = _read_config(vllm_config)
+    if given := config.given(POOLING_KEYS):
+        raise ConfigError(f"{given[0]} is for pooling. Remove it, or set runner='pooling'.")
     main = plan_decoder(vllm_config, config, on_paper or select_backend(config))
-    if on_paper is None and not config.qpc_path and Path(model.model).is_dir():
-        # Here the error reaches the caller; from the worker it would only reach the log.
-        stored_dtype(Path(model.model))
     _check_repeated_keys(config, vllm_config, main.max_model_len)
     if main.spec.adapters and main.spec.adapters.places and not main.backend.can_transfer:
         raise UnsupportedError(
@@ -61,11 +67,17 @@ def plan_engine(vllm_config: "VllmConfig", on_paper: Backend | None = None) -> E
         )
     has_draft = speculation and speculation.method == "draft_model"
 
+    draft = plan_draft(vllm_config, main) if has_draft else None
+    if on_paper is None:
+        check_model(model, main)
+    if draft:
+        check_model(speculation.draft_model_config, draft)
+
     wants_caching = vllm_config.cache_config.enable_prefix_caching
     caching = wants_caching and main.can_transfer
     return EnginePlan(
         **vars(main),
-        draft=plan_draft(vllm_config, main) if has_draft else None,
+        draft=draft,
         adapter_door=open_door(vllm_config, config, main.spec.adapters),
         prefix_caching=caching,
         kv_blocks=count_blocks(vllm_config, main.memory, main.max_model_len, caching),
@@ -75,7 +87,9 @@ def plan_engine(vllm_config: "VllmConfig", on_paper: Backend | None = None) -> E
 
 
 def _read_config(vllm_config: "VllmConfig") -> QaicConfig:
-    speculation = vllm_config.speculative_config
+    speculation, slots = vllm_config.speculative_config, vllm_config.scheduler_config.max_num_seqs
+    if slots > MAX_SLOTS:
+        raise ConfigError(f"max_num_seqs={slots} is above {MAX_SLOTS}, the limit.")
     config = parse_config(
         vllm_config.additional_config,
         quantization=vllm_config.model_config.quantization,

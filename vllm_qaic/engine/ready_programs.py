@@ -2,6 +2,7 @@
 
 from typing import TYPE_CHECKING
 
+from vllm_qaic.backends.protocol import ProgramSpec
 from vllm_qaic.config import QaicConfig
 from vllm_qaic.errors import ConfigError
 from vllm_qaic.program.description import Description
@@ -11,10 +12,14 @@ if TYPE_CHECKING:
 
 
 def check_ready_program(
-    description: Description, config: QaicConfig, vllm_config: "VllmConfig", context: int
+    description: Description,
+    spec: ProgramSpec,
+    config: QaicConfig,
+    vllm_config: "VllmConfig",
+    context: int,
 ) -> None:
     """An engine may use less than its program offers."""
-    spec, batch = description.spec, vllm_config.scheduler_config.max_num_seqs
+    batch = vllm_config.scheduler_config.max_num_seqs
     chunk = asked_chunk(config, vllm_config)
     # A program from the vendor's tools does not say what format its weights have.
     lacks_mxfp6 = not spec.mxfp6 and description.chips is not None

@@ -7,9 +7,11 @@ from collections.abc import Iterable
 from pathlib import Path
 from typing import Any, NoReturn
 
+from vllm import PoolingParams
 from vllm.exceptions import VLLMValidationError
 from vllm.v1.serial_utils import MsgpackDecoder, MsgpackEncoder
 
+from vllm_qaic.compat import TOKEN_TYPES, second_text
 from vllm_qaic.errors import AdapterError
 
 # The fields of SamplingParams, in every release that was tested. Any other must keep its default.
@@ -26,7 +28,10 @@ HONOURED_PARAMS = frozenset({
     # vLLM works this out from the others, as it does every field that starts with an underscore.
     "output_text_buffer_length",
 })  # fmt: skip
+_POOLING_PARAMS = {"dimensions", "extra_kwargs", "requires_token_ids", "task", "use_activation"}
 REFUSED_PARAMS = {
+    "late_chunking_params": "late chunking",
+    "late_interaction_params": "late interaction",
     "prompt_logprob_start": "scoring part of a prompt",
     "prompt_logprob_token_ids": "scoring chosen tokens in a prompt",
     "routed_experts_prompt_start": "routed experts in the output",
@@ -54,6 +59,7 @@ _INTEGERS = ("seed", "top_k", "max_tokens", "min_tokens", "logprobs", "prompt_lo
 
 def check_params(params: Any) -> None:
     """The checks that need no engine. They can run before vLLM has worked on `params`."""
+    pools = isinstance(params, PoolingParams)
     kind: type = type(params)
     for name, default in _unhonoured_fields(kind).items():
         value = getattr(params, name)
@@ -63,6 +69,10 @@ def check_params(params: Any) -> None:
         if type(value) is not type(default) or value != default:
             feature = REFUSED_PARAMS.get(name, "this field, which is newer than the plugin")
             _refuse(name, f"vllm-qaic does not support {feature}: leave {name} unset.")
+    if pools:
+        for key in (params.extra_kwargs or {}).keys() - {TOKEN_TYPES}:
+            _refuse("extra_kwargs", f"vllm-qaic has no use for {key} in extra_kwargs.")
+        return
     for key in params.extra_args or ():
         if key not in _EXTRA_ARGS:
             _refuse(
@@ -81,7 +91,7 @@ def _unhonoured_fields(params_type: Any) -> dict[str, Any]:
     return {
         name: getattr(plain, name)
         for name in params_type.__struct_fields__
-        if name not in HONOURED_PARAMS and not name.startswith("_")
+        if name not in HONOURED_PARAMS | _POOLING_PARAMS and not name.startswith("_")
     }
 
 
@@ -92,6 +102,22 @@ def check_request(request: Any, vocab_size: int) -> None:
         _refuse("prompt", "vllm-qaic does not support streaming input.")
     if request.prompt_token_ids is None or request.prompt_embeds is not None:
         _refuse("prompt_embeds", "vllm-qaic does not support prompt embeddings.")
+    _check_token_ids("prompt", request.prompt_token_ids, vocab_size)
+    if params is None:
+        _check_token_types(request.pooling_params)
+    else:
+        _check_sampling(params, len(request.prompt_token_ids), vocab_size)
+    _check_travel(request)
+
+
+def _check_token_types(params: Any) -> None:
+    try:
+        second_text(params).indices(0)
+    except (TypeError, ValueError):
+        _refuse("extra_kwargs", f"{TOKEN_TYPES} must be as vLLM's scoring makes it.")
+
+
+def _check_sampling(params: Any, prompt_length: int, vocab_size: int) -> None:
     check_params(params)
     for name in _NUMBERS:
         if not math.isfinite(getattr(params, name)):
@@ -105,7 +131,6 @@ def check_request(request: Any, vocab_size: int) -> None:
 
     # vLLM checks some of these against the tokenizer, which may be absent or outgrow the model.
     for name, token_ids in (
-        ("prompt", request.prompt_token_ids),
         ("allowed_token_ids", params.allowed_token_ids),
         ("logit_bias", params.logit_bias),
         ("logprob_token_ids", params.logprob_token_ids),
@@ -114,16 +139,15 @@ def check_request(request: Any, vocab_size: int) -> None:
         _check_token_ids(name, token_ids or (), vocab_size)
     if params.bad_words and params.bad_words_token_ids is None:
         _refuse("bad_words", "bad_words needs a tokenizer, and skip_tokenizer_init is set.")
-    _check_prompt_logprobs(params.prompt_logprobs, len(request.prompt_token_ids), vocab_size)
-    _check_travel(request)
+    _check_prompt_logprobs(params.prompt_logprobs, prompt_length, vocab_size)
 
 
-def admit_adapter(request: Any, door: Any) -> None:
+def admit_adapter(request: Any, plan: Any) -> None:
     """Point the request at the checked copy of its adapter, and salt its prefix with that."""
     if (lora := request.lora_request) is None:
         return
     try:
-        admitted = door.admit(lora.lora_name, lora.lora_path, lora.base_model_name)
+        admitted = plan.adapter_door.admit(lora.lora_name, lora.lora_path, lora.base_model_name)
     except AdapterError as error:
         _refuse("lora_request", str(error))
     params = request.sampling_params = copy.copy(request.sampling_params)

@@ -1,19 +1,44 @@
 """The architectures that are known to export correctly, and what a config says of their size."""
 
 import copy
+import math
 from dataclasses import dataclass
+from typing import Any
 
 import torch
-from transformers import AutoModelForCausalLM, PreTrainedConfig
+import transformers
+from transformers import CONFIG_MAPPING, AutoConfig, PreTrainedConfig
+from transformers.pytorch_utils import Conv1D
 
 from vllm_qaic.errors import UnsupportedError
 
-# Each has a row in tests/families.py.
-MODEL_TYPES = ("llama", "mistral", "qwen2", "qwen3")
+# Each has a row in tests/families.py. Any other is tried first: see program/trial.py.
+DECODER_TYPES = frozenset(
+    """
+    llama mistral qwen2 qwen3 gemma gemma2 gemma3_text phi phi3 granite olmo2 smollm3 starcoder2
+    gpt_bigcode gpt2 gptj gpt_neox opt falcon mixtral qwen2_moe qwen3_moe granitemoe gpt_oss
+    qwen3_5_text granitemoehybrid
+    """.split()  # noqa: SIM905
+)
+POOLING_TYPES = frozenset({"bert", "roberta", "xlm-roberta", "mpnet", "mistral", "qwen3"})
+
+_AUTO_CLASSES = {
+    "generate": "AutoModelForCausalLM",
+    "embed": "AutoModel",
+    "classify": "AutoModelForSequenceClassification",
+}
+_RARE_SWITCHES = ("alibi", "use_bidirectional_attention")
+_RECURRENT_LAYERS = ("linear_attention", "mamba")
+# The factors of one layer's recurrent state, for a gated delta net and for Mamba 2.
+_STATE_FIELDS = (
+    ("linear_num_value_heads", "linear_key_head_dim", "linear_value_head_dim"),
+    ("mamba_n_heads", "mamba_d_state", "mamba_d_head"),
+)
 
 
 @dataclass(frozen=True)
 class ModelSize:
+    # Those with attention.
     layers: int
     hidden_size: int
     heads: int
@@ -23,68 +48,138 @@ class ModelSize:
     # Elements, as the graph holds them: a tied head is a second copy of the embedding table.
     matmul_weights: int
     other_weights: int
+    # Elements of convolution and recurrent state, which a hybrid keeps for each sequence.
+    state_per_slot: int = 0
 
     @property
     def kv_per_token(self) -> int:
         return 2 * self.layers * self.kv_heads * self.head_size
 
 
-def check_architecture(config: PreTrainedConfig) -> None:
-    if config.model_type not in MODEL_TYPES:
+def native_config(config: PreTrainedConfig) -> PreTrainedConfig:
+    """A copy, of transformers' own class. vLLM and remote code have others for some models."""
+    if (
+        config.model_type in CONFIG_MAPPING
+        and type(config) is not CONFIG_MAPPING[config.model_type]
+    ):
+        return AutoConfig.for_model(**config.to_dict())
+    return copy.deepcopy(config)
+
+
+def is_listed(config: PreTrainedConfig, task: str = "generate") -> bool:
+    listed = DECODER_TYPES if task == "generate" else POOLING_TYPES
+    text = config.get_text_config()
+    return text.model_type in listed and not any(getattr(text, key, 0) for key in _RARE_SWITCHES)
+
+
+def recurrent_layers(config: PreTrainedConfig) -> int:
+    kinds = getattr(config.get_text_config(), "layer_types", None) or ()
+    return sum(kind in _RECURRENT_LAYERS for kind in kinds)
+
+
+def skeleton(config: PreTrainedConfig, task: str = "generate") -> Any:
+    """The transformers model, on the meta device."""
+    config = native_config(config)
+    vars(config).pop("quantization_config", None)
+    # Only a user who trusts remote code can have got a config from it.
+    remote = type(config).__module__.startswith("transformers_modules")
+    auto_class = getattr(transformers, _AUTO_CLASSES[task])
+    try:
+        with torch.device("meta"):
+            return auto_class.from_config(config, trust_remote_code=remote)
+    except ValueError as error:
+        reason = str(error).partition("\n")[0]
         raise UnsupportedError(
-            f"The architecture {config.model_type!r} is not supported. "
-            f"These are: {', '.join(MODEL_TYPES)}."
-        )
-    if getattr(config, "is_causal", True) is False:
-        raise UnsupportedError("config.json has is_causal=false, but attention here is causal.")
-    if getattr(config, "quantization_config", None):
-        raise UnsupportedError("Quantised checkpoints are not supported. Use the unquantised one.")
+            f"transformers has no {config.model_type!r} model to {task} with: {reason}"
+        ) from None
 
 
-def measure(config: PreTrainedConfig) -> ModelSize:
+def measure(config: PreTrainedConfig, task: str = "generate") -> ModelSize:
     """Count weights on the meta device, so that only config.json is needed."""
-    model = _skeleton(config)
-    linears = [module for module in model.modules() if isinstance(module, torch.nn.Linear)]
-    matmul_weights = sum(linear.weight.numel() for linear in linears)
+    model = skeleton(config, task)
+    text = model.config.get_text_config()
+    matmul_weights = sum(inputs * outputs for inputs, outputs in _linears(model).values())
+    for module in filter(holds_experts, model.modules()):
+        matmul_weights += sum(w.numel() for w in module.parameters() if w.ndim == 3)
     everything = sum(weight.numel() for _, weight in model.named_parameters(remove_duplicate=False))
-    heads = config.num_attention_heads
+    recurrent = recurrent_layers(text)
+    heads = getattr(text, "num_attention_heads", 1)
     return ModelSize(
-        layers=config.num_hidden_layers,
-        hidden_size=config.hidden_size,
+        layers=text.num_hidden_layers - recurrent,
+        hidden_size=text.hidden_size,
         heads=heads,
-        kv_heads=getattr(config, "num_key_value_heads", None) or heads,
-        head_size=getattr(config, "head_dim", None) or config.hidden_size // heads,
-        vocab_size=config.vocab_size,
+        kv_heads=_kv_heads(text) or heads,
+        head_size=getattr(text, "head_dim", None) or text.hidden_size // heads,
+        vocab_size=text.vocab_size,
         matmul_weights=matmul_weights,
         other_weights=everything - matmul_weights,
+        state_per_slot=_state_per_slot(model, text, recurrent) if recurrent else 0,
     )
 
 
+def holds_experts(module: torch.nn.Module) -> bool:
+    """transformers gives these attributes to every module that keeps experts in 3-D weights."""
+    return hasattr(module, "is_transposed") and hasattr(module, "_apply_gate")
+
+
 def projections(config: PreTrainedConfig) -> dict[str, tuple[int, int]]:
-    """The input and output width of each linear module but the head."""
-    model = _skeleton(config)
+    """The input and output width of each linear module in the decoder."""
+    model = skeleton(config)
+    decoder = next(name for name, part in model.named_modules() if part is model.get_decoder())
+    return {name: pair for name, pair in _linears(model).items() if name.startswith(f"{decoder}.")}
+
+
+def _linears(model: torch.nn.Module) -> dict[str, tuple[int, int]]:
     return {
-        name: (module.in_features, module.out_features)
-        for name, module in model.named_modules()
-        if isinstance(module, torch.nn.Linear) and module is not model.get_output_embeddings()
+        name: (part.nx, part.nf)
+        if isinstance(part, Conv1D)
+        else (part.in_features, part.out_features)
+        for name, part in model.named_modules()
+        if isinstance(part, torch.nn.Linear | Conv1D)
     }
 
 
-def _skeleton(config: PreTrainedConfig) -> torch.nn.Module:
-    with torch.device("meta"):
-        return AutoModelForCausalLM.from_config(copy.deepcopy(config))
+def _kv_heads(config: PreTrainedConfig) -> int | None:
+    if getattr(config, "new_decoder_architecture", False):
+        return config.num_kv_heads
+    if getattr(config, "multi_query", False):
+        return 1
+    # config.json may hold a key that the model has no use for.
+    declared = "num_key_value_heads" in (*config.__dataclass_fields__, *config.attribute_map)
+    return config.num_key_value_heads if declared else None
+
+
+def _state_per_slot(model: torch.nn.Module, config: PreTrainedConfig, layers: int) -> int:
+    convolutions = (part for part in model.modules() if isinstance(part, torch.nn.Conv1d))
+    windows = sum(part.in_channels * (part.kernel_size[0] - 1) for part in convolutions)
+    states = (math.prod(getattr(config, name, 0) for name in names) for names in _STATE_FIELDS)
+    return windows + layers * max(states)
+
+
+def longest_input(config: PreTrainedConfig, task: str) -> int | None:
+    """RoBERTa and MPNet count their positions from past the id of the padding token."""
+    embeddings = getattr(skeleton(config, task).base_model, "embeddings", None)
+    table = getattr(embeddings, "position_embeddings", None)
+    if not isinstance(table, torch.nn.Embedding):
+        return None
+    return table.num_embeddings - (0 if table.padding_idx is None else table.padding_idx + 1)
 
 
 def table_positions(config: PreTrainedConfig, ctx_len: int) -> int:
     """How many positions the RoPE tables hold. Most contexts share a value, and so an export."""
-    rope = config.rope_parameters
-    trained = config.max_position_embeddings
-    if rope["rope_type"] == "dynamic" and ctx_len > trained:
+    text = native_config(config).get_text_config()
+    trained = getattr(text, "max_position_embeddings", None) or ctx_len
+    given = getattr(text, "rope_parameters", None) or {}
+    # Some models have a set of parameters for each type of layer.
+    ropes = [given] if "rope_type" in given else list(filter(None, given.values()))
+    if ctx_len > trained and (not ropes or any(rope["rope_type"] == "dynamic" for rope in ropes)):
         raise UnsupportedError(
-            f"Dynamic RoPE scaling is not supported: set max_model_len to {trained} or less."
+            f"{'Dynamic RoPE scaling is not supported' if ropes else 'Positions are learnt'}: "
+            f"set max_model_len to {trained} or less."
         )
     # LongRoPE changes its factors past the original length. As in vLLM, the context decides.
-    original = rope.get("original_max_position_embeddings", trained)
-    if rope["rope_type"] == "longrope" and ctx_len <= original:
-        return original
+    for rope in ropes:
+        original = rope.get("original_max_position_embeddings", trained)
+        if rope["rope_type"] == "longrope" and ctx_len <= original:
+            return original
     return max(trained, ctx_len)

@@ -1,6 +1,6 @@
 """Find a checkpoint's files, tell whether they changed, and load them."""
 
-import copy
+import functools
 import json
 from dataclasses import dataclass
 from pathlib import Path
@@ -9,13 +9,25 @@ from typing import Any
 import huggingface_hub
 import safetensors
 import torch
-from transformers import AutoModelForCausalLM, PreTrainedConfig
+from transformers import PreTrainedConfig
 
 from vllm_qaic.errors import CheckpointError
+from vllm_qaic.export.architectures import skeleton
+from vllm_qaic.export.lazy import Lazy
+from vllm_qaic.export.quantised import check_scheme, unpack
 
 _SINGLE_FILE = "model.safetensors"
 _INDEX_FILE = "model.safetensors.index.json"
-_HALF_TYPES = {"F16": torch.float16, "BF16": torch.bfloat16}
+# Any other type is read as float32.
+_NARROW_TYPES = {
+    "I8": torch.int8,
+    "U8": torch.uint8,
+    "I16": torch.int16,
+    "I32": torch.int32,
+    "I64": torch.int64,
+    "F8_E4M3": torch.float8_e4m3fn,
+    "F8_E5M2": torch.float8_e5m2,
+}
 
 
 @dataclass(frozen=True)
@@ -23,7 +35,6 @@ class Checkpoint:
     folder: Path
     files: tuple[Path, ...]
     config: PreTrainedConfig
-    trust_remote_code: bool = False
 
     @classmethod
     def find(
@@ -34,7 +45,6 @@ class Checkpoint:
         revision: str | None = None,
         download_dir: str | None = None,
         token: str | bool | None = None,
-        trust_remote_code: bool = False,
     ) -> "Checkpoint":
         """Take a folder as it is, and fetch a hub name."""
         folder = Path(model)
@@ -52,7 +62,7 @@ class Checkpoint:
                 )
             except (OSError, ValueError) as error:
                 raise CheckpointError(f"Cannot fetch the weights of {model}: {error}") from None
-        return cls(folder, _weight_files(folder), config, trust_remote_code)
+        return cls(folder, _weight_files(folder), config)
 
     def identity(self) -> dict[str, Any]:
         """Differs whenever the weights or the config may differ, and reads no weights."""
@@ -61,48 +71,69 @@ class Checkpoint:
             config.pop(incidental, None)
         return {"config": config, "files": {file.name: _stamp(file) for file in self.files}}
 
-    def load(self) -> torch.nn.Module:
-        """The unmodified transformers model, with the weights exactly as they are stored."""
-        dtype = stored_dtype(self.folder)
+    def load(self, task: str = "generate") -> Any:
+        """The unmodified transformers model, in float32. Its weights are `Lazy`."""
+        tensors, empty = stored_tensors(self.folder), skeleton(self.config, task)
+        if scheme := scheme_of(self.config):
+            tensors = unpack(tensors, scheme)
+        for name, tensor in tensors.items():
+            if name.endswith(".weight") and tensor.dtype != torch.float32:
+                raise CheckpointError(
+                    f"{name} is {tensor.dtype}, and config.json does not say how."
+                )
         try:
-            model, report = AutoModelForCausalLM.from_pretrained(
-                self.folder,
-                config=copy.deepcopy(self.config),
-                dtype=dtype,
-                use_safetensors=True,
-                trust_remote_code=self.trust_remote_code,
+            model, report = type(empty).from_pretrained(
+                None,
+                config=empty.config,
+                state_dict=tensors,
+                dtype=torch.float32,
                 ignore_mismatched_sizes=True,
                 output_loading_info=True,
             )
         except (OSError, ValueError, RuntimeError) as error:
             raise CheckpointError(f"Cannot load {self.folder}: {error}") from error
-        # transformers fills these with random numbers, which would be served as answers.
-        absent = sorted(report["missing_keys"])
+        # transformers fills these with random numbers. An embedding does not use BERT's pooler.
+        absent = sorted(name for name in report["missing_keys"] if not name.startswith("pooler."))
         misshapen = sorted(entry[0] for entry in report["mismatched_keys"])
-        for problem, tensors in (("missing", absent), ("of the wrong shape", misshapen)):
-            if tensors:
+        for problem, found in (("missing", absent), ("of the wrong shape", misshapen)):
+            if found:
                 raise CheckpointError(
                     f"The weights in {self.folder} do not match config.json: "
-                    f"{len(tensors)} tensor(s) are {problem}, such as {tensors[0]}."
+                    f"{len(found)} tensor(s) are {problem}, such as {found[0]}."
                 )
         return model.eval()
 
 
-def stored_dtype(folder: Path) -> torch.dtype:
-    """A type that holds the weights exactly; config.json may name a narrower one.
+def scheme_of(config: PreTrainedConfig) -> dict[str, Any] | None:
+    """How the checkpoint is quantised. Raises unless it can be unpacked."""
+    scheme = getattr(config, "quantization_config", None)
+    if scheme:
+        # vLLM renames this method in the config that it has read.
+        scheme = scheme | {"quant_method": str(scheme.get("quant_method")).removeprefix("gpt_oss_")}
+        check_scheme(scheme)
+    return scheme
 
-    This reads every file's header, so it also finds files that are missing or cut short.
-    """
-    stored: set[str] = set()
+
+def stored_tensors(folder: Path) -> dict[str, torch.Tensor]:
+    """This reads only each file's header, which shows whether it is missing or cut short."""
+    tensors: dict[str, torch.Tensor] = {}
     for file in _weight_files(folder):
         try:
-            with safetensors.safe_open(file, "pt") as tensors:
-                # Old checkpoints hold float32 RoPE frequencies, which are never loaded.
-                loaded = filter(lambda name: not name.endswith("inv_freq"), tensors.keys())
-                stored.update(tensors.get_slice(name).get_dtype() for name in loaded)
+            with safetensors.safe_open(file, "pt") as opened:
+                for name in opened.offset_keys():
+                    part = opened.get_slice(name)
+                    dtype = _NARROW_TYPES.get(part.get_dtype(), torch.float32)
+                    tensors[name] = Lazy(
+                        part.get_shape(), dtype, functools.partial(_read, file, name)
+                    )
         except (OSError, safetensors.SafetensorError) as error:
             raise CheckpointError(f"{file} is damaged ({error}). Fetch it again.") from None
-    return _HALF_TYPES.get(stored.pop(), torch.float32) if len(stored) == 1 else torch.float32
+    return tensors
+
+
+def _read(file: Path, name: str) -> torch.Tensor:
+    with safetensors.safe_open(file, "pt") as opened:
+        return opened.get_tensor(name)
 
 
 def _weight_files(folder: Path) -> tuple[Path, ...]:

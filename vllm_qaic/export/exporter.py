@@ -9,15 +9,16 @@ import onnx_ir as ir
 import torch
 
 from vllm_qaic.export.checkpoint import Checkpoint
+from vllm_qaic.export.decoder import trace_decoder
+from vllm_qaic.export.experts import mark_experts
+from vllm_qaic.export.pooling import trace_pooling
 from vllm_qaic.export.rotary import tabulate_rotary
-from vllm_qaic.export.trace import trace
 from vllm_qaic.export.weights import attach_weights
-from vllm_qaic.export.wiring import wire
 from vllm_qaic.graph import names
 
 
 @contextlib.contextmanager
-def _one_thread() -> Iterator[None]:
+def one_thread() -> Iterator[None]:
     """OpenMP hangs in a forked process whose parent has used it, and vLLM forks its engine."""
     threads = torch.get_num_threads()
     torch.set_num_threads(1)
@@ -27,15 +28,15 @@ def _one_thread() -> Iterator[None]:
         torch.set_num_threads(threads)
 
 
-@_one_thread()
-def export(checkpoint: Checkpoint, positions: int, folder: Path) -> None:
+@one_thread()
+def export(checkpoint: Checkpoint, positions: int, folder: Path, task: str = "generate") -> None:
     """Write a graph that serves any batch, any chunk and any context up to `positions`."""
-    lm = checkpoint.load()
-    tabulate_rotary(lm, positions)
-    named = itertools.chain(lm.named_parameters(remove_duplicate=False), lm.named_buffers())
-    tensors = {name: tensor.detach() for name, tensor in named}
+    lm = checkpoint.load(task)
+    tabulate_rotary(lm.get_decoder() if task == "generate" else lm, positions)
+    mark_experts(lm)
+    named = (lm.named_parameters(remove_duplicate=False), lm.named_buffers(remove_duplicate=False))
+    tensors = dict(itertools.chain(*named))
 
-    model = trace(lm)
-    wire(model)
+    model = trace_decoder(lm) if task == "generate" else trace_pooling(lm, task)
     attach_weights(model, tensors, folder)
     ir.save(model, folder / names.GRAPH_FILE)

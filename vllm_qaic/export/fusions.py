@@ -18,9 +18,14 @@ def _number(value: ir.Value) -> Any:
 
 
 class _RmsNorm(pattern.RewriteRuleClassBase):
+    def __init__(self, weight_first: bool) -> None:
+        super().__init__()
+        self._weight_first = weight_first
+
     def pattern(self, op: Any, x: Any, weight: Any, epsilon: Any) -> Any:
         mean = op.ReduceMean(op.Pow(x, 2.0), [-1], keepdims=1)
-        return op.Mul(weight, op.Mul(x, op.Reciprocal(op.Sqrt(op.Add(mean, epsilon)))))
+        unit = op.Mul(x, op.Reciprocal(op.Sqrt(op.Add(mean, epsilon))))
+        return op.Mul(weight, unit) if self._weight_first else op.Mul(unit, weight)
 
     def check(self, context: Any, x: Any, weight: Any, epsilon: Any) -> bool:
         fits = x.shape is not None and weight.shape == ir.Shape(x.shape[-1:])
@@ -51,4 +56,5 @@ class _Rotary(pattern.RewriteRuleClassBase):
 
 def name_norms_and_rotations(model: ir.Model) -> None:
     # Queries and keys share their cos and sin nodes, so a match may not remove what it spans.
-    rewriter.rewrite(model, [_RmsNorm.rule(), _Rotary.rule(remove_nodes=False)])
+    rules = [_RmsNorm.rule(True), _RmsNorm.rule(False), _Rotary.rule(remove_nodes=False)]
+    rewriter.rewrite(model, rules)

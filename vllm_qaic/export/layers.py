@@ -1,4 +1,4 @@
-"""Trace one decoder layer of each kind, and copy its nodes for the others.
+"""Trace one layer of each kind, and copy its nodes for the others.
 
 Tracing costs over a second a layer. Two layers are of one kind when a dry run shows them doing
 the same operations on the same arguments, so nothing here knows any architecture.
@@ -28,6 +28,8 @@ class _Recorder(TorchDispatchMode):
         # Holding every tensor keeps its id from being reused.
         self.held: list[Any] = []
         self.steps: list[str] = []
+        # Some layers give a tuple, whose other entries are of no use here.
+        self.others: int | None = None
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         result = func(*args, **(kwargs or {}))
@@ -43,23 +45,27 @@ class _Recorder(TorchDispatchMode):
 
 
 class LayerStack:
-    """A model's decoder layers, set up so that a trace enters only the first of each kind."""
+    """A model's layers, set up so that a trace enters only the first of each kind."""
 
-    def __init__(self, model: torch.nn.Module, count: int, dry_run: Callable[[], Any]) -> None:
-        self._prefix, layers = next(
-            (name, module)
-            for name, module in model.named_modules()
-            if isinstance(module, torch.nn.ModuleList) and len(module) == count
-        )
+    def __init__(
+        self, model: torch.nn.Module, layered: torch.nn.Module, dry_run: Callable[[], Any]
+    ) -> None:
+        lists = (part for part in layered.modules() if isinstance(part, torch.nn.ModuleList))
+        layers = next(lists, torch.nn.ModuleList())
+        self._prefix = next((name for name, part in model.named_modules() if part is layers), "")
         forwards = [layer.forward for layer in layers]
         recorders: list[_Recorder] = []
         for layer, forward in zip(layers, forwards, strict=True):
             layer.forward = _recorded(layer, forward, recorders)
         dry_run()
+        for layer, forward in zip(layers, forwards, strict=True):
+            layer.forward = forward
+        if len(recorders) != len(layers):
+            return  # A layer is used twice, or not at all.
         first_of_kind: dict[tuple[str, ...], int] = {}
         for index, (layer, recorder) in enumerate(zip(layers, recorders, strict=True)):
             like = first_of_kind.setdefault(tuple(recorder.steps), index)
-            layer.forward = _marked(forwards[index], index, like)
+            layer.forward = _marked(forwards[index], index, like, recorder.others)
 
     def expand(self, editor: Editor, weight: Callable[[str, ir.Value], ir.Value]) -> None:
         """Fill in the untraced layers. `weight(name, like)` declares a weight of theirs."""
@@ -94,20 +100,24 @@ class LayerStack:
 
 
 def _recorded(layer: torch.nn.Module, forward: Any, recorders: list[_Recorder]) -> Any:
-    def record(states: torch.Tensor, *args: Any, **kwargs: Any) -> torch.Tensor:
-        with _Recorder(layer, states) as recorder:
-            recorders.append(recorder)
-            return forward(states, *args, **kwargs)
+    def record(hidden_states: torch.Tensor, *args: Any, **kwargs: Any) -> Any:
+        with _Recorder(layer, hidden_states) as recorder:
+            result = forward(hidden_states, *args, **kwargs)
+        recorder.others = None if isinstance(result, torch.Tensor) else len(result) - 1
+        recorders.append(recorder)
+        return result
 
     return record
 
 
-def _marked(forward: Any, index: int, like: int) -> Any:
-    def trace(states: torch.Tensor, *args: Any, **kwargs: Any) -> torch.Tensor:
+def _marked(forward: Any, index: int, like: int, others: int | None) -> Any:
+    def trace(hidden_states: torch.Tensor, *args: Any, **kwargs: Any) -> Any:
         if like != index:
-            return mark(_REPEAT, [states], index=index, like=like)
-        states = forward(mark(_ENTER, [states], index=index), *args, **kwargs)
-        return mark(_LEAVE, [states], index=index)
+            states = mark(_REPEAT, [hidden_states], index=index, like=like)
+        else:
+            result = forward(mark(_ENTER, [hidden_states], index=index), *args, **kwargs)
+            states = mark(_LEAVE, [result if others is None else result[0]], index=index)
+        return states if others is None else (states, *[None] * others)
 
     return trace
 

@@ -1,6 +1,6 @@
 """How Python code leaves a node of our own in the traced graph."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import torch
@@ -8,8 +8,8 @@ import torch
 from vllm_qaic.errors import UnsupportedError
 from vllm_qaic.graph import names
 
-# Arguments that reach an attention function and have no bearing on its result.
-_BYSTANDERS = {"dropout", "position_ids", "cache_position", "use_cache"}
+# Arguments that transformers passes down, and that have no bearing on a result.
+_BYSTANDERS = {"dropout", "position_ids", "cache_position", "use_cache", "return_dict"}
 
 
 def mark(
@@ -31,26 +31,11 @@ def mark(
     return result.to(first.device)
 
 
-def attention(
-    module: torch.nn.Module,
-    query: torch.Tensor,
-    key: torch.Tensor,
-    value: torch.Tensor,
-    attention_mask: torch.Tensor | None,
-    scaling: float | None = None,
-    sliding_window: int | None = None,
-    **others: Any,
-) -> tuple[torch.Tensor, None]:
-    """The attention function that transformers calls. The cache is wired in after the trace."""
-    others["attention_mask"] = attention_mask
-    for name, given in others.items():
+def refuse_arguments(caller: str, arguments: Mapping[str, Any]) -> None:
+    """For those that a stand-in of ours was given and does not use."""
+    for name, given in arguments.items():
         if name not in _BYSTANDERS and given is not None and given is not False:
-            raise UnsupportedError(
-                f"{type(module).__name__} passes `{name}` to attention, which is not implemented."
-            )
-    scale = float(query.shape[-1] ** -0.5 if scaling is None else scaling)
-    attended = mark(names.ATTENTION, [query, key, value], scale=scale, window=sliding_window or 0)
-    return attended.transpose(1, 2), None
+            raise UnsupportedError(f"{caller} has {name}, which is not implemented.")
 
 
 def select_tokens(head: torch.nn.Module, args: tuple[torch.Tensor]) -> torch.Tensor:

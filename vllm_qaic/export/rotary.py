@@ -1,22 +1,30 @@
 """RoPE as constant tables. In the card's fp16, an angle past position 2048 would be wrong."""
 
+import inspect
+from typing import Any
+
 import torch
 
 
 class RotaryTable(torch.nn.Module):
-    """Holds what a model's own rotary module gives for every position."""
+    """Holds what a model's own rotary module gives for every position and type of layer."""
 
-    def __init__(self, rotary: torch.nn.Module, positions: int) -> None:
+    def __init__(self, rotary: Any, positions: int) -> None:
         super().__init__()
-        cos, sin = rotary(torch.empty(0, dtype=torch.float32), torch.arange(positions)[None])
-        self.cos = torch.nn.Buffer(cos[0])
-        self.sin = torch.nn.Buffer(sin[0])
+        by_layer = "layer_type" in inspect.signature(rotary.forward).parameters
+        for layer_type in sorted(set(rotary.config.layer_types)) if by_layer else [None]:
+            more = [layer_type] if by_layer else []
+            tables = rotary(torch.empty(0), torch.arange(positions)[None], *more)
+            for number, table in enumerate(tables):
+                self.register_buffer(f"{layer_type or 'table'}_{number}", table[0])
 
     def forward(
-        self, x: torch.Tensor, position_ids: torch.Tensor
-    ) -> tuple[torch.Tensor, torch.Tensor]:
-        lookup = torch.nn.functional.embedding
-        return lookup(position_ids, self.cos), lookup(position_ids, self.sin)
+        self, x: torch.Tensor, position_ids: torch.Tensor, layer_type: str | None = None
+    ) -> tuple[torch.Tensor, ...]:
+        # For text, the three axes of M-RoPE are alike.
+        positions = position_ids[0] if position_ids.ndim == 3 else position_ids
+        tables = (getattr(self, f"{layer_type or 'table'}_{number}") for number in range(2))
+        return tuple(torch.nn.functional.embedding(positions, table) for table in tables)
 
 
 def tabulate_rotary(model: torch.nn.Module, positions: int) -> None:

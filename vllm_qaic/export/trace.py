@@ -3,53 +3,65 @@
 import contextlib
 import logging
 import warnings
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping, Sequence
+from typing import NamedTuple
 
 import onnx_ir as ir
 import onnxscript.optimizer
 import torch
-from transformers import AttentionInterface
 
-from vllm_qaic.export import markers
 from vllm_qaic.export.fusions import name_norms_and_rotations
 from vllm_qaic.export.layers import LayerStack
+from vllm_qaic.export.lazy import on_meta
+from vllm_qaic.export.lowering import lower_operators
 from vllm_qaic.graph import names
 from vllm_qaic.graph.editor import Editor
 
 # The name of a weight in the graph is this, then its name in the model.
 WEIGHT_PREFIX = "lm."
+# Any sizes above 1 serve: they only show the tracer which axes vary.
+_EXAMPLE_SIZES = {names.BATCH_SIZE: 2, names.SEQ_LEN: 3}
 
 
-class _Logits(torch.nn.Module):
+class Input(NamedTuple):
+    shape: Sequence[int | str] = (names.BATCH_SIZE, names.SEQ_LEN)
+    dtype: torch.dtype = torch.int64
+
+
+class Traced(torch.nn.Module):
+    """What a graph computes. `forward` takes the inputs in their order, and gives one tensor."""
+
+    inputs: Mapping[str, Input]
+    output: str
+
     def __init__(self, lm: torch.nn.Module) -> None:
         super().__init__()
         self.lm = lm
 
-    def forward(self, input_ids: torch.Tensor, position_ids: torch.Tensor) -> torch.Tensor:
-        positions = torch.where(position_ids < 0, 0, position_ids)
-        return self.lm(input_ids=input_ids, position_ids=positions, use_cache=False).logits
 
+def trace(module: Traced, layered: torch.nn.Module) -> ir.Model:
+    """Give a graph whose weights are inputs. `layered` is the part of `module` with the layers.
 
-def trace(lm: torch.nn.Module) -> ir.Model:
-    """Give a graph whose weights are inputs. This empties the model that it is given."""
-    AttentionInterface.register(names.OWN_DOMAIN, markers.attention)
-    lm.set_attn_implementation(names.OWN_DOMAIN)
-    lm.get_output_embeddings().register_forward_pre_hook(markers.select_tokens)
-    module = _Logits(lm).to("meta", torch.float32).eval().requires_grad_(False)
-
-    # Any sizes above 1 serve: they only show the tracer which axes vary.
-    example = tuple(torch.zeros(2, 3, dtype=torch.int64, device="meta") for _ in range(2))
-    stack = LayerStack(module, lm.config.num_hidden_layers, lambda: module(*example))
-    axes = {0: names.BATCH_SIZE, 1: names.SEQ_LEN}
+    This empties the module that it is given.
+    """
+    _empty(module)
+    example = tuple(
+        torch.zeros([_EXAMPLE_SIZES.get(n, n) for n in shape], dtype=dtype, device="meta")  # type: ignore[arg-type]
+        for shape, dtype in module.inputs.values()
+    )
+    stack = LayerStack(module, layered, lambda: module(*example))
+    axes = torch.export.ShapesCollection()
+    for tensor, given in zip(example, module.inputs.values(), strict=True):
+        axes[tensor] = {at: size for at, size in enumerate(given.shape) if isinstance(size, str)}
     with _quiet():
         model: ir.Model = torch.onnx.export(
             module,
             example,
             dynamo=True,
             opset_version=names.OPSET,
-            input_names=[names.INPUT_IDS, names.POSITION_IDS],
-            output_names=[names.LOGITS],
-            dynamic_shapes=(axes, axes),
+            input_names=list(module.inputs),
+            output_names=[module.output],
+            dynamic_shapes=axes.dynamic_shapes(module, example),
             optimize=False,
             verbose=False,
         ).model
@@ -62,8 +74,19 @@ def trace(lm: torch.nn.Module) -> ir.Model:
 
     editor = Editor(model, "layers")
     stack.expand(editor, lambda name, like: _declare(model.graph, name, like))
+    lower_operators(editor)
     editor.finish()
     return model
+
+
+def _empty(module: torch.nn.Module) -> None:
+    for part in module.eval().modules():
+        # It would read the values of the inputs.
+        part.warn_if_padding_and_no_attention_mask = lambda *_: None
+        for name, weight in list(part.named_parameters(recurse=False)):
+            setattr(part, name, torch.nn.Parameter(on_meta(weight), requires_grad=False))
+        for name, buffer in list(part.named_buffers(recurse=False)):
+            setattr(part, name, on_meta(buffer))
 
 
 def _make_weights_inputs(graph: ir.Graph) -> None:

@@ -1,18 +1,21 @@
 """Give a traced graph the card's interface: retained KV, slots, and padding by position."""
 
 import functools
+from collections.abc import Sequence
 
 import onnx_ir as ir
 
 from vllm_qaic.graph import names
 from vllm_qaic.graph.editor import Editor, inputs_of, static_dim
-from vllm_qaic.graph.functions import add_functions
+from vllm_qaic.graph.functions import add_functions, attention_overload
 
 
 def wire(model: ir.Model) -> None:
     editor = Editor(model, "cache")
     positions = editor.input(names.POSITION_IDS)
-    _wire_attention(editor, positions)
+    slots = editor.add_input(names.BATCH_INDEX, ir.DataType.INT64, [names.BATCH_SIZE, 1])
+    _wire_attention(editor, slots, positions)
+    _wire_recurrences(editor, slots, positions)
 
     (select,) = editor.nodes(names.SELECT_TOKENS)
     narrow = editor.op("Cast", positions, to=ir.DataType.INT32)
@@ -23,9 +26,8 @@ def wire(model: ir.Model) -> None:
     editor.finish()
 
 
-def _wire_attention(editor: Editor, positions: ir.Value) -> None:
+def _wire_attention(editor: Editor, slots: ir.Value, positions: ir.Value) -> None:
     op, constant = editor.op, editor.constant
-    slots = editor.add_input(names.BATCH_INDEX, ir.DataType.INT64, [names.BATCH_SIZE, 1])
     layers = editor.nodes(names.ATTENTION)
     caches = [_declare_caches(editor, index, node) for index, node in enumerate(layers)]
 
@@ -52,13 +54,36 @@ def _wire_attention(editor: Editor, positions: ir.Value) -> None:
 
     for node, pair in zip(layers, caches, strict=True):
         mask = hidden(node.attributes["window"].as_int())
-        extra = (*pair, slots, write_at, read_at, read_count, unread, mask)
-        node.resize_inputs(3 + len(extra))
-        for index, value in enumerate(extra, start=3):
-            node.replace_input_with(index, value)
-        node.resize_outputs(3)
-        for cache, retained in zip(pair, node.outputs[1:], strict=True):
-            editor.retain(cache, retained)
+        query, key, value, *sinks = inputs_of(node)
+        node.overload = attention_overload(bool(node.attributes["cap"].as_float()), bool(sinks))
+        where = (slots, write_at, read_at, read_count, unread, mask)
+        _connect(editor, node, [query, key, value, *pair, *where, *sinks], pair)
+
+
+def _wire_recurrences(editor: Editor, slots: ir.Value, positions: ir.Value) -> None:
+    def connect(node: ir.Node, name: str, *shape: int) -> None:
+        state = editor.add_input(name, ir.DataType.FLOAT, [names.FULL_BATCH_SIZE, *shape])
+        _connect(editor, node, [state, slots, positions, *inputs_of(node)], [state])
+
+    for index, node in enumerate(editor.nodes(names.CONVOLUTION)):
+        weight = inputs_of(node)[1]
+        connect(node, f"conv_state.{index}", 1, static_dim(weight, 0) - 1, static_dim(weight, 1))
+    for index, node in enumerate(editor.nodes(names.RECURRENCE)):
+        _, key, value, _, *beta = inputs_of(node)
+        node.overload = names.DELTA if beta else ""
+        shape = static_dim(value, 2), static_dim(key, 3), static_dim(value, 3)
+        connect(node, f"recurrent_state.{index}", *shape)
+
+
+def _connect(
+    editor: Editor, node: ir.Node, inputs: Sequence[ir.Value], states: Sequence[ir.Value]
+) -> None:
+    node.resize_inputs(len(inputs))
+    for index, value in enumerate(inputs):
+        node.replace_input_with(index, value)
+    node.resize_outputs(1 + len(states))
+    for state, retained in zip(states, node.outputs[1:], strict=True):
+        editor.retain(state, retained)
 
 
 def _declare_caches(editor: Editor, layer: int, attention: ir.Node) -> list[ir.Value]:
@@ -68,5 +93,5 @@ def _declare_caches(editor: Editor, layer: int, attention: ir.Node) -> list[ir.V
             ir.DataType.FLOAT,
             [names.FULL_BATCH_SIZE, static_dim(new, 1), names.CTX_LEN, static_dim(new, 3)],
         )
-        for name, new in zip(names.cache_names(layer), inputs_of(attention)[1:], strict=True)
+        for name, new in zip(names.cache_names(layer), inputs_of(attention)[1:3], strict=True)
     ]

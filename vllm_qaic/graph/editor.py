@@ -97,7 +97,7 @@ def static_dim(value: ir.Value, axis: int) -> int:
     return size
 
 
-def constant_matmuls(editor: Editor) -> list[ir.Node]:
-    """The matmuls whose weights the card compresses to MXFP6."""
+def constant_matmuls(editor: Editor, ranks: Sequence[int] = (2,)) -> list[ir.Node]:
+    """The matmuls whose weights the card compresses to MXFP6. Those of experts have rank 3."""
     weights = ((node, inputs_of(node)[1]) for node in editor.nodes("MatMul"))
-    return [node for node, w in weights if w.is_initializer() and len(w.shape or ()) == 2]
+    return [node for node, w in weights if w.is_initializer() and len(w.shape or ()) in ranks]

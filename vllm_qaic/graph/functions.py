@@ -1,10 +1,12 @@
 """The graph's model-local functions, each with a body in standard ONNX."""
 
+import itertools
+
 import onnx.parser
 import onnx_ir as ir
 from onnx_ir.passes import common as passes
 
-from vllm_qaic.graph import names
+from vllm_qaic.graph import names, recurrent
 
 # Joins slot, head number and position into the [batch, heads, tokens, 3] indices of a cache.
 _CACHE_INDICES = """
@@ -71,13 +73,37 @@ Rotary (x, cos, sin) => (y) {
     y = Add(along, across)
 }"""
 
-# query, key and value are [batch, heads, tokens, head size]. The query heads that share a KV
-# head are stacked as extra rows, so the cache is never repeated. `window` is already part of
-# `hidden`: it is there for the back ends that swap this body for a kernel.
-_ATTENTION = f"""
-CachedAttention <scale, window> (
+_CAP = """
+    cap = Constant<value_float: float = @cap>()
+    share = Div(scores, cap)
+    squashed = Tanh(share)
+    capped = Mul(squashed, cap)
+"""
+
+# A sink is one more score for each head, which takes weight and adds no value.
+_WEIGH_WITH_SINKS = """
+    start = Constant<value_ints = [0]>()
+    one = Constant<value_ints = [1]>()
+    sink_axes = Constant<value_ints = [1, 2]>()
+    sink_shape = Concat<axis = 0>(by_token, one)
+    head_sinks = Unsqueeze(sinks, sink_axes)
+    sink_scores = Expand(head_sinks, sink_shape)
+    all_scores = Concat<axis = 3>(visible_scores, sink_scores)
+    all_weights = Softmax<axis = -1>(all_scores)
+    weights = Slice(all_weights, start, length, rest)
+"""
+
+
+def _attention(capped: bool, sinks: bool) -> str:
+    """query, key and value are [batch, heads, tokens, head size].
+
+    The query heads that share a KV head are stacked as extra rows, so the cache is never repeated.
+    `window` is already part of `hidden`: it is for the back ends that swap this for a kernel.
+    """
+    return f"""
+CachedAttention <scale, window, cap> (
     query, key, value, past_key, past_value,
-    batch_index, write_at, read_at, read_count, unread, hidden
+    batch_index, write_at, read_at, read_count, unread, hidden{", sinks" if sinks else ""}
 ) => (attended, new_key, new_value) {{
     new_key = {names.CACHE_DOMAIN}.CtxScatterCB(past_key, batch_index, write_at, key)
     new_value = {names.CACHE_DOMAIN}.CtxScatterCB(past_value, batch_index, write_at, value)
@@ -103,12 +129,39 @@ CachedAttention <scale, window> (
     stacked_scores = MatMul(stacked, keys_across)
     scores = Reshape(stacked_scores, scores_shape)
     minus_infinity = Constant<value_float = -inf>()
-    visible_scores = Where(hidden, minus_infinity, scores)
-    weights = Softmax<axis = -1>(visible_scores)
+    {_CAP if capped else ""}
+    visible_scores = Where(hidden, minus_infinity, {"capped" if capped else "scores"})
+    {_WEIGH_WITH_SINKS if sinks else "weights = Softmax<axis = -1>(visible_scores)"}
     stacked_weights = Reshape(weights, weights_shape)
     mixed = MatMul(stacked_weights, values)
     attended = Reshape(mixed, query_shape)
 }}"""
+
+
+def attention_overload(capped: bool, sinks: bool) -> str:
+    return "_".join([names.CAPPED] * capped + [names.SINKS] * sinks)
+
+
+# rows is [tokens, choices, depth], and weights [experts, depth, width]. Shapes may not follow the
+# routing, so every expert gets a row for every token: zeros, where it was not chosen.
+_EXPERTS = """
+ExpertMatMul (rows, weights, chosen) => (products) {
+    zero = Constant<value_int = 0>()
+    one = Constant<value_int = 1>()
+    last = Constant<value_ints = [2]>()
+    weights_shape = Shape(weights)
+    count = Gather(weights_shape, zero)
+    experts = Range(zero, count, one)
+    choices = Unsqueeze(chosen, last)
+    matches = Equal(choices, experts)
+    picks = Cast<to = 1>(matches)
+    places = Transpose<perm = [0, 2, 1]>(picks)
+    spread = MatMul(places, rows)
+    by_expert = Transpose<perm = [1, 0, 2]>(spread)
+    results = MatMul(by_expert, weights)
+    by_token = Transpose<perm = [1, 0, 2]>(results)
+    products = MatMul(picks, by_token)
+}"""
 
 # Picks the tokens at `offsets` [batch, kept] of each row, so that the head runs on them alone.
 _SELECT_TOKENS = """
@@ -159,22 +212,34 @@ LowRank (states, base, down, up, places) => (adapted) {{
     adapted = Add(base, change)
 }}"""
 
-_SOURCES = {
-    names.CACHE_DOMAIN: (_SCATTER, _GATHER),
-    names.NORM_DOMAIN: (_RMS_NORM,),
-    names.OWN_DOMAIN: (_ROTARY, _ATTENTION, _SELECT_TOKENS, _CUT_LOGITS, _LOW_RANK),
-}
+# Each function's domain, overload and source.
+_SOURCES = (
+    (names.CACHE_DOMAIN, "", _SCATTER),
+    (names.CACHE_DOMAIN, "", _GATHER),
+    (names.NORM_DOMAIN, "", _RMS_NORM),
+    *(
+        (names.OWN_DOMAIN, "", s)
+        for s in (_ROTARY, _SELECT_TOKENS, _CUT_LOGITS, _LOW_RANK, _EXPERTS)
+    ),
+    (names.OWN_DOMAIN, "", recurrent.CONVOLUTION),
+    (names.OWN_DOMAIN, "", recurrent.recurrence(delta=False)),
+    (names.OWN_DOMAIN, names.DELTA, recurrent.recurrence(delta=True)),
+    *(
+        (names.OWN_DOMAIN, attention_overload(*flags), _attention(*flags))
+        for flags in itertools.product((False, True), repeat=2)
+    ),
+)
 
 
 def add_functions(model: ir.Model) -> None:
     """Store every function in the model, and import their domains."""
-    for domain, sources in _SOURCES.items():
+    for domain, overload, source in _SOURCES:
         model.opset_imports[domain] = 1
-        for source in sources:
-            calls = f', "{names.CACHE_DOMAIN}": 1' if names.CACHE_DOMAIN in source else ""
-            header = f'<domain: "{domain}", opset_import: ["": {names.OPSET}{calls}]>'
-            function = ir.serde.deserialize_function(onnx.parser.parse_function(header + source))
-            model.functions[function.identifier()] = function
+        calls = f', "{names.CACHE_DOMAIN}": 1' if names.CACHE_DOMAIN in source else ""
+        header = f'<domain: "{domain}", opset_import: ["": {names.OPSET}{calls}]>'
+        function = ir.serde.deserialize_function(onnx.parser.parse_function(header + source))
+        function.overload = overload
+        model.functions[function.identifier()] = function
 
 
 def inline_own_functions(model: ir.Model) -> None:

@@ -11,8 +11,11 @@ KEEP = "num_logits_to_keep"
 CONTEXT = "comp_ctx_lengths"
 # The same. Its length is 1 if the logits stay on the device, and 2 if they come back.
 HOST_LOGITS = "host_logits"
+ATTENTION_MASK, TOKEN_TYPE_IDS = "attention_mask", "token_type_ids"
+OUTPUT = "output"
 LOGITS = "logits"
 NEXT_TOKENS = "next_tokens"
+RESULTS = frozenset({OUTPUT, LOGITS, NEXT_TOKENS})
 TEMPERATURES, MIN_PS, TOP_KS, TOP_PS = "temperatures", "min_ps", "top_ks", "top_ps"
 RANDOM_NUMBERS = "random_numbers"
 TOKEN_BITMASKS = "token_bitmasks"
@@ -32,6 +35,12 @@ INVALID = 2**31 - 1
 # Our own functions mark the places where a back end may swap in a kernel.
 OWN_DOMAIN = "vllm_qaic"
 ATTENTION = "CachedAttention"
+# Words in the overload of an attention node.
+CAPPED, SINKS = "capped", "sinks"
+CONVOLUTION = "CausalConv"
+RECURRENCE = "Recurrence"
+DELTA = "delta"
+EXPERTS = "ExpertMatMul"
 ROTARY = "Rotary"
 SELECT_TOKENS = "SelectTokens"
 LOW_RANK = "LowRank"
@@ -63,6 +72,10 @@ def is_adapter(name: str | None) -> bool:
 def module_of(weight: str) -> str:
     """The module of the transformers model that a weight of the graph is from."""
     return weight.removesuffix(".T").removesuffix(".weight")
+
+
+def is_recurrent(name: str | None) -> bool:
+    return str(name).startswith(("conv_state.", "recurrent_state."))
 
 
 def is_cache(name: str | None) -> bool:

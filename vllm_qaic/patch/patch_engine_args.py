@@ -28,14 +28,27 @@ def _build(arg_utils: ModuleType) -> dict[str, object]:
                 raise cause from None
             raise
 
-    return {"EngineArgs.create_engine_config": create_engine_config}
+    stock_model = arg_utils.EngineArgs.create_model_config
+
+    @functools.wraps(stock_model)
+    def create_model_config(self: Any) -> Any:
+        from vllm_qaic.engine import arguments
+
+        model = stock_model(self)
+        arguments.fill_model_defaults(self, model)
+        return model
+
+    return {
+        "EngineArgs.create_engine_config": create_engine_config,
+        "EngineArgs.create_model_config": create_model_config,
+    }
 
 
 PATCH = Patch(
     name="patch_engine_args",
     module="vllm.engine.arg_utils",
     # The arguments pass through untouched, so any signature serves.
-    targets={"EngineArgs.create_engine_config": None},
+    targets={"EngineArgs.create_engine_config": None, "EngineArgs.create_model_config": "self"},
     why="a platform sees the config only after vLLM has filled in defaults meant for GPUs",
     remove_when="vLLM asks the platform for its default engine arguments",
     build=_build,

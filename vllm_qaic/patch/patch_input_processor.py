@@ -20,7 +20,7 @@ def _build(input_processor: ModuleType) -> dict[str, object]:
         check_params(params)
         request = stock(self, request_id, prompt, params, *args, **kwargs)
         check_request(decodable_request(request), self.model_config.get_vocab_size())
-        admit_adapter(request, self.vllm_config.qaic_plan.adapter_door)
+        admit_adapter(request, self.vllm_config.qaic_plan)
         return request
 
     return {"InputProcessor.process_inputs": process_inputs}

@@ -8,12 +8,13 @@ from pathlib import Path
 
 import onnx_ir as ir
 
-from vllm_qaic.backends.protocol import Backend, ProgramSpec
+from vllm_qaic.backends.protocol import Backend, EncoderSpec, Spec
 from vllm_qaic.export.architectures import measure, projections, table_positions
 from vllm_qaic.export.checkpoint import Checkpoint
 from vllm_qaic.graph import names
 from vllm_qaic.graph.adapters import add_adapters
 from vllm_qaic.graph.check import check_graph
+from vllm_qaic.graph.pooling import add_pooling
 from vllm_qaic.graph.sampler import add_sampler
 from vllm_qaic.graph.variants import keep_several_logits, limit_context
 from vllm_qaic.program.description import Description
@@ -22,7 +23,7 @@ from vllm_qaic.store import JSON, Store
 logger = logging.getLogger(f"vllm.{__name__}")
 
 # Raise this with any change to the graphs that the exporter writes.
-EXPORT_REVISION = 1
+EXPORT_REVISION = 2
 _EXPORT_TOOLS = ("torch", "transformers", "onnx", "onnx-ir", "onnxscript")
 
 
@@ -33,15 +34,19 @@ class Program:
     compiled: bool = False
 
 
+def exporter_identity() -> dict[str, JSON]:
+    return {"revision": EXPORT_REVISION, "tools": {tool: version(tool) for tool in _EXPORT_TOOLS}}
+
+
 def build_program(
-    checkpoint: Checkpoint, spec: ProgramSpec, backend: Backend, store: Store, label: str
+    checkpoint: Checkpoint, spec: Spec, backend: Backend, store: Store, label: str
 ) -> Program:
-    positions = table_positions(checkpoint.config, spec.ctx_len)
+    task, positions = spec.task, table_positions(checkpoint.config, spec.ctx_len)
     export_key: dict[str, JSON] = {
-        "revision": EXPORT_REVISION,
+        **exporter_identity(),
+        "task": task,
         "checkpoint": checkpoint.identity(),
         "positions": positions,
-        "tools": {tool: version(tool) for tool in _EXPORT_TOOLS},
     }
     program_key: dict[str, JSON] = {
         "export": store.digest(export_key),
@@ -57,7 +62,7 @@ def build_program(
         from vllm_qaic.export.exporter import export
 
         logger.info("Exporting %s to ONNX.", label)
-        export(checkpoint, positions, folder)
+        export(checkpoint, positions, folder, task)
 
     graph = store.get_or_build("exports", export_key, write_graph, label=label)
 
@@ -67,14 +72,18 @@ def build_program(
         _add_optional_inputs(model, spec, checkpoint)
         check_graph(model, [spec.symbols(shape) for shape in spec.shapes])
         backend.compile(model, spec, folder)
-        size = dataclasses.asdict(measure(checkpoint.config))
+        size = dataclasses.asdict(measure(checkpoint.config, task))
         Description(backend.name, spec, size, backend.chips).save(folder)
 
     program = store.get_or_build("programs", program_key, write_program, label=label)
     return Program(program.path, exported=not graph.hit, compiled=not program.hit)
 
 
-def _add_optional_inputs(model: ir.Model, spec: ProgramSpec, checkpoint: Checkpoint) -> None:
+def _add_optional_inputs(model: ir.Model, spec: Spec, checkpoint: Checkpoint) -> None:
+    if isinstance(spec, EncoderSpec):
+        if spec.pooling:
+            add_pooling(model, spec.pooling)
+        return
     if spec.adapters:
         places, rank, kinds = spec.adapters
         modules = {m for m in projections(checkpoint.config) if m.rpartition(".")[2] in kinds}

@@ -6,8 +6,16 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from vllm_qaic.backends.protocol import AdapterSpec, Backend, ProgramSpec, SamplerSpec, Shape
-from vllm_qaic.errors import ConfigError
+from vllm_qaic.backends.protocol import (
+    AdapterSpec,
+    Backend,
+    EncoderSpec,
+    ProgramSpec,
+    SamplerSpec,
+    Shape,
+    Spec,
+)
+from vllm_qaic.errors import ConfigError, UnsupportedError
 from vllm_qaic.export.architectures import ModelSize
 from vllm_qaic.graph import names
 
@@ -18,7 +26,7 @@ FORMAT_VERSION = 1
 @dataclass(frozen=True)
 class Description:
     backend: str
-    spec: ProgramSpec
+    spec: Spec
     # As much of the ModelSize as is known.
     size: dict[str, int]
     # None for a program from the vendor's tools, which does not say.
@@ -53,7 +61,7 @@ class Description:
 def describe(folder: Path, backend: Backend) -> Description:
     """Read the program that qpc_path names. Raises a ConfigError unless `backend` can run it."""
     if (folder / DESCRIPTION_FILE).is_file():
-        description = _read(folder)
+        description = read_description(folder)
         _require_backend(folder, description.backend, backend)
         return description
     if not (folder / names.PROGRAM_BINARY).is_file():
@@ -73,19 +81,13 @@ def _require_backend(folder: Path, wanted: str, backend: Backend) -> None:
         )
 
 
-def _read(folder: Path) -> Description:
+def read_description(folder: Path) -> Description:
     file = folder / DESCRIPTION_FILE
     try:
         fields = json.loads(file.read_bytes())
         if fields["format_version"] > FORMAT_VERSION:
             raise ConfigError(f"{file} is from a newer vllm-qaic. Upgrade, or compile again.")
-        shapes = tuple(Shape(**shape) for shape in fields["spec"]["shapes"])
-        sampler = fields["spec"]["sampler"] and SamplerSpec(*fields["spec"]["sampler"])
-        if adapters := fields["spec"]["adapters"]:
-            places, rank, kinds = adapters
-            adapters = AdapterSpec(places, rank, tuple(kinds))
-        parts = {"shapes": shapes, "sampler": sampler, "adapters": adapters}
-        spec = ProgramSpec(**fields["spec"] | parts)
+        spec = _read_spec(fields["spec"])
         description = Description(fields["backend"], spec, dict(fields["size"]), fields["chips"])
         sizes = dict(fields["files"])
     except ConfigError:
@@ -98,10 +100,29 @@ def _read(folder: Path) -> Description:
     return description
 
 
+def _read_spec(fields: dict[str, Any]) -> Spec:
+    fields["shapes"] = tuple(Shape(**shape) for shape in fields["shapes"])
+    if "task" in fields:
+        return EncoderSpec(**fields)
+    if fields["sampler"]:
+        fields["sampler"] = SamplerSpec(*fields["sampler"])
+    if fields["adapters"]:
+        places, rank, kinds = fields["adapters"]
+        fields["adapters"] = AdapterSpec(places, rank, tuple(kinds))
+    return ProgramSpec(**fields)
+
+
 def _inspect_foreign(folder: Path, card: Any) -> Description:
     from vllm_qaic.backends.card.layout import open_program
 
     _, layout = open_program(card.sdk, folder)
+    if not layout.retained:
+        return Description("card", layout.spec(), {}, chips=None)
+    if other := [name for name in layout.retained if not names.is_cache(name)]:
+        raise UnsupportedError(
+            f"The program in {folder} retains {other[0]}, and nothing says that it is reset for "
+            "a new request. Compile it with `vllm-qaic compile`."
+        )
     layers = sum(map(names.is_cache, layout.retained)) // 2
     size = {"vocab_size": layout.vocab_size, "layers": layers}
     lengths = {tensor.shape[2] for name, tensor in layout.retained.items() if names.is_cache(name)}

@@ -25,27 +25,31 @@ class MemoryPlan:
     capacity: int
     # The weights that every run reads in full. Of an embedding table it reads a few rows.
     matmul_weights: int
+    # A hybrid's recurrent state.
+    state_per_slot: int = 0
 
     @classmethod
     def of(cls, size: ModelSize, footprint: Footprint, total: int) -> "MemoryPlan":
         matmul = math.ceil(size.matmul_weights * footprint.matmul_weight)
         weights = matmul + math.ceil(size.other_weights * footprint.other_weight)
-        return cls(weights, size.kv_per_token * footprint.kv, int(total * USABLE_SHARE), matmul)
+        kv, state = size.kv_per_token * footprint.kv, size.state_per_slot * footprint.other_weight
+        return cls(weights, kv, int(total * USABLE_SHARE), matmul, math.ceil(state))
 
     def with_weights(self, more: float) -> "MemoryPlan":
         return replace(self, weights=self.weights + math.ceil(more))
 
     def kv(self, ctx_len: int, slots: int) -> int:
-        return math.ceil(self.kv_per_token * ctx_len * slots)
+        return math.ceil((self.kv_per_token * ctx_len + self.state_per_slot) * slots)
 
     def fits(self, ctx_len: int, slots: int) -> bool:
         return self.weights + self.kv(ctx_len, slots) <= self.capacity
 
     def largest_context(self, slots: int) -> int:
-        return self._tokens_that_fit // slots // _CONTEXT_STEP * _CONTEXT_STEP
+        tokens = int((self._room / slots - self.state_per_slot) / self.kv_per_token)
+        return max(0, tokens) // _CONTEXT_STEP * _CONTEXT_STEP
 
     def largest_batch(self, ctx_len: int) -> int:
-        return self._tokens_that_fit // ctx_len
+        return self._room // self.kv(ctx_len, 1)
 
     def steps_per_second(self, ctx_len: int, slots: int, bandwidth: float) -> float:
         """An upper bound: a decode step reads the weights and the whole compiled KV cache."""
@@ -73,8 +77,8 @@ class MemoryPlan:
         )
 
     @property
-    def _tokens_that_fit(self) -> int:
-        return max(0, int((self.capacity - self.weights) / self.kv_per_token))
+    def _room(self) -> int:
+        return max(0, self.capacity - self.weights)
 
 
 class DoesNotFitError(ConfigError):

@@ -30,6 +30,12 @@ class Row(NamedTuple):
     extras: Mapping[str, Any] = MappingProxyType({})
     # How many of its last tokens are drafts.
     drafts: int = 0
+    # What to copy out once the slot holds just so many tokens.
+    saves: Mapping[int, Transfer] = MappingProxyType({})
+
+    @property
+    def stop(self) -> int:
+        return self.start + len(self.tokens)
 
     @property
     def decodes(self) -> bool:
@@ -44,6 +50,7 @@ def plan_runs(rows: Sequence[Row], spec: ProgramSpec) -> tuple[list[Work], list[
     def add(indices: Sequence[int], pieces: Sequence[Row]) -> None:
         run = _pad(pieces, spec)
         work.append(run)
+        work.extend(piece.saves[piece.stop] for piece in pieces if piece.stop in piece.saves)
         for index, piece in zip(indices, pieces, strict=True) if run.wants_logits else ():
             owners.extend([index] * (len(piece.tokens) if run.keep > 1 else 1))
 
@@ -67,7 +74,8 @@ def _chunks(row: Row, spec: ProgramSpec) -> Iterator[Row]:
     done = 0
     while done < len(row.tokens):
         room = (min(shape.seq_len, spec.reach(shape) - row.start - done) for shape in shapes)
-        stop = done + max((1, *room))
+        pauses = (at - row.start for at in row.saves if at > row.start + done)
+        stop = min((done + max((1, *room)), *pauses))
         yield row._replace(
             start=row.start + done,
             tokens=row.tokens[done:stop],
@@ -83,7 +91,7 @@ def _by_cost(spec: ProgramSpec) -> list[Shape]:
 
 def _cheapest_shape(rows: Sequence[Row], spec: ProgramSpec) -> Shape:
     length = max(len(row.tokens) for row in rows)
-    reach = max(row.start + len(row.tokens) for row in rows)
+    reach = max(row.stop for row in rows)
     several = length > 1 and any(row.every_token for row in rows)
     to_host = any(row.wants_logits and not row.sampled for row in rows)
     return next(

@@ -122,11 +122,13 @@ class ModelRunner:
             # A cached token has no logits, so one that must still be scored is computed again.
             cached = min(start, scores.next_position) if scores else start
             request.slot, start, transfers = self._slots.take(request, cached)
-        self._slots.record(request.slot, stop)
+        saves = self._slots.record(request.slot, stop)
         drafts = [token for token in entry.drafts if token >= 0]
         tokens, is_last = request.tokens(start, stop) + drafts, stop == len(request)
         extras = {names.LORA_IDS: adapter_place}
-        row = Row(request.slot, start, tokens, is_last, bool(scores or drafts), transfers)
+        row = Row(
+            request.slot, start, tokens, is_last, bool(scores or drafts), transfers, saves=saves
+        )
         if sampler and is_last and not row.every_token and suits_device(request.sampling, sampler):
             mask = None if entry.masks is None else entry.masks[0]
             extras |= device_inputs(request.sampling, sampler, self._sampler.unseeded, mask)

@@ -1,45 +1,71 @@
 """The block that start-up logs."""
 
-from vllm_qaic.backends.protocol import AdapterSpec
+from collections.abc import Mapping
+
+from vllm_qaic.backends.protocol import AdapterSpec, Spec
 from vllm_qaic.config import QaicConfig
 from vllm_qaic.engine.plan import EnginePlan
+from vllm_qaic.engine.pooling import PoolingPlan
 from vllm_qaic.program.build import Program
 from vllm_qaic.program.memory import gib
+
+_Plan = EnginePlan | PoolingPlan
 
 
 def startup_report(plan: EnginePlan, program: Program, block_size: int, seconds: float) -> str:
     spec, memory = plan.spec, plan.memory
-    weights = "MXFP6" if spec.mxfp6 else "unquantised"
-    if plan.config.qpc_path and not spec.mxfp6:
-        weights = "as compiled"
-    kv = "MXINT8" if spec.mxint8_kv else "unquantised"
-    shapes = ", ".join(dict.fromkeys("{} x {}".format(*shape.grid) for shape in spec.shapes))
     contexts = sorted({shape.context for shape in spec.shapes} - {0})
     kv_size = gib(memory.kv(spec.ctx_len, spec.slots))
     pool = gib(memory.kv(block_size, plan.kv_blocks))
+    lines = {
+        "precision": _precision(plan, f"KV cache {'MXINT8' if spec.mxint8_kv else 'unquantised'}"),
+        "shapes": f"{_shapes(spec)}, context {spec.ctx_len}, {spec.slots} slots",
+        "contexts": ", ".join(map(str, contexts)),
+        "sampler": spec.sampler and f"on the device, up to top_k={spec.sampler.max_top_k}",
+        "adapters": spec.adapters and _adapters(spec.adapters),
+        "draft": plan.draft and plan.draft.backend.summary,
+        "memory": f"weights {gib(memory.weights)}, KV {kv_size}, of {gib(memory.capacity)}",
+        "prefixes": f"a host pool of up to {pool}" if plan.prefix_caching else "not cached",
+    }
+    return _block(plan, program, seconds, lines)
+
+
+def pooling_report(plan: PoolingPlan, program: Program, seconds: float) -> str:
+    spec, memory = plan.spec, plan.memory
+    pooling = f"{spec.pooling} on the device" if spec.pooling else f"{plan.method} on the host"
+    lines = {
+        "precision": _precision(plan),
+        "shapes": _shapes(spec),
+        "task": f"embed, pooling {pooling}" if spec.task == "embed" else spec.task,
+        "memory": f"weights {gib(memory.weights)}, of {gib(memory.capacity)}",
+    }
+    return _block(plan, program, seconds, lines)
+
+
+def _block(plan: _Plan, program: Program, seconds: float, own: Mapping[str, object]) -> str:
     export, compiled = (
         "miss" if built else "hit" for built in (program.exported, program.compiled)
     )
     source = "qpc_path" if plan.config.qpc_path else f"export {export}, program {compiled}"
     lines = [
         ("back end", f"{plan.backend.name}: {plan.backend.summary}"),
-        ("precision", f"weights {weights}, KV cache {kv}, arithmetic {plan.backend.arithmetic}"),
-        ("shapes", f"{shapes} (rows x tokens), context {spec.ctx_len}, {spec.slots} slots"),
-        *([("contexts", ", ".join(map(str, contexts)))] if contexts else []),
-        *(
-            [("sampler", f"on the device, up to top_k={spec.sampler.max_top_k}")]
-            if spec.sampler
-            else []
-        ),
-        *([("adapters", _adapters(spec.adapters))] if spec.adapters else []),
-        *([("draft", plan.draft.backend.summary)] if plan.draft else []),
-        ("memory", f"weights {gib(memory.weights)}, KV {kv_size}, of {gib(memory.capacity)}"),
-        ("prefixes", f"a host pool of up to {pool}" if plan.prefix_caching else "not cached"),
+        *own.items(),
         ("cache", f"{source}: {program.folder}"),
         *(("note", note) for note in _notes(plan)),
     ]
-    block = "".join(f"\n  {name:<10} {text}" for name, text in lines)
+    block = "".join(f"\n  {name:<10} {text}" for name, text in lines if text)
     return f"vllm-qaic loaded the model in {seconds:.1f} s{block}"
+
+
+def _precision(plan: _Plan, *more: str) -> str:
+    plain = "as compiled" if plan.config.qpc_path else "unquantised"
+    weights = f"weights {'MXFP6' if plan.spec.mxfp6 else plain}"
+    return ", ".join([weights, *more, f"arithmetic {plan.backend.arithmetic}"])
+
+
+def _shapes(spec: Spec) -> str:
+    grids = dict.fromkeys("{} x {}".format(*shape.grid) for shape in spec.shapes)
+    return f"{', '.join(grids)} (rows x tokens)"
 
 
 def _adapters(spec: AdapterSpec) -> str:
@@ -48,16 +74,9 @@ def _adapters(spec: AdapterSpec) -> str:
     return f"{spec.places} place(s) of rank {spec.rank}, for {', '.join(spec.kinds)}"
 
 
-def _notes(plan: EnginePlan) -> list[str]:
+def _notes(plan: _Plan) -> list[str]:
     config, unset = plan.config, QaicConfig()
-    card_only = (
-        "device_group",
-        "num_devices",
-        "prefill_queue_len",
-        "run_timeout_s",
-        "runtime_debug",
-    )
-    given = [name for name in card_only if getattr(config, name) != getattr(unset, name)]
+    given = config.given("device_group num_devices prefill_queue_len run_timeout_s runtime_debug")
     compiler = [k for k, value in vars(config.compiler).items() if value != vars(unset.compiler)[k]]
     if config.reference_fp16 and plan.backend.name == "reference":
         compiler = [name for name in compiler if name != "node_precision_info"]

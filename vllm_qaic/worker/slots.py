@@ -2,7 +2,8 @@
 
 vLLM's scheduler believes in a pool of small blocks, while the device has one contiguous slot for
 each sequence. A full block's content starts in the slot that computed it, and is saved to the
-host's pool only when that slot is overwritten or another slot needs it.
+host's pool only when that slot is overwritten or another slot needs it. A hybrid's recurrent
+state is gone with the next token, so that is saved at the end of each block.
 """
 
 from collections.abc import Mapping, Sequence
@@ -35,6 +36,8 @@ class _Content:
     key: int
     # The one slot that has it, until it is saved to the pool.
     only_in: int | None
+    # The recurrent state after its last token.
+    state: dict[str, np.ndarray]
 
 
 @dataclass
@@ -57,8 +60,15 @@ def host_pool(retained: Mapping[str, Tensor], tokens: int) -> dict[str, np.ndarr
 
 
 class Slots:
-    def __init__(self, count: int, block_size: int, pool: Mapping[str, np.ndarray] | None) -> None:
+    def __init__(
+        self,
+        count: int,
+        block_size: int,
+        pool: Mapping[str, np.ndarray] | None,
+        retained: Mapping[str, Tensor] | None = None,
+    ) -> None:
         """With no pool there is no prefix caching."""
+        self._recurrent = {n: t for n, t in (retained or {}).items() if names.is_recurrent(n)}
         self._slots = [_Slot() for _ in range(count)]
         self._block_size = block_size
         self._pool = pool
@@ -79,20 +89,28 @@ class Slots:
         transfers = self._save([*enumerate(prefix)][kept:] + [*enumerate(slot.contents)][kept:])
         if prefix[kept:]:
             transfers.append(self._transfer(number, kept, prefix[kept:], upload=True))
+        if prefix and self._recurrent:
+            transfers.append(Transfer(number, 0, prefix[-1].state, upload=True))
         slot.owner, slot.contents = owner, prefix
         return Arrival(number, len(prefix) * self._block_size, transfers)
 
-    def record(self, number: int, tokens: int) -> None:
-        """The slot holds its owner's first `tokens`, or will after the work planned so far."""
-        slot = self._slots[number]
+    def record(self, number: int, tokens: int) -> dict[int, Transfer]:
+        """The slot holds its owner's first `tokens`, or will after the work planned so far.
+
+        Gives what must be copied out on the way, by the number of tokens after which to do it.
+        """
+        slot, saves = self._slots[number], dict[int, Transfer]()
         if self._pool is None or slot.owner is None:
-            return
+            return saves
         for index in range(len(slot.contents), tokens // self._block_size):
-            content = _Content(
-                slot.owner.blocks[index], self._key(slot.owner, slot.contents), number
-            )
+            state = {n: np.empty(t.shape[1:], t.dtype) for n, t in self._recurrent.items()}
+            key = self._key(slot.owner, slot.contents)
+            content = _Content(slot.owner.blocks[index], key, number, state)
             self._current[content.block] = content
             slot.contents.append(content)
+            if state:
+                saves[(index + 1) * self._block_size] = Transfer(number, 0, state, upload=False)
+        return saves
 
     def release(self, number: int) -> None:
         self._slots[number].owner = None

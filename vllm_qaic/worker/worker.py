@@ -1,28 +1,24 @@
-"""The worker: vLLM calls these methods by name, at start-up in the order that they stand here."""
+"""The worker that generates. vLLM calls these methods by name, at start-up in this order."""
 
 import logging
 import time
-from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 import torch
-from vllm.v1.worker.worker_base import CompilationTimes, WorkerBase
 
-from vllm_qaic.backends.memory import use_memory_source
-from vllm_qaic.backends.protocol import Device
-from vllm_qaic.compat import CacheQuestions, full_attention_spec
+from vllm_qaic.compat import full_attention_spec
 from vllm_qaic.engine.plan import EnginePlan
 from vllm_qaic.engine.programs import obtain_draft_program, obtain_program
 from vllm_qaic.engine.requests import ADAPTER_ARGUMENT
-from vllm_qaic.errors import AdapterError, ConfigError
+from vllm_qaic.errors import AdapterError
 from vllm_qaic.sampling import Sampler
 from vllm_qaic.worker.adapters import Adapters
+from vllm_qaic.worker.base import BaseWorker
 from vllm_qaic.worker.drafting import Drafting
 from vllm_qaic.worker.model_runner import ModelRunner
 from vllm_qaic.worker.report import startup_report
 from vllm_qaic.worker.slots import Slots, host_pool
 from vllm_qaic.worker.step import LaterOutput
-from vllm_qaic.worker.timeline import Timeline
 
 if TYPE_CHECKING:
     from vllm.v1.core.sched.output import GrammarOutput, SchedulerOutput
@@ -31,27 +27,20 @@ if TYPE_CHECKING:
 logger = logging.getLogger(f"vllm.{__name__}")
 
 
-class QaicWorkerAoT(CacheQuestions, WorkerBase):
-    _device: Device | None = None
-    _draft_device: Device | None = None
+class QaicWorkerAoT(BaseWorker):
+    _plan: EnginePlan
     _drafting: Drafting | None = None
-
-    def init_device(self) -> None:
-        self._plan: EnginePlan = self.vllm_config.qaic_plan
-        self.device = torch.device("cpu")
-        self._timeline = Timeline()
-        use_memory_source(self._plan.backend.memory)
 
     def load_model(self) -> None:
         started, plan, model = time.monotonic(), self._plan, self.model_config
         program = obtain_program(self.vllm_config)
-        self._device = plan.backend.load(program.folder, plan.spec)
+        self._device, draft_device = self._hold(plan.backend.load(program.folder, plan.spec)), None
         self._adapters = Adapters(self._device)
         if draft := plan.draft:
             folder = obtain_draft_program(self.vllm_config).folder
-            self._draft_device = draft.backend.load(folder, draft.spec)
+            draft_device = self._hold(draft.backend.load(folder, draft.spec))
         if speculation := self.vllm_config.speculative_config:
-            self._drafting = Drafting(speculation, self._draft_device, plan.max_model_len)
+            self._drafting = Drafting(speculation, draft_device, plan.max_model_len)
 
         self._sampler = Sampler(plan.size.vocab_size, model.seed, model.logprobs_mode)
         self._sampler.warm_up()
@@ -75,22 +64,15 @@ class QaicWorkerAoT(CacheQuestions, WorkerBase):
         (page,) = self.get_kv_cache_spec().values()
         return (self._plan.kv_blocks + 1) * page.page_size_bytes
 
-    def update_max_model_len(self, max_model_len: int) -> None:
-        self.model_config.max_model_len = max_model_len
-
     def initialize_from_config(self, kv_cache_config: Any) -> None:
         """The program brought its own cache, so vLLM's blocks need room only on the host."""
-        assert self._device is not None
         block_size, pool = self.cache_config.block_size, None
         if self._plan.prefix_caching:
             pool = host_pool(self._device.retained, kv_cache_config.num_blocks * block_size)
-        slots = Slots(self._plan.spec.slots, block_size, pool)
+        slots = Slots(self._plan.spec.slots, block_size, pool, self._device.retained)
         self.model_runner = ModelRunner(
             self._device, self._plan.size, self._sampler, slots, self._adapters, self._timeline
         )
-
-    def compile_or_warm_up_model(self) -> CompilationTimes:
-        return CompilationTimes(language_model=self._load_seconds, encoder=0.0)
 
     def get_supported_tasks(self) -> tuple[str, ...]:
         return ("generate",)
@@ -131,32 +113,6 @@ class QaicWorkerAoT(CacheQuestions, WorkerBase):
     def list_loras(self) -> set[int]:
         return set(self._adapters.loaded)
 
-    def profile(self, is_start: bool = True, profile_prefix: str | None = None) -> None:
-        folder = self.vllm_config.profiler_config.torch_profiler_dir
-        if not folder:
-            raise ConfigError("To profile, give profiler_config a torch_profiler_dir.")
-        if is_start:
-            self._timeline.start(profile_prefix)
-        else:
-            self._timeline.stop(Path(folder))
-
     def occupancy(self) -> dict[str, int]:
         """The requests and slots that are held. Tests for leaks ask this by `collective_rpc`."""
         return self.model_runner.occupancy()
-
-    def load_seconds(self) -> float:
-        return self._load_seconds
-
-    def reset_encoder_cache(self) -> None:
-        """Text models have no encoder."""
-
-    def check_health(self) -> None:
-        for device in self._devices():
-            device.check_health()
-
-    def shutdown(self) -> None:
-        for device in self._devices():
-            device.close()
-
-    def _devices(self) -> list[Device]:
-        return [device for device in (self._device, self._draft_device) if device is not None]

@@ -8,10 +8,21 @@ from typing import TYPE_CHECKING, Any
 
 from vllm_qaic.backends.card.chips import Chip, idle_chips, list_chips, named_chips
 from vllm_qaic.backends.card.compiler import OWN_FLAGS, Target, compile_program
+from vllm_qaic.backends.card.device import CardDevice
+from vllm_qaic.backends.card.encoder import CardEncoder
 from vllm_qaic.backends.card.products import PRODUCTS, card_footprint
 from vllm_qaic.backends.card.sdk import Sdk
+from vllm_qaic.backends.card.session import Session
 from vllm_qaic.backends.memory import DeviceMemory
-from vllm_qaic.backends.protocol import Backend, Device, Footprint, ProgramSpec
+from vllm_qaic.backends.protocol import (
+    Backend,
+    Device,
+    Encoder,
+    EncoderSpec,
+    Footprint,
+    ProgramSpec,
+    Spec,
+)
 from vllm_qaic.config import QaicConfig
 from vllm_qaic.errors import ChipsTakenError, ConfigError, DeviceError
 
@@ -95,13 +106,16 @@ class CardBackend:
         guest.target = dataclasses.replace(guest.target, cores=second)
         return True
 
-    def compile(self, model: "ir.Model", spec: ProgramSpec, folder: Path) -> None:
+    def compile(self, model: "ir.Model", spec: Spec, folder: Path) -> None:
         compile_program(model, spec, folder, self.sdk, self.target, self._config.compiler)
 
     def load(self, folder: Path, spec: ProgramSpec) -> Device:
-        from vllm_qaic.backends.card.device import CardDevice
-        from vllm_qaic.backends.card.session import Session
+        return CardDevice(self._activate(folder), spec)
 
+    def load_encoder(self, folder: Path, spec: EncoderSpec) -> Encoder:
+        return CardEncoder(self._activate(folder), spec)
+
+    def _activate(self, folder: Path) -> Session:
         # Chosen again: a compile takes minutes, and others may have started meanwhile.
         chips, refusal = list_chips(self.sdk), None
         while True:
@@ -111,7 +125,7 @@ class CardBackend:
                 raise refusal or error from None
             try:
                 ids = [chip.id for chip in self._chosen]
-                return CardDevice(Session(self.sdk, folder, ids, self._config), spec)
+                return Session(self.sdk, folder, ids, self._config)
             except ChipsTakenError as error:
                 if self._config.device_group or self._host:
                     raise

@@ -13,7 +13,7 @@ import yaml
 from tqdm import tqdm
 
 from vllm_qaic.backends.card.sdk import Sdk
-from vllm_qaic.backends.protocol import ProgramSpec
+from vllm_qaic.backends.protocol import ProgramSpec, Spec
 from vllm_qaic.config import CompilerOptions
 from vllm_qaic.errors import CompileError
 from vllm_qaic.graph import names
@@ -44,7 +44,7 @@ class Target:
 
 def compile_program(
     model: "ir.Model",
-    spec: ProgramSpec,
+    spec: Spec,
     folder: Path,
     sdk: Sdk,
     target: Target,
@@ -61,9 +61,10 @@ def compile_program(
         "aic-num-cores": target.cores,
         "convert-to-fp16": True,
         "mxfp6-matmul": spec.mxfp6,
-        "retained-state": True,
+        "retained-state": isinstance(spec, ProgramSpec),
         "network-specialization-config": _write_specialisations(spec, sdk, folder),
-        "custom-IO-list-file": _write_custom_io(model, spec, folder),
+        "custom-IO-list-file": isinstance(spec, ProgramSpec)
+        and _write_custom_io(model, spec, folder),
         "mdp-load-partition-config": options.mdp_load_partition_config
         or (target.chips > 1 and _write_partition(target, folder)),
         "aic-enable-depth-first": options.depth_first,
@@ -93,14 +94,14 @@ def _write_graph(model: "ir.Model", work: Path) -> Path:
     return work / names.GRAPH_FILE
 
 
-def _write_specialisations(spec: ProgramSpec, sdk: Sdk, folder: Path) -> Path:
+def _write_specialisations(spec: Spec, sdk: Sdk, folder: Path) -> Path:
     entries: list[dict[str, Any]] = [
         {symbol: str(size) for symbol, size in spec.symbols(shape).items()} for shape in spec.shapes
     ]
     if sdk.is_modern:
-        kinds = [
-            "Prefill" if shape.seq_len == spec.chunk > 1 else "Decode" for shape in spec.shapes
-        ]
+        kinds = ["Encode"] * len(entries)
+        if isinstance(spec, ProgramSpec):
+            kinds = ["Prefill" if s.seq_len == spec.chunk > 1 else "Decode" for s in spec.shapes]
         labels = [
             f"{kind}_{kinds[:at].count(kind)}" if kinds.count(kind) > 1 else kind
             for at, kind in enumerate(kinds)

@@ -1,23 +1,16 @@
 """Run work on a card, with the next run queued while one is under way."""
 
-import contextlib
-import gc
-import itertools
-import weakref
 from collections import deque
-from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple
+from collections.abc import Sequence
+from typing import NamedTuple
 
 import numpy as np
 
-from vllm_qaic.backends.card.lanes import Lane
+from vllm_qaic.backends.card.active import ActiveProgram
 from vllm_qaic.backends.card.session import Session
-from vllm_qaic.backends.feeds import idle_run, live_result
+from vllm_qaic.backends.feeds import graph_inputs, idle_run, live_result
 from vllm_qaic.backends.protocol import Device, ProgramSpec, Result, Run, Transfer, Work
 from vllm_qaic.backends.rules import check_work
-from vllm_qaic.errors import DeviceError
-
-_DEFAULT_LANES = 2
 
 
 class _Launch(NamedTuple):
@@ -27,28 +20,13 @@ class _Launch(NamedTuple):
     transfer: Transfer | None
 
 
-class CardDevice(Device):
+class CardDevice(ActiveProgram, Device):
     def __init__(self, session: Session, spec: ProgramSpec) -> None:
+        super().__init__(session, spec)
         self.spec, self.retained = spec, session.layout.retained
-        self._session = session
-        self._lanes: list[Lane] = []
-        self._under_way: deque[tuple[Lane, Run | None]] = deque()
         self._results: deque[Result] = deque()
         self._vocab_size = session.layout.vocab_size
-        self._failure: str | None = None
-        # Also at exit, and when an engine is dropped with no shutdown.
-        self._release = weakref.finalize(self, _release, session, self._lanes, self._under_way)
         self._idle = idle_run(spec)
-        try:
-            if session.layout.contradicts(spec):
-                found = session.layout.spec()
-                raise DeviceError(f"The program is {found}, but the engine expects {spec}.")
-            depth = session.config.prefill_queue_len or _DEFAULT_LANES
-            self._lanes += (Lane(session) for _ in range(depth if session.keeps_order else 1))
-            self._turns = itertools.cycle(self._lanes)
-        except BaseException:
-            self.close()
-            raise
 
     def submit(self, work: Sequence[Work]) -> None:
         self._require_open()
@@ -60,29 +38,6 @@ class CardDevice(Device):
         self._guarded(lambda: self._wait_for(runs))
         return [self._results.popleft() for _ in range(runs)]
 
-    def check_health(self) -> None:
-        self._require_open()
-        self._session.check_chips()
-
-    def close(self) -> None:
-        self._release()
-
-    def _require_open(self) -> None:
-        if not self._release.alive:
-            raise DeviceError(self._failure or "The card has been closed.")
-
-    def _guarded(self, action: Callable[[], None]) -> None:
-        try:
-            return action()
-        except DeviceError as error:
-            self._failure = str(error)
-        # The retained state can no longer be trusted, so the chips go back at once. That must be
-        # out here: the error's traceback holds ExecObjs.
-        gc.collect()
-        self._under_way.clear()
-        self.close()
-        raise DeviceError(self._failure)
-
     def _launch(self, launches: list[_Launch]) -> None:
         under_way = self._under_way
         for run, transfer in launches:
@@ -91,8 +46,8 @@ class CardDevice(Device):
                 transfer and transfer.upload and any(lane.downloading for lane, _ in under_way)
             ):
                 self._finish_oldest(lane_is_reused=True)
-            lane = next(self._turns)
-            lane.start(run or self._idle, transfer)
+            lane, carrier = next(self._turns), run or self._idle
+            lane.start(carrier.shape, graph_inputs(carrier), transfer)
             under_way.append((lane, run))
 
     def _wait_for(self, runs: int) -> None:
@@ -122,12 +77,3 @@ def _pair_up(work: Sequence[Work]) -> list[_Launch]:
         else:
             launches.append(_Launch(None, item))
     return launches
-
-
-def _release(session: Session, lanes: list[Lane], under_way: deque[tuple[Lane, Any]]) -> None:
-    with contextlib.suppress(DeviceError):
-        while under_way:
-            under_way.popleft()[0].finish()
-    for lane in lanes:
-        lane.close()
-    session.close()

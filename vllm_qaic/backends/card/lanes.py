@@ -7,8 +7,7 @@ from typing import Any
 import numpy as np
 
 from vllm_qaic.backends.card.session import Session
-from vllm_qaic.backends.feeds import graph_inputs
-from vllm_qaic.backends.protocol import Run, Transfer
+from vllm_qaic.backends.protocol import Batch, Shape, Transfer
 from vllm_qaic.errors import DeviceError
 from vllm_qaic.graph import names
 
@@ -30,9 +29,9 @@ class Lane:
         self._stretches: dict[str, np.ndarray] = {}
         self._slices: Any = None
 
-    def start(self, run: Run, transfer: Transfer | None) -> None:
-        buffers = self._current = self._buffers[run.shape]
-        for name, array in graph_inputs(run).items():
+    def start(self, shape: Shape, inputs: Batch, transfer: Transfer | None = None) -> None:
+        buffers = self._current = self._buffers[shape]
+        for name, array in inputs.items():
             if name in buffers:
                 buffers[name][...] = array
         if transfer:
@@ -53,7 +52,7 @@ class Lane:
         self.downloading, self._stretches, self._slices = None, {}, None
         if not session.sdk.is_modern:
             buffers = session.get("fetch a run's results", self._execution.getData)
-            for name in current.keys() & {names.LOGITS, names.NEXT_TOKENS}:
+            for name in current.keys() & names.RESULTS:
                 array, data = current[name], bytes(buffers[self._index[name]])
                 array.ravel()[:] = np.frombuffer(data, array.dtype, array.size)
         return current

@@ -8,7 +8,15 @@ import ml_dtypes
 import numpy as np
 
 from vllm_qaic.backends.card.sdk import Sdk
-from vllm_qaic.backends.protocol import AdapterSpec, ProgramSpec, Shape, Tensor
+from vllm_qaic.backends.protocol import (
+    AdapterSpec,
+    Batch,
+    EncoderSpec,
+    ProgramSpec,
+    Shape,
+    Spec,
+    Tensor,
+)
 from vllm_qaic.errors import DeviceError, UnsupportedError
 from vllm_qaic.graph import names
 
@@ -25,6 +33,7 @@ _DTYPES = {
     "BFLOAT16_TYPE": ml_dtypes.bfloat16,
 }
 _REQUIRED = {names.INPUT_IDS, names.POSITION_IDS, names.LOGITS}
+_ENCODER = {names.INPUT_IDS, names.ATTENTION_MASK}
 _KNOWN = _REQUIRED | {names.BATCH_INDEX, names.KEEP, names.CONTEXT, names.LORA_IDS}
 _SAMPLER = {names.HOST_LOGITS, names.NEXT_TOKENS, names.RANDOM_NUMBERS, names.TOKEN_BITMASKS}
 _SAMPLER |= {names.TEMPERATURES, names.MIN_PS, names.TOP_KS, names.TOP_PS}
@@ -42,15 +51,25 @@ class Layout:
     def vocab_size(self) -> int:
         return max(tensors[names.LOGITS].shape[-1] for tensors in self.passed.values())
 
-    def contradicts(self, spec: ProgramSpec) -> bool:
+    def shape_taking(self, batch: Batch) -> Shape:
+        for shape, tensors in self.passed.items():
+            if all(batch[n].shape == t.shape for n, t in tensors.items() if n not in names.RESULTS):
+                return shape
+        raise DeviceError(f"No compiled shape takes {[array.shape for array in batch.values()]}.")
+
+    def contradicts(self, spec: Spec) -> bool:
         """How an MXINT8 cache looks to the host is not documented, so that proves nothing."""
         if sorted(self.passed) != sorted(spec.shapes):
             return True
-        found = spec if spec.mxint8_kv else self.spec()
+        found = spec if isinstance(spec, EncoderSpec) or spec.mxint8_kv else self.spec()
         return (found.ctx_len, found.slots) != (spec.ctx_len, spec.slots)
 
-    def spec(self) -> ProgramSpec:
+    def spec(self) -> Spec:
         """The weights' format cannot be told from outside."""
+        if not self.retained:
+            task = "classify" if names.LOGITS in self.bindings else "embed"
+            pools = task == "embed" and len(self.bindings[names.OUTPUT].shape) == 2
+            return EncoderSpec(task, tuple(self.passed), pooling="as compiled" if pools else None)
         caches = [tensor for name, tensor in self.retained.items() if names.is_cache(name)]
         if odd := [cache for cache in caches if len(cache.shape) != 4]:
             raise DeviceError(
@@ -97,6 +116,8 @@ def open_program(sdk: Sdk, folder: Path) -> tuple[Any, Layout]:
 
 def _shape_of(tensors: dict[str, Tensor]) -> Shape:
     batch_size, seq_len = tensors[names.INPUT_IDS].shape
+    if names.POSITION_IDS not in tensors:
+        return Shape(batch_size, seq_len)
     _, keep, width = tensors[names.LOGITS].shape
     context = tensors[names.CONTEXT].shape[0] if names.CONTEXT in tensors else 0
     return Shape(batch_size, seq_len, keep, context, sampled=width == 1)
@@ -104,6 +125,8 @@ def _shape_of(tensors: dict[str, Tensor]) -> Shape:
 
 def _check_interface(folder: Path, moving: set[str], retained: dict[str, Tensor]) -> None:
     caches = [tensor for name, tensor in retained.items() if names.is_cache(name)]
+    if not retained and moving - names.RESULTS - {names.TOKEN_TYPE_IDS} == _ENCODER:
+        return
     # The vendor's sampler gives no logits, so many requests could not be honoured with it.
     if names.NEXT_TOKENS in moving and names.LOGITS not in moving:
         problem = "its sampler gives no logits; compile it with `vllm-qaic compile`"

@@ -7,7 +7,15 @@ from typing import TYPE_CHECKING, Any
 import yaml
 
 from vllm_qaic.backends.memory import DeviceMemory, host_memory
-from vllm_qaic.backends.protocol import Backend, Device, Footprint, ProgramSpec
+from vllm_qaic.backends.protocol import (
+    Backend,
+    Device,
+    Encoder,
+    EncoderSpec,
+    Footprint,
+    ProgramSpec,
+    Spec,
+)
 from vllm_qaic.config import QaicConfig
 from vllm_qaic.errors import ConfigError
 from vllm_qaic.graph import names
@@ -49,7 +57,7 @@ class ReferenceBackend:
     def share_with(self, guest: Backend) -> bool:
         return True
 
-    def compile(self, model: "ir.Model", spec: ProgramSpec, folder: Path) -> None:
+    def compile(self, model: "ir.Model", spec: Spec, folder: Path) -> None:
         from vllm_qaic.backends.reference.semantics import Numerics, write_executable
         from vllm_qaic.graph.functions import inline_own_functions
 
@@ -57,7 +65,7 @@ class ReferenceBackend:
         caches = [str(value.name) for value in model.graph.inputs if names.is_cache(value.name)]
         numerics = Numerics(
             mxfp6=spec.mxfp6,
-            mxint8=frozenset(caches if spec.mxint8_kv else ()),
+            mxint8=frozenset(caches if isinstance(spec, ProgramSpec) and spec.mxint8_kv else ()),
             fp16=self._config.reference_fp16,
             float32_nodes=frozenset(self._float32_nodes),
         )
@@ -67,6 +75,11 @@ class ReferenceBackend:
         from vllm_qaic.backends.reference.device import ReferenceDevice
 
         return ReferenceDevice(folder, spec, self._config.max_cpu_threads)
+
+    def load_encoder(self, folder: Path, spec: EncoderSpec) -> Encoder:
+        from vllm_qaic.backends.reference.device import ReferenceEncoder
+
+        return ReferenceEncoder(folder, spec, self._config.max_cpu_threads)
 
 
 def _read_float32_nodes(listing: Path) -> list[str]:

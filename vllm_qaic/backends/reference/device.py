@@ -5,50 +5,35 @@ from collections import deque
 from collections.abc import Sequence
 from pathlib import Path
 
+import numpy as np
 import yaml
 
 from vllm_qaic.backends.feeds import graph_inputs, length_inputs, live_result
-from vllm_qaic.backends.protocol import Device, ProgramSpec, Result, Run, Tensor, Work
+from vllm_qaic.backends.protocol import (
+    Batch,
+    Device,
+    Encoder,
+    EncoderSpec,
+    ProgramSpec,
+    Result,
+    Run,
+    Spec,
+    Tensor,
+    Work,
+)
 from vllm_qaic.backends.reference.interpreter import Interpreter
-from vllm_qaic.backends.rules import check_work
+from vllm_qaic.backends.rules import check_batches, check_work
 from vllm_qaic.errors import DeviceError
 from vllm_qaic.graph import names
 
 logger = logging.getLogger(f"vllm.{__name__}")
 
 
-class ReferenceDevice(Device):
-    def __init__(self, folder: Path, spec: ProgramSpec, threads: int | None) -> None:
-        self.spec = spec
+class _Interpreted:
+    def __init__(self, folder: Path, spec: Spec, threads: int | None) -> None:
         interpreter = Interpreter(folder, spec.symbols(spec.shapes[0]), threads)
         self._interpreter: Interpreter | None = interpreter
-        width = interpreter.output_shapes[names.LOGITS][2]
-        self._vocab_size = spec.sampler.vocab_size if spec.sampler else width
-        self._results: deque[Result] = deque()
-        self.retained = {
-            name: Tensor(array.shape, array.dtype) for name, array in interpreter.state.items()
-        }
         self.overflows = interpreter.overflows
-
-    def submit(self, work: Sequence[Work]) -> None:
-        interpreter, known_overflows = self._open(), len(self.overflows)
-        check_work(work, self, self._vocab_size)
-        for item in work:
-            if isinstance(item, Run):
-                inputs = (graph_inputs(item) | length_inputs(item.shape)).items()
-                outputs = interpreter.run({n: a for n, a in inputs if n in interpreter.input_names})
-                self._results.append(live_result(item, outputs))
-            else:
-                item.apply(interpreter.state)
-        if len(self.overflows) > known_overflows:
-            logger.error(
-                "These values overflow fp16, so a card would give wrong answers. They were kept "
-                "in float32 here. Save this list to a file and name it in node_precision_info:\n%s",
-                yaml.safe_dump({names.FLOAT32_NODES: self.overflows}),
-            )
-
-    def collect(self, runs: int) -> list[Result]:
-        return [self._results.popleft() for _ in range(runs)]
 
     def check_health(self) -> None:
         self._open()
@@ -60,3 +45,49 @@ class ReferenceDevice(Device):
         if self._interpreter is None:
             raise DeviceError("The reference device has been closed.")
         return self._interpreter
+
+    def _compute(self, inputs: Batch) -> dict[str, np.ndarray]:
+        interpreter, known_overflows = self._open(), len(self.overflows)
+        outputs = interpreter.run({n: a for n, a in inputs.items() if n in interpreter.input_names})
+        if len(self.overflows) > known_overflows:
+            logger.error(
+                "These values overflow fp16, so a card would give wrong answers. They were kept "
+                "in float32 here. Save this list to a file and name it in node_precision_info:\n%s",
+                yaml.safe_dump({names.FLOAT32_NODES: self.overflows}),
+            )
+        return outputs
+
+
+class ReferenceDevice(_Interpreted, Device):
+    def __init__(self, folder: Path, spec: ProgramSpec, threads: int | None) -> None:
+        super().__init__(folder, spec, threads)
+        self.spec = spec
+        width = self._open().output_shapes[names.LOGITS][2]
+        self._vocab_size = spec.sampler.vocab_size if spec.sampler else width
+        self._results: deque[Result] = deque()
+        self.retained = {
+            name: Tensor(array.shape, array.dtype) for name, array in self._open().state.items()
+        }
+
+    def submit(self, work: Sequence[Work]) -> None:
+        state = self._open().state
+        check_work(work, self, self._vocab_size)
+        for item in work:
+            if isinstance(item, Run):
+                outputs = self._compute(graph_inputs(item) | length_inputs(item.shape))
+                self._results.append(live_result(item, outputs))
+            else:
+                item.apply(state)
+
+    def collect(self, runs: int) -> list[Result]:
+        return [self._results.popleft() for _ in range(runs)]
+
+
+class ReferenceEncoder(_Interpreted, Encoder):
+    def __init__(self, folder: Path, spec: EncoderSpec, threads: int | None) -> None:
+        super().__init__(folder, spec, threads)
+        self.spec = spec
+
+    def run(self, batches: Sequence[Batch]) -> list[np.ndarray]:
+        check_batches(batches, self.spec)
+        return [output for batch in batches for output in self._compute(batch).values()]

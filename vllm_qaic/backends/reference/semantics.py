@@ -39,7 +39,8 @@ def write_executable(model: ir.Model, numerics: Numerics, folder: Path) -> None:
     passes.InlinePass()(model)
     for node in editor.nodes("ScatterND"):
         _drop_invalid_writes(editor, node)
-    for node in editor.nodes("GatherND"):
+    has_state = any(str(v.name).endswith(names.RETAINED_SUFFIX) for v in model.graph.outputs)
+    for node in editor.nodes("GatherND") if has_state else ():
         # The card's own gathers, whose indices name a slot.
         if not node.attributes.get_int("batch_dims", 0):
             _spoil_invalid_reads(editor, node)
@@ -49,12 +50,14 @@ def write_executable(model: ir.Model, numerics: Numerics, folder: Path) -> None:
 
 
 def _round_weights(editor: Editor, file: WeightFile) -> None:
-    for node in constant_matmuls(editor):
+    for node in constant_matmuls(editor, ranks=(2, 3)):
         weight = inputs_of(node)[1]
         exact = read_weight(weight)
-        # Blocks lie along the first axis, so pieces are cut between them.
-        step = max(1, PIECE_ELEMENTS // exact.shape[1] // BLOCK) * BLOCK
-        pieces = (round_mxfp6(exact[at : at + step].T).T for at in range(0, len(exact), step))
+        depth, columns = exact.shape[-2:]
+        # Blocks lie along the depth, so pieces are cut between them.
+        step = max(1, PIECE_ELEMENTS // columns // BLOCK) * BLOCK
+        matrices, starts = exact.reshape(-1, depth, columns), range(0, depth, step)
+        pieces = (round_mxfp6(matrix[at : at + step].T).T for matrix in matrices for at in starts)
         rounded = file.add(f"{node.name}.mxfp6", np.float32, exact.shape, pieces)
         node.replace_input_with(1, editor.initializer(rounded))
 

@@ -5,7 +5,15 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from vllm_qaic.backends.memory import DeviceMemory, host_memory
-from vllm_qaic.backends.protocol import Backend, Device, Footprint, ProgramSpec
+from vllm_qaic.backends.protocol import (
+    Backend,
+    Device,
+    Encoder,
+    EncoderSpec,
+    Footprint,
+    ProgramSpec,
+    Spec,
+)
 from vllm_qaic.backends.sim import kernels
 from vllm_qaic.config import QaicConfig
 from vllm_qaic.graph.microscaling import MXFP6_BYTES
@@ -14,7 +22,7 @@ if TYPE_CHECKING:
     import onnx_ir as ir
 
 # Raise this with any change to the programs that `compile` writes.
-REVISION = 2
+REVISION = 3
 
 
 class SimBackend:
@@ -42,12 +50,20 @@ class SimBackend:
     def share_with(self, guest: Backend) -> bool:
         return True
 
-    def compile(self, model: "ir.Model", spec: ProgramSpec, folder: Path) -> None:
-        from vllm_qaic.backends.sim.compiler import compile_program
+    def compile(self, model: "ir.Model", spec: Spec, folder: Path) -> None:
+        from vllm_qaic.backends.sim.compiler import compile_encoder, compile_program
 
-        compile_program(model, spec, folder)
+        if isinstance(spec, EncoderSpec):
+            compile_encoder(model, spec, folder)
+        else:
+            compile_program(model, spec, folder)
 
     def load(self, folder: Path, spec: ProgramSpec) -> Device:
         from vllm_qaic.backends.sim.device import SimDevice
 
         return SimDevice(folder, spec, self._config.max_cpu_threads)
+
+    def load_encoder(self, folder: Path, spec: EncoderSpec) -> Encoder:
+        from vllm_qaic.backends.sim.encoder import SimEncoder
+
+        return SimEncoder(folder, spec, self._config.max_cpu_threads)

@@ -1,5 +1,6 @@
 """Swap the card's attention for a kernel that updates the cache in place."""
 
+import numpy as np
 import onnx_ir as ir
 
 from vllm_qaic.backends.sim.kernels import DOMAIN
@@ -15,7 +16,7 @@ class InPlaceAttention:
         self._editor = editor
         self._cache_type = ir.DataType.UINT16 if mxint8_kv else ir.DataType.FLOAT
         slots = editor.add_input(TOKEN_SLOTS, ir.DataType.INT64, [names.SEQ_LEN])
-        self._places = (slots, editor.input(names.POSITION_IDS))
+        self.places = (slots, editor.input(names.POSITION_IDS))
         # Each cache's number of heads, and their size.
         self.caches: dict[str, tuple[int, int]] = {}
 
@@ -28,6 +29,8 @@ class InPlaceAttention:
             editor.graph.outputs.remove(retained)
             cache.type, cache.shape = ir.TensorType(self._cache_type), ir.Shape([None] * rank)
 
+        has_sinks = names.SINKS in node.overload
+        sinks = inputs_of(node)[-1] if has_sinks else editor.constant([-np.inf] * heads, np.float32)
         angles: list[ir.Value] = []
         first, second = made_by(query, names.ROTARY), made_by(key, names.ROTARY)
         if first and second and first.inputs[1:] == second.inputs[1:]:
@@ -36,10 +39,12 @@ class InPlaceAttention:
             f"{DOMAIN}::Attention",
             *map(self._by_token, (query, key, value)),
             *caches,
-            *self._places,
+            *self.places,
+            sinks,
             *angles,
             scale=node.attributes["scale"].as_float(),
             window=float(node.attributes["window"].as_int()),
+            cap=node.attributes["cap"].as_float(),
         )
         self._replace_output(node.outputs[0], attended, heads, size)
 

@@ -5,10 +5,10 @@ from pathlib import Path
 
 import onnx_ir as ir
 
-from vllm_qaic.backends.protocol import ProgramSpec
+from vllm_qaic.backends.protocol import EncoderSpec, ProgramSpec
 from vllm_qaic.backends.sim.attention import InPlaceAttention
 from vllm_qaic.backends.sim.kernels import DOMAIN
-from vllm_qaic.backends.sim.mxfp6 import use_mxfp6_kernel
+from vllm_qaic.backends.sim.mxfp6 import pack_weight, use_mxfp6_kernel
 from vllm_qaic.backends.sim.packing import LOGIT_TOKENS
 from vllm_qaic.graph import names
 from vllm_qaic.graph.editor import Editor, inputs_of, made_by, static_dim
@@ -16,29 +16,47 @@ from vllm_qaic.graph.weight_file import WeightFile
 
 
 def compile_program(model: ir.Model, spec: ProgramSpec, folder: Path) -> None:
-    editor, file = Editor(model, "sim"), WeightFile(folder)
-
+    editor = Editor(model, "sim")
     attention = InPlaceAttention(editor, spec.mxint8_kv)
     for node in editor.nodes(names.ATTENTION):
         attention.swap(node)
     _select_packed_tokens(editor)
-    _use_pointwise_kernels(editor)
+    for node in (*editor.nodes(names.CONVOLUTION), *editor.nodes(names.RECURRENCE)):
+        state, _, _, *inputs = inputs_of(node)
+        result = editor.op(f"{DOMAIN}::{node.op_type}", state, *attention.places, *inputs)
+        editor.replace(node.outputs[0], result)
     for node in editor.nodes(names.LOW_RANK):
         editor.replace(node.outputs[0], editor.op(f"{DOMAIN}::LowRank", *node.inputs))
     states = _keep_in_place(editor, spec)
-    editor.finish()
-    for unused in [value for value in model.graph.inputs if not value.uses()]:
-        model.graph.inputs.remove(unused)
-    if spec.mxfp6:
-        use_mxfp6_kernel(editor, file)
-        editor.finish()
-
     model.metadata_props["vocab_size"] = str(static_dim(model.graph.outputs[0], 2))
     model.metadata_props["caches"] = json.dumps(attention.caches)
     model.metadata_props["states"] = json.dumps(states)
+    _use_kernels(editor, spec.mxfp6, folder)
     _forget_shapes(model.graph)
-    file.adopt(model.graph)
     ir.save(model, folder / names.GRAPH_FILE)
+
+
+def compile_encoder(model: ir.Model, spec: EncoderSpec, folder: Path) -> None:
+    _use_kernels(Editor(model, "sim"), spec.mxfp6, folder)
+    ir.save(model, folder / names.GRAPH_FILE)
+
+
+def _use_kernels(editor: Editor, mxfp6: bool, folder: Path) -> None:
+    file, graph = WeightFile(folder), editor.graph
+    _use_pointwise_kernels(editor)
+    for node in editor.nodes(names.EXPERTS):
+        rows, weights, chosen = inputs_of(node)
+        width = editor.constant([static_dim(weights, 2)])
+        weights = editor.initializer(pack_weight(weights, file)) if mxfp6 else weights
+        product = editor.op(f"{DOMAIN}::{names.EXPERTS}", rows, weights, chosen, width)
+        editor.replace(node.outputs[0], product)
+    editor.finish()
+    for unused in [value for value in graph.inputs if not value.uses()]:
+        graph.inputs.remove(unused)
+    if mxfp6:
+        use_mxfp6_kernel(editor, file)
+        editor.finish()
+    file.adopt(graph)
 
 
 def _keep_in_place(editor: Editor, spec: ProgramSpec) -> dict[str, list[int]]:

@@ -35,19 +35,21 @@ def use_mxfp6_kernel(editor: Editor, file: WeightFile) -> None:
     for nodes in tqdm(merged, desc="Rounding to MXFP6", unit="matmul", delay=2):
         weights = [inputs_of(node)[1] for node in nodes]
         widths = editor.constant([static_dim(weight, 1) for weight in weights])
-        packed = [editor.initializer(_store(weight, file)) for weight in weights]
+        packed = [editor.initializer(pack_weight(weight, file)) for weight in weights]
         inputs = [inputs_of(nodes[0])[0], widths, *packed]
         products = editor.multi_op(f"{DOMAIN}::Linear", inputs, len(nodes))
         for node, product in zip(nodes, products, strict=True):
             editor.replace(node.outputs[0], product)
 
 
-def _store(weight: ir.Value, file: WeightFile) -> ir.ExternalTensor:
-    by_column = read_weight(weight).T
-    columns, depth = by_column.shape
+def pack_weight(weight: ir.Value, file: WeightFile) -> ir.ExternalTensor:
+    """One matrix, or one for each expert."""
+    exact = read_weight(weight)
+    *experts, depth, columns = exact.shape
     step = max(1, _PIECE_ELEMENTS // depth // _PANEL) * _PANEL
-    pieces = (_pack(by_column[start : start + step]) for start in range(0, columns, step))
-    shape = (-(-columns // _PANEL), -(-depth // BLOCK), _PACKED_BYTES)
+    matrices, starts = exact.reshape(-1, depth, columns), range(0, columns, step)
+    pieces = (_pack(matrix.T[start : start + step]) for matrix in matrices for start in starts)
+    shape = (*experts, -(-columns // _PANEL), -(-depth // BLOCK), _PACKED_BYTES)
     return file.add(f"{weight.name}.mxfp6", np.uint8, shape, pieces)
 
 

@@ -1,4 +1,4 @@
-// Attention(query, key, value, key cache, value cache, slots, positions[, cos, sin]).
+// Attention(query, key, value, key cache, value cache, slots, positions, sinks[, cos, sin]).
 //
 // Each token has its own slot and position. All keys and values are written first, in place, and
 // then each query reads its slot up to its position. cos and sin, if given, apply RoPE.
@@ -9,8 +9,8 @@
 
 #include "strips.h"
 
-enum { QUERY, KEY, VALUE, KEYS, VALUES, SLOTS, POSITIONS, COS, SIN };
-enum { SCALE, WINDOW };
+enum { QUERY, KEY, VALUE, KEYS, VALUES, SLOTS, POSITIONS, SINKS, COS, SIN };
+enum { SCALE, WINDOW, CAP };
 enum { TOKENS_TO_WRITE = 8 };
 
 // Some query rows of one slot. Row r is token r / group, for head r % group of those that share keys.
@@ -86,15 +86,20 @@ static int64_t first_visible(const Job *job, int64_t token) {
     return window ? MAX(0, job->positions[token] - window + 1) : 0;
 }
 
-// Turns scores [start, stop) into weights, and all others into 0. Gives their sum.
-static float weigh(float *scores, int64_t start, int64_t stop, int64_t count, float scale) {
+// Turns scores [start, stop) into weights, and all others into 0. Gives their sum, with the sink's.
+static float weigh(const Call *call, float *scores, int64_t start, int64_t stop, int64_t count, float sink) {
+    Floats *vectors = (Floats *)scores, peaks = splat(sink), sums = {0};
+    float scale = call->attributes[SCALE], cap = call->attributes[CAP];
+    for (int64_t i = 0; i < count / LANES; i++) {
+        vectors[i] *= scale;
+        if (cap) vectors[i] = cap - 2 * cap / (1 + exponential(vectors[i] * (2 / cap)));
+    }
     for (int64_t at = 0; at < start; at++) scores[at] = -INFINITY;
     for (int64_t at = stop; at < count; at++) scores[at] = -INFINITY;
-    Floats *vectors = (Floats *)scores, peaks = splat(-INFINITY), sums = {0};
     for (int64_t i = 0; i < count / LANES; i++) peaks = larger(peaks, vectors[i]);
     float peak = lane_max(peaks);
-    for (int64_t i = 0; i < count / LANES; i++) sums += vectors[i] = exponential((vectors[i] - peak) * scale);
-    return lane_sum(sums);
+    for (int64_t i = 0; i < count / LANES; i++) sums += vectors[i] = exponential(vectors[i] - peak);
+    return lane_sum(sums) + exponential(splat(sink - peak))[0];
 }
 
 static void attend(void *data, size_t task) {
@@ -121,8 +126,9 @@ static void attend(void *data, size_t task) {
     }
     for (int64_t i = 0; i < tile.count; i++) {
         int64_t token = (tile.first + i) / group;
-        totals[i] = weigh(scores + i * count, first_visible(job, token) - base,
-                          job->positions[token] + 1 - base, count, job->call->attributes[SCALE]);
+        float sink = ((float *)job->call->in[SINKS].data)[head * group + (tile.first + i) % group];
+        totals[i] = weigh(job->call, scores + i * count, first_visible(job, token) - base,
+                          job->positions[token] + 1 - base, count, sink);
     }
     for (int64_t at = 0; at < padded; at += STRIP)
         multiply_strip(tile.count, &(Product){
@@ -162,4 +168,4 @@ static void run(const Call *call) {
     parallel(call, attend, &job, job.tile_count * job.kv_heads);
 }
 
-const Kernel ATTENTION = {"Attention", run, {"scale", "window"}};
+const Kernel ATTENTION = {"Attention", run, {"scale", "window", "cap"}};

@@ -43,8 +43,10 @@ float *output(const Call *call, int index, const Tensor *like, int64_t width);
 // Calls task(job, i) for each i below count, on the session's threads.
 void parallel(const Call *call, void (*task)(void *, size_t), void *job, size_t count);
 // Memory that lasts until this thread next asks for the same purpose.
-typedef enum { FOR_JOB, FOR_TASK } Purpose;
+typedef enum { FOR_JOB, FOR_TASK, FOR_EXPERTS, PURPOSES } Purpose;
 void *scratch(Purpose purpose, size_t bytes);
+// The work of Linear, into memory of the caller's.
+void multiply_mxfp6(const Call *call, float *const outputs[]);
 
 enum { LANES = 8 };
 typedef float Floats __attribute__((vector_size(32), aligned(1), may_alias));

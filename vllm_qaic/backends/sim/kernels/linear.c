@@ -23,7 +23,7 @@ typedef struct {
     int64_t rows, blocks, task_panels, column_tasks;
     Activations *activations;
     int weights;
-    float *outputs[MAX_INPUTS];
+    float *const *outputs;
 } Job;
 
 static void round_rows(void *data, size_t task) {
@@ -141,19 +141,23 @@ static void multiply_task(void *data, size_t task) {
     }
 }
 
-static void run(const Call *call) {
+void multiply_mxfp6(const Call *call, float *const outputs[]) {
     const Tensor *states = &call->in[0];
-    Job job = {call, states->rows, CEIL_DIV(states->width, BLOCK), .weights = call->inputs - 2};
+    Job job = {call, states->rows, CEIL_DIV(states->width, BLOCK), .weights = call->inputs - 2, outputs};
     int64_t panels = 0;
-    for (int index = 0; index < job.weights; index++) {
-        job.outputs[index] = output(call, index, states, ((int64_t *)call->in[1].data)[index]);
-        panels += call->in[2 + index].dims[0];
-    }
+    for (int index = 0; index < job.weights; index++) panels += call->in[2 + index].dims[0];
     job.activations = scratch(FOR_JOB, job.rows * job.blocks * sizeof(Activations));
     parallel(call, round_rows, &job, CEIL_DIV(job.rows, ROWS_TO_ROUND));
     job.task_panels = MAX(1, MIN(TASK_BLOCKS / job.blocks, panels / 6));
     job.column_tasks = CEIL_DIV(panels, job.task_panels);
     parallel(call, multiply_task, &job, job.column_tasks * CEIL_DIV(job.rows, TASK_ROWS));
+}
+
+static void run(const Call *call) {
+    float *outputs[MAX_INPUTS];
+    for (size_t index = 0; index + 2 < call->inputs; index++)
+        outputs[index] = output(call, index, &call->in[0], ((int64_t *)call->in[1].data)[index]);
+    multiply_mxfp6(call, outputs);
 }
 
 const Kernel LINEAR = {"Linear", run};

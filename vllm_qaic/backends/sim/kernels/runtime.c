@@ -6,8 +6,9 @@
 
 #include "kernel.h"
 
-extern const Kernel ATTENTION, LINEAR, LOW_RANK, RMS_NORM, SWIGLU;
-static const Kernel *const KERNELS[] = {&ATTENTION, &LINEAR, &LOW_RANK, &RMS_NORM, &SWIGLU};
+extern const Kernel ATTENTION, CONVOLUTION, EXPERTS, LINEAR, LOW_RANK, RECURRENCE, RMS_NORM, SWIGLU;
+static const Kernel *const KERNELS[] = {
+    &ATTENTION, &CONVOLUTION, &EXPERTS, &LINEAR, &LOW_RANK, &RECURRENCE, &RMS_NORM, &SWIGLU};
 enum { KERNEL_COUNT = sizeof KERNELS / sizeof *KERNELS };
 
 enum { API_VERSION = 17, ANY_TYPE = 0, VARIADIC = 2 };
@@ -64,7 +65,7 @@ void parallel(const Call *call, void (*task)(void *, size_t), void *job, size_t 
 }
 
 void *scratch(Purpose purpose, size_t bytes) {
-    static _Thread_local struct { void *data; size_t size; } held[2];
+    static _Thread_local struct { void *data; size_t size; } held[PURPOSES];
     if (held[purpose].size < bytes) {
         free(held[purpose].data);
         held[purpose].size = CEIL_DIV(2 * bytes, 64) * 64;

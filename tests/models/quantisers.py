@@ -1,0 +1,151 @@
+"""Quantised checkpoints, made by other projects' code. Each comes with its oracle."""
+
+import json
+
+import torch
+from compressed_tensors.compressors import ModelCompressor
+from compressed_tensors.quantization import (
+    QuantizationConfig,
+    apply_quantization_config,
+    preset_name_to_scheme,
+)
+from compressed_tensors.quantization.lifecycle.forward import fake_quantize
+from compressed_tensors.quantization.utils import calculate_qparams
+from safetensors.torch import load_file, save_file
+from vllm.model_executor.layers.quantization.utils import quant_utils
+from vllm.scalar_type import scalar_types
+
+from tests.families import load_oracle, make_checkpoint
+
+GROUP = 32
+_E2M1 = torch.tensor([0, 0.5, 1, 1.5, 2, 3, 4, 6])
+
+
+def awq(weight):
+    outputs, inputs = weight.shape
+    meant, values, scales, zeros = quant_utils.quantize_weights(
+        weight.T, scalar_types.uint4, GROUP, zero_points=True
+    )
+    return meant.T, {
+        "qweight": quant_utils.awq_pack(values, 4, inputs, outputs),
+        "qzeros": quant_utils.awq_pack(zeros, 4, len(zeros), outputs),
+        "scales": scales,
+    }
+
+
+def gptq(bits):
+    def quantise(weight):
+        outputs, inputs = weight.shape
+        kind = scalar_types.uint4b8 if bits == 4 else scalar_types.uint8b128
+        meant, values, scales, groups, _ = quant_utils.gptq_quantize_weights(
+            weight.T, kind, GROUP, act_order=True
+        )
+        zeros = torch.full(scales.shape, kind.bias - 1)
+        return meant.T, {
+            "qweight": quant_utils.gptq_pack(values, bits, inputs, outputs),
+            "qzeros": quant_utils.pack_cols(zeros, bits, len(zeros), outputs),
+            "scales": scales,
+            "g_idx": groups,
+        }
+
+    return quantise
+
+
+def fp8(rows, columns, name="weight_scale"):
+    def quantise(weight):
+        block = quant_utils.GroupShape(rows, columns)
+        values, scales = quant_utils.scaled_quantize(weight, block, torch.float8_e4m3fn)
+        meant = quant_utils.scaled_dequantize(values, scales, block)
+        return meant, {"weight": values, name: scales.squeeze() if rows < 0 else scales}
+
+    return quantise
+
+
+def by_projection(quantise, family="llama", **scheme):
+    def make(folder):
+        make_checkpoint(folder / "meant", family, intermediate_size=128)
+        meant, stored = load_file(folder / "meant/model.safetensors"), {}
+        for name, weight in meant.items():
+            module = name.removesuffix(".weight")
+            if module.endswith(("_proj", ".w1", ".w2", ".w3")):
+                meant[name], parts = quantise(weight)
+                stored |= {f"{module}.{part}": tensor for part, tensor in parts.items()}
+            else:
+                stored[name] = weight
+        return _save(folder, meant, stored, scheme)
+
+    return make
+
+
+def mxfp4(folder):
+    make_checkpoint(folder / "meant", "gpt-oss")
+    meant, stored = load_file(folder / "meant/model.safetensors"), {}
+    for name, weight in meant.items():
+        if not name.endswith(("experts.gate_up_proj", "experts.down_proj")):
+            stored[name] = weight
+            continue
+        experts, inputs, outputs = weight.shape
+        codes = torch.randint(16, (experts, outputs, inputs // GROUP, GROUP), dtype=torch.uint8)
+        exponents = torch.randint(-6, -3, codes.shape[:3])
+        values = torch.cat([_E2M1, -_E2M1])[codes.long()] * 2.0 ** exponents[..., None]
+        meant[name] = values.flatten(2).transpose(1, 2)
+        stored[f"{name}_blocks"] = codes[..., ::2] | codes[..., 1::2] << 4
+        stored[f"{name}_scales"] = (exponents + 127).byte()
+    return _save(folder, meant, stored, dict(quant_method="mxfp4"))
+
+
+def compressed(preset, **changes):
+    def make(folder):
+        make_checkpoint(folder / "meant", intermediate_size=128)
+        meant, model = load_oracle(folder / "meant"), load_oracle(folder / "meant")
+        scheme = preset_name_to_scheme(preset, ["Linear"])
+        args = scheme.weights = scheme.weights.model_copy(update=changes)
+        config = QuantizationConfig(config_groups={"all": scheme}, ignore=["lm_head"])
+        apply_quantization_config(model.requires_grad_(False), config)
+        for name, part in model.named_modules():
+            if hasattr(part, "weight_scale"):
+                groups = part.weight.reshape(*part.weight_scale.shape, -1)
+                scale, zero = calculate_qparams(groups.amin(-1), groups.amax(-1), args)
+                part.weight_scale.copy_(scale)
+                if hasattr(part, "weight_zero_point"):
+                    part.weight_zero_point.copy_(zero)
+                meant.get_submodule(name).weight.data = fake_quantize(
+                    part.weight, scale, zero, args
+                )
+        compressor = ModelCompressor.from_pretrained_model(model)
+        compressor.compress_model(model)
+        model.save_pretrained(folder / "stored")
+        compressor.update_config(folder / "stored")
+        return str(folder / "stored"), meant
+
+    return make
+
+
+def _save(folder, meant, stored, scheme):
+    (folder / "stored").mkdir()
+    for kind, tensors in (("stored", stored), ("meant", meant)):
+        copies = {name: tensor.contiguous().clone() for name, tensor in tensors.items()}
+        save_file(copies, folder / kind / "new.safetensors")
+    for kind in ("stored", "meant"):
+        (folder / kind / "new.safetensors").replace(folder / kind / "model.safetensors")
+    config = json.loads((folder / "meant/config.json").read_text())
+    (folder / "stored/config.json").write_text(json.dumps(config | {"quantization_config": scheme}))
+    return str(folder / "stored"), load_oracle(folder / "meant")
+
+
+_FP8 = dict(quant_method="fp8", activation_scheme="dynamic")
+_GROUPS = dict(group_size=GROUP, bits=4)
+QUANTISERS = {
+    "awq": by_projection(awq, quant_method="awq", version="GEMM", zero_point=True, **_GROUPS),
+    "gptq": by_projection(gptq(4), quant_method="gptq", desc_act=True, sym=True, **_GROUPS),
+    "gptq-8-experts": by_projection(
+        gptq(8), "mixtral", quant_method="gptq", **_GROUPS | {"bits": 8}
+    ),
+    "fp8-tensor": by_projection(fp8(-1, -1), **_FP8),
+    "fp8-channel": by_projection(fp8(1, -1), **_FP8),
+    "fp8-block": by_projection(fp8(16, 32, "weight_scale_inv"), weight_block_size=[16, 32], **_FP8),
+    "w8a8": compressed("W8A8"),
+    "w4a16": compressed("W4A16", group_size=GROUP),
+    "w4a16-asymmetric": compressed("W4A16_ASYM", group_size=GROUP),
+    "mxfp4": mxfp4,
+}

@@ -1,0 +1,63 @@
+"""The one check that every family of pooling models passes."""
+
+import numpy as np
+import pytest
+import torch
+
+from tests import stand_in
+from tests.devices import backend_for, card, checkpoint_of
+from tests.families import POOLING_FAMILIES, TOLERANCE, load_oracle, random_tokens
+from vllm_qaic.backends.protocol import EncoderSpec, Shape
+from vllm_qaic.export.architectures import POOLING_TYPES
+from vllm_qaic.pooling.batches import Text, group
+from vllm_qaic.program.build import build_program
+
+SHAPES = (Shape(1, 8), Shape(4, 8), Shape(1, 40), Shape(2, 40))
+POOLS = {
+    None: lambda states: states,
+    "CLS": lambda states: states[0],
+    "LAST": lambda states: states[-1],
+    "MEAN": lambda states: states.mean(0),
+    "MAX": lambda states: states.amax(0),
+}
+
+
+def check(model, spec, choice, store):
+    oracle, backend = load_oracle(model, spec.task), backend_for(choice, spec)
+    program = build_program(checkpoint_of(model), spec, backend, store, "test")
+    encoder = backend.load_encoder(program.folder, spec)
+    texts = [Text(random_tokens(n), slice(3, None)) for n in (1, 40, 8, 9, 2, 39, 7, 5)]
+    groups = list(group(texts, spec))
+    assert sorted(index for indices, _ in groups for index in indices) == list(range(len(texts)))
+    for (indices, _), output in zip(groups, encoder.run([b for _, b in groups]), strict=True):
+        for index, row in zip(indices, output, strict=False):
+            ids = torch.tensor([texts[index].tokens])
+            types = (torch.arange(ids.shape[1]) >= 3).long()[None]
+            typed = getattr(oracle.config, "type_vocab_size", 0) > 1
+            (first,) = oracle(ids, **dict(token_type_ids=types) if typed else {})[0].detach()
+            expected = first if spec.task == "classify" else POOLS[spec.pooling](first)
+            np.testing.assert_allclose(row[: len(expected)], expected, atol=TOLERANCE, rtol=0)
+    encoder.close()
+
+
+def test_every_listed_architecture_has_a_family():
+    assert {family.model_type for family in POOLING_FAMILIES.values()} == POOLING_TYPES
+
+
+@pytest.mark.parametrize(("task", "pooling"), [("embed", "MEAN"), ("classify", "LAST")])
+@pytest.mark.parametrize("family", POOLING_FAMILIES)
+def test_family_matches_transformers(family, task, pooling, tiny, store):
+    for backend in ("sim", "reference"):
+        check(tiny(family, task), EncoderSpec(task, SHAPES, pooling=pooling), backend, store)
+
+
+@pytest.mark.parametrize("pooling", POOLS)
+def test_each_way_to_pool(pooling, tiny, store):
+    check(tiny("bert", "embed"), EncoderSpec("embed", SHAPES, pooling=pooling), "sim", store)
+
+
+@pytest.mark.parametrize(("version", "task"), [("1.22.0", "classify"), ("1.21.6", "embed")])
+def test_on_the_stand_in_card(version, task, tiny, store, tmp_path):
+    sdk = stand_in.install(tmp_path, version)
+    with sdk.activate():
+        check(tiny("bert", task), EncoderSpec(task, SHAPES), card(sdk), store)

@@ -1,0 +1,59 @@
+import numpy as np
+import pytest
+import torch
+from vllm import EngineArgs
+
+from tests.devices import checkpoint_of, decode_logprobs, open_device, tiny_spec
+from tests.engines import assert_logprobs_match, engine, generate
+from tests.families import oracle_logprobs, random_tokens
+from tests.models.quantisers import QUANTISERS
+from vllm_qaic.errors import ConfigError, UnsupportedError
+from vllm_qaic.export.lazy import read
+
+
+@pytest.mark.parametrize("kind", QUANTISERS)
+def test_weights_unpack_to_what_their_quantiser_meant(kind, tmp_path):
+    model, oracle = QUANTISERS[kind](tmp_path)
+    loaded = checkpoint_of(model).load().state_dict()
+    for name, weight in oracle.state_dict().items():
+        torch.testing.assert_close(read(loaded[name]), weight)
+
+
+@pytest.mark.parametrize(("kind", "named"), [("awq", "awq"), ("w4a16", None), ("mxfp4", None)])
+def test_an_engine_serves_them(kind, named, tmp_path):
+    model, oracle = QUANTISERS[kind](tmp_path)
+    with engine(model, quantization=named) as llm:
+        (result,) = generate(llm, [random_tokens(20)], max_tokens=3, logprobs=-1)
+    assert_logprobs_match(result, oracle)
+
+
+def test_mxfp6_goes_on_top(tmp_path, store):
+    model, oracle = QUANTISERS["gptq"](tmp_path)
+    config = EngineArgs(model, quantization="mxfp6").create_engine_config()
+    assert config.qaic_plan.spec.mxfp6
+    tokens, spec = random_tokens(20), tiny_spec(mxfp6=True)
+    packed, plain = (
+        decode_logprobs(open_device(folder, store, spec), 0, tokens, 20)
+        for folder in (model, str(tmp_path / "meant"))
+    )
+    np.testing.assert_array_equal(packed, plain)
+    assert abs(packed - oracle_logprobs(oracle, tokens)[-1]).max() > 0.01
+
+
+@pytest.mark.parametrize(
+    ("scheme", "named"),
+    [
+        (dict(quant_method="bitsandbytes"), "bitsandbytes"),
+        (dict(quant_method="awq", version="gemv"), "gemv"),
+        (dict(quant_method="gptq", bits=3), "bits=3"),
+    ],
+)
+def test_other_schemes_are_refused_by_name(scheme, named, tiny):
+    with pytest.raises(UnsupportedError, match=named):
+        overrides = {"quantization_config": scheme}
+        EngineArgs(tiny("llama"), hf_overrides=overrides).create_engine_config()
+
+
+def test_a_method_that_the_checkpoint_does_not_have_is_refused(tiny):
+    with pytest.raises(ConfigError, match="not quantised"):
+        EngineArgs(tiny("llama"), quantization="awq").create_engine_config()

@@ -1,0 +1,51 @@
+"""An architecture that is not listed is served only if a small copy agrees with transformers."""
+
+import pytest
+from transformers.models.cohere import modeling_cohere
+from vllm import EngineArgs
+
+from tests.devices import backend_for, tiny_spec
+from tests.engines import assert_logprobs_match, engine, generate
+from tests.families import Family, load_oracle, make_checkpoint, random_tokens, tiny_config
+from vllm_qaic.errors import UnsupportedError
+from vllm_qaic.program.trial import require_agreement
+
+
+def trial(model_type, store, task="generate", **config):
+    small = tiny_config(Family("", model_type, config=config))
+    require_agreement(small, task, backend_for("sim", tiny_spec()), store)
+
+
+def test_one_that_agrees_is_served_and_tried_only_once(tmp_path, logged):
+    model = make_checkpoint(tmp_path, Family("", "olmo3", config=dict(sliding_window=20)))
+    with engine(model) as llm:
+        (result,) = generate(llm, [random_tokens(37)], max_tokens=4, logprobs=-1)
+    assert_logprobs_match(result, load_oracle(model))
+    EngineArgs(model, skip_tokenizer_init=True).create_engine_config()
+    assert sum("is not listed" in line for line in logged()) == 1
+
+
+def test_an_encoder_is_tried_too(store, logged):
+    trial("electra", store, "classify", embedding_size=32)
+    assert any("electra is not listed" in line for line in logged())
+
+
+def test_one_that_differs_across_chunks_is_refused(store, monkeypatch):
+    # Each token takes in the sum of those before it, which a later chunk no longer has.
+    stock = modeling_cohere.CohereMLP.forward
+    monkeypatch.setattr(modeling_cohere.CohereMLP, "forward", lambda m, x: stock(m, x).cumsum(1))
+    with pytest.raises(UnsupportedError, match=r"'cohere'.*differ from transformers"):
+        trial("cohere", store)
+
+
+@pytest.mark.parametrize(
+    ("model_type", "config", "named"),
+    [
+        ("llama4_text", dict(head_dim=16, intermediate_size_mlp=32), "llama4_text"),
+        ("falcon", dict(alibi=True), "mask|bias"),
+    ],
+)
+def test_attention_that_is_not_implemented_is_named(model_type, config, named, tmp_path):
+    model = make_checkpoint(tmp_path, Family("", model_type, config=config))
+    with pytest.raises(UnsupportedError, match=named):
+        EngineArgs(model, skip_tokenizer_init=True).create_engine_config()

@@ -1,0 +1,69 @@
+"""What every kind of program needs on a card: lanes taken in turn, failure and release."""
+
+import contextlib
+import gc
+import itertools
+import weakref
+from collections import deque
+from collections.abc import Callable
+from typing import Any
+
+from vllm_qaic.backends.card.lanes import Lane
+from vllm_qaic.backends.card.session import Session
+from vllm_qaic.backends.protocol import Spec
+from vllm_qaic.errors import DeviceError
+
+_DEFAULT_LANES = 2
+
+
+class ActiveProgram:
+    def __init__(self, session: Session, spec: Spec) -> None:
+        self._session = session
+        self._lanes: list[Lane] = []
+        # Each with what its subclass needs to know of the run.
+        self._under_way: deque[tuple[Lane, Any]] = deque()
+        self._failure: str | None = None
+        # Also at exit, and when an engine is dropped with no shutdown.
+        self._release = weakref.finalize(self, _release, session, self._lanes, self._under_way)
+        try:
+            if session.layout.contradicts(spec):
+                found = session.layout.spec()
+                raise DeviceError(f"The program is {found}, but the engine expects {spec}.")
+            depth = session.config.prefill_queue_len or _DEFAULT_LANES
+            self._lanes += (Lane(session) for _ in range(depth if session.keeps_order else 1))
+            self._turns = itertools.cycle(self._lanes)
+        except BaseException:
+            self.close()
+            raise
+
+    def check_health(self) -> None:
+        self._require_open()
+        self._session.check_chips()
+
+    def close(self) -> None:
+        self._release()
+
+    def _require_open(self) -> None:
+        if not self._release.alive:
+            raise DeviceError(self._failure or "The card has been closed.")
+
+    def _guarded(self, action: Callable[[], None]) -> None:
+        try:
+            return action()
+        except DeviceError as error:
+            self._failure = str(error)
+        # The retained state can no longer be trusted, so the chips go back at once. That must be
+        # out here: the error's traceback holds ExecObjs.
+        gc.collect()
+        self._under_way.clear()
+        self.close()
+        raise DeviceError(self._failure)
+
+
+def _release(session: Session, lanes: list[Lane], under_way: deque[tuple[Lane, Any]]) -> None:
+    with contextlib.suppress(DeviceError):
+        while under_way:
+            under_way.popleft()[0].finish()
+    for lane in lanes:
+        lane.close()
+    session.close()

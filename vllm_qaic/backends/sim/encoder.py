@@ -1,0 +1,56 @@
+"""Run a simulator program that keeps no state, with as little of its padding as can be."""
+
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+
+import numpy as np
+
+from vllm_qaic.backends.protocol import Batch, Encoder, EncoderSpec
+from vllm_qaic.backends.rules import check_batches
+from vllm_qaic.backends.session import open_session
+from vllm_qaic.backends.sim import kernels
+from vllm_qaic.errors import DeviceError
+from vllm_qaic.graph import names
+
+# Enough to keep the matmuls busy. More would push the activations out of the CPU's cache.
+_TOKENS_IN_A_PASS = 384
+
+
+class SimEncoder(Encoder):
+    def __init__(self, folder: Path, spec: EncoderSpec, threads: int | None) -> None:
+        self.spec = spec
+        self._session = open_session(folder / names.GRAPH_FILE, threads, kernels=kernels.library())
+        self._inputs = [tensor.name for tensor in self._session.get_inputs()]
+
+    def run(self, batches: Sequence[Batch]) -> list[np.ndarray]:
+        self.check_health()
+        check_batches(batches, self.spec)
+        whole = names.ATTENTION_MASK not in self._inputs
+        return [self._compute(batch) if whole else self._trimmed(batch) for batch in batches]
+
+    def check_health(self) -> None:
+        if self._session is None:
+            raise DeviceError("The simulator has been closed.")
+
+    def close(self) -> None:
+        self._session = None
+
+    def _compute(self, batch: Batch) -> np.ndarray:
+        return self._session.run(None, {name: batch[name] for name in self._inputs})[0]
+
+    def _trimmed(self, batch: Batch) -> np.ndarray:
+        mask, output = batch[names.ATTENTION_MASK], np.empty(0)
+        for rows, length in _alike_rows(mask.sum(axis=1)):
+            part = self._compute({name: array[rows, :length] for name, array in batch.items()})
+            if not output.size:
+                output = np.zeros((*mask.shape[: part.ndim - 1], part.shape[-1]), np.float32)
+            output[(rows, *map(slice, part.shape[1:]))] = part
+        return output
+
+
+def _alike_rows(lengths: np.ndarray) -> Iterator[tuple[np.ndarray, int]]:
+    left = np.argsort(-lengths, kind="stable")[: np.count_nonzero(lengths)]
+    while len(left):
+        longest = int(lengths[left[0]])
+        rows, left = np.split(left, [max(1, _TOKENS_IN_A_PASS // longest)])
+        yield rows, longest

@@ -1,0 +1,80 @@
+// CausalConv(state, slots, positions, x, weight) and
+// Recurrence(state, slots, positions, query, key, value, decay[, beta]).
+//
+// Both go through the tokens in order, and update each token's slot of the state in place.
+#include <math.h>
+
+#include "kernel.h"
+
+enum { STATE, SLOTS, POSITIONS, X, WEIGHT };
+enum { QUERY = X, KEY, VALUE, DECAY, BETA };
+enum { TASK_CHANNELS = 256 };
+
+typedef struct {
+    const Call *call;
+    float *out;
+} Job;
+
+static float *state_of(const Tensor *in, int64_t token, int64_t head) {
+    const int64_t *dims = in[STATE].dims, slot = ((int64_t *)in[SLOTS].data)[token];
+    return (float *)in[STATE].data + (slot * dims[1] + head) * dims[2] * dims[3];
+}
+
+static bool starts(const Tensor *in, int64_t token) { return !((int64_t *)in[POSITIONS].data)[token]; }
+
+static void convolve_channels(void *data, size_t task) {
+    const Job *job = data;
+    const Tensor *in = job->call->in;
+    int64_t width = in[X].width, held = in[STATE].dims[2], first = task * TASK_CHANNELS;
+    size_t count = MIN(TASK_CHANNELS, width - first), bytes = count * sizeof(float);
+    for (int64_t token = 0; token < in[X].rows; token++) {
+        float *state = state_of(in, token, 0) + first, *restrict out = job->out + token * width + first;
+        const float *x = (float *)in[X].data + token * width + first;
+        memset(out, 0, bytes);
+        for (int64_t tap = 0; tap <= held; tap++) {
+            if (tap < held && starts(in, token)) memset(state + tap * width, 0, bytes);
+            const float *seen = tap < held ? state + tap * width : x;
+            const float *weight = (float *)in[WEIGHT].data + tap * width + first;
+            for (size_t i = 0; i < count; i++) out[i] += seen[i] * weight[i];
+            if (tap) memcpy(state + (tap - 1) * width, seen, bytes);
+        }
+    }
+}
+
+static void recur_head(void *data, size_t head) {
+    const Job *job = data;
+    const Tensor *in = job->call->in;
+    int64_t heads = in[STATE].dims[1], depth = in[KEY].width, width = in[VALUE].width;
+    float written[width];
+    for (int64_t token = 0, row = head; row < in[VALUE].rows; token++, row += heads) {
+        float *restrict state = state_of(in, token, head), *restrict out = job->out + row * width;
+        const float *query = (float *)in[QUERY].data + row * depth, *key = (float *)in[KEY].data + row * depth;
+        float fade = expf(((float *)in[DECAY].data)[row]);
+        if (starts(in, token)) memset(state, 0, depth * width * sizeof *state);
+        memcpy(written, (float *)in[VALUE].data + row * width, sizeof written);
+        if (job->call->inputs > BETA) {
+            for (int64_t k = 0; k < depth; k++)
+                for (int64_t i = 0; i < width; i++) written[i] -= fade * key[k] * state[k * width + i];
+            for (int64_t i = 0; i < width; i++) written[i] *= ((float *)in[BETA].data)[row];
+        }
+        memset(out, 0, sizeof written);
+        for (int64_t k = 0; k < depth; k++)
+            for (int64_t i = 0; i < width; i++) {
+                state[k * width + i] = fade * state[k * width + i] + key[k] * written[i];
+                out[i] += query[k] * state[k * width + i];
+            }
+    }
+}
+
+static void convolve(const Call *call) {
+    const Tensor *x = &call->in[X];
+    parallel(call, convolve_channels, &(Job){call, output(call, 0, x, x->width)}, CEIL_DIV(x->width, TASK_CHANNELS));
+}
+
+static void recur(const Call *call) {
+    const Tensor *value = &call->in[VALUE];
+    parallel(call, recur_head, &(Job){call, output(call, 0, value, value->width)}, call->in[STATE].dims[1]);
+}
+
+const Kernel CONVOLUTION = {"CausalConv", convolve};
+const Kernel RECURRENCE = {"Recurrence", recur};

@@ -1,0 +1,154 @@
+"""Plan the program of a model that embeds, classifies or scores texts."""
+
+import dataclasses
+from typing import TYPE_CHECKING
+
+from vllm_qaic.backends.protocol import Backend, EncoderSpec, Shape
+from vllm_qaic.config import QaicConfig
+from vllm_qaic.engine.buckets import MAX_SHAPES, up_to
+from vllm_qaic.engine.decoders import DEFAULT_CONTEXT
+from vllm_qaic.engine.ready_programs import misfit
+from vllm_qaic.errors import ConfigError, UnsupportedError
+from vllm_qaic.export.architectures import ModelSize, longest_input, measure, table_positions
+from vllm_qaic.pooling.modules import Dense, read_modules
+from vllm_qaic.program.description import describe
+from vllm_qaic.program.memory import MemoryPlan, gib
+
+if TYPE_CHECKING:
+    from vllm.config import ModelConfig, VllmConfig
+
+POOLING_KEYS = "pooling_device pooling_method task normalize softmax embed_seq_len"
+_GENERATION_KEYS = """mxint8_kv prefill_seq_len ccl_enabled prefill_contexts decode_contexts
+    decode_batch_sizes include_sampler guided_sampler max_top_k lora_modules"""
+# The vendor advises fewer than 15 shapes, and each length gets two.
+_MOST_LENGTHS, _SHORTEST = 7, 16
+_TOKENS_IN_A_RUN = 2048
+# The scores of one layer are held as they are, masked, and after the softmax.
+_COPIES_OF_SCORES = 3
+
+
+@dataclasses.dataclass(frozen=True)
+class PoolingPlan:
+    config: QaicConfig
+    backend: Backend
+    memory: MemoryPlan
+    spec: EncoderSpec
+    max_model_len: int
+    # For the host, if the program gives a vector for every token.
+    method: str
+    dense: tuple[Dense, ...]
+    notes: tuple[str, ...]
+
+
+def plan_pooling(vllm_config: "VllmConfig", config: QaicConfig, backend: Backend) -> PoolingPlan:
+    model, task = vllm_config.model_config, _choose_task(vllm_config.model_config, config)
+    size = measure(model.hf_config, task)
+    _refuse_unsupported(vllm_config, size)
+    method, dense = _resolve_head(model, config, task)
+    memory = MemoryPlan.of(size, backend.footprint(), backend.memory().total)
+    length, asked = model.max_model_len, model.original_max_model_len not in (None, -1)
+    limit = longest_input(model.hf_config, task) or length
+
+    if config.qpc_path:
+        description = describe(config.qpc_path, backend)
+        description.require_fit(config.qpc_path, backend, size)
+        spec = description.spec
+        if not isinstance(spec, EncoderSpec) or spec.task != task:
+            raise misfit(config, f"the task {task}", f"the task {spec.task}")
+        if spec.pooling not in (None, "as compiled", method):
+            raise misfit(config, f"{method} pooling", f"{spec.pooling} pooling")
+        limit = spec.ctx_len
+    if not asked:
+        length = min(length, limit, max(config.embed_seq_len, default=DEFAULT_CONTEXT))
+    elif length > limit:
+        raise ConfigError(f"max_model_len={length} is above the limit of {limit} positions.")
+    if not config.qpc_path:
+        table_positions(model.hf_config, length)
+        on_host = config.pooling_device == "cpu" or model.pooler_config.task == "token_embed"
+        shapes = _choose_shapes(config, length, vllm_config.scheduler_config.max_num_seqs)
+        spec = EncoderSpec(task, shapes, config.mxfp6, None if on_host else method)
+        _require_room(memory, spec, size, backend)
+    assert isinstance(spec, EncoderSpec)
+    notes = tuple(f"{key} has no effect on pooling" for key in config.given(_GENERATION_KEYS))
+    return PoolingPlan(config, backend, memory, spec, length, method, dense, notes)
+
+
+def _choose_task(model: "ModelConfig", config: QaicConfig) -> str:
+    asked = model.pooler_config.task
+    heads = [name.rpartition("For")[2] for name in model.architectures if "For" in name]
+    if asked not in (None, "embed", "token_embed", "classify") or "TokenClassification" in heads:
+        raise UnsupportedError(
+            "vllm-qaic pools for the tasks embed, token_embed and classify only."
+        )
+    if asked or config.task:
+        tasks = {name in ("classify", "score") for name in (asked, config.task) if name}
+        if len(tasks) > 1:
+            raise ConfigError(f"task={config.task!r} disagrees with pooler_config's {asked!r}.")
+        return "classify" if tasks.pop() else "embed"
+    classifies = model.convert_type == "classify" or "SequenceClassification" in heads
+    return "classify" if classifies else "embed"
+
+
+def _refuse_unsupported(vllm_config: "VllmConfig", size: ModelSize) -> None:
+    model = vllm_config.model_config
+    for feature, asked in {
+        "enable_lora": vllm_config.lora_config,
+        "speculative_config": vllm_config.speculative_config,
+        "kv_cache_memory_bytes": vllm_config.cache_config.kv_cache_memory_bytes,
+        "STEP pooling": model.pooler_config.tok_pooling_type == "STEP",
+        "classifier_from_token": getattr(model.hf_config, "classifier_from_token", None),
+        "recurrent layers": size.state_per_slot,
+    }.items():
+        if asked:
+            raise UnsupportedError(f"vllm-qaic does not support {feature} in a pooling model.")
+
+
+def _resolve_head(
+    model: "ModelConfig", config: QaicConfig, task: str
+) -> tuple[str, tuple[Dense, ...]]:
+    """The user's word beats the model's files, which beat vLLM's default."""
+    pooler = model.pooler_config
+    users = {name for name, source in model._pooler_config_sources.items() if source == "user"}
+    chosen = pooler.seq_pooling_type if "seq_pooling_type" in users else None
+    if config.pooling_method:
+        chosen = config.pooling_method.upper().replace("AVG", "MEAN")
+    switch, other = ("softmax", "normalize") if task == "classify" else ("normalize", "softmax")
+    if getattr(config, other):
+        raise ConfigError(f"{other} does not apply to the task {task}. Remove it.")
+    if getattr(config, switch) is not None:
+        pooler.use_activation = getattr(config, switch)
+        users.add("use_activation")
+
+    if task == "classify":
+        if chosen not in (None, model._model_info.default_seq_pooling_type):
+            raise UnsupportedError("A classifier's head has its own pooling: leave that unset.")
+        return "LAST", ()
+    modules = read_modules(model.model, model.revision, need_method=chosen is None)
+    if modules is None:
+        return chosen or pooler.seq_pooling_type, ()
+    if "use_activation" not in users:
+        pooler.use_activation = modules.normalises
+    return chosen or modules.method, modules.dense
+
+
+def _choose_shapes(config: QaicConfig, length: int, most_rows: int) -> tuple[Shape, ...]:
+    """A lone text, or as many as keep a run short."""
+    powers = [2**n for n in range(length.bit_length()) if _SHORTEST <= 2**n <= 0.75 * length]
+    lengths = config.embed_seq_len or powers[1 - _MOST_LENGTHS :]
+    shapes = dict.fromkeys(
+        Shape(rows, tokens)
+        for tokens in up_to(lengths, "embed_seq_len", length, "max_model_len")
+        for rows in (1, max(1, min(most_rows, _TOKENS_IN_A_RUN // tokens)))
+    )
+    if len(shapes) > MAX_SHAPES:
+        raise ConfigError(f"embed_seq_len needs {len(shapes)} shapes; the limit is {MAX_SHAPES}.")
+    return tuple(shapes)
+
+
+def _require_room(memory: MemoryPlan, spec: EncoderSpec, size: ModelSize, backend: Backend) -> None:
+    scores = _COPIES_OF_SCORES * size.heads * spec.ctx_len**2 * backend.footprint().other_weight
+    if memory.weights + scores > memory.capacity:
+        raise ConfigError(
+            f"max_model_len={spec.ctx_len} does not fit: the weights take {gib(memory.weights)} "
+            f"and attention {gib(scores)}, of {gib(memory.capacity)} usable. Lower max_model_len."
+        )

@@ -1,0 +1,16 @@
+"""vLLM asks its own model classes what a model can do, though the plugin never builds them."""
+
+from vllm import ModelRegistry
+
+# Architectures that vLLM lacks, each with one that it has and that can do the same.
+_ALIKE = {
+    "MPNetModel": "BertModel",
+    "MPNetForMaskedLM": "BertModel",
+    "MPNetForSequenceClassification": "BertForSequenceClassification",
+    "XLMRobertaForMaskedLM": "RobertaForMaskedLM",
+}
+
+
+def register_architectures() -> None:
+    for name, alike in _ALIKE.items():
+        ModelRegistry.models.setdefault(name, ModelRegistry.models[alike])

@@ -1,0 +1,74 @@
+"""The attention and mask functions that transformers calls while a decoder is traced."""
+
+import contextlib
+from collections.abc import Callable, Iterator
+from typing import Any
+from unittest import mock
+
+import torch
+from transformers import AttentionInterface, AttentionMaskInterface, masking_utils
+
+from vllm_qaic.export.markers import mark, refuse_arguments
+from vllm_qaic.graph import names
+
+
+@contextlib.contextmanager
+def cached_attention(lm: Any) -> Iterator[None]:
+    AttentionInterface.register(names.OWN_DOMAIN, attention)
+    AttentionMaskInterface.register(names.OWN_DOMAIN, _mask)
+    lm.set_attn_implementation(names.OWN_DOMAIN)
+    # Positions that do not start at 0 would be taken for several sequences in one row.
+    with mock.patch.object(masking_utils, "find_packed_sequence_indices", lambda _: None):
+        yield
+
+
+def attention(
+    module: torch.nn.Module,
+    query: torch.Tensor,
+    key: torch.Tensor,
+    value: torch.Tensor,
+    attention_mask: torch.Tensor | None,
+    scaling: float | None = None,
+    sliding_window: int | None = None,
+    softcap: float | None = None,
+    s_aux: torch.Tensor | None = None,
+    is_causal: bool | None = None,
+    **others: Any,
+) -> tuple[torch.Tensor, None]:
+    """The cache is wired in after the trace."""
+    window = getattr(attention_mask, "window", None)
+    causal = getattr(module, "is_causal", True) if is_causal is None else is_causal
+    unmet = {
+        "a mask that is neither causal nor a sliding window": attention_mask
+        if window is None
+        else None,
+        "is_causal=False": not causal,
+        "values of another width than the keys": key.shape[-1] != value.shape[-1],
+    }
+    refuse_arguments(f"The attention of {type(module).__name__}", others | unmet)
+    attended = mark(
+        names.ATTENTION,
+        [query, key, value, *([] if s_aux is None else [s_aux])],
+        scale=float(query.shape[-1] ** -0.5 if scaling is None else scaling),
+        window=(sliding_window or 0) if window is None else window,
+        cap=float(softcap or 0),
+    )
+    return attended.transpose(1, 2), None
+
+
+def _mask(mask_function: Callable[..., Any], local_size: int | None = None, **_: Any) -> Any:
+    """A token that names the window. Whatever a model makes from it has no such name."""
+    token: Any = torch.zeros(1, 1, 1, 1, device="meta")
+    # The dry run before the export has looked at every mask that is used.
+    if torch.compiler.is_exporting() or _is_causal(mask_function, local_size or 0):
+        token.window = local_size or 0
+    return token
+
+
+def _is_causal(mask_function: Callable[..., Any], window: int) -> bool:
+    keys = torch.tensor([0, 1, 2, window, window + 1, 2 * window, 2 * window + 1, 2**16])
+    queries, zero = keys[:, None], torch.tensor(0)
+    expected = (keys <= queries) & (keys > queries - (window or 2**17))
+    with contextlib.suppress(RuntimeError, IndexError):  # It reads a tensor of the run.
+        return torch.equal(mask_function(zero, zero, queries, keys), expected)
+    return False

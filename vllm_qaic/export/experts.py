@@ -1,0 +1,36 @@
+"""A mixture of experts with no shape that depends on the routing."""
+
+import functools
+from typing import Any
+
+import torch
+
+from vllm_qaic.export.architectures import holds_experts
+from vllm_qaic.export.markers import mark, refuse_arguments
+from vllm_qaic.graph import names
+
+
+def mark_experts(model: torch.nn.Module) -> None:
+    for module in filter(holds_experts, model.modules()):
+        unmet = {"a norm after each expert": getattr(module, "has_post_expert_norm", False)}
+        refuse_arguments(type(module).__name__, unmet)
+        module.forward = functools.partial(_forward, module)
+
+
+def _forward(module: Any, states: Any, chosen: torch.Tensor, shares: torch.Tensor) -> torch.Tensor:
+    """`chosen` and `shares` are [tokens, experts of a token]. The model's own gate is traced."""
+
+    def project(rows: torch.Tensor, name: str) -> torch.Tensor:
+        weight = getattr(module, name)
+        weight = weight if module.is_transposed else weight.transpose(1, 2)
+        result = mark(names.EXPERTS, [rows, weight, chosen], (*chosen.shape, weight.shape[2]))
+        if module.has_bias:
+            return result + torch.nn.functional.embedding(chosen, getattr(module, f"{name}_bias"))
+        return result
+
+    rows = states[:, None].expand(-1, chosen.shape[1], -1)
+    if getattr(module, "has_gate", True):
+        inner = module._apply_gate(project(rows, "gate_up_proj"))
+    else:
+        inner = module.act_fn(project(rows, "up_proj"))
+    return (project(inner, "down_proj") * shares[..., None]).sum(1)

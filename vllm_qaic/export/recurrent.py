@@ -1,0 +1,81 @@
+"""Stand-ins for the three functions through which a hybrid's layers see earlier tokens.
+
+transformers names them alike in every model that has them, so that kernels can take their place.
+"""
+
+import contextlib
+import sys
+from collections.abc import Iterator
+from typing import Any
+from unittest import mock
+
+import torch
+from transformers.activations import ACT2FN
+
+from vllm_qaic.export.markers import mark, refuse_arguments
+from vllm_qaic.graph import names
+
+
+@contextlib.contextmanager
+def retained_recurrences(decoder: torch.nn.Module) -> Iterator[None]:
+    source = vars(sys.modules[type(decoder).__module__])
+    stand_ins = {
+        "causal_conv1d_fn": _convolve,
+        "torch_chunk_gated_delta_rule": _gated_delta,
+        "mamba2_chunk_scan": _mamba2,
+    }
+    with mock.patch.dict(source, {name: stand_ins[name] for name in stand_ins.keys() & source}):
+        yield
+
+
+def _convolve(
+    states: Any, weight: Any, bias: Any = None, activation: str | None = None, **others: Any
+) -> torch.Tensor:
+    """`states` is [batch, channels, tokens]."""
+    refuse_arguments("The convolution", others)
+    result = mark(names.CONVOLUTION, [states.transpose(1, 2), weight.T])
+    result = result if bias is None else result + bias
+    return (ACT2FN[activation](result) if activation else result).transpose(1, 2)
+
+
+def _gated_delta(
+    query: Any,
+    key: Any,
+    value: Any,
+    g: Any,
+    beta: Any,
+    use_qk_l2norm_in_kernel: bool = False,
+    **others: Any,
+) -> tuple[torch.Tensor, None]:
+    refuse_arguments("The gated delta rule", others)
+    if use_qk_l2norm_in_kernel:
+        query, key = (x * ((x * x).sum(-1, keepdim=True) + 1e-6).rsqrt() for x in (query, key))
+    query, key = (_for_each_head(x, value) for x in (query * query.shape[-1] ** -0.5, key))
+    inputs = [query, key, value, g[..., None], beta[..., None]]
+    return mark(names.RECURRENCE, inputs, value.shape), None
+
+
+def _mamba2(
+    states: Any,
+    dt: Any,
+    A: Any,
+    B: Any,
+    C: Any,
+    chunk_size: int,
+    D: Any,
+    dt_bias: Any,
+    dt_softplus: bool,
+    dt_limit: tuple[float, float] = (0.0, torch.inf),
+    **others: Any,
+) -> torch.Tensor:
+    """The same recurrence, with C for queries, B for keys and no correction of the values."""
+    refuse_arguments("The Mamba 2 scan", others)
+    step = torch.nn.functional.softplus(dt + dt_bias) if dt_softplus else dt + dt_bias
+    step = step.clamp(dt_limit[0], None if dt_limit[1] == torch.inf else dt_limit[1])[..., None]
+    inputs = [_for_each_head(C, states), _for_each_head(B, states), states * step]
+    return mark(names.RECURRENCE, [*inputs, step * A[:, None]], states.shape) + D[:, None] * states
+
+
+def _for_each_head(shared: torch.Tensor, values: torch.Tensor) -> torch.Tensor:
+    repeats = values.shape[2] // shared.shape[2]
+    return shared[:, :, :, None].expand(-1, -1, -1, repeats, -1).flatten(2, 3)

@@ -1,0 +1,39 @@
+"""Group texts by length into batches of the compiled shapes."""
+
+from collections.abc import Iterator, Sequence
+from typing import NamedTuple
+
+import numpy as np
+
+from vllm_qaic.backends.protocol import Batch, EncoderSpec, Shape
+from vllm_qaic.graph import names
+
+
+class Text(NamedTuple):
+    tokens: Sequence[int]
+    # The tokens of a pair's second text.
+    second: slice = slice(0)
+
+
+def group(texts: Sequence[Text], spec: EncoderSpec) -> Iterator[tuple[list[int], Batch]]:
+    """Each batch with the indices of its texts. Shorter texts fill the rows that longer leave."""
+    left = sorted(range(len(texts)), key=lambda index: -len(texts[index].tokens))
+    while left:
+        shape = _shape_for(len(texts[left[0]].tokens), len(left), spec)
+        chosen, left = left[: shape.batch_size], left[shape.batch_size :]
+        yield chosen, _pad([texts[index] for index in chosen], shape)
+
+
+def _shape_for(longest: int, count: int, spec: EncoderSpec) -> Shape:
+    """A wide shape only if that would be more than a quarter full."""
+    length = min(shape.seq_len for shape in spec.shapes if shape.seq_len >= longest)
+    narrow, *wider = sorted(shape for shape in spec.shapes if shape.seq_len == length)
+    return max((shape for shape in wider if shape.batch_size < 4 * count), default=narrow)
+
+
+def _pad(texts: Sequence[Text], shape: Shape) -> Batch:
+    ids, mask, types = np.zeros((3, *shape.grid), np.int64)
+    for row, (tokens, second) in enumerate(texts):
+        ids[row, : len(tokens)], mask[row, : len(tokens)] = tokens, 1
+        types[row, : len(tokens)][second] = 1
+    return {names.INPUT_IDS: ids, names.ATTENTION_MASK: mask, names.TOKEN_TYPE_IDS: types}

@@ -1,0 +1,61 @@
+"""The worker that pools. Every request is done in the step in which it arrives."""
+
+import logging
+import time
+from typing import TYPE_CHECKING, Any
+
+from vllm.v1.outputs import ModelRunnerOutput
+
+from vllm_qaic.compat import runner_output, second_text
+from vllm_qaic.engine.pooling import PoolingPlan
+from vllm_qaic.engine.programs import obtain_program
+from vllm_qaic.pooling.batches import Text, group
+from vllm_qaic.pooling.head import Head
+from vllm_qaic.worker.base import BaseWorker
+from vllm_qaic.worker.report import pooling_report
+
+if TYPE_CHECKING:
+    from vllm.v1.core.sched.output import SchedulerOutput
+
+logger = logging.getLogger(f"vllm.{__name__}")
+
+
+class PoolingWorker(BaseWorker):
+    _plan: PoolingPlan
+
+    def load_model(self) -> None:
+        started, plan = time.monotonic(), self._plan
+        program = obtain_program(self.vllm_config)
+        self._encoder = self._hold(plan.backend.load_encoder(program.folder, plan.spec))
+        self._head = Head(self.model_config, plan.spec.task, plan.method, plan.dense)
+        self._load_seconds = time.monotonic() - started
+        logger.info("%s", pooling_report(plan, program, self._load_seconds))
+
+    def get_kv_cache_spec(self) -> dict[str, Any]:
+        return {}
+
+    def initialize_from_config(self, kv_cache_config: Any) -> None:
+        """The program keeps no state."""
+
+    def get_supported_tasks(self) -> tuple[str, ...]:
+        spec = self._plan.spec
+        by_token = spec.task == "embed" and spec.pooling is None
+        return (spec.task, "token_embed") if by_token else (spec.task,)
+
+    def execute_model(self, scheduler_output: "SchedulerOutput") -> ModelRunnerOutput:
+        requests = scheduler_output.scheduled_new_reqs
+        with self._timeline.span("host", "prepare"):
+            texts = [
+                Text(new.prompt_token_ids, second_text(new.pooling_params)) for new in requests
+            ]
+            groups = list(group(texts, self._plan.spec))
+        with self._timeline.span("device", "run", runs=len(groups)):
+            outputs = self._encoder.run([batch for _, batch in groups])
+        with self._timeline.span("host", "report"):
+            vectors: list[Any] = [None] * len(requests)
+            for (indices, _), output in zip(groups, outputs, strict=True):
+                for index, row in zip(indices, output, strict=False):
+                    length, params = len(texts[index].tokens), requests[index].pooling_params
+                    vectors[index] = self._head.finish(row, length, params)
+        ids = [new.req_id for new in requests]
+        return runner_output(ids, sampled_token_ids=[], pooler_output=vectors)
