@@ -32,7 +32,7 @@ def timed(action):
 def speculation(rounds):
     methods = {
         "plain": None,
-        "ngram": dict(method="ngram", num_speculative_tokens=5),
+        "ngram": dict(method="ngram", num_speculative_tokens=10),
         "draft model": dict(model=MODEL, num_speculative_tokens=3),
     }
     settings = dict(max_model_len=512, max_num_seqs=4, enable_prefix_caching=False)

@@ -34,8 +34,9 @@ def measure(llm, sdk, traces, settings):
     spans = [event for event in json.loads(file.read_text())["traceEvents"] if "dur" in event]
     file.unlink()
     parts = {span["name"] for span in spans} - {"run"}
-    host = sum(statistics.median(s["dur"] for s in spans if s["name"] == part) for part in parts)
-    return f"runner {host / 1000:.2f} ms a step, device busy {busy:.1%}"
+    host = {p: statistics.median(s["dur"] for s in spans if s["name"] == p) / 1000 for p in parts}
+    shares = ", ".join(f"{part} {time:.2f}" for part, time in sorted(host.items()))
+    return f"runner {sum(host.values()):.2f} ms a step ({shares}), device busy {busy:.1%}"
 
 
 def main():

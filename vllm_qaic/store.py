@@ -15,6 +15,7 @@ import os
 import shutil
 import uuid
 from collections.abc import Callable, Iterator, Mapping, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
@@ -164,20 +165,22 @@ def remove(path: Path) -> None:
 
 def _seal(staging: Path, description: dict[str, Any]) -> None:
     """Record the built files in a manifest, and put everything on the disk."""
-    files = {}
-    for path in sorted(staging.rglob("*")):
+    files: dict[str, dict[str, int | str]] = {}
+    paths = sorted(staging.rglob("*"))
+    for path in paths:
         name = path.relative_to(staging).as_posix()
         if name in (MANIFEST, LAST_USED):
             raise ValueError(f"A build may not write {name}: the store uses that name")
         if path.is_file():
             _backdate(path)
             stat = path.stat()
-            files[name] = {
-                "size": stat.st_size,
-                "mtime_ns": stat.st_mtime_ns,
-                "sha256": _hash_file(path),
-            }
-        _fsync(path)
+            files[name] = {"size": stat.st_size, "mtime_ns": stat.st_mtime_ns}
+    # The disk works while the files are hashed.
+    with ThreadPoolExecutor(1) as disk:
+        flushed = disk.map(_fsync, paths)
+        for name, record in files.items():
+            record["sha256"] = _hash_file(staging / name)
+        list(flushed)
     (staging / LAST_USED).touch()
     _write_manifest(staging, {"format_version": FORMAT_VERSION, **description, "files": files})
     _fsync(staging)

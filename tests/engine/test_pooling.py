@@ -79,12 +79,14 @@ def test_pooling_that_is_not_built_is_named(tmp_path, byte_tokenizer):
         EngineArgs(model).create_engine_config()
 
 
-def test_the_vendors_keys_and_bad_requests(tiny, backend):
+def test_the_vendors_keys_and_bad_requests(tiny, backend, byte_tokenizer):
     model, tokens = tiny("bert", "embed"), [random_tokens(n) for n in (1, 8, 9, 64)]
     prompts = [{"prompt_token_ids": ids} for ids in tokens]
     states = [load_oracle(model, "embed")(torch.tensor([ids]))[0][0].detach() for ids in tokens]
     settings = keys(pooling_device="cpu", pooling_method="max", embed_seq_len="8,64", normalize=0)
-    with engine(model, backend, runner="pooling", **settings) as llm:
+    with engine(
+        model, backend, tokenizer=byte_tokenizer, skip_tokenizer_init=False, **settings
+    ) as llm:
         for bad, params in (([VOCAB], None), ([5], PoolingParams(extra_kwargs={"odd": 1}))):
             with pytest.raises((VLLMValidationError, ValueError), match=r"vocabulary|odd"):
                 llm.embed({"prompt_token_ids": bad}, pooling_params=params)

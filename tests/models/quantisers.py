@@ -55,7 +55,7 @@ def fp8(rows, columns, name="weight_scale"):
     def quantise(weight):
         block = quant_utils.GroupShape(rows, columns)
         values, scales = quant_utils.scaled_quantize(weight, block, torch.float8_e4m3fn)
-        meant = quant_utils.scaled_dequantize(values, scales, block)
+        meant = values.float() * quant_utils.group_broadcast(scales, values.shape)
         return meant, {"weight": values, name: scales.squeeze() if rows < 0 else scales}
 
     return quantise

@@ -21,8 +21,9 @@ def test_one_that_agrees_is_served_and_tried_only_once(tmp_path, logged):
     with engine(model) as llm:
         (result,) = generate(llm, [random_tokens(37)], max_tokens=4, logprobs=-1)
     assert_logprobs_match(result, load_oracle(model))
+    assert "is not listed" in "".join(before := logged())
     EngineArgs(model, skip_tokenizer_init=True).create_engine_config()
-    assert sum("is not listed" in line for line in logged()) == 1
+    assert "is not listed" not in "".join(logged()[len(before) :])
 
 
 def test_an_encoder_is_tried_too(store, logged):

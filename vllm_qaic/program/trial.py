@@ -74,8 +74,9 @@ def _difference(config: PreTrainedConfig, task: str, backend: Backend, scratch: 
     if task == "generate":
         spec = ProgramSpec(2 * _CHUNK, 2, (Shape(1, _CHUNK), Shape(1, 1)))
         program = build_program(checkpoint, spec, backend, Store(scratch), "the small copy")
-        runs = map(_run, (0, *_STOPS), _STOPS)
-        actual = np.concatenate(backend.load(program.folder, spec).run(list(runs)))
+        device = backend.load(program.folder, spec)
+        # One at a time: the simulator would join them into one pass.
+        actual = np.concatenate([device.run([run])[0] for run in map(_run, (0, *_STOPS), _STOPS)])
         return _gap(actual, expected.logits[0, np.array(_STOPS) - 1])
 
     encoder = EncoderSpec(task, (Shape(1, 2 * _CHUNK),), pooling="LAST")

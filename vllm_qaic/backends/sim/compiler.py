@@ -4,6 +4,8 @@ import json
 from pathlib import Path
 
 import onnx_ir as ir
+from onnxscript.rewriter.ort_fusions.erfgelu import fuse_erfgelu
+from onnxscript.rewriter.ort_fusions.gelu import fuse_gelu
 
 from vllm_qaic.backends.protocol import EncoderSpec, ProgramSpec
 from vllm_qaic.backends.sim.attention import InPlaceAttention
@@ -51,6 +53,8 @@ def _use_kernels(editor: Editor, mxfp6: bool, folder: Path) -> None:
         product = editor.op(f"{DOMAIN}::{names.EXPERTS}", rows, weights, chosen, width)
         editor.replace(node.outputs[0], product)
     editor.finish()
+    fuse_erfgelu(editor.model)
+    fuse_gelu(editor.model)
     for unused in [value for value in graph.inputs if not value.uses()]:
         graph.inputs.remove(unused)
     if mxfp6:
@@ -89,6 +93,11 @@ def _use_pointwise_kernels(editor: Editor) -> None:
         epsilon = node.attributes["epsilon"].as_float()
         normed = editor.op(f"{DOMAIN}::RmsNorm", *node.inputs, epsilon=epsilon)
         editor.replace(node.outputs[0], normed)
+    for node in editor.nodes("LayerNormalization"):
+        if len(inputs_of(node)) == 3 and node.attributes.get_int("axis", -1) == -1:
+            epsilon = node.attributes.get_float("epsilon", 1e-5)
+            normed = editor.op(f"{DOMAIN}::LayerNorm", *node.inputs, epsilon=epsilon)
+            editor.replace(node.outputs[0], normed)
     for node in editor.nodes("Mul"):
         activated, up = inputs_of(node)
         silu = made_by(activated, "Mul")

@@ -1,4 +1,4 @@
-// RmsNorm(states, weight) and SwiGlu(gate, up), each in one pass.
+// RmsNorm(states, weight), LayerNorm(states, weight, bias) and SwiGlu(gate, up), row by row.
 #include <math.h>
 
 #include "kernel.h"
@@ -26,8 +26,8 @@ static void by_rows(const Call *call, void (*do_row)(const Call *, int64_t, floa
     parallel(call, do_rows, &job, CEIL_DIV(first->rows, job.task_rows));
 }
 
-static void norm_row(const Call *call, int64_t offset, float *out) {
-    const float *states = (float *)call->in[0].data + offset, *weight = call->in[1].data;
+static void scale_row(const Call *call, const float *states, float *out) {
+    const float *weight = call->in[1].data;
     int64_t width = call->in[0].width;
     Floats squares = {0};
     for (int64_t at = 0; at < width; at += LANES) {
@@ -36,6 +36,21 @@ static void norm_row(const Call *call, int64_t offset, float *out) {
     }
     float scale = 1 / sqrtf(lane_sum(squares) / width + call->attributes[0]);
     for (int64_t at = 0; at < width; at++) out[at] = states[at] * scale * weight[at];
+}
+
+static void norm_row(const Call *call, int64_t offset, float *out) {
+    scale_row(call, (float *)call->in[0].data + offset, out);
+}
+
+static void layer_norm_row(const Call *call, int64_t offset, float *out) {
+    const float *states = (float *)call->in[0].data + offset, *bias = call->in[2].data;
+    int64_t width = call->in[0].width;
+    Floats sums = {0};
+    for (int64_t at = 0; at < width; at += LANES) sums += load_part(states + at, width - at);
+    float mean = lane_sum(sums) / width, centred[width];
+    for (int64_t at = 0; at < width; at++) centred[at] = states[at] - mean;
+    scale_row(call, centred, out);
+    for (int64_t at = 0; at < width; at++) out[at] += bias[at];
 }
 
 static void swiglu_row(const Call *call, int64_t offset, float *out) {
@@ -47,7 +62,9 @@ static void swiglu_row(const Call *call, int64_t offset, float *out) {
 }
 
 static void norm(const Call *call) { by_rows(call, norm_row); }
+static void layer_norm(const Call *call) { by_rows(call, layer_norm_row); }
 static void swiglu(const Call *call) { by_rows(call, swiglu_row); }
 
 const Kernel RMS_NORM = {"RmsNorm", norm, {"epsilon"}};
+const Kernel LAYER_NORM = {"LayerNorm", layer_norm, {"epsilon"}};
 const Kernel SWIGLU = {"SwiGlu", swiglu};
