@@ -8,6 +8,7 @@ An entry appears by one rename, so readers take no lock.
 """
 
 import errno
+import fcntl
 import hashlib
 import json
 import logging
@@ -37,6 +38,7 @@ LAST_USED = "last_used"
 
 _NO_ROOM = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
 _FULL_BELOW_BYTES = 2**20
+_HELD: dict[Path, int] = {}
 
 
 @dataclass(frozen=True)
@@ -71,6 +73,8 @@ class Store:
             return entry
         folder, digest = self._folder(kind), self.digest(key)
         path = folder / digest
+        if path in _HELD:
+            os.close(_HELD.pop(path))
         with self._locked(folder, digest, label):
             if entry := self.find(kind, key):
                 return entry
@@ -91,6 +95,14 @@ class Store:
             finally:
                 shutil.rmtree(staging, ignore_errors=True)
         return Entry(path, digest, hit=False)
+
+    def hold(self, path: Path) -> None:
+        """Keep `vllm-qaic cache` from removing an entry while this process lives."""
+        if path not in _HELD:
+            _HELD[path] = os.open(
+                entry_lock(path.parent, path.name).lock_file, os.O_CREAT | os.O_RDONLY, 0o644
+            )
+            fcntl.flock(_HELD[path], fcntl.LOCK_SH)
 
     def _folder(self, kind: str) -> Path:
         if kind not in KINDS:

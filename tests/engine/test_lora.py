@@ -22,6 +22,7 @@ from vllm_qaic.export.architectures import projections
 from vllm_qaic.graph import names
 from vllm_qaic.lora.door import AdapterDoor
 from vllm_qaic.lora.snapshots import read_snapshot
+from vllm_qaic.program import upkeep
 from vllm_qaic.program.build import build_program
 
 PLACES = 4
@@ -79,14 +80,25 @@ def test_a_prefix_belongs_to_one_adapters_content(llm, model, tmp_path):
         return check(llm, model, [lora], prompt)[0].num_cached_tokens
 
     assert [cached(None), cached(lora), cached(lora), cached(None)] == [0, 0, 32, 32]
-    make_adapter(tmp_path, model, 101)
-    assert [cached(lora), cached(lora)] == [0, 32]
+    before = adapted_oracle(model, lora)
+    renewed = LoRARequest(lora.lora_name, 101, make_adapter(tmp_path, model, 101).lora_path)
+    # Under its old id, it stays as it was loaded.
+    assert_logprobs_match(generate(llm, prompt, loras=[lora], max_tokens=2, logprobs=2)[0], before)
+    assert [cached(renewed), cached(renewed)] == [0, 32]
+
+
+@only_sim
+def test_clearing_the_cache_spares_an_adapter_in_use(llm, model, adapters, store):
+    check(llm, model, adapters[:1])
+    (snapshot,) = (Path(p) for p in llm.collective_rpc(lambda w: [w._adapters.loaded[1]])[0])
+    item = next(item for item in upkeep.list_items(store) if item.path == snapshot)
+    assert not upkeep._discard(store, item) and snapshot.is_dir()
 
 
 @only_sim
 def test_a_loaded_adapter_outlives_its_files(llm, model, adapters, tmp_path):
     lora = LoRARequest("copy", 200, str(shutil.copytree(adapters[2].lora_path, tmp_path / "copy")))
-    llm.llm_engine.add_lora(lora)
+    generate(llm, [[5]], loras=[lora], max_tokens=1)
     shutil.rmtree(lora.lora_path)
     (result,) = generate(llm, [[5, 6]], loras=[lora], max_tokens=2, logprobs=2)
     assert_logprobs_match(result, adapted_oracle(model, adapters[2]))

@@ -85,3 +85,14 @@ def test_rules_that_leave_no_token_fail_only_their_request(client, http, greedy,
     assert answer.is_error or answer.json()["choices"][0]["text"] in COLOURS
     assert beside.result().text == greedy("Meanwhile", 20)
     assert http.get("/health").is_success
+
+
+@pytest.mark.parametrize(
+    ("more", "status"),
+    [(dict(min_tokens=8), 200), (dict(ignore_eos=True), 400), (dict(use_beam_search=True), 400)],
+)
+def test_a_grammar_wins_over_other_rules_or_the_request_is_refused(http, more, status):
+    body = dict(prompt="Well?", max_tokens=9, structured_outputs={"choice": ["yes", "no"]})
+    reply = http.post("/v1/completions", json=body | more)
+    assert reply.status_code == status
+    assert next(iter(more)) in reply.text or reply.json()["choices"][0]["text"] in ("yes", "no")

@@ -34,7 +34,7 @@ def add_parser(commands: Any) -> None:
         type=_quantity(_BYTES),
         help="also remove the least recently used, down to a size such as 500M or 80G",
     )
-    clearing = add_command(actions, "clear", _prune, "remove all that no build is using")
+    clearing = add_command(actions, "clear", _prune, "remove all that is not in use")
     clearing.set_defaults(older_than=None, max_size=0)
 
 
@@ -75,7 +75,7 @@ def _prune(args: argparse.Namespace) -> Report:
     removed, busy = prune(store, args.older_than, args.max_size)
     text = f"Removed {_count(removed)} from {store.root}"
     if busy:
-        text += f"\nKept {_count(busy)} for builds that are under way."
+        text += f"\nKept {_count(busy)} that a build or an engine is using."
     return Report({"root": store.root, "removed": _data(removed), "in_use": _data(busy)}, text)
 
 

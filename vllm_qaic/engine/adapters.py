@@ -1,6 +1,7 @@
 """LoRA's share of an engine's plan."""
 
 import json
+import logging
 from collections.abc import Mapping
 from pathlib import Path
 from typing import TYPE_CHECKING
@@ -14,6 +15,8 @@ from vllm_qaic.lora.peft import read_config
 
 if TYPE_CHECKING:
     from vllm.config import VllmConfig
+
+logger = logging.getLogger(f"vllm.{__name__}")
 
 BUILT_IN_FILE = "adaptername_to_id.json"
 MAX_PLACES = 256
@@ -53,6 +56,8 @@ def open_door(
     else:
         widths = adapter_widths(vllm_config, spec)
         door = AdapterDoor(vllm_config.model_config.model, widths, spec.rank)
+    if config.lora_modules:
+        logger.info("lora_modules are checked. A server offers only those in --lora-modules.")
     for name, path in config.lora_modules:
         door.admit(name, path)
     return door

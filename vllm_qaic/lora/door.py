@@ -1,5 +1,6 @@
 """Check an adapter before the worker hears of it, while a refusal is still harmless."""
 
+import logging
 import re
 from collections.abc import Mapping
 from dataclasses import dataclass, field
@@ -12,6 +13,8 @@ import numpy as np
 from vllm_qaic.errors import AdapterError, CacheError
 from vllm_qaic.lora import peft, snapshots
 from vllm_qaic.store import default_store
+
+logger = logging.getLogger(f"vllm.{__name__}")
 
 MAX_ADAPTER_BYTES = 2**33
 _FILES = (peft.CONFIG_FILE, peft.WEIGHTS_FILE)
@@ -26,19 +29,21 @@ class AdapterDoor:
     # The input and output width of each module that can be adapted.
     widths: Mapping[str, tuple[int, int]]
     rank: int
-    # By the path that was given: its folder, and its latest snapshot.
-    _known: dict[str, tuple[Path, Path]] = field(default_factory=dict)
+    # By the adapter's name and path: its snapshot, and the id under which it is in use.
+    _known: dict[tuple[str, str], tuple[Path, int | None]] = field(default_factory=dict)
 
-    def admit(self, name: str, path: str, base_model: str | None = None) -> str:
-        """Gives what the worker loads: a folder that is named for the adapter's content."""
+    def admit(
+        self, name: str, path: str, base_model: str | None = None, lora_id: int | None = None
+    ) -> str:
+        """Gives what the worker loads. Its files are read again only for a new id, or for none."""
+        snapshot, known_id = self._known.get((name, path), (None, None))
         try:
-            folder, snapshot = self._known.get(path) or (locate(path), None)
-            # An adapter that is in use goes on working when its files are removed.
-            if snapshot is None or folder.is_dir() or not snapshot.is_dir():
-                snapshot = self._snapshot(folder, name, vouched_for=base_model is not None)
+            if not (snapshot and lora_id and known_id in (None, lora_id) and snapshot.is_dir()):
+                snapshot = self._snapshot(locate(path), name, vouched_for=base_model is not None)
+                default_store().hold(snapshot)
         except (AdapterError, CacheError, OSError, ValueError) as error:
             raise AdapterError(f"The adapter {name!r} in {path} is refused: {error}.") from None
-        self._known[path] = folder, snapshot
+        self._known[name, path] = snapshot, lora_id
         return str(snapshot)
 
     def _snapshot(self, folder: Path, name: str, vouched_for: bool) -> Path:
@@ -57,11 +62,19 @@ class AdapterDoor:
             if not vouched_for:
                 self._check_base(str(config.get("base_model_name_or_path") or ""))
             pairs = peft.read_pairs(folder, config)
+            pairs = {self._own_name(module): pair for module, pair in pairs.items()}
             for module, pair in pairs.items():
                 self._check_fit(module, pair)
             snapshots.write_snapshot(pairs, staging)
 
         return default_store().get_or_build("adapters", key, build, label=name).path
+
+    def _own_name(self, module: str) -> str:
+        """transformers has moved the language part of its vision models more than once."""
+        if moved := re.fullmatch(r"(?:model\.|language_model\.)+(layers\..*)", module):
+            names = (f"model.language_model.{moved[1]}", f"model.text_model.{moved[1]}")
+            return next((name for name in names if name in self.widths), module)
+        return module
 
     def _check_base(self, base: str) -> None:
         """Only names on the hub say which model they are. A folder can have any name."""
@@ -74,9 +87,11 @@ class AdapterDoor:
         )
         if theirs not in ours and ours not in theirs:
             raise AdapterError(
-                f"it is for another base model, {base}. If it does suit {self.model}, give that "
-                "as the adapter's base_model_name"
+                f"it is for another base model, {base}. If it does suit {self.model}, name that "
+                f"in its {peft.CONFIG_FILE}, or as base_model_name in LoRARequest or --lora-modules"
             )
+        if base.lower() != self.model.lower():
+            logger.warning("An adapter for %s is applied to %s.", base, self.model)
 
     def _check_fit(self, module: str, pair: peft.Pair) -> None:
         if module not in self.widths:
@@ -102,7 +117,9 @@ class BuiltInDoor:
 
     ids: Mapping[str, int]
 
-    def admit(self, name: str, path: str, base_model: str | None = None) -> str:
+    def admit(
+        self, name: str, path: str, base_model: str | None = None, lora_id: int | None = None
+    ) -> str:
         """Gives the adapter's id in the program."""
         if name not in self.ids:
             raise AdapterError(f"The program has no adapter {name!r}, only {', '.join(self.ids)}.")

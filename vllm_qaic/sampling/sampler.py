@@ -8,7 +8,7 @@ import numpy as np
 
 from vllm_qaic.sampling.draw import greedy_token, random_token
 from vllm_qaic.sampling.grammar import apply_bitmask
-from vllm_qaic.sampling.kernel import Floats
+from vllm_qaic.sampling.kernel import MASKED, Floats
 from vllm_qaic.sampling.logprobs import TokenLogprobs, check_mode, score
 from vllm_qaic.sampling.softmax import Workspace
 from vllm_qaic.sampling.state import SamplingState
@@ -84,8 +84,12 @@ class Sampler:
         return token_id, score(scored, self._work, token_id, count, named, self._mode)
 
     def _choose(self, row: Floats, state: SamplingState, process_row: bool) -> int:
+        by_grammar = row.copy() if state.has_grammar and state.rules else None
         for rule in state.rules:
             rule.apply(row, state.output_token_ids)
+        # vLLM fails a request whose token breaks its grammar, so the other rules give way.
+        if by_grammar is not None and row.max() == MASKED:
+            row[:] = by_grammar
         if state.greedy:
             return greedy_token(row, self._work.peaks)
         key = self._unseeded_keys.getrandbits(63) if state.key is None else state.key
