@@ -20,6 +20,7 @@ setup(
     python_requires=">=3.11",
     packages=find_packages(include=["vllm_qaic", "vllm_qaic.*"]),
     package_data={"vllm_qaic": ["py.typed", "backends/sim/kernels/*.[ch]"]},
+    extras_require={"audio": read_requirements("audio.txt")},
     install_requires=read_requirements("common.txt"),
     entry_points={
         # One name in every group, so that VLLM_PLUGINS=qaic enables them together.

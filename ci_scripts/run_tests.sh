@@ -9,6 +9,7 @@ root=$(cd "$(dirname "${BASH_SOURCE[0]}")/.." && pwd)
 VENV_DIR=$(realpath -m "${VENV_DIR:-$root/.venv}")
 export VENV_DIR PATH=$VENV_DIR/bin:$PATH
 "$root/ci_scripts/setup_env.sh"
+"$root/ci_scripts/install_programs.sh"
 
 cd "$root"
 exec "$VENV_DIR/bin/python" -m pytest --numprocesses=2 --dist=loadgroup "$@"

@@ -29,7 +29,9 @@ def make_adapter(folder, model, number=1, dtype=torch.float32, std=0.1, **settin
     """`number` is its id and its seed. With no settings, it chooses the style too."""
     if not settings:
         return make_adapter(folder, model, number, **STYLES[(number - 1) % len(STYLES)])
-    adapted = get_peft_model(load_oracle(model), LoraConfig(**settings))
+    adapted = get_peft_model(
+        load_oracle(model) if isinstance(model, str) else model, LoraConfig(**settings)
+    )
     torch.manual_seed(number)
     for name, weight in adapted.named_parameters():
         if "lora_" in name:

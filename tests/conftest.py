@@ -1,6 +1,7 @@
 import functools
 import logging
 import os
+from unittest import mock
 
 import pytest
 
@@ -23,6 +24,13 @@ def cache_root(tmp_path_factory, pytestconfig):
     (root / "modelinfos").symlink_to(pytestconfig.cache.mkdir("modelinfos"))
     os.environ["VLLM_CACHE_ROOT"] = str(root)
     return root
+
+
+@pytest.fixture(scope="session", autouse=True)
+def quick_inspection():
+    """Starting that process takes ten seconds, and only keeps CUDA out of this one."""
+    with mock.patch("vllm.model_executor.models.registry._run_in_subprocess", lambda call: call()):
+        yield
 
 
 @pytest.fixture(scope="session")

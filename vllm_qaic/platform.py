@@ -10,6 +10,7 @@ if TYPE_CHECKING:
 
 WORKER = "vllm_qaic.worker.worker.QaicWorkerAoT"
 POOLING_WORKER = "vllm_qaic.worker.pooling_worker.PoolingWorker"
+VISION_WORKER = "vllm_qaic.worker.vision_worker.VisionWorker"
 
 
 class QaicPlatform(Platform):
@@ -78,9 +79,11 @@ class QaicPlatform(Platform):
         if plan.config.compile_only:
             compile_and_stop(vllm_config)
 
-        generates = isinstance(plan, EnginePlan)
+        pooler = VISION_WORKER if plan.media else POOLING_WORKER
         if vllm_config.parallel_config.worker_cls == "auto":
-            vllm_config.parallel_config.worker_cls = WORKER if generates else POOLING_WORKER
+            vllm_config.parallel_config.worker_cls = (
+                WORKER if isinstance(plan, EnginePlan) else pooler
+            )
         vllm_config.model_config.max_model_len = plan.max_model_len
         if not isinstance(plan, EnginePlan):
             return

@@ -20,11 +20,18 @@ GIVES_WAY = {
     "buckets": ("batch only", "compute context lengths are off"),
     "device sampling": ("on host", "aic_include_sampler is off"),
 }
+# test_vision.py and test_whisper.py run these columns.
+MEDIA = {
+    "images": {"draft model": "refused"},
+    "Whisper": {"draft model": "refused", "LoRA": "refused", "prefix caching": "off"},
+}
 OVERRIDES = dict(comp_ctx_lengths_decode=[24, 48], aic_include_sampler=True)
 OVERRIDES |= dict(aic_include_guided_decoding=True)
 
 
 def outcome(first, second):
+    if second in MEDIA:
+        return MEDIA[second].get(first, "yes")
     if first == second or {first, second} <= set(METHODS):
         return "-"
     other = second if first in METHODS else first if second in METHODS else None
@@ -32,9 +39,9 @@ def outcome(first, second):
 
 
 def table():
-    features = [*METHODS, *OTHERS]
-    rows = [[first, *(outcome(first, second) for second in OTHERS)] for first in features]
-    rows = [["", *OTHERS], ["---"] * (1 + len(OTHERS)), *rows]
+    features, columns = [*METHODS, *OTHERS], [*OTHERS, *MEDIA]
+    rows = [[first, *(outcome(first, second) for second in columns)] for first in features]
+    rows = [["", *columns], ["---"] * (1 + len(columns)), *rows]
     return "".join(f"| {' | '.join(row)} |\n" for row in rows)
 
 

@@ -3,11 +3,15 @@
 from pathlib import Path
 
 from tests.families import FAMILIES, POOLING_FAMILIES
+from tests.models.towers import TOWERS
 
 
 def tables():
-    for families in (FAMILIES, POOLING_FAMILIES):
-        rows = [(f.title, f"`{f.model_type}`", f.covers, f.real_weights) for f in families.values()]
+    for families in (FAMILIES, POOLING_FAMILIES, TOWERS):
+        rows = [
+            (f.title, f"`{getattr(f, 'model_type', key)}`", f.covers, f.real_weights)
+            for key, f in families.items()
+        ]
         head = [("Family", "`model_type`", "The check includes", "Also run with"), ["---"] * 4]
         yield "".join(f"| {' | '.join(row)} |\n" for row in head + rows)
 

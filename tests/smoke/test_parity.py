@@ -14,6 +14,7 @@ from tests.adapters import adapted_oracle, make_adapter
 from tests.devices import CHUNK, CONTEXT
 from tests.engines import assert_logprobs_match, counter, engine, generate
 from tests.families import TOLERANCE, load_oracle, make_checkpoint, oracle_logprobs, random_tokens
+from tests.models import towers
 
 
 def assert_greedy_parity(result, oracle):
@@ -120,3 +121,12 @@ def test_a_hybrid_with_a_prefix_hit(tiny):
             (result,) = generate(llm, [[*random_tokens(20), last]], max_tokens=3, logprobs=-1)
             assert result.num_cached_tokens == cached
             assert_greedy_parity(result, load_oracle(tiny("granite-4-h")))
+
+
+def test_an_image_with_a_prefix_hit(tmp_path, byte_tokenizer):
+    model = towers.make_tower(tmp_path, "idefics3", byte_tokenizer)
+    params = SamplingParams(temperature=0, max_tokens=2, logprobs=5, allowed_token_ids=[5, 6])
+    with engine(model, skip_tokenizer_init=False, max_model_len=128) as llm:
+        for question in (" What is this a picture of?", " What is this a picture of, then?"):
+            given = towers.prompt("idefics3", towers.picture(20, 40), question)
+            towers.Oracle(model).check(given, llm.generate(given, params)[0])

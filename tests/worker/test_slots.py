@@ -146,7 +146,7 @@ def test_random_traffic_always_finds_the_right_prefix(config, seed):
 
 
 def owner(tokens, blocks):
-    return SimpleNamespace(blocks=blocks, salt=0, tokens=lambda start, stop: tokens[start:stop])
+    return SimpleNamespace(blocks=blocks, salt=0, content=lambda start, stop: tokens[start:stop])
 
 
 def test_a_free_slot_that_holds_the_prefix_is_reused_with_no_copy():

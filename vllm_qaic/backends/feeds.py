@@ -28,10 +28,14 @@ def length_inputs(shape: Shape) -> dict[str, np.ndarray]:
     }
 
 
-def idle_extras(spec: ProgramSpec) -> dict[str, np.ndarray]:
-    """One row of each of the program's other inputs, for a row that has no use for it."""
-    base_model = {names.LORA_IDS: np.zeros(1, np.int64)} if spec.adapters else {}
-    return base_model | (_idle_sampler(spec.sampler) if spec.sampler else {})
+def idle_extras(spec: ProgramSpec, shape: Shape) -> dict[str, np.ndarray]:
+    """The program's other inputs, for a run that has no use for them."""
+    rows = {names.LORA_IDS: np.zeros(1, np.int64)} if spec.adapters else {}
+    rows |= _idle_sampler(spec.sampler) if spec.sampler else {}
+    return {name: np.tile(row, (shape.batch_size, 1)) for name, row in rows.items()} | {
+        name: np.zeros((*shape.grid, width), np.float32 if name == names.IMAGE_EMBEDS else np.int64)
+        for name, width in spec.token_inputs
+    }
 
 
 @functools.cache
@@ -61,6 +65,6 @@ def idle_run(spec: ProgramSpec) -> Run:
     shape = min(spec.shapes, key=lambda shape: shape.cost)
     slots = np.arange(shape.batch_size, dtype=np.int64)[:, None]
     positions = np.full(shape.grid, names.PADDING, np.int64)
-    extras = {name: np.tile(row, (len(slots), 1)) for name, row in idle_extras(spec).items()}
+    extras = idle_extras(spec, shape)
     ids = np.zeros_like(positions)
     return Run(ids, positions, slots, False, shape.keep, shape.context, shape.sampled, extras)

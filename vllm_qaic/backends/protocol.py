@@ -66,6 +66,8 @@ class ProgramSpec:
     mxint8_kv: bool = False
     sampler: SamplerSpec | None = None
     adapters: AdapterSpec | None = None
+    # The names and widths of the inputs that have an entry for every token.
+    token_inputs: tuple[tuple[str, int], ...] = ()
     task: ClassVar[str] = "generate"
 
     @property
@@ -130,7 +132,7 @@ class Run:
     keep: int = 1
     context: int = 0
     sampled: bool = False
-    # The program's other inputs, each with an entry for every row.
+    # The program's other inputs, each with an entry for every row, or for every token.
     extras: Mapping[str, np.ndarray] = field(default_factory=dict)
 
     @property

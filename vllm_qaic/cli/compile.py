@@ -58,7 +58,7 @@ def _report(output: Path, model: str) -> Report:
     from vllm_qaic.program.memory import gib
 
     program = read_description(output)
-    data = {
+    data: dict[str, Any] = {
         "qpc_path": output,
         "backend": program.backend,
         "chips": program.chips,

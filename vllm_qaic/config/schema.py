@@ -45,6 +45,13 @@ class QaicConfig:
     normalize: bool | None = None
     softmax: bool | None = None
     embed_seq_len: tuple[int, ...] = ()
+    height: tuple[int, ...] = ()
+    width: tuple[int, ...] = ()
+    processor_kwargs: tuple[tuple[str, object], ...] = ()
+    skip_vision: bool = False
+    skip_lang: bool = False
+    encoder_ctx_len: int | None = None
+    encoder_device_group: tuple[int, ...] | None = None
     # Each adapter's name and path.
     lora_modules: tuple[tuple[str, str], ...] = ()
     # The names of the settings that are for a draft model.

@@ -72,6 +72,13 @@ SETTINGS = (
     Setting("normalize", switch, "normalize"),
     Setting("softmax", switch, "softmax"),
     Setting("embed_seq_len", values.sizes, "embed_seq_len"),
+    Setting("height", values.numbers, "height"),
+    Setting("width", values.numbers, "width"),
+    Setting("processor_kwargs", values.options, "mm_processor_kwargs"),
+    Setting("skip_vision", switch, "skip_vision"),
+    Setting("skip_lang", switch, "skip_lang"),
+    Setting("encoder_ctx_len", _tokens, "encoder_ctx_len"),
+    Setting("encoder_device_group", values.device_ids, "encoder_device_group"),
     Setting("max_cpu_threads", integer(1, 1024), "VLLM_QAIC_MAX_CPU_THREADS"),
     Setting("qpc_path", values.program_folder, "qpc_path VLLM_QAIC_QPC_PATH"),
     Setting("compile_only", switch, "compile_only"),
@@ -94,11 +101,8 @@ SETTINGS = (
 )
 
 UNBUILT = (
-    Unbuilt(
-        "vision-language models",
-        "height width mm_processor_kwargs num_patches kv_offload skip_vision skip_lang",
-    ),
-    Unbuilt("Whisper", "encoder_ctx_len"),
+    Unbuilt("InternVL", "num_patches"),
+    Unbuilt("one program for both vision and language", "kv_offload", is_idle=values.is_on),
     Unbuilt(
         "disaggregated serving",
         "prefill_only decode_override_qaic_config mdp_compiler_dump_path "

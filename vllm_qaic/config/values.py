@@ -47,12 +47,22 @@ def integer(low: int, high: int) -> Callable[[object], int]:
     return parse
 
 
-def sizes(value: object) -> tuple[int, ...]:
+def numbers(value: object) -> tuple[int, ...]:
     """One number, a list, or numbers separated by commas or spaces."""
     words = _word(value).strip("[]()").replace(",", " ").split()
     with suppress(ValueError):
-        return tuple(sorted(set(map(integer(1, 2**24), words))))
+        return tuple(map(integer(1, 2**24), words))
     raise ValueError("must be a list of whole numbers above 0, such as [1024, 2048]")
+
+
+def sizes(value: object) -> tuple[int, ...]:
+    return tuple(sorted(set(numbers(value))))
+
+
+def options(value: object) -> tuple[tuple[str, object], ...]:
+    if not isinstance(value, dict):
+        raise ValueError("must be a dict")
+    return tuple(value.items())
 
 
 def adapters(value: object) -> tuple[tuple[str, str], ...]:

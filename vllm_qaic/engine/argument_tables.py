@@ -36,6 +36,9 @@ HONOURED = _names("""
     show_hidden_metrics_for_version shutdown_timeout skip_tokenizer_init stream_interval
     structured_outputs_config tensor_parallel_size tokenizer tokenizer_mode tokenizer_revision
     tokens_only trust_remote_code watchdog_config watermark worker_cls worker_extension_cls
+    allowed_local_media_path allowed_media_domains disable_chunked_mm_input enable_mm_embeds
+    enable_mm_processor_stats encoder_cache_size interleave_mm_strings language_model_only
+    limit_mm_per_prompt media_io_kwargs mm_hasher_algorithm mm_processor_kwargs
 """)
 
 # Honoured with these values, and refused with any other.
@@ -43,6 +46,7 @@ CHOICES = {
     "config_format": ("auto", "hf"),
     "convert": ("auto", "none", "embed", "classify"),
     "distributed_executor_backend": (None, "uni", "mp"),
+    "mm_tensor_ipc": ("direct_rpc",),
     "load_format": ("auto", "hf", "safetensors"),
     "quantization": (None, MXFP6, *CHECKPOINT_METHODS),
 }
@@ -83,7 +87,8 @@ REFUSED = _reasons({
     "plugins for inputs and outputs": "io_processor_plugin",
     "diffusion models": "diffusion_config",
     "models with Engram tables": "engram_config",
-    "multimodal models": "enable_mm_embeds mm_encoder_only ec_transfer_config ec_events_config",
+    "encoder connectors": "mm_encoder_only ec_transfer_config ec_events_config",
+    "video": "video_pruning_method video_pruning_rate",
 })  # fmt: skip
 
 # A command line written for a GPU may hold these. They are accepted, and start-up says so.
@@ -121,15 +126,12 @@ NO_EFFECT = _reasons({
         mamba_backend mamba_block_size mamba_cache_dtype mamba_cache_mode mamba_cache_philox_rounds
         mamba_config mamba_prefill_backend mamba_ssm_cache_dtype mamba_ssu_algorithm
         prefix_cache_retention_interval replayssm_buffer_len swa_bounded_replay use_replayssm""",
-    "every supported model takes only text": """
-        allowed_local_media_path allowed_media_domains disable_chunked_mm_input ec_manager_config
-        enable_mm_processor_stats encoder_cache_size interleave_mm_strings language_model_only
-        limit_mm_per_prompt media_io_kwargs mm_device_do_normalize mm_encoder_attn_backend
-        mm_encoder_attn_dtype mm_encoder_fp8_scale_path mm_encoder_fp8_scale_save_margin
-        mm_encoder_fp8_scale_save_path mm_encoder_tp_mode mm_hasher_algorithm mm_ipc_gpu_memory_gb
-        mm_processor_cache_gb mm_processor_cache_type mm_processor_device mm_processor_kwargs
-        mm_shm_cache_buffer_name mm_shm_cache_max_object_size_mb mm_tensor_ipc skip_mm_profiling
-        video_pruning_method video_pruning_rate""",
+    "each image is processed on the host, and the encoder is one compiled program": """
+        ec_manager_config mm_device_do_normalize mm_encoder_attn_backend mm_encoder_attn_dtype
+        mm_encoder_fp8_scale_path mm_encoder_fp8_scale_save_margin mm_encoder_fp8_scale_save_path
+        mm_encoder_tp_mode mm_ipc_gpu_memory_gb mm_processor_cache_gb mm_processor_cache_type
+        mm_processor_device mm_shm_cache_buffer_name mm_shm_cache_max_object_size_mb
+        skip_mm_profiling""",
     "the feature that it tunes is off": """
         cpu_offload_params kv_offloading_backend max_async_kv_loads_per_step
         max_num_inflight_kv_loads offload_backend offload_num_in_group offload_params

@@ -16,6 +16,7 @@ from vllm_qaic.config.parse import parse_config, with_top_key
 from vllm_qaic.config.tables import MXFP6
 from vllm_qaic.engine.argument_tables import CHOICES, HONOURED, NO_EFFECT, PROFILER_OPTIONS, REFUSED
 from vllm_qaic.engine.decoders import DEFAULT_CHUNK
+from vllm_qaic.engine.media import fill_media_defaults, with_media_limits
 from vllm_qaic.engine.registry import register_architectures
 from vllm_qaic.engine.speculation import check_speculation
 from vllm_qaic.errors import CheckpointError, ConfigError, UnsupportedError
@@ -123,6 +124,7 @@ def fill_defaults(args: Any) -> None:
         args.additional_config = args.additional_config | {"lora_modules": modules}
     if args.convert == "auto" and settings_of(args).task in ("classify", "score"):
         args.convert = "classify"
+    args.limit_mm_per_prompt = with_media_limits(args.limit_mm_per_prompt or {})
     register_architectures()
     # Mistral's repositories hold their own format too, and vLLM would prefer it.
     args.config_format = "hf"
@@ -137,6 +139,7 @@ def fill_model_defaults(args: Any, model: "ModelConfig") -> None:
             f"quantization={args.quantization!r} does not describe the checkpoint, which is "
             f"{method or 'not quantised'}. Use 'mxfp6', or leave it unset."
         )
+    fill_media_defaults(args, model, config)
     if args.max_num_seqs is None:
         args.max_num_seqs = min(_default_batch(config, pools), args.max_num_batched_tokens or 2**31)
     if pools:

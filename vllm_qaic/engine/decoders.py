@@ -5,14 +5,22 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from vllm_qaic.backends import select_backend
-from vllm_qaic.backends.protocol import Backend, ProgramSpec, SamplerSpec
+from vllm_qaic.backends.protocol import Backend, ProgramSpec, SamplerSpec, Shape
 from vllm_qaic.config import QaicConfig, parse_config
 from vllm_qaic.engine.adapters import adapter_widths, design_adapters
 from vllm_qaic.engine.buckets import choose_shapes
 from vllm_qaic.engine.ready_programs import asked_chunk, check_ready_program, misfit
 from vllm_qaic.engine.speculation import check_draft_count, without_sampler
 from vllm_qaic.errors import ConfigError, UnsupportedError
-from vllm_qaic.export.architectures import ModelSize, measure, table_positions
+from vllm_qaic.export.architectures import (
+    WHISPER,
+    ModelSize,
+    measure,
+    recurrent_layers,
+    table_positions,
+    token_inputs,
+)
+from vllm_qaic.graph import names
 from vllm_qaic.graph.recurrent import MAX_CHUNK
 from vllm_qaic.program.description import describe
 from vllm_qaic.program.memory import MemoryPlan
@@ -25,6 +33,8 @@ DEFAULT_CHUNK = 128
 DEFAULT_CONTEXT = 4096
 DEFAULT_MAX_TOP_K = 512
 _AUTO_FIT = -1
+# Most of Whisper's prompts are 4 tokens.
+_SPEECH_PROMPT = 8
 
 
 @dataclasses.dataclass(frozen=True)
@@ -90,7 +100,7 @@ def _measure(model: "ModelConfig", vllm_config: "VllmConfig") -> ModelSize:
         raise UnsupportedError("A model with is_causal=False cannot generate text.")
     if not size.layers:
         raise UnsupportedError(f"{model.hf_config.model_type} has no layer with attention.")
-    if size.state_per_slot and vllm_config.speculative_config:
+    if recurrent_layers(model.hf_config) and vllm_config.speculative_config:
         raise UnsupportedError(
             f"{model.hf_config.model_type} has recurrent state, which cannot take back a "
             "rejected draft. Remove speculative_config."
@@ -109,13 +119,30 @@ def _design(
     slots = vllm_config.scheduler_config.max_num_seqs
     memory.require(ctx_len, slots)
     table_positions(model.hf_config, ctx_len)
-    chunk = min(asked_chunk(config, vllm_config) or DEFAULT_CHUNK, ctx_len)
+    inputs, hears = token_inputs(model.hf_config), model.hf_config.model_type == WHISPER
+    chunk = min(asked_chunk(config, vllm_config) or (ctx_len if hears else DEFAULT_CHUNK), ctx_len)
+    if names.LOOKAHEAD in inputs:
+        # An image must fit in one run, anywhere in the context.
+        chunk = min(max(chunk, model.hf_config.mm_tokens_per_image), ctx_len)
+        if config.ccl_enabled or config.prefill_contexts or config.decode_contexts:
+            raise UnsupportedError("Gemma 3 with images takes no compute context lengths.")
+        config = dataclasses.replace(config, ccl_enabled=False)
     check_draft_count(drafts, chunk)
-    if memory.state_per_slot and chunk > MAX_CHUNK:
+    if recurrent_layers(model.hf_config) and chunk > MAX_CHUNK:
         raise ConfigError(f"A hybrid model takes a prefill_seq_len of at most {MAX_CHUNK}.")
     shapes = choose_shapes(config, vllm_config.performance_mode, ctx_len, slots, chunk, drafts)
+    if hears and chunk > _SPEECH_PROMPT:
+        shapes = tuple(dict.fromkeys((*shapes, Shape(1, _SPEECH_PROMPT))))
     sampler = _design_sampler(config, model.get_vocab_size())
-    return ProgramSpec(ctx_len, slots, shapes, config.mxfp6, config.mxint8_kv, sampler)
+    return ProgramSpec(
+        ctx_len,
+        slots,
+        shapes,
+        config.mxfp6,
+        config.mxint8_kv,
+        sampler,
+        token_inputs=tuple(inputs.items()),
+    )
 
 
 def _design_sampler(config: QaicConfig, vocab_size: int) -> SamplerSpec | None:

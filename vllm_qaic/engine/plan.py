@@ -9,6 +9,7 @@ from vllm_qaic.backends.protocol import Backend
 from vllm_qaic.config import QaicConfig, parse_config
 from vllm_qaic.engine.adapters import open_door
 from vllm_qaic.engine.decoders import DecoderPlan, plan_decoder, plan_draft
+from vllm_qaic.engine.media import MediaPlan, plan_media
 from vllm_qaic.engine.pooling import POOLING_KEYS, PoolingPlan, plan_pooling
 from vllm_qaic.engine.prefix_cache import count_blocks
 from vllm_qaic.engine.programs import check_model
@@ -23,11 +24,13 @@ MAX_SLOTS = 4096
 _NO_PREFIX_CACHING = (
     "prefix caching is off: it needs SDK 1.22 or newer, and a program with no ring caches"
 )
+_NO_PRIORITY = "prefix caching is off: with images it needs the scheduling policy fcfs"
 
 
 @dataclass(frozen=True)
 class EnginePlan(DecoderPlan):
     draft: DecoderPlan | None
+    media: MediaPlan | None
     adapter_door: AdapterDoor | BuiltInDoor | None
     prefix_caching: bool
     kv_blocks: int
@@ -67,6 +70,7 @@ def plan_engine(vllm_config: "VllmConfig", on_paper: Backend | None = None) -> E
         )
     has_draft = speculation and speculation.method == "draft_model"
 
+    media = None if on_paper else plan_media(vllm_config, config, main.backend)
     draft = plan_draft(vllm_config, main) if has_draft else None
     if on_paper is None:
         check_model(model, main)
@@ -74,14 +78,20 @@ def plan_engine(vllm_config: "VllmConfig", on_paper: Backend | None = None) -> E
         check_model(speculation.draft_model_config, draft)
 
     wants_caching = vllm_config.cache_config.enable_prefix_caching
-    caching = wants_caching and main.can_transfer
+    # vLLM can then report a hit that was never computed, and withhold the image that it covers.
+    risky = bool(media) and vllm_config.scheduler_config.policy == "priority"
+    caching, reason = (
+        wants_caching and main.can_transfer and not risky,
+        _NO_PRIORITY if risky else _NO_PREFIX_CACHING,
+    )
     return EnginePlan(
         **vars(main),
         draft=draft,
+        media=media,
         adapter_door=open_door(vllm_config, config, main.spec.adapters),
         prefix_caching=caching,
         kv_blocks=count_blocks(vllm_config, main.memory, main.max_model_len, caching),
-        notes=(_NO_PREFIX_CACHING,) if wants_caching and not caching else (),
+        notes=(reason,) if wants_caching and not caching else (),
         seconds=time.monotonic() - started,
     )
 

@@ -7,6 +7,7 @@ from vllm_qaic.backends.protocol import Backend, EncoderSpec, Shape
 from vllm_qaic.config import QaicConfig
 from vllm_qaic.engine.buckets import MAX_SHAPES, up_to
 from vllm_qaic.engine.decoders import DEFAULT_CONTEXT
+from vllm_qaic.engine.media import MediaPlan, plan_media
 from vllm_qaic.engine.ready_programs import misfit
 from vllm_qaic.errors import ConfigError, UnsupportedError
 from vllm_qaic.export.architectures import ModelSize, longest_input, measure, table_positions
@@ -38,9 +39,13 @@ class PoolingPlan:
     method: str
     dense: tuple[Dense, ...]
     notes: tuple[str, ...]
+    # If it has this, the engine only encodes images.
+    media: MediaPlan | None = None
 
 
 def plan_pooling(vllm_config: "VllmConfig", config: QaicConfig, backend: Backend) -> PoolingPlan:
+    if media := plan_media(vllm_config, config, None):
+        return _plan_vision(vllm_config.model_config, media)
     model, task = vllm_config.model_config, _choose_task(vllm_config.model_config, config)
     size = measure(model.hf_config, task)
     _refuse_unsupported(vllm_config, size)
@@ -71,6 +76,22 @@ def plan_pooling(vllm_config: "VllmConfig", config: QaicConfig, backend: Backend
     assert isinstance(spec, EncoderSpec)
     notes = tuple(f"{key} has no effect on pooling" for key in config.given(_GENERATION_KEYS))
     return PoolingPlan(config, backend, memory, spec, length, method, dense, notes)
+
+
+def _plan_vision(model: "ModelConfig", media: MediaPlan) -> PoolingPlan:
+    if media.encoder is None or media.encoder.config.qpc_path:
+        raise ConfigError(
+            "An engine that encodes images needs an image limit above 0 and no qpc_path."
+        )
+    config, backend, spec = vars(media.encoder).values()
+    size = dataclasses.replace(measure(model.hf_config), matmul_weights=0)
+    memory = MemoryPlan.of(size, backend.footprint(), backend.memory().total)
+    length = (
+        model.max_model_len
+        if model.original_max_model_len
+        else min(model.max_model_len, DEFAULT_CONTEXT)
+    )
+    return PoolingPlan(config, backend, memory, spec, length, "", (), (), media)
 
 
 def _choose_task(model: "ModelConfig", config: QaicConfig) -> str:

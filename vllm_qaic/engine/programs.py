@@ -5,6 +5,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, NoReturn
 
 from vllm_qaic.engine.decoders import DecoderPlan
+from vllm_qaic.engine.media import EncoderPlan
 from vllm_qaic.engine.pooling import PoolingPlan
 from vllm_qaic.errors import QaicCompilationComplete
 from vllm_qaic.export.checkpoint import Checkpoint, stored_tensors
@@ -36,15 +37,21 @@ def obtain_draft_program(vllm_config: "VllmConfig") -> Program:
     return _obtain(vllm_config, vllm_config.qaic_plan.draft, model)
 
 
+def obtain_encoder_program(vllm_config: "VllmConfig") -> Program:
+    return _obtain(vllm_config, vllm_config.qaic_plan.media.encoder, vllm_config.model_config)
+
+
 def compile_and_stop(vllm_config: "VllmConfig") -> NoReturn:
     """In the caller's process, where a script can catch what this raises."""
     if vllm_config.speculative_config and vllm_config.qaic_plan.draft:
         logger.info("The draft's program is in %s.", obtain_draft_program(vllm_config).folder)
+    if (media := vllm_config.qaic_plan.media) and media.encoder:
+        logger.info("The encoder's program is in %s.", obtain_encoder_program(vllm_config).folder)
     raise QaicCompilationComplete(obtain_program(vllm_config).folder)
 
 
 def _obtain(
-    vllm_config: "VllmConfig", plan: DecoderPlan | PoolingPlan, model: "ModelConfig"
+    vllm_config: "VllmConfig", plan: DecoderPlan | PoolingPlan | EncoderPlan, model: "ModelConfig"
 ) -> Program:
     if plan.config.qpc_path:
         return Program(plan.config.qpc_path)

@@ -7,6 +7,7 @@ from collections.abc import Iterable
 from pathlib import Path
 from typing import Any, NoReturn
 
+import msgspec
 from vllm import PoolingParams
 from vllm.exceptions import VLLMValidationError
 from vllm.v1.serial_utils import MsgpackDecoder, MsgpackEncoder
@@ -137,6 +138,12 @@ def _check_sampling(params: Any, prompt_length: int, vocab_size: int) -> None:
         ("stop_token_ids", params.stop_token_ids),
     ):
         _check_token_ids(name, token_ids or (), vocab_size)
+    if params.structured_outputs and params.ignore_eos:
+        _refuse("ignore_eos", "ignore_eos would go on past the end of the structured output.")
+    banned = {word[0] for word in params.bad_words_token_ids or () if len(word) == 1}
+    banned |= params.all_stop_token_ids if params.min_tokens else set()
+    if params.allowed_token_ids and banned.issuperset(params.allowed_token_ids):
+        _refuse("allowed_token_ids", "bad_words or min_tokens forbid all of allowed_token_ids.")
     if params.bad_words and params.bad_words_token_ids is None:
         _refuse("bad_words", "bad_words needs a tokenizer, and skip_tokenizer_init is set.")
     _check_prompt_logprobs(params.prompt_logprobs, prompt_length, vocab_size)
@@ -147,7 +154,12 @@ def admit_adapter(request: Any, plan: Any) -> None:
     if (lora := request.lora_request) is None:
         return
     try:
-        admitted = plan.adapter_door.admit(lora.lora_name, lora.lora_path, lora.base_model_name)
+        admitted = plan.adapter_door.admit(
+            lora.lora_name,
+            lora.lora_path,
+            lora.base_model_name,
+            None if lora.load_inplace else lora.lora_int_id,
+        )
     except AdapterError as error:
         _refuse("lora_request", str(error))
     params = request.sampling_params = copy.copy(request.sampling_params)
@@ -168,6 +180,7 @@ def _check_prompt_logprobs(asked: int | None, tokens: int, vocab_size: int) -> N
 
 def _check_travel(request: Any) -> None:
     """The engine checks a request again as it decodes it, and a failure there hangs it."""
+    request = msgspec.structs.replace(request, mm_features=None)
     try:
         MsgpackDecoder(type(request)).decode(MsgpackEncoder().encode(request))
     except Exception as error:  # vLLM's own checks raise several unrelated types.

@@ -11,6 +11,7 @@ from transformers import CONFIG_MAPPING, AutoConfig, PreTrainedConfig
 from transformers.pytorch_utils import Conv1D
 
 from vllm_qaic.errors import UnsupportedError
+from vllm_qaic.graph import names
 
 # Each has a row in tests/families.py. Any other is tried first: see program/trial.py.
 DECODER_TYPES = frozenset(
@@ -22,6 +23,17 @@ DECODER_TYPES = frozenset(
 )
 POOLING_TYPES = frozenset({"bert", "roberta", "xlm-roberta", "mpnet", "mistral", "qwen3"})
 
+# Each has a row in tests/models/towers.py. Of any other such model, only the text part is served.
+TILED_TYPES = frozenset({"idefics3", "llava", "gemma3"})
+PATCHED_TYPES = frozenset({"qwen2_vl", "qwen2_5_vl", "qwen3_vl"})
+VISION_TYPES, WHISPER = TILED_TYPES | PATCHED_TYPES, "whisper"
+# How many patches a side of an image may have.
+MAX_GRID_SIDE = 4096
+
+_AUTO_CLASSES_BY_TYPE = {
+    **dict.fromkeys(VISION_TYPES, "AutoModelForImageTextToText"),
+    WHISPER: "AutoModelForSpeechSeq2Seq",
+}
 _AUTO_CLASSES = {
     "generate": "AutoModelForCausalLM",
     "embed": "AutoModel",
@@ -48,7 +60,7 @@ class ModelSize:
     # Elements, as the graph holds them: a tied head is a second copy of the embedding table.
     matmul_weights: int
     other_weights: int
-    # Elements of convolution and recurrent state, which a hybrid keeps for each sequence.
+    # Elements that each sequence keeps whatever its length: recurrent state, or an encoder's KV.
     state_per_slot: int = 0
 
     @property
@@ -66,9 +78,36 @@ def native_config(config: PreTrainedConfig) -> PreTrainedConfig:
     return copy.deepcopy(config)
 
 
+def text_config(config: PreTrainedConfig) -> PreTrainedConfig:
+    """The decoder's. Whisper's own names for layers and heads stand for its encoder's."""
+    if config.model_type != WHISPER:
+        return config.get_text_config()
+    text = copy.copy(config)
+    text.encoder_layers, text.max_position_embeddings = (
+        config.decoder_layers,
+        config.max_target_positions,
+    )
+    text.encoder_attention_heads = config.decoder_attention_heads
+    return text
+
+
+def token_inputs(config: PreTrainedConfig) -> dict[str, int]:
+    """What the decoder takes for each token beside its id and position, with the widths."""
+    if config.model_type not in VISION_TYPES:
+        return {}
+    # Qwen3-VL adds further features to its first layers.
+    layers = 1 + len(getattr(config.vision_config, "deepstack_visual_indexes", ()))
+    inputs = {names.IMAGE_EMBEDS: layers * config.get_text_config().hidden_size, names.IS_IMAGE: 1}
+    if config.model_type in PATCHED_TYPES:
+        inputs[names.ROPE_OFFSETS] = 3
+    return inputs | ({names.LOOKAHEAD: 1} if config.model_type == "gemma3" else {})
+
+
 def is_listed(config: PreTrainedConfig, task: str = "generate") -> bool:
     listed = DECODER_TYPES if task == "generate" else POOLING_TYPES
     text = config.get_text_config()
+    if config.model_type in _AUTO_CLASSES_BY_TYPE:
+        return True
     return text.model_type in listed and not any(getattr(text, key, 0) for key in _RARE_SWITCHES)
 
 
@@ -83,7 +122,9 @@ def skeleton(config: PreTrainedConfig, task: str = "generate") -> Any:
     vars(config).pop("quantization_config", None)
     # Only a user who trusts remote code can have got a config from it.
     remote = type(config).__module__.startswith("transformers_modules")
-    auto_class = getattr(transformers, _AUTO_CLASSES[task])
+    auto_class = getattr(
+        transformers, _AUTO_CLASSES_BY_TYPE.get(config.model_type) or _AUTO_CLASSES[task]
+    )
     try:
         with torch.device("meta"):
             return auto_class.from_config(config, trust_remote_code=remote)
@@ -97,13 +138,19 @@ def skeleton(config: PreTrainedConfig, task: str = "generate") -> Any:
 def measure(config: PreTrainedConfig, task: str = "generate") -> ModelSize:
     """Count weights on the meta device, so that only config.json is needed."""
     model = skeleton(config, task)
-    text = model.config.get_text_config()
-    matmul_weights = sum(inputs * outputs for inputs, outputs in _linears(model).values())
+    text = text_config(model.config)
+    # An encoder beside the decoder is never rounded to MXFP6.
+    has_tower = config.model_type in _AUTO_CLASSES_BY_TYPE
+    parts = (model.get_decoder(), model.get_output_embeddings()) if has_tower else (model,)
+    matmul_weights = sum(math.prod(pair) for part in parts for pair in _linears(part).values())
     for module in filter(holds_experts, model.modules()):
         matmul_weights += sum(w.numel() for w in module.parameters() if w.ndim == 3)
     everything = sum(weight.numel() for _, weight in model.named_parameters(remove_duplicate=False))
     recurrent = recurrent_layers(text)
     heads = getattr(text, "num_attention_heads", 1)
+    state = _state_per_slot(model, text, recurrent) if recurrent else 0
+    if config.model_type == WHISPER:
+        state = 2 * text.num_hidden_layers * config.max_source_positions * text.hidden_size
     return ModelSize(
         layers=text.num_hidden_layers - recurrent,
         hidden_size=text.hidden_size,
@@ -113,7 +160,7 @@ def measure(config: PreTrainedConfig, task: str = "generate") -> ModelSize:
         vocab_size=text.vocab_size,
         matmul_weights=matmul_weights,
         other_weights=everything - matmul_weights,
-        state_per_slot=_state_per_slot(model, text, recurrent) if recurrent else 0,
+        state_per_slot=state,
     )
 
 
@@ -167,7 +214,7 @@ def longest_input(config: PreTrainedConfig, task: str) -> int | None:
 
 def table_positions(config: PreTrainedConfig, ctx_len: int) -> int:
     """How many positions the RoPE tables hold. Most contexts share a value, and so an export."""
-    text = native_config(config).get_text_config()
+    text = text_config(native_config(config))
     trained = getattr(text, "max_position_embeddings", None) or ctx_len
     given = getattr(text, "rope_parameters", None) or {}
     # Some models have a set of parameters for each type of layer.

@@ -36,6 +36,10 @@ def attention(
     **others: Any,
 ) -> tuple[torch.Tensor, None]:
     """The cache is wired in after the trace."""
+    if length := getattr(module, "encoder_length", None):
+        refuse_arguments("Cross-attention", others | {"a mask": attention_mask})
+        attended = mark(names.CROSS_ATTENTION, [query], scale=float(scaling or 0), length=length)
+        return attended.transpose(1, 2), None
     window = getattr(attention_mask, "window", None)
     causal = getattr(module, "is_causal", True) if is_causal is None else is_causal
     unmet = {

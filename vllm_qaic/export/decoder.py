@@ -1,11 +1,13 @@
 """The graph of a model that generates text."""
 
+import contextlib
 from typing import Any
 
 import onnx_ir as ir
 import torch
 
 from vllm_qaic.errors import UnsupportedError
+from vllm_qaic.export.architectures import WHISPER, text_config, token_inputs
 from vllm_qaic.export.attention import cached_attention
 from vllm_qaic.export.markers import select_tokens
 from vllm_qaic.export.recurrent import retained_recurrences
@@ -15,22 +17,55 @@ from vllm_qaic.graph import names
 
 
 class _Logits(Traced):
-    inputs = {names.INPUT_IDS: Input(), names.POSITION_IDS: Input()}  # noqa: RUF012
     output = names.LOGITS
 
-    def forward(self, input_ids: torch.Tensor, position_ids: torch.Tensor) -> torch.Tensor:
+    def __init__(self, lm: Any) -> None:
+        super().__init__(lm)
+        self.inputs = {names.INPUT_IDS: Input(), names.POSITION_IDS: Input()} | {
+            name: Input(
+                (*Input().shape, width),
+                torch.float32 if name == names.IMAGE_EMBEDS else torch.int64,
+            )
+            for name, width in token_inputs(lm.config).items()
+        }
+
+    def forward(self, input_ids: torch.Tensor, position_ids: torch.Tensor, *more: Any) -> Any:
+        lm: Any = self.lm
         positions = torch.where(position_ids < 0, 0, position_ids)
-        return self.lm(input_ids=input_ids, position_ids=positions, use_cache=False).logits
+        if more:
+            return self._with_images(
+                input_ids, positions, dict(zip([*self.inputs][2:], more, strict=True))
+            )
+        if lm.config.model_type != WHISPER:
+            return lm(input_ids=input_ids, position_ids=positions, use_cache=False).logits
+        # What cross-attention makes of this is dropped: the encoder's program gives the real thing.
+        unused = lm.get_input_embeddings()(input_ids)
+        given = dict(input_ids=input_ids, position_ids=positions, encoder_hidden_states=unused)
+        return lm.get_output_embeddings()(lm.get_decoder()(**given, use_cache=False)[0])
+
+    def _with_images(self, input_ids: Any, positions: Any, given: dict[str, Any]) -> Any:
+        lm: Any = self.lm
+        text = lm.get_input_embeddings()(input_ids)
+        image, *deeper = given[names.IMAGE_EMBEDS].split(text.shape[-1], dim=-1)
+        if names.ROPE_OFFSETS in given:
+            positions = positions[None] + given[names.ROPE_OFFSETS].permute(2, 0, 1)
+        with contextlib.ExitStack() as hooks:
+            for layer, features in zip(lm.get_decoder().layers, deeper, strict=False):
+                hooks.enter_context(layer.register_forward_hook(lambda _, __, x, f=features: x + f))
+            embeds = torch.where(given[names.IS_IMAGE] > 0, image, text)
+            return lm(inputs_embeds=embeds, position_ids=positions, use_cache=False).logits
 
 
 def trace_decoder(lm: Any) -> ir.Model:
     lm.get_output_embeddings().register_forward_pre_hook(select_tokens)
+    for layer in lm.get_decoder().layers if lm.config.model_type == WHISPER else ():
+        layer.encoder_attn.encoder_length = lm.config.max_source_positions
     with cached_attention(lm), retained_recurrences(lm.get_decoder()):
         model = trace(_Logits(lm), lm.get_decoder())
     kinds = [node.op_type for node in model.graph]
     # A layer that looks back in some other way would forget all but the tokens of one run.
     looking_back = sum(map(kinds.count, (names.ATTENTION, names.RECURRENCE, names.CONVOLUTION)))
-    if names.ATTENTION not in kinds or looking_back < lm.config.get_text_config().num_hidden_layers:
+    if names.ATTENTION not in kinds or looking_back < text_config(lm.config).num_hidden_layers:
         raise UnsupportedError(
             f"In this release of transformers, {type(lm).__name__} has layers that do not use "
             "its attention interface or its shared recurrent functions."

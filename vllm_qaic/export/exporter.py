@@ -13,6 +13,7 @@ from vllm_qaic.export.decoder import trace_decoder
 from vllm_qaic.export.experts import mark_experts
 from vllm_qaic.export.pooling import trace_pooling
 from vllm_qaic.export.rotary import tabulate_rotary
+from vllm_qaic.export.towers import tower_module, trace_tower
 from vllm_qaic.export.weights import attach_weights
 from vllm_qaic.graph import names
 
@@ -34,9 +35,13 @@ def export(checkpoint: Checkpoint, positions: int, folder: Path, task: str = "ge
     lm = checkpoint.load(task)
     tabulate_rotary(lm.get_decoder() if task == "generate" else lm, positions)
     mark_experts(lm)
+    tower = tower_module(lm) if task == "encode" else None
     named = (lm.named_parameters(remove_duplicate=False), lm.named_buffers(remove_duplicate=False))
     tensors = dict(itertools.chain(*named))
 
-    model = trace_decoder(lm) if task == "generate" else trace_pooling(lm, task)
+    if tower:
+        model = trace_tower(tower)
+    else:
+        model = trace_decoder(lm) if task == "generate" else trace_pooling(lm, task)
     attach_weights(model, tensors, folder)
     ir.save(model, folder / names.GRAPH_FILE)

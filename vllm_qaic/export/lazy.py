@@ -14,7 +14,7 @@ from torch.utils._pytree import tree_map_only
 
 class Lazy(torch.Tensor):
     _make: Callable[[], torch.Tensor]
-    __torch_function__ = torch._C._disabled_torch_function_impl  # type: ignore[assignment]
+    __torch_function__ = torch._C._disabled_torch_function_impl
 
     @staticmethod
     def __new__(cls: Any, shape: Sequence[int], dtype: torch.dtype, make: Any) -> "Lazy":
@@ -26,7 +26,7 @@ class Lazy(torch.Tensor):
         """All is done in __new__."""
 
     @classmethod
-    def __torch_dispatch__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
+    def __torch_dispatch__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         def compute(index: int | None = None) -> Any:
             given, named = tree_map_only(Lazy, lambda t: read(t).contiguous(), (args, kwargs or {}))
             result = func(*given, **named)

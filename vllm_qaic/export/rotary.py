@@ -7,24 +7,40 @@ import torch
 
 
 class RotaryTable(torch.nn.Module):
-    """Holds what a model's own rotary module gives for every position and type of layer."""
+    """Holds what a model's own rotary module gives for every position and type of layer.
+
+    With several axes of position, as in M-RoPE, each column of a table follows one of them.
+    """
 
     def __init__(self, rotary: Any, positions: int) -> None:
         super().__init__()
         by_layer = "layer_type" in inspect.signature(rotary.forward).parameters
+        # A vision tower gives [tokens, 2] positions, and M-RoPE [3, batch, tokens].
+        self.axial = getattr(rotary, "rope_type", None) == "axial"
+        axes = 2 if self.axial else 3 if hasattr(rotary, "mrope_section") else 1
+
+        def evaluate(by_axis: torch.Tensor, *more: str | None) -> list[torch.Tensor]:
+            given = by_axis.T if self.axial else by_axis[:, None] if axes > 1 else by_axis
+            return [t.reshape(-1, t.shape[-1]) for t in rotary(torch.empty(0), given, *more)]
+
         for layer_type in sorted(set(rotary.config.layer_types)) if by_layer else [None]:
-            more = [layer_type] if by_layer else []
-            tables = rotary(torch.empty(0), torch.arange(positions)[None], *more)
-            for number, table in enumerate(tables):
-                self.register_buffer(f"{layer_type or 'table'}_{number}", table[0])
+            every = torch.arange(positions).expand(axes, -1)
+            for number, table in enumerate(evaluate(every, *[layer_type] * by_layer)):
+                self.register_buffer(f"{layer_type or 'table'}_{number}", table)
+        if axes > 1:
+            sines = evaluate(torch.eye(axes, dtype=torch.int64))[1]
+            self.register_buffer("columns", (sines != 0).float())
 
     def forward(
         self, x: torch.Tensor, position_ids: torch.Tensor, layer_type: str | None = None
     ) -> tuple[torch.Tensor, ...]:
-        # For text, the three axes of M-RoPE are alike.
-        positions = position_ids[0] if position_ids.ndim == 3 else position_ids
-        tables = (getattr(self, f"{layer_type or 'table'}_{number}") for number in range(2))
-        return tuple(torch.nn.functional.embedding(positions, table) for table in tables)
+        def look_up(table: torch.Tensor) -> torch.Tensor:
+            if not self.axial and position_ids.ndim == 2:
+                return torch.nn.functional.embedding(position_ids, table)
+            axes_last = position_ids if self.axial else position_ids.permute(1, 2, 0)
+            return (torch.nn.functional.embedding(axes_last, table) * self.columns).sum(-2)
+
+        return tuple(look_up(getattr(self, f"{layer_type or 'table'}_{n}")) for n in range(2))
 
 
 def tabulate_rotary(model: torch.nn.Module, positions: int) -> None:

@@ -6,8 +6,9 @@ from collections.abc import Sequence
 import onnx_ir as ir
 
 from vllm_qaic.graph import names
+from vllm_qaic.graph.attention import overload
 from vllm_qaic.graph.editor import Editor, inputs_of, static_dim
-from vllm_qaic.graph.functions import add_functions, attention_overload
+from vllm_qaic.graph.functions import add_functions
 
 
 def wire(model: ir.Model) -> None:
@@ -16,6 +17,16 @@ def wire(model: ir.Model) -> None:
     slots = editor.add_input(names.BATCH_INDEX, ir.DataType.INT64, [names.BATCH_SIZE, 1])
     _wire_attention(editor, slots, positions)
     _wire_recurrences(editor, slots, positions)
+    for layer, node in enumerate(editor.nodes(names.CROSS_ATTENTION)):
+        (query,), length = inputs_of(node), node.attributes.pop("length").as_int()
+        shape: list[int | str] = [
+            names.FULL_BATCH_SIZE,
+            static_dim(query, 1),
+            length,
+            static_dim(query, 3),
+        ]
+        states = [editor.add_state(name, shape) for name in names.cross_names(layer)]
+        _connect(editor, node, [query, *states, slots], [])
 
     (select,) = editor.nodes(names.SELECT_TOKENS)
     narrow = editor.op("Cast", positions, to=ir.DataType.INT32)
@@ -44,10 +55,13 @@ def _wire_attention(editor: Editor, slots: ir.Value, positions: ir.Value) -> Non
 
     # A padded token sees key 0, so that its softmax is not NaN.
     own = op("Unsqueeze", op("Where", padded, zero, positions), constant([1, 3]))
+    last = own
+    if any(value.name == names.LOOKAHEAD for value in editor.graph.inputs):
+        last = op("Add", own, op("Unsqueeze", editor.input(names.LOOKAHEAD), constant([1])))
 
     @functools.cache
     def hidden(window: int) -> ir.Value:
-        later = op("Greater", places, own)
+        later = op("Greater", places, last)
         if not window:
             return later
         return op("Or", later, op("LessOrEqual", places, op("Sub", own, constant(window))))
@@ -55,7 +69,7 @@ def _wire_attention(editor: Editor, slots: ir.Value, positions: ir.Value) -> Non
     for node, pair in zip(layers, caches, strict=True):
         mask = hidden(node.attributes["window"].as_int())
         query, key, value, *sinks = inputs_of(node)
-        node.overload = attention_overload(bool(node.attributes["cap"].as_float()), bool(sinks))
+        node.overload = overload(bool(node.attributes["cap"].as_float()), bool(sinks))
         where = (slots, write_at, read_at, read_count, unread, mask)
         _connect(editor, node, [query, key, value, *pair, *where, *sinks], pair)
 

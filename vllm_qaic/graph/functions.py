@@ -6,7 +6,7 @@ import onnx.parser
 import onnx_ir as ir
 from onnx_ir.passes import common as passes
 
-from vllm_qaic.graph import names, recurrent
+from vllm_qaic.graph import attention, names, recurrent
 
 # Joins slot, head number and position into the [batch, heads, tokens, 3] indices of a cache.
 _CACHE_INDICES = """
@@ -72,75 +72,6 @@ Rotary (x, cos, sin) => (y) {
     across = Mul(turned, sin_wide)
     y = Add(along, across)
 }"""
-
-_CAP = """
-    cap = Constant<value_float: float = @cap>()
-    share = Div(scores, cap)
-    squashed = Tanh(share)
-    capped = Mul(squashed, cap)
-"""
-
-# A sink is one more score for each head, which takes weight and adds no value.
-_WEIGH_WITH_SINKS = """
-    start = Constant<value_ints = [0]>()
-    one = Constant<value_ints = [1]>()
-    sink_axes = Constant<value_ints = [1, 2]>()
-    sink_shape = Concat<axis = 0>(by_token, one)
-    head_sinks = Unsqueeze(sinks, sink_axes)
-    sink_scores = Expand(head_sinks, sink_shape)
-    all_scores = Concat<axis = 3>(visible_scores, sink_scores)
-    all_weights = Softmax<axis = -1>(all_scores)
-    weights = Slice(all_weights, start, length, rest)
-"""
-
-
-def _attention(capped: bool, sinks: bool) -> str:
-    """query, key and value are [batch, heads, tokens, head size].
-
-    The query heads that share a KV head are stacked as extra rows, so the cache is never repeated.
-    `window` is already part of `hidden`: it is for the back ends that swap this for a kernel.
-    """
-    return f"""
-CachedAttention <scale, window, cap> (
-    query, key, value, past_key, past_value,
-    batch_index, write_at, read_at, read_count, unread, hidden{", sinks" if sinks else ""}
-) => (attended, new_key, new_value) {{
-    new_key = {names.CACHE_DOMAIN}.CtxScatterCB(past_key, batch_index, write_at, key)
-    new_value = {names.CACHE_DOMAIN}.CtxScatterCB(past_value, batch_index, write_at, value)
-    keys = {names.CACHE_DOMAIN}.CtxGatherCB(new_key, batch_index, read_at, read_count)
-    raw_values = {names.CACHE_DOMAIN}.CtxGatherCB(new_value, batch_index, read_at, read_count)
-    zero = Constant<value_float = 0.0>()
-    values = Where(unread, zero, raw_values)
-
-    by_kv_head = Shape<end = 2>(key)
-    by_token = Shape<end = 3>(query)
-    head_size = Shape<start = 3>(query)
-    length = Shape<start = 2, end = 3>(keys)
-    rest = Constant<value_ints = [-1]>()
-    stacked_shape = Concat<axis = 0>(by_kv_head, rest, head_size)
-    scores_shape = Concat<axis = 0>(by_token, length)
-    weights_shape = Concat<axis = 0>(by_kv_head, rest, length)
-    query_shape = Shape(query)
-
-    scale = Constant<value_float: float = @scale>()
-    scaled = Mul(query, scale)
-    stacked = Reshape(scaled, stacked_shape)
-    keys_across = Transpose<perm = [0, 1, 3, 2]>(keys)
-    stacked_scores = MatMul(stacked, keys_across)
-    scores = Reshape(stacked_scores, scores_shape)
-    minus_infinity = Constant<value_float = -inf>()
-    {_CAP if capped else ""}
-    visible_scores = Where(hidden, minus_infinity, {"capped" if capped else "scores"})
-    {_WEIGH_WITH_SINKS if sinks else "weights = Softmax<axis = -1>(visible_scores)"}
-    stacked_weights = Reshape(weights, weights_shape)
-    mixed = MatMul(stacked_weights, values)
-    attended = Reshape(mixed, query_shape)
-}}"""
-
-
-def attention_overload(capped: bool, sinks: bool) -> str:
-    return "_".join([names.CAPPED] * capped + [names.SINKS] * sinks)
-
 
 # rows is [tokens, choices, depth], and weights [experts, depth, width]. Shapes may not follow the
 # routing, so every expert gets a row for every token: zeros, where it was not chosen.
@@ -221,11 +152,14 @@ _SOURCES = (
         (names.OWN_DOMAIN, "", s)
         for s in (_ROTARY, _SELECT_TOKENS, _CUT_LOGITS, _LOW_RANK, _EXPERTS)
     ),
+    (names.OWN_DOMAIN, "", attention.CROSS),
+    (names.OWN_DOMAIN, "", attention.whole(biased=False)),
+    (names.OWN_DOMAIN, names.BIASED, attention.whole(biased=True)),
     (names.OWN_DOMAIN, "", recurrent.CONVOLUTION),
     (names.OWN_DOMAIN, "", recurrent.recurrence(delta=False)),
     (names.OWN_DOMAIN, names.DELTA, recurrent.recurrence(delta=True)),
     *(
-        (names.OWN_DOMAIN, attention_overload(*flags), _attention(*flags))
+        (names.OWN_DOMAIN, attention.overload(*flags), attention.cached(*flags))
         for flags in itertools.product((False, True), repeat=2)
     ),
 )

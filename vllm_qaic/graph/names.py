@@ -13,6 +13,17 @@ CONTEXT = "comp_ctx_lengths"
 HOST_LOGITS = "host_logits"
 ATTENTION_MASK, TOKEN_TYPE_IDS = "attention_mask", "token_type_ids"
 OUTPUT = "output"
+# For each token of a vision-language decoder. All are zeros for text with no image before it.
+IMAGE_EMBEDS, IS_IMAGE = "image_embeds", "is_image"
+# M-RoPE's three positions, less the token's place in its slot.
+ROPE_OFFSETS = "rope_offsets"
+# How many later tokens it sees: Gemma 3 attends both ways within an image.
+LOOKAHEAD = "lookahead"
+TOKEN_INPUTS = frozenset({IMAGE_EMBEDS, IS_IMAGE, ROPE_OFFSETS, LOOKAHEAD})
+PIXEL_VALUES, INPUT_FEATURES = "pixel_values", "input_features"
+# For a tower that takes any number of patches.
+PATCH_POSITIONS, SEGMENTS = "patch_positions", "segments"
+GRID_INDICES, GRID_WEIGHTS = "grid_indices", "grid_weights"
 LOGITS = "logits"
 NEXT_TOKENS = "next_tokens"
 RESULTS = frozenset({OUTPUT, LOGITS, NEXT_TOKENS})
@@ -37,6 +48,8 @@ OWN_DOMAIN = "vllm_qaic"
 ATTENTION = "CachedAttention"
 # Words in the overload of an attention node.
 CAPPED, SINKS = "capped", "sinks"
+WHOLE_ATTENTION, BIASED = "WholeAttention", "biased"
+CROSS_ATTENTION = "CrossAttention"
 CONVOLUTION = "CausalConv"
 RECURRENCE = "Recurrence"
 DELTA = "delta"
@@ -59,6 +72,10 @@ FLOAT32_NODES = "FP32NodeInstanceNames"
 
 def cache_names(layer: int) -> tuple[str, str]:
     return f"past_key.{layer}", f"past_value.{layer}"
+
+
+def cross_names(layer: int) -> tuple[str, str]:
+    return f"cross_key.{layer}", f"cross_value.{layer}"
 
 
 def adapter_names(module: str) -> tuple[str, str]:

@@ -4,13 +4,18 @@ It runs in every process, so a patch imports the code that does its work only wh
 """
 
 from vllm_qaic.patch import (
+    patch_beam_search,
     patch_block_table,
+    patch_embeddings_only,
     patch_engine_args,
     patch_health,
+    patch_huge_images,
     patch_input_processor,
     patch_kv_cache_dtype,
     patch_lora_routes,
+    patch_media_inputs,
     patch_mem_utils,
+    patch_model_modules,
     patch_parallel_state,
     patch_rejection_sampler,
     patch_shutdown,
@@ -28,10 +33,15 @@ PATCHES = (
     patch_kv_cache_dtype.PATCH,
     patch_engine_args.PATCH,
     patch_input_processor.PATCH,
+    patch_media_inputs.PATCH,
+    patch_model_modules.PATCH,
     patch_health.PATCH,
     patch_shutdown.PATCH,
     patch_lora_routes.PATCH,
     patch_suffix_decoding.PATCH,
+    patch_beam_search.PATCH,
+    patch_huge_images.PATCH,
+    patch_embeddings_only.PATCH,
 )
 _STATES = tuple(patch.apply() for patch in PATCHES)
 

@@ -15,11 +15,13 @@ def _build(input_processor: ModuleType) -> dict[str, object]:
     def process_inputs(
         self: Any, request_id: str, prompt: Any, params: Any, *args: Any, **kwargs: Any
     ) -> Any:
+        from vllm_qaic.engine.media_requests import check_media
         from vllm_qaic.engine.requests import admit_adapter, check_params, check_request
 
         check_params(params)
         request = stock(self, request_id, prompt, params, *args, **kwargs)
         check_request(decodable_request(request), self.model_config.get_vocab_size())
+        check_media(request, self.vllm_config.qaic_plan.media)
         admit_adapter(request, self.vllm_config.qaic_plan)
         return request
 

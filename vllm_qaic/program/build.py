@@ -9,7 +9,7 @@ from pathlib import Path
 import onnx_ir as ir
 
 from vllm_qaic.backends.protocol import Backend, EncoderSpec, Spec
-from vllm_qaic.export.architectures import measure, projections, table_positions
+from vllm_qaic.export.architectures import MAX_GRID_SIDE, measure, projections, table_positions
 from vllm_qaic.export.checkpoint import Checkpoint
 from vllm_qaic.graph import names
 from vllm_qaic.graph.adapters import add_adapters
@@ -41,7 +41,12 @@ def exporter_identity() -> dict[str, JSON]:
 def build_program(
     checkpoint: Checkpoint, spec: Spec, backend: Backend, store: Store, label: str
 ) -> Program:
-    task, positions = spec.task, table_positions(checkpoint.config, spec.ctx_len)
+    task, positions = (
+        spec.task,
+        MAX_GRID_SIDE
+        if spec.task == "encode"
+        else table_positions(checkpoint.config, spec.ctx_len),
+    )
     export_key: dict[str, JSON] = {
         **exporter_identity(),
         "task": task,

@@ -109,6 +109,7 @@ def _read_spec(fields: dict[str, Any]) -> Spec:
     if fields["adapters"]:
         places, rank, kinds = fields["adapters"]
         fields["adapters"] = AdapterSpec(places, rank, tuple(kinds))
+    fields["token_inputs"] = tuple(map(tuple, fields["token_inputs"]))
     return ProgramSpec(**fields)
 
 

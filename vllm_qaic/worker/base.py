@@ -9,7 +9,11 @@ from vllm.v1.worker.worker_base import CompilationTimes, WorkerBase
 from vllm_qaic.backends.memory import use_memory_source
 from vllm_qaic.backends.protocol import Loaded
 from vllm_qaic.compat import CacheQuestions
+from vllm_qaic.engine.media import MediaPlan
+from vllm_qaic.engine.programs import obtain_encoder_program
 from vllm_qaic.errors import ConfigError
+from vllm_qaic.program.build import Program
+from vllm_qaic.worker.media import Media
 from vllm_qaic.worker.timeline import Timeline
 
 _L = TypeVar("_L", bound=Loaded)
@@ -18,6 +22,7 @@ _L = TypeVar("_L", bound=Loaded)
 class BaseWorker(CacheQuestions, WorkerBase):
     _loaded: tuple[Loaded, ...] = ()
     _load_seconds = 0.0
+    _media: Media | None = None
 
     def init_device(self) -> None:
         self._plan: Any = self.vllm_config.qaic_plan
@@ -44,7 +49,11 @@ class BaseWorker(CacheQuestions, WorkerBase):
         return self._load_seconds
 
     def reset_encoder_cache(self) -> None:
-        """Only a model with an encoder beside its decoder has one."""
+        if self._media:
+            self._media.forget()
+
+    def items_encoded(self) -> int:
+        return self._media.encoded if self._media else 0
 
     def check_health(self) -> None:
         for program in self._loaded:
@@ -54,6 +63,24 @@ class BaseWorker(CacheQuestions, WorkerBase):
         for program in self._loaded:
             program.close()
 
+    def _load_media(self, plan: MediaPlan) -> Program | None:
+        program, encoder = None, None
+        if plan.encoder:
+            program = obtain_encoder_program(self.vllm_config)
+            encoder = self._hold(
+                plan.encoder.backend.load_encoder(program.folder, plan.encoder.spec)
+            )
+        self._media = Media(plan, encoder, self._timeline)
+        return program
+
     def _hold(self, program: _L) -> _L:
         self._loaded += (program,)
         return program
+
+
+class StatelessWorker(BaseWorker):
+    def get_kv_cache_spec(self) -> dict[str, Any]:
+        return {}
+
+    def initialize_from_config(self, kv_cache_config: Any) -> None:
+        """There is no cache."""

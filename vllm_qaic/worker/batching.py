@@ -28,6 +28,8 @@ class Row(NamedTuple):
     sampled: bool = False
     # This row's entries in the program's other inputs.
     extras: Mapping[str, Any] = MappingProxyType({})
+    # The same for the inputs that have an entry for each token. Any that is left out is zeros.
+    per_token: Mapping[str, np.ndarray] = MappingProxyType({})
     # How many of its last tokens are drafts.
     drafts: int = 0
     # What to copy out once the slot holds just so many tokens.
@@ -76,7 +78,11 @@ def _chunks(row: Row, spec: ProgramSpec) -> Iterator[Row]:
         room = (min(shape.seq_len, spec.reach(shape) - row.start - done) for shape in shapes)
         pauses = (at - row.start for at in row.saves if at > row.start + done)
         stop = min((done + max((1, *room)), *pauses))
+        if names.LOOKAHEAD in row.per_token:
+            # The tokens of a tile see one another, so they share a run.
+            stop = 1 + int(np.flatnonzero(row.per_token[names.LOOKAHEAD][:stop] == 0)[-1])
         yield row._replace(
+            per_token={name: array[done:stop] for name, array in row.per_token.items()},
             start=row.start + done,
             tokens=row.tokens[done:stop],
             wants_logits=row.every_token or (row.wants_logits and stop >= len(row.tokens)),
@@ -118,12 +124,12 @@ def _pad(rows: Sequence[Row], spec: ProgramSpec) -> Run:
     slots = [row.slot for row in rows]
     slots += sorted(set(range(shape.batch_size)).difference(slots))[:idle]
 
-    extras = {}
-    for name, default in idle_extras(spec).items():
-        extras[name] = np.tile(default, (shape.batch_size, 1))
-        for index, row in enumerate(rows):
-            if name in row.extras:
-                extras[name][index] = row.extras[name]
+    extras = idle_extras(spec, shape)
+    for index, row in enumerate(rows) if extras else ():
+        for name in row.extras.keys() & extras.keys():
+            extras[name][index] = row.extras[name]
+        for name, array in row.per_token.items():
+            extras[name][index, : len(array)] = array
     return Run(
         np.array(ids + [0] * idle * length, np.int64).reshape(shape.grid),
         np.array(positions + [names.PADDING] * idle * length, np.int64).reshape(shape.grid),

@@ -21,6 +21,7 @@ from vllm_qaic.sampling.on_device import device_inputs, suits_device
 from vllm_qaic.sampling.rejection import accept_drafts
 from vllm_qaic.worker.adapters import Adapters
 from vllm_qaic.worker.batching import Row, plan_runs
+from vllm_qaic.worker.media import Media
 from vllm_qaic.worker.outputs import step_output
 from vllm_qaic.worker.padding import workload
 from vllm_qaic.worker.requests import Request, RequestTable
@@ -41,7 +42,9 @@ class ModelRunner:
         slots: Slots,
         adapters: Adapters,
         timeline: Timeline,
+        media: Media | None = None,
     ) -> None:
+        self._media = media
         self._device, self._size = device, size
         self._sampler = sampler
         self._slots = slots
@@ -57,6 +60,8 @@ class ModelRunner:
             self._requests.update(scheduled)
             self._resume(resumed_token_ids(scheduled))
             counts = scheduled.num_scheduled_tokens
+            if self._media:
+                self._media.update(scheduled, {id_: self._requests[id_].features for id_ in counts})
             if not counts:
                 return EMPTY_MODEL_RUNNER_OUTPUT
             drafts = scheduled.scheduled_spec_decode_tokens
@@ -122,12 +127,25 @@ class ModelRunner:
             # A cached token has no logits, so one that must still be scored is computed again.
             cached = min(start, scores.next_position) if scores else start
             request.slot, start, transfers = self._slots.take(request, cached)
+            if self._media:
+                transfers += self._media.arrival(request, request.slot, self._device.retained)
         saves = self._slots.record(request.slot, stop)
         drafts = [token for token in entry.drafts if token >= 0]
-        tokens, is_last = request.tokens(start, stop) + drafts, stop == len(request)
+        is_last, per_token = stop == len(request), {}
+        if self._media:
+            stop = self._media.whole_stop(request, stop)
+            per_token = self._media.token_inputs(request, start, stop + len(drafts))
+        tokens = request.tokens(start, stop) + drafts
         extras = {names.LORA_IDS: adapter_place}
         row = Row(
-            request.slot, start, tokens, is_last, bool(scores or drafts), transfers, saves=saves
+            request.slot,
+            start,
+            tokens,
+            is_last,
+            bool(scores or drafts),
+            transfers,
+            saves=saves,
+            per_token=per_token,
         )
         if sampler and is_last and not row.every_token and suits_device(request.sampling, sampler):
             mask = None if entry.masks is None else entry.masks[0]

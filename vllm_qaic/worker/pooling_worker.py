@@ -11,7 +11,7 @@ from vllm_qaic.engine.pooling import PoolingPlan
 from vllm_qaic.engine.programs import obtain_program
 from vllm_qaic.pooling.batches import Text, group
 from vllm_qaic.pooling.head import Head
-from vllm_qaic.worker.base import BaseWorker
+from vllm_qaic.worker.base import StatelessWorker
 from vllm_qaic.worker.report import pooling_report
 
 if TYPE_CHECKING:
@@ -20,7 +20,7 @@ if TYPE_CHECKING:
 logger = logging.getLogger(f"vllm.{__name__}")
 
 
-class PoolingWorker(BaseWorker):
+class PoolingWorker(StatelessWorker):
     _plan: PoolingPlan
 
     def load_model(self) -> None:
@@ -30,12 +30,6 @@ class PoolingWorker(BaseWorker):
         self._head = Head(self.model_config, plan.spec.task, plan.method, plan.dense)
         self._load_seconds = time.monotonic() - started
         logger.info("%s", pooling_report(plan, program, self._load_seconds))
-
-    def get_kv_cache_spec(self) -> dict[str, Any]:
-        return {}
-
-    def initialize_from_config(self, kv_cache_config: Any) -> None:
-        """The program keeps no state."""
 
     def get_supported_tasks(self) -> tuple[str, ...]:
         spec = self._plan.spec

@@ -14,6 +14,7 @@ _Plan = EnginePlan | PoolingPlan
 
 def startup_report(plan: EnginePlan, program: Program, block_size: int, seconds: float) -> str:
     spec, memory = plan.spec, plan.memory
+    encoder = plan.media and plan.media.encoder
     contexts = sorted({shape.context for shape in spec.shapes} - {0})
     kv_size = gib(memory.kv(spec.ctx_len, spec.slots))
     pool = gib(memory.kv(block_size, plan.kv_blocks))
@@ -24,6 +25,7 @@ def startup_report(plan: EnginePlan, program: Program, block_size: int, seconds:
         "sampler": spec.sampler and f"on the device, up to top_k={spec.sampler.max_top_k}",
         "adapters": spec.adapters and _adapters(spec.adapters),
         "draft": plan.draft and plan.draft.backend.summary,
+        "encoder": encoder and f"{_shapes(encoder.spec)}; {encoder.backend.summary}",
         "memory": f"weights {gib(memory.weights)}, KV {kv_size}, of {gib(memory.capacity)}",
         "prefixes": f"a host pool of up to {pool}" if plan.prefix_caching else "not cached",
     }

@@ -1,8 +1,12 @@
 """The requests that the runner knows, kept in step with vLLM's scheduler."""
 
-from collections.abc import Sequence
-from typing import TYPE_CHECKING
+import dataclasses
+from collections.abc import Hashable, Sequence
+from typing import TYPE_CHECKING, Any
 
+import numpy as np
+
+from vllm_qaic.compat import resent_media
 from vllm_qaic.engine.requests import ADAPTER_ARGUMENT
 from vllm_qaic.sampling import SamplingState
 from vllm_qaic.worker.prompt_scores import PromptScores
@@ -20,6 +24,9 @@ class Request:
         self.most_tokens: int = len(self.prompt) + params.max_tokens
         self.adapter: str | None = (params.extra_args or {}).get(ADAPTER_ARGUMENT)
         self.salt = hash(self.adapter)
+        # Its images or its speech.
+        self.features: list[Any] = list(data.mm_features)
+        self.rope_offsets: np.ndarray | None = None
         self.sampling = SamplingState(params, self.prompt)
         self.prompt_scores: PromptScores | None = None
         self.prompt_scores_due = params.prompt_logprobs is not None
@@ -42,6 +49,12 @@ class Request:
         skip = len(self.prompt)
         output = self.sampling.output_token_ids[max(0, start - skip) : max(0, stop - skip)]
         return self.prompt[start:stop] + output
+
+    def content(self, start: int, stop: int) -> list[Hashable]:
+        """The tokens, and the images for which some of them stand."""
+        spans = ((feature.identifier, feature.mm_position) for feature in self.features)
+        images = [name for name, span in spans if start - span.length < span.offset < stop]
+        return [*self.tokens(start, stop), *images]
 
     def resume_from(self, token_ids: Sequence[int]) -> None:
         """The scheduler's tokens win: it may have dropped one that was sampled here."""
@@ -78,7 +91,11 @@ class RequestTable:
         for data in step.scheduled_new_reqs:
             if data.req_id not in self._requests:
                 self._requests[data.req_id] = Request(data)
+            self._requests[data.req_id].features = list(data.mm_features)
             self._advance(data.req_id, data.num_computed_tokens, data.block_ids)
+        for request_id, index, item in resent_media(step):
+            features = self._requests[request_id].features
+            features[index] = dataclasses.replace(features[index], data=item)
         cached = step.scheduled_cached_reqs
         for news in zip(
             cached.req_ids, cached.num_computed_tokens, cached.new_block_ids, strict=True

@@ -6,7 +6,7 @@ host's pool only when that slot is overwritten or another slot needs it. A hybri
 state is gone with the next token, so that is saved at the end of each block.
 """
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Hashable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple, Protocol
 
@@ -24,7 +24,7 @@ class Owner(Protocol):
     # All but the tokens that its KV depends on.
     salt: int
 
-    def tokens(self, start: int, stop: int) -> list[int]: ...
+    def content(self, start: int, stop: int) -> Sequence[Hashable]: ...
 
 
 @dataclass(eq=False)
@@ -120,7 +120,7 @@ class Slots:
         return hash(
             (
                 before[-1].key if before else owner.salt,
-                *owner.tokens(start, start + self._block_size),
+                *owner.content(start, start + self._block_size),
             )
         )
 

@@ -39,6 +39,8 @@ class QaicWorkerAoT(BaseWorker):
         if draft := plan.draft:
             folder = obtain_draft_program(self.vllm_config).folder
             draft_device = self._hold(draft.backend.load(folder, draft.spec))
+        if plan.media:
+            self._load_media(plan.media)
         if speculation := self.vllm_config.speculative_config:
             self._drafting = Drafting(speculation, draft_device, plan.max_model_len)
 
@@ -71,11 +73,17 @@ class QaicWorkerAoT(BaseWorker):
             pool = host_pool(self._device.retained, kv_cache_config.num_blocks * block_size)
         slots = Slots(self._plan.spec.slots, block_size, pool, self._device.retained)
         self.model_runner = ModelRunner(
-            self._device, self._plan.size, self._sampler, slots, self._adapters, self._timeline
+            self._device,
+            self._plan.size,
+            self._sampler,
+            slots,
+            self._adapters,
+            self._timeline,
+            self._media,
         )
 
     def get_supported_tasks(self) -> tuple[str, ...]:
-        return ("generate",)
+        return ("transcription",) if self._plan.media and self._plan.media.hears else ("generate",)
 
     def execute_model(self, scheduler_output: "SchedulerOutput") -> "ModelRunnerOutput | None":
         if self._drafting:

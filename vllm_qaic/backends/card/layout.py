@@ -35,6 +35,8 @@ _DTYPES = {
 _REQUIRED = {names.INPUT_IDS, names.POSITION_IDS, names.LOGITS}
 _ENCODER = {names.INPUT_IDS, names.ATTENTION_MASK}
 _KNOWN = _REQUIRED | {names.BATCH_INDEX, names.KEEP, names.CONTEXT, names.LORA_IDS}
+_KNOWN |= names.TOKEN_INPUTS
+_TOWERS = {names.PIXEL_VALUES, names.INPUT_FEATURES}
 _SAMPLER = {names.HOST_LOGITS, names.NEXT_TOKENS, names.RANDOM_NUMBERS, names.TOKEN_BITMASKS}
 _SAMPLER |= {names.TEMPERATURES, names.MIN_PS, names.TOP_KS, names.TOP_PS}
 
@@ -115,6 +117,9 @@ def open_program(sdk: Sdk, folder: Path) -> tuple[Any, Layout]:
 
 
 def _shape_of(tensors: dict[str, Tensor]) -> Shape:
+    if names.INPUT_IDS not in tensors:
+        batch_size, seq_len, *_ = tensors[names.OUTPUT].shape
+        return Shape(batch_size, seq_len if names.SEGMENTS in tensors else 1)
     batch_size, seq_len = tensors[names.INPUT_IDS].shape
     if names.POSITION_IDS not in tensors:
         return Shape(batch_size, seq_len)
@@ -126,6 +131,8 @@ def _shape_of(tensors: dict[str, Tensor]) -> Shape:
 def _check_interface(folder: Path, moving: set[str], retained: dict[str, Tensor]) -> None:
     caches = [tensor for name, tensor in retained.items() if names.is_cache(name)]
     if not retained and moving - names.RESULTS - {names.TOKEN_TYPE_IDS} == _ENCODER:
+        return
+    if not retained and moving & _TOWERS and names.OUTPUT in moving:
         return
     # The vendor's sampler gives no logits, so many requests could not be honoured with it.
     if names.NEXT_TOKENS in moving and names.LOGITS not in moving:

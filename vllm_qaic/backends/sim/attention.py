@@ -1,8 +1,12 @@
 """Swap the card's attention for a kernel that updates the cache in place."""
 
+from collections.abc import Sequence
+
 import numpy as np
 import onnx_ir as ir
 
+from vllm_qaic.backends.protocol import ProgramSpec
+from vllm_qaic.backends.sim.caches import Cache
 from vllm_qaic.backends.sim.kernels import DOMAIN
 from vllm_qaic.backends.sim.packing import TOKEN_SLOTS
 from vllm_qaic.graph import names
@@ -12,22 +16,50 @@ _SWAP_HEADS_AND_TOKENS = (0, 2, 1, 3)
 
 
 class InPlaceAttention:
-    def __init__(self, editor: Editor, mxint8_kv: bool) -> None:
-        self._editor = editor
-        self._cache_type = ir.DataType.UINT16 if mxint8_kv else ir.DataType.FLOAT
+    def __init__(self, editor: Editor, spec: ProgramSpec) -> None:
+        self._editor, self._spec = editor, spec
         slots = editor.add_input(TOKEN_SLOTS, ir.DataType.INT64, [names.SEQ_LEN])
-        self.places = (slots, editor.input(names.POSITION_IDS))
-        # Each cache's number of heads, and their size.
-        self.caches: dict[str, tuple[int, int]] = {}
+        self._lasts = editor.input(names.POSITION_IDS)
+        self.places = (slots, self._lasts)
+        if names.LOOKAHEAD in dict(spec.token_inputs):
+            ahead = editor.op("Squeeze", editor.input(names.LOOKAHEAD), editor.constant([2]))
+            self._lasts = editor.op("Add", self._lasts, ahead)
+        self.caches: dict[str, Cache] = {}
+
+    def swap_cross(self, node: ir.Node) -> None:
+        editor = self._editor
+        query, *caches, _ = inputs_of(node)
+        heads, length, size = (static_dim(caches[0], axis) for axis in (1, 2, 3))
+        self._take_over(caches, Cache(heads, length, size, narrow=False))
+        grid = editor.op("Shape", self._lasts)
+        attended = editor.op(
+            f"{DOMAIN}::CrossAttention",
+            *[_by_token(editor, query)] * 3,
+            *caches,
+            *self.places,
+            editor.op("Expand", editor.constant(length - 1), grid),
+            editor.constant([-np.inf] * heads, np.float32),
+            scale=node.attributes["scale"].as_float(),
+            window=0.0,
+            cap=0.0,
+        )
+        _replace_output(editor, node.outputs[0], attended, heads, size)
+
+    def _take_over(self, caches: Sequence[ir.Value], layout: Cache) -> None:
+        outputs = self._editor.graph.outputs
+        for cache, rank in zip(caches, (5, 4), strict=True):
+            self.caches[str(cache.name)] = layout
+            outputs.remove(
+                next(v for v in outputs if v.name == f"{cache.name}{names.RETAINED_SUFFIX}")
+            )
+            cache.type = ir.TensorType(ir.DataType.UINT16 if layout.narrow else ir.DataType.FLOAT)
+            cache.shape = ir.Shape([None] * rank)
 
     def swap(self, node: ir.Node) -> None:
-        editor = self._editor
+        editor, spec = self._editor, self._spec
         query, key, value, *caches = inputs_of(node)[:5]
         heads, size = static_dim(query, 1), static_dim(query, 3)
-        for cache, retained, rank in zip(caches, node.outputs[1:], (5, 4), strict=True):
-            self.caches[str(cache.name)] = (static_dim(key, 1), size)
-            editor.graph.outputs.remove(retained)
-            cache.type, cache.shape = ir.TensorType(self._cache_type), ir.Shape([None] * rank)
+        self._take_over(caches, Cache(static_dim(key, 1), spec.ctx_len, size, spec.mxint8_kv))
 
         has_sinks = names.SINKS in node.overload
         sinks = inputs_of(node)[-1] if has_sinks else editor.constant([-np.inf] * heads, np.float32)
@@ -37,37 +69,54 @@ class InPlaceAttention:
             (query, *angles), key = inputs_of(first), inputs_of(second)[0]
         attended = editor.op(
             f"{DOMAIN}::Attention",
-            *map(self._by_token, (query, key, value)),
+            *(_by_token(editor, tensor) for tensor in (query, key, value)),
             *caches,
             *self.places,
+            self._lasts,
             sinks,
             *angles,
             scale=node.attributes["scale"].as_float(),
             window=float(node.attributes["window"].as_int()),
             cap=node.attributes["cap"].as_float(),
         )
-        self._replace_output(node.outputs[0], attended, heads, size)
+        _replace_output(editor, node.outputs[0], attended, heads, size)
 
-    def _by_token(self, by_head: ir.Value) -> ir.Value:
-        """[1, heads, tokens, size] as [1, tokens, heads * size], undoing steps where it can."""
-        editor = self._editor
-        heads, size = static_dim(by_head, 1), static_dim(by_head, 3)
-        if (transpose := by_head.producer()) and _swaps_heads(transpose):
-            split = inputs_of(transpose)[0]
-            if (reshape := made_by(split, "Reshape")) and _is_flat(reshape.inputs[0], heads * size):
-                return inputs_of(reshape)[0]
-        else:
-            split = editor.op("Transpose", by_head, perm=_SWAP_HEADS_AND_TOKENS)
-        return editor.op("Reshape", split, editor.constant([0, 0, -1]))
 
-    def _replace_output(self, by_head: ir.Value, flat: ir.Value, heads: int, size: int) -> None:
-        editor = self._editor
-        for transpose in filter(_swaps_heads, by_head.consumers()):
-            for reshape in transpose.outputs[0].consumers():
-                if reshape.op_type == "Reshape" and _is_flat(reshape.outputs[0], heads * size):
-                    editor.replace(reshape.outputs[0], flat)
-        split = editor.op("Reshape", flat, editor.constant([0, 0, heads, size]))
-        editor.replace(by_head, editor.op("Transpose", split, perm=_SWAP_HEADS_AND_TOKENS))
+def fuse_whole_attention(editor: Editor, node: ir.Node) -> None:
+    """onnxruntime's own kernel works in blocks, and never holds all the scores."""
+    query, key, value, *bias = inputs_of(node)
+    heads, size = static_dim(query, 1), static_dim(query, 3)
+    attended = editor.op(
+        "com.microsoft::MultiHeadAttention",
+        *(_by_token(editor, tensor) for tensor in (query, key, value)),
+        *((None, None, *bias) if bias else ()),
+        num_heads=heads,
+        scale=node.attributes["scale"].as_float(),
+    )
+    _replace_output(editor, node.outputs[0], attended, heads, size)
+
+
+def _by_token(editor: Editor, by_head: ir.Value) -> ir.Value:
+    """[1, heads, tokens, size] as [1, tokens, heads * size], undoing steps where it can."""
+    heads, size = static_dim(by_head, 1), static_dim(by_head, 3)
+    if (transpose := by_head.producer()) and _swaps_heads(transpose):
+        split = inputs_of(transpose)[0]
+        if (reshape := made_by(split, "Reshape")) and _is_flat(reshape.inputs[0], heads * size):
+            return inputs_of(reshape)[0]
+    else:
+        split = editor.op("Transpose", by_head, perm=_SWAP_HEADS_AND_TOKENS)
+    return editor.op("Reshape", split, editor.constant([0, 0, -1]))
+
+
+def _replace_output(
+    editor: Editor, by_head: ir.Value, flat: ir.Value, heads: int, size: int
+) -> None:
+    for transpose in filter(_swaps_heads, by_head.consumers()):
+        for reshape in transpose.outputs[0].consumers():
+            if reshape.op_type == "Reshape" and _is_flat(reshape.outputs[0], heads * size):
+                editor.replace(reshape.outputs[0], flat)
+    split = editor.op("Reshape", flat, editor.constant([0, 0, heads, size]))
+    editor.replace(by_head, editor.op("Transpose", split, perm=_SWAP_HEADS_AND_TOKENS))
 
 
 def _swaps_heads(node: ir.Node) -> bool:

@@ -1,37 +1,40 @@
 """Retained state. The KV cache is laid out as kernels/attention.c reads it."""
 
 from collections.abc import Mapping, Sequence
+from typing import NamedTuple
 
 import numpy as np
 
-from vllm_qaic.backends.protocol import ProgramSpec, Tensor, Transfer
+from vllm_qaic.backends.protocol import Tensor, Transfer
 
 _STRIP = 16
 _INTERLEAVED = np.arange(_STRIP) % 8 * 2 + np.arange(_STRIP) // 8
+
+
+class Cache(NamedTuple):
+    heads: int
+    length: int
+    size: int
+    # bfloat16, which holds an MXINT8 value exactly. Only the kernel computes with it.
+    narrow: bool
 
 
 class Caches:
     """The system gives these arrays memory only as they are written."""
 
     def __init__(
-        self,
-        heads: Mapping[str, tuple[int, int]],
-        others: Mapping[str, Sequence[int]],
-        spec: ProgramSpec,
+        self, caches: Mapping[str, Cache], others: Mapping[str, Sequence[int]], slots: int
     ) -> None:
-        """`heads` gives each KV cache's number of heads and their size, and `others` shapes."""
-        # bfloat16 holds an MXINT8 value exactly. Only the kernel computes with it.
-        dtype = np.dtype(np.uint16 if spec.mxint8_kv else np.float32)
-        self._columns = _INTERLEAVED if spec.mxint8_kv else np.arange(_STRIP)
-        # A power-of-two stride would crowd every head into the same sets of the CPU's caches.
-        strips = -(-spec.ctx_len // _STRIP) | 1
         self.arrays: dict[str, np.ndarray] = {}
         self.retained: dict[str, Tensor] = {}
-        for name, (count, size) in heads.items():
+        for name, (heads, length, size, narrow) in caches.items():
+            dtype = np.dtype(np.uint16 if narrow else np.float32)
+            # A power-of-two stride would crowd every head into the same sets of the CPU's caches.
+            strips = -(-length // _STRIP) | 1
             width = size if _is_key(name) else -(-size // _STRIP) * _STRIP
             inner = (strips, size, _STRIP) if _is_key(name) else (strips * _STRIP, width)
-            self.arrays[name] = np.zeros((spec.slots, count, *inner), dtype)
-            self.retained[name] = Tensor((spec.slots, count, spec.ctx_len, width), dtype)
+            self.arrays[name] = np.zeros((slots, heads, *inner), dtype)
+            self.retained[name] = Tensor((slots, heads, length, width), dtype)
         for name, shape in others.items():
             self.arrays[name] = np.zeros(shape, np.float32)
             self.retained[name] = Tensor(tuple(shape), np.dtype(np.float32))
@@ -43,7 +46,8 @@ class Caches:
             where: tuple[slice | np.ndarray, ...] = (slice(None), slice(start, stop))
             if _is_key(name):
                 strips, columns = np.divmod(np.arange(start, stop), _STRIP)
-                cache, where = cache.swapaxes(2, 3), (slice(None), strips, self._columns[columns])
+                columns = _INTERLEAVED[columns] if cache.dtype == np.uint16 else columns
+                cache, where = cache.swapaxes(2, 3), (slice(None), strips, columns)
             if transfer.upload:
                 cache[where] = array[transfer.index()]
             else:
@@ -51,4 +55,4 @@ class Caches:
 
 
 def _is_key(name: str) -> bool:
-    return name.startswith("past_key")
+    return name.startswith(("past_key", "cross_key"))

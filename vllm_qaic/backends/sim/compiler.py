@@ -8,7 +8,7 @@ from onnxscript.rewriter.ort_fusions.erfgelu import fuse_erfgelu
 from onnxscript.rewriter.ort_fusions.gelu import fuse_gelu
 
 from vllm_qaic.backends.protocol import EncoderSpec, ProgramSpec
-from vllm_qaic.backends.sim.attention import InPlaceAttention
+from vllm_qaic.backends.sim.attention import InPlaceAttention, fuse_whole_attention
 from vllm_qaic.backends.sim.kernels import DOMAIN
 from vllm_qaic.backends.sim.mxfp6 import pack_weight, use_mxfp6_kernel
 from vllm_qaic.backends.sim.packing import LOGIT_TOKENS
@@ -19,9 +19,11 @@ from vllm_qaic.graph.weight_file import WeightFile
 
 def compile_program(model: ir.Model, spec: ProgramSpec, folder: Path) -> None:
     editor = Editor(model, "sim")
-    attention = InPlaceAttention(editor, spec.mxint8_kv)
+    attention = InPlaceAttention(editor, spec)
     for node in editor.nodes(names.ATTENTION):
         attention.swap(node)
+    for node in editor.nodes(names.CROSS_ATTENTION):
+        attention.swap_cross(node)
     _select_packed_tokens(editor)
     for node in (*editor.nodes(names.CONVOLUTION), *editor.nodes(names.RECURRENCE)):
         state, _, _, *inputs = inputs_of(node)
@@ -39,7 +41,10 @@ def compile_program(model: ir.Model, spec: ProgramSpec, folder: Path) -> None:
 
 
 def compile_encoder(model: ir.Model, spec: EncoderSpec, folder: Path) -> None:
-    _use_kernels(Editor(model, "sim"), spec.mxfp6, folder)
+    editor = Editor(model, "sim")
+    for node in editor.nodes(names.WHOLE_ATTENTION):
+        fuse_whole_attention(editor, node)
+    _use_kernels(editor, spec.mxfp6, folder)
     ir.save(model, folder / names.GRAPH_FILE)
 
 

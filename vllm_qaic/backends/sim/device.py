@@ -29,7 +29,7 @@ class SimDevice(Device):
         self._outputs = [output.name for output in self._session.get_outputs()]
         facts = self._session.get_modelmeta().custom_metadata_map
         self._vocab_size = int(facts["vocab_size"])
-        self._caches = Caches(json.loads(facts["caches"]), json.loads(facts["states"]), spec)
+        self._caches = Caches(json.loads(facts["caches"]), json.loads(facts["states"]), spec.slots)
         self.retained = self._caches.retained
         self._binding = self._session.io_binding()
         for name, cache in self._caches.arrays.items():

@@ -44,7 +44,7 @@ class SimEncoder(Encoder):
             part = self._compute({name: array[rows, :length] for name, array in batch.items()})
             if not output.size:
                 output = np.zeros((*mask.shape[: part.ndim - 1], part.shape[-1]), np.float32)
-            output[(rows, *map(slice, part.shape[1:]))] = part
+            output[rows, : part.shape[1]] = part
         return output
 
 

@@ -14,8 +14,6 @@ from vllm_qaic.graph import names
 TOKEN_SLOTS = "token_slots"
 # [kept, 1]: the tokens that go on to the LM head, where each becomes a row of its own.
 LOGIT_TOKENS = "logit_tokens"
-# The other extra inputs are for the tokens that get logits.
-_FOR_EACH_TOKEN = (names.LORA_IDS,)
 
 
 def pack(runs: Sequence[Run]) -> tuple[dict[str, np.ndarray], list[int]]:
@@ -32,13 +30,22 @@ def pack(runs: Sequence[Run]) -> tuple[dict[str, np.ndarray], list[int]]:
                 TOKEN_SLOTS: run.batch_index[rows, 0],
                 LOGIT_TOKENS: before + kept[:, None],
                 **{
-                    name: array[rows if name in _FOR_EACH_TOKEN else rows[kept]]
+                    name: _pick(name, array, rows, columns, kept)
                     for name, array in run.extras.items()
                 },
             }
         )
         before += len(rows)
     inputs = {name: np.concatenate([piece[name] for piece in pieces]) for name in pieces[0]}
-    for name in (names.INPUT_IDS, names.POSITION_IDS):
+    for name in inputs.keys() & {names.INPUT_IDS, names.POSITION_IDS, *names.TOKEN_INPUTS}:
         inputs[name] = inputs[name][None]
     return inputs, [len(piece[LOGIT_TOKENS]) for piece in pieces]
+
+
+def _pick(
+    name: str, array: np.ndarray, rows: np.ndarray, columns: np.ndarray, kept: np.ndarray
+) -> np.ndarray:
+    if name in names.TOKEN_INPUTS:
+        return array[rows, columns]
+    # The sampler's inputs are only for the tokens that get logits.
+    return array[rows if name == names.LORA_IDS else rows[kept]]

@@ -1,7 +1,7 @@
-// Attention(query, key, value, key cache, value cache, slots, positions, sinks[, cos, sin]).
+// Attention(query, key, value, key cache, value cache, slots, positions, lasts, sinks[, cos, sin]).
 //
 // Each token has its own slot and position. All keys and values are written first, in place, and
-// then each query reads its slot up to its position. cos and sin, if given, apply RoPE.
+// then each query reads its slot up to its entry in `lasts`. cos and sin, if given, apply RoPE.
 //
 // Keys are [slots, heads, strips, size, 16] and values [slots, heads, positions, padded size], so
 // both products read 16 adjacent columns. A bfloat16 cache holds MXINT8 values, exactly.
@@ -9,7 +9,7 @@
 
 #include "strips.h"
 
-enum { QUERY, KEY, VALUE, KEYS, VALUES, SLOTS, POSITIONS, SINKS, COS, SIN };
+enum { QUERY, KEY, VALUE, KEYS, VALUES, SLOTS, POSITIONS, LASTS, SINKS, COS, SIN };
 enum { SCALE, WINDOW, CAP };
 enum { TOKENS_TO_WRITE = 8 };
 
@@ -18,7 +18,7 @@ typedef struct { int64_t first, count; } Tile;
 
 typedef struct {
     const Call *call;
-    const int64_t *slots, *positions;
+    const int64_t *slots, *positions, *lasts;
     int64_t tokens, size, padded_size, kv_heads, group, length, tile_count;
     bool narrow;
     Tile *tiles;
@@ -108,7 +108,7 @@ static void attend(void *data, size_t task) {
     int64_t head = task / job->tile_count, group = job->group, size = job->size, padded = job->padded_size;
     int64_t first_token = tile.first / group, last_token = (tile.first + tile.count - 1) / group;
     int64_t base = first_visible(job, first_token) / STRIP * STRIP;
-    int64_t seen = job->positions[last_token] + 1 - base, count = CEIL_DIV(seen, STRIP) * STRIP;
+    int64_t seen = job->lasts[last_token] + 1 - base, count = CEIL_DIV(seen, STRIP) * STRIP;
     int element = job->narrow ? 2 : 4;
 
     float rows[STRIP_ROWS][padded], totals[STRIP_ROWS];
@@ -128,7 +128,7 @@ static void attend(void *data, size_t task) {
         int64_t token = (tile.first + i) / group;
         float sink = ((float *)job->call->in[SINKS].data)[head * group + (tile.first + i) % group];
         totals[i] = weigh(job->call, scores + i * count, first_visible(job, token) - base,
-                          job->positions[token] + 1 - base, count, sink);
+                          job->lasts[token] + 1 - base, count, sink);
     }
     for (int64_t at = 0; at < padded; at += STRIP)
         multiply_strip(tile.count, &(Product){
@@ -150,10 +150,10 @@ static void cut_tiles(Job *job) {
     }
 }
 
-static void run(const Call *call) {
+static void run(const Call *call, bool writes) {
     const Tensor *in = call->in;
     Job job = {
-        call, in[SLOTS].data, in[POSITIONS].data,
+        call, in[SLOTS].data, in[POSITIONS].data, in[LASTS].data,
         .tokens = in[QUERY].rows,
         .size = in[KEYS].dims[3],
         .padded_size = in[VALUES].width,
@@ -163,9 +163,13 @@ static void run(const Call *call) {
         .narrow = in[KEYS].type != FLOAT_TENSOR,
         .out = output(call, 0, &in[QUERY], in[QUERY].width),
     };
-    parallel(call, write_tokens, &job, CEIL_DIV(job.tokens, TOKENS_TO_WRITE));
+    if (writes) parallel(call, write_tokens, &job, CEIL_DIV(job.tokens, TOKENS_TO_WRITE));
     cut_tiles(&job);
     parallel(call, attend, &job, job.tile_count * job.kv_heads);
 }
 
-const Kernel ATTENTION = {"Attention", run, {"scale", "window", "cap"}};
+static void write_and_read(const Call *call) { run(call, true); }
+static void only_read(const Call *call) { run(call, false); }
+
+const Kernel ATTENTION = {"Attention", write_and_read, {"scale", "window", "cap"}};
+const Kernel CROSS_ATTENTION = {"CrossAttention", only_read, {"scale", "window", "cap"}};

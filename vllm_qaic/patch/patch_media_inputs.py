@@ -1,0 +1,48 @@
+"""Look at images and audio before the processor has resized, padded or cut them."""
+
+import functools
+from types import ModuleType
+from typing import Any
+
+from vllm_qaic.patch.base import Patch
+
+
+def _build(context: ModuleType) -> dict[str, object]:
+    stock = context.BaseProcessingInfo.parse_mm_data
+
+    @functools.wraps(stock)
+    def parse_mm_data(self: Any, mm_data: Any, *, validate: bool = True) -> Any:
+        model = self.ctx.model_config
+        if validate and "image" in mm_data and (grids := getattr(model, "qaic_image_grids", None)):
+            from vllm_qaic.media.grids import resize, resolve
+
+            images, vision = mm_data["image"], model.hf_config.vision_config
+            if model.runner_type == "pooling":
+                images = resize(images, grids, vision.patch_size * vision.spatial_merge_size)
+            mm_data = {**mm_data, "image": resolve(images, grids, vision.spatial_merge_size)}
+        items = stock(self, mm_data, validate=validate)
+        if validate and "audio" in items and model.hf_config.model_type == "whisper":
+            _check_clips(items["audio"], self.get_feature_extractor().n_samples)
+        return items
+
+    return {"BaseProcessingInfo.parse_mm_data": parse_mm_data}
+
+
+def _check_clips(clips: Any, most: int) -> None:
+    for length in map(clips.get_audio_length, range(len(clips))):
+        # Resampling may add a few samples.
+        if not 0 < length <= most * 1.001:
+            raise ValueError(
+                f"The audio has {length} samples, and a prompt takes 1 to {most}. Cut a longer "
+                "clip with vllm.multimodal.audio.split_audio, as the server does."
+            )
+
+
+PATCH = Patch(
+    name="patch_media_inputs",
+    module="vllm.multimodal.processing.context",
+    targets={"BaseProcessingInfo.parse_mm_data": "self mm_data validate"},
+    why="the vendor's scripts give -1 for an image's grid, and long audio is cut in silence",
+    remove_when="a platform can check and change media before the processor",
+    build=_build,
+)
