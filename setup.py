@@ -3,6 +3,7 @@ from pathlib import Path
 from setuptools import find_packages, setup
 
 ROOT = Path(__file__).parent
+EXTRAS = ("audio", "redis", "lmcache", "nixl", "ray")
 
 
 def read_requirements(name: str) -> list[str]:
@@ -20,7 +21,7 @@ setup(
     python_requires=">=3.11",
     packages=find_packages(include=["vllm_qaic", "vllm_qaic.*"]),
     package_data={"vllm_qaic": ["py.typed", "backends/sim/kernels/*.[ch]"]},
-    extras_require={"audio": read_requirements("audio.txt")},
+    extras_require={name: read_requirements(f"{name}.txt") for name in EXTRAS},
     install_requires=read_requirements("common.txt"),
     entry_points={
         # One name in every group, so that VLLM_PLUGINS=qaic enables them together.

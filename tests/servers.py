@@ -29,7 +29,9 @@ class Server:
 
 
 @contextlib.contextmanager
-def serve(model, flags=(), environ=None, *, host="127.0.0.1", port=0, log=None, timeout=540):
+def serve(
+    model, flags=(), environ=None, *, host="127.0.0.1", port=0, log=None, timeout=540, command=VLLM
+):
     """Yields a Server once /health answers. Port 0 takes a free one.
 
     Without `log`, the log is a temporary file that lasts until the block ends.
@@ -41,7 +43,7 @@ def serve(model, flags=(), environ=None, *, host="127.0.0.1", port=0, log=None, 
     url = f"http://[{host}]:{port}" if ":" in host else f"http://{host}:{port}"
     with open(log, "wb") if log else tempfile.NamedTemporaryFile(suffix=".log") as output:
         process = subprocess.Popen(
-            [*VLLM, "serve", str(model), "--host", host, "--port", str(port), *map(str, flags)],
+            [*command, "serve", str(model), "--host", host, "--port", str(port), *map(str, flags)],
             env=os.environ | {"PYTHONUNBUFFERED": "1"} | (environ or {}),
             stdin=subprocess.DEVNULL,
             stdout=output,

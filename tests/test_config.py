@@ -179,7 +179,7 @@ def test_unbuilt_feature_is_refused_by_name(row):
 
 def test_unbuilt_feature_may_be_switched_off():
     off = override(stages=1, continuous_batching=True, io_encrypt=None)
-    assert parse({"lora_modules": [], **off}, VLLM_QAIC_USE_FULL_KV_TRANSFER="0") == QaicConfig()
+    assert parse({"lora_modules": [], **off}) == QaicConfig()
 
 
 def test_a_draft_has_its_own_settings_and_never_the_targets_program():

@@ -10,5 +10,13 @@ def register() -> str:
 
 
 def register_patches() -> None:
-    """Apply the patch layer. vLLM calls this in every process that it starts."""
+    """Apply the patch layer, and name the connector. vLLM calls this in each of its processes."""
+    from vllm.distributed.kv_transfer.kv_connector.factory import KVConnectorFactory
+
     import vllm_qaic.patch  # noqa: F401
+
+    for name in ("QaicConnector", "QaicLMCacheConnectorV1"):
+        if name not in KVConnectorFactory._registry:
+            KVConnectorFactory.register_connector(
+                name, "vllm_qaic.worker.connector", "QaicConnector"
+            )

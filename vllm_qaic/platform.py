@@ -24,6 +24,9 @@ class QaicPlatform(Platform):
     simple_compile_backend = "eager"
     device_control_env_var = "QAIC_VISIBLE_DEVICES"
 
+    # A Ray node offers one of these for each replica that it can hold.
+    ray_device_key = "QAIC"
+
     @property
     def supported_dtypes(self) -> list[torch.dtype]:
         return [torch.float16, torch.float32, torch.bfloat16]
@@ -36,6 +39,14 @@ class QaicPlatform(Platform):
     @classmethod
     def get_device_name(cls, device_id: int = 0) -> str:
         return cls.device_name
+
+    @classmethod
+    def device_id_to_physical_device_id(cls, device_id: int) -> int:
+        """The back end divides the chips among the replicas."""
+        return device_id
+
+    def is_sleep_mode_available(self) -> bool:
+        return True
 
     @classmethod
     def is_pin_memory_available(cls) -> bool:

@@ -57,10 +57,10 @@ def test_with_the_other_features(method):
         temperature=0,
         structured_outputs=StructuredOutputsParams(choice=[" Good morning.", " Good night."]),
     )
-    prompts = [audio_prompt(speak("Good morning. " * count)) for count in (2, 1)]
+    prompts = [audio_prompt(speak(text)) for text in (SENTENCES[2], SENTENCES[0])]
     with engine(WHISPER, **settings) as llm:
-        twice, chosen = llm.generate(prompts, [SamplingParams(temperature=0), bound])
-    assert twice.outputs[0].text.lower().count("good morning") == 2
+        free, chosen = llm.generate(prompts, [SamplingParams(temperature=0), bound])
+    assert "window" in free.outputs[0].text
     assert chosen.outputs[0].text == " Good morning."
 
 

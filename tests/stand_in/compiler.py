@@ -60,6 +60,7 @@ def _compile(machine, flags):
 
     model = ir.load(flags["m"])
     _check_operators(model)
+    files.check_stages(flags.get("mdp-load-partition-config"), model.graph)
     node_outputs = {value.name for node in model.graph for value in node.outputs}
     files.check_node_precision(flags.get("node-precision-info"), node_outputs)
     if dump := flags.get("mdp-dump-partition-config"):

@@ -119,6 +119,18 @@ def read_partition(path, cores):
     return len(ids)
 
 
+def check_stages(path, graph):
+    parts = json.loads(Path(path).read_text())["partitions"] if path else []
+    if len(parts) > 1:
+        listed = [(name, at) for at, part in enumerate(parts) for name in part["nodeList"]]
+        stage = dict(listed)
+        require(len(stage) == len(listed), "A node is in two partitions")
+        require(stage.keys() == {node.name for node in graph}, "Every node needs a partition")
+        for node in graph:
+            late = [n.name for n in node.predecessors() if stage[n.name] > stage[node.name]]
+            require(not late, f"{node.name} reads {late} from a later partition")
+
+
 def check_node_precision(path, node_outputs):
     if path is not None:
         listed = yaml.safe_load(Path(path).read_text())["FP32NodeInstanceNames"]

@@ -1,10 +1,12 @@
-"""How much memory the device has. It is the host's until a back end says otherwise."""
+"""The cores, and the device's memory, which is the host's until a back end says otherwise."""
 
 from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
 
 import psutil
+
+from vllm_qaic.config import QaicConfig
 
 _CGROUP = Path("/sys/fs/cgroup")
 
@@ -29,6 +31,15 @@ def host_memory() -> DeviceMemory:
     # Cached files count as used, but the kernel drops them on demand.
     used -= int(stat.get("active_file", 0)) + int(stat.get("inactive_file", 0))
     return DeviceMemory(min(host.total, limit), min(host.available, max(limit - used, 0)))
+
+
+def usable_cores() -> int:
+    allowed = len(psutil.Process().cpu_affinity())
+    return min(allowed, psutil.cpu_count(logical=False) or allowed)
+
+
+def threads_for(config: QaicConfig) -> int:
+    return config.max_cpu_threads or max(1, usable_cores() // config.replicas)
 
 
 _source: Callable[[], DeviceMemory] = host_memory

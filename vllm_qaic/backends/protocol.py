@@ -247,6 +247,8 @@ class Backend(Protocol):
     chips: int
     # Whether its devices take a Transfer.
     can_transfer: bool
+    # Which of this host's replicas it serves. The worker sets it.
+    replica: int = 0
 
     @property
     def summary(self) -> str:

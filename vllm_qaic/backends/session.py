@@ -3,7 +3,8 @@
 from pathlib import Path
 
 import onnxruntime
-import psutil
+
+from vllm_qaic.backends.memory import usable_cores
 
 _ERRORS_ONLY = 3
 
@@ -22,8 +23,3 @@ def open_session(
     # Threads spin between the nodes of a run, and leave the cores to the engine between runs.
     options.add_session_config_entry("session.force_spinning_stop", "1")
     return onnxruntime.InferenceSession(graph, options, providers=["CPUExecutionProvider"])
-
-
-def usable_cores() -> int:
-    allowed = len(psutil.Process().cpu_affinity())
-    return min(allowed, psutil.cpu_count(logical=False) or allowed)

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple, cast
 import torch
 from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
 from vllm import ModelRegistry
-from vllm.config import CacheConfig, LoRAConfig
+from vllm.config import CacheConfig, LoRAConfig, ParallelConfig
 
 from vllm_qaic.backends.card.products import PRODUCTS, Product, card_footprint
 from vllm_qaic.backends.memory import DeviceMemory
@@ -76,6 +76,7 @@ def plan_on_paper(args: argparse.Namespace) -> PaperPlan:
             kv_cache_memory_bytes=engine.kv_cache_memory_bytes,
         ),
         performance_mode=engine.performance_mode,
+        parallel_config=ParallelConfig(),
         speculative_config=None,
         lora_config=(engine.enable_lora and _lora_config(engine)) or None,
         additional_config=engine.additional_config,

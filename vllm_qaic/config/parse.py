@@ -54,10 +54,15 @@ def parse_config(
     fields = precision | top.fields | overrides.fields | variables.fields
     if group := fields.get("device_group"):
         # A launcher that hands out devices by variable replaces the configured count as well.
+        share, left = divmod(len(group), replicas := fields.get("replicas", 1))
+        if left:
+            raise ConfigError(
+                f"{replicas} replicas cannot share device_group {list(group)} evenly."
+            )
         count = (variables.fields if "device_group" in variables.fields else fields).get(
-            "num_devices", len(group)
+            "num_devices", share
         )
-        if count != len(group):
+        if count != share:
             raise ConfigError(
                 f"num_devices is {count}, but device_group is {list(group)}. Give only one of them."
             )

@@ -11,6 +11,7 @@ class CompilerOptions:
     depth_first: bool = True
     mos: int | None = None
     mdts_mos: int | None = None
+    stages: int = 1
     node_precision_info: Path | None = None
     mdp_load_partition_config: Path | None = None
     # Sorted (name, value) pairs, no leading dash: ("aic-hw-version", "ai200"), ("v", None).
@@ -22,8 +23,13 @@ class QaicConfig:
     backend: Literal["auto", "card", "sim", "reference"] = "auto"
     sdk_dir: Path = Path("/opt/qti-aic")
     device_group: tuple[int, ...] | None = None
-    # The size of device_group whenever there is one.
+    # Of one replica. With a device_group, that is its equal share.
     num_devices: int | None = None
+    # On this host.
+    replicas: int = 1
+    # This process plans for workers that others start, so their chips may be taken or elsewhere.
+    front_only: bool = False
+    prefill_only: bool | None = None
     mxfp6: bool = False
     mxint8_kv: bool = False
     prefill_seq_len: int | None = None
@@ -47,7 +53,7 @@ class QaicConfig:
     embed_seq_len: tuple[int, ...] = ()
     height: tuple[int, ...] = ()
     width: tuple[int, ...] = ()
-    processor_kwargs: tuple[tuple[str, object], ...] = ()
+    processor_kwargs: str = "{}"
     skip_vision: bool = False
     skip_lang: bool = False
     encoder_ctx_len: int | None = None

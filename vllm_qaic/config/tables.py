@@ -79,6 +79,9 @@ SETTINGS = (
     Setting("skip_lang", switch, "skip_lang"),
     Setting("encoder_ctx_len", _tokens, "encoder_ctx_len"),
     Setting("encoder_device_group", values.device_ids, "encoder_device_group"),
+    Setting("prefill_only", switch, "prefill_only"),
+    Setting("stages", integer(1, values.MAX_DEVICES), "stages"),
+    Setting("replicas", integer(1, values.MAX_DEVICES), "data_parallel_size_local"),
     Setting("max_cpu_threads", integer(1, 1024), "VLLM_QAIC_MAX_CPU_THREADS"),
     Setting("qpc_path", values.program_folder, "qpc_path VLLM_QAIC_QPC_PATH"),
     Setting("compile_only", switch, "compile_only"),
@@ -103,14 +106,8 @@ SETTINGS = (
 UNBUILT = (
     Unbuilt("InternVL", "num_patches"),
     Unbuilt("one program for both vision and language", "kv_offload", is_idle=values.is_on),
-    Unbuilt(
-        "disaggregated serving",
-        "prefill_only decode_override_qaic_config mdp_compiler_dump_path "
-        "VLLM_QAIC_USE_LEGACY_SLICING_SPEC VLLM_QAIC_USE_FULL_KV_TRANSFER",
-    ),
-    Unbuilt(
-        "pipeline stages", "stages", is_idle=lambda value: values.is_off(value) or value in (1, "1")
-    ),
+    Unbuilt("the vendor's router", "decode_override_qaic_config"),
+    Unbuilt("a pipeline from the compiler's list of nodes", "mdp_compiler_dump_path"),
     Unbuilt("encrypted inputs and outputs", "io_encrypt"),
     Unbuilt("QEfficient's model options", "qaic_config pretrained_extra_args"),
     Unbuilt("static batching", "continuous_batching", is_idle=values.is_on),
@@ -119,6 +116,10 @@ UNBUILT = (
 NO_EFFECT = (
     NoEffect("any number of adapters can be loaded", "VLLM_QAIC_LORA_MAX_ID_SUPPORTED"),
     NoEffect("logits come back whenever a request needs them", "aic_return_pdfs"),
+    NoEffect(
+        "a hand-off moves just the prompt's slice",
+        "VLLM_QAIC_USE_LEGACY_SLICING_SPEC VLLM_QAIC_USE_FULL_KV_TRANSFER",
+    ),
     NoEffect("the exported graph is always flat", "use_onnx_subfunctions"),
     NoEffect("exports and programs are kept under $VLLM_CACHE_ROOT/qaic", "QEFF_HOME"),
     NoEffect("the plugin sets no KMP_* variables", "VLLM_DISABLE_LD_PRELOAD_OPT"),
@@ -152,6 +153,7 @@ ROLE_VARIABLES = {
 }
 _TOP_ONLY = (
     "tensor_parallel_size",
+    "data_parallel_size_local",
     "decode_override_qaic_config",
     "lora_modules",
 )

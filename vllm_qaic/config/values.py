@@ -1,5 +1,6 @@
 """Parsers of single values. Each raises a ValueError that completes "SETTING is VALUE, but ..."."""
 
+import json
 import re
 from collections.abc import Callable
 from contextlib import suppress
@@ -59,10 +60,11 @@ def sizes(value: object) -> tuple[int, ...]:
     return tuple(sorted(set(numbers(value))))
 
 
-def options(value: object) -> tuple[tuple[str, object], ...]:
+def options(value: object) -> str:
+    """A dict, as JSON so that it can be hashed."""
     if not isinstance(value, dict):
         raise ValueError("must be a dict")
-    return tuple(value.items())
+    return json.dumps(value, default=str, skipkeys=True)
 
 
 def adapters(value: object) -> tuple[tuple[str, str], ...]:

@@ -39,6 +39,10 @@ HONOURED = _names("""
     allowed_local_media_path allowed_media_domains disable_chunked_mm_input enable_mm_embeds
     enable_mm_processor_stats encoder_cache_size interleave_mm_strings language_model_only
     limit_mm_per_prompt media_io_kwargs mm_hasher_algorithm mm_processor_kwargs
+    data_parallel_address data_parallel_backend data_parallel_coordinator_startup_timeout_seconds
+    data_parallel_external_lb data_parallel_hybrid_lb data_parallel_multi_port_external_lb
+    data_parallel_rank data_parallel_rpc_port data_parallel_size data_parallel_size_local
+    data_parallel_start_rank enable_sleep_mode kv_transfer_config
 """)
 
 # Honoured with these values, and refused with any other.
@@ -57,11 +61,10 @@ REFUSED = _reasons({
     "adapters outside attention and MLP projections": """
         enable_lora_embedding_modules enable_tower_connector_lora max_lora_cls_labels""",
     "adapters chosen by modality": "default_mm_loras",
-    "KV connectors": "kv_transfer_config",
     "KV offloading": "kv_offloading_size",
-    "sleep mode": "enable_sleep_mode enable_cumem_allocator checkpoint_prepare_on_startup",
+    "CUDA's allocator and checkpoints": "enable_cumem_allocator checkpoint_prepare_on_startup",
     "pipeline parallelism": "pipeline_parallel_size",
-    "data parallelism": "data_parallel_size enable_fault_tolerance",
+    "replicas in lockstep": "enable_fault_tolerance",
     "context parallelism": "prefill_context_parallel_size decode_context_parallel_size",
     "expert parallelism": "enable_expert_parallel enable_eplb enable_elastic_ep",
     "microbatches": "enable_dbo ubatch_size",
@@ -106,10 +109,7 @@ NO_EFFECT = _reasons({
         safetensors_load_strategy safetensors_prefetch_block_size safetensors_prefetch_num_threads
         shuffle_safetensors_files use_tqdm_on_load""",
     "one worker drives every chip": """
-        cp_kv_cache_interleave_size cpu_distributed_timeout_seconds data_parallel_address
-        data_parallel_backend data_parallel_coordinator_startup_timeout_seconds
-        data_parallel_external_lb data_parallel_hybrid_lb data_parallel_multi_port_external_lb
-        data_parallel_rank data_parallel_rpc_port data_parallel_size_local data_parallel_start_rank
+        cp_kv_cache_interleave_size cpu_distributed_timeout_seconds
         dbo_decode_token_threshold dbo_prefill_token_threshold dbo_schedule dcp_comm_backend
         dcp_kv_cache_interleave_size dcp_q_replicate disable_custom_all_reduce
         disable_nccl_for_dp_synchronization distributed_timeout_seconds dp_sync_interval
@@ -132,7 +132,7 @@ NO_EFFECT = _reasons({
         mm_encoder_tp_mode mm_ipc_gpu_memory_gb mm_processor_cache_gb mm_processor_cache_type
         mm_processor_device mm_shm_cache_buffer_name mm_shm_cache_max_object_size_mb
         skip_mm_profiling""",
-    "the feature that it tunes is off": """
+    "the plugin does not have the feature that it tunes": """
         cpu_offload_params kv_offloading_backend max_async_kv_loads_per_step
         max_num_inflight_kv_loads offload_backend offload_num_in_group offload_params
         offload_prefetch_step sleep_mode_backend sleep_mode_offload_cudagraph

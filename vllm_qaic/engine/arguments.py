@@ -22,6 +22,7 @@ from vllm_qaic.engine.speculation import check_speculation
 from vllm_qaic.errors import CheckpointError, ConfigError, UnsupportedError
 from vllm_qaic.export.architectures import recurrent_layers
 from vllm_qaic.export.checkpoint import scheme_of
+from vllm_qaic.handoff.settings import read_settings
 from vllm_qaic.program.description import describe
 
 if TYPE_CHECKING:
@@ -65,6 +66,8 @@ def refuse_unsupported(args: Any) -> None:
             )
     _check_profiler(args.profiler_config)
     check_speculation(args)
+    if getattr(args.kv_transfer_config, "kv_connector", None):
+        read_settings(args.kv_transfer_config)
     if str(args.model).startswith(("/", "./", "../", "~")) and not Path(args.model).is_dir():
         raise CheckpointError(f"The model {args.model} is not a folder that exists.")
 
@@ -117,6 +120,11 @@ def fill_defaults(args: Any) -> None:
             args.additional_config, "tensor_parallel_size", args.tensor_parallel_size
         )
         args.tensor_parallel_size = 1
+    local = args.data_parallel_size_local
+    if (replicas := args.data_parallel_size if local is None else local) > 1:
+        args.additional_config = with_top_key(
+            args.additional_config, "data_parallel_size_local", replicas
+        )
     if isinstance(args.additional_config, dict) and args.additional_config.get("lora_modules"):
         # vLLM hashes additional_config as JSON, which objects would break.
         listed = settings_of(args).lora_modules
@@ -140,6 +148,8 @@ def fill_model_defaults(args: Any, model: "ModelConfig") -> None:
             f"{method or 'not quantised'}. Use 'mxfp6', or leave it unset."
         )
     fill_media_defaults(args, model, config)
+    # vLLM would run the replicas of a mixture of experts in lockstep, to share the experts.
+    model.model_arch_config.num_experts = 0
     if args.max_num_seqs is None:
         args.max_num_seqs = min(_default_batch(config, pools), args.max_num_batched_tokens or 2**31)
     if pools:

@@ -27,7 +27,12 @@ def choose_shapes(
 ) -> tuple[Shape, ...]:
     mode = _MODES[performance_mode]
     batches = _ladder(1, slots, mode.batches)
-    if config.decode_batch_sizes:
+    if config.prefill_only:
+        if config.decode_batch_sizes or drafts:
+            raise ConfigError("A prefill_only program takes no decode_batch_sizes or speculation.")
+        # It still needs single tokens, at the end of the context.
+        batches = [1]
+    elif config.decode_batch_sizes:
         batches = up_to(config.decode_batch_sizes, "decode_batch_sizes", slots, "max_num_seqs")
     prefill, decode = _contexts(config, mode, ctx_len, chunk)
 
@@ -36,7 +41,7 @@ def choose_shapes(
     shapes += [Shape(rows, 1, 1, context, sampled) for rows in batches for context in decode]
     shapes += [Shape(rows, drafts + 1, drafts + 1) for rows in batches if drafts]
     # With a sampler on the device, only the largest shapes can also give their logits.
-    shapes += [Shape(1, chunk, 1, prefill[-1]), Shape(slots, 1, 1, decode[-1])]
+    shapes += [Shape(1, chunk, 1, prefill[-1]), Shape(batches[-1], 1, 1, decode[-1])]
     # For prompt logprobs, so that other requests do not pay for them.
     # The compiler may count this shape as prefill or as decode, so its length is neither's.
     own = _lowered(prefill[-1], [*prefill, *decode]) if prefill[-1] and chunk > 1 else prefill[-1]

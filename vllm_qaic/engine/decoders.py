@@ -77,7 +77,7 @@ def plan_draft(vllm_config: "VllmConfig", target: DecoderPlan) -> DecoderPlan:
         kv_cache_dtype=speculation.kv_cache_dtype or vllm_config.cache_config.cache_dtype,
         role="draft",
     )
-    config = without_sampler(config)
+    config = dataclasses.replace(without_sampler(config), front_only=target.config.front_only)
     backend, size = select_backend(config), _measure(model, vllm_config)
     if size.vocab_size != target.size.vocab_size:
         raise ConfigError(
@@ -132,7 +132,7 @@ def _design(
         raise ConfigError(f"A hybrid model takes a prefill_seq_len of at most {MAX_CHUNK}.")
     shapes = choose_shapes(config, vllm_config.performance_mode, ctx_len, slots, chunk, drafts)
     if hears and chunk > _SPEECH_PROMPT:
-        shapes = tuple(dict.fromkeys((*shapes, Shape(1, _SPEECH_PROMPT))))
+        shapes = tuple(dict.fromkeys((*shapes, shapes[0]._replace(seq_len=_SPEECH_PROMPT))))
     sampler = _design_sampler(config, model.get_vocab_size())
     return ProgramSpec(
         ctx_len,

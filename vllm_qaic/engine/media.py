@@ -2,6 +2,7 @@
 
 import dataclasses
 import importlib.util
+import json
 import math
 from typing import TYPE_CHECKING, Any
 
@@ -65,7 +66,7 @@ def fill_media_defaults(args: Any, model: "ModelConfig", config: QaicConfig) -> 
     model.dtype, media.mm_device_do_normalize = torch.float32, False
     # An item that this cache has seen would reach the door with nothing to check.
     media.mm_processor_cache_gb = 0
-    media.mm_processor_kwargs = (media.mm_processor_kwargs or {}) | dict(config.processor_kwargs)
+    media.mm_processor_kwargs = (media.mm_processor_kwargs or {}) | json.loads(config.processor_kwargs)
     if config.skip_vision:
         media.limit_per_prompt["image"].count = 0
     if hf_config.model_type == WHISPER:
@@ -176,7 +177,11 @@ def _encoder_config(config: QaicConfig) -> QaicConfig:
     """The formats and the files that name nodes or chips are the decoder's alone."""
     group = config.encoder_device_group
     compiler = dataclasses.replace(
-        config.compiler, num_cores=None, node_precision_info=None, mdp_load_partition_config=None
+        config.compiler,
+        num_cores=None,
+        stages=1,
+        node_precision_info=None,
+        mdp_load_partition_config=None,
     )
     return dataclasses.replace(
         config,
@@ -184,6 +189,6 @@ def _encoder_config(config: QaicConfig) -> QaicConfig:
         mxint8_kv=False,
         qpc_path=None,
         device_group=group,
-        num_devices=len(group) if group else None,
+        num_devices=max(1, len(group) // config.replicas) if group else None,
         compiler=compiler,
     )

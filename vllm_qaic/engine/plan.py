@@ -1,7 +1,7 @@
 """Turn vLLM's config into the one plan that the worker carries out."""
 
 import time
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING
 
 from vllm_qaic.backends import select_backend
@@ -9,12 +9,14 @@ from vllm_qaic.backends.protocol import Backend
 from vllm_qaic.config import QaicConfig, parse_config
 from vllm_qaic.engine.adapters import open_door
 from vllm_qaic.engine.decoders import DecoderPlan, plan_decoder, plan_draft
+from vllm_qaic.engine.handoff import plan_handoff
 from vllm_qaic.engine.media import MediaPlan, plan_media
 from vllm_qaic.engine.pooling import POOLING_KEYS, PoolingPlan, plan_pooling
 from vllm_qaic.engine.prefix_cache import count_blocks
 from vllm_qaic.engine.programs import check_model
 from vllm_qaic.engine.speculation import as_target, require_built
 from vllm_qaic.errors import ConfigError, UnsupportedError
+from vllm_qaic.handoff.settings import HandoffSettings
 from vllm_qaic.lora.door import AdapterDoor, BuiltInDoor
 
 if TYPE_CHECKING:
@@ -31,12 +33,18 @@ _NO_PRIORITY = "prefix caching is off: with images it needs the scheduling polic
 class EnginePlan(DecoderPlan):
     draft: DecoderPlan | None
     media: MediaPlan | None
+    handoff: HandoffSettings | None
     adapter_door: AdapterDoor | BuiltInDoor | None
     prefix_caching: bool
     kv_blocks: int
     # What was asked for, and is not to be had.
     notes: tuple[str, ...]
     seconds: float
+
+    @property
+    def backends(self) -> list[Backend]:
+        plans = (self, self.draft, self.media and self.media.encoder)
+        return [plan.backend for plan in plans if plan]
 
 
 def plan_task(vllm_config: "VllmConfig") -> EnginePlan | PoolingPlan:
@@ -88,6 +96,7 @@ def plan_engine(vllm_config: "VllmConfig", on_paper: Backend | None = None) -> E
         **vars(main),
         draft=draft,
         media=media,
+        handoff=None if on_paper else plan_handoff(vllm_config, main),
         adapter_door=open_door(vllm_config, config, main.spec.adapters),
         prefix_caching=caching,
         kv_blocks=count_blocks(vllm_config, main.memory, main.max_model_len, caching),
@@ -106,6 +115,10 @@ def _read_config(vllm_config: "VllmConfig") -> QaicConfig:
         kv_cache_dtype=vllm_config.cache_config.cache_dtype,
         role="target" if speculation else None,
     )
+    parallel = vllm_config.parallel_config
+    is_extra_server = parallel._api_process_count > 1 and parallel._api_process_rank >= 0
+    if is_extra_server or not parallel.data_parallel_size_local:
+        config = replace(config, front_only=True)
     if config.qpc_path and config.compile_only:
         raise ConfigError("qpc_path names a ready program, so compile_only has nothing to do.")
     if config.draft_settings and not (speculation and speculation.method == "draft_model"):

@@ -20,7 +20,7 @@ if TYPE_CHECKING:
 
 POOLING_KEYS = "pooling_device pooling_method task normalize softmax embed_seq_len"
 _GENERATION_KEYS = """mxint8_kv prefill_seq_len ccl_enabled prefill_contexts decode_contexts
-    decode_batch_sizes include_sampler guided_sampler max_top_k lora_modules"""
+    decode_batch_sizes include_sampler guided_sampler max_top_k lora_modules prefill_only"""
 # The vendor advises fewer than 15 shapes, and each length gets two.
 _MOST_LENGTHS, _SHORTEST = 7, 16
 _TOKENS_IN_A_RUN = 2048
@@ -41,6 +41,10 @@ class PoolingPlan:
     notes: tuple[str, ...]
     # If it has this, the engine only encodes images.
     media: MediaPlan | None = None
+
+    @property
+    def backends(self) -> list[Backend]:
+        return [self.backend]
 
 
 def plan_pooling(vllm_config: "VllmConfig", config: QaicConfig, backend: Backend) -> PoolingPlan:
@@ -116,6 +120,7 @@ def _refuse_unsupported(vllm_config: "VllmConfig", size: ModelSize) -> None:
         "enable_lora": vllm_config.lora_config,
         "speculative_config": vllm_config.speculative_config,
         "kv_cache_memory_bytes": vllm_config.cache_config.kv_cache_memory_bytes,
+        "kv_transfer_config": vllm_config.kv_transfer_config,
         "STEP pooling": model.pooler_config.tok_pooling_type == "STEP",
         "classifier_from_token": getattr(model.hf_config, "classifier_from_token", None),
         "recurrent layers": size.state_per_slot,

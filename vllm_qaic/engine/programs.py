@@ -55,11 +55,15 @@ def _obtain(
 ) -> Program:
     if plan.config.qpc_path:
         return Program(plan.config.qpc_path)
-    checkpoint = Checkpoint.find(
+    checkpoint = find_checkpoint(vllm_config, model)
+    return build_program(checkpoint, plan.spec, plan.backend, default_store(), label=model.model)
+
+
+def find_checkpoint(vllm_config: "VllmConfig", model: "ModelConfig") -> Checkpoint:
+    return Checkpoint.find(
         model.model,
         model.hf_config,
         revision=model.revision,
         download_dir=vllm_config.load_config.download_dir,
         token=model.hf_token,
     )
-    return build_program(checkpoint, plan.spec, plan.backend, default_store(), label=model.model)

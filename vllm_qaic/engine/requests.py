@@ -58,7 +58,7 @@ _NUMBERS = (
 _INTEGERS = ("seed", "top_k", "max_tokens", "min_tokens", "logprobs", "prompt_logprobs")
 
 
-def check_params(params: Any) -> None:
+def check_params(params: Any, has_connector: bool = False) -> None:
     """The checks that need no engine. They can run before vLLM has worked on `params`."""
     pools = isinstance(params, PoolingParams)
     kind: type = type(params)
@@ -75,7 +75,10 @@ def check_params(params: Any) -> None:
             _refuse("extra_kwargs", f"vllm-qaic has no use for {key} in extra_kwargs.")
         return
     for key in params.extra_args or ():
-        if key not in _EXTRA_ARGS:
+        if key == "kv_transfer_params" and has_connector:
+            if not isinstance(params.extra_args[key], dict):
+                _refuse(key, f"{key} must be a dict.")
+        elif key not in _EXTRA_ARGS:
             _refuse(
                 key if key in ("kv_transfer_params", "ec_transfer_params") else "extra_args",
                 f"{key} is not valid in extra_args or vllm_xargs: vllm-qaic has no connector "
@@ -119,7 +122,6 @@ def _check_token_types(params: Any) -> None:
 
 
 def _check_sampling(params: Any, prompt_length: int, vocab_size: int) -> None:
-    check_params(params)
     for name in _NUMBERS:
         if not math.isfinite(getattr(params, name)):
             _refuse(name, f"{name} must be a finite number.")
@@ -138,8 +140,9 @@ def _check_sampling(params: Any, prompt_length: int, vocab_size: int) -> None:
         ("stop_token_ids", params.stop_token_ids),
     ):
         _check_token_ids(name, token_ids or (), vocab_size)
-    if params.structured_outputs and params.ignore_eos:
-        _refuse("ignore_eos", "ignore_eos would go on past the end of the structured output.")
+    if params.structured_outputs and (params.ignore_eos or params.min_tokens > 1):
+        name = "ignore_eos" if params.ignore_eos else "min_tokens"
+        _refuse(name, f"{name} could go on past the end of the structured output.")
     banned = {word[0] for word in params.bad_words_token_ids or () if len(word) == 1}
     banned |= params.all_stop_token_ids if params.min_tokens else set()
     if params.allowed_token_ids and banned.issuperset(params.allowed_token_ids):

@@ -1,6 +1,8 @@
 """Find a checkpoint's files, tell whether they changed, and load them."""
 
+import contextlib
 import functools
+import hashlib
 import json
 from dataclasses import dataclass
 from pathlib import Path
@@ -66,10 +68,14 @@ class Checkpoint:
 
     def identity(self) -> dict[str, Any]:
         """Differs whenever the weights or the config may differ, and reads no weights."""
-        config = json.loads(self.config.to_json_string(use_diff=False))
-        for incidental in ("_name_or_path", "transformers_version", "dtype"):
-            config.pop(incidental, None)
-        return {"config": config, "files": {file.name: _stamp(file) for file in self.files}}
+        files = {file.name: _stamp(file) for file in self.files}
+        return {"config": describe_config(self.config), "files": files}
+
+    def digests(self) -> list[str]:
+        """The same on every host. This reads all the weights."""
+        with contextlib.ExitStack() as stack:
+            opened = (stack.enter_context(file.open("rb")) for file in self.files)
+            return [hashlib.file_digest(file, "sha256").hexdigest() for file in opened]
 
     def load(self, task: str = "generate") -> Any:
         """The unmodified transformers model, in float32. Its weights are `Lazy`."""
@@ -102,6 +108,13 @@ class Checkpoint:
                     f"{len(found)} tensor(s) are {problem}, such as {found[0]}."
                 )
         return model.eval()
+
+
+def describe_config(config: PreTrainedConfig) -> dict[str, Any]:
+    described = json.loads(config.to_json_string(use_diff=False))
+    for incidental in ("_name_or_path", "transformers_version", "dtype"):
+        described.pop(incidental, None)
+    return described
 
 
 def scheme_of(config: PreTrainedConfig) -> dict[str, Any] | None:

@@ -18,7 +18,7 @@ def _build(input_processor: ModuleType) -> dict[str, object]:
         from vllm_qaic.engine.media_requests import check_media
         from vllm_qaic.engine.requests import admit_adapter, check_params, check_request
 
-        check_params(params)
+        check_params(params, self.vllm_config.kv_transfer_config is not None)
         request = stock(self, request_id, prompt, params, *args, **kwargs)
         check_request(decodable_request(request), self.model_config.get_vocab_size())
         check_media(request, self.vllm_config.qaic_plan.media)

@@ -15,16 +15,17 @@ _T = TypeVar("_T")
 class Adapters:
     """An adapter is known by what the door gave for it, and the base model by None."""
 
-    def __init__(self, device: Device) -> None:
+    def __init__(self, device: Device, before_sleep: "Adapters | None" = None) -> None:
         self._device = device
         self._count = device.spec.adapters.places if device.spec.adapters else 0
         # The least recently used is first.
         self._places: OrderedDict[str, int] = OrderedDict()
         # By vLLM's ids.
-        self.loaded: dict[int, str] = {}
-        self._pinned: set[int] = set()
+        self.loaded: dict[int, str] = before_sleep.loaded if before_sleep else {}
+        self._pinned: set[int] = before_sleep._pinned if before_sleep else set()
         if self._count:
             self._write(0, None)
+            self.place(self._pinned_adapters())
 
     def waves(self, items: Iterable[_T], key: Callable[[_T], str | None]) -> Iterator[list[_T]]:
         """Cut `items`, in order, into lists whose adapters all fit on the device at once."""

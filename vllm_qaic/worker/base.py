@@ -1,5 +1,7 @@
 """What the workers for all tasks share."""
 
+import ctypes
+import gc
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -29,6 +31,8 @@ class BaseWorker(CacheQuestions, WorkerBase):
         self.device = torch.device("cpu")
         self._timeline = Timeline()
         use_memory_source(self._plan.backend.memory)
+        for backend in self._plan.backends:
+            backend.replica = self.parallel_config.data_parallel_rank_local or 0
 
     def update_max_model_len(self, max_model_len: int) -> None:
         self.model_config.max_model_len = max_model_len
@@ -62,6 +66,33 @@ class BaseWorker(CacheQuestions, WorkerBase):
     def shutdown(self) -> None:
         for program in self._loaded:
             program.close()
+
+    def sleep(self, level: int = 1) -> None:
+        """The program is on disk, so both levels release everything."""
+        for program in self._loaded:
+            program.close()
+        self._loaded = ()
+        self.reset_encoder_cache()
+        self._forget_state()
+        gc.collect()
+        # glibc would keep what has been freed.
+        ctypes.CDLL(None).malloc_trim(0)
+
+    def wake_up(self, tags: list[str] | None = None) -> None:
+        """Weights and cache are one program, so the first tag brings both."""
+        if not self._loaded:
+            try:
+                self.load_model()
+            except BaseException:
+                self.sleep()
+                raise
+            self._forget_state()
+
+    def reload_weights(self) -> None:
+        """Scripts call this after a sleep of level 2. Waking has read the weights already."""
+
+    def _forget_state(self) -> None:
+        """Drop all that the host knows of the device's retained state."""
 
     def _load_media(self, plan: MediaPlan) -> Program | None:
         program, encoder = None, None

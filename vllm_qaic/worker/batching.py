@@ -33,7 +33,7 @@ class Row(NamedTuple):
     # How many of its last tokens are drafts.
     drafts: int = 0
     # What to copy out once the slot holds just so many tokens.
-    saves: Mapping[int, Transfer] = MappingProxyType({})
+    saves: Mapping[int, Sequence[Transfer]] = MappingProxyType({})
 
     @property
     def stop(self) -> int:
@@ -52,7 +52,7 @@ def plan_runs(rows: Sequence[Row], spec: ProgramSpec) -> tuple[list[Work], list[
     def add(indices: Sequence[int], pieces: Sequence[Row]) -> None:
         run = _pad(pieces, spec)
         work.append(run)
-        work.extend(piece.saves[piece.stop] for piece in pieces if piece.stop in piece.saves)
+        work.extend(save for piece in pieces for save in piece.saves.get(piece.stop, ()))
         for index, piece in zip(indices, pieces, strict=True) if run.wants_logits else ():
             owners.extend([index] * (len(piece.tokens) if run.keep > 1 else 1))
 

@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING
 
 from vllm.v1.outputs import EMPTY_MODEL_RUNNER_OUTPUT, ModelRunnerOutput
 
-from vllm_qaic.backends.protocol import Device, Run
+from vllm_qaic.backends.protocol import Device, Run, Transfer
 from vllm_qaic.compat import resumed_token_ids
 from vllm_qaic.export.architectures import ModelSize
 from vllm_qaic.graph import names
@@ -21,6 +21,7 @@ from vllm_qaic.sampling.on_device import device_inputs, suits_device
 from vllm_qaic.sampling.rejection import accept_drafts
 from vllm_qaic.worker.adapters import Adapters
 from vllm_qaic.worker.batching import Row, plan_runs
+from vllm_qaic.worker.handoff import Handoff
 from vllm_qaic.worker.media import Media
 from vllm_qaic.worker.outputs import step_output
 from vllm_qaic.worker.padding import workload
@@ -43,8 +44,9 @@ class ModelRunner:
         adapters: Adapters,
         timeline: Timeline,
         media: Media | None = None,
+        handoff: Handoff | None = None,
     ) -> None:
-        self._media = media
+        self._media, self._handoff = media, handoff
         self._device, self._size = device, size
         self._sampler = sampler
         self._slots = slots
@@ -60,6 +62,8 @@ class ModelRunner:
             self._requests.update(scheduled)
             self._resume(resumed_token_ids(scheduled))
             counts = scheduled.num_scheduled_tokens
+            if self._handoff:
+                self._handoff.take_orders(scheduled.kv_connector_metadata, self._requests)
             if self._media:
                 self._media.update(scheduled, {id_: self._requests[id_].features for id_ in counts})
             if not counts:
@@ -88,6 +92,11 @@ class ModelRunner:
         self._submit(step, step.waiting)
         return LaterOutput(lambda: self._report(step))
 
+    def take_over(self, earlier: "ModelRunner") -> None:
+        """Go on with another runner's requests, which vLLM has preempted."""
+        self._requests = earlier._requests
+        self._requests.slots = self._slots
+
     def decoding(self) -> list[Request]:
         """The requests that drew a token in the last step."""
         return [entry.request for entry in self._step.entries.values() if entry.token_ids]
@@ -109,7 +118,7 @@ class ModelRunner:
             with self._timeline.span("host", "prepare"):
                 places = self._adapters.place(entry.request.adapter for entry in wave)
                 for entry in wave:
-                    entry.row = self._plan(entry, places[entry.request.adapter])
+                    entry.row = self._plan(step, entry, places[entry.request.adapter])
                 work, owners = plan_runs([entry.row for entry in wave], self._device.spec)
             if not step.runs:
                 step.started = time.monotonic()
@@ -118,44 +127,66 @@ class ModelRunner:
             step.owners += (wave[owner] for owner in owners)
         step.waiting = [entry for entry in step.waiting if entry not in entries]
 
-    def _plan(self, entry: Entry, adapter_place: int) -> Row:
-        request, sampler = entry.request, self._device.spec.sampler
-        start, transfers = request.computed, None
+    def _plan(self, step: Step, entry: Entry, adapter_place: int) -> Row:
+        request, start, transfers = entry.request, entry.request.computed, None
         stop = start + entry.count - len(entry.drafts)
         scores = request.prompt_scores if request.prompt_scores_due else None
         if request.slot is None:
             # A cached token has no logits, so one that must still be scored is computed again.
             cached = min(start, scores.next_position) if scores else start
-            request.slot, start, transfers = self._slots.take(request, cached)
-            if self._media:
-                transfers += self._media.arrival(request, request.slot, self._device.retained)
-        saves = self._slots.record(request.slot, stop)
+            request.slot, start, transfers = self._arrive(request, cached)
+        saves = self._slots.record(request.slot, stop, start)
         drafts = [token for token in entry.drafts if token >= 0]
         is_last, per_token = stop == len(request), {}
         if self._media:
             stop = self._media.whole_stop(request, stop)
             per_token = self._media.token_inputs(request, start, stop + len(drafts))
-        tokens = request.tokens(start, stop) + drafts
-        extras = {names.LORA_IDS: adapter_place}
+        if self._handoff and (
+            export := self._handoff.download(request, request.slot, start, stop + len(drafts))
+        ):
+            due, download = export
+            if due == start:
+                transfers = [*(transfers or ()), download]
+            else:
+                saves.setdefault(due, []).append(download)
+            step.exports[str(request.save_key)], request.save_key = download.arrays, None
+        tokens, every_token = request.tokens(start, stop) + drafts, bool(scores or drafts)
         row = Row(
             request.slot,
             start,
             tokens,
             is_last,
-            bool(scores or drafts),
+            every_token,
             transfers,
-            saves=saves,
             per_token=per_token,
+            drafts=len(drafts),
+            saves=saves,
         )
-        if sampler and is_last and not row.every_token and suits_device(request.sampling, sampler):
+        return self._with_extras(row, entry, adapter_place)
+
+    def _arrive(self, request: Request, cached: int) -> tuple[int, int, list[Transfer]]:
+        """A slot, how many tokens it will hold, and the transfers that bring them there."""
+        slot, held, transfers = self._slots.take(request, cached)
+        if self._media:
+            transfers += self._media.arrival(request, slot, self._device.retained)
+        if self._handoff and (upload := self._handoff.upload(request, slot)):
+            return slot, len(request.prompt) - 1, [*transfers, upload]
+        return slot, held, transfers
+
+    def _with_extras(self, row: Row, entry: Entry, adapter_place: int) -> Row:
+        sampler, state = self._device.spec.sampler, entry.request.sampling
+        extras = {names.LORA_IDS: adapter_place}
+        if sampler and row.wants_logits and not row.every_token and suits_device(state, sampler):
             mask = None if entry.masks is None else entry.masks[0]
-            extras |= device_inputs(request.sampling, sampler, self._sampler.unseeded, mask)
+            extras |= device_inputs(state, sampler, self._sampler.unseeded, mask)
             return row._replace(sampled=True, extras=extras)
-        return row._replace(extras=extras, drafts=len(drafts))
+        return row._replace(extras=extras)
 
     def _collect(self, step: Step) -> None:
         """Wait for the step's runs, and draw its tokens."""
         results, step.collected = self._device.collect(len(step.runs)), True
+        if self._handoff:
+            self._handoff.store(step.exports)
         started, self._idle_since = max(step.started, self._idle_since), time.monotonic()
         self._timeline.add("device", "run", started, self._idle_since, runs=len(step.runs))
 

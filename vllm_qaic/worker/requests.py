@@ -36,6 +36,8 @@ class Request:
         self.computed = 0
         self.blocks: list[int] = []
         self.slot: int | None = None
+        # Set until its state is on the way to a consumer.
+        self.save_key: str | None = None
 
     def __len__(self) -> int:
         return len(self.prompt) + len(self.sampling.output_token_ids)
@@ -70,10 +72,13 @@ class RequestTable:
 
     def __init__(self, slots: Slots) -> None:
         self._requests: dict[str, Request] = {}
-        self._slots = slots
+        self.slots = slots
 
     def __len__(self) -> int:
         return len(self._requests)
+
+    def __contains__(self, request_id: str) -> bool:
+        return request_id in self._requests
 
     def __getitem__(self, request_id: str) -> Request:
         return self._requests[request_id]
@@ -82,7 +87,7 @@ class RequestTable:
         for request_id in (*step.finished_req_ids, *(step.preempted_req_ids or ())):
             request = self._requests.get(request_id)
             if request is not None and request.slot is not None:
-                self._slots.release(request.slot)
+                self.slots.release(request.slot)
                 request.slot, request.blocks = None, []
         for request_id in step.finished_req_ids:
             self._requests.pop(request_id, None)

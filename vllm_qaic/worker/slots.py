@@ -94,22 +94,26 @@ class Slots:
         slot.owner, slot.contents = owner, prefix
         return Arrival(number, len(prefix) * self._block_size, transfers)
 
-    def record(self, number: int, tokens: int) -> dict[int, Transfer]:
+    def record(self, number: int, tokens: int, start: int = 0) -> dict[int, list[Transfer]]:
         """The slot holds its owner's first `tokens`, or will after the work planned so far.
 
         Gives what must be copied out on the way, by the number of tokens after which to do it.
+        The states before `start` were another engine's, and are not to be had.
         """
-        slot, saves = self._slots[number], dict[int, Transfer]()
+        slot, saves = self._slots[number], dict[int, list[Transfer]]()
         if self._pool is None or slot.owner is None:
             return saves
         for index in range(len(slot.contents), tokens // self._block_size):
-            state = {n: np.empty(t.shape[1:], t.dtype) for n, t in self._recurrent.items()}
+            end = (index + 1) * self._block_size
+            state = {
+                n: np.empty(t.shape[1:], t.dtype) for n, t in self._recurrent.items() if end > start
+            }
             key = self._key(slot.owner, slot.contents)
             content = _Content(slot.owner.blocks[index], key, number, state)
             self._current[content.block] = content
             slot.contents.append(content)
             if state:
-                saves[(index + 1) * self._block_size] = Transfer(number, 0, state, upload=False)
+                saves[end] = [Transfer(number, 0, state, upload=False)]
         return saves
 
     def release(self, number: int) -> None:
@@ -132,6 +136,8 @@ class Slots:
             if content is None or content.key != self._key(owner, found):
                 break
             found.append(content)
+        while self._recurrent and found and not found[-1].state:
+            found.pop()
         return found
 
     def _shared(self, number: int, prefix: Sequence[_Content]) -> int:

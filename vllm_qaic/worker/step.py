@@ -1,7 +1,7 @@
 """One of vLLM's steps, from the moment that it is scheduled until its output is read."""
 
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING
 
@@ -43,6 +43,8 @@ class Step:
     runs: list[Run] = field(default_factory=list)
     # Whose each row of the runs' logits is.
     owners: list[Entry] = field(default_factory=list)
+    # Prompts' states for a consumer, by key. They are whole once the step is collected.
+    exports: dict[str, Mapping[str, np.ndarray]] = field(default_factory=dict)
     started: float = field(default_factory=time.monotonic)
     collected: bool = False
 

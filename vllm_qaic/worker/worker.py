@@ -15,6 +15,7 @@ from vllm_qaic.sampling import Sampler
 from vllm_qaic.worker.adapters import Adapters
 from vllm_qaic.worker.base import BaseWorker
 from vllm_qaic.worker.drafting import Drafting
+from vllm_qaic.worker.handoff import Handoff, close_exchange, shared_exchange
 from vllm_qaic.worker.model_runner import ModelRunner
 from vllm_qaic.worker.report import startup_report
 from vllm_qaic.worker.slots import Slots, host_pool
@@ -35,7 +36,7 @@ class QaicWorkerAoT(BaseWorker):
         started, plan, model = time.monotonic(), self._plan, self.model_config
         program = obtain_program(self.vllm_config)
         self._device, draft_device = self._hold(plan.backend.load(program.folder, plan.spec)), None
-        self._adapters = Adapters(self._device)
+        self._adapters = Adapters(self._device, getattr(self, "_adapters", None))
         if draft := plan.draft:
             folder = obtain_draft_program(self.vllm_config).folder
             draft_device = self._hold(draft.backend.load(folder, draft.spec))
@@ -68,19 +69,28 @@ class QaicWorkerAoT(BaseWorker):
 
     def initialize_from_config(self, kv_cache_config: Any) -> None:
         """The program brought its own cache, so vLLM's blocks need room only on the host."""
-        block_size, pool = self.cache_config.block_size, None
-        if self._plan.prefix_caching:
-            pool = host_pool(self._device.retained, kv_cache_config.num_blocks * block_size)
-        slots = Slots(self._plan.spec.slots, block_size, pool, self._device.retained)
-        self.model_runner = ModelRunner(
-            self._device,
-            self._plan.size,
-            self._sampler,
-            slots,
-            self._adapters,
-            self._timeline,
-            self._media,
-        )
+        self._pool_tokens = kv_cache_config.num_blocks * self.cache_config.block_size
+        self.model_runner = self._new_runner()
+
+    def _new_runner(self) -> ModelRunner:
+        plan, retained = self._plan, self._device.retained
+        pool = host_pool(retained, self._pool_tokens) if plan.prefix_caching else None
+        slots = Slots(plan.spec.slots, self.cache_config.block_size, pool, retained)
+        handoff = Handoff(shared_exchange(plan), retained) if plan.handoff else None
+        parts = (self._sampler, slots, self._adapters, self._timeline, self._media, handoff)
+        return ModelRunner(self._device, plan.size, *parts)
+
+    def _forget_state(self) -> None:
+        earlier, self.model_runner = self.model_runner, self._new_runner()
+        self.model_runner.take_over(earlier)
+
+    def get_kv_connector_handshake_metadata(self) -> None:
+        """Engines find each other's entries by their keys alone."""
+
+    def shutdown(self) -> None:
+        super().shutdown()
+        if hasattr(self, "_plan"):
+            close_exchange(self._plan)
 
     def get_supported_tasks(self) -> tuple[str, ...]:
         return ("transcription",) if self._plan.media and self._plan.media.hears else ("generate",)
@@ -107,6 +117,8 @@ class QaicWorkerAoT(BaseWorker):
     def add_lora(self, lora_request: Any) -> bool:
         if self._plan.adapter_door is None:
             raise AdapterError("LoRA is not enabled. Set enable_lora=True.")
+        if not self._loaded:
+            raise AdapterError("The engine is asleep. Wake it first.")
         names = (lora_request.lora_name, lora_request.lora_path, lora_request.base_model_name)
         self._adapters.add(lora_request.lora_int_id, self._plan.adapter_door.admit(*names))
         return True

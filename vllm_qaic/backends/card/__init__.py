@@ -3,8 +3,12 @@
 import dataclasses
 import hashlib
 import logging
+import os
+import tempfile
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
+
+from filelock import FileLock
 
 from vllm_qaic.backends.card.chips import Chip, idle_chips, list_chips, named_chips
 from vllm_qaic.backends.card.compiler import OWN_FLAGS, Target, compile_program
@@ -38,6 +42,7 @@ REVISION = 1
 class CardBackend:
     name = "card"
     arithmetic = "fp16"
+    replica = 0
 
     def __init__(self, config: QaicConfig) -> None:
         self._config = config
@@ -46,9 +51,15 @@ class CardBackend:
         self.chips = config.num_devices or 1
         self._host: CardBackend | None = None
         self._check_compiler()
-        self._chosen = (
-            self._to_build_for() if config.compile_only else self._choose(list_chips(self.sdk))
-        )
+        if config.compile_only or config.front_only:
+            self._chosen = self._to_build_for()
+        else:
+            chips = list_chips(self.sdk)
+            self._chosen = self._choose(chips)
+            if config.device_group:
+                named_chips(chips, config.device_group, self.chips)
+            elif len([chip for chip in chips if chip.idle]) < self.chips * config.replicas:
+                idle_chips(chips, self.chips * config.replicas)
         self.target = self._target()
 
     @property
@@ -116,6 +127,13 @@ class CardBackend:
         return CardEncoder(self._activate(folder), spec)
 
     def _activate(self, folder: Path) -> Session:
+        if self._config.replicas == 1:
+            return self._activate_on_free_chips(folder)
+        # One at a time, so that each replica finds the chips of the others taken.
+        with FileLock(Path(tempfile.gettempdir()) / f"vllm-qaic-chips-{os.getuid()}.lock"):
+            return self._activate_on_free_chips(folder)
+
+    def _activate_on_free_chips(self, folder: Path) -> Session:
         # Chosen again: a compile takes minutes, and others may have started meanwhile.
         chips, refusal = list_chips(self.sdk), None
         while True:
@@ -133,9 +151,11 @@ class CardBackend:
 
     def _choose(self, chips: list[Chip]) -> list[Chip]:
         group = self._config.device_group
+        if group and len(group) > self.chips:
+            group = group[self.replica * self.chips :][: self.chips]
         if self._host:
             group = tuple(chip.id for chip in self._host._chosen[: self.chips])
-        return named_chips(chips, group) if group else idle_chips(chips, self.chips)
+        return named_chips(chips, group, self.chips) if group else idle_chips(chips, self.chips)
 
     def _to_build_for(self) -> list[Chip]:
         """A host that only builds programs needs no card, and any that it has may be busy."""
@@ -156,6 +176,10 @@ class CardBackend:
         found = self._chosen[0].hardware if self._chosen else "ai100"
         hardware = dict(options.extra_args).get("aic-hw-version") or found
         cores = options.num_cores or min(available, PRODUCTS["pro"].cores)
+        if self.chips % options.stages:
+            raise ConfigError(
+                f"stages={options.stages} must divide the {self.chips} chip(s) evenly."
+            )
         return Target(self.chips, cores, "ai100" if hardware == "2.0" else hardware)
 
     def _check_compiler(self) -> None:

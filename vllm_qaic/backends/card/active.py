@@ -13,8 +13,6 @@ from vllm_qaic.backends.card.session import Session
 from vllm_qaic.backends.protocol import Spec
 from vllm_qaic.errors import DeviceError
 
-_DEFAULT_LANES = 2
-
 
 class ActiveProgram:
     def __init__(self, session: Session, spec: Spec) -> None:
@@ -29,7 +27,7 @@ class ActiveProgram:
             if session.layout.contradicts(spec):
                 found = session.layout.spec()
                 raise DeviceError(f"The program is {found}, but the engine expects {spec}.")
-            depth = session.config.prefill_queue_len or _DEFAULT_LANES
+            depth = session.config.prefill_queue_len or 1 + session.config.compiler.stages
             self._lanes += (Lane(session) for _ in range(depth if session.keeps_order else 1))
             self._turns = itertools.cycle(self._lanes)
         except BaseException:

@@ -84,8 +84,11 @@ def _chip(qid: int, text: str) -> Chip:
     )
 
 
-def named_chips(chips: Sequence[Chip], group: Sequence[int]) -> list[Chip]:
-    """A named chip need not be idle: programs may share its cores."""
+def named_chips(chips: Sequence[Chip], group: Sequence[int], together: int = 0) -> list[Chip]:
+    """A named chip need not be idle: programs may share its cores.
+
+    `together` is how many of them one program takes, if not all.
+    """
     by_id = {chip.id: chip for chip in chips}
     for qid in group:
         if qid not in by_id:
@@ -94,7 +97,7 @@ def named_chips(chips: Sequence[Chip], group: Sequence[int]) -> list[Chip]:
             raise DeviceError(
                 f"device_group names {by_id[qid]}, which is not ready. {GROUP_ADVICE}"
             )
-        if len(group) > 1 and not by_id[qid].multi_device:
+        if (together or len(group)) > 1 and not by_id[qid].multi_device:
             raise DeviceError(f"QID {qid} lacks MDP+, which a program for several chips needs.")
     return [by_id[qid] for qid in group]
 

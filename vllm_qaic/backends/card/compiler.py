@@ -66,7 +66,7 @@ def compile_program(
         "custom-IO-list-file": isinstance(spec, ProgramSpec)
         and _write_custom_io(model, spec, folder),
         "mdp-load-partition-config": options.mdp_load_partition_config
-        or (target.chips > 1 and _write_partition(target, folder)),
+        or (target.chips > 1 and _write_partition(model, target, options.stages, folder)),
         "aic-enable-depth-first": options.depth_first,
         "mos": options.mos,
         "mdts-mos": options.mdts_mos,
@@ -83,11 +83,14 @@ def compile_program(
 
 def _write_graph(model: "ir.Model", work: Path) -> Path:
     import onnx_ir as ir
+    from onnx_ir.passes.common import NameFixPass
 
     from vllm_qaic.graph.functions import inline_own_functions
     from vllm_qaic.graph.weight_file import WeightFile
 
     inline_own_functions(model)
+    # A partition names the nodes, so each needs a name of its own.
+    NameFixPass()(model)
     # ONNX readers refuse data that is outside the graph's folder, or linked into it.
     WeightFile(work).adopt(model.graph)
     ir.save(model, work / names.GRAPH_FILE)
@@ -125,10 +128,18 @@ def _write_custom_io(model: "ir.Model", spec: ProgramSpec, folder: Path) -> Path
     return _write(folder / "custom_io.yaml", yaml.safe_dump(entries))
 
 
-def _write_partition(target: Target, folder: Path) -> Path:
-    ids = list(range(target.chips))
+def _write_partition(model: "ir.Model", target: Target, stages: int, folder: Path) -> Path:
+    ids, size = list(range(target.chips)), target.chips // stages
     devices = [{"deviceId": number, "numCores": target.cores} for number in ids]
-    partition: dict[str, Any] = {"partitions": [{"name": "Partition0", "devices": devices}]}
+    parts: list[dict[str, Any]] = [
+        {"name": f"Partition{n}", "devices": devices[n * size :][:size]} for n in range(stages)
+    ]
+    if stages > 1:
+        from vllm_qaic.graph.stages import cut_into_stages
+
+        for part, nodes in zip(parts, cut_into_stages(model, stages), strict=True):
+            part["nodeList"] = nodes
+    partition: dict[str, Any] = {"partitions": parts}
     if target.chips <= _MAX_PEER_TO_PEER:
         partition["connections"] = [{"devices": ids, "type": "p2p"}]
     return _write(folder / "partition.json", json.dumps(partition))

@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Any
 
 import yaml
 
-from vllm_qaic.backends.memory import DeviceMemory, host_memory
+from vllm_qaic.backends.memory import DeviceMemory, host_memory, threads_for
 from vllm_qaic.backends.protocol import (
     Backend,
     Device,
@@ -32,6 +32,7 @@ class ReferenceBackend:
     summary = "the CPU runs the card's graph, padding included"
     chips = 1
     can_transfer = True
+    replica = 0
 
     def __init__(self, config: QaicConfig) -> None:
         self._config = config
@@ -74,12 +75,12 @@ class ReferenceBackend:
     def load(self, folder: Path, spec: ProgramSpec) -> Device:
         from vllm_qaic.backends.reference.device import ReferenceDevice
 
-        return ReferenceDevice(folder, spec, self._config.max_cpu_threads)
+        return ReferenceDevice(folder, spec, threads_for(self._config))
 
     def load_encoder(self, folder: Path, spec: EncoderSpec) -> Encoder:
         from vllm_qaic.backends.reference.device import ReferenceEncoder
 
-        return ReferenceEncoder(folder, spec, self._config.max_cpu_threads)
+        return ReferenceEncoder(folder, spec, threads_for(self._config))
 
 
 def _read_float32_nodes(listing: Path) -> list[str]:

@@ -4,7 +4,7 @@ from importlib.metadata import version
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from vllm_qaic.backends.memory import DeviceMemory, host_memory
+from vllm_qaic.backends.memory import DeviceMemory, host_memory, threads_for
 from vllm_qaic.backends.protocol import (
     Backend,
     Device,
@@ -30,6 +30,7 @@ class SimBackend:
     arithmetic = "float32 (int8 in MXFP6 matmuls)"
     chips = 1
     can_transfer = True
+    replica = 0
 
     def __init__(self, config: QaicConfig) -> None:
         kernels.compiler()
@@ -61,9 +62,9 @@ class SimBackend:
     def load(self, folder: Path, spec: ProgramSpec) -> Device:
         from vllm_qaic.backends.sim.device import SimDevice
 
-        return SimDevice(folder, spec, self._config.max_cpu_threads)
+        return SimDevice(folder, spec, threads_for(self._config))
 
     def load_encoder(self, folder: Path, spec: EncoderSpec) -> Encoder:
         from vllm_qaic.backends.sim.encoder import SimEncoder
 
-        return SimEncoder(folder, spec, self._config.max_cpu_threads)
+        return SimEncoder(folder, spec, threads_for(self._config))

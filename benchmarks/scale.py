@@ -1,0 +1,171 @@
+"""Replicas, disaggregation, sleep and switching: python -m benchmarks.scale PART
+
+The first two run over the tests' stand-in SDK, with devices that only take time.
+"""
+
+import argparse
+import asyncio
+import contextlib
+import itertools
+import json
+import os
+import statistics
+import sys
+import tempfile
+import time
+from pathlib import Path
+
+import aiohttp
+import numpy as np
+import psutil
+
+from benchmarks.engine import MODEL, seconds, start, tokens
+from tests import stand_in
+from tests.families import make_checkpoint, random_tokens
+from tests.servers import serve
+from tests.services import free_port, listening
+
+RUN_MS, CONTEXT = 25, 2048
+SEEDS = itertools.count()
+
+
+def timed_card(folder):
+    from transformers import AutoTokenizer
+
+    model = make_checkpoint(folder / "model", max_position_embeddings=CONTEXT, vocab_size=49152)
+    AutoTokenizer.from_pretrained(MODEL).save_pretrained(model)
+    sdk = stand_in.install(folder / "sdk")
+    sdk.configure(run_ms=RUN_MS, compute=False)
+    return model, sdk.environ | {"VLLM_WORKER_MULTIPROC_METHOD": "fork"}
+
+
+def traffic(url, clients, rounds, tokens_in, tokens_out):
+    """The seconds that it took, and every gap between two tokens of a request."""
+    gaps = []
+
+    async def client(session, number):
+        await asyncio.sleep(number * RUN_MS / 1000)
+        for _ in range(rounds):
+            body = dict(prompt=random_tokens(tokens_in, next(SEEDS)), max_tokens=tokens_out)
+            body |= dict(temperature=0, ignore_eos=True, stream=True, logprobs=0)
+            async with session.post(
+                f"{url}/v1/completions", json=body, raise_for_status=True
+            ) as reply:
+                times = [time.perf_counter() async for line in reply.content if b"choices" in line]
+            assert len(times) > tokens_out / 2
+            gaps.extend(np.diff(times))
+
+    async def run():
+        async with aiohttp.ClientSession() as session:
+            await asyncio.gather(*(client(session, number) for number in range(clients)))
+
+    started = time.perf_counter()
+    asyncio.run(run())
+    return time.perf_counter() - started, gaps
+
+
+def replicas(folder):
+    model, environ = timed_card(folder)
+    took = []
+    for count in (1, 2):
+        flags = [f"--data-parallel-size={count}", "--api-server-count=1", "--max-num-seqs=4"]
+        with serve(model, flags, environ) as server:
+            traffic(server.url, 8, 1, 16, 4)
+            took.append(traffic(server.url, 16, 2, 16, 64)[0])
+    print(f"One replica {took[0]:.1f} s, two {took[1]:.1f} s: {took[0] / took[1]:.2f}x")
+
+
+def disaggregation(folder):
+    model, environ = timed_card(folder)
+
+    def p99(url):
+        traffic(url, 2, 1, 16, 4)
+        return 1000 * np.percentile(traffic(url, 8, 2, 1500, 96)[1], 99)
+
+    with serve(model, [], environ) as server:
+        alone = p99(server.url)
+    with contextlib.ExitStack() as stack:
+        urls, channel, port = [], free_port(), free_port()
+        for role in ("kv_producer", "kv_consumer"):
+            transfer = json.dumps(dict(kv_connector="QaicConnector", kv_role=role, kv_port=channel))
+            urls.append(
+                stack.enter_context(serve(model, ["--kv-transfer-config", transfer], environ)).url
+            )
+        router = [sys.executable, "-m", "vllm_router.launch_router", "--vllm-pd-disaggregation"]
+        router += [
+            "--prefill",
+            urls[0],
+            "--decode",
+            urls[1],
+            f"--port={port}",
+            f"--prometheus-port={free_port()}",
+        ]
+        stack.enter_context(listening(router, port))
+        apart = p99(f"http://127.0.0.1:{port}")
+    print(
+        f"p99 gap: {alone:.0f} ms in one engine, {apart:.0f} ms apart: {alone / apart:.1f}x"
+    )
+
+
+def sleep(folder):
+    os.environ["VLLM_ENABLE_V1_MULTIPROCESSING"] = "0"
+    from vllm_qaic.worker.worker import QaicWorkerAoT
+
+    def resident():
+        return psutil.Process().memory_info().rss / 2**20
+
+    # A first engine fills the cache and loads the libraries, which are not the model's memory.
+    seconds(first := start(), [tokens(8)], 2)
+    first.sleep()
+    stock, without = QaicWorkerAoT.load_model, []
+    QaicWorkerAoT.load_model = lambda worker: (without.append(resident()), stock(worker))
+    llm = start(enable_sleep_mode=True)
+    for level in (1, 2):
+        seconds(llm, [tokens(256) for _ in range(16)], 8)
+        awake = resident()
+        llm.sleep(level)
+        freed, started = awake - resident(), time.perf_counter()
+        llm.wake_up()
+        seconds(llm, [tokens(8)], 1)
+        print(
+            f"Level {level}: {freed:.0f} of {awake - without[0]:.0f} MiB freed; "
+            f"a first token {time.perf_counter() - started:.2f} s after the call to wake"
+        )
+
+
+def switch(folder):
+    names = {
+        "chat": MODEL,
+        "gpt2": "openai-community/gpt2",
+        "embed": "sentence-transformers/all-MiniLM-L6-v2",
+    }
+    models = {alias: dict(model=name, max_model_len=256) for alias, name in names.items()}
+    (file := folder / "models.json").write_text(json.dumps({"models": models}))
+    with (
+        serve(file, command=[sys.executable, "-m", "vllm_qaic.cli"]) as server,
+        server.client() as http,
+    ):
+        front, replies, held = psutil.Process(server.process.pid), [], []
+        for alias in itertools.islice(itertools.cycle(models), 1, 22):
+            replies.append(
+                http.post("/v1/models/switch", json={"model": alias}).raise_for_status().json()
+            )
+            if alias == "chat":
+                held.append((len(front.children(recursive=True)), front.num_fds()))
+    median = statistics.median(reply["duration_ms"] for reply in replies) / 1000
+    left = [reply["memory_after_unload_mb"] for reply in replies]
+    print(
+        f"{len(replies)} switches, median {median:.1f} s"
+    )
+    print(
+        f"With no model: {left[0]} MiB at first, {left[-1]} MiB at last")
+    print(f"Processes and open files: {held[0]} at first, {held[-1]} at last"
+    )
+
+
+if __name__ == "__main__":
+    parts = {part.__name__: part for part in (replicas, disaggregation, sleep, switch)}
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("part", choices=parts)
+    with tempfile.TemporaryDirectory() as scratch:
+        parts[parser.parse_args().part](Path(scratch))

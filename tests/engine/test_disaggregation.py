@@ -1,0 +1,170 @@
+"""A producer and a consumer, against transformers."""
+
+import contextlib
+import json
+import random
+import shutil
+import time
+
+import numpy as np
+import pytest
+from vllm import EngineArgs, SamplingParams
+from vllm.config import KVTransferConfig
+
+from tests.adapters import adapted_oracle, make_adapter
+from tests.devices import CHUNK, CONTEXT
+from tests.engines import assert_logprobs_match, engine, generate
+from tests.families import TOLERANCE, load_oracle, random_tokens
+from tests.services import free_port, redis_server
+from vllm_qaic.engine.programs import obtain_program
+from vllm_qaic.errors import ConfigError
+from vllm_qaic.handoff.stores import SHARED_MEMORY
+
+LENGTHS = (2, CHUNK - 1, CHUNK, CHUNK + 1, CHUNK + 2, CONTEXT - 4)
+PROMPTS = [random_tokens(length, seed) for seed in range(17) for length in LENGTHS][:100]
+
+
+def role(name, port=1, **extra):
+    config = dict(kv_connector="QaicConnector", kv_role=name, kv_port=port)
+    return dict(kv_transfer_config=KVTransferConfig(**config, kv_connector_extra_config=extra))
+
+
+def keys(**overrides):
+    return dict(additional_config={"override_qaic_config": overrides})
+
+
+@contextlib.contextmanager
+def pair(model, environ=None, store="shm", **settings):
+    port = free_port()
+    producing = role("kv_producer", port, store=store) | keys(prefill_only=True)
+    try:
+        with (
+            engine(model, environ, **producing, **settings) as producer,
+            engine(
+                model, environ, **role("kv_consumer", port, store=store), **settings
+            ) as consumer,
+        ):
+            yield producer, consumer, lambda: [*SHARED_MEMORY.glob(f"vllm-qaic-*-{port}/[!.]*")]
+    finally:
+        for folder in SHARED_MEMORY.glob(f"vllm-qaic-*-{port}"):
+            shutil.rmtree(folder)
+
+
+def consume(llm, prompts, tokens=3, loras=None, promised=True):
+    extra = {"kv_transfer_params": {"do_remote_prefill": promised}}
+    params = SamplingParams(
+        temperature=0, max_tokens=tokens, ignore_eos=True, logprobs=5, extra_args=extra
+    )
+    return generate(llm, prompts, params, loras)
+
+
+def handed_over(result):
+    return result.num_cached_tokens == len(result.prompt_token_ids) - 1
+
+
+@pytest.mark.parametrize(
+    ("family", "name"), [("llama", "sim"), ("llama", "card"), ("granite-4-h", "reference")]
+)
+def test_shuffled_parallel_requests(family, name, tiny, exact_sdk):
+    oracle, prompts = load_oracle(tiny(family)), PROMPTS if name == "sim" else PROMPTS[:12]
+    with pair(tiny(family), exact_sdk.environ | {"VLLM_QAIC_BACKEND": name}) as (
+        producer,
+        consumer,
+        _,
+    ):
+        generate(producer, prompts, max_tokens=1)
+        shuffled = random.Random(0).sample(prompts, len(prompts))
+        for result in consume(consumer, shuffled[:4], tokens=1) + consume(consumer, shuffled[4:]):
+            assert handed_over(result)
+            assert_logprobs_match(result, oracle)
+        # What came from the producer serves as a prefix too.
+        assert_logprobs_match(consume(consumer, [[*prompts[5][:40], 7]], promised=False)[0], oracle)
+
+
+def test_mxint8_gives_one_engines_logprobs(tiny):
+    with pair(tiny("llama"), kv_cache_dtype="mxint8") as (producer, consumer, _):
+        alone = consume(producer, PROMPTS[:6])
+        for one, two in zip(alone, consume(consumer, PROMPTS[:6]), strict=True):
+            assert handed_over(two) and one.outputs[0].token_ids == two.outputs[0].token_ids
+            sums = (result.outputs[0].cumulative_logprob for result in (one, two))
+            np.testing.assert_allclose(*sums, atol=TOLERANCE)
+
+
+def test_an_entry_that_is_missing_damaged_or_anothers_is_computed(tiny, tmp_path):
+    model, lora = tiny("llama"), make_adapter(tmp_path, tiny("llama"))
+    oracle, prompts = load_oracle(model), [random_tokens(12, seed) for seed in range(5)]
+    with pair(model, enable_lora=True) as (producer, consumer, files):
+        generate(producer, prompts[:3], max_tokens=1)
+        while len(files()) < 3:
+            time.sleep(0.01)
+        first, second, third = files()
+        first.write_bytes(second.read_bytes())
+        second.write_bytes(second.read_bytes()[:-1])
+        third.unlink()
+        generate(producer, prompts[3:], loras=lora, max_tokens=1)
+        (adapted,) = consume(consumer, prompts[4:], loras=lora)
+        assert handed_over(adapted)
+        assert_logprobs_match(adapted, adapted_oracle(model, lora))
+        for result in consume(consumer, prompts[:4], promised=False):
+            assert result.num_cached_tokens == 0
+            assert_logprobs_match(result, oracle)
+
+
+def test_killing_the_store_loses_no_answer(tiny):
+    with (
+        redis_server() as (url, process),
+        pair(tiny("llama"), store=url) as (producer, consumer, _),
+    ):
+        generate(producer, PROMPTS[:60], max_tokens=1)
+        step, steps = consumer.llm_engine.step, iter(range(10**6))
+
+        def step_and_kill():
+            outputs = step()
+            if outputs and next(steps) == 0:
+                process.kill()
+            return outputs
+
+        consumer.llm_engine.step = step_and_kill
+        results = consume(consumer, PROMPTS[:60])
+        generate(producer, PROMPTS[60:64], max_tokens=1)
+    assert 0 < sum(map(handed_over, results)) < 60
+    for result in results:
+        assert_logprobs_match(result, load_oracle(tiny("llama")))
+
+
+def test_a_producer_is_a_pipeline_of_stages(tiny, sdk):
+    sdk.configure(exact_state=True)
+    with engine(
+        tiny("llama"), sdk.environ, **keys(prefill_only=True, stages=2, num_devices=4)
+    ) as llm:
+        config = llm.llm_engine.vllm_config
+        assert {shape.batch_size for shape in config.qaic_plan.spec.shapes} == {1}
+        assert_logprobs_match(
+            generate(llm, PROMPTS[5:6], max_tokens=1, logprobs=5)[0], load_oracle(tiny("llama"))
+        )
+        partition = json.loads((obtain_program(config).folder / "partition.json").read_text())
+    assert [[d["deviceId"] for d in p["devices"]] for p in partition["partitions"]] == [
+        [0, 1],
+        [2, 3],
+    ]
+    first, second = (len(part["nodeList"]) for part in partition["partitions"])
+    assert second / 3 < first < second
+
+
+@pytest.mark.parametrize(
+    ("arguments", "named"),
+    [
+        (role("kv_consumer") | keys(prefill_only=True), "kv_role"),
+        (role("kv_both", store="memcached://x"), "store"),
+        (role("kv_both", ttl=3), "ttl_seconds"),
+        (
+            dict(
+                kv_transfer_config=KVTransferConfig(kv_connector="NixlConnector", kv_role="kv_both")
+            ),
+            "Use QaicConnector",
+        ),
+    ],
+)
+def test_a_bad_setting_is_named(tiny, arguments, named):
+    with pytest.raises(ConfigError, match=named):
+        EngineArgs(tiny("llama"), **arguments).create_engine_config()

@@ -1,0 +1,60 @@
+import os
+import shutil
+import time
+
+import numpy as np
+import pytest
+
+from tests.services import free_port, redis_server
+from vllm_qaic.handoff import entries
+from vllm_qaic.handoff.exchange import Exchange
+from vllm_qaic.handoff.settings import HandoffSettings
+from vllm_qaic.handoff.stores import SharedMemoryStore
+
+KEY, OTHER = "ab" * 32, "cd" * 32
+ARRAYS = {"past_key.0": np.arange(2**20, dtype=np.uint16).reshape(2, -1, 16)}
+
+
+@pytest.fixture
+def settings():
+    common = HandoffSettings(True, True, "127.0.0.1", free_port(), 2**23)
+    yield lambda **changes: HandoffSettings(**vars(common) | changes)
+    shutil.rmtree(SharedMemoryStore(common).folder)
+
+
+@pytest.mark.parametrize("kind", ["shm", "redis", "nixl", "lmcache"])
+def test_an_entry_arrives_whole_and_expires(kind, settings, monkeypatch):
+    monkeypatch.setenv("LMCACHE_MAX_LOCAL_CPU_SIZE", "0.05")
+    with redis_server() as (url, _):
+        choice = {"redis": dict(store=url), "nixl": dict(transport="nixl")}.get(
+            kind, dict(store=kind)
+        )
+        producer = Exchange(settings(ttl_seconds=3, **choice))
+        consumer = producer if kind == "lmcache" else Exchange(settings(**choice))
+        late = consumer.fetch(KEY, until=time.monotonic() + 10)
+        producer.store(KEY, ARRAYS)
+        np.testing.assert_array_equal(late.result()["past_key.0"], ARRAYS["past_key.0"])
+        assert consumer.fetch(OTHER, until=0).result() is None
+        time.sleep(3)
+        assert consumer.fetch(KEY, until=0).result() is None
+        for exchange in {producer, consumer}:
+            exchange.close()
+
+
+def test_damage_anywhere_is_noticed():
+    entry = entries.encode(KEY, {"x": np.ones(4, np.float32)}, 60)
+    for at in range(len(entry)):
+        for damaged in (entry[:at], entry[:at] + bytes([entry[at] ^ 1]) + entry[at + 1 :]):
+            with pytest.raises(ValueError, match="checksum"):
+                entries.decode(KEY, damaged)
+    with pytest.raises(ValueError, match="another key"):
+        entries.decode(OTHER, entry)
+
+
+def test_shared_memory_is_private_and_bounded(settings):
+    store = SharedMemoryStore(settings(capacity=250))
+    for key in "abc":
+        store.put(key, bytes(100))
+        time.sleep(0.01)
+    assert sorted(os.listdir(store.folder)) == ["b", "c"]
+    assert store.folder.stat().st_mode & 0o777 == 0o700

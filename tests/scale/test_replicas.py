@@ -1,0 +1,44 @@
+"""Replicas on the stand-in card, started by vLLM itself and by Ray."""
+
+import contextlib
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+
+from tests.families import load_oracle, oracle_logprobs, random_tokens
+from tests.servers import serve
+from tests.services import ray_cluster
+
+FLAGS = ["--data-parallel-size=2", "--max-model-len=64", "--max-num-seqs=2", "--enable-sleep-mode"]
+
+
+@pytest.mark.parametrize("launcher", ["mp", "ray"])
+def test_each_replica_has_its_own_chip_and_one_compile_serves_both(
+    launcher, tiny, byte_tokenizer, sdk
+):
+    model, prompts = tiny("mixtral"), [random_tokens(9, seed) for seed in range(12)]
+    sdk.configure(log_runs=True, run_ms=20, exact_state=True)
+    environ = sdk.environ | {"VLLM_SERVER_DEV_MODE": "1", "VLLM_WORKER_MULTIPROC_METHOD": "fork"}
+    flags = [*FLAGS, f"--tokenizer={byte_tokenizer}", f"--data-parallel-backend={launcher}"]
+    with contextlib.ExitStack() as stack:
+        if launcher == "ray":
+            environ |= stack.enter_context(ray_cluster(2, environ))
+            flags += ["--api-server-count=1", "--data-parallel-size-local=2"]
+        else:
+            environ["QAIC_VISIBLE_DEVICES"] = "2..3"
+        http = stack.enter_context(stack.enter_context(serve(model, flags, environ)).client())
+        chips = {0, 1} if launcher == "ray" else {2, 3}
+
+        def first_logprob(prompt):
+            body = dict(prompt=prompt, max_tokens=8, temperature=0, logprobs=0)
+            reply = http.post("/v1/completions", json=body).raise_for_status().json()
+            return reply["choices"][0]["logprobs"]["token_logprobs"][0]
+
+        expected = [oracle_logprobs(load_oracle(model), prompt)[-1].max() for prompt in prompts]
+        with ThreadPoolExecutor(len(prompts)) as pool:
+            assert list(pool.map(first_logprob, prompts)) == pytest.approx(expected, abs=2e-3)
+        assert {e["chips"][0] for e in sdk.events() if e["event"] == "run"} == sdk.held() == chips
+        assert http.post("/sleep?level=1").is_success and not sdk.held()
+        assert http.post("/wake_up").is_success and sdk.held() == chips
+        assert first_logprob(prompts[0]) == pytest.approx(expected[0], abs=2e-3)
+    assert len(sdk.compiles()) == 1

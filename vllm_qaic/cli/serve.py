@@ -1,0 +1,68 @@
+"""vllm-qaic serve: one address for the models in a file, with POST /v1/models/switch."""
+
+import argparse
+import asyncio
+import os
+import signal
+import sys
+import tempfile
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+from vllm_qaic.cli.output import Report, add_command
+
+
+def add_parser(commands: Any) -> None:
+    parser = add_command(commands, "serve", run, "serve the models in a file, one at a time")
+    parser.add_argument(
+        "file", metavar="FILE", type=Path, help="YAML or JSON that lists the models"
+    )
+    parser.add_argument("--host", default="127.0.0.1")
+    parser.add_argument("--port", type=int, default=8000)
+    parser.add_argument("--api-key", nargs="+", help="by default, VLLM_API_KEY")
+    parser.epilog = "Other flags of `vllm serve` may follow. They apply to every model."
+    parser.set_defaults(engine_flags=[])
+
+
+def run(args: argparse.Namespace) -> Report:
+    from vllm_qaic.switch.catalogue import read_catalogue
+    from vllm_qaic.switch.model_server import check_arguments
+
+    catalogue = read_catalogue(args.file)
+    args.api_key = list(filter(None, args.api_key or [os.environ.get("VLLM_API_KEY")]))
+    shared = [*args.engine_flags, *(["--api-key", *args.api_key] if args.api_key else [])]
+    models = {
+        alias: [model, *shared, *own, f"--served-model-name={alias}"]
+        for alias, (model, *own) in catalogue.models.items()
+    }
+    check_arguments(models)
+    with tempfile.TemporaryDirectory(prefix="vllm-qaic-") as private:
+        asyncio.run(_serve(models, catalogue.default, args, Path(private) / "model"))
+    return Report({}, "Stopped.")
+
+
+async def _serve(
+    models: Mapping[str, list[str]], first: str, args: argparse.Namespace, socket: Path
+) -> None:
+    from aiohttp import web
+
+    from vllm_qaic.switch.front import Front
+
+    front, task = Front(models, args.api_key, socket), asyncio.current_task()
+    assert task is not None
+    asyncio.get_running_loop().add_signal_handler(signal.SIGTERM, task.cancel)
+    runner = web.AppRunner(
+        front.app(), handler_cancellation=True, auto_decompress=False, shutdown_timeout=1
+    )
+    await runner.setup()
+    try:
+        await web.TCPSite(runner, args.host, args.port).start()
+        await front.load(first)
+        print(f"Serving {first} on http://{args.host}:{args.port}", file=sys.stderr)
+        await asyncio.Event().wait()
+    except asyncio.CancelledError:
+        task.uncancel()
+    finally:
+        await runner.cleanup()
+        await front.unload()

@@ -1,0 +1,59 @@
+"""Disaggregated serving's share of an engine's plan, and the keys of its entries."""
+
+import hashlib
+import json
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from vllm_qaic.engine.decoders import DecoderPlan
+from vllm_qaic.engine.programs import find_checkpoint
+from vllm_qaic.engine.requests import ADAPTER_ARGUMENT
+from vllm_qaic.errors import ConfigError, UnsupportedError
+from vllm_qaic.export.architectures import table_positions
+from vllm_qaic.export.checkpoint import describe_config
+from vllm_qaic.handoff.settings import HandoffSettings, read_settings
+from vllm_qaic.store import MANIFEST
+
+if TYPE_CHECKING:
+    from vllm.config import VllmConfig
+
+
+def plan_handoff(vllm_config: "VllmConfig", plan: DecoderPlan) -> HandoffSettings | None:
+    given, prefill_only = vllm_config.kv_transfer_config, plan.config.prefill_only
+    if given is None or given.kv_connector is None:
+        return None
+    settings = read_settings(given)
+    if prefill_only is not None and (settings.consumes if prefill_only else not settings.consumes):
+        raise ConfigError(f"prefill_only={prefill_only} does not suit kv_role={given.kv_role!r}.")
+    if not plan.can_transfer or vllm_config.model_config.is_encoder_decoder:
+        raise UnsupportedError(
+            "kv_transfer_config needs SDK 1.22 or newer, a program with no ring caches, and a "
+            "model other than Whisper."
+        )
+    return settings
+
+
+def engine_key(vllm_config: "VllmConfig") -> str:
+    """Alike for two engines, on any hosts, only if one can go on from the other's state."""
+    model, plan = vllm_config.model_config, vllm_config.qaic_plan
+    # A ready program has no weights that could be read.
+    weights = model.model if plan.config.qpc_path else find_checkpoint(vllm_config, model).digests()
+    formats = [plan.backend.name, plan.spec.mxfp6, plan.spec.mxint8_kv]
+    positions = table_positions(model.hf_config, plan.spec.ctx_len)
+    return _digest([weights, describe_config(model.hf_config), formats, positions])
+
+
+def request_key(engine: str, request: Any) -> str:
+    """`request` is the scheduler's."""
+    salt, adapter = request.cache_salt or "", None
+    if snapshot := (request.sampling_params.extra_args or {}).get(ADAPTER_ARGUMENT):
+        # The name of an adapter's copy holds on this host only.
+        salt, manifest = salt.partition(":")[2], Path(snapshot) / MANIFEST
+        files = json.loads(manifest.read_bytes())["files"] if Path(snapshot).is_absolute() else {}
+        adapter = [file["sha256"] for file in files.values()] or request.lora_request.lora_name
+    images = [feature.identifier for feature in request.mm_features]
+    return _digest([engine, salt, adapter, images, list(map(int, request.prompt_token_ids))])
+
+
+def _digest(value: object) -> str:
+    return hashlib.sha256(json.dumps(value, sort_keys=True).encode()).hexdigest()

@@ -1,0 +1,74 @@
+"""What kv_transfer_config says."""
+
+import importlib.util
+from dataclasses import dataclass
+from typing import Any
+
+from vllm_qaic.config import values
+from vllm_qaic.errors import ConfigError, UnsupportedError
+
+CONNECTOR, LMCACHE_CONNECTOR = "QaicConnector", "QaicLMCacheConnectorV1"
+_REDIS_SCHEMES = ("redis://", "rediss://", "unix://")
+_OPTIONS = {
+    "store": values.text,
+    "transport": values.choice("store", "nixl"),
+    "ttl_seconds": values.seconds,
+    "wait_seconds": values.seconds,
+}
+
+
+@dataclass(frozen=True)
+class HandoffSettings:
+    produces: bool
+    consumes: bool
+    host: str
+    # Engines on one host share entries if they have the same.
+    port: int
+    capacity: int
+    store: str = "shm"
+    transport: str = "store"
+    ttl_seconds: float = 120
+    # How long a request is held back for its entry.
+    wait_seconds: float = 2
+
+
+def read_settings(given: Any) -> HandoffSettings:
+    """`given` is vLLM's KVTransferConfig."""
+    if given.kv_connector not in (CONNECTOR, LMCACHE_CONNECTOR):
+        raise UnsupportedError(
+            f"kv_connector={given.kv_connector!r} needs KV in a GPU's blocks. Use {CONNECTOR}, "
+            "which can keep its entries in Redis or LMCache, and move them by NIXL."
+        )
+    options: dict[str, Any] = (
+        {"store": "lmcache"} if given.kv_connector == LMCACHE_CONNECTOR else {}
+    )
+    for key, value in given.kv_connector_extra_config.items():
+        if key not in _OPTIONS:
+            raise ConfigError(
+                f"kv_connector_extra_config has {key!r}. It takes {', '.join(_OPTIONS)}."
+            )
+        try:
+            options[key] = _OPTIONS[key](value)
+        except ValueError as error:
+            raise ConfigError(f"kv_connector_extra_config's {key} {error}.") from None
+    if not given.kv_buffer_size >= 2**20:
+        raise ConfigError(f"kv_buffer_size is in bytes, and must be at least {2**20}.")
+    roles = given.is_kv_producer, given.is_kv_consumer
+    settings = HandoffSettings(
+        *roles, given.kv_ip, given.kv_port, int(given.kv_buffer_size), **options
+    )
+    _require_packages(settings)
+    return settings
+
+
+def _require_packages(settings: HandoffSettings) -> None:
+    kind = "redis" if settings.store.startswith(_REDIS_SCHEMES) else settings.store
+    if kind not in ("shm", "redis", "lmcache"):
+        raise ConfigError(
+            "kv_connector_extra_config's store must be shm, lmcache or a redis:// URL."
+        )
+    for package in {kind, settings.transport} - {"shm", "store"}:
+        if importlib.util.find_spec(package) is None:
+            raise ConfigError(
+                f"This kv_transfer_config needs {package}. Install the extra of that name."
+            )

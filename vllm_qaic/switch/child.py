@@ -1,0 +1,67 @@
+"""What runs in a model's own process. The fork server imports this once, and vLLM with it."""
+
+import argparse
+import os
+import signal
+import threading
+from collections.abc import Mapping, Sequence
+from multiprocessing import parent_process
+from multiprocessing.connection import Connection
+from typing import NoReturn
+
+from vllm.engine.arg_utils import AsyncEngineArgs
+from vllm.entrypoints.cli import serve as vllm_serve
+from vllm.utils.argparse_utils import FlexibleArgumentParser
+
+from vllm_qaic.cli.output import explain
+from vllm_qaic.engine.arguments import refuse_unsupported, settings_of
+from vllm_qaic.errors import ConfigError
+
+
+class _Parser(FlexibleArgumentParser):
+    def error(self, message: str) -> NoReturn:
+        raise ConfigError(message)
+
+
+def _parse(arguments: Sequence[str]) -> argparse.Namespace:
+    parser, command = _Parser(), vllm_serve.ServeSubcommand()
+    known = command.subparser_init(parser.add_subparsers())._option_string_actions
+    # A flag that can only be switched on has no "--no-" form, and is off already.
+    given = [
+        a for a in arguments if a in known or not a.startswith("--no-") or f"--{a[5:]}" not in known
+    ]
+    args = parser.parse_args(["serve", *given])
+    if args.ssl_keyfile or args.ssl_certfile:
+        raise ConfigError("TLS is not supported here. Put a proxy in front.")
+    command.validate(args)
+    return args
+
+
+def check(models: Mapping[str, Sequence[str]], report: Connection) -> None:
+    """All that can be known of each model's arguments without loading it."""
+    for alias, arguments in models.items():
+        try:
+            args = _parse(arguments)
+            args.model = args.model_tag
+            engine = AsyncEngineArgs.from_cli_args(args)
+            refuse_unsupported(engine)
+            settings_of(engine)
+        except Exception as error:  # vLLM refuses bad input with errors of any type.
+            report.send_bytes(f"{alias}: {explain(error)}".encode())
+            return
+
+
+def serve(arguments: Sequence[str], report: Connection) -> None:
+    os.setpgid(0, 0)
+    threading.Thread(target=_end_with_parent, daemon=True).start()
+    try:
+        vllm_serve.ServeSubcommand.cmd(_parse(arguments))
+    except Exception as error:
+        report.send_bytes(explain(error)[:4000].encode())
+        raise
+
+
+def _end_with_parent() -> None:
+    if parent := parent_process():
+        parent.join()
+        os.kill(os.getpid(), signal.SIGTERM)

@@ -1,0 +1,92 @@
+"""One model's `vllm serve`, in processes of its own. When they end, all that they held is free."""
+
+import asyncio
+import contextlib
+import importlib
+import multiprocessing
+import os
+import signal
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+import aiohttp
+import psutil
+
+from vllm_qaic.errors import ConfigError
+
+_CHILD = "vllm_qaic.switch.child"
+_POLL_SECONDS, _STOP_SECONDS = 0.05, 30
+# Importing vLLM takes longer than loading a model, so it is done once.
+_PROCESSES = multiprocessing.get_context("forkserver")
+
+
+def _call(name: str, *arguments: Any) -> None:
+    getattr(importlib.import_module(_CHILD), name)(*arguments)
+
+
+def _start(name: str, argument: object) -> tuple[Any, Any]:
+    _PROCESSES.set_forkserver_preload([_CHILD])
+    problems, report = _PROCESSES.Pipe(duplex=False)
+    process = _PROCESSES.Process(target=_call, args=(name, argument, report))
+    process.start()
+    report.close()
+    return process, problems
+
+
+def _problem(problems: Any) -> str | None:
+    with contextlib.suppress(EOFError):
+        return problems.recv_bytes().decode() if problems.poll() else None
+    return None
+
+
+def check_arguments(models: Mapping[str, Sequence[str]]) -> None:
+    process, problems = _start("check", models)
+    process.join()
+    if (problem := _problem(problems)) or process.exitcode:
+        raise ConfigError(problem or "The models' arguments could not be checked; see above.")
+
+
+class ModelServer:
+    def __init__(self, arguments: Sequence[str], socket: Path) -> None:
+        socket.unlink(missing_ok=True)
+        self._process, self._problems = _start("serve", [*arguments, "--uds", str(socket)])
+        self.client = aiohttp.ClientSession(
+            "http://model",
+            connector=aiohttp.UnixConnector(str(socket), limit=0, keepalive_timeout=2),
+            timeout=aiohttp.ClientTimeout(),
+            auto_decompress=False,
+            cookie_jar=aiohttp.DummyCookieJar(),
+            skip_auto_headers=("Accept-Encoding", "Content-Type"),
+        )
+
+    def is_alive(self) -> bool:
+        return self._process.is_alive()
+
+    async def wait_until_ready(self) -> None:
+        while self._process.is_alive():
+            with contextlib.suppress(aiohttp.ClientError, TimeoutError):
+                async with asyncio.timeout(1), self.client.get("/health") as reply:
+                    if reply.ok:
+                        return
+            await asyncio.sleep(_POLL_SECONDS)
+        raise ConfigError(_problem(self._problems) or "Its server ended; see the log.")
+
+    async def stop(self) -> None:
+        await self.client.close()
+        self._process.terminate()
+        await asyncio.to_thread(self._process.join, _STOP_SECONDS)
+        with contextlib.suppress(ProcessLookupError):
+            os.killpg(self._process.pid, signal.SIGKILL)
+        await asyncio.to_thread(self._process.join)
+        self._process.close()
+        self._problems.close()
+
+
+def memory_mb() -> float:
+    """Of this process and all that it has started. Shared pages count once."""
+    total, own = 0, psutil.Process()
+    for process in (own, *own.children(recursive=True)):
+        with contextlib.suppress(psutil.Error):
+            total += process.memory_full_info().pss
+    return round(total / 2**20, 1)
