@@ -207,7 +207,8 @@ def test_settings_without_effect_leave_notes():
 
 
 def test_every_name_is_documented():
-    page = (Path(__file__).parents[1] / "docs/configuration.md").read_text(encoding="utf-8")
+    docs = (Path(__file__).parents[1] / "docs").glob("*.md")
+    page = "".join(file.read_text(encoding="utf-8") for file in docs)
     names = [name for name in tables.ROWS if not name.startswith("VLLM_QAIC_SPEC_")]
     assert [name for name in names if f"`{name}`" not in page] == []
 
