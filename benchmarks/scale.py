@@ -91,20 +91,11 @@ def disaggregation(folder):
             urls.append(
                 stack.enter_context(serve(model, ["--kv-transfer-config", transfer], environ)).url
             )
-        router = [sys.executable, "-m", "vllm_router.launch_router", "--vllm-pd-disaggregation"]
-        router += [
-            "--prefill",
-            urls[0],
-            "--decode",
-            urls[1],
-            f"--port={port}",
-            f"--prometheus-port={free_port()}",
-        ]
+        router = [sys.executable, "-m", "vllm_qaic.cli", "route", f"--port={port}"]
+        router += ["--prefill", urls[0], "--decode", urls[1]]
         stack.enter_context(listening(router, port))
         apart = p99(f"http://127.0.0.1:{port}")
-    print(
-        f"p99 gap: {alone:.0f} ms in one engine, {apart:.0f} ms apart: {alone / apart:.1f}x"
-    )
+    print(f"p99 gap: {alone:.0f} ms in one engine, {apart:.0f} ms apart: {alone / apart:.1f}x")
 
 
 def sleep(folder):
@@ -154,13 +145,9 @@ def switch(folder):
                 held.append((len(front.children(recursive=True)), front.num_fds()))
     median = statistics.median(reply["duration_ms"] for reply in replies) / 1000
     left = [reply["memory_after_unload_mb"] for reply in replies]
-    print(
-        f"{len(replies)} switches, median {median:.1f} s"
-    )
-    print(
-        f"With no model: {left[0]} MiB at first, {left[-1]} MiB at last")
-    print(f"Processes and open files: {held[0]} at first, {held[-1]} at last"
-    )
+    print(f"{len(replies)} switches, median {median:.1f} s")
+    print(f"With no model: {left[0]} MiB at first, {left[-1]} MiB at last")
+    print(f"Processes and open files: {held[0]} at first, {held[-1]} at last")
 
 
 if __name__ == "__main__":

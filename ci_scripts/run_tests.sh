@@ -12,4 +12,4 @@ export VENV_DIR PATH=$VENV_DIR/bin:$PATH
 "$root/ci_scripts/install_programs.sh"
 
 cd "$root"
-exec "$VENV_DIR/bin/python" -m pytest --numprocesses=2 --dist=loadgroup "$@"
+exec "$VENV_DIR/bin/python" -m pytest --numprocesses=2 --dist=loadgroup --no-loadscope-reorder "$@"

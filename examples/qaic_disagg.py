@@ -1,4 +1,4 @@
-"""A prefill server, a decode server and vLLM's router in front. It needs `vllm-router`."""
+"""A prefill server, a decode server and a router in front of them."""
 
 import argparse
 import contextlib
@@ -13,7 +13,6 @@ from collections.abc import Iterator
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 ENGINE = "--quantization=mxfp6 --kv-cache-dtype=mxint8 --max-model-len=512 --max-num-seqs=4"
-PROMPTS = ["The capital of France is", "Monday, Tuesday, Wednesday,"]
 DIRECT = urllib.request.build_opener(urllib.request.ProxyHandler({}))
 
 
@@ -23,37 +22,45 @@ def free_port() -> int:
 
 
 @contextlib.contextmanager
-def server(*arguments: str, chip: str | None = None) -> Iterator[str]:
+def server(*arguments: str, chip: str | None = None) -> Iterator[tuple[str, subprocess.Popen]]:
     port, chips = free_port(), {"QAIC_VISIBLE_DEVICES": chip} if chip else {}
     command = [sys.executable, "-m", *arguments, "--host=127.0.0.1", f"--port={port}"]
     with subprocess.Popen(command, env=os.environ | chips, stdout=sys.stderr) as process:
         try:
-            while process.poll() is None:
-                with contextlib.suppress(OSError), DIRECT.open(f"http://127.0.0.1:{port}/health"):
-                    break
+            url = f"http://127.0.0.1:{port}"
+            while not is_healthy(url):
+                if process.poll() is not None:
+                    raise SystemExit(f"{' '.join(arguments[:2])} did not start.")
                 time.sleep(0.5)
-            else:
-                raise SystemExit(f"{arguments[0]} did not start.")
-            yield f"http://127.0.0.1:{port}"
+            yield url, process
         finally:
             process.terminate()
+
+
+def is_healthy(url: str) -> bool:
+    with contextlib.suppress(OSError), DIRECT.open(f"{url}/health"):
+        return True
+    return False
 
 
 def engine(model: str, role: str, channel: int) -> list[str]:
     transfer = {"kv_connector": "QaicConnector", "kv_role": role, "kv_port": channel}
     keys = {"override_qaic_config": {"prefill_only": role == "kv_producer"}}
-    settings = [
+    return [
+        *("vllm.entrypoints.cli.main", "serve", model, *ENGINE.split()),
         f"--kv-transfer-config={json.dumps(transfer)}",
         f"--additional-config={json.dumps(keys)}",
-    ]
-    return [
-        "vllm.entrypoints.cli.main",
-        "serve",
-        model,
-        *ENGINE.split(),
-        *settings,
         "--enable-prompt-tokens-details",
     ]
+
+
+def ask(url: str, prompt: str) -> None:
+    body = json.dumps(dict(prompt=prompt, max_tokens=8, temperature=0)).encode()
+    headers = {"Content-Type": "application/json"}
+    with DIRECT.open(urllib.request.Request(f"{url}/v1/completions", body, headers)) as reply:
+        answer = json.load(reply)
+    taken = (answer["usage"]["prompt_tokens_details"] or {}).get("cached_tokens", 0)
+    print(f"{prompt + answer['choices'][0]['text']!r} ({taken} tokens from the prefill server)")
 
 
 def main() -> None:
@@ -62,28 +69,18 @@ def main() -> None:
     parser.add_argument("--chips", nargs=2, default=[None, None], help="for prefill and for decode")
     args, channel = parser.parse_args(), free_port()
     with (
-        server(*engine(args.model, "kv_producer", channel), chip=args.chips[0]) as prefill,
-        server(*engine(args.model, "kv_consumer", channel), chip=args.chips[1]) as decode,
-        server(
-            "vllm_router.launch_router",
-            "--vllm-pd-disaggregation",
-            *("--prefill", prefill, "--decode", decode, f"--prometheus-port={free_port()}"),
-        ) as router,
+        server(*engine(args.model, "kv_producer", channel), chip=args.chips[0]) as (
+            prefill,
+            producer,
+        ),
+        server(*engine(args.model, "kv_consumer", channel), chip=args.chips[1]) as (decode, _),
+        server("vllm_qaic.cli", "route", "--prefill", prefill, "--decode", decode) as (router, _),
     ):
-        for prompt in PROMPTS:
-            body = json.dumps(dict(model=args.model, prompt=prompt, max_tokens=8, temperature=0))
-            headers = {"Content-Type": "application/json"}
-            with DIRECT.open(
-                urllib.request.Request(f"{router}/v1/completions", body.encode(), headers)
-            ) as reply:
-                print(f"{prompt}{json.load(reply)['choices'][0]['text']}")
-        with DIRECT.open(f"{decode}/metrics") as reply:
-            hits = [
-                line for line in reply if line.startswith(b"vllm:external_prefix_cache_hits_total")
-            ]
-        print(
-            f"The decoder took {float(hits[0].split()[-1]):.0f} tokens from the prefill server."
-        )
+        ask(router, "The capital of France is")
+        producer.terminate()
+        producer.wait()
+        print("With the prefill server stopped:")
+        ask(router, "Monday, Tuesday, Wednesday,")
 
 
 if __name__ == "__main__":

@@ -1,4 +1,5 @@
 import functools
+import gc
 import logging
 import os
 from unittest import mock
@@ -8,11 +9,22 @@ import pytest
 # Set before vLLM is imported, and inherited by every process that a test starts.
 os.environ.update(VLLM_NO_USAGE_STATS="1", VLLM_HOST_IP="127.0.0.1", HF_HUB_DISABLE_TELEMETRY="1")
 os.environ.update(LMCACHE_TRACK_USAGE="false", RAY_USAGE_STATS_ENABLED="0")
+# Torch's idle threads would spin on the core that the other pytest process needs.
+if "PYTEST_XDIST_WORKER" in os.environ:
+    os.environ["OMP_NUM_THREADS"] = "1"
+# At Python's default, collecting takes a sixth of the time.
+gc.set_threshold(200_000)
+
+# These go first, so that no process is left alone with a long test at the end.
+LONGEST = ("test_examples", "server", "scale", "engine", "models")
 
 
 @pytest.hookimpl(tryfirst=True)
 def pytest_collection_modifyitems(items):
     """Tests that share an engine or a server stay in one of pytest's processes."""
+    items.sort(
+        key=lambda item: [not {item.path.stem, item.path.parent.name} & {n} for n in LONGEST]
+    )
     for item in items:
         group = "server" if item.path.parent.name == "server" else item.path.stem
         item.add_marker(pytest.mark.xdist_group(group))
@@ -31,6 +43,15 @@ def cache_root(tmp_path_factory, pytestconfig):
 def quick_inspection():
     """Starting that process takes ten seconds, and only keeps CUDA out of this one."""
     with mock.patch("vllm.model_executor.models.registry._run_in_subprocess", lambda call: call()):
+        yield
+
+
+@pytest.fixture(scope="session", autouse=True)
+def quick_exports():
+    """Torch would parse the same library of operators again for each export."""
+    from torch.onnx._internal._lazy_import import onnxscript_apis as apis
+
+    with mock.patch.object(apis, "get_torchlib_ops", functools.cache(apis.get_torchlib_ops)):
         yield
 
 

@@ -37,7 +37,8 @@ def step(new=(), cached=(), **more):
 def new_request(prefill_token_ids):
     return SimpleNamespace(
         req_id="a",
-        mm_features=[], prompt_token_ids=[1, 2],
+        mm_features=[],
+        prompt_token_ids=[1, 2],
         prefill_token_ids=prefill_token_ids,
         sampling_params=SamplingParams(),
         num_computed_tokens=0,

@@ -26,8 +26,3 @@ def test_each_adapter_of_the_lora_example_has_learnt_its_animal():
     output = run_example("qaic_lora.py")
     assert "penguin: My favourite animal is the penguin" in output
     assert "camel: My favourite animal is the camel" in output
-
-
-def test_the_router_sends_a_prompt_through_both_servers():
-    output = run_example("qaic_disagg.py")
-    assert "France is Paris" in output and "took 9 tokens" in output

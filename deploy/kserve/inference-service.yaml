@@ -4,6 +4,9 @@ metadata:
   name: smollm2
 spec:
   predictor:
+    securityContext:
+      # Replace this with the id of the nodes' group `qaic`.
+      supplementalGroups: [1001]
     model:
       modelFormat:
         name: vllm-qaic

@@ -14,7 +14,8 @@ from vllm.config import KVTransferConfig
 from tests.adapters import adapted_oracle, make_adapter
 from tests.devices import CHUNK, CONTEXT
 from tests.engines import assert_logprobs_match, engine, generate
-from tests.families import TOLERANCE, load_oracle, random_tokens
+from tests.families import TOLERANCE, load_oracle, oracle_logprobs, random_tokens
+from tests.models import towers
 from tests.services import free_port, redis_server
 from vllm_qaic.engine.programs import obtain_program
 from vllm_qaic.errors import ConfigError
@@ -108,6 +109,35 @@ def test_an_entry_that_is_missing_damaged_or_anothers_is_computed(tiny, tmp_path
         for result in consume(consumer, prompts[:4], promised=False):
             assert result.num_cached_tokens == 0
             assert_logprobs_match(result, oracle)
+
+
+def test_a_prompt_that_is_scored_is_computed(tiny):
+    prompt = random_tokens(20)
+    with pair(tiny("llama")) as (producer, consumer, files):
+        generate(producer, [prompt], max_tokens=1)
+        while not files():
+            time.sleep(0.01)
+        (result,) = generate(consumer, [prompt], prompt_logprobs=0, skip_reading_prefix_cache=False)
+    scores = [
+        entry[t].logprob for entry, t in zip(result.prompt_logprobs[1:], prompt[1:], strict=True)
+    ]
+    expected = oracle_logprobs(load_oracle(tiny("llama")), prompt)[range(19), prompt[1:]]
+    np.testing.assert_allclose(scores, expected, atol=TOLERANCE)
+
+
+def test_one_image_is_never_taken_for_another(tmp_path, byte_tokenizer):
+    model = towers.make_tower(tmp_path, "llava", byte_tokenizer)
+    first, second = (towers.prompt("llava", towers.picture(24, 48, n), "Well?") for n in (0, 1))
+    params = SamplingParams(temperature=0, max_tokens=2, logprobs=5, allowed_token_ids=[5, 6])
+    settings = dict(skip_tokenizer_init=False, max_model_len=128, enable_prefix_caching=False)
+    with pair(model, **settings) as (producer, consumer, files):
+        producer.generate(first, params)
+        while not files():
+            time.sleep(0.01)
+        for given in (second, first):
+            (result,) = consumer.generate(given, params)
+            assert handed_over(result) == (given is first)
+            towers.Oracle(model).check(given, result)
 
 
 def test_killing_the_store_loses_no_answer(tiny):

@@ -25,6 +25,7 @@ def check(params, tokens=3, vocab_size=50_000):
     required = dict.fromkeys(fields[: -len(EngineCoreRequest.__struct_defaults__)])
     given = dict(request_id="0", prompt_token_ids=[5] * tokens, arrival_time=0.0)
     request = EngineCoreRequest(**required | given | dict(sampling_params=params))
+    requests.check_params(params)
     requests.check_request(request, vocab_size)
 
 

@@ -16,6 +16,7 @@ from tests.engines import engine
 from tests.families import VOCAB, load_oracle, make_checkpoint, random_tokens
 from tests.servers import serve
 from vllm_qaic.errors import ConfigError, QaicCompilationComplete
+from vllm_qaic.pooling.head import Head
 
 MINILM, MPNET = (f"sentence-transformers/all-{n}-v2" for n in ("MiniLM-L6", "mpnet-base"))
 RERANKER = "cross-encoder/ms-marco-MiniLM-L6-v2"
@@ -71,6 +72,22 @@ def test_a_decoder_with_dense_layers(tmp_path, byte_tokenizer):
     model, oracle = stacked(tmp_path, byte_tokenizer, "qwen3", *modules)
     with engine(model, skip_tokenizer_init=False) as llm:
         assert_close(embed(llm, TEXTS[1:3]), oracle.encode(TEXTS[1:3]))
+
+
+def test_a_reranker_keeps_the_activation_that_it_was_saved_with(tmp_path):
+    CrossEncoder(RERANKER, activation_fn=torch.nn.Sigmoid()).save(str(tmp_path))
+    model = EngineArgs(str(tmp_path)).create_engine_config().model_config
+    score = Head(model, "classify", "LAST", ()).finish(
+        np.float32([-1.5]), 1, PoolingParams(use_activation=True)
+    )
+    assert_close(score, CrossEncoder(str(tmp_path)).activation_fn(torch.tensor([-1.5])))
+
+
+def test_a_prompt_that_is_not_applied_gets_a_warning(tmp_path, byte_tokenizer, logged):
+    pooling = models.Pooling(64, "mean", include_prompt=False)
+    model, _ = stacked(tmp_path, byte_tokenizer, "bert", pooling)
+    EngineArgs(model).create_engine_config()
+    assert any("include_prompt" in line for line in logged())
 
 
 def test_pooling_that_is_not_built_is_named(tmp_path, byte_tokenizer):

@@ -1,8 +1,9 @@
 import pytest
+from vllm import SamplingParams
 
 from tests.adapters import adapted_oracle, make_adapter
 from tests.engines import assert_logprobs_match, engine, generate
-from tests.families import random_tokens
+from tests.families import load_oracle, random_tokens
 
 
 def test_sleep_gives_the_chip_back_and_waking_compiles_nothing(tiny, backend, exact_sdk, tmp_path):
@@ -30,3 +31,27 @@ def test_sleep_gives_the_chip_back_and_waking_compiles_nothing(tiny, backend, ex
                 llm.collective_rpc("reload_weights")
                 llm.wake_up(["kv_cache"])
         assert len(exact_sdk.compiles()) == compiles
+
+
+def test_sleep_leaves_requests_and_random_numbers_to_go_on(tiny):
+    with engine(tiny("llama"), enable_sleep_mode=True) as llm:
+        drawn, core = set(), llm.llm_engine
+        for _ in range(3):
+            (result,) = generate(llm, [[5]], temperature=5, max_tokens=8)
+            drawn.add(tuple(result.outputs[0].token_ids))
+            llm.sleep()
+            llm.wake_up()
+        assert len(drawn) == 3
+
+        params = SamplingParams(temperature=0, max_tokens=12, ignore_eos=True, logprobs=5)
+        core.add_request("kept", {"prompt_token_ids": random_tokens(9)}, params)
+        for _ in range(4):
+            core.step()
+        llm.sleep(mode="keep")
+        # This is what /resume does. It does not wake the worker.
+        core.engine_core.engine_core.resume_scheduler()
+        results = []
+        while core.has_unfinished_requests():
+            results += core.step()
+        assert len(results[-1].outputs[0].token_ids) == 12
+        assert_logprobs_match(results[-1], load_oracle(tiny("llama")))

@@ -114,14 +114,18 @@ def test_with_mxfp6_and_mxint8(tower):
     Oracle(tower("llava")).check(given, result, tolerance=1.5)
 
 
-def test_an_image_above_the_compiled_size_is_refused_and_the_engine_lives(tower):
+def test_images_beyond_the_sizes_or_under_one_name_leave_the_engine_right(tower):
     with engine(tower("qwen2_vl"), **SETTINGS | SIZES) as llm:
         large = prompt("qwen2_vl", picture(72, 72))
         with pytest.raises(VLLMValidationError, match="max_pixels"):
             llm.generate(
                 large | dict(mm_processor_kwargs=dict(max_pixels=10**6, min_pixels=256)), PARAMS
             )
-        run(llm, Oracle(tower("qwen2_vl")), [large])
+        # The small one is enlarged to the checkpoint's min_pixels.
+        run(llm, Oracle(tower("qwen2_vl")), [large, prompt("qwen2_vl", picture(16, 16))])
+        for image in (WIDE, picture(48, 24), picture(56, 56)):
+            named = prompt("qwen2_vl", image) | {"multi_modal_uuids": {"image": ["photo"]}}
+            Oracle(tower("qwen2_vl")).check(named, llm.generate(named, PARAMS)[0])
 
 
 @pytest.mark.parametrize(
@@ -132,6 +136,8 @@ def test_an_image_above_the_compiled_size_is_refused_and_the_engine_lives(tower)
         ("qwen2_vl", dict(limit_mm_per_prompt={"video": 1}), "video"),
         ("qwen2_vl", dict(mm_processor_kwargs={"max_pixels": 10**9}), "max_pixels"),
         ("llava", dict(spec_method="draft_model", spec_model=SMOLLM, spec_tokens=2), "draft model"),
+        ("qwen2_vl", keys(encoder_ctx_len=5), "encoder_ctx_len"),
+        ("llava", keys(pooling_method="mean") | dict(runner="pooling"), "pooling_method"),
         ("llava", keys(kv_offload=False), "kv_offload"),
     ],
 )

@@ -41,6 +41,17 @@ def test_an_entry_arrives_whole_and_expires(kind, settings, monkeypatch):
             exchange.close()
 
 
+def test_late_entries_hold_up_no_other(settings):
+    exchange = Exchange(settings())
+    exchange.store(KEY, ARRAYS)
+    missing = [exchange.fetch(OTHER, until=time.monotonic() + 60) for _ in range(20)]
+    assert exchange.fetch(KEY, until=time.monotonic() + 60).result(timeout=30)
+    assert not any(fetch.done() for fetch in missing)
+    exchange.store(OTHER, ARRAYS)
+    assert all(fetch.result() for fetch in missing)
+    exchange.close()
+
+
 def test_damage_anywhere_is_noticed():
     entry = entries.encode(KEY, {"x": np.ones(4, np.float32)}, 60)
     for at in range(len(entry)):

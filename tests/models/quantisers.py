@@ -68,7 +68,12 @@ def by_projection(quantise, family="llama", **scheme):
         for name, weight in meant.items():
             module = name.removesuffix(".weight")
             if module.endswith(("_proj", ".w1", ".w2", ".w3")):
-                meant[name], parts = quantise(weight)
+                # AWQ divides the activation of an MLP with no gate, and scales this weight up.
+                scales = torch.rand(weight.shape[1]) + 0.5 if "mlp.c_proj" in module else 1
+                if "mlp.c_proj" in module:
+                    stored[module.replace("c_proj", "act.scales")] = scales
+                scaled, parts = quantise(weight * scales)
+                meant[name] = scaled / scales
                 stored |= {f"{module}.{part}": tensor for part, tensor in parts.items()}
             else:
                 stored[name] = weight
@@ -137,6 +142,7 @@ _FP8 = dict(quant_method="fp8", activation_scheme="dynamic")
 _GROUPS = dict(group_size=GROUP, bits=4)
 QUANTISERS = {
     "awq": by_projection(awq, quant_method="awq", version="GEMM", zero_point=True, **_GROUPS),
+    "awq-no-gate": by_projection(awq, "starcoder2", quant_method="awq", **_GROUPS),
     "gptq": by_projection(gptq(4), quant_method="gptq", desc_act=True, sym=True, **_GROUPS),
     "gptq-8-experts": by_projection(
         gptq(8), "mixtral", quant_method="gptq", **_GROUPS | {"bits": 8}

@@ -71,7 +71,7 @@ def _qwen(name, family, videos, **vision):
         del text["model_type"]
         ids = {f"{key}_id": getattr(tokenizer, f"{key}_id") for key in _QWEN_TOKENS}
         config = getattr(hf, f"{name}Config")(text_config=text, vision_config=_QWEN | vision, **ids)
-        sizes = dict(patch_size=4, size=dict(shortest_edge=4 * 64, longest_edge=64 * 64))
+        sizes = dict(patch_size=4, size=dict(shortest_edge=8 * 64, longest_edge=64 * 64))
         parts = hf.Qwen2VLImageProcessor(**sizes), tokenizer, getattr(hf, videos)(**sizes)
         return config, getattr(hf, f"{name}Processor")(*parts)
 

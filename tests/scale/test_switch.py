@@ -1,16 +1,20 @@
 """`vllm-qaic serve` and its route."""
 
+import asyncio
 import json
 import shutil
 import sys
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
+from aiohttp.test_utils import TestClient, TestServer
 
 from tests.families import load_oracle, oracle_logprobs
 from tests.servers import serve
+from vllm_qaic.cli import main
 from vllm_qaic.errors import ConfigError
-from vllm_qaic.switch.catalogue import read_catalogue
+from vllm_qaic.proxy import switch as proxy
+from vllm_qaic.proxy.catalogue import read_catalogue
 
 COMMAND, PROMPT = [sys.executable, "-m", "vllm_qaic.cli"], [5, 6, 7]
 
@@ -76,6 +80,38 @@ def test_models_take_turns_behind_one_address(tiny, byte_tokenizer, sdk, tmp_pat
         )
         assert_serves("llama")
     assert server.process.returncode == 0 and not sdk.held()
+
+
+def test_a_switch_during_the_start_waits_for_it(monkeypatch, tmp_path):
+    events, ready = [], asyncio.Event()
+
+    class Server:
+        def __init__(self, arguments, socket):
+            self.name, self.wait_until_ready = arguments[0], ready.wait
+            events.append(f"start {self.name}")
+
+        async def stop(self):
+            events.append(f"stop {self.name}")
+
+    async def scene():
+        board = proxy.Switchboard({"a": ["a"], "b": ["b"]}, [], tmp_path)
+        async with TestClient(TestServer(board.app())) as http:
+            starting = asyncio.create_task(board.start("a"))
+            asked = asyncio.ensure_future(http.post("/v1/models/switch", json={"model": "b"}))
+            await asyncio.sleep(0.2)
+            assert (await http.get("/health")).status == 503 and events == ["start a"]
+            ready.set()
+            await starting
+            assert (await (await asked).json())["previous_model"] == "a"
+
+    monkeypatch.setattr(proxy, "ModelServer", Server)
+    asyncio.run(scene())
+    assert events == ["start a", "stop a", "start b"]
+
+
+def test_a_flag_that_the_address_overrules_is_refused(capsys):
+    assert main(["serve", "models.yaml", "--served_model_name=x"]) == 2
+    assert "Remove --served-model-name" in capsys.readouterr().err
 
 
 def test_the_file_becomes_flags(tmp_path):

@@ -28,7 +28,10 @@ def test_images_are_answered_and_bad_ones_refused(tmp_path, byte_tokenizer):
     inputs = oracle.processor(text="Well?<image>", images=image, return_tensors="pt")
     expected = oracle.lm(**inputs).logits[0, -1].log_softmax(-1).max().item()
 
-    with serve(model, ["--max-num-seqs=2", "--chat-template-content-format=openai"]) as server, server.client() as http:
+    with (
+        serve(model, ["--max-num-seqs=2", "--chat-template-content-format=openai"]) as server,
+        server.client() as http,
+    ):
 
         def chat(*files):
             urls = (f"data:image/png;base64,{base64.b64encode(file).decode()}" for file in files)

@@ -89,7 +89,12 @@ def test_rules_that_leave_no_token_fail_only_their_request(client, http, greedy,
 
 @pytest.mark.parametrize(
     ("more", "status"),
-    [(dict(allowed_token_ids=[7]), 200), (dict(min_tokens=8), 400), (dict(ignore_eos=True), 400), (dict(use_beam_search=True), 400)],
+    [
+        (dict(allowed_token_ids=[7]), 200),
+        (dict(min_tokens=8), 400),
+        (dict(ignore_eos=True), 400),
+        (dict(use_beam_search=True), 400),
+    ],
 )
 def test_a_grammar_wins_over_other_rules_or_the_request_is_refused(http, more, status):
     body = dict(prompt="Well?", max_tokens=9, structured_outputs={"choice": ["yes", "no"]})

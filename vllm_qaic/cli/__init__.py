@@ -5,7 +5,7 @@ import json
 import sys
 from collections.abc import Sequence
 
-from vllm_qaic.cli import cache, compile, doctor, plan, serve
+from vllm_qaic.cli import cache, compile, doctor, plan, route, serve
 from vllm_qaic.cli.output import explain, stdout_to_stderr
 
 _INTERRUPTED = 130
@@ -14,10 +14,10 @@ _INTERRUPTED = 130
 def main(argv: Sequence[str] | None = None) -> int:
     parser = argparse.ArgumentParser(
         prog="vllm-qaic",
-        description="Check a host, size a model, manage programs, and switch models.",
+        description="Check a host, size a model, manage programs, and stand before servers.",
     )
     commands = parser.add_subparsers(required=True, metavar="COMMAND")
-    for command in (doctor, plan, compile, cache, serve):
+    for command in (doctor, plan, compile, cache, serve, route):
         command.add_parser(commands)
     args, others = parser.parse_known_args(argv)
     if "engine_flags" in args:

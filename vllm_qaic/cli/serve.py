@@ -3,7 +3,6 @@
 import argparse
 import asyncio
 import os
-import signal
 import sys
 import tempfile
 from collections.abc import Mapping
@@ -11,6 +10,7 @@ from pathlib import Path
 from typing import Any
 
 from vllm_qaic.cli.output import Report, add_command
+from vllm_qaic.errors import ConfigError
 
 
 def add_parser(commands: Any) -> None:
@@ -26,9 +26,12 @@ def add_parser(commands: Any) -> None:
 
 
 def run(args: argparse.Namespace) -> Report:
-    from vllm_qaic.switch.catalogue import read_catalogue
-    from vllm_qaic.switch.model_server import check_arguments
+    from vllm_qaic.proxy.catalogue import read_catalogue
+    from vllm_qaic.proxy.model_server import check_arguments
 
+    for flag in (given.partition("=")[0].replace("_", "-") for given in args.engine_flags):
+        if flag in ("--served-model-name", "--uds"):
+            raise ConfigError(f"Remove {flag}: each model is served by its alias, on --port.")
     catalogue = read_catalogue(args.file)
     args.api_key = list(filter(None, args.api_key or [os.environ.get("VLLM_API_KEY")]))
     shared = [*args.engine_flags, *(["--api-key", *args.api_key] if args.api_key else [])]
@@ -45,24 +48,14 @@ def run(args: argparse.Namespace) -> Report:
 async def _serve(
     models: Mapping[str, list[str]], first: str, args: argparse.Namespace, socket: Path
 ) -> None:
-    from aiohttp import web
+    from vllm_qaic.proxy.relay import listening
+    from vllm_qaic.proxy.switch import Switchboard
 
-    from vllm_qaic.switch.front import Front
-
-    front, task = Front(models, args.api_key, socket), asyncio.current_task()
-    assert task is not None
-    asyncio.get_running_loop().add_signal_handler(signal.SIGTERM, task.cancel)
-    runner = web.AppRunner(
-        front.app(), handler_cancellation=True, auto_decompress=False, shutdown_timeout=1
-    )
-    await runner.setup()
+    board = Switchboard(models, args.api_key, socket)
     try:
-        await web.TCPSite(runner, args.host, args.port).start()
-        await front.load(first)
-        print(f"Serving {first} on http://{args.host}:{args.port}", file=sys.stderr)
-        await asyncio.Event().wait()
-    except asyncio.CancelledError:
-        task.uncancel()
+        async with listening(board.app(), args.host, args.port):
+            await board.start(first)
+            print(f"Serving {first} on http://{args.host}:{args.port}", file=sys.stderr)
+            await asyncio.Event().wait()
     finally:
-        await runner.cleanup()
-        await front.unload()
+        await board.unload()

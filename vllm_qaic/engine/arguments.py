@@ -120,6 +120,10 @@ def fill_defaults(args: Any) -> None:
             args.additional_config, "tensor_parallel_size", args.tensor_parallel_size
         )
         args.tensor_parallel_size = 1
+    if args.distributed_executor_backend == "mp":
+        logger.info("The executor 'mp' has no effect: one worker drives all of an engine's chips.")
+    # With replicas vLLM would choose another, which reads outputs in a thread of its own.
+    args.distributed_executor_backend = "uni"
     local = args.data_parallel_size_local
     if (replicas := args.data_parallel_size if local is None else local) > 1:
         args.additional_config = with_top_key(

@@ -5,7 +5,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from vllm_qaic.backends import select_backend
-from vllm_qaic.backends.protocol import Backend, ProgramSpec, SamplerSpec, Shape
+from vllm_qaic.backends.protocol import Backend, ProgramSpec, SamplerSpec
 from vllm_qaic.config import QaicConfig, parse_config
 from vllm_qaic.engine.adapters import adapter_widths, design_adapters
 from vllm_qaic.engine.buckets import choose_shapes

@@ -12,6 +12,7 @@ from vllm_qaic.errors import ConfigError, UnsupportedError
 from vllm_qaic.export.architectures import table_positions
 from vllm_qaic.export.checkpoint import describe_config
 from vllm_qaic.handoff.settings import HandoffSettings, read_settings
+from vllm_qaic.media.towers import item_of
 from vllm_qaic.store import MANIFEST
 
 if TYPE_CHECKING:
@@ -51,8 +52,17 @@ def request_key(engine: str, request: Any) -> str:
         salt, manifest = salt.partition(":")[2], Path(snapshot) / MANIFEST
         files = json.loads(manifest.read_bytes())["files"] if Path(snapshot).is_absolute() else {}
         adapter = [file["sha256"] for file in files.values()] or request.lora_request.lora_name
-    images = [feature.identifier for feature in request.mm_features]
+    images = list(map(_content, request.mm_features))
     return _digest([engine, salt, adapter, images, list(map(int, request.prompt_token_ids))])
+
+
+def _content(feature: Any) -> object:
+    """Its identifier would not do: with prefix caching off, that is only a count."""
+    tensors = {
+        name: [*tensor.shape, hashlib.sha256(tensor.float().contiguous().numpy()).hexdigest()]
+        for name, tensor in item_of(feature).items()
+    }
+    return [feature.mm_position.offset, tensors]
 
 
 def _digest(value: object) -> str:

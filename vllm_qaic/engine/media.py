@@ -66,8 +66,10 @@ def fill_media_defaults(args: Any, model: "ModelConfig", config: QaicConfig) -> 
     model.dtype, media.mm_device_do_normalize = torch.float32, False
     # An item that this cache has seen would reach the door with nothing to check.
     media.mm_processor_cache_gb = 0
-    media.mm_processor_kwargs = (media.mm_processor_kwargs or {}) | json.loads(config.processor_kwargs)
-    if config.skip_vision:
+    media.mm_processor_kwargs = (media.mm_processor_kwargs or {}) | json.loads(
+        config.processor_kwargs
+    )
+    if config.skip_vision and hf_config.model_type != WHISPER:
         media.limit_per_prompt["image"].count = 0
     if hf_config.model_type == WHISPER:
         args.max_num_batched_tokens = args.max_num_batched_tokens or _SPEECH_TOKENS_IN_A_STEP
@@ -102,15 +104,29 @@ def _bound_image_sizes(model: "ModelConfig", config: QaicConfig) -> None:
         # Between two engines an image's grid is lost, so it must be one that both know.
         model.qaic_image_grids = grids or [(448 // side, 448 // side)]
     size = options.pop("size", None) or {}
-    largest = max(map(math.prod, grids), default=DEFAULT_IMAGE_TOKENS) * side**2
+    own_least, own_most = _checkpoints_pixels(model)
+    largest = max(map(math.prod, grids), default=0) * side**2
+    largest = largest or min(own_most, DEFAULT_IMAGE_TOKENS * side**2)
     most = options.pop("max_pixels", size.get("longest_edge", largest))
-    least = options.pop("min_pixels", size.get("shortest_edge", 4 * side**2))
+    smallest = min(own_least, most if type(most) is int else largest)
+    if hasattr(model, "qaic_image_grids"):
+        smallest = min(smallest, *(math.prod(grid) * side**2 for grid in model.qaic_image_grids))
+    least = options.pop("min_pixels", size.get("shortest_edge", smallest))
     if not (type(least) is type(most) is int and 0 < least <= most <= MAX_IMAGE_TOKENS * side**2):
         raise ConfigError(
             f"min_pixels={least!r} and max_pixels={most!r} must be whole numbers in that order, "
             f"and at most {MAX_IMAGE_TOKENS * side**2}."
         )
     options["size"] = {"shortest_edge": least, "longest_edge": most}
+
+
+def _checkpoints_pixels(model: "ModelConfig") -> tuple[int, int]:
+    saved, area = model.hf_image_processor_config or {}, _token_side(model) ** 2
+    size = saved.get("size") or {}
+    return (
+        saved.get("min_pixels") or size.get("shortest_edge") or 4 * area,
+        saved.get("max_pixels") or size.get("longest_edge") or MAX_IMAGE_TOKENS * area,
+    )
 
 
 def plan_media(
@@ -149,6 +165,8 @@ def _refuse_unsupported(
         "an SDK before 1.22": kind == WHISPER and host and not host.can_transfer,
         "enable_mm_embeds": model.multimodal_config.enable_mm_embeds
         and kind not in ("llava", *PATCHED_TYPES),
+        "skip_vision": config.skip_vision and kind == WHISPER,
+        "encoder_ctx_len": config.encoder_ctx_len and kind in PATCHED_TYPES,
         "skip_lang in an engine that generates": config.skip_lang and host,
         "skip_vision with runner='pooling'": config.skip_vision and not host,
     }.items():

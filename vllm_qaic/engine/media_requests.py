@@ -21,6 +21,9 @@ def check_media(request: Any, plan: MediaPlan | None) -> None:
             if plan is None or feature.modality != ("audio" if plan.hears else "image"):
                 raise ValueError(f"this engine takes no {feature.modality}")
             _check_item(feature, plan)
+            # A client can choose the identifier, and the cached vectors must fit the prompt.
+            grid = item_of(feature)[GRID].tolist() if GRID in item_of(feature) else ""
+            feature.identifier += f":{len(embed_places(feature))}{grid}"
     except ValueError as error:
         message = f"The prompt's image or audio cannot be used: {error}."
         raise VLLMValidationError(message, parameter="multi_modal_data") from None

@@ -11,7 +11,7 @@ from vllm_qaic.engine.media import MediaPlan, plan_media
 from vllm_qaic.engine.ready_programs import misfit
 from vllm_qaic.errors import ConfigError, UnsupportedError
 from vllm_qaic.export.architectures import ModelSize, longest_input, measure, table_positions
-from vllm_qaic.pooling.modules import Dense, read_modules
+from vllm_qaic.pooling.modules import Dense, has_modules, read_activation, read_modules
 from vllm_qaic.program.description import describe
 from vllm_qaic.program.memory import MemoryPlan, gib
 
@@ -49,6 +49,7 @@ class PoolingPlan:
 
 def plan_pooling(vllm_config: "VllmConfig", config: QaicConfig, backend: Backend) -> PoolingPlan:
     if media := plan_media(vllm_config, config, None):
+        _refuse_to_pool_images(vllm_config.model_config, config)
         return _plan_vision(vllm_config.model_config, media)
     model, task = vllm_config.model_config, _choose_task(vllm_config.model_config, config)
     size = measure(model.hf_config, task)
@@ -80,6 +81,21 @@ def plan_pooling(vllm_config: "VllmConfig", config: QaicConfig, backend: Backend
     assert isinstance(spec, EncoderSpec)
     notes = tuple(f"{key} has no effect on pooling" for key in config.given(_GENERATION_KEYS))
     return PoolingPlan(config, backend, memory, spec, length, method, dense, notes)
+
+
+def _refuse_to_pool_images(model: "ModelConfig", config: QaicConfig) -> None:
+    sources = model._pooler_config_sources
+    given = config.given("pooling_method normalize softmax embed_seq_len")
+    given += (f"pooler_config.{n}" for n in sources if sources[n] == "user" and n != "task")
+    if has_modules(model.model, model.revision):
+        given.append("the model's modules.json")
+    if model.convert_type == "classify":
+        given.append("classification")
+    if given:
+        raise UnsupportedError(
+            f"With runner='pooling', {model.hf_config.model_type} gives its images' vectors to a "
+            f"second engine and pools nothing, so {given[0]} is not supported."
+        )
 
 
 def _plan_vision(model: "ModelConfig", media: MediaPlan) -> PoolingPlan:
@@ -148,6 +164,9 @@ def _resolve_head(
     if task == "classify":
         if chosen not in (None, model._model_info.default_seq_pooling_type):
             raise UnsupportedError("A classifier's head has its own pooling: leave that unset.")
+        if activation := read_activation(model.model, model.revision):
+            # This is where vLLM looks, and where older cross-encoders have it.
+            model.hf_config.sentence_transformers = {"activation_fn": activation}
         return "LAST", ()
     modules = read_modules(model.model, model.revision, need_method=chosen is None)
     if modules is None:

@@ -1,6 +1,6 @@
 """Quantised checkpoints: each weight is unpacked to float32 as the exporter comes to it.
 
-Scales for activations and for the KV cache are left aside: those keep the back end's own formats.
+Scales that round activations or the KV cache are left aside: those keep the back end's formats.
 """
 
 import functools
@@ -18,6 +18,7 @@ _Unpacked = Iterator[tuple[str, tuple[int, ...], Callable[[], torch.Tensor]]]
 
 # Where AWQ keeps each of 8 columns in a word.
 _AWQ_PLACES = [0, 4, 1, 5, 2, 6, 3, 7]
+_MLP_OUTPUTS = ("c_proj", "dense_4h_to_h", "down_proj", "fc_out", "fc2")
 _COMPRESSED_FORMATS = ("pack-quantized", "int-quantized", "float-quantized", "naive-quantized")
 
 
@@ -51,13 +52,27 @@ def _awq(tensors: Tensors, scheme: Mapping[str, Any]) -> _Unpacked:
     def columns(packed: torch.Tensor) -> torch.Tensor:
         return _fields(packed, 4)[..., _AWQ_PLACES].flatten(1)
 
-    def weight(words: torch.Tensor, zeros: torch.Tensor, scales: torch.Tensor) -> torch.Tensor:
+    def weight(words: Any, zeros: Any, scales: Any, divisors: Any) -> torch.Tensor:
         by_group = columns(words).unflatten(0, (len(scales), -1))
-        return ((by_group - columns(zeros)[:, None]) * scales[:, None]).flatten(0, 1).T
+        return ((by_group - columns(zeros)[:, None]) * scales[:, None]).flatten(0, 1).T / divisors
 
+    divisors = _awq_divisors(tensors)
     for module in _modules(tensors, ".qweight"):
         parts = [tensors[f"{module}.{part}"] for part in ("qweight", "qzeros", "scales")]
+        parts.append(divisors.get(module, torch.ones(1)))
         yield f"{module}.weight", (parts[2].shape[1], len(parts[0])), _later(weight, *parts)
+
+
+def _awq_divisors(tensors: Tensors) -> dict[str, torch.Tensor]:
+    """In an MLP with no gate, AWQ divides the activation. The next weight can take that over."""
+    packed, divisors = set(_modules(tensors, ".qweight")), {}
+    for activation in set(_modules(tensors, ".scales")) - packed:
+        mlp = activation.rpartition(".")[0]
+        following = packed & {f"{mlp}.{name}" for name in _MLP_OUTPUTS}
+        if len(following) != 1:
+            raise UnsupportedError(f"AWQ checkpoints with {activation}.scales are not supported.")
+        divisors[following.pop()] = tensors[f"{activation}.scales"]
+    return divisors
 
 
 def _gptq(tensors: Tensors, scheme: Mapping[str, Any]) -> _Unpacked:

@@ -17,13 +17,14 @@ logger = logging.getLogger(f"vllm.{__name__}")
 Arrays = Mapping[str, np.ndarray]
 # Each holds a prompt's state in the host's memory.
 MAX_PENDING = 32
-_POLL_SECONDS = 0.005
+_FIRST_PAUSE, _LONGEST_PAUSE = 0.002, 0.1
 
 
 class Exchange:
     def __init__(self, settings: HandoffSettings) -> None:
         self.settings, self._store = settings, open_store(settings)
-        self._writer, self._readers = ThreadPoolExecutor(1), ThreadPoolExecutor(4)
+        # A thread for each fetch, so that one whose entry is late holds up no other.
+        self._writer, self._readers = ThreadPoolExecutor(1), ThreadPoolExecutor(MAX_PENDING)
         self._room = threading.Semaphore(MAX_PENDING)
 
     def store(self, key: str, arrays: Arrays) -> None:
@@ -50,13 +51,15 @@ class Exchange:
             self._room.release()
 
     def _get(self, key: str, until: float) -> Arrays | None:
+        pause = _FIRST_PAUSE
         try:
             while True:
                 entry = self._store.get(key)
                 arrays = None if entry is None else entries.decode(key, entry)
                 if arrays is not None or time.monotonic() > until:
                     return arrays
-                time.sleep(_POLL_SECONDS)
+                time.sleep(pause)
+                pause = min(2 * pause, _LONGEST_PAUSE)
         except Exception as error:
             logger.warning("A prompt's entry cannot be used, so it is computed here: %s", error)
             return None

@@ -1,11 +1,14 @@
 """What kv_transfer_config says."""
 
 import importlib.util
+import logging
 from dataclasses import dataclass
 from typing import Any
 
 from vllm_qaic.config import values
 from vllm_qaic.errors import ConfigError, UnsupportedError
+
+logger = logging.getLogger(f"vllm.{__name__}")
 
 CONNECTOR, LMCACHE_CONNECTOR = "QaicConnector", "QaicLMCacheConnectorV1"
 _REDIS_SCHEMES = ("redis://", "rediss://", "unix://")
@@ -53,6 +56,10 @@ def read_settings(given: Any) -> HandoffSettings:
             raise ConfigError(f"kv_connector_extra_config's {key} {error}.") from None
     if not given.kv_buffer_size >= 2**20:
         raise ConfigError(f"kv_buffer_size is in bytes, and must be at least {2**20}.")
+    if given.kv_buffer_device != "cpu":
+        raise ConfigError("Entries pass through the host, so kv_buffer_device must be 'cpu'.")
+    if given.kv_rank is not None or given.kv_parallel_size != 1:
+        logger.info("kv_rank and kv_parallel_size have no effect: entries are found by their keys.")
     roles = given.is_kv_producer, given.is_kv_consumer
     settings = HandoffSettings(
         *roles, given.kv_ip, given.kv_port, int(given.kv_buffer_size), **options

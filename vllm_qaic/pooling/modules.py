@@ -1,6 +1,7 @@
 """What a model's sentence-transformers files say is to follow the transformer."""
 
 import json
+import logging
 from dataclasses import dataclass
 from typing import Any
 
@@ -9,6 +10,8 @@ import torch
 from vllm.transformers_utils.repo_utils import get_hf_file_bytes
 
 from vllm_qaic.errors import CheckpointError, UnsupportedError
+
+logger = logging.getLogger(f"vllm.{__name__}")
 
 # By their names in newer files, and in older ones.
 _METHODS = {
@@ -41,6 +44,26 @@ class Modules:
     normalises: bool
 
 
+def has_modules(model: str, revision: str | None) -> bool:
+    return get_hf_file_bytes("modules.json", model, revision) is not None
+
+
+def read_activation(model: str, revision: str | None) -> str | None:
+    """A cross-encoder's, by the name of its class."""
+    name = _general_settings(model, revision).get("activation_fn")
+    if name and not str(name).startswith("torch.nn.modules."):
+        raise UnsupportedError(f"The activation {name} is not one of torch's.")
+    return name
+
+
+def _general_settings(model: str, revision: str | None) -> dict[str, Any]:
+    name = "config_sentence_transformers.json"
+    try:
+        return dict(json.loads(get_hf_file_bytes(name, model, revision) or b"{}"))
+    except (ValueError, TypeError) as error:
+        raise CheckpointError(f"{name} of {model}: {error!r}") from None
+
+
 def read_modules(model: str, revision: str | None, need_method: bool) -> Modules | None:
     def read(name: str) -> bytes:
         if (data := get_hf_file_bytes(name, model, revision)) is None:
@@ -50,8 +73,10 @@ def read_modules(model: str, revision: str | None, need_method: bool) -> Modules
     def settings(module: dict[str, str]) -> dict[str, Any]:
         return json.loads(read(f"{module['path']}/config.json"))
 
-    if get_hf_file_bytes("modules.json", model, revision) is None:
+    if not has_modules(model, revision):
         return None
+    if prompt := _general_settings(model, revision).get("default_prompt_name"):
+        logger.warning("The model's default prompt, %r, is not added: begin texts with it.", prompt)
     try:
         listed = json.loads(read("modules.json"))
         kinds = [module["type"].rpartition(".")[2] for module in listed]
@@ -66,6 +91,8 @@ def read_modules(model: str, revision: str | None, need_method: bool) -> Modules
                 f"modules.json has {', '.join(kinds)}. Supported are a Transformer and Pooling, "
                 "then any Dense layers, then Normalize."
             )
+        if settings(listed[1]).get("include_prompt") is False:
+            logger.warning("include_prompt is false, but a prompt is pooled with its text.")
         dense = (_dense(settings(m), read(f"{m['path']}/model.safetensors")) for m in layers)
         return Modules(_method(settings(listed[1])) if need_method else "", (*dense,), normalises)
     except (json.JSONDecodeError, UnicodeError, LookupError, TypeError, AttributeError) as error:

@@ -91,6 +91,11 @@ class BaseWorker(CacheQuestions, WorkerBase):
     def reload_weights(self) -> None:
         """Scripts call this after a sleep of level 2. Waking has read the weights already."""
 
+    def _wake_for(self, scheduler_output: Any) -> None:
+        """vLLM's /resume restarts the scheduler and does not wake the worker."""
+        if scheduler_output.total_num_scheduled_tokens:
+            self.wake_up()
+
     def _forget_state(self) -> None:
         """Drop all that the host knows of the device's retained state."""
 

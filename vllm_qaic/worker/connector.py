@@ -4,6 +4,7 @@ An entry holds the state after all of a prompt but its last token. It is fetched
 vLLM hears of it, so no load can fail later.
 """
 
+import logging
 import time
 from concurrent.futures import Future
 from dataclasses import dataclass, field
@@ -18,6 +19,8 @@ from vllm.distributed.kv_transfer.kv_connector.v1.base import (
 from vllm_qaic.engine.handoff import engine_key, request_key
 from vllm_qaic.handoff.exchange import MAX_PENDING, Arrays
 from vllm_qaic.worker.handoff import close_exchange, shared_exchange
+
+logger = logging.getLogger(f"vllm.{__name__}")
 
 
 @dataclass
@@ -49,7 +52,9 @@ class QaicConnector(KVConnectorBase_V1, SupportsHMA):
     ) -> tuple[int | None, bool]:
         """None makes the scheduler pass the request over, and ask again."""
         settings, lacking = self._plan.handoff, request.num_prompt_tokens - 1 - num_computed_tokens
-        if not settings.consumes or lacking <= 0 or request.skip_reading_prefix_cache:
+        # An entry has no logits to score a prompt with.
+        scores = request.sampling_params.prompt_logprobs is not None
+        if not settings.consumes or lacking <= 0 or scores or request.skip_reading_prefix_cache:
             return 0, False
         if request.request_id not in self._fetches:
             if len(self._fetches) >= MAX_PENDING:
@@ -83,6 +88,9 @@ class QaicConnector(KVConnectorBase_V1, SupportsHMA):
         return False, {"do_remote_prefill": True} if asked and self._plan.handoff.produces else None
 
     request_finished_all_groups = request_finished
+
+    def reset_cache(self) -> None:
+        logger.info("The store keeps its entries: their keys cover the weights, so none is stale.")
 
     def _in_a_torch_model(self, *args: Any, **kwargs: Any) -> None:
         raise NotImplementedError("QaicConnector works only with vllm-qaic's worker.")

@@ -92,6 +92,10 @@ class ModelRunner:
         self._submit(step, step.waiting)
         return LaterOutput(lambda: self._report(step))
 
+    def finish_step(self) -> None:
+        if not self._step.collected:
+            self._collect(self._step)
+
     def take_over(self, earlier: "ModelRunner") -> None:
         """Go on with another runner's requests, which vLLM has preempted."""
         self._requests = earlier._requests
@@ -106,8 +110,8 @@ class ModelRunner:
 
     def _resume(self, token_ids: Mapping[str, Sequence[int]]) -> None:
         # A token that is still on its way may be one that the scheduler has given up.
-        if not self._step.collected and token_ids.keys() & self._step.entries.keys():
-            self._collect(self._step)
+        if token_ids.keys() & self._step.entries.keys():
+            self.finish_step()
         for request_id, tokens in token_ids.items():
             self._requests[request_id].resume_from(tokens)
 

@@ -37,6 +37,7 @@ class PoolingWorker(StatelessWorker):
         return (spec.task, "token_embed") if by_token else (spec.task,)
 
     def execute_model(self, scheduler_output: "SchedulerOutput") -> ModelRunnerOutput:
+        self._wake_for(scheduler_output)
         requests = scheduler_output.scheduled_new_reqs
         with self._timeline.span("host", "prepare"):
             texts = [

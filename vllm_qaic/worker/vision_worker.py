@@ -30,6 +30,7 @@ class VisionWorker(StatelessWorker):
         return ("embed",)
 
     def execute_model(self, scheduler_output: "SchedulerOutput") -> ModelRunnerOutput:
+        self._wake_for(scheduler_output)
         assert self._media is not None
         features = {new.req_id: new.mm_features for new in scheduler_output.scheduled_new_reqs}
         self._media.update(scheduler_output, features)

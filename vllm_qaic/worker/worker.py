@@ -45,8 +45,10 @@ class QaicWorkerAoT(BaseWorker):
         if speculation := self.vllm_config.speculative_config:
             self._drafting = Drafting(speculation, draft_device, plan.max_model_len)
 
-        self._sampler = Sampler(plan.size.vocab_size, model.seed, model.logprobs_mode)
-        self._sampler.warm_up()
+        # Made again on waking, it would repeat its random numbers.
+        if not hasattr(self, "_sampler"):
+            self._sampler = Sampler(plan.size.vocab_size, model.seed, model.logprobs_mode)
+            self._sampler.warm_up()
         self._load_seconds = time.monotonic() - started
         report = startup_report(plan, program, self.cache_config.block_size, self._load_seconds)
         logger.info("%s", report)
@@ -80,6 +82,10 @@ class QaicWorkerAoT(BaseWorker):
         parts = (self._sampler, slots, self._adapters, self._timeline, self._media, handoff)
         return ModelRunner(self._device, plan.size, *parts)
 
+    def sleep(self, level: int = 1) -> None:
+        self.model_runner.finish_step()
+        super().sleep(level)
+
     def _forget_state(self) -> None:
         earlier, self.model_runner = self.model_runner, self._new_runner()
         self.model_runner.take_over(earlier)
@@ -96,6 +102,7 @@ class QaicWorkerAoT(BaseWorker):
         return ("transcription",) if self._plan.media and self._plan.media.hears else ("generate",)
 
     def execute_model(self, scheduler_output: "SchedulerOutput") -> "ModelRunnerOutput | None":
+        self._wake_for(scheduler_output)
         if self._drafting:
             self._drafting.forget(scheduler_output.finished_req_ids)
         for new in scheduler_output.scheduled_new_reqs:

@@ -14,8 +14,9 @@ import aiohttp
 import psutil
 
 from vllm_qaic.errors import ConfigError
+from vllm_qaic.proxy.relay import POOL, client_of
 
-_CHILD = "vllm_qaic.switch.child"
+_CHILD = "vllm_qaic.proxy.child"
 _POLL_SECONDS, _STOP_SECONDS = 0.05, 30
 # Importing vLLM takes longer than loading a model, so it is done once.
 _PROCESSES = multiprocessing.get_context("forkserver")
@@ -51,14 +52,7 @@ class ModelServer:
     def __init__(self, arguments: Sequence[str], socket: Path) -> None:
         socket.unlink(missing_ok=True)
         self._process, self._problems = _start("serve", [*arguments, "--uds", str(socket)])
-        self.client = aiohttp.ClientSession(
-            "http://model",
-            connector=aiohttp.UnixConnector(str(socket), limit=0, keepalive_timeout=2),
-            timeout=aiohttp.ClientTimeout(),
-            auto_decompress=False,
-            cookie_jar=aiohttp.DummyCookieJar(),
-            skip_auto_headers=("Accept-Encoding", "Content-Type"),
-        )
+        self.client = client_of("http://model", aiohttp.UnixConnector(str(socket), **POOL))
 
     def is_alive(self) -> bool:
         return self._process.is_alive()

@@ -2,7 +2,6 @@
 
 import asyncio
 import contextlib
-import logging
 import secrets
 import time
 from collections.abc import Mapping, Sequence
@@ -14,11 +13,9 @@ import msgspec
 from aiohttp import web
 
 from vllm_qaic.errors import ConfigError
-from vllm_qaic.switch.model_server import ModelServer, memory_mb
+from vllm_qaic.proxy.model_server import ModelServer, memory_mb
+from vllm_qaic.proxy.relay import onward, refusal, relay
 
-logger = logging.getLogger(f"vllm.{__name__}")
-
-_HOP_HEADERS = {"connection", "keep-alive", "transfer-encoding", "expect", "upgrade"}
 _HEALTH = ("/health", "/ping")
 
 
@@ -27,7 +24,7 @@ class _Switch(msgspec.Struct, forbid_unknown_fields=True):
     drain_timeout: Annotated[int, msgspec.Meta(ge=0, le=86_400)] = 60
 
 
-class Front:
+class Switchboard:
     def __init__(
         self, models: Mapping[str, Sequence[str]], keys: Sequence[str], socket: Path
     ) -> None:
@@ -35,6 +32,7 @@ class Front:
         self._alias: str | None = None
         self._server: ModelServer | None = None
         self._switching = asyncio.Lock()
+        self._started = False
         self._running: set[asyncio.Task[Any]] = set()
 
     def app(self) -> web.Application:
@@ -44,7 +42,12 @@ class Front:
         app.router.add_route("*", "/{path:.*}", self._pass_on)
         return app
 
-    async def load(self, alias: str) -> None:
+    async def start(self, alias: str) -> None:
+        async with self._switching:
+            await self._load(alias)
+        self._started = True
+
+    async def _load(self, alias: str) -> None:
         self._server = ModelServer(self._models[alias], self._socket)
         try:
             await self._server.wait_until_ready()
@@ -68,7 +71,7 @@ class Front:
             # The active model has more to say, and may have adapters.
             with contextlib.suppress(aiohttp.ClientError):
                 async with self._server.client.get(
-                    "/v1/models", headers=_onward(request.headers), raise_for_status=True
+                    "/v1/models", headers=onward(request.headers), raise_for_status=True
                 ) as reply:
                     entries |= {entry["id"]: entry for entry in (await reply.json())["data"]}
         return web.json_response({"object": "list", "data": list(entries.values())})
@@ -78,9 +81,9 @@ class Front:
         try:
             asked = msgspec.json.decode(await request.read(), type=_Switch)
         except (msgspec.DecodeError, UnicodeError) as error:
-            raise _error(web.HTTPBadRequest, str(error)) from None
+            raise refusal(web.HTTPBadRequest, str(error)) from None
         if asked.model not in self._models:
-            raise _error(web.HTTPNotFound, f"The models are {', '.join(self._models)}.")
+            raise refusal(web.HTTPNotFound, f"The models are {', '.join(self._models)}.")
         # A client that leaves must not stop a switch half-way.
         return web.json_response(await asyncio.shield(self._replace(asked)))
 
@@ -108,15 +111,15 @@ class Front:
         await self.unload()
         after = memory_mb()
         try:
-            await self.load(asked.model)
+            await self._load(asked.model)
         except ConfigError as error:
             with contextlib.suppress(ConfigError):
                 if previous:
-                    await self.load(previous)
+                    await self._load(previous)
             message = (
                 f"{asked.model} did not start: {error} Now serving: {self._alias or 'nothing'}."
             )
-            raise _error(web.HTTPInternalServerError, message) from None
+            raise refusal(web.HTTPInternalServerError, message) from None
         return {
             "reconfigure_ms": _ms_since(started),
             "memory_before_mb": before,
@@ -125,63 +128,26 @@ class Front:
         }
 
     async def _pass_on(self, request: web.Request) -> web.StreamResponse:
-        if self._switching.locked() and request.path in _HEALTH:
+        if self._started and self._switching.locked() and request.path in _HEALTH:
             return web.Response()
         if self._switching.locked() or self._server is None:
-            raise _error(web.HTTPServiceUnavailable, "No model is ready.", {"Retry-After": "5"})
-        relay = asyncio.create_task(_relay(request, self._server.client))
-        self._running.add(relay)
-        relay.add_done_callback(self._running.discard)
+            raise refusal(web.HTTPServiceUnavailable, "No model is ready.", {"Retry-After": "5"})
+        task = asyncio.create_task(relay(request, self._server.client))
+        self._running.add(task)
+        task.add_done_callback(self._running.discard)
         try:
-            await asyncio.wait([relay])
+            await asyncio.wait([task])
         finally:
-            relay.cancel()
-        return relay.result()
+            task.cancel()
+        return task.result()
 
     def _authorise(self, request: web.Request) -> None:
         scheme, _, given = request.headers.get("Authorization", "").partition(" ")
         token = given.encode(errors="replace")
         known = any(secrets.compare_digest(token, key.encode()) for key in self._keys)
         if self._keys and not (known and scheme.lower() == "bearer"):
-            raise _error(web.HTTPUnauthorized, "Unauthorized")
-
-
-async def _relay(request: web.Request, client: aiohttp.ClientSession) -> web.StreamResponse:
-    response = web.StreamResponse()
-    body = request.content if request.body_exists else None
-    try:
-        async with client.request(
-            request.method,
-            request.rel_url,
-            headers=_onward(request.headers),
-            data=body,
-            allow_redirects=False,
-        ) as reply:
-            response = web.StreamResponse(status=reply.status, headers=_onward(reply.headers))
-            await response.prepare(request)
-            async for piece in reply.content.iter_any():
-                await response.write(piece)
-    except (aiohttp.ClientError, asyncio.CancelledError, ConnectionError):
-        if not response.prepared:
-            return web.json_response(_body("The model's server has stopped.", 503), status=503)
-        # A stream that is cut short must not look whole.
-        if request.transport:
-            request.transport.abort()
-    return response
-
-
-def _onward(headers: Mapping[str, str]) -> list[tuple[str, str]]:
-    return [(name, value) for name, value in headers.items() if name.lower() not in _HOP_HEADERS]
+            raise refusal(web.HTTPUnauthorized, "Unauthorized")
 
 
 def _ms_since(moment: float) -> float:
     return round(1000 * (time.monotonic() - moment), 1)
-
-
-def _body(message: str, code: int) -> dict[str, Any]:
-    return {"error": {"message": message, "code": code}}
-
-
-def _error(kind: Any, message: str, headers: dict[str, str] | None = None) -> Exception:
-    text = msgspec.json.encode(_body(message, kind.status_code)).decode()
-    return kind(text=text, content_type="application/json", headers=headers)

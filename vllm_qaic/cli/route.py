@@ -1,0 +1,50 @@
+"""vllm-qaic route: one address for a prefill server and a decode server."""
+
+import argparse
+import asyncio
+import re
+import sys
+from typing import Any
+
+from vllm_qaic.cli.output import Report, add_command
+from vllm_qaic.errors import ConfigError
+
+
+def add_parser(commands: Any) -> None:
+    parser = add_command(commands, "route", run, "stand before a prefill and a decode server")
+    parser.add_argument("--prefill", metavar="URL", required=True, help="the kv_producer")
+    parser.add_argument("--decode", metavar="URL", required=True, help="the kv_consumer")
+    parser.add_argument("--host", default="127.0.0.1")
+    parser.add_argument("--port", type=int, default=8000)
+    parser.add_argument(
+        "--prefill-timeout",
+        metavar="SECONDS",
+        type=float,
+        default=60,
+        help="after this long the decode server computes the prompt (60)",
+    )
+
+
+def run(args: argparse.Namespace) -> Report:
+    for flag in ("prefill", "decode"):
+        if not re.fullmatch(r"https?://[^/\s?#]+/?", getattr(args, flag)):
+            raise ConfigError(f"--{flag} must be a URL with no path, as http://127.0.0.1:8100 is.")
+    if not args.prefill_timeout > 0:
+        raise ConfigError("--prefill-timeout must be above 0.")
+    asyncio.run(_route(args))
+    return Report({}, "Stopped.")
+
+
+async def _route(args: argparse.Namespace) -> None:
+    from aiohttp import TCPConnector
+
+    from vllm_qaic.proxy.relay import POOL, client_of, listening
+    from vllm_qaic.proxy.router import Router
+
+    async with (
+        client_of(args.prefill, TCPConnector(**POOL)) as prefill,
+        client_of(args.decode, TCPConnector(**POOL)) as decode,
+        listening(Router(prefill, decode, args.prefill_timeout).app(), args.host, args.port),
+    ):
+        print(f"Routing on http://{args.host}:{args.port}", file=sys.stderr)
+        await asyncio.Event().wait()
