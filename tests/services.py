@@ -2,6 +2,7 @@
 
 import contextlib
 import os
+import secrets
 import socket
 import subprocess
 import sys
@@ -48,6 +49,8 @@ def ray_cluster(replicas, environ):
         Path(home, "ray_bootstrap_config.yaml").write_text("provider: {type: local}")
         settings = {
             "RAY_ADDRESS": f"127.0.0.1:{port}",
+            "RAY_AUTH_MODE": "token",
+            "RAY_AUTH_TOKEN": secrets.token_hex(),
             "RAY_USAGE_STATS_ENABLED": "0",
             # This keeps Ray on loopback, on any system.
             "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",

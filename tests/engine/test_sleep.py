@@ -37,7 +37,7 @@ def test_sleep_leaves_requests_and_random_numbers_to_go_on(tiny):
     with engine(tiny("llama"), enable_sleep_mode=True) as llm:
         drawn, core = set(), llm.llm_engine
         for _ in range(3):
-            (result,) = generate(llm, [[5]], temperature=5, max_tokens=8)
+            (result,) = generate(llm, [[5]], temperature=2, max_tokens=8)
             drawn.add(tuple(result.outputs[0].token_ids))
             llm.sleep()
             llm.wake_up()

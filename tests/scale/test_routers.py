@@ -11,7 +11,7 @@ import httpx
 import pytest
 
 from tests.families import TOLERANCE, load_oracle, oracle_logprobs, random_tokens
-from tests.servers import serve
+from tests.servers import metric, serve
 from tests.services import free_port, listening, redis_server
 from vllm_qaic.cli import main
 
@@ -49,7 +49,10 @@ def test_prompts_are_handed_over_and_a_killed_producer_loses_none(tiny, byte_tok
         metrics = ["--prometheus-host=127.0.0.1", f"--prometheus-port={free_port()}"]
         theirs = router("vllm_router.launch_router", "--vllm-pd-disaggregation", *metrics)
         ours = router("vllm_qaic.cli", "route")
-        assert tokens_taken(theirs, 100) == tokens_taken(ours, 101) == 19
+        assert tokens_taken(ours, 100) == 19
+        # vLLM's router reports the producer's count, so the consumer is asked for its own.
+        tokens_taken(theirs, 101)
+        assert metric(ours, "external_prefix_cache_hits_total") == 2 * 19
 
         body = dict(prompt="Hello", max_tokens=3, min_tokens=3, n=2, stream=True)
         assert ours.post("/v1/completions", json=body).text.endswith("data: [DONE]\n\n")
