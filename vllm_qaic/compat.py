@@ -130,6 +130,13 @@ class CacheQuestions:
         return [layout.name for layout in KVCacheLayout]
 
 
+class OutputQuestions:
+    """Answers, for an output that is made later, what later releases ask when that fails."""
+
+    def get_kv_connector_output(self) -> None:
+        """The connector has no transfers to report."""
+
+
 def runner_output(req_ids: list[str], **fields: Any) -> ModelRunnerOutput:
     """A step's output, whose rows are in the order of `req_ids`."""
     if "req_id_to_index" in _OUTPUT_FIELDS:
@@ -147,6 +154,12 @@ def resent_media(step: "SchedulerOutput") -> list[tuple[str, int, Any]]:
     """Later releases leave out an image that a cached prefix covers, until it is needed."""
     updates = getattr(step, "encoder_input_updates", {})
     return [(id_, at, item) for id_, items in updates.items() for at, item in items.items() if item]
+
+
+def older_transfer_fields(config: Any) -> dict[str, Any]:
+    """What earlier releases have in a KVTransferConfig, and later ones leave to the connector."""
+    defaults = dict(kv_buffer_size=1e9, kv_ip="127.0.0.1", kv_rank=None, kv_parallel_size=1)
+    return {name: getattr(config, name, default) for name, default in defaults.items()}
 
 
 def resumed_token_ids(step: "SchedulerOutput") -> dict[str, Sequence[int]]:

@@ -11,6 +11,7 @@ from vllm.exceptions import VLLMValidationError
 from vllm.utils.argparse_utils import FlexibleArgumentParser
 from vllm.v1.engine import EngineCoreRequest
 
+from vllm_qaic.compat import decodable_request
 from vllm_qaic.engine import arguments, requests
 from vllm_qaic.engine.argument_tables import CHOICES, HONOURED, NO_EFFECT, REFUSED
 from vllm_qaic.errors import UnsupportedError
@@ -26,7 +27,7 @@ def check(params, tokens=3, vocab_size=50_000):
     given = dict(request_id="0", prompt_token_ids=[5] * tokens, arrival_time=0.0)
     request = EngineCoreRequest(**required | given | dict(sampling_params=params))
     requests.check_params(params)
-    requests.check_request(request, vocab_size)
+    requests.check_request(decodable_request(request), vocab_size)
 
 
 def refused_field(params, **sizes):
@@ -104,7 +105,7 @@ def test_defaults_pass_with_no_remark(make, logged):
 @pytest.mark.parametrize("name", sorted(ARGUMENTS & {*REFUSED, *CHOICES}))
 def test_a_refused_argument_is_named(name):
     args = EngineArgs()
-    setattr(args, name, 2)
+    setattr(args, name, 7)
     with pytest.raises(UnsupportedError, match=name):
         arguments.refuse_unsupported(args)
 

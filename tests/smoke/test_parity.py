@@ -103,6 +103,18 @@ def test_speculation_with_adapters_and_a_grammar(model, byte_tokenizer, tmp_path
         assert counter(llm, "spec_decode_num_accepted_tokens") > 0
 
 
+def test_a_prompts_entry_outlasts_a_sleep(model, oracle, tmp_path, monkeypatch):
+    monkeypatch.setattr("vllm_qaic.handoff.stores.SHARED_MEMORY", tmp_path)
+    transfer = dict(kv_connector="QaicConnector", kv_role="kv_both")
+    with engine(model, kv_transfer_config=transfer, enable_sleep_mode=True) as llm:
+        for cached in (0, 19):
+            (result,) = generate(llm, [random_tokens(20)], max_tokens=3, logprobs=-1)
+            assert result.num_cached_tokens == cached
+            assert_greedy_parity(result, oracle)
+            llm.sleep()
+            llm.wake_up()
+
+
 def test_a_scored_pair_keeps_its_token_types(tmp_path):
     words = ["[PAD]", "[UNK]", "[CLS]", "[SEP]", "[MASK]", *"abcdef"]
     tokenizer = BertTokenizer(vocab={word: index for index, word in enumerate(words)})

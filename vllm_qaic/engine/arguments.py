@@ -11,6 +11,7 @@ import vllm.envs
 from pydantic.fields import FieldInfo
 
 from vllm_qaic.backends import select_backend
+from vllm_qaic.compat import older_transfer_fields
 from vllm_qaic.config import QaicConfig
 from vllm_qaic.config.parse import parse_config, with_top_key
 from vllm_qaic.config.tables import MXFP6
@@ -34,6 +35,8 @@ logger = logging.getLogger(f"vllm.{__name__}")
 DEFAULT_MAX_NUM_SEQS = 16
 # The more texts a step has, the better they can be grouped by length.
 DEFAULT_POOLED_SEQS = 256
+# vLLM's own differs between releases. Small blocks cost nothing here, and more of a prefix hits.
+DEFAULT_BLOCK_SIZE = 16
 
 
 def refuse_unsupported(args: Any) -> None:
@@ -67,7 +70,7 @@ def refuse_unsupported(args: Any) -> None:
     _check_profiler(args.profiler_config)
     check_speculation(args)
     if getattr(args.kv_transfer_config, "kv_connector", None):
-        read_settings(args.kv_transfer_config)
+        read_settings(args.kv_transfer_config, older_transfer_fields(args.kv_transfer_config))
     if str(args.model).startswith(("/", "./", "../", "~")) and not Path(args.model).is_dir():
         raise CheckpointError(f"The model {args.model} is not a folder that exists.")
 
@@ -162,11 +165,10 @@ def fill_model_defaults(args: Any, model: "ModelConfig") -> None:
                 logger.info("%s has no effect: a pooling program takes whole texts.", name)
             setattr(args, name, False)
         args.long_prefill_token_threshold = 0
-    elif recurrent_layers(model.hf_config) and args.block_size is None:
-        # Each cached block comes with a whole recurrent state.
-        args.block_size = (
-            config.prefill_seq_len or args.long_prefill_token_threshold or DEFAULT_CHUNK
-        )
+    elif args.block_size is None:
+        chunk = config.prefill_seq_len or args.long_prefill_token_threshold or DEFAULT_CHUNK
+        # Each cached block of a hybrid comes with a whole recurrent state.
+        args.block_size = chunk if recurrent_layers(model.hf_config) else DEFAULT_BLOCK_SIZE
 
 
 def settings_of(args: Any) -> QaicConfig:

@@ -2,9 +2,11 @@
 
 import hashlib
 import json
+import uuid
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+from vllm_qaic.compat import older_transfer_fields
 from vllm_qaic.engine.decoders import DecoderPlan
 from vllm_qaic.engine.programs import find_checkpoint
 from vllm_qaic.engine.requests import ADAPTER_ARGUMENT
@@ -23,7 +25,7 @@ def plan_handoff(vllm_config: "VllmConfig", plan: DecoderPlan) -> HandoffSetting
     given, prefill_only = vllm_config.kv_transfer_config, plan.config.prefill_only
     if given is None or given.kv_connector is None:
         return None
-    settings = read_settings(given)
+    settings = read_settings(given, older_transfer_fields(given))
     if prefill_only is not None and (settings.consumes if prefill_only else not settings.consumes):
         raise ConfigError(f"prefill_only={prefill_only} does not suit kv_role={given.kv_role!r}.")
     if not plan.can_transfer or vllm_config.model_config.is_encoder_decoder:
@@ -62,7 +64,8 @@ def _content(feature: Any) -> object:
         name: [*tensor.shape, hashlib.sha256(tensor.float().contiguous().numpy()).hexdigest()]
         for name, tensor in item_of(feature).items()
     }
-    return [feature.mm_position.offset, tensors]
+    # An image that vLLM has let go of must match no entry.
+    return [feature.mm_position.offset, tensors or uuid.uuid4().hex]
 
 
 def _digest(value: object) -> str:

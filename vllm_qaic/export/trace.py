@@ -4,7 +4,8 @@ import contextlib
 import logging
 import warnings
 from collections.abc import Iterator, Mapping, Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
+from unittest import mock
 
 import onnx_ir as ir
 import onnxscript.optimizer
@@ -53,7 +54,7 @@ def trace(module: Traced, layered: torch.nn.Module) -> ir.Model:
     axes = torch.export.ShapesCollection()
     for tensor, given in zip(example, module.inputs.values(), strict=True):
         axes[tensor] = {at: size for at, size in enumerate(given.shape) if isinstance(size, str)}
-    with _quiet():
+    with _quiet(), _scalars_kept():
         model: ir.Model = torch.onnx.export(
             module,
             example,
@@ -103,6 +104,17 @@ def _declare(graph: ir.Graph, name: str, like: ir.Value) -> ir.Value:
         known = ir.Value(name=name, type=like.type, shape=like.shape)
         graph.inputs.append(known)
     return known
+
+
+def _scalars_kept() -> contextlib.AbstractContextManager[Any]:
+    """A number that a model makes a tensor of would lose its value on the meta device."""
+    stock = torch.tensor
+
+    def tensor(data: Any, *args: Any, **kwargs: Any) -> torch.Tensor:
+        is_number = isinstance(data, int | float) and not args
+        return torch.full((), data, **kwargs) if is_number else stock(data, *args, **kwargs)
+
+    return mock.patch.object(torch, "tensor", tensor)
 
 
 @contextlib.contextmanager

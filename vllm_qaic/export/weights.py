@@ -8,7 +8,7 @@ import onnx_ir as ir
 import torch
 from tqdm import tqdm
 
-from vllm_qaic.errors import CheckpointError
+from vllm_qaic.errors import CheckpointError, UnsupportedError
 from vllm_qaic.export.lazy import read
 from vllm_qaic.export.trace import WEIGHT_PREFIX
 from vllm_qaic.graph.editor import Editor
@@ -27,6 +27,8 @@ def attach_weights(model: ir.Model, tensors: Mapping[str, torch.Tensor], folder:
     for weight in tqdm(declared, desc="Exporting weights", unit="tensor", delay=2):
         model.graph.inputs.remove(weight)
         name = str(weight.name).removeprefix(WEIGHT_PREFIX)
+        if name not in tensors:
+            raise UnsupportedError(f"The model makes {name} as it runs, which cannot be exported.")
         tensor = read(tensors[name])
         # The card compresses only a weight that feeds its MatMul directly.
         transposes = [node for node in weight.consumers() if node.op_type == "Transpose"]

@@ -17,6 +17,8 @@ _OPTIONS = {
     "transport": values.choice("store", "nixl"),
     "ttl_seconds": values.seconds,
     "wait_seconds": values.seconds,
+    "kv_buffer_size": float,
+    "kv_ip": values.text,
 }
 
 
@@ -35,8 +37,8 @@ class HandoffSettings:
     wait_seconds: float = 2
 
 
-def read_settings(given: Any) -> HandoffSettings:
-    """`given` is vLLM's KVTransferConfig."""
+def read_settings(given: Any, older: dict[str, Any]) -> HandoffSettings:
+    """`given` is vLLM's KVTransferConfig, and `older` the fields that not every release has."""
     if given.kv_connector not in (CONNECTOR, LMCACHE_CONNECTOR):
         raise UnsupportedError(
             f"kv_connector={given.kv_connector!r} needs KV in a GPU's blocks. Use {CONNECTOR}, "
@@ -52,18 +54,17 @@ def read_settings(given: Any) -> HandoffSettings:
             )
         try:
             options[key] = _OPTIONS[key](value)
-        except ValueError as error:
-            raise ConfigError(f"kv_connector_extra_config's {key} {error}.") from None
-    if not given.kv_buffer_size >= 2**20:
-        raise ConfigError(f"kv_buffer_size is in bytes, and must be at least {2**20}.")
+        except (TypeError, ValueError) as error:
+            raise ConfigError(f"kv_connector_extra_config's {key}: {error}.") from None
+    host, capacity = (options.pop(key, older[key]) for key in ("kv_ip", "kv_buffer_size"))
+    if not 2**20 <= capacity <= 2**44:
+        raise ConfigError(f"kv_buffer_size is in bytes, and must be from {2**20} to {2**44}.")
     if given.kv_buffer_device != "cpu":
         raise ConfigError("Entries pass through the host, so kv_buffer_device must be 'cpu'.")
-    if given.kv_rank is not None or given.kv_parallel_size != 1:
+    if older["kv_rank"] is not None or older["kv_parallel_size"] != 1:
         logger.info("kv_rank and kv_parallel_size have no effect: entries are found by their keys.")
     roles = given.is_kv_producer, given.is_kv_consumer
-    settings = HandoffSettings(
-        *roles, given.kv_ip, given.kv_port, int(given.kv_buffer_size), **options
-    )
+    settings = HandoffSettings(*roles, host, given.kv_port, int(capacity), **options)
     _require_packages(settings)
     return settings
 

@@ -9,6 +9,7 @@ import numpy as np
 from vllm.v1.outputs import AsyncModelRunnerOutput, ModelRunnerOutput
 
 from vllm_qaic.backends.protocol import Run
+from vllm_qaic.compat import OutputQuestions
 from vllm_qaic.sampling import TokenLogprobs
 from vllm_qaic.worker.batching import Row
 from vllm_qaic.worker.requests import Request
@@ -55,7 +56,7 @@ class Step:
             entry.masks = grammar.grammar_bitmask[start:stop].copy()
 
 
-class LaterOutput(AsyncModelRunnerOutput):
+class LaterOutput(OutputQuestions, AsyncModelRunnerOutput):
     """vLLM asks for this once it has scheduled the next step."""
 
     def __init__(self, make: Callable[[], ModelRunnerOutput]) -> None:
