@@ -5,6 +5,7 @@ import re
 import numpy as np
 import pytest
 from transformers import BertTokenizer
+from transformers.models.granitemoehybrid import modeling_granitemoehybrid
 from vllm import SamplingParams
 from vllm.engine.arg_utils import EngineArgs
 from vllm.sampling_params import StructuredOutputsParams
@@ -15,6 +16,7 @@ from tests.devices import CHUNK, CONTEXT
 from tests.engines import assert_logprobs_match, counter, engine, generate
 from tests.families import TOLERANCE, load_oracle, make_checkpoint, oracle_logprobs, random_tokens
 from tests.models import towers
+from vllm_qaic.errors import UnsupportedError
 
 
 def assert_greedy_parity(result, oracle):
@@ -128,6 +130,10 @@ def test_a_scored_pair_keeps_its_token_types(tmp_path):
 
 
 def test_a_hybrid_with_a_prefix_hit(tiny):
+    if not hasattr(modeling_granitemoehybrid, "mamba2_chunk_scan"):
+        with pytest.raises(UnsupportedError, match="transformers"), engine(tiny("granite-4-h")):
+            pass
+        pytest.skip("This transformers is too old for hybrids, and the engine says so.")
     with engine(tiny("granite-4-h")) as llm:
         for last, cached in ((4, 0), (5, CHUNK)):
             (result,) = generate(llm, [[*random_tokens(20), last]], max_tokens=3, logprobs=-1)

@@ -4,6 +4,7 @@ import contextlib
 import logging
 import warnings
 from collections.abc import Iterator, Mapping, Sequence
+from importlib.metadata import version
 from typing import Any, NamedTuple
 from unittest import mock
 
@@ -11,6 +12,7 @@ import onnx_ir as ir
 import onnxscript.optimizer
 import torch
 
+from vllm_qaic.errors import UnsupportedError
 from vllm_qaic.export.fusions import name_norms_and_rotations
 from vllm_qaic.export.layers import LayerStack
 from vllm_qaic.export.lazy import on_meta
@@ -50,7 +52,13 @@ def trace(module: Traced, layered: torch.nn.Module) -> ir.Model:
         torch.zeros([_EXAMPLE_SIZES.get(n, n) for n in shape], dtype=dtype, device="meta")  # type: ignore[arg-type]
         for shape, dtype in module.inputs.values()
     )
-    stack = LayerStack(module, layered, lambda: module(*example))
+    try:
+        stack = LayerStack(module, layered, lambda: module(*example))
+    except RuntimeError as error:
+        raise UnsupportedError(
+            f"In transformers {version('transformers')}, {type(module.lm).__name__} cannot run "
+            f"without its data ({error}), so it cannot be exported. Try a newer transformers."
+        ) from error
     axes = torch.export.ShapesCollection()
     for tensor, given in zip(example, module.inputs.values(), strict=True):
         axes[tensor] = {at: size for at, size in enumerate(given.shape) if isinstance(size, str)}

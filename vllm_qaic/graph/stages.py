@@ -12,7 +12,8 @@ _NORMS = (names.RMS_NORM, "LayerNormalization")
 
 def cut_into_stages(model: ir.Model, stages: int) -> list[list[str]]:
     """The names of each stage's nodes. No stage reads a value of a later one."""
-    nodes, starts, after_residual = list(model.graph), [], 0
+    nodes, after_residual = list(model.graph), 0
+    starts: list[int] = []
     for index, node in enumerate(nodes):
         if node.op_type == "Add" and any(n.op_type in _NORMS for n in node.successors()):
             after_residual = index + 1

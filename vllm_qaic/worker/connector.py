@@ -52,9 +52,10 @@ class QaicConnector(KVConnectorBase_V1, SupportsHMA):
     ) -> tuple[int | None, bool]:
         """None makes the scheduler pass the request over, and ask again."""
         settings, lacking = self._plan.handoff, request.num_prompt_tokens - 1 - num_computed_tokens
+        params = request.sampling_params
         # An entry has no logits to score a prompt with.
-        scores = request.sampling_params.prompt_logprobs is not None
-        if not settings.consumes or lacking <= 0 or scores or request.skip_reading_prefix_cache:
+        declines = params.skip_reading_prefix_cache or params.prompt_logprobs is not None
+        if not settings.consumes or lacking <= 0 or declines:
             return 0, False
         if request.request_id not in self._fetches:
             if len(self._fetches) >= MAX_PENDING:
