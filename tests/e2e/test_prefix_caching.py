@@ -11,7 +11,7 @@ MAX_MEAN_ERROR = 0.3
 
 
 def story(name):
-    return f"{name} is the miller's name. {FILLER}The miller's name is"
+    return f"The miller's name is {name}. {FILLER}The miller's name is"
 
 
 def test_more_prefixes_than_slots_come_back_from_the_host(llm):
