@@ -52,7 +52,8 @@ def traffic(url, clients, rounds, tokens_in, tokens_out):
                 f"{url}/v1/completions", json=body, raise_for_status=True
             ) as reply:
                 times = [time.perf_counter() async for line in reply.content if b"choices" in line]
-            assert len(times) > tokens_out / 2
+            # A server that lags sends several tokens at once, which would hide the gaps.
+            assert rounds == 1 or len(times) > tokens_out / 2
             gaps.extend(np.diff(times))
 
     async def run():

@@ -1,9 +1,12 @@
+import numpy as np
+import psutil
 import pytest
 from vllm import SamplingParams
 
 from tests.adapters import adapted_oracle, make_adapter
 from tests.engines import assert_logprobs_match, engine, generate
 from tests.families import load_oracle, random_tokens
+from vllm_qaic.backends.pages import mapped_zeros
 
 
 def test_sleep_gives_the_chip_back_and_waking_compiles_nothing(tiny, backend, exact_sdk, tmp_path):
@@ -55,3 +58,16 @@ def test_sleep_leaves_requests_and_random_numbers_to_go_on(tiny):
             results += core.step()
         assert len(results[-1].outputs[0].token_ids) == 12
         assert_logprobs_match(results[-1], load_oracle(tiny("llama")))
+
+
+def test_an_array_of_state_gives_its_memory_back():
+    process, megabytes = psutil.Process(), 2**20
+    # After one such array malloc would serve the next from its heap, and could keep that.
+    for _ in range(2):
+        arrays = [mapped_zeros((16, megabytes), np.uint8) for _ in range(8)]
+        assert not any(array.any() for array in arrays)
+        for index in range(8):
+            arrays[index].fill(1)
+        held = process.memory_info().rss
+        arrays.clear()
+        assert held - process.memory_info().rss > 100 * megabytes

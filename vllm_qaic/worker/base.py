@@ -74,7 +74,12 @@ class BaseWorker(CacheQuestions, WorkerBase):
         self._loaded = ()
         self.reset_encoder_cache()
         self._forget_state()
+        # vLLM hides from the collector all that start-up made, and so the first program.
+        was_frozen = gc.get_freeze_count()
+        gc.unfreeze()
         gc.collect()
+        if was_frozen:
+            gc.freeze()
         # glibc would keep what has been freed.
         ctypes.CDLL(None).malloc_trim(0)
 

@@ -12,6 +12,7 @@ from typing import NamedTuple, Protocol
 
 import numpy as np
 
+from vllm_qaic.backends.pages import mapped_zeros
 from vllm_qaic.backends.protocol import Tensor, Transfer
 from vllm_qaic.graph import names
 from vllm_qaic.worker.slot_mapping import token_places
@@ -56,7 +57,7 @@ class Arrival(NamedTuple):
 def host_pool(retained: Mapping[str, Tensor], tokens: int) -> dict[str, np.ndarray]:
     """The system gives these arrays memory only as they are written."""
     caches = {name: tensor for name, tensor in retained.items() if names.is_cache(name)}
-    return {n: np.empty((t.shape[1], tokens, t.shape[3]), t.dtype) for n, t in caches.items()}
+    return {n: mapped_zeros((t.shape[1], tokens, t.shape[3]), t.dtype) for n, t in caches.items()}
 
 
 class Slots:

@@ -5,6 +5,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from vllm_qaic.backends.pages import mapped_zeros
 from vllm_qaic.backends.protocol import Tensor, Transfer
 
 _STRIP = 16
@@ -33,10 +34,10 @@ class Caches:
             strips = -(-length // _STRIP) | 1
             width = size if _is_key(name) else -(-size // _STRIP) * _STRIP
             inner = (strips, size, _STRIP) if _is_key(name) else (strips * _STRIP, width)
-            self.arrays[name] = np.zeros((slots, heads, *inner), dtype)
+            self.arrays[name] = mapped_zeros((slots, heads, *inner), dtype)
             self.retained[name] = Tensor((slots, heads, length, width), dtype)
         for name, shape in others.items():
-            self.arrays[name] = np.zeros(shape, np.float32)
+            self.arrays[name] = mapped_zeros(shape, np.float32)
             self.retained[name] = Tensor(tuple(shape), np.dtype(np.float32))
 
     def apply(self, transfer: Transfer) -> None:

@@ -1,0 +1,22 @@
+"""Large arrays in pages of their own."""
+
+import contextlib
+import math
+import mmap
+from collections.abc import Sequence
+
+import numpy as np
+from numpy.typing import DTypeLike
+
+_HUGE_FROM_BYTES = 2**22
+
+
+def mapped_zeros(shape: Sequence[int], dtype: DTypeLike) -> np.ndarray:
+    """It takes memory only as it is written, and gives all of it back, which malloc may not."""
+    size = math.prod(shape) * np.dtype(dtype).itemsize
+    pages = mmap.mmap(-1, max(size, 1), flags=mmap.MAP_PRIVATE)
+    if size >= _HUGE_FROM_BYTES:
+        # As numpy does. A kernel may lack them.
+        with contextlib.suppress(OSError):
+            pages.madvise(mmap.MADV_HUGEPAGE)
+    return np.ndarray(tuple(shape), dtype, pages)
