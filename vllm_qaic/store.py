@@ -53,7 +53,7 @@ class Store:
         self.root = root.absolute()
 
     def digest(self, key: Mapping[str, JSON]) -> str:
-        return _hash_json([FORMAT_VERSION, dict(key)])[:32]
+        return hash_json([FORMAT_VERSION, dict(key)])[:32]
 
     def find(self, kind: str, key: Mapping[str, JSON]) -> Entry | None:
         """The entry for key, if there is one and it is intact. Needs no write access."""
@@ -191,7 +191,7 @@ def _seal(staging: Path, description: dict[str, Any]) -> None:
     with ThreadPoolExecutor(1) as disk:
         flushed = disk.map(_fsync, paths)
         for name, record in files.items():
-            record["sha256"] = _hash_file(staging / name)
+            record["sha256"] = hash_file(staging / name)
         list(flushed)
     (staging / LAST_USED).touch()
     _write_manifest(staging, {"format_version": FORMAT_VERSION, **description, "files": files})
@@ -208,7 +208,7 @@ def _backdate(path: Path) -> None:
 def is_intact(path: Path, digest: str) -> bool:
     try:
         manifest = json.loads((path / MANIFEST).read_bytes())
-        if manifest.pop("checksum") != _hash_json(manifest) or manifest["digest"] != digest:
+        if manifest.pop("checksum") != hash_json(manifest) or manifest["digest"] != digest:
             return False
         was_copied = False
         for name, record in manifest["files"].items():
@@ -216,7 +216,7 @@ def is_intact(path: Path, digest: str) -> bool:
             if stat.st_size != record["size"]:
                 return False
             if stat.st_mtime_ns != record["mtime_ns"]:
-                if _hash_file(path / name) != record["sha256"]:
+                if hash_file(path / name) != record["sha256"]:
                     return False
                 record["mtime_ns"], was_copied = stat.st_mtime_ns, True
     except (OSError, ValueError, KeyError, TypeError, AttributeError):
@@ -233,18 +233,18 @@ def _write_manifest(folder: Path, manifest: dict[str, Any]) -> None:
     # Hashed as it will be read back: JSON turns a nested dict's int keys into strings.
     manifest = json.loads(json.dumps(manifest))
     try:
-        draft.write_text(json.dumps({**manifest, "checksum": _hash_json(manifest)}, indent=1))
+        draft.write_text(json.dumps({**manifest, "checksum": hash_json(manifest)}, indent=1))
         _fsync(draft)
         draft.replace(folder / MANIFEST)
     finally:
         draft.unlink(missing_ok=True)
 
 
-def _hash_json(value: object) -> str:
+def hash_json(value: object) -> str:
     return hashlib.sha256(json.dumps(value, sort_keys=True).encode()).hexdigest()
 
 
-def _hash_file(path: Path) -> str:
+def hash_file(path: Path) -> str:
     with path.open("rb") as file:
         return hashlib.file_digest(file, "sha256").hexdigest()
 

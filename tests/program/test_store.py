@@ -80,8 +80,8 @@ def start(store):
 @pytest.fixture
 def hashed(monkeypatch):
     """The names of the files whose content the store reads."""
-    names, hash_file = [], store_module._hash_file
-    monkeypatch.setattr(store_module, "_hash_file", lambda p: names.append(p.name) or hash_file(p))
+    names, hash_file = [], store_module.hash_file
+    monkeypatch.setattr(store_module, "hash_file", lambda p: names.append(p.name) or hash_file(p))
     return names
 
 

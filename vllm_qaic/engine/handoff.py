@@ -15,7 +15,7 @@ from vllm_qaic.export.architectures import table_positions
 from vllm_qaic.export.checkpoint import describe_config
 from vllm_qaic.handoff.settings import HandoffSettings, read_settings
 from vllm_qaic.media.towers import item_of
-from vllm_qaic.store import MANIFEST
+from vllm_qaic.store import MANIFEST, hash_json
 
 if TYPE_CHECKING:
     from vllm.config import VllmConfig
@@ -43,7 +43,7 @@ def engine_key(vllm_config: "VllmConfig") -> str:
     weights = model.model if plan.config.qpc_path else find_checkpoint(vllm_config, model).digests()
     formats = [plan.backend.name, plan.spec.mxfp6, plan.spec.mxint8_kv]
     positions = table_positions(model.hf_config, plan.spec.ctx_len)
-    return _digest([weights, describe_config(model.hf_config), formats, positions])
+    return hash_json([weights, describe_config(model.hf_config), formats, positions])
 
 
 def request_key(engine: str, request: Any) -> str:
@@ -55,7 +55,7 @@ def request_key(engine: str, request: Any) -> str:
         files = json.loads(manifest.read_bytes())["files"] if Path(snapshot).is_absolute() else {}
         adapter = [file["sha256"] for file in files.values()] or request.lora_request.lora_name
     images = list(map(_content, request.mm_features))
-    return _digest([engine, salt, adapter, images, list(map(int, request.prompt_token_ids))])
+    return hash_json([engine, salt, adapter, images, list(map(int, request.prompt_token_ids))])
 
 
 def _content(feature: Any) -> object:
@@ -66,7 +66,3 @@ def _content(feature: Any) -> object:
     }
     # An image that vLLM has let go of must match no entry.
     return [feature.mm_position.offset, tensors or uuid.uuid4().hex]
-
-
-def _digest(value: object) -> str:
-    return hashlib.sha256(json.dumps(value, sort_keys=True).encode()).hexdigest()

@@ -1,8 +1,6 @@
 """Find a checkpoint's files, tell whether they changed, and load them."""
 
-import contextlib
 import functools
-import hashlib
 import json
 from dataclasses import dataclass
 from pathlib import Path
@@ -17,6 +15,7 @@ from vllm_qaic.errors import CheckpointError
 from vllm_qaic.export.architectures import skeleton
 from vllm_qaic.export.lazy import Lazy
 from vllm_qaic.export.quantised import check_scheme, unpack
+from vllm_qaic.store import hash_file
 
 _SINGLE_FILE = "model.safetensors"
 _INDEX_FILE = "model.safetensors.index.json"
@@ -73,9 +72,7 @@ class Checkpoint:
 
     def digests(self) -> list[str]:
         """The same on every host. This reads all the weights."""
-        with contextlib.ExitStack() as stack:
-            opened = (stack.enter_context(file.open("rb")) for file in self.files)
-            return [hashlib.file_digest(file, "sha256").hexdigest() for file in opened]
+        return [hash_file(file) for file in self.files]
 
     def load(self, task: str = "generate") -> Any:
         """The unmodified transformers model, in float32. Its weights are `Lazy`."""

@@ -14,7 +14,7 @@ from vllm_qaic.worker.requests import Request
 
 logger = logging.getLogger(f"vllm.{__name__}")
 
-# The scheduler and the worker of an engine are mostly one process, and then share a store.
+# The scheduler and the worker of an engine are one process, and share a store.
 _EXCHANGES: dict[int, Exchange] = {}
 
 
