@@ -35,13 +35,11 @@ def race(contestants, requests, work, top_p, rounds):
     tokens_in, tokens_out = map(int, work.split("/"))
     figures = {name: defaultdict(list) for name in contestants}
     for _, (name, engine) in itertools.product(range(rounds), contestants.items()):
-        first, whole = (
-            engine.ask(prompts=prompts(requests, tokens_in), count=count, top_p=top_p)
-            for count in (1, tokens_out)
-        )
+        batch = prompts(requests, tokens_in)
+        first, last, whole = engine.ask(prompts=batch, count=tokens_out, top_p=top_p)
         figures[name]["rate"].append(requests * tokens_out / whole)
         figures[name]["first"].append(first)
-        figures[name]["each"].append((whole - first) / (tokens_out - 1))
+        figures[name]["each"].append((last - first) / (tokens_out - 1))
     return figures
 
 

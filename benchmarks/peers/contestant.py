@@ -28,8 +28,8 @@ class Contestant:
             self._process = psutil.Popen(command, env=environ, text=True, bufsize=1, **pipes)
         self.description = self._reply()
 
-    def ask(self, **request) -> float:
-        """Gives the seconds that the engine took."""
+    def ask(self, **request) -> list[float]:
+        """Gives the seconds to the mean first token, to the mean last one, and to the end."""
         for process in self._family():
             process.resume()
         print(json.dumps(request), file=self._process.stdin)

@@ -1,14 +1,16 @@
 """Each engine at its best. This file runs in the engine's own environment, and takes JSON lines.
 
-`generate` gives each prompt exactly `count` tokens. `logprobs` has a row for each token.
+`generate` gives each prompt exactly `count` tokens, and returns when the requests got their first
+and their last. `logprobs` has a row for each token.
 """
 
 import json
 import os
 import sys
-import time
 from importlib.metadata import version
 from pathlib import Path
+from time import monotonic
+from types import SimpleNamespace
 
 import numpy as np
 
@@ -22,9 +24,8 @@ class Vllm:
     def __init__(self, model, **settings):
         from vllm import LLM
 
-        self.llm = LLM(
-            model, max_model_len=CONTEXT, max_num_seqs=SLOTS, max_logprobs=-1, **settings
-        )
+        settings |= dict(max_logprobs=-1, disable_log_stats=False)
+        self.llm = LLM(model, max_model_len=CONTEXT, max_num_seqs=SLOTS, **settings)
 
     def _run(self, prompts, **settings):
         from vllm import SamplingParams
@@ -33,7 +34,9 @@ class Vllm:
         return self.llm.generate([{"prompt_token_ids": p} for p in prompts], params, use_tqdm=False)
 
     def generate(self, prompts, count, top_p):
-        self._run(prompts, max_tokens=count, temperature=float(top_p < 1), top_p=top_p)
+        results = self._run(prompts, max_tokens=count, temperature=float(top_p < 1), top_p=top_p)
+        stats = [result.metrics for result in results]
+        return [s.first_token_ts for s in stats], [s.last_token_ts for s in stats]
 
     def logprobs(self, tokens):
         (result,) = self._run([[*tokens, 0]], max_tokens=1, prompt_logprobs=-1, flat_logprobs=True)
@@ -75,7 +78,11 @@ class Transformers:
         ids = self.tensor(prompts)
         drawn = dict(do_sample=True, top_p=top_p, top_k=0) if top_p < 1 else {}
         limits = dict(min_new_tokens=count, max_new_tokens=count)
-        self.lm.generate(ids, attention_mask=ids >= 0, **limits, **drawn)
+        times = []
+        clock = SimpleNamespace(put=lambda _: times.append(monotonic()), end=lambda: None)
+        self.lm.generate(ids, attention_mask=ids >= 0, streamer=clock, **limits, **drawn)
+        # A streamer is given the prompt first.
+        return times[1], times[-1]
 
     def logprobs(self, tokens):
         return self.lm(self.tensor([tokens])).logits[0].float().numpy()
@@ -101,9 +108,11 @@ class GenAi:
 
     def generate(self, prompts, count, top_p):
         drawn = dict(do_sample=True, top_p=top_p, top_k=0, temperature=1.0) if top_p < 1 else {}
-        generator = self._start(prompts, count, **drawn)
+        generator, times = self._start(prompts, count, **drawn), []
         for _ in range(count):
             generator.generate_next_token()
+            times.append(monotonic())
+        return times[0], times[-1]
 
     def logprobs(self, tokens):
         return self._start([tokens], 1).get_output("logits")[0]
@@ -148,15 +157,17 @@ class LlamaCpp:
     def generate(self, prompts, count, top_p):
         api, sampler, length = self.api, self._sampler(top_p), len(prompts[0])
         api.llama_memory_clear(api.llama_get_memory(self.context), False)
-        tokens = []
+        tokens, firsts = [], []
         for row, prompt in enumerate(prompts):
             self._decode([(token, at, row, at == length - 1) for at, token in enumerate(prompt)])
             tokens.append(api.llama_sampler_sample(sampler, self.context, -1))
+            firsts.append(monotonic())
         for at in range(length, length + count - 1):
             self._decode([(token, at, row, True) for row, token in enumerate(tokens)])
             rows = range(len(tokens))
             tokens = [api.llama_sampler_sample(sampler, self.context, row) for row in rows]
         api.llama_sampler_free(sampler)
+        return firsts, monotonic()
 
     def logprobs(self, tokens):
         api = self.api
@@ -182,12 +193,12 @@ def main():
     engine = ENGINES[sys.argv[1]](sys.argv[2])
     print(json.dumps(f"{version(engine.package)}, {engine.form}"), file=replies)
     for request in map(json.loads, sys.stdin):
-        started = time.perf_counter()
+        started, moments = monotonic(), ()
         if "file" in request:
             np.save(request["file"], engine.logprobs(request["tokens"]))
         else:
-            engine.generate(**request)
-        print(time.perf_counter() - started, file=replies)
+            moments = engine.generate(**request)
+        print(json.dumps([np.mean(at) - started for at in (*moments, monotonic())]), file=replies)
 
 
 if __name__ == "__main__":
