@@ -9,6 +9,7 @@ import timeit
 from benchmarks.engine import SamplingParams, start
 from tests import speech
 from tests.models.towers import Oracle, picture, prompt
+from vllm_qaic.backends.memory import usable_cores
 
 SMOLVLM, TOKENS = "HuggingFaceTB/SmolVLM-256M-Instruct", 32
 PARAMS = SamplingParams(temperature=0, max_tokens=TOKENS, ignore_eos=True)
@@ -42,14 +43,15 @@ def whisper(rounds):
         speech.features(clips), language="en", **EXACTLY
     )
     try:
-        runs["faster-whisper"] = _faster_whisper(clips)
+        for kind in ("int8", "float32"):
+            runs[f"faster-whisper, {kind}"] = _faster_whisper(clips, kind)
     except ImportError:
-        print("faster-whisper is not installed.")
+        print("faster-whisper is not installed, so it is left out.")
     race(runs, rounds)
 
 
-def _faster_whisper(clips):
-    """Its own batched call, in int8, held to the same number of tokens."""
+def _faster_whisper(clips, kind):
+    """Its own batched call, held to the same number of tokens."""
     from ctranslate2.converters import TransformersConverter
     from faster_whisper import WhisperModel
 
@@ -57,7 +59,7 @@ def _faster_whisper(clips):
         TransformersConverter(speech.WHISPER, copy_files=["tokenizer.json"]).convert(
             folder, force=True
         )
-        model = WhisperModel(folder, device="cpu", compute_type="int8", cpu_threads=2)
+        model = WhisperModel(folder, device="cpu", compute_type=kind, cpu_threads=usable_cores())
     begin = model.hf_tokenizer.encode(speech.START, add_special_tokens=False).ids
     options = dict(beam_size=1, suppress_tokens=[model.hf_tokenizer.token_to_id("<|endoftext|>")])
 

@@ -41,7 +41,8 @@ class Tower:
         return len(self._batches(item)) * self.tokens_per_piece
 
     def encode(self, item: Item, encoder: Encoder) -> np.ndarray:
-        return np.concatenate([output[0] for output in encoder.run(self._batches(item))])
+        first, *others = (output[0] for output in encoder.run(self._batches(item)))
+        return np.concatenate([first, *others]) if others else first
 
     def _batches(self, item: Item) -> list[Batch]:
         pieces = item[self.name].float().reshape(-1, 1, *self.piece).contiguous()

@@ -29,8 +29,10 @@ class Media:
         """`features` are those of each request that is scheduled."""
         for identifier in step.free_encoder_mm_hashes:
             self._cache.pop(identifier, None)
+        if self._plan.hears:
+            return  # A clip is encoded as its request takes a slot, and is not kept.
         for request_id, indices in step.scheduled_encoder_inputs.items():
-            for feature in () if self._plan.hears else (features[request_id][i] for i in indices):
+            for feature in (features[request_id][index] for index in indices):
                 self._cache[feature.identifier] = self.vectors(feature)
 
     def forget(self) -> None:
@@ -57,9 +59,10 @@ class Media:
         for index, rows in enumerate(self.vectors(request.features[0])):
             name = names.cross_names(index // 2)[index % 2]
             (_, heads, length, width), dtype = retained[name]
-            by_head = rows.reshape(length, heads, -1).swapaxes(0, 1)
-            arrays[name] = np.zeros((heads, length, width), dtype)
-            arrays[name][..., : by_head.shape[2]] = by_head
+            # A view where that will do: copying costs a tenth as much as encoding.
+            arrays[name] = rows.reshape(length, heads, -1).swapaxes(0, 1).astype(dtype, copy=False)
+            if spare := width - arrays[name].shape[2]:
+                arrays[name] = np.pad(arrays[name], [(0, 0), (0, 0), (0, spare)])
         return [Transfer(slot, 0, arrays, upload=True)]
 
     def whole_stop(self, request: Request, stop: int) -> int:
@@ -74,18 +77,15 @@ class Media:
             return {}
         if names.ROPE_OFFSETS in wanted:
             if request.rope_offsets is None:
-                request.rope_offsets = layout.rope_offsets(
-                    request.features, length, self._plan.merge
-                )
-            inputs[names.ROPE_OFFSETS] = request.rope_offsets[
-                np.arange(start, stop).clip(max=length)
-            ]
+                merge = self._plan.merge
+                request.rope_offsets = layout.rope_offsets(request.features, length, merge)
+            rows = np.arange(start, stop).clip(max=length)
+            inputs[names.ROPE_OFFSETS] = request.rope_offsets[rows]
         if start >= length:
             return inputs
         if names.LOOKAHEAD in wanted:
-            inputs[names.LOOKAHEAD] = layout.lookahead(request.features, max(length, stop))[
-                start:stop, None
-            ]
+            ahead = layout.lookahead(request.features, max(length, stop))
+            inputs[names.LOOKAHEAD] = ahead[start:stop, None]
         embeds = np.zeros((stop - start, wanted[names.IMAGE_EMBEDS]), np.float32)
         is_image = np.zeros((stop - start, 1), np.int64)
         for feature in request.features:
