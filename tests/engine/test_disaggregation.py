@@ -5,6 +5,7 @@ import json
 import random
 import shutil
 import time
+from unittest import mock
 
 import numpy as np
 import pytest
@@ -38,12 +39,12 @@ def keys(**overrides):
 def pair(model, environ=None, store="shm", **settings):
     port = free_port()
     producing = role("kv_producer", port, store=store) | keys(prefill_only=True)
+    # On a busy host, an entry can take longer than the default allows.
+    consuming = role("kv_consumer", port, store=store, wait_seconds=20)
     try:
         with (
             engine(model, environ, **producing, **settings) as producer,
-            engine(
-                model, environ, **role("kv_consumer", port, store=store), **settings
-            ) as consumer,
+            engine(model, environ, **consuming, **settings) as consumer,
         ):
             yield producer, consumer, lambda: [*SHARED_MEMORY.glob(f"vllm-qaic-*-{port}/[!.]*")]
     finally:
@@ -80,6 +81,25 @@ def test_shuffled_parallel_requests(family, name, tiny, exact_sdk):
             assert_logprobs_match(result, oracle)
         # What came from the producer serves as a prefix too.
         assert_logprobs_match(consume(consumer, [[*prompts[5][:40], 7]], promised=False)[0], oracle)
+
+
+def test_an_arrival_costs_the_consumer_no_run(tiny, sdk):
+    sdk.configure(exact_state=True, log_runs=True)
+    oracle, prompts = load_oracle(tiny("llama")), [random_tokens(40, seed) for seed in range(12)]
+    with pair(tiny("llama"), sdk.environ) as (producer, consumer, files):
+        generate(producer, prompts, max_tokens=1)
+        while len(files()) < len(prompts):
+            time.sleep(0.01)
+        runner = consumer.collective_rpc(lambda worker: worker.model_runner)[0]
+        before = len(sdk.events())
+        with mock.patch.object(runner, "sample", wraps=runner.sample) as step:
+            results = consume(consumer, prompts, tokens=6)
+        assert sum("shapes" in event for event in sdk.events()[before:]) == step.call_count
+        # vLLM still counts the first prompt as cached, though its slot has been overwritten.
+        results += consume(consumer, [[*prompts[0], 7]], promised=False)
+    assert all(map(handed_over, results[:-1]))
+    for result in results:
+        assert_logprobs_match(result, oracle)
 
 
 def test_mxint8_gives_one_engines_logprobs(tiny):

@@ -39,9 +39,11 @@ class Row(NamedTuple):
     def stop(self) -> int:
         return self.start + len(self.tokens)
 
-    @property
-    def decodes(self) -> bool:
-        return len(self.tokens) == 1 + self.drafts and self.arrival is None
+    def decodes(self, is_next: bool) -> bool:
+        """Whether it can join the decode batch, which runs before every other row."""
+        # The next in order can, unless it must first copy out what that batch may write.
+        is_ready = self.arrival is None or (is_next and all(t.upload for t in self.arrival))
+        return len(self.tokens) == 1 + self.drafts and is_ready
 
 
 def plan_runs(rows: Sequence[Row], spec: ProgramSpec) -> tuple[list[Work], list[int]]:
@@ -56,17 +58,21 @@ def plan_runs(rows: Sequence[Row], spec: ProgramSpec) -> tuple[list[Work], list[
         for index, piece in zip(indices, pieces, strict=True) if run.wants_logits else ():
             owners.extend([index] * (len(piece.tokens) if run.keep > 1 else 1))
 
-    decoding = [i for i, row in enumerate(rows) if row.decodes]
+    decoding: list[int] = []
+    prefilling: list[int] = []
+    for index, row in enumerate(rows):
+        joins = row.decodes(is_next=not prefilling)
+        (decoding if joins else prefilling).append(index)
+        work += (row.arrival or ()) if joins else ()
     longest = max((len(rows[index].tokens) for index in decoding), default=1)
     widest = max(shape.batch_size for shape in spec.shapes if shape.keep >= longest)
     for first in range(0, len(decoding), widest):
         batch = decoding[first : first + widest]
         add(batch, [rows[index] for index in batch])
-    for index, row in enumerate(rows):
-        if not row.decodes:
-            work += row.arrival or ()
-            for chunk in _chunks(row, spec):
-                add([index], [chunk])
+    for index in prefilling:
+        work += rows[index].arrival or ()
+        for chunk in _chunks(rows[index], spec):
+            add([index], [chunk])
     return work, owners
 
 

@@ -32,6 +32,7 @@ class Orders(KVConnectorMetadata):
 
 
 class _Fetch(NamedTuple):
+    key: str
     arrays: Future[Arrays | None]
     deadline: float
 
@@ -63,21 +64,24 @@ class QaicConnector(KVConnectorBase_V1, SupportsHMA):
             deadline = time.monotonic() + settings.wait_seconds
             # Only a router's word says that an entry is on its way.
             promised = (request.kv_transfer_params or {}).get("do_remote_prefill")
-            arrays = shared_exchange(self._plan).fetch(
-                request_key(self._engine, request), deadline if promised else 0
-            )
-            self._fetches[request.request_id] = _Fetch(arrays, deadline)
-        arrays, deadline = self._fetches[request.request_id]
-        if arrays.done():
-            return lacking if arrays.result() else 0, False
-        return None if time.monotonic() < deadline else 0, False
+            key = request_key(self._engine, request)
+            arrays = shared_exchange(self._plan).fetch(key, deadline if promised else 0)
+            self._fetches[request.request_id] = _Fetch(key, arrays, deadline)
+        _, arrays, deadline = self._fetches[request.request_id]
+        if not arrays.done():
+            return None if time.monotonic() < deadline else 0, False
+        if arrays.result() is None:
+            return 0, False
+        # A step's decode run carries one entry. A second would cost every request another run.
+        return None if self._orders.loads else lacking, False
 
     def update_state_after_alloc(self, request: Any, blocks: Any, num_external_tokens: int) -> None:
         fetch = self._fetches.pop(request.request_id, None)
         if num_external_tokens and fetch and (arrays := fetch.arrays.result()):
             self._orders.loads[request.request_id] = arrays
         elif self._plan.handoff.produces and request.num_prompt_tokens > 1:
-            self._orders.save_keys[request.request_id] = request_key(self._engine, request)
+            key = fetch.key if fetch else request_key(self._engine, request)
+            self._orders.save_keys[request.request_id] = key
 
     def build_connector_meta(self, scheduler_output: Any) -> Orders:
         orders, self._orders = self._orders, Orders()

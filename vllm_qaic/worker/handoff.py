@@ -45,15 +45,15 @@ class Handoff:
             if request_id in requests:
                 requests[request_id].save_key = key
 
-    def upload(self, request: Request, slot: int) -> Transfer | None:
+    def state_of(self, request: Request) -> Arrays | None:
+        """The prompt's state before its last token, if another engine has computed that."""
         if (arrays := self._loads.get(request.id)) is None:
             return None
-        if {name: (array.shape, array.dtype) for name, array in arrays.items()} != self._layout(
-            request
-        ):
+        found = {name: (array.shape, array.dtype) for name, array in arrays.items()}
+        if found != self._layout(request):
             logger.warning("A prompt's entry does not fit this program, so it is computed here.")
             return None
-        return Transfer(slot, 0, arrays, upload=True)
+        return arrays
 
     def download(
         self, request: Request, slot: int, start: int, stop: int
@@ -71,9 +71,8 @@ class Handoff:
             self._exchange.store(key, arrays)
 
     def _layout(self, request: Request) -> dict[str, Tensor]:
+        tokens = len(request.prompt) - 1
         return {
-            name: Tensor(
-                (heads, len(request.prompt) - 1 if names.is_cache(name) else depth, width), dtype
-            )
+            name: Tensor((heads, tokens if names.is_cache(name) else depth, width), dtype)
             for name, ((_, heads, depth, width), dtype) in self._state.items()
         }

@@ -145,9 +145,8 @@ class ModelRunner:
         if self._media:
             stop = self._media.whole_stop(request, stop)
             per_token = self._media.token_inputs(request, start, stop + len(drafts))
-        if self._handoff and (
-            export := self._handoff.download(request, request.slot, start, stop + len(drafts))
-        ):
+        end = stop + len(drafts)
+        if export := self._handoff and self._handoff.download(request, request.slot, start, end):
             due, download = export
             if due == start:
                 transfers = [*(transfers or ()), download]
@@ -170,11 +169,15 @@ class ModelRunner:
 
     def _arrive(self, request: Request, cached: int) -> tuple[int, int, list[Transfer]]:
         """A slot, how many tokens it will hold, and the transfers that bring them there."""
+        if self._handoff and (state := self._handoff.state_of(request)):
+            # Saving a slot's prefix takes a run. But vLLM withholds images that it thinks cached.
+            if not self._media:
+                self._slots.clear_one()
+            slot, _, saves = self._slots.take(request, 0)
+            return slot, len(request.prompt) - 1, [*saves, Transfer(slot, 0, state, upload=True)]
         slot, held, transfers = self._slots.take(request, cached)
         if self._media:
             transfers += self._media.arrival(request, slot, self._device.retained)
-        if self._handoff and (upload := self._handoff.upload(request, slot)):
-            return slot, len(request.prompt) - 1, [*transfers, upload]
         return slot, held, transfers
 
     def _with_extras(self, row: Row, entry: Entry, adapter_place: int) -> Row:
