@@ -1,6 +1,8 @@
 import os
 import shutil
+import threading
 import time
+from unittest import mock
 
 import numpy as np
 import pytest
@@ -69,3 +71,14 @@ def test_shared_memory_is_private_and_bounded(settings):
         time.sleep(0.01)
     assert sorted(os.listdir(store.folder)) == ["b", "c"]
     assert store.folder.stat().st_mode & 0o777 == 0o700
+
+
+def test_a_burst_of_small_entries_waits_and_one_of_large_entries_is_cut_short(settings):
+    exchange, go = Exchange(settings()), threading.Event()
+    with mock.patch.object(exchange._store, "put", side_effect=lambda *_: go.wait()) as put:
+        for arrays in [{"x": np.ones(4)}] * 200 + [ARRAYS] * 10:
+            exchange.store(KEY, arrays)
+        go.set()
+        exchange.close()
+    # Four large ones fill the buffer.
+    assert put.call_count == 204

@@ -1,8 +1,8 @@
 """Store and fetch entries in threads, so that decoding goes on meanwhile."""
 
 import logging
-import threading
 import time
+from collections import deque
 from collections.abc import Mapping
 from concurrent.futures import Future, ThreadPoolExecutor
 
@@ -15,7 +15,7 @@ from vllm_qaic.handoff.stores import open_store
 logger = logging.getLogger(f"vllm.{__name__}")
 
 Arrays = Mapping[str, np.ndarray]
-# Each holds a prompt's state in the host's memory.
+# Each holds a prompt's state in the host's memory. More writes may wait if they are small.
 MAX_PENDING = 32
 _FIRST_PAUSE, _LONGEST_PAUSE = 0.002, 0.1
 
@@ -25,11 +25,16 @@ class Exchange:
         self.settings, self._store = settings, open_store(settings)
         # A thread for each fetch, so that one whose entry is late holds up no other.
         self._writer, self._readers = ThreadPoolExecutor(1), ThreadPoolExecutor(MAX_PENDING)
-        self._room = threading.Semaphore(MAX_PENDING)
+        # The writes that are under way, oldest first, with their bytes.
+        self._writes: deque[tuple[Future[None], int]] = deque()
 
     def store(self, key: str, arrays: Arrays) -> None:
-        if self._room.acquire(blocking=False):
-            self._writer.submit(self._put, key, arrays)
+        while self._writes and self._writes[0][0].done():
+            self._writes.popleft()
+        held = sum(size for _, size in self._writes)
+        if len(self._writes) < MAX_PENDING or held < self.settings.capacity:
+            size = sum(array.nbytes for array in arrays.values())
+            self._writes.append((self._writer.submit(self._put, key, arrays), size))
         else:
             logger.warning("The store is too slow, so a prompt's entry is dropped.")
 
@@ -47,8 +52,6 @@ class Exchange:
             self._store.put(key, entries.encode(key, arrays, self.settings.ttl_seconds))
         except Exception as error:  # Each store's library has errors of its own.
             logger.warning("A prompt's entry could not be stored: %s", error)
-        finally:
-            self._room.release()
 
     def _get(self, key: str, until: float) -> Arrays | None:
         pause = _FIRST_PAUSE
