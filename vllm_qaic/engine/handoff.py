@@ -15,7 +15,7 @@ from vllm_qaic.export.architectures import table_positions
 from vllm_qaic.export.checkpoint import describe_config
 from vllm_qaic.handoff.settings import HandoffSettings, read_settings
 from vllm_qaic.media.towers import item_of
-from vllm_qaic.store import MANIFEST, hash_json
+from vllm_qaic.store import MANIFEST, default_store, hash_json
 
 if TYPE_CHECKING:
     from vllm.config import VllmConfig
@@ -40,7 +40,9 @@ def engine_key(vllm_config: "VllmConfig") -> str:
     """Alike for two engines, on any hosts, only if one can go on from the other's state."""
     model, plan = vllm_config.model_config, vllm_config.qaic_plan
     # A ready program has no weights that could be read.
-    weights = model.model if plan.config.qpc_path else find_checkpoint(vllm_config, model).digests()
+    weights = model.model
+    if not plan.config.qpc_path:
+        weights = find_checkpoint(vllm_config, model).digests(default_store())
     formats = [plan.backend.name, plan.spec.mxfp6, plan.spec.mxint8_kv]
     positions = table_positions(model.hf_config, plan.spec.ctx_len)
     return hash_json([weights, describe_config(model.hf_config), formats, positions])

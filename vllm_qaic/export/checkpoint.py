@@ -11,11 +11,11 @@ import safetensors
 import torch
 from transformers import PreTrainedConfig
 
-from vllm_qaic.errors import CheckpointError
+from vllm_qaic.errors import CacheError, CheckpointError
 from vllm_qaic.export.architectures import skeleton
 from vllm_qaic.export.lazy import Lazy
 from vllm_qaic.export.quantised import check_scheme, unpack
-from vllm_qaic.store import hash_file
+from vllm_qaic.store import Store, hash_file
 
 _SINGLE_FILE = "model.safetensors"
 _INDEX_FILE = "model.safetensors.index.json"
@@ -70,9 +70,18 @@ class Checkpoint:
         files = {file.name: _stamp(file) for file in self.files}
         return {"config": describe_config(self.config), "files": files}
 
-    def digests(self) -> list[str]:
-        """The same on every host. This reads all the weights."""
-        return [hash_file(file) for file in self.files]
+    def digests(self, store: Store) -> list[str]:
+        """The same on every host. They take a read of all the weights, so `store` keeps them."""
+
+        def write(folder: Path) -> None:
+            (folder / "sha256").write_text("\n".join(map(hash_file, self.files)))
+
+        key = {"files": [_stamp(file) for file in self.files]}
+        try:
+            entry = store.get_or_build("digests", key, write, label=str(self.folder))
+        except CacheError:  # A cache that holds the program already may be read-only.
+            return list(map(hash_file, self.files))
+        return (entry.path / "sha256").read_text().split()
 
     def load(self, task: str = "generate") -> Any:
         """The unmodified transformers model, in float32. Its weights are `Lazy`."""
