@@ -13,11 +13,13 @@ import statistics
 import sys
 import tempfile
 import time
+from collections import Counter
 from pathlib import Path
 
 import aiohttp
 import numpy as np
 import psutil
+from prometheus_client.parser import text_string_to_metric_families
 
 from benchmarks.engine import MODEL, seconds, start, tokens
 from tests import stand_in
@@ -65,6 +67,17 @@ def traffic(url, clients, rounds, tokens_in, tokens_out):
     return time.perf_counter() - started, gaps
 
 
+def finished(server):
+    """The requests that each replica has answered."""
+    with server.client() as http:
+        families = text_string_to_metric_families(http.get("/metrics").text)
+    counts = Counter()
+    for sample in (sample for family in families for sample in family.samples):
+        if sample.name == "vllm:request_success_total":
+            counts[sample.labels["engine"]] += int(sample.value)
+    return counts
+
+
 def replicas(folder):
     model, environ = timed_card(folder)
     took = []
@@ -72,8 +85,12 @@ def replicas(folder):
         flags = [f"--data-parallel-size={count}", "--api-server-count=1", "--max-num-seqs=4"]
         with serve(model, flags, environ) as server:
             traffic(server.url, 8, 1, 16, 4)
-            took.append(traffic(server.url, 16, 2, 16, 64)[0])
-    print(f"One replica {took[0]:.1f} s, two {took[1]:.1f} s: {took[0] / took[1]:.2f}x")
+            before = finished(server)
+            # Many rounds: with few, one request that is left over at the end decides the ratio.
+            took.append(traffic(server.url, 16, 10, 16, 64)[0])
+            shares = finished(server) - before
+        print(f"{count} replica(s): {took[-1]:.1f} s, with {list(shares.values())} requests")
+    print(f"Two give {took[0] / took[1]:.2f}x the throughput of one")
 
 
 def disaggregation(folder):
