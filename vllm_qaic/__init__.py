@@ -14,8 +14,9 @@ def register_patches() -> None:
     from vllm.distributed.kv_transfer.kv_connector.factory import KVConnectorFactory
 
     import vllm_qaic.patch  # noqa: F401
+    from vllm_qaic.handoff.settings import CONNECTORS
 
-    for name in ("QaicConnector", "QaicLMCacheConnectorV1"):
+    for name in CONNECTORS:
         if name not in KVConnectorFactory._registry:
             KVConnectorFactory.register_connector(
                 name, "vllm_qaic.worker.connector", "QaicConnector"

@@ -8,7 +8,7 @@ import torch
 from scipy.stats import chisquare
 from vllm import SamplingParams
 
-from vllm_qaic.sampling import Sampler, SamplingState, token_logprobs
+from vllm_qaic.sampling import Sampler, SamplingState
 
 stock = pytest.importorskip("vllm.v1.sample.sampler")
 processors = pytest.importorskip("vllm.v1.sample.logits_processor")
@@ -159,7 +159,7 @@ def test_token_logprobs_has_vllms_layout(count):
     row = random_row(np.random.default_rng(3))
     logprobs = torch.tensor(row[None]).log_softmax(-1)
     expected = stock.Sampler.gather_logprobs(logprobs, count, torch.tensor([777]))
-    scores = token_logprobs(row, 777, count, "raw_logprobs")
+    scores = Sampler(VOCAB, 0).score(row, 777, count)
     assert (scores.token_ids.dtype, scores.logprobs.dtype) == (np.int32, np.float32)
     assert scores.token_ids.tolist() == expected.logprob_token_ids[0].tolist()
     np.testing.assert_allclose(scores.logprobs, expected.logprobs[0], atol=1e-5)

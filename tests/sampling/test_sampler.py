@@ -8,7 +8,7 @@ from scipy.stats import chisquare
 from vllm import SamplingParams
 
 from vllm_qaic.errors import ConfigError
-from vllm_qaic.sampling import Sampler, SamplingState, token_logprobs
+from vllm_qaic.sampling import Sampler, SamplingState
 
 VOCAB = 700
 ROWS = np.random.default_rng(0).standard_normal((12, VOCAB)).astype(np.float32)
@@ -92,7 +92,7 @@ def test_penalties_count_a_long_output():
 
 def test_logprobs_stay_accurate_over_a_large_vocabulary():
     row = (np.random.default_rng(1).standard_normal(128_256) * 2).astype(np.float32)
-    scores = token_logprobs(row, 5, 20, "raw_logprobs")
+    scores = Sampler(len(row), 0).score(row, 5, 20)
     assert scores.token_ids[1:].tolist() == np.argsort(-row)[:20].tolist()
     expected = log_softmax(row.astype(np.float64))[scores.token_ids]
     np.testing.assert_allclose(scores.logprobs, expected, atol=3e-6)
@@ -129,7 +129,7 @@ def test_nothing_compiles_after_warm_up():
     states = [state_of(logprobs=2, seed=2**63, **settings) for settings in EXTREMES]
     with install_recorder("numba:compiler_lock") as compiles:
         sampler.sample(ROWS.copy(), states)
-        token_logprobs(ROWS[0], 1, -1, "raw_logprobs")
+        Sampler(VOCAB, 0).score(ROWS[0], 1, -1)
     assert not compiles.buffer
 
 

@@ -28,9 +28,8 @@ def check_batches(batches: Sequence[Batch], spec: EncoderSpec) -> None:
 def _check_transfer(transfer: Transfer, device: Device) -> None:
     for name, array in transfer.arrays.items():
         (slots, heads, length, width), dtype = device.retained[name]
-        inside = 0 <= transfer.slot < slots and 0 <= transfer.start <= length - transfer.length(
-            name
-        )
+        last_start = length - transfer.length(name)
+        inside = 0 <= transfer.slot < slots and 0 <= transfer.start <= last_start
         alike = array.shape[::2] == (heads, width) and array.dtype == dtype
         if not (inside and alike):
             raise DeviceError(

@@ -9,8 +9,7 @@ from typing import Any
 
 from vllm_qaic.cli.engine_flags import add_model, engine_arguments
 from vllm_qaic.cli.output import Report, add_command
-from vllm_qaic.config.parse import _items
-from vllm_qaic.config.tables import OVERRIDE_KEYS, OVERRIDES, TOP_KEYS
+from vllm_qaic.config.parse import with_override
 from vllm_qaic.errors import CompileError, ConfigError, QaicCompilationComplete
 from vllm_qaic.store import LAST_USED, MANIFEST
 
@@ -39,18 +38,12 @@ def run(args: argparse.Namespace) -> Report:
 
 def _build(args: argparse.Namespace) -> Path:
     engine = engine_arguments(args)
-    engine.additional_config = _with_compile_only(engine.additional_config)
+    engine.additional_config = with_override(engine.additional_config, "compile_only", True)
     try:
         engine.create_engine_config()
     except QaicCompilationComplete as done:
         return done.folder
     raise CompileError("vLLM built no program. See `vllm-qaic doctor`.")
-
-
-def _with_compile_only(additional_config: object) -> dict[str, object]:
-    top = dict(_items(additional_config, "additional_config", TOP_KEYS))
-    overrides = dict(_items(top.get(OVERRIDES), OVERRIDES, OVERRIDE_KEYS))
-    return top | {OVERRIDES: overrides | {"compile_only": True}}
 
 
 def _report(output: Path, model: str) -> Report:

@@ -53,15 +53,14 @@ def parse_config(
 
     fields = precision | top.fields | overrides.fields | variables.fields
     if group := fields.get("device_group"):
-        # A launcher that hands out devices by variable replaces the configured count as well.
         share, left = divmod(len(group), replicas := fields.get("replicas", 1))
         if left:
             raise ConfigError(
                 f"{replicas} replicas cannot share device_group {list(group)} evenly."
             )
-        count = (variables.fields if "device_group" in variables.fields else fields).get(
-            "num_devices", share
-        )
+        # A launcher that hands out devices by variable replaces the configured count as well.
+        beside = variables.fields if "device_group" in variables.fields else fields
+        count = beside.get("num_devices", share)
         if count != share:
             raise ConfigError(
                 f"num_devices is {count}, but device_group is {list(group)}. Give only one of them."
@@ -82,6 +81,13 @@ def parse_config(
 def with_top_key(additional_config: object, key: str, value: object) -> dict[str, object]:
     """A copy of additional_config, as a dict, with one more key."""
     return dict(_items(additional_config, "additional_config", tables.TOP_KEYS)) | {key: value}
+
+
+def with_override(additional_config: object, key: str, value: object) -> dict[str, object]:
+    """The same, with one more key in override_qaic_config."""
+    top = dict(_items(additional_config, "additional_config", tables.TOP_KEYS))
+    overrides = dict(_items(top.get(tables.OVERRIDES), tables.OVERRIDES, tables.OVERRIDE_KEYS))
+    return top | {tables.OVERRIDES: overrides | {key: value}}
 
 
 class _Layer:

@@ -88,10 +88,8 @@ def plan_engine(vllm_config: "VllmConfig", on_paper: Backend | None = None) -> E
     wants_caching = vllm_config.cache_config.enable_prefix_caching
     # vLLM can then report a hit that was never computed, and withhold the image that it covers.
     risky = bool(media) and vllm_config.scheduler_config.policy == "priority"
-    caching, reason = (
-        wants_caching and main.can_transfer and not risky,
-        _NO_PRIORITY if risky else _NO_PREFIX_CACHING,
-    )
+    caching = wants_caching and main.can_transfer and not risky
+    reason = _NO_PRIORITY if risky else _NO_PREFIX_CACHING
     return EnginePlan(
         **vars(main),
         draft=draft,

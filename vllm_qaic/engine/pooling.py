@@ -103,14 +103,12 @@ def _plan_vision(model: "ModelConfig", media: MediaPlan) -> PoolingPlan:
         raise ConfigError(
             "An engine that encodes images needs an image limit above 0 and no qpc_path."
         )
-    config, backend, spec = vars(media.encoder).values()
+    config, backend, spec = media.encoder.config, media.encoder.backend, media.encoder.spec
     size = dataclasses.replace(measure(model.hf_config), matmul_weights=0)
     memory = MemoryPlan.of(size, backend.footprint(), backend.memory().total)
-    length = (
-        model.max_model_len
-        if model.original_max_model_len
-        else min(model.max_model_len, DEFAULT_CONTEXT)
-    )
+    length = model.max_model_len
+    if not model.original_max_model_len:
+        length = min(length, DEFAULT_CONTEXT)
     return PoolingPlan(config, backend, memory, spec, length, "", (), (), media)
 
 

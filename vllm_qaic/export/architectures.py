@@ -83,10 +83,8 @@ def text_config(config: PreTrainedConfig) -> PreTrainedConfig:
     if config.model_type != WHISPER:
         return config.get_text_config()
     text = copy.copy(config)
-    text.encoder_layers, text.max_position_embeddings = (
-        config.decoder_layers,
-        config.max_target_positions,
-    )
+    text.encoder_layers = config.decoder_layers
+    text.max_position_embeddings = config.max_target_positions
     text.encoder_attention_heads = config.decoder_attention_heads
     return text
 

@@ -42,10 +42,9 @@ def attention(
         return attended.transpose(1, 2), None
     window = getattr(attention_mask, "window", None)
     causal = getattr(module, "is_causal", True) if is_causal is None else is_causal
+    is_odd = attention_mask is not None and window is None
     unmet = {
-        "a mask that is neither causal nor a sliding window": attention_mask
-        if window is None
-        else None,
+        "a mask that is neither causal nor a sliding window": is_odd,
         "is_causal=False": not causal,
         "values of another width than the keys": key.shape[-1] != value.shape[-1],
     }

@@ -33,9 +33,8 @@ class _Logits(Traced):
         lm: Any = self.lm
         positions = torch.where(position_ids < 0, 0, position_ids)
         if more:
-            return self._with_images(
-                input_ids, positions, dict(zip([*self.inputs][2:], more, strict=True))
-            )
+            by_name = dict(zip([*self.inputs][2:], more, strict=True))
+            return self._with_images(input_ids, positions, by_name)
         if lm.config.model_type != WHISPER:
             return lm(input_ids=input_ids, position_ids=positions, use_cache=False).logits
         # What cross-attention makes of this is dropped: the encoder's program gives the real thing.

@@ -49,11 +49,8 @@ def add_sampler(model: ir.Model, max_top_k: int, guided: bool) -> None:
     noisy = op("Sub", scores, op("Log", op("Neg", op("Log", uniform))))
     rank = op("ArgMax", op("Where", kept, noisy, lowest), axis=2)
     tokens = op("GatherElements", ids, rank, axis=2)
-    tokens.name, tokens.dtype, tokens.shape = (
-        names.NEXT_TOKENS,
-        types.INT64,
-        ir.Shape([*leading, 1]),
-    )
+    tokens.name, tokens.dtype = names.NEXT_TOKENS, types.INT64
+    tokens.shape = ir.Shape([*leading, 1])
     model.graph.outputs.append(tokens)
     add_functions(model)
     editor.finish()

@@ -22,13 +22,13 @@ class LMCacheStore(EntryStore):
         config = lmcache_get_or_create_config()
         shape = (1, 2, config.chunk_size, 1, _PIECE_BYTES // 4 // config.chunk_size)
         self._metadata = LMCacheMetadata(
-            "vllm-qaic",
-            1,
-            1,
-            0,
-            0,
-            torch.float16,
-            shape,
+            model_name="vllm-qaic",
+            world_size=1,
+            local_world_size=1,
+            worker_id=0,
+            local_worker_id=0,
+            kv_dtype=torch.float16,
+            kv_shape=shape,
             role="worker",
             chunk_size=config.chunk_size,
         )

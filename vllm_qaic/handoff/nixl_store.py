@@ -1,6 +1,5 @@
 """Entries stay in the producer's memory, and the consumer reads them from there with NIXL."""
 
-import ipaddress
 import os
 import struct
 import threading
@@ -20,7 +19,7 @@ class NixlStore(EntryStore):
     """`directory` holds only each entry's place. One that is overwritten fails its checksum."""
 
     def __init__(self, directory: EntryStore, settings: HandoffSettings) -> None:
-        if settings.host == "localhost" or ipaddress.ip_address(settings.host).is_loopback:
+        if settings.host in ("localhost", "::1") or settings.host.startswith("127."):
             os.environ.setdefault("UCX_NET_DEVICES", "lo")
         from nixl._api import nixl_agent, nixl_agent_config
 

@@ -1,16 +1,18 @@
 """What kv_transfer_config says."""
 
 import importlib.util
-import logging
 from dataclasses import dataclass
 from typing import Any
+
+from vllm.logger import init_logger
 
 from vllm_qaic.config import values
 from vllm_qaic.errors import ConfigError, UnsupportedError
 
-logger = logging.getLogger(f"vllm.{__name__}")
+logger = init_logger(f"vllm.{__name__}")
 
-CONNECTOR, LMCACHE_CONNECTOR = "QaicConnector", "QaicLMCacheConnectorV1"
+# Each name, with the store that it stands for.
+CONNECTORS = {"QaicConnector": "shm", "QaicLMCacheConnectorV1": "lmcache"}
 _REDIS_SCHEMES = ("redis://", "rediss://", "unix://")
 _OPTIONS = {
     "store": values.text,
@@ -39,14 +41,12 @@ class HandoffSettings:
 
 def read_settings(given: Any, older: dict[str, Any]) -> HandoffSettings:
     """`given` is vLLM's KVTransferConfig, and `older` the fields that not every release has."""
-    if given.kv_connector not in (CONNECTOR, LMCACHE_CONNECTOR):
+    if given.kv_connector not in CONNECTORS:
         raise UnsupportedError(
-            f"kv_connector={given.kv_connector!r} needs KV in a GPU's blocks. Use {CONNECTOR}, "
+            f"kv_connector={given.kv_connector!r} needs KV in a GPU's blocks. Use QaicConnector, "
             "which can keep its entries in Redis or LMCache, and move them by NIXL."
         )
-    options: dict[str, Any] = (
-        {"store": "lmcache"} if given.kv_connector == LMCACHE_CONNECTOR else {}
-    )
+    options: dict[str, Any] = {"store": CONNECTORS[given.kv_connector]}
     for key, value in given.kv_connector_extra_config.items():
         if key not in _OPTIONS:
             raise ConfigError(
@@ -62,7 +62,7 @@ def read_settings(given: Any, older: dict[str, Any]) -> HandoffSettings:
     if given.kv_buffer_device != "cpu":
         raise ConfigError("Entries pass through the host, so kv_buffer_device must be 'cpu'.")
     if older["kv_rank"] is not None or older["kv_parallel_size"] != 1:
-        logger.info("kv_rank and kv_parallel_size have no effect: entries are found by their keys.")
+        logger.info_once("kv_rank and kv_parallel_size have no effect: keys find the entries.")
     roles = given.is_kv_producer, given.is_kv_consumer
     settings = HandoffSettings(*roles, host, given.kv_port, int(capacity), **options)
     _require_packages(settings)

@@ -54,10 +54,8 @@ class SharedMemoryStore(EntryStore):
         if len(entry) > self._settings.capacity:
             raise ValueError(f"its {len(entry)} bytes are more than kv_buffer_size")
         self._sweep(self._settings.capacity - len(entry))
-        draft, expiry = (
-            self.folder / f".{uuid.uuid4().hex}",
-            time.time() + self._settings.ttl_seconds,
-        )
+        draft = self.folder / f".{uuid.uuid4().hex}"
+        expiry = time.time() + self._settings.ttl_seconds
         try:
             draft.write_bytes(entry)
             os.utime(draft, (expiry, expiry))

@@ -31,9 +31,8 @@ class Head:
 
     def finish(self, output: np.ndarray, length: int, params: "PoolingParams") -> torch.Tensor:
         if output.ndim == 2:
-            output = (
-                output[:length] if params.task == "token_embed" else self._pool(output[:length])
-            )
+            tokens = output[:length]
+            output = tokens if params.task == "token_embed" else self._pool(tokens)
         vector = torch.tensor(output)
         if self._activation:
             logits = (vector - (self._pooler.logit_mean or 0)) / (self._pooler.logit_sigma or 1)

@@ -82,11 +82,8 @@ def read_modules(model: str, revision: str | None, need_method: bool) -> Modules
         kinds = [module["type"].rpartition(".")[2] for module in listed]
         normalises = kinds[-1] == "Normalize"
         layers = listed[2 : len(listed) - normalises]
-        if kinds[: len(listed) - normalises] != [
-            "Transformer",
-            "Pooling",
-            *["Dense"] * len(layers),
-        ]:
+        expected = ["Transformer", "Pooling", *["Dense"] * len(layers)]
+        if kinds[: len(listed) - normalises] != expected:
             raise UnsupportedError(
                 f"modules.json has {', '.join(kinds)}. Supported are a Transformer and Pooling, "
                 "then any Dense layers, then Normalize."

@@ -41,12 +41,8 @@ def exporter_identity() -> dict[str, JSON]:
 def build_program(
     checkpoint: Checkpoint, spec: Spec, backend: Backend, store: Store, label: str
 ) -> Program:
-    task, positions = (
-        spec.task,
-        MAX_GRID_SIDE
-        if spec.task == "encode"
-        else table_positions(checkpoint.config, spec.ctx_len),
-    )
+    task, config = spec.task, checkpoint.config
+    positions = MAX_GRID_SIDE if task == "encode" else table_positions(config, spec.ctx_len)
     export_key: dict[str, JSON] = {
         **exporter_identity(),
         "task": task,
@@ -77,7 +73,7 @@ def build_program(
         _add_optional_inputs(model, spec, checkpoint)
         check_graph(model, [spec.symbols(shape) for shape in spec.shapes])
         backend.compile(model, spec, folder)
-        size = dataclasses.asdict(measure(checkpoint.config, task))
+        size = dataclasses.asdict(measure(config, task))
         Description(backend.name, spec, size, backend.chips).save(folder)
 
     program = store.get_or_build("programs", program_key, write_program, label=label)

@@ -27,16 +27,6 @@ def check_mode(mode: str) -> None:
         raise ConfigError(f"logprobs_mode is {mode!r}; use one of {', '.join(_MODES)}.")
 
 
-def token_logprobs(logits_row: Floats, token_id: int, count: int, mode: str) -> TokenLogprobs:
-    """Score `token_id` and the `count` likeliest tokens (all for -1). The row is not changed.
-
-    The row is scored as given: `mode` decides only between logits and logprobs.
-    """
-    check_mode(mode)
-    row = np.array(logits_row, np.float32)
-    return score(row, Workspace.for_vocabulary(len(row)), token_id, count, None, mode)
-
-
 def score(
     row: Floats, work: Workspace, token_id: int, count: int, named: Sequence[int] | None, mode: str
 ) -> TokenLogprobs:

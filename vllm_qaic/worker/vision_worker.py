@@ -39,7 +39,6 @@ class VisionWorker(StatelessWorker):
             joined = np.concatenate([self._media.vectors(image) for image in images])
             # vLLM takes tiles as [tiles, tokens, width], and other images as one run of tokens.
             tokens = getattr(self._plan.media.tower, "tokens_per_piece", None)
-            outputs.append(
-                torch.from_numpy(joined.reshape(-1, tokens, joined.shape[1]) if tokens else joined)
-            )
+            vectors = joined.reshape(-1, tokens, joined.shape[1]) if tokens else joined
+            outputs.append(torch.from_numpy(vectors))
         return runner_output(list(features), sampled_token_ids=[], pooler_output=outputs)

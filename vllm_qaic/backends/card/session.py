@@ -58,11 +58,11 @@ class Session:
                 "log for debugging", lambda: self._context.setLogLevel(runtime.QLogLevel.QL_DEBUG)
             )
         self._queue = self.call("create a queue", runtime.Queue, self._context, ids[0])
-        if hasattr(runtime, "QAicQueueProperties"):
+        self.keeps_order = hasattr(runtime, "QAicQueueProperties")
+        if self.keeps_order:
             in_order = runtime.QAicQueueProperties()
             in_order.numThreadsPerQueue = 1
             self.do("order the queue", self._queue.initProperties, in_order)
-        self.keeps_order = hasattr(runtime, "QAicQueueProperties")
 
         properties = runtime.QAicProgramProperties()
         limit = "dataPathTimeoutMs" if modern else "SubmitRetryTimeoutMs"
