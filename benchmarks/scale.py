@@ -24,7 +24,7 @@ from prometheus_client.parser import text_string_to_metric_families
 from benchmarks.engine import MODEL, seconds, start, tokens
 from tests import stand_in
 from tests.families import make_checkpoint, random_tokens
-from tests.servers import serve
+from tests.servers import FORK, serve
 from tests.services import free_port, listening
 
 RUN_MS, CONTEXT = 25, 2048
@@ -38,7 +38,7 @@ def timed_card(folder):
     AutoTokenizer.from_pretrained(MODEL).save_pretrained(model)
     sdk = stand_in.install(folder / "sdk")
     sdk.configure(run_ms=RUN_MS, compute=False)
-    return model, sdk.environ | {"VLLM_WORKER_MULTIPROC_METHOD": "fork"}
+    return model, sdk.environ | FORK
 
 
 def traffic(url, clients, rounds, tokens_in, tokens_out):

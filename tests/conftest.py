@@ -1,7 +1,8 @@
 import functools
-import gc
 import logging
 import os
+import runpy
+from pathlib import Path
 from unittest import mock
 
 import pytest
@@ -12,11 +13,17 @@ os.environ.update(LMCACHE_TRACK_USAGE="false", RAY_USAGE_STATS_ENABLED="0")
 # Torch's idle threads would spin on the core that the other pytest process needs.
 if "PYTEST_XDIST_WORKER" in os.environ:
     os.environ["OMP_NUM_THREADS"] = "1"
-# At Python's default, collecting takes a sixth of the time.
-gc.set_threshold(200_000)
+STARTUP = Path(__file__).with_name("startup")
+runpy.run_path(str(STARTUP / "sitecustomize.py"))
+os.environ["PYTHONPATH"] = os.pathsep.join(filter(None, [str(STARTUP), os.getenv("PYTHONPATH")]))
 
 # These go first, so that no process is left alone with a long test at the end.
 LONGEST = ("test_examples", "server", "scale", "engine", "models")
+SERVED = (
+    *(f"{family}ForCausalLM" for family in ("Llama", "Mixtral", "Qwen3")),
+    *(f"{family}ForConditionalGeneration" for family in ("Llava", "Whisper")),
+    "BertForSequenceClassification",
+)
 
 
 @pytest.hookimpl(tryfirst=True)
@@ -28,6 +35,8 @@ def pytest_collection_modifyitems(items):
     for item in items:
         group = "server" if item.path.parent.name == "server" else item.path.stem
         item.add_marker(pytest.mark.xdist_group(group))
+        if {item.path.stem, item.path.parent.name} & {*LONGEST}:
+            item.fixturenames.insert(0, "inspected")
 
 
 @pytest.fixture(scope="session", autouse=True)
@@ -44,6 +53,17 @@ def quick_inspection():
     """Starting that process takes ten seconds, and only keeps CUDA out of this one."""
     with mock.patch("vllm.model_executor.models.registry._run_in_subprocess", lambda call: call()):
         yield
+
+
+@pytest.fixture(scope="session")
+def inspected(cache_root, quick_inspection):
+    """Leaves vLLM's notes on the architectures that servers load, which saves each a process."""
+    from vllm import ModelRegistry
+    from vllm.plugins import load_general_plugins
+
+    load_general_plugins()
+    for name in SERVED:
+        ModelRegistry.models[name].inspect_model_cls()
 
 
 @pytest.fixture(scope="session", autouse=True)

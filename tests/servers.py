@@ -14,6 +14,8 @@ from pathlib import Path
 import httpx
 
 VLLM = [sys.executable, "-m", "vllm.entrypoints.cli.main"]
+# A server's own way is to spawn its engine, which then imports vLLM again.
+FORK = {"VLLM_WORKER_MULTIPROC_METHOD": "fork"}
 
 
 @dataclass(frozen=True)

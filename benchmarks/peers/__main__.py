@@ -70,8 +70,9 @@ def compare(model, args):
         cases = {}
         for work, requests, kind in itertools.product(args.work, args.requests, args.sampling):
             case = f"{requests} x {work}, {kind}"
-            print(case, flush=True)
-            cases[case] = race(contestants, requests, work, SAMPLING[kind], args.rounds)
+            if case not in args.skip:
+                cases[case] = race(contestants, requests, work, SAMPLING[kind], args.rounds)
+                print(case, json.dumps(cases[case]), flush=True)
         engines = {
             name: dict(description=engine.description, peak_mib=engine.peak_mib())
             for name, engine in contestants.items()
@@ -90,6 +91,7 @@ def main():
     parser.add_argument("--requests", nargs="+", type=int, default=[1, 16], choices=range(1, 17))
     parser.add_argument("--sampling", nargs="+", default=SAMPLING, choices=SAMPLING)
     parser.add_argument("--peers", nargs="*", default=ENGINES, choices=ENGINES)
+    parser.add_argument("--skip", nargs="+", default=[], help="cases, as '16 x 1024/128, top-p'")
     parser.add_argument("--rounds", type=int, default=3)
     parser.add_argument("--folder", type=Path, default=ROOT / ".venv-peers")
     args = parser.parse_args()

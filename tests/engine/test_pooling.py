@@ -14,7 +14,7 @@ from vllm.exceptions import VLLMValidationError
 
 from tests.engines import engine
 from tests.families import VOCAB, load_oracle, make_checkpoint, random_tokens
-from tests.servers import serve
+from tests.servers import FORK, serve
 from vllm_qaic.errors import ConfigError, QaicCompilationComplete
 from vllm_qaic.pooling.head import Head
 
@@ -48,7 +48,7 @@ def test_real_embedders_need_no_option(model):
 def test_a_real_reranker_by_the_servers_routes():
     query, oracle = "Who is asleep?", CrossEncoder(RERANKER)
     expected = oracle.predict([(query, text) for text in TEXTS[1:]])
-    with serve(RERANKER) as server, server.client() as http:
+    with serve(RERANKER, environ=FORK) as server, server.client() as http:
         body = dict(model=RERANKER, query=query, documents=TEXTS[1:])
         assert http.post("/rerank", json=body).status_code == 400
         ranked = http.post("/rerank", json=body | dict(truncate_prompt_tokens=-1)).json()["results"]

@@ -12,7 +12,7 @@ from vllm.multimodal.media.audio import load_audio
 from vllm.sampling_params import StructuredOutputsParams
 
 from tests.engines import engine
-from tests.servers import serve
+from tests.servers import FORK, serve
 from tests.speech import (
     RATE,
     START,
@@ -75,7 +75,7 @@ def test_what_whisper_cannot_have_is_refused(arguments, named):
 
 @pytest.fixture(scope="module")
 def audio():
-    with serve(WHISPER, ["--max-num-seqs=2"]) as server:
+    with serve(WHISPER, ["--max-num-seqs=2"], FORK) as server:
         transport = openai.DefaultHttpxClient(trust_env=False)
         yield openai.OpenAI(
             base_url=f"{server.url}/v1", api_key="none", max_retries=0, http_client=transport

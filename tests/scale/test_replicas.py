@@ -6,7 +6,7 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 
 from tests.families import load_oracle, oracle_logprobs, random_tokens
-from tests.servers import serve
+from tests.servers import FORK, serve
 from tests.services import ray_cluster
 
 FLAGS = ["--data-parallel-size=2", "--max-model-len=64", "--max-num-seqs=2", "--enable-sleep-mode"]
@@ -18,7 +18,7 @@ def test_each_replica_has_its_own_chip_and_one_compile_serves_both(
 ):
     model, prompts = tiny("mixtral"), [random_tokens(9, seed) for seed in range(12)]
     sdk.configure(log_runs=True, run_ms=20, exact_state=True)
-    environ = sdk.environ | {"VLLM_SERVER_DEV_MODE": "1", "VLLM_WORKER_MULTIPROC_METHOD": "fork"}
+    environ = sdk.environ | FORK | {"VLLM_SERVER_DEV_MODE": "1"}
     flags = [*FLAGS, f"--tokenizer={byte_tokenizer}", f"--data-parallel-backend={launcher}"]
     with contextlib.ExitStack() as stack:
         if launcher == "ray":

@@ -11,7 +11,7 @@ import httpx
 import pytest
 
 from tests.families import TOLERANCE, load_oracle, oracle_logprobs, random_tokens
-from tests.servers import metric, serve
+from tests.servers import FORK, metric, serve
 from tests.services import free_port, listening, redis_server
 from vllm_qaic.cli import main
 
@@ -27,8 +27,7 @@ def test_prompts_are_handed_over_and_a_killed_producer_loses_none(tiny, byte_tok
             transfer = dict(kv_connector="QaicConnector", kv_role=role)
             transfer["kv_connector_extra_config"] = dict(store=store, wait_seconds=8)
             flags = [f"--tokenizer={byte_tokenizer}", "--kv-transfer-config", json.dumps(transfer)]
-            environ = {"VLLM_WORKER_MULTIPROC_METHOD": "fork"}
-            return stack.enter_context(serve(model, FLAGS + flags, environ))
+            return stack.enter_context(serve(model, FLAGS + flags, FORK))
 
         def router(*command):
             port, ends = free_port(), ["--prefill", producer.url, "--decode", consumer.url]

@@ -7,7 +7,7 @@ import pytest
 from PIL import Image
 
 from tests.models.towers import Oracle, make_tower, picture
-from tests.servers import serve
+from tests.servers import FORK, serve
 
 TEMPLATE = (
     "{% for part in messages[0].content %}"
@@ -28,10 +28,8 @@ def test_images_are_answered_and_bad_ones_refused(tmp_path, byte_tokenizer):
     inputs = oracle.processor(text="Well?<image>", images=image, return_tensors="pt")
     expected = oracle.lm(**inputs).logits[0, -1].log_softmax(-1).max().item()
 
-    with (
-        serve(model, ["--max-num-seqs=2", "--chat-template-content-format=openai"]) as server,
-        server.client() as http,
-    ):
+    flags = ["--max-num-seqs=2", "--chat-template-content-format=openai"]
+    with serve(model, flags, FORK) as server, server.client() as http:
 
         def chat(*files):
             urls = (f"data:image/png;base64,{base64.b64encode(file).decode()}" for file in files)

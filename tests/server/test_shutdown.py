@@ -8,7 +8,7 @@ import httpx
 import psutil
 
 from tests.server.models import FLAGS, NAME, SLOTS
-from tests.servers import metric, serve
+from tests.servers import FORK, metric, serve
 
 PATIENCE = 60
 LONG = dict(model=NAME, prompt="Hello", max_tokens=240, ignore_eos=True)
@@ -64,7 +64,7 @@ def test_sigterm_leaves_no_process_and_no_chip_held(server, card):
 
 
 def test_when_the_worker_dies_clients_get_errors_and_health_fails(model, sdk):
-    with serve(model, FLAGS, sdk.environ) as server, server.client(PATIENCE) as http:
+    with serve(model, FLAGS, sdk.environ | FORK) as server, server.client(PATIENCE) as http:
         with busy(server, sdk) as (processes, clients):
             [worker] = [p for p in processes if "EngineCore" in " ".join(p.cmdline())]
             worker.kill()
