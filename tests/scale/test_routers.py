@@ -1,5 +1,6 @@
 """A producer and a consumer behind our router and behind vLLM's."""
 
+import asyncio
 import contextlib
 import json
 import os
@@ -7,13 +8,17 @@ import signal
 import sys
 from concurrent.futures import ThreadPoolExecutor
 
+import aiohttp
 import httpx
 import pytest
+from aiohttp import test_utils, web
 
 from tests.families import TOLERANCE, load_oracle, oracle_logprobs, random_tokens
 from tests.servers import FORK, metric, serve
 from tests.services import free_port, listening, redis_server
 from vllm_qaic.cli import main
+from vllm_qaic.proxy.relay import client_of
+from vllm_qaic.proxy.router import Router
 
 FLAGS = ["--max-model-len=64", "--max-num-seqs=2", "--enable-prompt-tokens-details"]
 
@@ -69,3 +74,29 @@ def test_prompts_are_handed_over_and_a_killed_producer_loses_none(tiny, byte_tok
 def test_a_url_with_a_path_is_refused(capsys):
     assert main(["route", "--prefill=http://127.0.0.1:1/v1", "--decode=http://127.0.0.1:2"]) == 2
     assert "--prefill must be a URL" in capsys.readouterr().err
+
+
+def test_each_server_is_asked_by_its_own_name_and_only_for_what_it_can_use():
+    asked = []
+
+    async def answer(request):
+        asked.append(request.host)
+        return web.json_response({})
+
+    async def run():
+        async with contextlib.AsyncExitStack() as stack:
+            hosts, clients = [], []
+            for _ in range(2):
+                (app := web.Application()).router.add_post("/v1/completions", answer)
+                server = await stack.enter_async_context(test_utils.TestServer(app))
+                hosts.append(f"{server.host}:{server.port}")
+                client = client_of(f"http://{hosts[-1]}", aiohttp.TCPConnector())
+                clients.append(await stack.enter_async_context(client))
+            front = test_utils.TestClient(test_utils.TestServer(Router(*clients, 5).app()))
+            await stack.enter_async_context(front)
+            for fields in ({}, {"prompt_logprobs": 0}, {"echo": True, "logprobs": 0}):
+                assert (await front.post("/v1/completions", json=fields)).ok
+            return hosts
+
+    producer, consumer = asyncio.run(run())
+    assert asked == [producer, consumer, consumer, consumer]

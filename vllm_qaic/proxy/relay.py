@@ -50,13 +50,15 @@ async def relay(
     request: web.Request, client: aiohttp.ClientSession, body: bytes | None = None
 ) -> web.StreamResponse:
     """`body` takes the place of the request's own."""
-    response = web.StreamResponse()
+    response, dropped = web.StreamResponse(), [] if body is None else ["content-length"]
+    # A server on the network may be found by its name. One on a socket has none of its own.
+    dropped += [] if isinstance(client.connector, aiohttp.UnixConnector) else ["host"]
     own = request.content if request.body_exists else None
     try:
         async with client.request(
             request.method,
             request.rel_url,
-            headers=onward(request.headers, same_body=body is None),
+            headers=onward(request.headers, *dropped),
             data=own if body is None else body,
             allow_redirects=False,
         ) as reply:
@@ -73,8 +75,8 @@ async def relay(
     return response
 
 
-def onward(headers: Mapping[str, str], same_body: bool = True) -> list[tuple[str, str]]:
-    dropped = _HOP_HEADERS if same_body else _HOP_HEADERS | {"content-length"}
+def onward(headers: Mapping[str, str], *also_dropped: str) -> list[tuple[str, str]]:
+    dropped = _HOP_HEADERS.union(also_dropped)
     return [(name, value) for name, value in headers.items() if name.lower() not in dropped]
 
 

@@ -18,8 +18,6 @@ logger = logging.getLogger(f"vllm.{__name__}")
 MAX_BODY_BYTES = 2**28
 # Only the prompt matters to the producer.
 _OUTPUT_FIELDS = ("max_completion_tokens", "min_tokens", "n", "stream", "stream_options")
-# The consumer computes these prompts itself in any case.
-_NOT_HANDED_OVER = ("prompt_logprobs", "use_beam_search")
 
 
 class Router:
@@ -51,11 +49,11 @@ class Router:
 
     async def _produce(self, request: web.Request, fields: dict[str, Any]) -> object:
         """What tells the consumer that an entry is on its way, or None."""
-        if any(map(fields.get, _NOT_HANDED_OVER)):
+        if _consumer_computes(fields):
             return None
         first = {name: value for name, value in fields.items() if name not in _OUTPUT_FIELDS}
         first |= {"max_tokens": 1, "kv_transfer_params": {"do_remote_decode": True}}
-        headers = onward(request.headers, same_body=False)
+        headers = onward(request.headers, "host", "content-length")
         try:
             async with (
                 asyncio.timeout(self._timeout),
@@ -69,3 +67,10 @@ class Router:
             reason = str(error) or "it took too long"
             logger.warning("The consumer computes a prompt, as the producer did not: %s", reason)
             return None
+
+
+def _consumer_computes(fields: dict[str, Any]) -> bool:
+    """A beam search takes no entry, and an entry has no logits to score its prompt with."""
+    echoes_scores = fields.get("echo") and fields.get("logprobs") is not None
+    scores = echoes_scores or fields.get("prompt_logprobs") is not None
+    return bool(scores or fields.get("use_beam_search"))
