@@ -82,3 +82,12 @@ def test_a_burst_of_small_entries_waits_and_one_of_large_entries_is_cut_short(se
         exchange.close()
     # Four large ones fill the buffer.
     assert put.call_count == 204
+
+
+def test_a_write_that_has_waited_too_long_holds_up_nothing(settings):
+    exchange = Exchange(settings(ttl_seconds=1))
+    with mock.patch.object(exchange._store, "put", side_effect=lambda *_: time.sleep(2)) as put:
+        for _ in range(5):
+            exchange.store(KEY, {"x": np.ones(4)})
+        exchange.close()
+    assert put.call_count <= 1

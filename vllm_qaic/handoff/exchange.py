@@ -34,7 +34,8 @@ class Exchange:
         held = sum(size for _, size in self._writes)
         if len(self._writes) < MAX_PENDING or held < self.settings.capacity:
             size = sum(array.nbytes for array in arrays.values())
-            self._writes.append((self._writer.submit(self._put, key, arrays), size))
+            stale = time.monotonic() + self.settings.ttl_seconds
+            self._writes.append((self._writer.submit(self._put, key, arrays, stale), size))
         else:
             logger.warning("The store is too slow, so a prompt's entry is dropped.")
 
@@ -47,8 +48,10 @@ class Exchange:
         self._writer.shutdown()
         self._store.close()
 
-    def _put(self, key: str, arrays: Arrays) -> None:
+    def _put(self, key: str, arrays: Arrays, stale: float) -> None:
         try:
+            if time.monotonic() > stale:
+                raise TimeoutError("it has waited for ttl_seconds")
             self._store.put(key, entries.encode(key, arrays, self.settings.ttl_seconds))
         except Exception as error:  # Each store's library has errors of its own.
             logger.warning("A prompt's entry could not be stored: %s", error)
