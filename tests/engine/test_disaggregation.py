@@ -69,11 +69,8 @@ def handed_over(result):
 )
 def test_shuffled_parallel_requests(family, name, tiny, exact_sdk):
     oracle, prompts = load_oracle(tiny(family)), PROMPTS if name == "sim" else PROMPTS[:12]
-    with pair(tiny(family), exact_sdk.environ | {"VLLM_QAIC_BACKEND": name}) as (
-        producer,
-        consumer,
-        _,
-    ):
+    environ = exact_sdk.environ | {"VLLM_QAIC_BACKEND": name}
+    with pair(tiny(family), environ, enable_prefix_caching=True) as (producer, consumer, _):
         generate(producer, prompts, max_tokens=1)
         shuffled = random.Random(0).sample(prompts, len(prompts))
         for result in consume(consumer, shuffled[:4], tokens=1) + consume(consumer, shuffled[4:]):
@@ -95,10 +92,8 @@ def test_an_arrival_costs_the_consumer_no_run(tiny, sdk):
         with mock.patch.object(runner, "sample", wraps=runner.sample) as step:
             results = consume(consumer, prompts, tokens=6)
         assert sum("shapes" in event for event in sdk.events()[before:]) == step.call_count
-        # vLLM still counts the first prompt as cached, though its slot has been overwritten.
-        results += consume(consumer, [[*prompts[0], 7]], promised=False)
-    assert all(map(handed_over, results[:-1]))
     for result in results:
+        assert handed_over(result)
         assert_logprobs_match(result, oracle)
 
 

@@ -137,6 +137,10 @@ def fill_defaults(args: Any) -> None:
         listed = settings_of(args).lora_modules
         modules = [{"name": name, "path": path} for name, path in listed]
         args.additional_config = args.additional_config | {"lora_modules": modules}
+    only_consumes = getattr(args.kv_transfer_config, "kv_role", None) == "kv_consumer"
+    if only_consumes and args.enable_prefix_caching is None and not args.kv_cache_memory_bytes:
+        # Its prompts come whole, and saving a slot's prefix would cost each arrival a run.
+        args.enable_prefix_caching = False
     if args.convert == "auto" and settings_of(args).task in ("classify", "score"):
         args.convert = "classify"
     args.limit_mm_per_prompt = with_media_limits(args.limit_mm_per_prompt or {})

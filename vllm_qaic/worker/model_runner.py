@@ -170,9 +170,6 @@ class ModelRunner:
     def _arrive(self, request: Request, cached: int) -> tuple[int, int, list[Transfer]]:
         """A slot, how many tokens it will hold, and the transfers that bring them there."""
         if self._handoff and (state := self._handoff.state_of(request)):
-            # Saving a slot's prefix takes a run. But vLLM withholds images that it thinks cached.
-            if not self._media:
-                self._slots.clear_one()
             slot, _, saves = self._slots.take(request, 0)
             return slot, len(request.prompt) - 1, [*saves, Transfer(slot, 0, state, upload=True)]
         slot, held, transfers = self._slots.take(request, cached)

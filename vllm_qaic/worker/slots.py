@@ -82,7 +82,9 @@ class Slots:
     def take(self, owner: Owner, cached_tokens: int) -> Arrival:
         """Give `owner` a slot that will hold as much of its cached prefix as can be found."""
         prefix = self._find(owner, cached_tokens // self._block_size)
-        number = self._choose(prefix)
+        free = (number for number, slot in enumerate(self._slots) if slot.owner is None)
+        # The slot that has most of the prefix already, and of those the one with least to lose.
+        number = min(free, key=lambda n: (-self._shared(n, prefix), len(self._slots[n].contents)))
         slot, kept = self._slots[number], self._shared(number, prefix)
 
         transfers = self._save([*enumerate(prefix)][kept:] + [*enumerate(slot.contents)][kept:])
@@ -92,14 +94,6 @@ class Slots:
             transfers.append(Transfer(number, 0, prefix[-1].state, upload=True))
         slot.owner, slot.contents = owner, prefix
         return Arrival(number, len(prefix) * self._block_size, transfers)
-
-    def clear_one(self) -> None:
-        """Forget what a free slot holds, so that the next owner has nothing to save first."""
-        number = self._choose(())
-        for content in self._slots[number].contents:
-            if content.only_in == number and self._is_current(content):
-                del self._current[content.block]
-        self._slots[number].contents = []
 
     def record(self, number: int, tokens: int, start: int = 0) -> dict[int, list[Transfer]]:
         """The slot holds its owner's first `tokens`, or will after the work planned so far.
@@ -126,14 +120,6 @@ class Slots:
     def release(self, number: int) -> None:
         self._slots[number].owner = None
 
-    def _choose(self, prefix: Sequence[_Content]) -> int:
-        """The free slot that has most of the prefix already, and then the least to lose."""
-        free = (number for number, slot in enumerate(self._slots) if slot.owner is None)
-        return min(free, key=lambda n: (-self._shared(n, prefix), len(self._slots[n].contents)))
-
-    def _is_current(self, content: _Content) -> bool:
-        return self._current.get(content.block) is content
-
     def _key(self, owner: Owner, before: Sequence[_Content]) -> int:
         start = len(before) * self._block_size
         tokens = owner.content(start, start + self._block_size)
@@ -159,7 +145,7 @@ class Slots:
         """Downloads, of as few stretches as can be, for the contents that the pool lacks."""
         stretches: list[tuple[int, int, list[_Content]]] = []
         for index, content in placed:
-            if content.only_in is None or not self._is_current(content):
+            if content.only_in is None or self._current[content.block] is not content:
                 continue
             number, first, run = stretches[-1] if stretches else (-1, 0, [])
             if (number, first + len(run)) == (content.only_in, index):
