@@ -62,7 +62,7 @@ def _report(output: Path, model: str) -> Report:
     # An engine takes neither its back end nor its number of chips from the program.
     serve = (
         f"VLLM_QAIC_BACKEND={data['backend']} VLLM_QAIC_QPC_PATH={shlex.quote(str(output))} "
-        f"vllm serve {shlex.quote(model)}"
+        f"vllm serve {shlex.quote(model)} --host 127.0.0.1"
     )
     if data["chips"] > 1:
         serve += f" --tensor-parallel-size {data['chips']}"
