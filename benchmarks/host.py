@@ -17,7 +17,14 @@ from tests import stand_in
 from tests.families import make_checkpoint, random_tokens
 
 ROWS, VOCABULARY, RUN_MS, STEPS = 16, 128_256, 12, 200
-SAMPLING = {"greedy": dict(temperature=0), "top-p": dict(top_p=0.9)}
+GREEDY, TOP_P = dict(temperature=0), dict(top_p=0.9)
+ON_DEVICE = dict(additional_config={"override_qaic_config": {"aic_include_sampler": True}})
+# An engine's arguments, and how its requests sample. The device's sampler needs a top-k.
+ENGINES = {
+    "default": ({}, [GREEDY, TOP_P]),
+    "async_scheduling=False": (dict(async_scheduling=False), [GREEDY, TOP_P]),
+    "aic_include_sampler": (ON_DEVICE, [GREEDY, TOP_P | dict(top_k=50)]),
+}
 
 
 def measure(llm, sdk, traces, settings):
@@ -46,18 +53,18 @@ def main():
         sdk = stand_in.install(folder / "sdk")
         sdk.configure(run_ms=RUN_MS, compute=False, log_runs=True)
         os.environ.update(sdk.environ, VLLM_CACHE_ROOT=str(folder / "cache"))
-        for overlap in (True, False):
+        for name, (arguments, samplings) in ENGINES.items():
             llm = LLM(
                 model,
                 skip_tokenizer_init=True,
                 max_model_len=256,
                 hf_overrides=dict(max_position_embeddings=256),
-                async_scheduling=overlap,
                 profiler_config=dict(profiler="torch", torch_profiler_dir=str(folder / "traces")),
+                **arguments,
             )
-            for name, settings in SAMPLING.items():
+            for settings in samplings:
                 result = measure(llm, sdk, folder / "traces", settings)
-                print(f"async_scheduling={overlap}, {name}: {result}")
+                print(f"{name}, {settings}: {result}")
             llm.llm_engine.engine_core.shutdown()
 
 

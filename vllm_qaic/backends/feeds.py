@@ -51,12 +51,17 @@ def _idle_sampler(sampler: SamplerSpec) -> dict[str, np.ndarray]:
     return extras | masks if sampler.guided else extras
 
 
-def live_result(run: Run, outputs: Mapping[str, np.ndarray]) -> Result:
-    """The rows that the caller wants, with no copy when they come first."""
+def live_rows(run: Run) -> slice | np.ndarray:
+    """The rows of logits that the caller wants: a slice, which copies none, if they come first."""
     live = (run.position_ids[:, : run.keep] >= 0).ravel() & run.wants_logits
-    count, logits = int(live.sum()), outputs[names.LOGITS].reshape(len(live), -1)
-    rows = slice(count) if live[:count].all() else live
-    tokens = outputs.get(names.NEXT_TOKENS, np.zeros(len(live), np.int64)).ravel()
+    count = int(live.sum())
+    return slice(count) if live[:count].all() else live
+
+
+def result_of(outputs: Mapping[str, np.ndarray], rows: slice | np.ndarray) -> Result:
+    logits = outputs[names.LOGITS]
+    logits = logits.reshape(-1, logits.shape[-1])
+    tokens = outputs.get(names.NEXT_TOKENS, np.zeros(len(logits), np.int64)).ravel()
     return Result(logits[rows].astype(np.float32, copy=False), tokens[rows])
 
 

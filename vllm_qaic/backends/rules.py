@@ -49,21 +49,26 @@ def _check_run(run: Run, spec: ProgramSpec, vocab_size: int) -> None:
             f"batch_index {slots.shape}. The program has {spec.shapes}."
         )
 
-    lengths, offsets = run.lengths, np.arange(ids.shape[1])
-    real = offsets < lengths[:, None]
-    if (positions != np.where(real, positions[:, :1] + offsets, names.PADDING)).any():
-        raise DeviceError("A row's positions must count up by one, then be padded with -1.")
-    if not real.any():
+    # The chip waits for this, and on so few numbers lists are faster than numpy.
+    reach = spec.reach(run.shape)
+    used: list[int] = []
+    tokens: list[int] = []
+    for row, row_ids, (slot,) in zip(positions.tolist(), ids.tolist(), slots.tolist(), strict=True):
+        if not (length := len(row) - row.count(names.PADDING)):
+            continue
+        if row[0] < 0 or row[:length] != [*range(row[0], row[0] + length)]:
+            raise DeviceError("A row's positions must count up by one, then be padded with -1.")
+        if row[length - 1] >= reach:
+            raise DeviceError(f"Position {row[length - 1]} is past the context of {reach}.")
+        used.append(slot)
+        tokens += row_ids[:length]
+    if not used:
         return
-    if positions.max() >= (reach := spec.reach(run.shape)):
-        raise DeviceError(f"Position {positions.max()} is past the context of {reach}.")
-    tokens = ids[real]
-    if tokens.min() < 0 or tokens.max() >= vocab_size:
+    if min(tokens) < 0 or max(tokens) >= vocab_size:
         raise DeviceError(f"A token id is outside the vocabulary of {vocab_size}.")
     if spec.adapters and spec.adapters.places:
         places = run.extras[names.LORA_IDS]
         if places.min() < 0 or places.max() > spec.adapters.places:
             raise DeviceError(f"lora_ids has {places.ravel()}, and no such place exists.")
-    used = slots[lengths > 0, 0].tolist()
     if min(used) < 0 or max(used) >= spec.slots or len(set(used)) < len(used):
         raise DeviceError(f"Live rows need distinct slots below {spec.slots}, and have {used}.")

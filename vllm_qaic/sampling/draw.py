@@ -6,14 +6,18 @@ import numpy as np
 
 from vllm_qaic.sampling.kernel import MASKED, Floats, kernel
 from vllm_qaic.sampling.seeds import uniform
-from vllm_qaic.sampling.softmax import BLOCK, Workspace, find_peaks, first_at_peak, weigh
+from vllm_qaic.sampling.softmax import BLOCK, Workspace, find_peaks, repair, weigh
 from vllm_qaic.sampling.top_k import top_k_floor
 from vllm_qaic.sampling.top_p import is_ahead, mask_outside_nucleus, mass_ahead
 
 
-@kernel
-def greedy_token(row: Floats, peaks: Floats) -> int:
-    return first_at_peak(row, peaks, find_peaks(row, peaks))
+def greedy_token(row: Floats) -> int:
+    token = row.argmax()
+    # Any NaN or +inf wins the first search.
+    if not math.isfinite(row[token]):
+        repair(row)
+        token = row.argmax()
+    return int(token)
 
 
 @kernel

@@ -91,7 +91,7 @@ class Sampler:
         if by_grammar is not None and row.max() == MASKED:
             row[:] = by_grammar
         if state.greedy:
-            return greedy_token(row, self._work.peaks)
+            return greedy_token(row)
         key = self._unseeded_keys.getrandbits(63) if state.key is None else state.key
         return random_token(
             row,

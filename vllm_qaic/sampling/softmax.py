@@ -71,16 +71,6 @@ def find_peaks(row: Floats, peaks: Floats) -> np.float32:
     return _largest(peaks)
 
 
-@kernel
-def first_at_peak(row: Floats, peaks: Floats, peak: np.float32) -> int:
-    for block in range(len(peaks)):
-        if peaks[block] == peak:
-            for offset, logit in enumerate(block_of(row, block)):
-                if logit == peak:
-                    return block * BLOCK + offset
-    return 0
-
-
 @summing_kernel
 def weigh(
     row: Floats, work: Workspace, peak: np.float32, temperature: float, floor: np.float32

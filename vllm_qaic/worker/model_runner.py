@@ -7,7 +7,7 @@ scheduling happen while the device works.
 
 import time
 from collections.abc import Mapping, Sequence
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 from vllm.v1.outputs import EMPTY_MODEL_RUNNER_OUTPUT, ModelRunnerOutput
 
@@ -154,18 +154,20 @@ class ModelRunner:
                 saves.setdefault(due, []).append(download)
             step.exports[str(request.save_key)], request.save_key = download.arrays, None
         tokens, every_token = request.tokens(start, stop) + drafts, bool(scores or drafts)
-        row = Row(
+        sampling = self._device_sampling(entry) if is_last and not every_token else None
+        return Row(
             request.slot,
             start,
             tokens,
             is_last,
             every_token,
             transfers,
+            sampled=sampling is not None,
+            extras={names.LORA_IDS: adapter_place, **(sampling or {})},
             per_token=per_token,
             drafts=len(drafts),
             saves=saves,
         )
-        return self._with_extras(row, entry, adapter_place)
 
     def _arrive(self, request: Request, cached: int) -> tuple[int, int, list[Transfer]]:
         """A slot, how many tokens it will hold, and the transfers that bring them there."""
@@ -177,14 +179,13 @@ class ModelRunner:
             transfers += self._media.arrival(request, slot, self._device.retained)
         return slot, held, transfers
 
-    def _with_extras(self, row: Row, entry: Entry, adapter_place: int) -> Row:
+    def _device_sampling(self, entry: Entry) -> Mapping[str, Any] | None:
+        """The inputs of the program's own sampler, or None if the host must draw."""
         sampler, state = self._device.spec.sampler, entry.request.sampling
-        extras = {names.LORA_IDS: adapter_place}
-        if sampler and row.wants_logits and not row.every_token and suits_device(state, sampler):
-            mask = None if entry.masks is None else entry.masks[0]
-            extras |= device_inputs(state, sampler, self._sampler.unseeded, mask)
-            return row._replace(sampled=True, extras=extras)
-        return row._replace(extras=extras)
+        if not (sampler and suits_device(state, sampler)):
+            return None
+        mask = None if entry.masks is None else entry.masks[0]
+        return device_inputs(state, sampler, self._sampler.unseeded, mask)
 
     def _collect(self, step: Step) -> None:
         """Wait for the step's runs, and draw its tokens."""

@@ -5,6 +5,7 @@ from typing import NamedTuple
 
 from vllm_qaic.backends.protocol import ProgramSpec, Run
 from vllm_qaic.export.architectures import ModelSize
+from vllm_qaic.graph import names
 
 
 class Workload(NamedTuple):
@@ -20,11 +21,12 @@ def workload(runs: Sequence[Run], spec: ProgramSpec, size: ModelSize) -> Workloa
     per_position = 2 * size.layers * size.heads * size.head_size
     useful = total = 0
     for run in runs:
-        tokens = int(run.lengths.sum())
-        kept = int(run.lengths.clip(max=run.keep).sum()) if run.wants_logits else 0
-        # Padding is at -1, so it sees no positions.
-        seen = int(run.position_ids.sum()) + run.position_ids.size
-        useful += tokens * per_token + seen * per_position + kept * head
         padded = per_token + spec.reach(run.shape) * per_position
-        total += run.position_ids.size * padded + len(run.lengths) * run.keep * head
+        for row in run.position_ids.tolist():
+            tokens = len(row) - row.count(names.PADDING)
+            kept = min(tokens, run.keep) if run.wants_logits else 0
+            # Padding is at -1, so it sees no positions.
+            seen = sum(row) + len(row)
+            useful += tokens * per_token + seen * per_position + kept * head
+            total += len(row) * padded + run.keep * head
     return Workload(useful, total)

@@ -101,7 +101,8 @@ class Slots:
         Gives what must be copied out on the way, by the number of tokens after which to do it.
         The states before `start` were another engine's, and are not to be had.
         """
-        slot, saves = self._slots[number], dict[int, list[Transfer]]()
+        slot = self._slots[number]
+        saves: dict[int, list[Transfer]] = {}
         if self._pool is None or slot.owner is None:
             return saves
         for index in range(len(slot.contents), tokens // self._block_size):

@@ -8,7 +8,7 @@ import numpy as np
 
 from vllm_qaic.backends.card.active import ActiveProgram
 from vllm_qaic.backends.card.session import Session
-from vllm_qaic.backends.feeds import graph_inputs, idle_run, live_result
+from vllm_qaic.backends.feeds import graph_inputs, idle_run, live_rows, result_of
 from vllm_qaic.backends.protocol import Device, ProgramSpec, Result, Run, Transfer, Work
 from vllm_qaic.backends.rules import check_work
 
@@ -56,9 +56,11 @@ class CardDevice(ActiveProgram, Device):
 
     def _finish_oldest(self, lane_is_reused: bool) -> None:
         lane, run = self._under_way.popleft()
+        # Before the wait, since whatever comes after it keeps the chip idle.
+        rows = None if run is None else live_rows(run)
         outputs = lane.finish()
-        if run is not None:
-            result = live_result(run, outputs)
+        if rows is not None:
+            result = result_of(outputs, rows)
             self._results.append(Result(*map(np.copy, result)) if lane_is_reused else result)
 
 

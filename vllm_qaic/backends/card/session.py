@@ -4,7 +4,6 @@ import logging
 import queue
 import threading
 from collections.abc import Callable, Sequence
-from concurrent.futures import Future
 from pathlib import Path
 from typing import Any
 
@@ -30,7 +29,8 @@ _TAKEN = ("QS_BUSY", "QS_NOSPC", "QS_NOMEM")
 # The runtime should report a timeout itself. We stop waiting for it this much later.
 _GRACE_SECONDS = 2
 
-_Calls = queue.SimpleQueue[tuple[Callable[[], Any], Future[Any]] | None]
+# Each with the place for its status. A queue wakes its reader sooner than a Future does.
+_Calls = queue.SimpleQueue[tuple[Callable[[], Any], queue.SimpleQueue[Any]] | None]
 
 
 class Session:
@@ -83,11 +83,11 @@ class Session:
         self.do("queue a run", self._queue.enqueue, execution)
 
     def wait(self, execution: Any) -> None:
-        seconds, status = self.config.run_timeout_s, Future[Any]()
+        seconds, status = self.config.run_timeout_s, queue.SimpleQueue[Any]()
         self._calls.put((execution.waitForCompletion, status))
         try:
-            self.check("finish a run", status.result(seconds + _GRACE_SECONDS))
-        except TimeoutError:
+            self.check("finish a run", status.get(timeout=seconds + _GRACE_SECONDS))
+        except queue.Empty:
             raise self._error("finish a run", f"the run timed out after {seconds:g} s") from None
 
     def check_chips(self) -> None:
@@ -97,7 +97,7 @@ class Session:
 
     def close(self) -> None:
         """Call this after dropping every ExecObj. A wait that hangs still holds one."""
-        self._calls.put((self._deactivate, Future()))
+        self._calls.put((self._deactivate, queue.SimpleQueue()))
         self._calls.put(None)
         self._waiter.join(_GRACE_SECONDS)
         if self._waiter.is_alive():
@@ -147,11 +147,11 @@ class Session:
 
 def _call_in_turn(calls: _Calls) -> None:
     while entry := calls.get():
-        future = entry[1]
+        reply = entry[1]
         try:
             status = entry[0]()
         except Exception as error:
             status = f"{type(error).__name__}: {error}"
         # The ExecObj must be gone before the program is released.
         del entry
-        future.set_result(status)
+        reply.put(status)

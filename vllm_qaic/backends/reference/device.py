@@ -8,7 +8,7 @@ from pathlib import Path
 import numpy as np
 import yaml
 
-from vllm_qaic.backends.feeds import graph_inputs, length_inputs, live_result
+from vllm_qaic.backends.feeds import graph_inputs, length_inputs, live_rows, result_of
 from vllm_qaic.backends.protocol import (
     Batch,
     Device,
@@ -75,7 +75,7 @@ class ReferenceDevice(_Interpreted, Device):
         for item in work:
             if isinstance(item, Run):
                 outputs = self._compute(graph_inputs(item) | length_inputs(item.shape))
-                self._results.append(live_result(item, outputs))
+                self._results.append(result_of(outputs, live_rows(item)))
             else:
                 item.apply(state)
 
