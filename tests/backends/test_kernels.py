@@ -1,4 +1,6 @@
-"""The simulator's C kernels beside numpy, for this processor and in their portable form."""
+"""The simulator's C kernels beside numpy, for this processor and in their other forms."""
+
+import platform
 
 import numpy as np
 import onnx_ir as ir
@@ -16,6 +18,15 @@ from vllm_qaic.graph.editor import Editor
 from vllm_qaic.graph.microscaling import round_mxfp6
 from vllm_qaic.graph.weight_file import WeightFile
 
+PORTABLE = "cc -U__AVX2__ -U__AVX512BW__ -U__AVX512VNNI__ -U__AVXVNNI__ -O1"
+
+
+@pytest.fixture(params=["cc", "cc -march=haswell", PORTABLE], ids=["native", "avx2", "portable"])
+def compiler(request, monkeypatch):
+    if "haswell" in request.param and platform.machine() != "x86_64":
+        pytest.skip("This processor has no AVX2.")
+    monkeypatch.setenv("CC", request.param)
+
 
 def linear(weights, folder):
     graph = ir.Graph([], [], nodes=[], opset_imports={"": 18}, name="linear")
@@ -32,9 +43,7 @@ def linear(weights, folder):
     return open_session(folder / "model.onnx", None, kernels=kernels.library())
 
 
-@pytest.mark.parametrize("compiler", ["cc", "cc -U__AVX2__ -U__AVX512VNNI__ -U__AVXVNNI__ -O1"])
-def test_linear_multiplies_by_exactly_the_cards_weights(compiler, tmp_path, monkeypatch):
-    monkeypatch.setenv("CC", compiler)
+def test_linear_multiplies_by_exactly_the_cards_weights(compiler, tmp_path):
     rng = np.random.default_rng(0)
     weights = [rng.standard_normal((80, width)).astype(np.float32) for width in (16, 3, 217)]
     # The largest products, where a 16-bit sum would overflow first.
@@ -49,7 +58,7 @@ def test_linear_multiplies_by_exactly_the_cards_weights(compiler, tmp_path, monk
 
 
 @pytest.mark.parametrize(("heads", "kv_heads", "size"), [(7, 1, 10), (4, 4, 40)])
-def test_attention_takes_any_head_size_and_group(tmp_path, store, heads, kv_heads, size):
+def test_attention_takes_any_head_size_and_group(compiler, tmp_path, store, heads, kv_heads, size):
     sizes = dict(num_attention_heads=heads, num_key_value_heads=kv_heads, head_dim=size)
     model = make_checkpoint(tmp_path, "mistral", hidden_size=28, **sizes)
     tokens = random_tokens(64)

@@ -3,6 +3,7 @@
 // A vector of weights is 8 columns by 4 depths, as bytes that are WEIGHT_OFFSET too large.
 #pragma once
 
+#define LANES 8
 #include "kernel.h"
 
 enum { WEIGHT_OFFSET = 64 };

@@ -7,7 +7,7 @@
 #include <string.h>
 
 #define INLINE static inline __attribute__((always_inline))
-#define UNROLL _Pragma("GCC unroll 8")
+#define UNROLL _Pragma("GCC unroll 16")
 #define MIN(a, b) ((a) < (b) ? (a) : (b))
 #define MAX(a, b) ((a) > (b) ? (a) : (b))
 #define CEIL_DIV(a, b) (((a) + (b) - 1) / (b))
@@ -48,16 +48,30 @@ void *scratch(Purpose purpose, size_t bytes);
 // The work of Linear, into memory of the caller's.
 void multiply_mxfp6(const Call *call, float *const outputs[]);
 
-enum { LANES = 8 };
-typedef float Floats __attribute__((vector_size(32), aligned(1), may_alias));
-typedef int32_t Ints __attribute__((vector_size(32), aligned(1), may_alias));
+// The floats in a vector, unless a file has set it. No layout in memory depends on the processor.
+#ifndef LANES
+#ifdef __AVX512BW__
+#define LANES 16
+#else
+#define LANES 8
+#endif
+#endif
+typedef float Floats __attribute__((vector_size(4 * LANES), aligned(1), may_alias));
+typedef int32_t Ints __attribute__((vector_size(4 * LANES), aligned(1), may_alias));
 
-INLINE Floats splat(float x) { return (Floats){x, x, x, x, x, x, x, x}; }
+INLINE Floats splat(float x) { return x - (Floats){0}; }
 INLINE Floats choose(Ints mask, Floats yes, Floats no) {
     return (Floats)((mask & (Ints)yes) | (~mask & (Ints)no));
 }
-INLINE Floats larger(Floats a, Floats b) { return choose(a > b, a, b); }
 INLINE Floats magnitude(Floats x) { return (Floats)((Ints)x & 0x7FFFFFFF); }
+
+#if LANES == 16
+#include <immintrin.h>
+INLINE Floats larger(Floats a, Floats b) { return _mm512_max_ps(a, b); }
+INLINE float lane_sum(Floats x) { return _mm512_reduce_add_ps(x); }
+INLINE float lane_max(Floats x) { return _mm512_reduce_max_ps(x); }
+#else
+INLINE Floats larger(Floats a, Floats b) { return choose(a > b, a, b); }
 INLINE float lane_sum(Floats x) {
     return ((x[0] + x[4]) + (x[1] + x[5])) + ((x[2] + x[6]) + (x[3] + x[7]));
 }
@@ -66,6 +80,7 @@ INLINE float lane_max(Floats x) {
     UNROLL for (int lane = 1; lane < LANES; lane++) result = MAX(result, x[lane]);
     return result;
 }
+#endif
 
 // Adding this leaves a small float's nearest integer (ties to even) in its low bits.
 #define ROUNDER 12582912.0f

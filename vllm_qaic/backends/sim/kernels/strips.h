@@ -3,10 +3,20 @@
 
 #include "kernel.h"
 
-enum { STRIP = 2 * LANES, STRIP_ROWS = 6 };
+enum { STRIP = 16, VECTORS = STRIP / LANES, STRIP_ROWS = 12 / VECTORS };
 
 // A strip of bfloat16 holds its two halves interleaved, so a shift and a mask widen it.
-INLINE int interleaved(int column) { return column % LANES * 2 + column / LANES; }
+INLINE int interleaved(int column) { return column % 8 * 2 + column / 8; }
+
+INLINE Floats widen(const void *strip, int vector) {
+#if LANES == 16
+    Ints twice = (Ints)_mm512_broadcast_i64x4(_mm256_loadu_si256(strip));
+    return (Floats)(twice << (Ints){16, 16, 16, 16, 16, 16, 16, 16} & ~0xFFFF);
+#else
+    Ints pairs = *(const Ints *)strip;
+    return vector ? (Floats)(pairs & ~0xFFFF) : (Floats)(pairs << 16);
+#endif
+}
 
 typedef struct {
     const float *left;
@@ -20,29 +30,27 @@ typedef struct {
 } Product;
 
 INLINE void multiply_fixed(const int rows, const bool narrow, const Product *p) {
-    Floats sums[STRIP_ROWS][2] = {0};
+    Floats sums[STRIP_ROWS][VECTORS] = {0};
     const char *right = p->right;
     for (int64_t k = 0; k < p->depth; k++, right += p->right_stride * (narrow ? 2 : 4)) {
-        Ints first = *(const Ints *)right;
-        Floats low = (Floats)(narrow ? first << 16 : first);
-        Floats high = narrow ? (Floats)(first & ~0xFFFF) : ((const Floats *)right)[1];
-        UNROLL for (int row = 0; row < rows; row++) {
-            Floats left = splat(p->left[row * p->left_stride + k]);
-            sums[row][0] += left * low;
-            sums[row][1] += left * high;
-        }
+        Floats columns[VECTORS];
+        UNROLL for (int i = 0; i < VECTORS; i++) columns[i] = narrow ? widen(right, i) : ((const Floats *)right)[i];
+        UNROLL for (int row = 0; row < rows; row++)
+            UNROLL for (int i = 0; i < VECTORS; i++) sums[row][i] += p->left[row * p->left_stride + k] * columns[i];
     }
-    UNROLL for (int row = 0; row < rows; row++) {
-        Floats *out = (Floats *)(p->out + row * p->out_stride);
-        out[0] = sums[row][0];
-        out[1] = sums[row][1];
-    }
+    UNROLL for (int row = 0; row < rows; row++)
+        UNROLL for (int i = 0; i < VECTORS; i++) ((Floats *)(p->out + row * p->out_stride))[i] = sums[row][i];
 }
 
 // Writes [rows, STRIP], for at most STRIP_ROWS rows. Each count gets a loop of its own.
 static void multiply_strip(int rows, const Product *p) {
 #define CASE(n) \
     case n: p->right_is_bfloat16 ? multiply_fixed(n, true, p) : multiply_fixed(n, false, p); break
-    switch (rows) { CASE(1); CASE(2); CASE(3); CASE(4); CASE(5); CASE(6); }
+    switch (rows) {
+        CASE(1); CASE(2); CASE(3); CASE(4); CASE(5); CASE(6);
+#if LANES == 16
+        CASE(7); CASE(8); CASE(9); CASE(10); CASE(11); CASE(12);
+#endif
+    }
 #undef CASE
 }
