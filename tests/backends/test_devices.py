@@ -4,6 +4,7 @@ import dataclasses
 
 import numpy as np
 import pytest
+from scipy.special import log_softmax
 
 from tests import stand_in
 from tests.devices import (
@@ -25,6 +26,7 @@ from tests.families import (
 )
 from vllm_qaic.backends.protocol import Run, Transfer
 from vllm_qaic.errors import DeviceError
+from vllm_qaic.worker.batching import Row, plan_runs
 
 
 @pytest.fixture(scope="module", params=["sim", "reference", "card-1.22.0", "card-1.21.6"])
@@ -96,6 +98,25 @@ def test_a_stretch_of_a_slot_moves_to_another(backend, tiny, store, mxint8_kv, o
     with pytest.raises(DeviceError, match="does not fit"):
         device.run([Transfer(0, CONTEXT - 17, held, True)])
     device.close()
+
+
+@pytest.mark.parametrize("source", [0, 1])
+def test_transfers_between_runs_keep_their_order(backend, device, oracle, source):
+    if not backend_for(backend, device.spec).can_transfer:
+        pytest.skip("This SDK has no slices.")
+    texts = [random_tokens(9, seed) for seed in (3, 4)]
+    feed(device, [(0, 0, [9] * 8), (1, 0, texts[1][:8]), (2, 0, [9] * 8)])
+    held = {
+        name: np.zeros((shape[1], 8, shape[3]), dtype)
+        for name, (shape, dtype) in device.retained.items()
+    }
+    # Slot 0 is copied just after its run, and slot 1 has nothing to wait for.
+    first, _ = plan_runs([Row(0, 0, texts[0][:8], True)], device.spec)
+    second, _ = plan_runs([Row(2, 8, texts[source][8:], True)], device.spec)
+    copies = [Transfer(source, 0, held, False), Transfer(2, 0, held, True)]
+    actual = log_softmax(device.run([*first, *copies, *second])[1][0])
+    # A card's fp16 copy costs about 0.01.
+    np.testing.assert_allclose(actual, oracle_logprobs(oracle, texts[source])[-1], atol=0.05)
 
 
 def decode_run(positions=(0, -1, -1, -1), slots=(0, 1, 2, 3), token=5):

@@ -2,7 +2,7 @@
 
 import json
 from collections import deque
-from collections.abc import Sequence
+from collections.abc import Container, Sequence
 from pathlib import Path
 
 import numpy as np
@@ -66,7 +66,13 @@ class SimDevice(Device):
         joined: list[Run] = []
         ends: dict[int, int] = {}
         tokens = 0
-        while len(joined) < most and self._queue and isinstance(run := self._queue[0], Run):
+        while len(joined) < most and self._queue:
+            if isinstance(run := self._queue[0], Transfer):
+                if not joined or _touches(run, ends):
+                    break
+                self._caches.apply(run)
+                self._queue.popleft()
+                continue
             columns = (run.batch_index[:, 0], run.position_ids[:, 0], run.lengths)
             rows = [row for row in zip(*(c.tolist() for c in columns), strict=True) if row[2]]
             tokens += sum(length for _, _, length in rows)
@@ -95,6 +101,11 @@ class SimDevice(Device):
             results.append(Result(logits[rows, 0, :width], tokens[rows, 0, 0]))
             start += count
         return results
+
+
+def _touches(transfer: Transfer, slots: Container[int]) -> bool:
+    """Whether it must wait for the runs in these slots. Any of them may read an adapter."""
+    return transfer.slot in slots or any(map(names.is_adapter, transfer.arrays))
 
 
 def _place(array: np.ndarray) -> tuple[object, ...]:
