@@ -84,7 +84,7 @@ def _stop(process):
         process.wait()
 
 
-def metric(client, name):
+def metric(client, name, prefix="vllm"):
     lines = client.get("/metrics").raise_for_status().text.splitlines()
-    [line] = [line for line in lines if line.startswith(f"vllm:{name}{{")]
+    [line] = [line for line in lines if line.startswith(f"{prefix}:{name}{{")]
     return float(line.split()[-1])

@@ -66,6 +66,20 @@ def test_family_matches_transformers(kind, name, tower, exact_sdk):
         assert llm.collective_rpc("items_encoded") == [3]
 
 
+def test_the_encoder_on_a_chip_of_its_own(tower, exact_sdk):
+    environ = exact_sdk.environ | {"VLLM_QAIC_BACKEND": "card"}
+    chips = keys(device_group=[1], encoder_device_group=[3])
+    with engine(tower("llava"), environ, **SETTINGS | chips) as llm:
+        assert exact_sdk.held() == {1, 3}
+        before = len(exact_sdk.events())
+        run(llm, Oracle(tower("llava")), [prompt("llava", "See ", WIDE)])
+        runs = [event for event in exact_sdk.events()[before:] if event["event"] == "run"]
+        assert {(*event["chips"], "pixel_values" in event["shapes"]) for event in runs} == {
+            (3, True),
+            (1, False),
+        }
+
+
 @pytest.mark.parametrize("method", [None, "ngram", "suffix"])
 def test_with_the_other_features(method, tower, tmp_path):
     model, ask = tower("qwen2_vl"), functools.partial(prompt, "qwen2_vl")

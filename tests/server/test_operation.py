@@ -6,7 +6,7 @@ import openai
 import pytest
 
 from tests.families import random_tokens
-from tests.server.models import CONTEXT, NAME
+from tests.server.models import CHUNK, CONTEXT, NAME
 from tests.servers import metric
 
 
@@ -60,6 +60,26 @@ def test_metrics_count_what_was_served(client, http):
     assert [answer.usage.prompt_tokens_details.cached_tokens for answer in answers] == [0, 32, 0]
     after = [metric(http, name) for name in names]
     assert [new - old for new, old in zip(after, before, strict=True)] == [120, 15, 32]
+
+
+def test_metrics_tell_padding_from_the_models_own_work(client, http, oracle):
+    def work(length):
+        names = ("multiply_adds_total", "padded_multiply_adds_total")
+        before = [metric(http, name, "qaic") for name in names]
+        complete(client, random_tokens(length), 1, cache_salt=f"padding {length}")
+        return [metric(http, name, "qaic") - old for name, old in zip(names, before, strict=True)]
+
+    layers = oracle.model.layers
+    per_token = sum(weight.numel() for weight in layers.parameters() if weight.ndim == 2)
+    per_position = sum(2 * layer.self_attn.q_proj.out_features for layer in layers)
+    totals = set()
+    for length in (3, CHUNK):
+        total, padded = work(length)
+        attention = sum(range(length + 1)) * per_position
+        assert total - padded == length * per_token + attention + oracle.lm_head.weight.numel()
+        totals.add(total)
+    # Both prompts fill one chunk, which costs a card the same.
+    assert len(totals) == 1
 
 
 def test_a_profile_has_host_and_device_time_for_each_step(client, http, traces):
