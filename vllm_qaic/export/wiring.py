@@ -48,7 +48,7 @@ def _wire_attention(editor: Editor, slots: ir.Value, positions: ir.Value) -> Non
 
     read_count = op("Gather", op("Shape", caches[0][0]), constant(2))
     places = op("Range", zero, read_count, constant(1))
-    newest = op("Unsqueeze", op("ReduceMax", positions, constant([1])), constant([2]))
+    newest = op("Unsqueeze", editor.reduce("ReduceMax", positions, [1]), constant([2]))
     beyond = op("Greater", places, newest)
     read_at = op("Where", beyond, invalid, places)
     unread = op("Unsqueeze", beyond, constant([3]))

@@ -35,6 +35,14 @@ class Editor:
         self.graph.opset_imports.setdefault(domain, 1)
         return node.outputs
 
+    def reduce(
+        self, op_type: str, data: ir.Value, axes: Sequence[int], keepdims: int = 1
+    ) -> ir.Value:
+        """Add a Reduce node. Before opset 18, only ReduceSum takes its axes as an input."""
+        if op_type == "ReduceSum" or self.graph.opset_imports[""] >= 18:
+            return self.op(op_type, data, self.constant(axes), keepdims=keepdims)
+        return self.op(op_type, data, axes=list(axes), keepdims=keepdims)
+
     def constant(self, value: Any, dtype: type = np.int64) -> ir.Value:
         return self.initializer(ir.tensor(np.asarray(value, dtype), name=next(self._names)))
 

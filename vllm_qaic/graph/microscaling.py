@@ -63,7 +63,7 @@ def round_mxint8_in_graph(editor: Editor, values: ir.Value, length: int) -> ir.V
         rows = op("Reshape", rows, editor.constant([-1, length]))
         rows = op("Pad", rows, editor.constant([0, 0, 0, padding]))
     blocks = op("Reshape", rows, editor.constant([-1, BLOCK]))
-    largest = op("ReduceMax", op("Abs", blocks), editor.constant([1]))
+    largest = editor.reduce("ReduceMax", op("Abs", blocks), [1])
     # Rump's "unit in the first place": the power of two at or below x, exactly and with no log.
     spread = op("Mul", op("Max", largest, number(2.0**-120)), number((2**23 + 1) / 64))
     step = op("Sub", spread, op("Mul", spread, number(1 - 2.0**-24)))

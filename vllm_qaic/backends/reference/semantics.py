@@ -68,7 +68,7 @@ def _split_indices(editor: Editor, indices: ir.Value) -> tuple[ir.Value, ir.Valu
     ONNX counts a negative index from the end. What the card does is unknown, so it must fail.
     """
     op, invalid = editor.op, editor.constant(names.INVALID)
-    largest = op("ReduceMax", indices, editor.constant([-1]))
+    largest = editor.reduce("ReduceMax", indices, [-1])
     negative = op("Less", indices, editor.constant(0))
     return op("Equal", largest, invalid), op("Where", negative, invalid, indices)
 
