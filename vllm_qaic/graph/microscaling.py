@@ -1,6 +1,7 @@
 """The card's two block formats, MXFP6 (E2M3) and MXINT8, after OCP Microscaling 1.0.
 
-A block is 32 elements along the last axis with one power-of-two scale.
+A block is 32 elements along the last axis with one power-of-two scale. A card's MXFP6 scale is
+twice OCP's, so a block's largest element is from 2 to 4, and not from 4 to 7.5.
 """
 
 import numpy as np
@@ -11,6 +12,8 @@ from vllm_qaic.graph.editor import Editor
 BLOCK = 32
 MXFP6_BYTES = 25 / BLOCK
 MXINT8_BYTES = 33 / BLOCK
+# By rule: how far an MXFP6 block's exponent is below that of its largest element.
+MXFP6_RULES = {"card": 1, "ocp": 2}
 
 
 def _blocks(values: np.ndarray) -> np.ndarray:
@@ -34,21 +37,21 @@ def _steps(blocks: np.ndarray, steps_to_largest: int) -> np.ndarray:
     return _power_of_two_below(largest) / np.float32(steps_to_largest)
 
 
-def encode_mxfp6(values: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+def encode_mxfp6(values: np.ndarray, rule: str = "card") -> tuple[np.ndarray, np.ndarray]:
     """Integers [..., blocks, 32] and steps [..., blocks] whose product is the MXFP6 value.
 
     An element is a multiple of 1/8 up to 7.5, so int8 holds it exactly, counted in eighths.
     """
     blocks = _blocks(values)
-    steps = _steps(blocks, 32)
+    steps = _steps(blocks, 8 << MXFP6_RULES[rule])
     eighths = blocks / steps[..., None]
     # Three mantissa bits: the spacing is 1 below 16 eighths, and doubles with each octave.
     spacing = np.maximum(_power_of_two_below(eighths) / 8, 1)
     return np.clip(np.rint(eighths / spacing) * spacing, -60, 60).astype(np.int8), steps
 
 
-def round_mxfp6(values: np.ndarray) -> np.ndarray:
-    return _unblock(*encode_mxfp6(values), values.shape[-1])
+def round_mxfp6(values: np.ndarray, rule: str = "card") -> np.ndarray:
+    return _unblock(*encode_mxfp6(values, rule), values.shape[-1])
 
 
 def round_mxint8_in_graph(editor: Editor, values: ir.Value, length: int) -> ir.Value:
