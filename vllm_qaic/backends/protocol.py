@@ -85,6 +85,7 @@ class ProgramSpec:
             names.KEEP: shape.keep,
             names.CTX_LEN: self.ctx_len,
             names.FULL_BATCH_SIZE: self.slots,
+            names.TAG: 1 + self.shapes.index(shape),
         }
         if shape.context:
             symbols[names.CONTEXT] = shape.context
@@ -113,10 +114,21 @@ class EncoderSpec:
         return max(shape.batch_size for shape in self.shapes)
 
     def symbols(self, shape: Shape) -> dict[str, int]:
-        return {names.BATCH_SIZE: shape.batch_size, names.SEQ_LEN: shape.seq_len}
+        return {
+            names.BATCH_SIZE: shape.batch_size,
+            names.SEQ_LEN: shape.seq_len,
+            names.TAG: 1 + self.shapes.index(shape),
+        }
 
 
 Spec = ProgramSpec | EncoderSpec
+
+
+def specialisations(spec: Spec) -> list[dict[str, int]]:
+    """The values of the graph's symbols, for each compiled shape."""
+    return [spec.symbols(shape) for shape in spec.shapes]
+
+
 # The inputs of one run of an encoder, by name, at a compiled shape.
 Batch = Mapping[str, np.ndarray]
 

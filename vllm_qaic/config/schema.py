@@ -12,7 +12,9 @@ class CompilerOptions:
     mos: int | None = None
     mdts_mos: int | None = None
     stages: int = 1
-    node_precision_info: Path | None = None
+    split_retained_state_io: bool = True
+    # False also leaves out the list that some families get by default.
+    node_precision_info: Path | Literal[False] | None = None
     mdp_load_partition_config: Path | None = None
     # Sorted (name, value) pairs, no leading dash: ("aic-hw-version", "ai200"), ("v", None).
     extra_args: tuple[tuple[str, str | None], ...] = ()

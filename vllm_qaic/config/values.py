@@ -6,6 +6,7 @@ from collections.abc import Callable
 from contextlib import suppress
 from numbers import Integral
 from pathlib import Path
+from typing import Literal
 
 MAX_DEVICES = 64
 MAX_DEVICE_ID = 1023
@@ -128,6 +129,13 @@ def input_file(value: object) -> Path | None:
     if is_on(value) or not path(value).is_file():
         raise ValueError("must be the path of a file that exists")
     return path(value)
+
+
+def float32_list(value: object) -> Path | Literal[False] | None:
+    """A file, or a switch for the list that some families get by default."""
+    if is_on(value):
+        return None
+    return input_file(value) or False
 
 
 def program_folder(value: object) -> Path | None:

@@ -27,6 +27,8 @@ POOLING_TYPES = frozenset({"bert", "roberta", "xlm-roberta", "mpnet", "mistral",
 TILED_TYPES = frozenset({"idefics3", "llava", "gemma3"})
 PATCHED_TYPES = frozenset({"qwen2_vl", "qwen2_5_vl", "qwen3_vl"})
 VISION_TYPES, WHISPER = TILED_TYPES | PATCHED_TYPES, "whisper"
+# Their residual stream outgrows fp16, so a card computes it in float32.
+OVERFLOWING_TYPES = frozenset({"gemma3_text", "gpt_oss"})
 # How many patches a side of an image may have.
 MAX_GRID_SIDE = 4096
 

@@ -49,10 +49,17 @@ def _gated_delta(
 ) -> tuple[torch.Tensor, None]:
     refuse_arguments("The gated delta rule", others)
     if use_qk_l2norm_in_kernel:
-        query, key = (x * ((x * x).sum(-1, keepdim=True) + 1e-6).rsqrt() for x in (query, key))
+        query, key = _unit_length(query), _unit_length(key)
     query, key = (_for_each_head(x, value) for x in (query * query.shape[-1] ** -0.5, key))
     inputs = [query, key, value, g[..., None], beta[..., None]]
     return mark(names.RECURRENCE, inputs, value.shape), None
+
+
+def _unit_length(x: torch.Tensor) -> torch.Tensor:
+    """Written as an RMS norm, which a card has as one node. Its steps would underflow fp16."""
+    width = x.shape[-1]
+    weight = torch.full((width,), width**-0.5, device=x.device)
+    return weight * (x * (x.pow(2).mean(-1, keepdim=True) + 1e-6 / width).rsqrt())
 
 
 def _mamba2(

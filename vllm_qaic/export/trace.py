@@ -16,7 +16,7 @@ from vllm_qaic.errors import UnsupportedError
 from vllm_qaic.export.fusions import name_norms_and_rotations
 from vllm_qaic.export.layers import LayerStack
 from vllm_qaic.export.lazy import on_meta
-from vllm_qaic.export.lowering import lower_operators
+from vllm_qaic.export.lowering import TRACED_OPSET, lower_operators
 from vllm_qaic.graph import names
 from vllm_qaic.graph.editor import Editor
 
@@ -67,7 +67,7 @@ def trace(module: Traced, layered: torch.nn.Module) -> ir.Model:
             module,
             example,
             dynamo=True,
-            opset_version=names.OPSET,
+            opset_version=TRACED_OPSET,
             input_names=list(module.inputs),
             output_names=[module.output],
             dynamic_shapes=axes.dynamic_shapes(module, example),

@@ -12,6 +12,7 @@ from vllm_qaic.errors import CheckpointError, UnsupportedError
 from vllm_qaic.export.lazy import read
 from vllm_qaic.export.trace import WEIGHT_PREFIX
 from vllm_qaic.graph.editor import Editor
+from vllm_qaic.graph.precision import BEYOND_FP16, LARGEST_FP16
 from vllm_qaic.graph.weight_file import WeightFile, row_pieces
 
 
@@ -19,9 +20,13 @@ def attach_weights(model: ir.Model, tensors: Mapping[str, torch.Tensor], folder:
     editor, file = Editor(model, "weights"), WeightFile(folder)
 
     def store(name: str, tensor: torch.Tensor) -> ir.Value:
-        pieces = _finite_pieces(name, torch.atleast_1d(tensor))
+        peaks: list[float] = []
+        pieces = _finite_pieces(name, torch.atleast_1d(tensor), peaks)
         dtype = np.float32 if tensor.is_floating_point() else tensor.numpy().dtype
-        return editor.initializer(file.add(name, dtype, tensor.shape, pieces))
+        value = editor.initializer(file.add(name, dtype, tensor.shape, pieces))
+        if max(peaks, default=0) > LARGEST_FP16:
+            value.metadata_props[BEYOND_FP16] = "true"
+        return value
 
     declared = [value for value in model.graph.inputs if str(value.name).startswith(WEIGHT_PREFIX)]
     for weight in tqdm(declared, desc="Exporting weights", unit="tensor", delay=2):
@@ -41,9 +46,11 @@ def attach_weights(model: ir.Model, tensors: Mapping[str, torch.Tensor], folder:
     editor.finish()
 
 
-def _finite_pieces(name: str, tensor: torch.Tensor) -> Iterator[np.ndarray]:
+def _finite_pieces(name: str, tensor: torch.Tensor, peaks: list[float]) -> Iterator[np.ndarray]:
+    """Adds each piece's largest magnitude to `peaks`."""
     for rows in row_pieces(tensor.shape):
         piece = tensor[rows].contiguous().numpy()
-        if not np.isfinite(piece).all():
+        peaks.append(max(float(piece.max(initial=0)), -float(piece.min(initial=0))))
+        if not np.isfinite(peaks[-1]):
             raise CheckpointError(f"The checkpoint is damaged: {name} holds NaN or infinity.")
         yield piece

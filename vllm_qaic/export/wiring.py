@@ -64,7 +64,7 @@ def _wire_attention(editor: Editor, slots: ir.Value, positions: ir.Value) -> Non
         later = op("Greater", places, last)
         if not window:
             return later
-        return op("Or", later, op("LessOrEqual", places, op("Sub", own, constant(window))))
+        return op("Or", later, op("GreaterOrEqual", op("Sub", own, constant(window)), places))
 
     for node, pair in zip(layers, caches, strict=True):
         mask = hidden(node.attributes["window"].as_int())

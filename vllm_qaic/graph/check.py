@@ -6,39 +6,50 @@ import onnx_ir as ir
 
 from vllm_qaic.errors import CompileError
 from vllm_qaic.graph import names
+from vllm_qaic.graph.operators import CONSTANT_INPUTS, DATA_TYPES, broken_limit
 
-# No list is published. These are the operators that the vendor's own models use.
-OPERATORS = frozenset(
-    """
-    Add Sub Mul Div Neg Pow Sqrt Reciprocal Exp Log Erf Tanh Sigmoid Relu Softplus Sign Mod Clip
-    Max MatMul Gemm Conv Softmax LayerNormalization ReduceMean ReduceSum ReduceMax ArgMax TopK
-    CumSum Equal Less LessOrEqual Greater And Or Not Where Cast Constant ConstantOfShape Shape
-    Range Reshape Transpose Squeeze Unsqueeze Expand Tile Concat Split Slice Pad Gather
-    GatherElements GatherND ScatterND ScatterElements
-    """.split()  # noqa: SIM905
-)
-# The inputs whose values, and not only whose shapes, decide the shape of an operator's result.
-_SHAPING_INPUTS = {
-    "Range": (0, 1, 2),
-    "ConstantOfShape": (0,),
-    "Slice": (1, 2, 3, 4),
-    "Pad": (1, 3),
-    **dict.fromkeys(("Reshape", "Expand", "Tile", "Split", "TopK", "Squeeze", "Unsqueeze"), (1,)),
-    **dict.fromkeys(("ReduceMean", "ReduceSum", "ReduceMax"), (1,)),
-}
 _PROBLEMS_SHOWN = 10
 
+Specialisations = Sequence[Mapping[str, int]]
 
-def check_graph(model: ir.Model, specialisations: Sequence[Mapping[str, int]]) -> None:
-    """Raises a CompileError that lists what is wrong."""
+
+def check_graph(model: ir.Model, specialisations: Specialisations) -> None:
+    """Raises a CompileError that lists what is wrong. Our own functions may still be calls."""
+    _raise(_graph_problems(model, specialisations))
+
+
+def check_for_compiler(model: ir.Model, specialisations: Specialisations) -> None:
+    """The same for the graph that the compiler gets, with the rules that only it must keep."""
+    problems = _graph_problems(model, specialisations)
+    if model.ir_version > names.IR_VERSION:
+        problems.append(f"IR version {model.ir_version} is newer than {names.IR_VERSION}")
+    if not has_identifying_input(model.graph, specialisations):
+        problems.append("no input has another shape in each specialisation")
+    _raise(problems)
+
+
+def has_identifying_input(graph: ir.Graph, specialisations: Specialisations) -> bool:
+    """Whether one input's shape tells all the specialisations apart, as the compiler demands."""
+    for value in graph.inputs:
+        symbols = [str(size) for size in value.shape or () if not isinstance(size, int)]
+        shapes = {tuple(map(sizes.get, symbols)) for sizes in specialisations}
+        if value.uses() and len(shapes) == len(specialisations):
+            return True
+    return False
+
+
+def _graph_problems(model: ir.Model, specialisations: Specialisations) -> list[str]:
     walk = _Walk(model)
     walk.visit(model.graph, set(model.graph.inputs))
-    problems = [
+    return [
         *_opset_problems(model),
         *walk.problems.values(),
         *_dimension_problems(model.graph, specialisations),
         *_retained_problems(model.graph),
     ]
+
+
+def _raise(problems: Sequence[str]) -> None:
     if problems:
         listed = "".join(f"\n  - {problem}" for problem in problems[:_PROBLEMS_SHOWN])
         raise CompileError(f"The graph breaks the card's rules in {len(problems)} way(s):{listed}")
@@ -73,13 +84,15 @@ class _Walk:
 
     def _check(self, node: ir.Node, inputs: list[bool]) -> None:
         operator = f"{node.domain}::{node.op_type}".removeprefix("::")
-        if operator not in OPERATORS:
+        problem: str | None
+        if operator not in DATA_TYPES:
             problem = "is not an operator that the card is known to have"
-        elif any(inputs[at] for at in _SHAPING_INPUTS.get(operator, ()) if at < len(inputs)):
-            problem = "takes its shape from the data"
+        elif any(inputs[at] for at in CONSTANT_INPUTS.get(operator, ()) if at < len(inputs)):
+            problem = "takes a parameter from the data, and the compiler needs a constant"
         else:
-            return
-        self.problems.setdefault(operator, f"{operator} (node {node.name}) {problem}")
+            problem = broken_limit(node)
+        if problem:
+            self.problems.setdefault(operator, f"{operator} (node {node.name}) {problem}")
 
 
 def _opset_problems(model: ir.Model) -> Iterator[str]:
@@ -89,9 +102,7 @@ def _opset_problems(model: ir.Model) -> Iterator[str]:
         yield f"opset {newest} is newer than {names.OPSET}"
 
 
-def _dimension_problems(
-    graph: ir.Graph, specialisations: Sequence[Mapping[str, int]]
-) -> Iterator[str]:
+def _dimension_problems(graph: ir.Graph, specialisations: Specialisations) -> Iterator[str]:
     for value in (*graph.inputs, *graph.outputs):
         if value.shape is None:
             yield f"{value.name} has no shape"

@@ -59,8 +59,7 @@ class Editor:
     def add_state(self, name: str, shape: Sequence[int | str]) -> ir.Value:
         """A retained tensor that only the host writes."""
         state = self.add_input(name, ir.DataType.FLOAT, shape)
-        # Identity is not among the operators that the compiler is known to take.
-        self.retain(state, self.op("Reshape", state, self.op("Shape", state)))
+        self.retain(state, self.op("Identity", state))
         return state
 
     def retain(self, state: ir.Value, new: ir.Value) -> None:

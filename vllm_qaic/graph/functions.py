@@ -49,10 +49,9 @@ CtxGatherCB (data, batch_index, places, comp_ctx_len) => (read) {{
 
 _RMS_NORM = """
 CustomRMSNorm <epsilon> (x, weight) => (y) {
-    last = Constant<value_ints = [-1]>()
     epsilon = Constant<value_float: float = @epsilon>()
     square = Mul(x, x)
-    mean = ReduceMean(square, last)
+    mean = ReduceMean<axes = [-1]>(square)
     padded = Add(mean, epsilon)
     root = Sqrt(padded)
     unit = Div(x, root)
@@ -65,7 +64,7 @@ Rotary (x, cos, sin) => (y) {
     head_axis = Constant<value_ints = [1]>()
     cos_wide = Unsqueeze(cos, head_axis)
     sin_wide = Unsqueeze(sin, head_axis)
-    low, high = Split<axis = 3, num_outputs = 2>(x)
+    low, high = Split<axis = 3>(x)
     minus_high = Neg(high)
     turned = Concat<axis = 3>(minus_high, low)
     along = Mul(x, cos_wide)
@@ -173,6 +172,9 @@ def add_functions(model: ir.Model) -> None:
         header = f'<domain: "{domain}", opset_import: ["": {names.OPSET}{calls}]>'
         function = ir.serde.deserialize_function(onnx.parser.parse_function(header + source))
         function.overload = overload
+        # A partition names the nodes of a body too.
+        for index, node in enumerate(function):
+            node.name = f"n{index}"
         model.functions[function.identifier()] = function
 
 

@@ -1,6 +1,8 @@
 """Names in the graph. Inputs, outputs and dimensions are the vendor's, so its programs load too."""
 
-OPSET = 18
+# What the vendor's own graphs have.
+OPSET = 17
+IR_VERSION = 8
 
 INPUT_IDS = "input_ids"
 POSITION_IDS = "position_ids"
@@ -11,6 +13,8 @@ KEEP = "num_logits_to_keep"
 CONTEXT = "comp_ctx_lengths"
 # The same. Its length is 1 if the logits stay on the device, and 2 if they come back.
 HOST_LOGITS = "host_logits"
+# The same. Its length is the number of the specialisation, which no other input may tell.
+TAG = "specialization_tag"
 ATTENTION_MASK, TOKEN_TYPE_IDS = "attention_mask", "token_type_ids"
 OUTPUT = "output"
 # For each token of a vision-language decoder. All are zeros for text with no image before it.

@@ -14,22 +14,25 @@ def add_pooling(model: ir.Model, method: str) -> None:
     op, constant = editor.op, editor.constant
     states, tokens = model.graph.outputs[0], constant([1])
     mask = editor.input(names.ATTENTION_MASK)
-    # An idle row counts as one token.
-    count = op("Max", op("ReduceSum", mask, tokens), constant(1))
+    # The card has no ReduceSum of integers. An idle row counts as one token.
+    running_count = op("CumSum", mask, constant(1))
+    count = op("Max", editor.reduce("ReduceMax", running_count, [1]), constant(1))
+    real = op("Unsqueeze", op("Greater", mask, constant(0)), constant([2]))
     if method == "CLS":
         pooled = op("Gather", states, constant(0), axis=1)
     elif method == "LAST":
         pooled = op("GatherND", states, op("Sub", count, constant(1)), batch_dims=1)
+    elif method == "MAX":
+        kept = op("Where", real, states, constant(-np.inf, np.float32))
+        pooled = editor.reduce("ReduceMax", kept, [1], keepdims=0)
     else:
-        real = op("Unsqueeze", op("Greater", mask, constant(0)), constant([2]))
-        if method == "MAX":
-            kept = op("Where", real, states, constant(-np.inf, np.float32))
-            pooled = op("ReduceMax", kept, tokens, keepdims=0)
-        else:
-            # Divided first, so that the sum stays within fp16.
-            divisor = op("Unsqueeze", op("Cast", count, to=ir.DataType.FLOAT), tokens)
-            kept = op("Where", real, op("Div", states, divisor), constant(0, np.float32))
-            pooled = op("ReduceSum", kept, tokens, keepdims=0)
+        # In fp16, dividing by the count first would underflow, and dividing last would overflow.
+        # So its root divides the terms, inside a matmul, and then their sum.
+        root = op("Sqrt", op("Cast", count, to=ir.DataType.FLOAT))
+        shares = op("Div", op("Cast", mask, to=ir.DataType.FLOAT), root)
+        kept = op("Where", real, states, constant(0, np.float32))
+        total = op("MatMul", op("Unsqueeze", shares, tokens), kept)
+        pooled = op("Div", op("Squeeze", total, tokens), root)
     pooled.type, pooled.shape = states.type, ir.Shape([names.BATCH_SIZE, static_dim(states, 2)])
     name, states.name = states.name, "pooling/states"
     pooled.name, model.graph.outputs[0] = name, pooled

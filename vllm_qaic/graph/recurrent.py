@@ -27,7 +27,7 @@ _READ_STATE = f"""
     length = Gather(run_shape, one)
     column = Range(zero, length, one)
     row = Unsqueeze(column, at_1)
-    real = LessOrEqual(zero, positions)
+    real = GreaterOrEqual(positions, zero)
 
     first = Slice(positions, at_0, at_1, at_1)
     idle = Less(first, zero)
@@ -54,8 +54,9 @@ CONVOLUTION = f"""
     weighted = Mul(seen, weight)
     y = ReduceSum<keepdims = 0>(weighted, at_2)
 
-    counted = Cast<to = 7>(real)
-    count = ReduceSum(counted, at_1)
+    ordinals = Add(column, one)
+    counted = Where(real, ordinals, zero)
+    count = ReduceMax<axes = [1]>(counted)
     latest = Add(count, lines)
     latest_at = Unsqueeze(latest, at_2)
     kept = GatherND<batch_dims = 1>(joined, latest_at)
@@ -101,6 +102,19 @@ _DELTA_RULE = (
 )
 
 
+def _sum_over_tokens(result: str, terms: str) -> str:
+    """A running sum along axis 2 of four. A card's CumSum takes at most three dimensions."""
+    return f"""
+    {result}_shape = Shape({terms})
+    {result}_matrix = Shape<start = 2>({terms})
+    {result}_rest = Constant<value_ints = [-1]>()
+    {result}_stack = Concat<axis = 0>({result}_rest, {result}_matrix)
+    {result}_terms = Reshape({terms}, {result}_stack)
+    {result}_sums = CumSum({result}_terms, one)
+    {result} = Reshape({result}_sums, {result}_shape)
+    """
+
+
 def recurrence(delta: bool) -> str:
     """For each token: state = exp(decay) * state + key x value, and y = query . state.
 
@@ -126,10 +140,10 @@ def recurrence(delta: bool) -> str:
     below = Greater(row, column)
     above = Less(row, column)
     between = Where(below, g, nothing)
-    spans = CumSum(between, two)
+    {_sum_over_tokens("spans", "between")}
     any_fade = Exp(spans)
     fade = Where(above, nothing, any_fade)
-    total = CumSum(g, two)
+    {_sum_over_tokens("total", "g")}
     since = Exp(total)
     {_DELTA_RULE if delta else ""}
 
@@ -141,7 +155,8 @@ def recurrence(delta: bool) -> str:
     by_head = Add(old, new)
     y = Transpose<perm = [0, 2, 1, 3]>(by_head)
 
-    last = Constant<value_ints = [-1]>()
+    last_token = Sub(length, one)
+    last = Unsqueeze(last_token, at_0)
     last_fade = Gather<axis = 2>(fade, last)
     last_since = Gather<axis = 2>(since, last)
     left = Mul(last_since, before)

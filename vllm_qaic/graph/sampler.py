@@ -4,14 +4,15 @@ The inputs have the vendor's names. The steps are in vLLM's order, so a request 
 distribution wherever it is sampled: mask, temperature, min-p, top-k, top-p.
 """
 
+import math
+
 import numpy as np
 import onnx_ir as ir
 
 from vllm_qaic.graph import names
 from vllm_qaic.graph.editor import Editor, static_dim
 from vllm_qaic.graph.functions import add_functions
-
-_LOWEST_FP16 = -65504
+from vllm_qaic.graph.precision import LARGEST_FP16
 
 
 def add_sampler(model: ir.Model, max_top_k: int, guided: bool) -> None:
@@ -19,7 +20,7 @@ def add_sampler(model: ir.Model, max_top_k: int, guided: bool) -> None:
     op, constant, types = editor.op, editor.constant, ir.DataType
     logits = model.graph.outputs[0]
     vocab_size, leading = static_dim(logits, 2), list(logits.shape or ())[:2]
-    last, lowest = constant([2]), constant(_LOWEST_FP16, np.float32)
+    lowest = constant(-LARGEST_FP16, np.float32)
 
     def per_row(name: str, dtype: ir.DataType = types.FLOAT, width: int = 1) -> ir.Value:
         given = editor.add_input(name, dtype, [names.BATCH_SIZE, width])
@@ -35,14 +36,22 @@ def add_sampler(model: ir.Model, max_top_k: int, guided: bool) -> None:
         logits = op("Where", per_row(names.TOKEN_BITMASKS, types.BOOL, vocab_size), logits, lowest)
     best, ids = editor.multi_op("TopK", [logits, constant([max_top_k])], 2, axis=2)
     # The host asks for a greedy token as the top 1, so no temperature is 0.
-    scores = op("Div", op("Sub", best, op("ReduceMax", best, last)), per_row(names.TEMPERATURES))
-    weights = op("Exp", scores)
+    gaps = op("Sub", best, editor.reduce("ReduceMax", best, [2]))
+    scores = op("Div", gaps, per_row(names.TEMPERATURES))
+    # Exp(scores) would be flushed to zero for tokens that add up to a few percent. So each weight
+    # is the square of a root, which is scaled as far as the weights' sum can bear in fp16.
+    top = 2.0 ** math.floor(math.log2(LARGEST_FP16 / max_top_k) / 2)
+    roots = op(
+        "Mul", op("Exp", op("Mul", scores, constant(0.5, np.float32))), constant(top, np.float32)
+    )
+    weights = op("Mul", roots, roots)
     ranks = constant(np.arange(max_top_k), np.int32)
-    likely = op("LessOrEqual", per_row(names.MIN_PS), weights)
+    likely = op("GreaterOrEqual", scores, op("Log", per_row(names.MIN_PS)))
     kept = op("And", likely, op("Less", ranks, per_row(names.TOP_KS, types.INT32)))
     weights = op("Where", kept, weights, constant(0, np.float32))
-    ahead = op("CumSum", weights, constant(2), exclusive=1)
-    nucleus = op("Mul", op("ReduceSum", weights, last), per_row(names.TOP_PS))
+    # A card has no exclusive CumSum along this axis.
+    ahead = op("Sub", op("CumSum", weights, constant(2)), weights)
+    nucleus = op("Mul", editor.reduce("ReduceSum", weights, [2]), per_row(names.TOP_PS))
     kept = op("And", kept, op("LessOrEqual", ahead, nucleus))
 
     uniform = per_row(names.RANDOM_NUMBERS, width=max_top_k)

@@ -1,6 +1,7 @@
-"""Cut a decoder between its layers, for a pipeline over several chips."""
+"""Partitions: cut a decoder between its layers, for a pipeline over several chips."""
 
 import itertools
+from collections.abc import Sequence
 
 import onnx_ir as ir
 
@@ -11,7 +12,7 @@ _NORMS = (names.RMS_NORM, "LayerNormalization")
 
 
 def cut_into_stages(model: ir.Model, stages: int) -> list[list[str]]:
-    """The names of each stage's nodes. No stage reads a value of a later one."""
+    """The compiler's names for each stage's nodes, in topological order."""
     nodes, after_residual = list(model.graph), 0
     starts: list[int] = []
     for index, node in enumerate(nodes):
@@ -22,4 +23,38 @@ def cut_into_stages(model: ir.Model, stages: int) -> list[list[str]]:
     if len(starts) < stages:
         raise CompileError(f"stages={stages} is more than the {len(starts)} layers with attention.")
     cuts = [0, *(starts[len(starts) * n // stages] for n in range(1, stages)), len(nodes)]
-    return [[str(node.name) for node in nodes[a:b]] for a, b in itertools.pairwise(cuts)]
+    return [
+        [name for node in nodes[start:stop] for name in _compiler_names(model, node)]
+        for start, stop in itertools.pairwise(cuts)
+    ]
+
+
+def check_stages(model: ir.Model, stages: Sequence[Sequence[str]]) -> None:
+    """Hold a user's lists to the compiler's rules. It ignores a name that it does not know."""
+    order = {name: at for at, name in enumerate(itertools.chain(*stages))}
+    last: dict[ir.Node, int] = {}
+    for node in model.graph:
+        own = _compiler_names(model, node)
+        places = [order[name] for name in own if name in order]
+        if not places and node.name in order:
+            raise CompileError(
+                f"mdp_load_partition_config lists {node.name}, a call that the compiler inlines. "
+                f"List the nodes of its body, such as {own[0]}."
+            )
+        if not places:
+            continue
+        last[node] = max(places)
+        for source in node.predecessors():
+            if last.get(source, -1) > last[node]:
+                raise CompileError(
+                    f"mdp_load_partition_config lists {node.name} before {source.name}, whose "
+                    "result it reads. List the nodes in the graph's order."
+                )
+
+
+def _compiler_names(model: ir.Model, node: ir.Node) -> list[str]:
+    """The compiler inlines each function but those that it knows by name."""
+    function = model.functions.get(node.op_identifier())
+    if function is None or node.op_type == names.RMS_NORM:
+        return [str(node.name)]
+    return [f"{node.name}/{inner.name}" for inner in function]

@@ -8,13 +8,20 @@ from pathlib import Path
 
 import onnx_ir as ir
 
-from vllm_qaic.backends.protocol import Backend, EncoderSpec, Spec
-from vllm_qaic.export.architectures import MAX_GRID_SIDE, measure, projections, table_positions
+from vllm_qaic.backends.protocol import Backend, EncoderSpec, Spec, specialisations
+from vllm_qaic.export.architectures import (
+    MAX_GRID_SIDE,
+    OVERFLOWING_TYPES,
+    measure,
+    projections,
+    table_positions,
+)
 from vllm_qaic.export.checkpoint import Checkpoint
 from vllm_qaic.graph import names
 from vllm_qaic.graph.adapters import add_adapters
 from vllm_qaic.graph.check import check_graph
 from vllm_qaic.graph.pooling import add_pooling
+from vllm_qaic.graph.precision import keep_residuals_in_float32
 from vllm_qaic.graph.sampler import add_sampler
 from vllm_qaic.graph.variants import keep_several_logits, limit_context
 from vllm_qaic.program.description import Description
@@ -23,7 +30,7 @@ from vllm_qaic.store import JSON, Store
 logger = logging.getLogger(f"vllm.{__name__}")
 
 # Raise this with any change to the graphs that the exporter writes.
-EXPORT_REVISION = 2
+EXPORT_REVISION = 3
 _EXPORT_TOOLS = ("torch", "transformers", "onnx", "onnx-ir", "onnxscript")
 
 
@@ -71,7 +78,9 @@ def build_program(
         logger.info("Compiling %s for the %s back end.", label, backend.name)
         model = ir.load(graph.path / names.GRAPH_FILE)
         _add_optional_inputs(model, spec, checkpoint)
-        check_graph(model, [spec.symbols(shape) for shape in spec.shapes])
+        if config.get_text_config().model_type in OVERFLOWING_TYPES:
+            keep_residuals_in_float32(model)
+        check_graph(model, specialisations(spec))
         backend.compile(model, spec, folder)
         size = dataclasses.asdict(measure(config, task))
         Description(backend.name, spec, size, backend.chips).save(folder)

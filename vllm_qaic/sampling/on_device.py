@@ -6,17 +6,20 @@ import numpy as np
 
 from vllm_qaic.backends.protocol import SamplerSpec
 from vllm_qaic.graph import names
+from vllm_qaic.graph.precision import SMALLEST_NORMAL_FP16
 from vllm_qaic.sampling.state import SamplingState
 
 # The card's fp16 would round a number outside this range to 0 or 1, and its noise to infinity.
-_UNIFORM_RANGE = (2.0**-14, 1 - 2.0**-11)
-_COLDEST, _HOTTEST = 2.0**-14, 2.0**14
+_UNIFORM_RANGE = (SMALLEST_NORMAL_FP16, 1 - 2.0**-11)
+_HOTTEST = 2.0**14
 
 
 def suits_device(state: SamplingState, spec: SamplerSpec) -> bool:
     """Whether the device would draw as the host does. It sees only the likeliest few tokens."""
     within = 0 < state.top_k <= spec.max_top_k or spec.max_top_k == spec.vocab_size
-    draws = state.greedy or (within and _COLDEST <= state.temperature <= _HOTTEST)
+    smallest = min(state.temperature, state.top_p, state.min_p or 1)
+    fits_fp16 = smallest >= SMALLEST_NORMAL_FP16 and state.temperature <= _HOTTEST
+    draws = state.greedy or (within and fits_fp16)
     grammar = spec.guided or not state.has_grammar
     return draws and grammar and not state.rules and state.logprob_count is None
 

@@ -36,7 +36,7 @@ if TYPE_CHECKING:
 logger = logging.getLogger(f"vllm.{__name__}")
 
 # Raise this with any change to the programs that `compile` writes.
-REVISION = 1
+REVISION = 2
 
 
 class CardBackend:

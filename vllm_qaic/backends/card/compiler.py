@@ -7,19 +7,21 @@ import subprocess
 import tempfile
 from dataclasses import dataclass
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
+import onnx_ir as ir
 import yaml
 from tqdm import tqdm
 
 from vllm_qaic.backends.card.sdk import Sdk
-from vllm_qaic.backends.protocol import ProgramSpec, Spec
+from vllm_qaic.backends.protocol import ProgramSpec, Spec, specialisations
 from vllm_qaic.config import CompilerOptions
-from vllm_qaic.errors import CompileError
+from vllm_qaic.errors import CompileError, ConfigError
 from vllm_qaic.graph import names
-
-if TYPE_CHECKING:
-    import onnx_ir as ir
+from vllm_qaic.graph.finalise import finalise
+from vllm_qaic.graph.precision import float32_outputs, read_float32_list
+from vllm_qaic.graph.stages import check_stages, cut_into_stages
+from vllm_qaic.graph.weight_file import WeightFile
 
 # A second value for one of these would make a program that the runner misreads.
 OWN_FLAGS = (
@@ -43,7 +45,7 @@ class Target:
 
 
 def compile_program(
-    model: "ir.Model",
+    model: ir.Model,
     spec: Spec,
     folder: Path,
     sdk: Sdk,
@@ -51,6 +53,14 @@ def compile_program(
     options: CompilerOptions,
 ) -> None:
     """Leaves the binary in `folder`, with the files and the log that tell how it was built."""
+    finalise(model, specialisations(spec))
+    float32_list = _write_float32_list(model, options, folder)
+    partition = None
+    if options.mdp_load_partition_config:
+        partition = _checked_partition(model, options.mdp_load_partition_config)
+    elif target.chips > 1:
+        partition = _write_partition(model, target, options.stages, folder)
+    has_state = isinstance(spec, ProgramSpec)
     work = folder / "work"
     work.mkdir()
     flags: dict[str, Any] = {
@@ -61,16 +71,17 @@ def compile_program(
         "aic-num-cores": target.cores,
         "convert-to-fp16": True,
         "mxfp6-matmul": spec.mxfp6,
-        "retained-state": isinstance(spec, ProgramSpec),
+        "retained-state": has_state,
+        # Every program of the vendor's whose state is sliced has this.
+        "split-retained-state-io": has_state and options.split_retained_state_io,
         "network-specialization-config": _write_specialisations(spec, sdk, folder),
         "custom-IO-list-file": isinstance(spec, ProgramSpec)
         and _write_custom_io(model, spec, folder),
-        "mdp-load-partition-config": options.mdp_load_partition_config
-        or (target.chips > 1 and _write_partition(model, target, options.stages, folder)),
+        "mdp-load-partition-config": partition,
         "aic-enable-depth-first": options.depth_first,
         "mos": options.mos,
         "mdts-mos": options.mdts_mos,
-        "node-precision-info": options.node_precision_info,
+        "node-precision-info": float32_list,
         # The compiler makes this folder itself.
         "aic-binary-dir": work / "qpc",
     }
@@ -81,25 +92,36 @@ def compile_program(
     shutil.rmtree(work)
 
 
-def _write_graph(model: "ir.Model", work: Path) -> Path:
-    import onnx_ir as ir
-    from onnx_ir.passes.common import NameFixPass
-
-    from vllm_qaic.graph.functions import inline_own_functions
-    from vllm_qaic.graph.weight_file import WeightFile
-
-    inline_own_functions(model)
-    # A partition names the nodes, so each needs a name of its own.
-    NameFixPass()(model)
+def _write_graph(model: ir.Model, work: Path) -> Path:
     # ONNX readers refuse data that is outside the graph's folder, or linked into it.
     WeightFile(work).adopt(model.graph)
     ir.save(model, work / names.GRAPH_FILE)
     return work / names.GRAPH_FILE
 
 
+def _write_float32_list(model: ir.Model, options: CompilerOptions, folder: Path) -> Path | None:
+    given = options.node_precision_info
+    listed = read_float32_list(given) if given else []
+    outputs = float32_outputs(model, listed, with_marked=given is not False)
+    if outputs == listed:
+        return given or None
+    return _write(folder / "node_precision.yaml", yaml.safe_dump({names.FLOAT32_NODES: outputs}))
+
+
+def _checked_partition(model: ir.Model, file: Path) -> Path:
+    try:
+        stages = [part.get("nodeList", []) for part in json.loads(file.read_bytes())["partitions"]]
+        check_stages(model, stages)
+    except (ValueError, KeyError, TypeError, AttributeError) as error:
+        raise ConfigError(
+            f"mdp_load_partition_config: {file} must be JSON with a list of partitions ({error!r})."
+        ) from None
+    return file
+
+
 def _write_specialisations(spec: Spec, sdk: Sdk, folder: Path) -> Path:
     entries: list[dict[str, Any]] = [
-        {symbol: str(size) for symbol, size in spec.symbols(shape).items()} for shape in spec.shapes
+        {symbol: str(size) for symbol, size in symbols.items()} for symbols in specialisations(spec)
     ]
     if sdk.is_modern:
         kinds = ["Encode"] * len(entries)
@@ -113,7 +135,7 @@ def _write_specialisations(spec: Spec, sdk: Sdk, folder: Path) -> Path:
     return _write(folder / "specializations.json", json.dumps({"specializations": entries}))
 
 
-def _write_custom_io(model: "ir.Model", spec: ProgramSpec, folder: Path) -> Path:
+def _write_custom_io(model: ir.Model, spec: ProgramSpec, folder: Path) -> Path:
     outputs = {value.name for value in model.graph.outputs}
     precisions = {
         value.name: "mxint8" if spec.mxint8_kv and names.is_cache(value.name) else "float16"
@@ -128,15 +150,13 @@ def _write_custom_io(model: "ir.Model", spec: ProgramSpec, folder: Path) -> Path
     return _write(folder / "custom_io.yaml", yaml.safe_dump(entries))
 
 
-def _write_partition(model: "ir.Model", target: Target, stages: int, folder: Path) -> Path:
+def _write_partition(model: ir.Model, target: Target, stages: int, folder: Path) -> Path:
     ids, size = list(range(target.chips)), target.chips // stages
     devices = [{"deviceId": number, "numCores": target.cores} for number in ids]
     parts: list[dict[str, Any]] = [
         {"name": f"Partition{n}", "devices": devices[n * size :][:size]} for n in range(stages)
     ]
     if stages > 1:
-        from vllm_qaic.graph.stages import cut_into_stages
-
         for part, nodes in zip(parts, cut_into_stages(model, stages), strict=True):
             part["nodeList"] = nodes
     partition: dict[str, Any] = {"partitions": parts}

@@ -35,7 +35,7 @@ _DTYPES = {
 _REQUIRED = {names.INPUT_IDS, names.POSITION_IDS, names.LOGITS}
 _ENCODER = {names.INPUT_IDS, names.ATTENTION_MASK}
 _KNOWN = _REQUIRED | {names.BATCH_INDEX, names.KEEP, names.CONTEXT, names.LORA_IDS}
-_KNOWN |= names.TOKEN_INPUTS
+_KNOWN |= {names.TAG, *names.TOKEN_INPUTS}
 _TOWERS = {names.PIXEL_VALUES, names.INPUT_FEATURES}
 _SAMPLER = {names.HOST_LOGITS, names.NEXT_TOKENS, names.RANDOM_NUMBERS, names.TOKEN_BITMASKS}
 _SAMPLER |= {names.TEMPERATURES, names.MIN_PS, names.TOP_KS, names.TOP_PS}
@@ -55,7 +55,7 @@ class Layout:
 
     def shape_taking(self, batch: Batch) -> Shape:
         for shape, tensors in self.passed.items():
-            if all(batch[n].shape == t.shape for n, t in tensors.items() if n not in names.RESULTS):
+            if all(batch[n].shape == t.shape for n, t in tensors.items() if n in batch):
                 return shape
         raise DeviceError(f"No compiled shape takes {[array.shape for array in batch.values()]}.")
 
@@ -130,7 +130,7 @@ def _shape_of(tensors: dict[str, Tensor]) -> Shape:
 
 def _check_interface(folder: Path, moving: set[str], retained: dict[str, Tensor]) -> None:
     caches = [tensor for name, tensor in retained.items() if names.is_cache(name)]
-    if not retained and moving - names.RESULTS - {names.TOKEN_TYPE_IDS} == _ENCODER:
+    if not retained and moving - names.RESULTS - {names.TOKEN_TYPE_IDS, names.TAG} == _ENCODER:
         return
     if not retained and moving & _TOWERS and names.OUTPUT in moving:
         return

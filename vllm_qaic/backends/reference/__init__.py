@@ -4,8 +4,6 @@ from importlib.metadata import version
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-import yaml
-
 from vllm_qaic.backends.memory import DeviceMemory, host_memory, threads_for
 from vllm_qaic.backends.protocol import (
     Backend,
@@ -15,16 +13,17 @@ from vllm_qaic.backends.protocol import (
     Footprint,
     ProgramSpec,
     Spec,
+    specialisations,
 )
 from vllm_qaic.config import QaicConfig
-from vllm_qaic.errors import ConfigError
 from vllm_qaic.graph import names
+from vllm_qaic.graph.precision import float32_outputs, read_float32_list
 
 if TYPE_CHECKING:
     import onnx_ir as ir
 
 # Raise this with any change to the programs that `compile` writes.
-REVISION = 1
+REVISION = 2
 
 
 class ReferenceBackend:
@@ -38,14 +37,15 @@ class ReferenceBackend:
         self._config = config
         self.arithmetic = "float32, rounded to fp16" if config.reference_fp16 else "float32"
         listing = config.compiler.node_precision_info
-        self._float32_nodes = _read_float32_nodes(listing) if listing else []
+        self._float32_nodes = read_float32_list(listing) if listing else []
+        self._with_marked = listing is not False
 
     def identity(self) -> dict[str, Any]:
         return {
             "revision": REVISION,
             "onnxruntime": version("onnxruntime"),
             "fp16": self._config.reference_fp16,
-            "float32_nodes": self._float32_nodes,
+            "float32_nodes": [self._float32_nodes, self._with_marked],
         }
 
     def footprint(self) -> Footprint:
@@ -60,15 +60,15 @@ class ReferenceBackend:
 
     def compile(self, model: "ir.Model", spec: Spec, folder: Path) -> None:
         from vllm_qaic.backends.reference.semantics import Numerics, write_executable
-        from vllm_qaic.graph.functions import inline_own_functions
+        from vllm_qaic.graph.finalise import finalise
 
-        inline_own_functions(model)
+        finalise(model, specialisations(spec))
         caches = [str(value.name) for value in model.graph.inputs if names.is_cache(value.name)]
         numerics = Numerics(
             mxfp6=spec.mxfp6,
             mxint8=frozenset(caches if isinstance(spec, ProgramSpec) and spec.mxint8_kv else ()),
             fp16=self._config.reference_fp16,
-            float32_nodes=frozenset(self._float32_nodes),
+            float32_nodes=frozenset(float32_outputs(model, self._float32_nodes, self._with_marked)),
         )
         write_executable(model, numerics, folder)
 
@@ -81,15 +81,3 @@ class ReferenceBackend:
         from vllm_qaic.backends.reference.device import ReferenceEncoder
 
         return ReferenceEncoder(folder, spec, threads_for(self._config))
-
-
-def _read_float32_nodes(listing: Path) -> list[str]:
-    try:
-        nodes = yaml.safe_load(listing.read_bytes())[names.FLOAT32_NODES]
-        if isinstance(nodes, list):
-            return sorted(map(str, nodes))
-    except (yaml.YAMLError, KeyError, TypeError):
-        pass
-    raise ConfigError(
-        f"node_precision_info: {listing} must be YAML with a list under {names.FLOAT32_NODES}."
-    )

@@ -48,7 +48,8 @@ class _Interpreted:
 
     def _compute(self, inputs: Batch) -> dict[str, np.ndarray]:
         interpreter, known_overflows = self._open(), len(self.overflows)
-        outputs = interpreter.run({n: a for n, a in inputs.items() if n in interpreter.input_names})
+        given = {**inputs, names.TAG: np.zeros(1, np.int32)}
+        outputs = interpreter.run({n: a for n, a in given.items() if n in interpreter.input_names})
         if len(self.overflows) > known_overflows:
             logger.error(
                 "These values overflow fp16, so a card would give wrong answers. They were kept "

@@ -1,27 +1,24 @@
-"""Round every activation to fp16, and report those that do not fit."""
+"""Round every activation to fp16, with no subnormals, and report those that do not fit."""
 
+import numpy as np
 import onnx_ir as ir
-from onnx_ir.passes import common as passes
 
-from vllm_qaic.errors import ConfigError
 from vllm_qaic.graph import names
 from vllm_qaic.graph.editor import Editor
+from vllm_qaic.graph.precision import SMALLEST_NORMAL_FP16
 
 # An extra output of the graph: this, then the name of the value that it watches.
 OVERFLOW_PREFIX = "overflow:"
 # These move numbers about and make no new ones.
 _MOVERS = {"Constant", "Reshape", "Transpose", "Squeeze", "Unsqueeze", "Expand", "Split", "Slice"}
-_MOVERS |= {"Concat", "Where", "Neg"}
+_MOVERS |= {"Concat", "Where", "Neg", "Identity"}
 
 
 def round_to_fp16(editor: Editor, float32_nodes: frozenset[str]) -> None:
     """An element that overflows keeps its value, so that one run finds every such node."""
-    passes.ShapeInferencePass(strict_mode=False, data_prop=False)(editor.model)
-    values = {str(value.name): value for node in editor.graph for value in node.outputs}
-    if unknown := sorted(float32_nodes - set(values)):
-        raise ConfigError(f"node_precision_info names {unknown[0]!r}, which the graph lacks.")
-
     op, nodes = editor.op, list(editor.graph)
+    zero = editor.constant(0, np.float32)
+    smallest = editor.constant(SMALLEST_NORMAL_FP16, np.float32)
     for node in nodes:
         if node.op_type in _MOVERS or node.domain == names.CACHE_DOMAIN:
             continue
@@ -31,7 +28,8 @@ def round_to_fp16(editor: Editor, float32_nodes: frozenset[str]) -> None:
             uses = list(exact.uses())
             narrow = op("Cast", op("Cast", exact, to=ir.DataType.FLOAT16), to=ir.DataType.FLOAT)
             overflowed = op("And", op("IsInf", narrow), op("Not", op("IsInf", exact)))
-            rounded = op("Where", overflowed, exact, narrow)
+            flushed = op("Where", op("Less", op("Abs", narrow), smallest), zero, narrow)
+            rounded = op("Where", overflowed, exact, flushed)
             for user, index in uses:
                 user.replace_input_with(index, rounded)
 

@@ -22,7 +22,7 @@ if TYPE_CHECKING:
     import onnx_ir as ir
 
 # Raise this with any change to the programs that `compile` writes.
-REVISION = 3
+REVISION = 4
 
 
 class SimBackend:
