@@ -12,6 +12,8 @@ DEFAULTS = {
     "break_logit": False,
     "exact_state": False,
     "log_runs": False,
+    # Whether PCIe peer-to-peer is switched on.
+    "p2p": True,
 }
 # Each fault, with its options.
 FAULTS = {

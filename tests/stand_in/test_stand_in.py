@@ -177,6 +177,14 @@ def test_programs_share_a_chip_while_cores_remain(card):
     assert "\tNsp Free:0\n" in subprocess.check_output(query, text=True)
 
 
+def test_the_tool_reports_peer_to_peer(tmp_path):
+    sdk, query = install(tmp_path), [tmp_path / "tools/qaic-util", "-r", "-v"]
+    assert subprocess.check_output(query, text=True).count("P2P+") == 4
+    sdk.configure(p2p=False)
+    report = subprocess.check_output(query, text=True)
+    assert report.count("P2P-") == 4 and "P2P+" not in report
+
+
 def test_faults_strike_runs(card):
     card.sdk.configure(compute=False, log_runs=True)
     _, execution = card.start(dataPathTimeoutMs=10)

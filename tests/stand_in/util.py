@@ -13,8 +13,12 @@ def main(root, argv):
             shown = chips
         case ["-q", "-d", chip] | ["-d", chip, "-q"] if chip.isdigit() and int(chip) in chips:
             shown = [int(chip)]
+        case ["-r", "-v"] | ["-v", "-r"]:
+            _report_links(chips, machine.state["p2p"])
+            return 0
         case _:
-            print(f"Invalid arguments {argv[1:]}. Usage: qaic-util -q [-d QID]", file=sys.stderr)
+            usage = "qaic-util -q [-d QID], or qaic-util -r -v"
+            print(f"Invalid arguments {argv[1:]}. Usage: {usage}", file=sys.stderr)
             return 1
     print(f"LRT QC_IMAGE_VERSION: STAND-IN.{machine.state['version']}")
     print(f"Number of devices: {len(chips)}")
@@ -37,3 +41,9 @@ def main(root, argv):
             sep="\n\t",
         )
     return 0
+
+
+def _report_links(chips, p2p):
+    """The real report's layout is not published. Only the mark `P2P+` is, so the rest is ours."""
+    for chip in chips:
+        print(f"QID {chip}\n\tPCI Address:0000:{chip + 1:02x}:00.0\n\tP2P{'+' if p2p else '-'}")
