@@ -15,6 +15,20 @@ class UnsupportedError(ConfigError):
     """A feature or model that the plugin does not implement was asked for."""
 
 
+class SlicesError(UnsupportedError):
+    """A feature copies part of a card's retained state, and that fails on this card."""
+
+    def __init__(self, feature: str, fault: str) -> None:
+        super().__init__(feature, fault)
+
+    def __str__(self) -> str:
+        feature, fault = self.args
+        return (
+            f"{feature} needs slices of the card's retained state, and they fail here: {fault}. "
+            "`vllm-qaic doctor --self-test` says more."
+        )
+
+
 class CheckpointError(QaicError):
     """A checkpoint is missing, damaged or does not match its config."""
 

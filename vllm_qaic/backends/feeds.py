@@ -1,7 +1,7 @@
 """A run as the exported graph takes it, padding and all."""
 
 import functools
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 
 import numpy as np
 
@@ -67,9 +67,26 @@ def result_of(outputs: Mapping[str, np.ndarray], rows: slice | np.ndarray) -> Re
 
 def idle_run(spec: ProgramSpec) -> Run:
     """A run of nothing but padding, which changes no state."""
-    shape = min(spec.shapes, key=lambda shape: shape.cost)
+    return _padding(spec, min(spec.shapes, key=lambda shape: shape.cost), wants_logits=False)
+
+
+def one_row_run(spec: ProgramSpec, slot: int, start: int, tokens: Sequence[int]) -> Run:
+    """The cheapest run that gives the logits after `tokens`, which must fit in one."""
+    stop = start + len(tokens)
+    shapes = (shape for shape in spec.shapes if shape.keep == 1 and not shape.sampled)
+    fitting = (s for s in shapes if s.seq_len >= len(tokens) and spec.reach(s) >= stop)
+    run = _padding(spec, min(fitting, key=lambda shape: shape.cost), wants_logits=True)
+    run.input_ids[0, : len(tokens)] = tokens
+    run.position_ids[0, : len(tokens)] = range(start, stop)
+    run.batch_index[...] = (run.batch_index + slot) % spec.slots
+    return run
+
+
+def _padding(spec: ProgramSpec, shape: Shape, wants_logits: bool) -> Run:
     slots = np.arange(shape.batch_size, dtype=np.int64)[:, None]
     positions = np.full(shape.grid, names.PADDING, np.int64)
-    extras = idle_extras(spec, shape)
     ids = np.zeros_like(positions)
-    return Run(ids, positions, slots, False, shape.keep, shape.context, shape.sampled, extras)
+    extras = idle_extras(spec, shape)
+    return Run(
+        ids, positions, slots, wants_logits, shape.keep, shape.context, shape.sampled, extras
+    )

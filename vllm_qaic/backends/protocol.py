@@ -234,6 +234,8 @@ class Device(Loaded, Protocol):
 
     spec: ProgramSpec
     retained: dict[str, Tensor]
+    # Why it takes no Transfer, if it takes none.
+    transfer_fault: str | None = None
 
     def submit(self, work: Sequence[Work]) -> None:
         """Queue work, to be done in order. This waits only while the queue is full."""
@@ -257,7 +259,7 @@ class Backend(Protocol):
     arithmetic: str
     # How many chips a program is divided among.
     chips: int
-    # Whether its devices take a Transfer.
+    # Whether its devices can take a Transfer. A loaded one may still have a `transfer_fault`.
     can_transfer: bool
     # Which of this host's replicas it serves. The worker sets it.
     replica: int = 0
@@ -279,6 +281,7 @@ class Backend(Protocol):
     def compile(self, model: "ir.Model", spec: Spec, folder: Path) -> None:
         """Fill the empty `folder` with a program. This may change `model`."""
 
-    def load(self, folder: Path, spec: ProgramSpec) -> Device: ...
+    def load(self, folder: Path, spec: ProgramSpec, transfers: bool = True) -> Device:
+        """`transfers` is False if the caller will submit no Transfer."""
 
     def load_encoder(self, folder: Path, spec: EncoderSpec) -> Encoder: ...

@@ -26,6 +26,8 @@ def check_batches(batches: Sequence[Batch], spec: EncoderSpec) -> None:
 
 
 def _check_transfer(transfer: Transfer, device: Device) -> None:
+    if device.transfer_fault:
+        raise DeviceError(f"The program's state cannot be copied: {device.transfer_fault}.")
     for name, array in transfer.arrays.items():
         (slots, heads, length, width), dtype = device.retained[name]
         last_start = length - transfer.length(name)

@@ -12,11 +12,16 @@ if TYPE_CHECKING:
 _DEFAULT_HOST_SHARE = 0.25
 
 
+def blocks_for_every_slot(vllm_config: "VllmConfig", context: int) -> int:
+    one_request = -(-context // vllm_config.cache_config.block_size)
+    return one_request * vllm_config.scheduler_config.max_num_seqs
+
+
 def count_blocks(vllm_config: "VllmConfig", memory: MemoryPlan, context: int, pooled: bool) -> int:
     """How many blocks vLLM may hand out. Each has a place in the pool, if there is a pool."""
     cache, host = vllm_config.cache_config, host_memory().total
     one_request = -(-context // cache.block_size)
-    every_slot = one_request * vllm_config.scheduler_config.max_num_seqs
+    every_slot = blocks_for_every_slot(vllm_config, context)
     block_bytes, asked = memory.kv(cache.block_size, 1), cache.kv_cache_memory_bytes
     if asked is None:
         affordable = max(one_request, int(host * _DEFAULT_HOST_SHARE) // block_bytes)

@@ -114,9 +114,13 @@ def _read_spec(fields: dict[str, Any]) -> Spec:
 
 
 def _inspect_foreign(folder: Path, card: Any) -> Description:
+    from vllm_qaic.backends.card.compiler_inputs import spec_from_inputs
     from vllm_qaic.backends.card.layout import open_program
 
     _, layout = open_program(card.sdk, folder)
+    if layout.hides_state:
+        size = {"vocab_size": layout.vocab_size, "state_per_slot": 0}
+        return Description("card", spec_from_inputs(folder, layout), size, chips=None)
     if not layout.retained:
         return Description("card", layout.spec(), {}, chips=None)
     if other := [name for name in layout.retained if not names.is_cache(name)]:

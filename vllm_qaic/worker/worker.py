@@ -1,5 +1,6 @@
 """The worker that generates. vLLM calls these methods by name, at start-up in this order."""
 
+import dataclasses
 import logging
 import time
 from typing import TYPE_CHECKING, Any
@@ -8,9 +9,10 @@ import torch
 
 from vllm_qaic.compat import full_attention_spec
 from vllm_qaic.engine.plan import EnginePlan
+from vllm_qaic.engine.prefix_cache import blocks_for_every_slot
 from vllm_qaic.engine.programs import obtain_draft_program, obtain_program
 from vllm_qaic.engine.requests import ADAPTER_ARGUMENT
-from vllm_qaic.errors import AdapterError
+from vllm_qaic.errors import AdapterError, SlicesError
 from vllm_qaic.sampling import Sampler
 from vllm_qaic.worker.adapters import Adapters
 from vllm_qaic.worker.base import BaseWorker
@@ -35,11 +37,15 @@ class QaicWorkerAoT(BaseWorker):
     def load_model(self) -> None:
         started, plan, model = time.monotonic(), self._plan, self.model_config
         program = obtain_program(self.vllm_config)
-        self._device, draft_device = self._hold(plan.backend.load(program.folder, plan.spec)), None
+        transfers = bool(plan.prefix_caching or plan.handoff or (plan.media and plan.media.hears))
+        self._device = self._hold(plan.backend.load(program.folder, plan.spec, transfers))
+        if transfers and self._device.transfer_fault:
+            plan = self._do_without_transfers(self._device.transfer_fault)
+        draft_device = None
         self._adapters = Adapters(self._device, getattr(self, "_adapters", None))
         if draft := plan.draft:
             folder = obtain_draft_program(self.vllm_config).folder
-            draft_device = self._hold(draft.backend.load(folder, draft.spec))
+            draft_device = self._hold(draft.backend.load(folder, draft.spec, transfers=False))
         if plan.media:
             self._load_media(plan.media)
         if speculation := self.vllm_config.speculative_config:
@@ -52,6 +58,22 @@ class QaicWorkerAoT(BaseWorker):
         self._load_seconds = time.monotonic() - started
         report = startup_report(plan, program, self.cache_config.block_size, self._load_seconds)
         logger.info("%s", report)
+
+    def _do_without_transfers(self, fault: str) -> EnginePlan:
+        """vLLM makes its scheduler after the model has loaded, so that sees this change."""
+        plan = self._plan
+        if plan.handoff:
+            raise SlicesError("kv_transfer_config", fault)
+        if plan.media and plan.media.hears:
+            raise SlicesError("Whisper", fault)
+        if hasattr(self, "model_runner"):
+            raise SlicesError("An engine that went to sleep with prefix caching on", fault)
+        logger.warning("Prefix caching is off, as slices of the card's state fail: %s.", fault)
+        self.cache_config.enable_prefix_caching = False
+        blocks = blocks_for_every_slot(self.vllm_config, plan.max_model_len)
+        self._plan = dataclasses.replace(plan, prefix_caching=False, kv_blocks=blocks)
+        self.vllm_config.qaic_plan = self._plan
+        return self._plan
 
     def get_kv_cache_spec(self) -> dict[str, Any]:
         """vLLM's blocks are only an account, so one entry stands for every layer."""

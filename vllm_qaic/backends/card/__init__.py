@@ -14,6 +14,7 @@ from vllm_qaic.backends.card.chips import Chip, idle_chips, list_chips, named_ch
 from vllm_qaic.backends.card.compiler import OWN_FLAGS, Target, compile_program
 from vllm_qaic.backends.card.device import CardDevice
 from vllm_qaic.backends.card.encoder import CardEncoder
+from vllm_qaic.backends.card.loading import load_probed
 from vllm_qaic.backends.card.products import PRODUCTS, card_footprint
 from vllm_qaic.backends.card.sdk import Sdk
 from vllm_qaic.backends.card.session import Session
@@ -120,7 +121,10 @@ class CardBackend:
     def compile(self, model: "ir.Model", spec: Spec, folder: Path) -> None:
         compile_program(model, spec, folder, self.sdk, self.target, self._config.compiler)
 
-    def load(self, folder: Path, spec: ProgramSpec) -> Device:
+    def load(self, folder: Path, spec: ProgramSpec, transfers: bool = True) -> Device:
+        return load_probed(lambda: self.load_unprobed(folder, spec), transfers)
+
+    def load_unprobed(self, folder: Path, spec: ProgramSpec) -> CardDevice:
         return CardDevice(self._activate(folder), spec)
 
     def load_encoder(self, folder: Path, spec: EncoderSpec) -> Encoder:

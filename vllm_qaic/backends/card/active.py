@@ -25,7 +25,8 @@ class ActiveProgram:
         self._release = weakref.finalize(self, _release, session, self._lanes, self._under_way)
         try:
             if session.layout.contradicts(spec):
-                found = session.layout.spec()
+                layout = session.layout
+                found = tuple(layout.passed) if layout.hides_state else layout.spec()
                 raise DeviceError(f"The program is {found}, but the engine expects {spec}.")
             depth = session.config.prefill_queue_len or 1 + session.config.compiler.stages
             self._lanes += (Lane(session) for _ in range(depth if session.keeps_order else 1))
@@ -41,8 +42,12 @@ class ActiveProgram:
     def close(self) -> None:
         self._release()
 
+    @property
+    def is_closed(self) -> bool:
+        return not self._release.alive
+
     def _require_open(self) -> None:
-        if not self._release.alive:
+        if self.is_closed:
             raise DeviceError(self._failure or "The card has been closed.")
 
     def _guarded(self, action: Callable[[], None]) -> None:

@@ -21,16 +21,27 @@ class _Launch(NamedTuple):
 
 
 class CardDevice(ActiveProgram, Device):
+    """A decoder's program on its chips."""
+
+    # Whether a slice may start after position 0. No card has shown that, so only a probe sets it.
+    takes_offsets = False
+
     def __init__(self, session: Session, spec: ProgramSpec) -> None:
         super().__init__(session, spec)
         self.spec, self.retained = spec, session.layout.retained
         self._results: deque[Result] = deque()
-        self._vocab_size = session.layout.vocab_size
+        self.vocab_size = session.layout.vocab_size
         self._idle = idle_run(spec)
+        if not session.sdk.is_modern:
+            self.transfer_fault = "they need SDK 1.22 or newer"
+        elif not self.retained:
+            self.transfer_fault = (
+                "the program hides its state; compile it with split_retained_state_io"
+            )
 
     def submit(self, work: Sequence[Work]) -> None:
         self._require_open()
-        check_work(work, self, self._vocab_size)
+        check_work(work, self, self.vocab_size)
         self._guarded(lambda: self._launch(_pair_up(work)))
 
     def collect(self, runs: int) -> list[Result]:
@@ -41,14 +52,31 @@ class CardDevice(ActiveProgram, Device):
     def _launch(self, launches: list[_Launch]) -> None:
         under_way = self._under_way
         for run, transfer in launches:
+            if transfer and transfer.upload and transfer.start and not self.takes_offsets:
+                transfer = self._from_position_zero(transfer)
             # An upload may send what a download has yet to bring.
             while len(under_way) == len(self._lanes) or (
                 transfer and transfer.upload and any(lane.downloading for lane, _ in under_way)
             ):
                 self._finish_oldest(lane_is_reused=True)
             lane, carrier = next(self._turns), run or self._idle
-            lane.start(carrier.shape, graph_inputs(carrier), transfer)
+            lane.start(carrier.shape, graph_inputs(carrier), transfer, self.takes_offsets)
             under_way.append((lane, run))
+
+    def _from_position_zero(self, upload: Transfer) -> Transfer:
+        """The same upload, with what the slot already holds in front of it."""
+        start = upload.start
+        whole = {
+            name: np.empty((len(array), start + upload.length(name), array.shape[2]), array.dtype)
+            for name, array in upload.arrays.items()
+        }
+        heads = {name: array[:, :start] for name, array in whole.items()}
+        self._launch([_Launch(None, Transfer(upload.slot, 0, heads, upload=False))])
+        while self._under_way:
+            self._finish_oldest(lane_is_reused=True)
+        for name, array in upload.arrays.items():
+            whole[name][:, start:] = array[upload.index()]
+        return Transfer(upload.slot, 0, whole, upload=True)
 
     def _wait_for(self, runs: int) -> None:
         while self._under_way and (len(self._results) < runs or self._under_way[0][1] is None):

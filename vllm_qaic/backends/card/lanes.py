@@ -8,7 +8,6 @@ import numpy as np
 
 from vllm_qaic.backends.card.session import Session
 from vllm_qaic.backends.protocol import Batch, Shape, Transfer
-from vllm_qaic.errors import DeviceError
 from vllm_qaic.graph import names
 
 _SLOT, _START = "batch_index", "ctx_start"
@@ -29,13 +28,16 @@ class Lane:
         self._stretches: dict[str, np.ndarray] = {}
         self._slices: Any = None
 
-    def start(self, shape: Shape, inputs: Batch, transfer: Transfer | None = None) -> None:
+    def start(
+        self, shape: Shape, inputs: Batch, transfer: Transfer | None = None, offsets: bool = False
+    ) -> None:
+        """With no `offsets`, a download also fetches the positions before its own."""
         buffers = self._current = self._buffers[shape]
         for name, array in inputs.items():
             if name in buffers:
                 buffers[name][...] = array
         if transfer:
-            self._bind_slices(transfer)
+            self._bind_slices(transfer, transfer.start if offsets or transfer.upload else 0)
         if self._session.sdk.is_modern:
             self._bind_in_place(buffers)
         else:
@@ -48,7 +50,8 @@ class Lane:
         session.wait(self._execution)
         if self.downloading:
             for name, stretch in self._stretches.items():
-                self.downloading.arrays[name][self.downloading.index()] = stretch[0]
+                wanted = stretch[0, :, -self.downloading.length(name) :]
+                self.downloading.arrays[name][self.downloading.index()] = wanted
         self.downloading, self._stretches, self._slices = None, {}, None
         if not session.sdk.is_modern:
             buffers = session.get("fetch a run's results", self._execution.getData)
@@ -76,10 +79,8 @@ class Lane:
         sizes = runtime.BufferDimensionsVecRef([(a.itemsize, a.shape) for a in arrays])
         self._session.do("take a run's inputs", self._execution.setData, self._copies, sizes)
 
-    def _bind_slices(self, transfer: Transfer) -> None:
-        session = self._session
-        if not session.sdk.is_modern:
-            raise DeviceError("Copying part of the retained state needs SDK 1.22 or newer.")
+    def _bind_slices(self, transfer: Transfer, start: int) -> None:
+        session, extra = self._session, transfer.start - start
         if self._slicing is None:
             create = session.program.createSlicingSpecHandle
             self._slicing = session.get("slice its state", create, self._slicing_spec())
@@ -88,11 +89,13 @@ class Lane:
         self._stretches = {
             name: np.ascontiguousarray(array[transfer.index()][None])
             if transfer.upload
-            else np.empty((1, len(array), transfer.length(name), array.shape[2]), array.dtype)
+            else np.empty(
+                (1, len(array), extra + transfer.length(name), array.shape[2]), array.dtype
+            )
             for name, array in transfer.arrays.items()
         }
         pairs = [(self._index[name + suffix], array) for name, array in self._stretches.items()]
-        where = [(_SLOT, int(transfer.slot)), (_START, int(transfer.start))]
+        where = [(_SLOT, int(transfer.slot)), (_START, int(start))]
         bind = self._execution.setDataWithSlices
         self._slices = session.get("take slices of its state", bind, pairs, self._slicing, where)
 

@@ -43,8 +43,11 @@ _SAMPLER |= {names.TEMPERATURES, names.MIN_PS, names.TOP_KS, names.TOP_PS}
 
 @dataclass(frozen=True)
 class Layout:
-    # Every binding, in the runtime's order.
+    """The tensors of a compiled program."""
+
+    # Every binding, in the runtime's order, as the first specialisation has it.
     bindings: dict[str, Tensor]
+    # Empty for an encoder, and for a program on several chips whose state was not split.
     retained: dict[str, Tensor]
     # For each specialisation, the tensors that cross the bus in a run.
     passed: dict[Shape, dict[str, Tensor]]
@@ -52,6 +55,10 @@ class Layout:
     @property
     def vocab_size(self) -> int:
         return max(tensors[names.LOGITS].shape[-1] for tensors in self.passed.values())
+
+    @property
+    def hides_state(self) -> bool:
+        return not self.retained and names.POSITION_IDS in self.bindings
 
     def shape_taking(self, batch: Batch) -> Shape:
         for shape, tensors in self.passed.items():
@@ -63,7 +70,9 @@ class Layout:
         """How an MXINT8 cache looks to the host is not documented, so that proves nothing."""
         if sorted(self.passed) != sorted(spec.shapes):
             return True
-        found = spec if isinstance(spec, EncoderSpec) or spec.mxint8_kv else self.spec()
+        if isinstance(spec, EncoderSpec) or spec.mxint8_kv or self.hides_state:
+            return False
+        found = self.spec()
         return (found.ctx_len, found.slots) != (spec.ctx_len, spec.slots)
 
     def spec(self) -> Spec:
@@ -103,16 +112,23 @@ def open_program(sdk: Sdk, folder: Path) -> tuple[Any, Layout]:
         return Tensor(tuple(entry.dims), np.dtype(dtypes.get(entry.type, np.uint8)))
 
     entries = sorted(description.selected_set.bindings, key=lambda binding: binding.index)
-    bindings = {entry.name: tensor(entry) for entry in entries}
+    # A binding's own dims need not be those of any run. One specialisation may go unlisted.
+    allowed = [
+        {entry.name: tensor(listed.shapes[entry.index]) for entry in entries}
+        for listed in description.allowed_shapes
+    ] or [{entry.name: tensor(entry) for entry in entries}]
+    bindings = allowed[0]
     retained = {n: t for n, t in bindings.items() if n + names.RETAINED_SUFFIX in bindings}
-    moving = [e for e in entries if e.name.removesuffix(names.RETAINED_SUFFIX) not in retained]
-    _check_interface(folder, {entry.name for entry in moving}, retained)
-    # A program with one specialisation may list none.
-    specialisations = [
-        {entry.name: tensor(allowed.shapes[entry.index]) for entry in moving}
-        for allowed in description.allowed_shapes
-    ] or [{entry.name: tensor(entry) for entry in moving}]
-    passed = {_shape_of(tensors): tensors for tensors in specialisations}
+    moving = [name for name in bindings if name.removesuffix(names.RETAINED_SUFFIX) not in retained]
+    rows = max(t[names.INPUT_IDS].shape[0] for t in allowed) if names.INPUT_IDS in bindings else 1
+    _check_interface(folder, set(moving), retained, rows)
+    for entry in entries:
+        if entry.name not in moving and not entry.is_partial_buf_allowed:
+            raise UnsupportedError(
+                f"The program in {folder} cannot be served: {entry.name} must cross the bus in "
+                "every run. Compile it with -retained-state."
+            )
+    passed = {_shape_of(tensors): {name: tensors[name] for name in moving} for tensors in allowed}
     return qpc, Layout(bindings, retained, passed)
 
 
@@ -128,7 +144,9 @@ def _shape_of(tensors: dict[str, Tensor]) -> Shape:
     return Shape(batch_size, seq_len, keep, context, sampled=width == 1)
 
 
-def _check_interface(folder: Path, moving: set[str], retained: dict[str, Tensor]) -> None:
+def _check_interface(
+    folder: Path, moving: set[str], retained: dict[str, Tensor], rows: int
+) -> None:
     caches = [tensor for name, tensor in retained.items() if names.is_cache(name)]
     if not retained and moving - names.RESULTS - {names.TOKEN_TYPE_IDS, names.TAG} == _ENCODER:
         return
@@ -141,9 +159,9 @@ def _check_interface(folder: Path, moving: set[str], retained: dict[str, Tensor]
         problem = f"it needs {extra[0]}, which the runner does not supply"
     elif missing := sorted(_REQUIRED - moving):
         problem = f"it has no {missing[0]}"
-    elif not caches:
+    elif retained and not caches:
         problem = "it retains no KV cache"
-    elif names.BATCH_INDEX not in moving and caches[0].shape[0] > 1:
+    elif names.BATCH_INDEX not in moving and rows > 1:
         problem = "it has several rows, and was compiled without continuous batching"
     else:
         return

@@ -23,7 +23,8 @@ _MEANINGS = {
     "QS_NOSPC": "the chip has too few free cores; lower num_cores, or name another in device_group",
     "QS_NODEV": "the chip is gone; see `vllm-qaic doctor`",
     "QS_TIMEDOUT": "the run timed out; VLLM_QAIC_ASYNC_SCHEDULING_EXEC_TIMEOUT sets the limit",
-    "QS_DEV_ERROR": "the chip has failed; see `vllm-qaic doctor`",
+    "QS_DEV_ERROR": "the chip has failed, or no specialisation matches the run; see the runtime's "
+    "log and `vllm-qaic doctor`",
 }
 _TAKEN = ("QS_BUSY", "QS_NOSPC", "QS_NOMEM")
 # The runtime should report a timeout itself. We stop waiting for it this much later.

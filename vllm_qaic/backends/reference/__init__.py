@@ -72,7 +72,7 @@ class ReferenceBackend:
         )
         write_executable(model, numerics, folder)
 
-    def load(self, folder: Path, spec: ProgramSpec) -> Device:
+    def load(self, folder: Path, spec: ProgramSpec, transfers: bool = True) -> Device:
         from vllm_qaic.backends.reference.device import ReferenceDevice
 
         return ReferenceDevice(folder, spec, threads_for(self._config))

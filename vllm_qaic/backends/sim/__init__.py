@@ -59,7 +59,7 @@ class SimBackend:
         else:
             compile_program(model, spec, folder)
 
-    def load(self, folder: Path, spec: ProgramSpec) -> Device:
+    def load(self, folder: Path, spec: ProgramSpec, transfers: bool = True) -> Device:
         from vllm_qaic.backends.sim.device import SimDevice
 
         return SimDevice(folder, spec, threads_for(self._config))

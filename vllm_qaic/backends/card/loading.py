@@ -1,0 +1,64 @@
+"""Load a decoder's program, and let it do only what its probe has shown to work."""
+
+import logging
+from collections.abc import Callable
+
+from vllm_qaic.backends.card.device import CardDevice
+from vllm_qaic.backends.card.probe import Probe
+from vllm_qaic.errors import DeviceError, SlicesError
+from vllm_qaic.graph import names
+
+logger = logging.getLogger(f"vllm.{__name__}")
+
+
+def load_probed(load: Callable[[], CardDevice], transfers: bool) -> CardDevice:
+    """Raises unless the program retains its state. `transfers`: whether to try slices too."""
+    device = load()
+    try:
+        fault, takes_offsets = _probe(device, transfers)
+    except BaseException:
+        device.close()
+        raise
+    if device.is_closed:
+        # A slice that the runtime refuses is a failed run, which releases the chips.
+        device = load()
+    device.transfer_fault = fault
+    device.takes_offsets = takes_offsets
+    return device
+
+
+def _probe(device: CardDevice, transfers: bool) -> tuple[str | None, bool]:
+    probe, spec = Probe(device, device.vocab_size), device.spec
+    # With these, the program cannot even run unless the host has written its part of the state.
+    feature = None
+    if spec.adapters and spec.adapters.places:
+        feature = "enable_lora"
+    elif any(not names.is_adapter(name) for name in probe.host_written):
+        feature = "Whisper"
+
+    fault = device.transfer_fault or _fault_of(probe.check_host_written_state)
+    if feature and fault:
+        raise SlicesError(feature, fault)
+    if lost := _fault_of(probe.check_retention):
+        if feature:
+            lost += f". The cause may also be in slices of its state, which {feature} needs"
+        raise DeviceError(f"The program failed its check on the card: {lost}.")
+    if not (transfers or feature):
+        return "its slices were not probed", False
+    if fault := fault or _fault_of(probe.check_slices):
+        if feature:
+            raise SlicesError(feature, fault)
+        return fault, False
+
+    device.takes_offsets = True
+    if refusal := _fault_of(probe.check_offsets):
+        logger.info("Slices will start at position 0, which copies more: %s.", refusal)
+    return None, refusal is None
+
+
+def _fault_of(check: Callable[[], None]) -> str | None:
+    try:
+        check()
+    except DeviceError as error:
+        return str(error).removesuffix(".")
+    return None

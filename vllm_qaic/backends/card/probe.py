@@ -1,0 +1,152 @@
+"""A few runs that show what a newly loaded program does with its state.
+
+A compile can succeed and not retain the KV cache, or misplace a slice, with no error. Logits differ
+a little between shapes and slots in fp16, so each error is held against the distance between the
+logits of two unrelated prompts.
+"""
+
+import numpy as np
+
+from vllm_qaic.backends.feeds import one_row_run
+from vllm_qaic.backends.protocol import Device, Transfer
+from vllm_qaic.errors import DeviceError
+from vllm_qaic.graph import names
+
+_PROMPT_LENGTH = 2
+# Lost state gives at least 1, by the triangle inequality.
+_RETENTION_LIMIT = 0.5
+_SLICE_LIMIT = 0.25
+
+_Arrays = dict[str, np.ndarray]
+
+
+class Probe:
+    """Each check raises a DeviceError. Call them in the order in which they stand here."""
+
+    def __init__(self, device: Device, vocab_size: int) -> None:
+        spec = device.spec
+        self._device = device
+        self._source = spec.slots - 1
+        self._chunk = max(shape.seq_len for shape in spec.shapes if shape.keep == 1)
+        self._length = min(_PROMPT_LENGTH, spec.ctx_len - 1, self._chunk - 1 or _PROMPT_LENGTH)
+        # Spread over the vocabulary, away from the special tokens at its two ends.
+        *tokens, self._next = (vocab_size * tenths // 10 for tenths in (1, 2, 3, 4, 5))
+        self._prompts = (tokens[: self._length], tokens[2:][: self._length])
+        self._after: list[np.ndarray] = []
+
+    @property
+    def host_written(self) -> list[str]:
+        """The state that runs only read: LoRA matrices, and Whisper's cross-attention."""
+        retained = self._device.retained
+        return [name for name in retained if not (names.is_cache(name) or names.is_recurrent(name))]
+
+    def check_host_written_state(self) -> None:
+        """This leaves zeros where the other checks will read."""
+        if not (chosen := self.host_written):
+            return
+        zeros = self._arrays(chosen)
+        marked = {n: np.resize(np.arange(7).astype(a.dtype), a.shape) for n, a in zeros.items()}
+        last = self._device.retained[chosen[0]].shape[0] - 1
+        self._device.run([Transfer(0, 0, zeros, True), Transfer(last, 0, marked, True)])
+        _require_equal(self._download(last, 0, self._arrays(chosen)), marked)
+        self._device.run([Transfer(last, 0, zeros, True)])
+
+    def check_retention(self) -> None:
+        """A prompt and then one more token must give what both give in one run."""
+        if not self._length:
+            return
+        slot = self._source
+        together = [self._feed(slot, 0, [*prompt, self._next]) for prompt in self._prompts]
+        for prompt in self._prompts:
+            self._feed(slot, 0, prompt)
+            self._after.append(self._decode(slot))
+        if np.isnan(together).any():
+            raise DeviceError(
+                "its logits are not numbers. If the model overflows fp16, give "
+                "node_precision_info; reference_fp16 finds the nodes"
+            )
+        error = sum(map(_distance, self._after, together))
+        retained = error <= _RETENTION_LIMIT * _distance(*together)
+        if self._chunk == 1:
+            # No run takes two tokens, so all that shows is whether the prompt counts.
+            retained = _distance(*self._after) > 0
+        if not retained:
+            raise DeviceError(
+                "it does not retain its KV cache from one run to the next. Compile it again with "
+                "no mdts_mos, or with fewer chips"
+            )
+
+    def check_slices(self) -> None:
+        """A prompt's state, copied to another slot through the host, must give the same logits."""
+        if not self._prompt_counts():
+            return
+        source, caches = self._source, self._caches()
+        recurrent = [name for name in self._device.retained if names.is_recurrent(name)]
+        earlier = self._download(source, 0, self._arrays(caches, self._length))
+        self._feed(source, 0, self._prompts[0])
+        state = self._arrays(caches, self._length) | self._arrays(recurrent)
+        self._download(source, 0, state)
+        # That run wrote just these positions, so a slice from elsewhere shows as one unchanged.
+        for name in caches:
+            if (_bytes(state[name]) == _bytes(earlier[name])).all(axis=(0, 2)).any():
+                raise DeviceError(f"a slice of {name} did not come from the place asked for")
+        self._feed(0, 0, self._prompts[1])
+        self._device.submit([Transfer(0, 0, state, upload=True)])
+        error = _distance(self._decode(0), self._after[0])
+        if not error <= _SLICE_LIMIT * _distance(*self._after):
+            raise DeviceError("a prompt that was copied to the host and back gave other logits")
+
+    def check_offsets(self) -> None:
+        """Slices that start at position 1 must agree with one that starts at 0."""
+        if self._length < _PROMPT_LENGTH or not self._prompt_counts():
+            raise DeviceError("the probe's prompts cannot show where a slice starts")
+        caches = self._caches()
+        both = self._download(0, 0, self._arrays(caches, 2))
+        second = self._download(0, 1, self._arrays(caches, 1))
+        _require_equal(second, {name: array[:, 1:] for name, array in both.items()})
+        first = {name: array[:, :1] for name, array in both.items()}
+        self._device.submit([Transfer(0, 1, first, upload=True)])
+        twice = {name: array.repeat(2, axis=1) for name, array in first.items()}
+        _require_equal(self._download(0, 0, self._arrays(caches, 2)), twice)
+
+    def _prompt_counts(self) -> bool:
+        return bool(self._after) and _distance(*self._after) > 0
+
+    def _caches(self) -> list[str]:
+        return [name for name in self._device.retained if names.is_cache(name)]
+
+    def _feed(self, slot: int, start: int, tokens: list[int]) -> np.ndarray:
+        runs = [
+            one_row_run(self._device.spec, slot, start + at, tokens[at : at + self._chunk])
+            for at in range(0, len(tokens), self._chunk)
+        ]
+        return self._device.run(runs)[-1][0].copy()
+
+    def _decode(self, slot: int) -> np.ndarray:
+        return self._feed(slot, self._length, [self._next])
+
+    def _arrays(self, chosen: list[str], length: int | None = None) -> _Arrays:
+        tensors = {name: self._device.retained[name] for name in chosen}
+        return {
+            name: np.zeros((shape[1], length or shape[2], shape[3]), dtype)
+            for name, (shape, dtype) in tensors.items()
+        }
+
+    def _download(self, slot: int, start: int, arrays: _Arrays) -> _Arrays:
+        self._device.run([Transfer(slot, start, arrays, upload=False)])
+        return arrays
+
+
+def _distance(first: np.ndarray, second: np.ndarray) -> float:
+    """NaN if either has one. A model may rule a token out with an infinite logit."""
+    return float(np.abs(first.clip(-1e4, 1e4) - second.clip(-1e4, 1e4)).mean())
+
+
+def _bytes(array: np.ndarray) -> np.ndarray:
+    return np.ascontiguousarray(array).view(np.uint8)
+
+
+def _require_equal(actual: _Arrays, expected: _Arrays) -> None:
+    for name, array in actual.items():
+        if not np.array_equal(_bytes(array), _bytes(expected[name])):
+            raise DeviceError(f"a slice of {name} did not come back as it was written")
