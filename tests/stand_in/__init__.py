@@ -11,7 +11,7 @@ import shlex
 import sys
 from pathlib import Path
 
-from .machine import DEFAULTS, FAULTS, Machine, parse_version
+from .machine import CHOICES, DEFAULTS, FAULTS, Machine, parse_version
 
 _MODULES = ("qaicrt", "QAicApi_pb2")
 _LOADER = f"""\
@@ -26,6 +26,8 @@ if "_qaic_stand_in" not in sys.modules:
 
 
 class StandIn:
+    """A test's handle on one installed stand-in: its settings, faults and logs."""
+
     def __init__(self, root):
         self.root = Path(root)
         self.environ = {"VLLM_QAIC_SDK_DIR": str(root), "VLLM_QAIC_BACKEND": "card"}
@@ -42,6 +44,8 @@ class StandIn:
 
     def configure(self, **settings):
         _refuse_unknown(settings, DEFAULTS)
+        for name in settings.keys() & CHOICES.keys():
+            _refuse_unknown([settings[name]], CHOICES[name])
         with self._machine.editing() as state:
             state.update(settings)
 

@@ -7,8 +7,6 @@ from pathlib import Path
 
 import numpy as np
 
-from .bindings import BLOCK, BLOCK_BYTES, decode_mxint8
-
 
 class Executor:
     """One loaded program. `arrays` maps bindings to the host's memory, inputs and outputs alike."""
@@ -47,11 +45,9 @@ class Executor:
                     # Without -retained-state, the interpreter still pairs tensors by name.
                     target = state if binding.name in state else inputs
                     target[binding.name] = binding.to_graph(array, specialization)
-            for binding, starts, array in slices:
-                if binding.is_input:
-                    region = _region(state, binding, starts, array)
-                    values = decode_mxint8(array) if binding.packed else array
-                    region[...] = values[..., : region.shape[-1]]
+            for piece in slices:
+                if piece.binding.is_input:
+                    piece.write(state)
             outputs = self.interpreter.run(inputs)
             state = self.interpreter.state
             for binding, array in arrays.items():
@@ -61,9 +57,15 @@ class Executor:
                     if result.shape != binding.graph_shapes[specialization]:
                         raise ValueError(f"{name} came out as {result.shape}, not as declared")
                     array[...] = binding.to_host(result)
-            for binding, starts, array in slices:
-                if not binding.is_input:
-                    array[...] = binding.to_host(_region(state, binding, starts, array))
+            for piece in slices:
+                if not piece.binding.is_input:
+                    piece.read(state)
+
+    def lose_state(self):
+        """Zeros, not NaN: the next answer looks sound, and only a comparison shows the loss."""
+        with self._lock:
+            state = self.interpreter.state
+            state.update({name: np.zeros_like(array) for name, array in state.items()})
 
     def pretend(self, arrays, slices):
         """Fill the outputs with fixed noise."""
@@ -73,13 +75,6 @@ class Executor:
                     noise = np.random.default_rng(0).standard_normal(array.shape, np.float32)
                     self._noise[key] = (noise * (array.dtype.kind == "f")).astype(binding.dtype)
                 array[...] = self._noise[key]
-        for binding, _, array in slices:
-            if not binding.is_input:
-                array.fill(0)
-
-
-def _region(state, binding, starts, array):
-    edges = [(start, start + size) for start, size in zip(starts, array.shape, strict=True)]
-    if binding.packed:
-        edges[-1] = [edge // BLOCK_BYTES * BLOCK for edge in edges[-1]]
-    return state[binding.state_name][tuple(slice(*pair) for pair in edges)]
+        for piece in slices:
+            if not piece.binding.is_input:
+                piece.array.fill(0)

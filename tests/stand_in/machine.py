@@ -14,6 +14,18 @@ DEFAULTS = {
     "log_runs": False,
     # Whether PCIe peer-to-peer is switched on.
     "p2p": True,
+    "retains": "always",
+    "slices": "work",
+    # The most by which a logit differs with the slot, as it does in fp16.
+    "slot_noise": 0,
+    # None for no limit.
+    "max_specializations": 10,
+    "mxfp6_rule": "card",
+}
+CHOICES = {
+    "retains": ("always", "one chip", "never"),
+    "slices": ("work", "refused", "misplaced", "wrong slot", "only at 0", "start ignored"),
+    "mxfp6_rule": ("card", "ocp"),
 }
 # Each fault, with its options.
 FAULTS = {

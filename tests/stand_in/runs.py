@@ -1,7 +1,6 @@
 """The part of qaicrt that runs a program: buffers, ExecObj and Queue."""
 
 import math
-import re
 import threading
 import time
 import weakref
@@ -9,7 +8,7 @@ from queue import SimpleQueue
 
 import numpy as np
 
-from .bindings import BLOCK_BYTES
+from .slices import Slice
 from .status import QStatus, Refused, gives_status, gives_status_and_value, require
 
 
@@ -66,6 +65,8 @@ class _Run:
         try:
             if settings["compute"]:
                 self._executor.compute(specialization, arrays, self._slices)
+                if not self._retains(settings["retains"]):
+                    self._executor.lose_state()
             else:
                 self._executor.pretend(arrays, self._slices)
         except Exception as error:
@@ -74,6 +75,8 @@ class _Run:
             for binding, array in arrays.items():
                 if binding.name == "logits":
                     array[..., ::7] += 10
+        if settings["slot_noise"]:
+            _add_slot_noise(arrays, settings["slot_noise"])
         self.end = max(self._start + settings["run_ms"] / 1000, time.monotonic())
         if settings["log_runs"]:
             event = {
@@ -81,10 +84,14 @@ class _Run:
                 "chips": self._chips,
                 "shapes": {b.name: array.shape for b, array in arrays.items() if b.is_input},
                 "slices": bool(self._slices),
+                "ctx_starts": sorted({piece.ctx_start for piece in self._slices}),
                 "start": self._start,
                 "end": self.end,
             }
             machine.log("events", event)
+
+    def _retains(self, setting):
+        return setting == "always" or (setting == "one chip" and len(self._chips) == 1)
 
     def wait(self):
         called = time.monotonic()
@@ -99,6 +106,14 @@ class _Run:
             return QStatus.QS_TIMEDOUT
         _sleep_until(self.end)
         return self.status
+
+
+def _add_slot_noise(arrays, most):
+    named = {binding.name: array for binding, array in arrays.items()}
+    if (logits := named.get("logits")) is not None:
+        slots = named["batch_index"].ravel() if "batch_index" in named else range(len(logits))
+        for row, slot in zip(logits, slots, strict=False):
+            row += np.random.default_rng(abs(int(slot))).uniform(-most, most, row.shape[-1:])
 
 
 def _sleep_until(moment):
@@ -226,25 +241,9 @@ class InPlaceExecObj(ExecObj):
         require(not self._slices, "The ExecObj already has slices for its next run")
         require(handle in self._program._slicings, "Not a slicing handle of this program")
         specs, values = self._program._slicings[handle], dict(parameters)
+        behaviour = self._program._machine.state["slices"]
         self._slices = [
-            (binding, _starts(binding, array, specs, values), array)
+            Slice(binding, array, specs, values, behaviour)
             for binding, array in self._check(pairs).items()
         ]
         return object()
-
-
-def _starts(binding, array, specs, values):
-    name = binding.name
-    require(binding.retained, f"{name} is not retained")
-    spec = next((spec for spec in specs if re.fullmatch(spec["Name"], name)), None)
-    require(spec, f"No BufferSpec matches {name}")
-    require(spec["ElemSize"] == binding.dtype.itemsize, f"{name}: wrong ElemSize")
-    starts = [values.get(axis["start"], axis["start"]) for axis in spec["DimSpecs"]]
-    require(len(starts) == array.ndim == len(binding.dims), f"{name}: wrong number of axes")
-    for start, size, limit in zip(starts, array.shape, binding.dims, strict=True):
-        require(isinstance(start, int | np.integer), f"{name}: no value for {start}")
-        require(0 <= start < start + size <= limit, f"{name}: the slice is out of range")
-    if binding.packed:
-        whole = starts[-1] % BLOCK_BYTES == array.shape[-1] % BLOCK_BYTES == 0
-        require(whole, f"{name}: the slice cuts a block")
-    return starts
