@@ -1,52 +1,60 @@
-"""Build a tiny model, and try on it each thing that the plugin assumes of a card."""
+"""Build tiny models, and try on them each thing that the plugin assumes of a card."""
 
 import tempfile
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import closing
 from pathlib import Path
 
 from vllm_qaic.cli.output import Check, explain
-from vllm_qaic.cli.self_test import probes
+from vllm_qaic.cli.self_test import accuracy, chips, features, gil, shapes, state
 from vllm_qaic.cli.self_test.bench import Bench, Skipped
-from vllm_qaic.cli.self_test.gil import waiting_releases_the_gil
 from vllm_qaic.config import QaicConfig
 
-# If one of these fails, there is nothing to try the others on.
-_STEPS = {
-    "opset 18 and our operators compile": probes.compiles,
-    "the program loads": probes.loads,
-}
-_PROBES = {
+# Each probe says what it found, or raises.
+PROBES: dict[str, Callable[[Bench], str]] = {
+    "opset 17 and our operators compile": accuracy.compiles,
+    "the program loads": accuracy.loads,
     # First, while the retained state is as the device made it.
-    "fresh state does not leak": probes.fresh_state,
-    "logits match transformers": probes.logits,
-    "skipped reads do not leak": probes.skipped_reads,
-    "padded writes are dropped": probes.padded_writes,
-    "idle rows change nothing": probes.idle_rows,
-    "queued runs keep their order": probes.queued_runs,
-    "slices move to another slot": probes.slices,
-    "an MXINT8 cache stays close": probes.mxint8_logits,
-    "MXINT8 slices move to another slot": probes.mxint8_slices,
-    "MXFP6 rounding agrees with ours": probes.mxfp6_rounding,
-    "waiting releases the GIL": waiting_releases_the_gil,
+    "fresh state does not leak": state.fresh_state,
+    "state is retained": state.retained,
+    "logits match transformers": accuracy.logits,
+    "skipped reads do not leak": state.skipped_reads,
+    "padded writes are dropped": state.padded_writes,
+    "idle rows change nothing": state.idle_rows,
+    "queued runs keep their order": state.queued_runs,
+    "slices move to another slot": state.slices,
+    "slices move to a program of other shapes": state.slices_between_shapes,
+    "an engine's check at load passes": state.check_at_load,
+    "waiting releases the GIL": gil.waiting_releases_the_gil,
+    "an MXINT8 cache stays close": accuracy.mxint8_logits,
+    "MXINT8 slices move to another slot": state.mxint8_slices,
+    "MXFP6 rounds by a known rule": accuracy.mxfp6_rounding,
+    "a default engine's shapes run": shapes.default_shapes,
+    "the shapes for drafts run": shapes.draft_shapes,
+    "more than 10 shapes run, or are refused": shapes.many_shapes,
+    "LoRA matrices stay in place": features.lora,
+    "the sampler draws as the host does": features.sampler,
+    "a hybrid matches transformers": accuracy.hybrid,
+    "experts match transformers": accuracy.experts,
+    "several chips retain state": chips.retained,
+    "several chips share the memory evenly": chips.even_memory,
+    "slices move to a program on other chips": chips.slices_between_chips,
+    "two stages match transformers": chips.stages,
 }
 
 
 def self_test(config: QaicConfig) -> Iterator[Check]:
+    """Every probe is tried, whatever came of the others."""
     with (
         tempfile.TemporaryDirectory(prefix="vllm-qaic-") as folder,
         closing(Bench(Path(folder), config)) as bench,
     ):
-        blocked = False
-        for name, probe in (_STEPS | _PROBES).items():
+        for name, probe in PROBES.items():
             try:
-                if blocked:
-                    raise Skipped("there is no program to run")
                 yield Check(name, "pass", probe(bench))
             except Skipped as reason:
                 yield Check(name, "skipped", str(reason))
             except Exception as error:
                 # The next probe gets a new device, and so does not inherit this failure.
                 bench.close()
-                blocked = name in _STEPS
                 yield Check(name, "fail", explain(error))

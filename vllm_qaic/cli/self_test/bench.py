@@ -1,26 +1,28 @@
-"""A tiny random Llama, on the back end and in transformers."""
+"""Tiny random models, on the back end and in transformers."""
 
 import copy
 import dataclasses
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from pathlib import Path
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
-from transformers import AutoConfig, LlamaConfig, LlamaForCausalLM
+from transformers import AutoConfig
 
 from vllm_qaic.backends import select_backend
-from vllm_qaic.backends.protocol import Device, ProgramSpec, Shape
+from vllm_qaic.backends.card import CardBackend
+from vllm_qaic.backends.protocol import Backend, Device, ProgramSpec, Shape
+from vllm_qaic.cli.self_test.models import VOCAB, random_model
 from vllm_qaic.config import QaicConfig
 from vllm_qaic.errors import QaicError
 from vllm_qaic.export.checkpoint import Checkpoint
-from vllm_qaic.graph.microscaling import round_mxfp6
 from vllm_qaic.program.build import build_program
 from vllm_qaic.store import Store
 from vllm_qaic.worker.batching import Row, plan_runs
 
-CHUNK, CONTEXT, SLOTS, VOCAB = 16, 64, 4, 512
-PLAIN = ProgramSpec(CONTEXT, SLOTS, (Shape(1, CHUNK), Shape(SLOTS, 1)))
+CHUNK, CONTEXT, SLOTS = 16, 64, 4
+PLAIN_SPEC = ProgramSpec(CONTEXT, SLOTS, (Shape(1, CHUNK), Shape(SLOTS, 1)))
 # The logits have a spread of about 1.
 _FLOAT32_TOLERANCE, _FP16_TOLERANCE = 2e-3, 5e-2
 
@@ -33,50 +35,105 @@ class Mismatch(QaicError):
     """The device gave a wrong answer."""
 
 
+class Program(NamedTuple):
+    """What a probe runs on."""
+
+    spec: ProgramSpec = PLAIN_SPEC
+    model_type: str = "llama"
+    # 0: the chips and stages of the user's settings.
+    chips: int = 0
+    stages: int = 1
+
+
+PLAIN = Program()
+
+
+def plain_with(**changes: Any) -> Program:
+    return Program(dataclasses.replace(PLAIN_SPEC, **changes))
+
+
 class Bench:
+    """Builds and loads the probes' programs, and gives transformers' logits for their models."""
+
     def __init__(self, folder: Path, config: QaicConfig) -> None:
-        self.config, self.backend = config, select_backend(config)
+        self.config = config
+        self.backend = select_backend(config)
         in_fp16 = "fp16" in self.backend.arithmetic
         self.tolerance = _FP16_TOLERANCE if in_fp16 else _FLOAT32_TOLERANCE
-        self._model = _random_llama()
-        self._model.save_pretrained(folder / "model")
-        saved = AutoConfig.from_pretrained(folder / "model")
-        self._checkpoint = Checkpoint.find(str(folder / "model"), saved)
+        self._folder = folder
         self._store = Store(folder / "cache")
-        self._device: Device | None = None
+        self._models: dict[str, Any] = {}
+        self._loaded: tuple[Program, Device] | None = None
+        self._broken: set[Program] = set()
         self._random = np.random.default_rng(0)
 
-    def build(self, spec: ProgramSpec = PLAIN) -> Path:
-        backend = select_backend(self._config_for(spec))
-        return build_program(self._checkpoint, spec, backend, self._store, "the self-test").folder
+    def backend_for(self, program: Program) -> Backend:
+        spec = program.spec
+        config = dataclasses.replace(self.config, mxfp6=spec.mxfp6, mxint8_kv=spec.mxint8_kv)
+        if program.chips:
+            config = dataclasses.replace(
+                config,
+                num_devices=program.chips,
+                device_group=config.device_group and config.device_group[: program.chips],
+                compiler=dataclasses.replace(config.compiler, stages=program.stages),
+            )
+        return select_backend(config)
 
-    def device(self, spec: ProgramSpec = PLAIN) -> Device:
-        """One program is loaded at a time, since each takes a whole chip."""
-        if self._device is None or self._device.spec != spec:
-            self.close()
-            self._device = select_backend(self._config_for(spec)).load(self.build(spec), spec)
-        return self._device
+    def build(self, program: Program = PLAIN) -> Path:
+        """This frees the chips, as each program takes all their cores."""
+        self.close()
+        if program in self._broken:
+            raise Skipped("its program has already failed to compile or to load")
+        self._model(program.model_type)
+        folder = self._folder / program.model_type
+        checkpoint = Checkpoint.find(str(folder), AutoConfig.from_pretrained(folder))
+        self._broken.add(program)
+        backend = self.backend_for(program)
+        built = build_program(checkpoint, program.spec, backend, self._store, "the self-test")
+        self._broken.remove(program)
+        return built.folder
+
+    def device(self, program: Program = PLAIN) -> Device:
+        if self._loaded is None or self._loaded[0] != program:
+            folder, backend = self.build(program), self.backend_for(program)
+            # An engine's own check of the state would fail the load, and hide which rule broke.
+            load = backend.load_unprobed if isinstance(backend, CardBackend) else backend.load
+            self._broken.add(program)
+            self._loaded = program, load(folder, program.spec)
+            self._broken.remove(program)
+        return self._loaded[1]
 
     def close(self) -> None:
-        if self._device is not None:
-            self._device.close()
-            self._device = None
+        if self._loaded is not None:
+            self._loaded[1].close()
+            self._loaded = None
 
     def text(self, length: int) -> list[int]:
         """Other tokens at every call, so that no probe can pass on what an earlier one left."""
         return self._random.integers(0, VOCAB, length).tolist()
 
     @torch.no_grad()
-    def expected(self, tokens: list[int], mxfp6: bool = False) -> np.ndarray:
-        """The logits of transformers after each token."""
-        model = copy.deepcopy(self._model) if mxfp6 else self._model
-        for module in model.modules():
-            if mxfp6 and isinstance(module, torch.nn.Linear):
-                module.weight.copy_(torch.from_numpy(round_mxfp6(module.weight.detach().numpy())))
-        return model(torch.tensor([tokens])).logits[0].numpy()
+    def expected(
+        self,
+        tokens: list[int],
+        model_type: str = "llama",
+        change: Callable[[str, np.ndarray], np.ndarray] | None = None,
+    ) -> np.ndarray:
+        """The logits after each token. `change` maps a linear layer's name and weight to a weight."""
+        model = self._model(model_type)
+        if change:
+            model = copy.deepcopy(model)
+            for name, module in model.named_modules():
+                if isinstance(module, torch.nn.Linear):
+                    weight = change(name, module.weight.detach().numpy())
+                    module.weight.copy_(torch.from_numpy(weight))
+        return model(torch.tensor([tokens]), use_cache=False).logits[0].numpy()
 
-    def _config_for(self, spec: ProgramSpec) -> QaicConfig:
-        return dataclasses.replace(self.config, mxfp6=spec.mxfp6, mxint8_kv=spec.mxint8_kv)
+    def _model(self, model_type: str) -> Any:
+        if model_type not in self._models:
+            self._models[model_type] = random_model(model_type)
+            self._models[model_type].save_pretrained(self._folder / model_type)
+        return self._models[model_type]
 
 
 def feed(device: Device, pieces: Sequence[tuple[int, int, list[int]]]) -> np.ndarray:
@@ -92,28 +149,16 @@ def decode(device: Device, slot: int, tokens: list[int], prompt: int) -> np.ndar
     return np.concatenate([feed(device, [piece]) for piece in pieces])
 
 
+def whole_context(bench: Bench, program: Program) -> tuple[np.ndarray, np.ndarray]:
+    """The device's logits and transformers', after a padded prefill and each later token."""
+    tokens, prompt = bench.text(CONTEXT), 2 * CHUNK + 5
+    actual = decode(bench.device(program), 2, tokens, prompt)
+    return actual, bench.expected(tokens, program.model_type)[prompt - 1 :]
+
+
 def compare(actual: np.ndarray, expected: np.ndarray, tolerance: float) -> str:
     error = float(np.abs(actual - expected).max())
     finding = f"logits differ by up to {error:.2g}, and {tolerance:g} is allowed"
     if not error <= tolerance:  # Also true of NaN.
         raise Mismatch(finding)
     return finding
-
-
-def _random_llama() -> torch.nn.Module:
-    config = LlamaConfig(
-        vocab_size=VOCAB,
-        hidden_size=128,
-        intermediate_size=256,
-        num_hidden_layers=2,
-        num_attention_heads=8,
-        num_key_value_heads=4,
-        head_dim=64,
-        max_position_embeddings=CONTEXT,
-    )
-    model, generator = LlamaForCausalLM(config).eval(), torch.Generator().manual_seed(0)
-    for name, weight in model.named_parameters():
-        # Large enough that any mistake moves the logits, and exact in fp16.
-        values = torch.randn(weight.shape, generator=generator) * 0.1 + ("norm" in name)
-        weight.data = values.half().float()
-    return model

@@ -51,7 +51,7 @@ def waiting_releases_the_gil(bench: Bench) -> str:
         while not done.wait(_TICK_SECONDS):
             session.ticks += 1
 
-    with closing(CardDevice(session, PLAIN)) as device:
+    with closing(CardDevice(session, PLAIN.spec)) as device:
         # Python now takes the GIL from no thread, so a tick means that it was given up.
         sys.setswitchinterval(60)
         try:

@@ -1,10 +1,12 @@
-"""Each probe says what it found, or raises."""
+"""Probes of the retained state: what runs read and write, and slices of it."""
 
-import dataclasses
+from contextlib import closing
 
 import numpy as np
 
-from vllm_qaic.backends.protocol import Device, ProgramSpec, Transfer
+from vllm_qaic.backends.card import CardBackend
+from vllm_qaic.backends.card.device import CardDevice
+from vllm_qaic.backends.protocol import Device, Shape, Transfer
 from vllm_qaic.cli.self_test.bench import (
     CHUNK,
     CONTEXT,
@@ -12,38 +14,28 @@ from vllm_qaic.cli.self_test.bench import (
     SLOTS,
     Bench,
     Mismatch,
+    Program,
     Skipped,
     compare,
     decode,
     feed,
+    plain_with,
 )
 from vllm_qaic.worker.batching import Row, plan_runs
 
-_MXINT8 = dataclasses.replace(PLAIN, mxint8_kv=True)
-_MXFP6 = dataclasses.replace(PLAIN, mxfp6=True)
-_MXINT8_TOLERANCE = 0.3
 # For the same sums done twice on one device.
 _REPEAT_TOLERANCE = 2e-3
-
-
-def compiles(bench: Bench) -> str:
-    bench.build()
-    if bench.backend.name != "card":
-        return f"for the {bench.backend.name} back end, so these results say nothing of a card"
-    return f"for the card back end ({bench.backend.summary})"
-
-
-def loads(bench: Bench) -> str:
-    bench.device().check_health()
-    return f"its arithmetic is {bench.backend.arithmetic}"
 
 
 def fresh_state(bench: Bench) -> str:
     return _short_prompts(bench)
 
 
-def logits(bench: Bench) -> str:
-    return _whole_context(bench, PLAIN, bench.tolerance)
+def retained(bench: Bench, program: Program = PLAIN) -> str:
+    """A token in a run of its own must give what it gave in one run with its prompt."""
+    device, tokens = bench.device(program), bench.text(CHUNK)
+    together = feed(device, [(0, 0, tokens)])
+    return compare(decode(device, 1, tokens, CHUNK - 1)[1:], together, bench.tolerance)
 
 
 def skipped_reads(bench: Bench) -> str:
@@ -75,55 +67,73 @@ def queued_runs(bench: Bench) -> str:
     tokens, runs, ends = bench.text(CONTEXT), [], []
     # A long run and then short ones, which would overtake it if they could.
     for start, end in ((0, CHUNK), *((at, at + 1) for at in range(CHUNK, CONTEXT))):
-        runs += plan_runs([Row(1, start, tokens[start:end], True)], PLAIN)[0]
+        runs += plan_runs([Row(1, start, tokens[start:end], True)], PLAIN.spec)[0]
         ends.append(end - 1)
     actual = np.concatenate(bench.device().run(runs))
     return compare(actual, bench.expected(tokens)[ends], bench.tolerance)
 
 
-def slices(bench: Bench, spec: ProgramSpec = PLAIN) -> str:
-    if not bench.backend.can_transfer:
-        raise Skipped("slices need SDK 1.22 or newer")
-    device, source, target = bench.device(spec), 1, 3
+def slices(bench: Bench, program: Program = PLAIN) -> str:
+    device, source, target = sliced_device(bench, program), 1, 3
     texts = _fill(bench, device)
     before = _last_logits(device, texts)
     for start, length in ((0, CHUNK), (CHUNK, CONTEXT - CHUNK)):
-        arrays = {
-            name: np.zeros((shape[1], length, shape[3]), dtype)
-            for name, (shape, dtype) in device.retained.items()
-        }
-        device.run([Transfer(source, start, arrays, upload=False)])
+        arrays = _download(device, source, start, length)
         device.run([Transfer(target, start, arrays, upload=True)])
     texts[target], before[target] = texts[source], before[source]
     return compare(_last_logits(device, texts), before, bench.tolerance)
 
 
-def mxint8_logits(bench: Bench) -> str:
-    return _whole_context(bench, _MXINT8, _MXINT8_TOLERANCE)
-
-
 def mxint8_slices(bench: Bench) -> str:
-    return slices(bench, _MXINT8)
+    return slices(bench, plain_with(mxint8_kv=True))
 
 
-def mxfp6_rounding(bench: Bench) -> str:
-    """Another block axis, or weights left unrounded, would be as far from ours as from float32."""
-    tokens = bench.text(CONTEXT)
-    actual = decode(bench.device(_MXFP6), 0, tokens, CHUNK)
-    to_rounded, to_exact = (
-        float(np.abs(actual - bench.expected(tokens, mxfp6)[CHUNK - 1 :]).mean())
-        for mxfp6 in (True, False)
-    )
-    finding = f"logits are {to_rounded:.2g} from our rounding, and {to_exact:.2g} from none"
-    if not to_rounded < to_exact / 2:
-        raise Mismatch(finding)
-    return finding
+def slices_between_shapes(bench: Bench) -> str:
+    other = plain_with(ctx_len=2 * CONTEXT, slots=2, shapes=(Shape(1, 2 * CHUNK), Shape(2, 1)))
+    return hand_over(bench, other, PLAIN)
 
 
-def _whole_context(bench: Bench, spec: ProgramSpec, tolerance: float) -> str:
-    tokens, prompt = bench.text(CONTEXT), 2 * CHUNK + 5
-    actual = decode(bench.device(spec), 2, tokens, prompt)
-    return compare(actual, bench.expected(tokens)[prompt - 1 :], tolerance)
+def hand_over(bench: Bench, source: Program, target: Program) -> str:
+    """One program prefills and another decodes, as with a KV connector."""
+    tokens, device = bench.text(CHUNK + 1), sliced_device(bench, source)
+    feed(device, [(0, 0, tokens[:CHUNK])])
+    arrays = _download(device, 0, 0, CHUNK)
+    device = sliced_device(bench, target)
+    device.run([Transfer(1, 0, arrays, upload=True)])
+    actual = feed(device, [(1, CHUNK, tokens[CHUNK:])])
+    return compare(actual, bench.expected(tokens)[CHUNK:], bench.tolerance)
+
+
+def check_at_load(bench: Bench) -> str:
+    """What an engine would find when it starts."""
+    if not isinstance(bench.backend, CardBackend):
+        raise Skipped("only the card back end checks a program that it loads")
+    with closing(bench.backend_for(PLAIN).load(bench.build(), PLAIN.spec)) as device:
+        assert isinstance(device, CardDevice)
+        if not bench.backend.can_transfer:
+            return "state is retained, and slices need SDK 1.22 or newer"
+        if device.transfer_fault:
+            raise Mismatch(f"it would go without slices: {device.transfer_fault}")
+        where = "anywhere" if device.takes_offsets else "only at position 0"
+        return f"state is retained, and slices may start {where}"
+
+
+def sliced_device(bench: Bench, program: Program) -> Device:
+    if not bench.backend.can_transfer:
+        raise Skipped("slices need SDK 1.22 or newer")
+    device = bench.device(program)
+    if device.transfer_fault:
+        raise Mismatch(f"it takes no slices: {device.transfer_fault}")
+    return device
+
+
+def _download(device: Device, slot: int, start: int, length: int) -> dict[str, np.ndarray]:
+    arrays = {
+        name: np.zeros((shape[1], length, shape[3]), dtype)
+        for name, (shape, dtype) in device.retained.items()
+    }
+    device.run([Transfer(slot, start, arrays, upload=False)])
+    return arrays
 
 
 def _short_prompts(bench: Bench) -> str:

@@ -1,0 +1,54 @@
+"""Probes of a program on several chips."""
+
+from vllm_qaic.backends.card import CardBackend
+from vllm_qaic.backends.card.chips import list_chips
+from vllm_qaic.cli.self_test import state
+from vllm_qaic.cli.self_test.bench import Bench, Mismatch, Program, Skipped, compare, whole_context
+from vllm_qaic.errors import DeviceError
+
+# The least that one chip may hold, as a part of what the fullest holds.
+_EVEN = 0.8
+
+
+def retained(bench: Bench) -> str:
+    return state.retained(bench, _on_several(bench))
+
+
+def even_memory(bench: Bench) -> str:
+    """The memory plan takes a program to be divided evenly."""
+    program = _on_several(bench)
+    assert isinstance(bench.backend, CardBackend)
+    bench.build(program)
+    before = {chip.id: chip.free_memory for chip in list_chips(bench.backend.sdk)}
+    bench.device(program)
+    taken = [before[chip.id] - chip.free_memory for chip in list_chips(bench.backend.sdk)]
+    shares = sorted(taken)[-program.chips :]
+    if shares[-1] <= 0:
+        raise Skipped("qaic-util shows no memory in use")
+    finding = f"its chips hold from {shares[0] / 2**20:.0f} to {shares[-1] / 2**20:.0f} MiB"
+    if shares[0] < _EVEN * shares[-1]:
+        raise Mismatch(finding)
+    return finding
+
+
+def slices_between_chips(bench: Bench) -> str:
+    return state.hand_over(bench, _on_several(bench), Program(chips=1))
+
+
+def stages(bench: Bench) -> str:
+    program = _on_several(bench)._replace(chips=2, stages=2)
+    return compare(*whole_context(bench, program), bench.tolerance)
+
+
+def _on_several(bench: Bench) -> Program:
+    if not isinstance(bench.backend, CardBackend):
+        raise Skipped("only the card back end has chips")
+    program, group = Program(chips=max(2, bench.backend.chips)), bench.config.device_group
+    if group and len(group) < program.chips:
+        raise Skipped("the settings name one chip only")
+    bench.close()
+    try:
+        bench.backend_for(program)
+    except DeviceError:
+        raise Skipped(f"it needs {program.chips} idle chips with MDP+") from None
+    return program

@@ -1,0 +1,94 @@
+"""Probes of the optional parts of a program: LoRA, and the sampler."""
+
+import numpy as np
+
+from vllm_qaic.backends.protocol import AdapterSpec, SamplerSpec, Shape, Transfer
+from vllm_qaic.cli.self_test.bench import (
+    CHUNK,
+    CONTEXT,
+    PLAIN,
+    SLOTS,
+    Bench,
+    Mismatch,
+    compare,
+    plain_with,
+)
+from vllm_qaic.cli.self_test.models import VOCAB
+from vllm_qaic.cli.self_test.state import sliced_device
+from vllm_qaic.graph import names
+from vllm_qaic.worker.batching import Row, plan_runs
+
+_CANDIDATES = 32
+_TEMPERATURE, _MIN_P, _TOP_K, _TOP_P = 1.5, 0.05, 24, 0.8
+# In fp16, a tie or a sum at the very edge of top-p can rightly change a draw.
+_LEAST_AGREEMENT = 0.9
+
+
+def lora(bench: Bench) -> str:
+    """The matrices are state that runs only pass through. Place 0 is the base model."""
+    program = plain_with(adapters=AdapterSpec(places=1, rank=8, kinds=("q_proj", "down_proj")))
+    device, random = sliced_device(bench, program), np.random.default_rng(0)
+    matrices = {
+        name: (random.normal(size=shape[1:]) * 0.1).astype(np.float16).astype(dtype)
+        for name, (shape, dtype) in device.retained.items()
+        if names.is_adapter(name)
+    }
+    zeros = {name: np.zeros_like(matrix) for name, matrix in matrices.items()}
+    device.run([Transfer(0, 0, zeros, upload=True), Transfer(1, 0, matrices, upload=True)])
+
+    def merged(module: str, weight: np.ndarray) -> np.ndarray:
+        down, up = names.adapter_names(module)
+        if down not in matrices:
+            return weight
+        return weight + matrices[up][0].T.astype(np.float32) @ matrices[down][0]
+
+    tokens, actual = bench.text(CHUNK + 1), []
+    for start, stop in ((0, CHUNK), (CHUNK, CHUNK + 1)):
+        rows = [
+            Row(place, start, tokens[start:stop], True, extras={names.LORA_IDS: place})
+            for place in (0, 1)
+        ]
+        actual.append(np.concatenate(device.run(plan_runs(rows, program.spec)[0])))
+    expected = [bench.expected(tokens, change=change)[-2:] for change in (None, merged)]
+    return compare(np.stack(actual, axis=1), np.stack(expected), bench.tolerance)
+
+
+def sampler(bench: Bench) -> str:
+    """Given the random numbers, the token follows from the logits of the same run."""
+    program = plain_with(
+        sampler=SamplerSpec(VOCAB, _CANDIDATES),
+        shapes=(*PLAIN.spec.shapes, Shape(SLOTS, 1, sampled=True)),
+    )
+    device, random, agreed = bench.device(program), np.random.default_rng(0), []
+    settings = {
+        names.TEMPERATURES: _TEMPERATURE,
+        names.MIN_PS: _MIN_P,
+        names.TOP_KS: _TOP_K,
+        names.TOP_PS: _TOP_P,
+    }
+    for position in range(CONTEXT // 4):
+        uniform = random.uniform(0.01, 0.99, (SLOTS, _CANDIDATES)).astype(np.float16)
+        rows = [
+            Row(slot, position, [token], True, extras=settings | {names.RANDOM_NUMBERS: numbers})
+            for slot, (token, numbers) in enumerate(zip(bench.text(SLOTS), uniform, strict=True))
+        ]
+        # The same step twice: with its logits, and with them left on the device.
+        for step in (rows, [row._replace(sampled=True) for row in rows]):
+            device.submit(plan_runs(step, program.spec)[0])
+            (result,) = device.collect(1)
+            if step is rows:
+                expected = np.array(list(map(_draw, result.logits, uniform)))
+            agreed += list(result.tokens == expected)
+    finding = f"{sum(agreed)} of {len(agreed)} draws are those of the host"
+    if np.mean(agreed) < _LEAST_AGREEMENT:
+        raise Mismatch(finding)
+    return finding
+
+
+def _draw(logits: np.ndarray, uniform: np.ndarray) -> int:
+    """The Gumbel-max draw, with one random number for each rank."""
+    ids = np.argsort(-logits, kind="stable")[:_TOP_K]
+    weights = np.exp((logits[ids] - logits.max()) / _TEMPERATURE)
+    weights = weights[weights >= _MIN_P]
+    weights = weights[weights.cumsum() - weights <= _TOP_P * weights.sum()]
+    return int(ids[np.argmax(weights / -np.log(uniform[: len(weights)].astype(np.float32)))])

@@ -1,0 +1,76 @@
+"""Probes that compile the shapes of an engine's program, and run each of them."""
+
+import numpy as np
+
+from vllm_qaic.backends.feeds import idle_extras
+from vllm_qaic.backends.protocol import ProgramSpec, Run, Shape
+from vllm_qaic.cli.self_test.bench import (
+    CHUNK,
+    CONTEXT,
+    SLOTS,
+    Bench,
+    Program,
+    compare,
+    feed,
+    plain_with,
+)
+from vllm_qaic.config import QaicConfig
+from vllm_qaic.engine.arguments import DEFAULT_MAX_NUM_SEQS
+from vllm_qaic.engine.buckets import choose_shapes
+from vllm_qaic.engine.decoders import DEFAULT_CHUNK, DEFAULT_CONTEXT
+from vllm_qaic.errors import CompileError
+
+_DRAFTS = 3
+_MANY = (
+    Shape(1, CHUNK, 1, CONTEXT - 1),
+    *(Shape(1 + row, 1, 1, CONTEXT >> halved) for row in range(SLOTS) for halved in range(3)),
+)
+
+
+def default_shapes(bench: Bench) -> str:
+    sizes = DEFAULT_CONTEXT, DEFAULT_MAX_NUM_SEQS
+    shapes = choose_shapes(QaicConfig(), "balanced", *sizes, DEFAULT_CHUNK)
+    return _run_each(bench, Program(ProgramSpec(*sizes, shapes)))
+
+
+def draft_shapes(bench: Bench) -> str:
+    """With compute context lengths, which the vendor's tools refuse beside speculation."""
+    config = QaicConfig(prefill_contexts=(CONTEXT // 2,), decode_contexts=(CONTEXT // 2,))
+    shapes = choose_shapes(config, "throughput", CONTEXT, SLOTS, CHUNK, _DRAFTS)
+    return _run_each(bench, plain_with(shapes=shapes))
+
+
+def many_shapes(bench: Bench) -> str:
+    """No default needs so many, so a refusal is a finding. Only wrong logits are a failure."""
+    program = plain_with(shapes=_MANY)
+    bench.build()
+    try:
+        bench.build(program)
+    except CompileError:
+        return f"the compiler refuses {len(_MANY)}, so list no sizes that need more than 10"
+    return _run_each(bench, program)
+
+
+def _run_each(bench: Bench, program: Program) -> str:
+    """Each shape's first row ends at the last position in its reach. Its other rows start at 0."""
+    spec, device = program.spec, bench.device(program)
+    tokens = bench.text(spec.ctx_len)
+    logits = bench.expected(tokens)
+    feed(device, [(0, 0, tokens)])
+    actual, expected = [], []
+    for shape in spec.shapes:
+        positions = np.tile(np.arange(shape.seq_len), (shape.batch_size, 1))
+        positions[0] += spec.reach(shape) - shape.seq_len
+        slots = np.arange(shape.batch_size)[:, None]
+        run = Run(
+            np.array(tokens)[positions],
+            positions,
+            slots,
+            keep=shape.keep,
+            context=shape.context,
+            extras=idle_extras(spec, shape),
+        )
+        actual.append(device.run([run])[0].copy())
+        expected.append(logits[positions[:, -shape.keep :].ravel()])
+    finding = compare(np.concatenate(actual), np.concatenate(expected), bench.tolerance)
+    return f"in {len(spec.shapes)} shapes, {finding}"
