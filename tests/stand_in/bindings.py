@@ -19,6 +19,8 @@ BLOCK, BLOCK_BYTES, NAN_SCALE = 32, 33, 255
 
 
 class Binding:
+    """One input or output, in the type and shapes that the host gives or gets."""
+
     def __init__(self, tensor, exact_state):
         self.name, self.is_input, self.retained = (
             tensor["name"],
@@ -36,7 +38,11 @@ class Binding:
         self.shapes = [shape or (1,) for shape in self.graph_shapes]
         if self.packed:
             self.shapes = [(*s[:-1], -(-s[-1] // BLOCK) * BLOCK_BYTES) for s in self.shapes]
-        self.dims = max(self.shapes, key=math.prod)
+        # Nothing says which specialisation a binding's own dims are from, so here they fit none.
+        self.dims = tuple(
+            max(axis) + (len(set(axis)) > 1) for axis in zip(*self.shapes, strict=True)
+        )
+        self.may_be_empty = self.retained
         self.size = math.prod(self.dims) * self.dtype.itemsize
 
     def accepts(self, dtype):
@@ -62,7 +68,7 @@ def describe(bindings):
             type=binding.type,
             dims=binding.dims,
             size=binding.size,
-            is_partial_buf_allowed=binding.retained,
+            is_partial_buf_allowed=binding.may_be_empty,
         )
     for shapes in zip(*(binding.shapes for binding in bindings), strict=True):
         allowed = descriptor.allowed_shapes.add()

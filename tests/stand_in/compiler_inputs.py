@@ -14,7 +14,7 @@ _PATHS = """m network-specialization-config custom-IO-list-file mdp-load-partiti
 
 
 class Rejected(Exception):
-    pass
+    """The compiler prints this and exits."""
 
 
 def require(condition, reason):
@@ -119,20 +119,9 @@ def read_partition(path, cores):
     return len(ids)
 
 
-def check_stages(path, graph):
-    parts = json.loads(Path(path).read_text())["partitions"] if path else []
-    if len(parts) > 1:
-        listed = [(name, at) for at, part in enumerate(parts) for name in part["nodeList"]]
-        stage = dict(listed)
-        require(len(stage) == len(listed), "A node is in two partitions")
-        require(stage.keys() == {node.name for node in graph}, "Every node needs a partition")
-        for node in graph:
-            late = [n.name for n in node.predecessors() if stage[n.name] > stage[node.name]]
-            require(not late, f"{node.name} reads {late} from a later partition")
-
-
-def check_node_precision(path, node_outputs):
-    if path is not None:
-        listed = yaml.safe_load(Path(path).read_text())["FP32NodeInstanceNames"]
-        unknown = sorted(set(listed) - node_outputs)
-        require(not unknown, f"Node precision info names unknown outputs: {unknown}")
+def read_node_precision(path, node_outputs):
+    """The outputs of the nodes that stay float32."""
+    listed = set(yaml.safe_load(Path(path).read_text())["FP32NodeInstanceNames"] if path else ())
+    unknown = sorted(listed - node_outputs)
+    require(not unknown, f"Node precision info names unknown outputs: {unknown}")
+    return listed

@@ -45,6 +45,8 @@ def parse_version(text):
 
 
 class Machine:
+    """The files in which one stand-in keeps what its processes share."""
+
     def __init__(self, root):
         self._folder = Path(root) / "stand_in"
         self.state_file = self._folder / "state.json"

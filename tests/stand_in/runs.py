@@ -13,6 +13,10 @@ from .status import QStatus, Refused, gives_status, gives_status_and_value, requ
 
 
 class QBuffer(bytes):
+    """A copy of the host's bytes."""
+
+    size = property(len)
+
     def __new__(cls, data):
         if not isinstance(data, bytes):
             raise TypeError("QBuffer takes bytes")
@@ -20,10 +24,12 @@ class QBuffer(bytes):
 
 
 class BufferDimensionsVecRef(list):
-    pass
+    """For each binding, the size of an element and the shape."""
 
 
 class QAicQueueProperties:
+    """A misspelt property raises, as it does on a C++ object."""
+
     __slots__ = ("numThreadsPerQueue",)
 
     def __init__(self):
@@ -37,6 +43,7 @@ class _Run:
         self._machine, self._chips = program._machine, program._chips
         self._executor, self._timeout = program._executor, program._timeout
         self._arrays, self._slices = arrays, slices
+        self._loses_state = program._qpc._loses_state
         self._queued = time.monotonic()
         self._done = threading.Event()
         self._fault = None
@@ -61,11 +68,11 @@ class _Run:
         specialization = self._executor.match(arrays)
         if specialization is None:
             shapes = {binding.name: array.shape for binding, array in arrays.items()}
-            raise Refused(f"No matching dimension found for {shapes}", QStatus.QS_ERROR)
+            raise Refused(f"No matching specialization found for {shapes}", QStatus(300))
         try:
             if settings["compute"]:
                 self._executor.compute(specialization, arrays, self._slices)
-                if not self._retains(settings["retains"]):
+                if self._loses_state or not self._retains(settings["retains"]):
                     self._executor.lose_state()
             else:
                 self._executor.pretend(arrays, self._slices)
@@ -131,6 +138,8 @@ def _serve(runs):
 
 
 class Queue:
+    """Runs what it is given in order, on a thread of its own."""
+
     def __init__(self, context, chip, /):
         require(chip in context._chips, f"Device {chip} is not in the context")
         self._context, self._runs = context, SimpleQueue()
@@ -157,18 +166,19 @@ class ExecObj:
         self._arrays = self._run = None
         self._slices = []
         self._copies = self._finished = False
-        program._executions.add(self)
+        self._activation = program._release
 
     def _require_idle(self):
         require(self._run is None, "The ExecObj is in flight", QStatus.QS_BUSY)
 
     def _bind(self, arrays, copies):
-        missing = [b.name for b in self._bindings if not b.retained and b not in arrays]
-        require(not missing, f"No buffer for {missing}")
+        missing = [b.name for b in self._bindings if not b.may_be_empty and b not in arrays]
+        require(not missing, f"No buffer for {missing}, and a partial buffer is not allowed")
         self._arrays, self._copies = arrays, copies
 
     def _begin(self):
         self._require_idle()
+        require(self._activation is self._program._release, "The program has been deactivated")
         require(self._arrays is not None, "The ExecObj has no data")
         self._run = _Run(self._program, self._arrays, self._slices)
         self._slices, self._finished = [], False
@@ -233,12 +243,15 @@ class InPlaceExecObj(ExecObj):
     def _set_in_place(self, pairs):
         self._require_idle()
         self._arrays = None
-        self._bind(self._check(pairs), copies=False)
+        arrays = {binding: array for binding, array in self._check(pairs).items() if array.size}
+        self._bind(arrays, copies=False)
 
     @gives_status_and_value
     def setDataWithSlices(self, pairs, handle, parameters):
         self._require_idle()
         require(not self._slices, "The ExecObj already has slices for its next run")
+        reason = "Slices need -split-retained-state-io or -split-model-io"
+        require(self._program._qpc._split_state, reason, QStatus.QS_UNSUPPORTED)
         require(handle in self._program._slicings, "Not a slicing handle of this program")
         specs, values = self._program._slicings[handle], dict(parameters)
         behaviour = self._program._machine.state["slices"]

@@ -28,6 +28,8 @@ def api(root):
         return type(base.__name__, (base,), {"_machine": machine})
 
     class QAicProgramProperties:
+        """The timeout has only the name that this version gives it."""
+
         __slots__ = ("devMapping", program._timeout_property)
 
         def __init__(self):
@@ -44,6 +46,8 @@ def api(root):
 
 
 class QIDList(list):
+    """The numbers of some chips."""
+
     def __init__(self, ids=(), /):
         super().__init__(ids)
         if not all(isinstance(chip, int) for chip in self):
@@ -51,6 +55,8 @@ class QIDList(list):
 
 
 class Util:
+    """Reports on the chips, and holds none."""
+
     @gives_status_and_value
     def getDeviceIds(self):
         return QIDList(range(self._machine.state["chips"]))
@@ -67,6 +73,8 @@ class Util:
 
 
 class Context:
+    """The chips that a client may use: those given, or all that are ready."""
+
     def __init__(self, chips=None, /):
         if chips is None:
             chips = [c for c in range(self._machine.state["chips"]) if self._machine.ready([c])]
@@ -82,6 +90,8 @@ class Context:
 
 
 class Qpc:
+    """A compiled program, read from its folder."""
+
     def __init__(self, folder, /):
         if not isinstance(folder, str):
             raise TypeError("Qpc takes a str")
@@ -95,6 +105,11 @@ class Qpc:
         exact = self._machine.state["exact_state"]
         self._bindings = [Binding(tensor, exact) for tensor in self._manifest["tensors"]]
         self._size = path.stat().st_size + sum(b.size for b in self._bindings if b.is_input)
+        # Programs from before these two were recorded run as they did then.
+        self._split_state = self._manifest.get("split_state", True)
+        self._loses_state = self._manifest.get("loses_state", False)
+        if self._manifest["chips"] > 1 and not self._split_state:
+            self._bindings = [binding for binding in self._bindings if not binding.retained]
 
     @gives_status_and_value
     def getIoDescriptor(self):
@@ -103,6 +118,8 @@ class Qpc:
 
 
 class Program:
+    """A Qpc on its chips, as SDKs before 1.22 offer it."""
+
     _timeout_property = "SubmitRetryTimeoutMs"
     _takes_device = False
 
@@ -128,7 +145,7 @@ class Program:
         self._timeout = getattr(properties, self._timeout_property) / 1000
         self._executor = self._release = None
         self._loaded = False
-        self._executions, self._slicings = weakref.WeakSet(), {}
+        self._slicings = {}
 
     def _log(self, event):
         entry = {"event": event, "chips": self._chips, "pid": os.getpid(), "time": time.monotonic()}
@@ -165,13 +182,14 @@ class Program:
     @gives_status
     def deactivate(self):
         require(self._release, "The program is not active")
-        require(not self._executions, "The program still has ExecObjs", QStatus.QS_BUSY)
         self._release()
         self._executor = self._release = None
         self._log("deactivate")
 
 
 class SlicingProgram(Program):
+    """From SDK 1.22, which can copy a part of the retained state."""
+
     _timeout_property = "dataPathTimeoutMs"
     _takes_device = True
 

@@ -15,7 +15,7 @@ from tests.stand_in import install
 from tests.stand_in.bindings import decode_mxint8, encode_mxint8
 
 GRAPH = """
-<ir_version: 8, opset_import: ["" : 18]>
+<ir_version: 8, opset_import: ["" : 17]>
 total (float[seq_len, 4] x, float[2, 4] sum) => (float[n, 4] logits, float[2, 4] sum_RetainedState)
 {
     axes = Constant<value_ints = [0]>()
@@ -42,7 +42,7 @@ def compile_graph(sdk, *flags, graph=GRAPH, specializations=NAMED, custom_io=BOT
 @pytest.fixture(scope="module")
 def qpc(tmp_path_factory):
     sdk = install(tmp_path_factory.mktemp("sdk"))
-    result = compile_graph(sdk, "-aic-num-cores=8")
+    result = compile_graph(sdk, "-aic-num-cores=8", "-split-retained-state-io")
     assert result.returncode == 0, result.stderr
     return str(sdk.root / "qpc")
 
@@ -93,7 +93,7 @@ def buffers(rows=1, logits_rows=1):
         ("1.21.6", [], {"specializations": [{"seq_len": 1}]}, "must be string"),
         ("1.21.6", [], {"specializations": [{"other": "1"}]}, "undefined"),
         ("1.22.0", [], {"custom_io": BOTH_ENDS[:1]}, "one precision"),
-        ("1.22.0", [], {"graph": GRAPH.replace("Neg", "Sin")}, "Unsupported operators: Sin"),
+        ("1.22.0", [], {"graph": GRAPH.replace("Neg", "Tan")}, "Unsupported operators: Tan"),
     ],
 )
 def test_the_compiler_refuses(tmp_path, version, flags, files, reason):
@@ -115,6 +115,7 @@ def test_the_descriptor_lists_each_specialisation(card, qpc):
     descriptor = api.IoDesc.FromString(bytes(card.rt.Qpc(qpc).getIoDescriptor()[1]))
     assert descriptor.selected_set.bindings[1].type == api.FLOAT_16_TYPE
     assert [entry.shapes[2].dims for entry in descriptor.allowed_shapes] == [[3, 4], [1, 4]]
+    assert descriptor.selected_set.bindings[2].dims not in ([3, 4], [1, 4])
 
 
 def test_state_is_shared_and_slices_last_one_run(card):
@@ -149,8 +150,26 @@ def test_bad_buffers_fail(card):
     _, execution = card.start()
     for x in (np.ones((1, 4), np.float64), np.ones((1, 8), np.float32)[:, ::2]):
         assert execution.setData([(0, x), buffers()[1]]).name == "QS_INVAL"
+
+
+def test_shapes_that_match_nothing_fail_only_at_completion(card, capfd):
+    _, execution = card.start()
     assert execution.setData(buffers(3, 1)).name == "QS_SUCCESS"
-    assert card.run(execution) == "QS_ERROR"
+    assert card.rt.QStatus[card.run(execution)].value == 300
+    assert "No matching specialization found" in capfd.readouterr().err
+
+
+def test_only_a_partial_binding_may_be_empty(card, qpc):
+    api = importlib.import_module("QAicApi_pb2")
+    descriptor = api.IoDesc.FromString(bytes(card.rt.Qpc(qpc).getIoDescriptor()[1]))
+    partial = [binding.is_partial_buf_allowed for binding in descriptor.selected_set.bindings]
+    assert partial == [False, True, False, True]
+    _, execution = card.start()
+    assert execution.setData([(0, np.empty(0, np.float32)), buffers()[1]]).name == "QS_INVAL"
+    empty = [card.rt.QBuffer(b"")] * 4, card.rt.BufferDimensionsVecRef([(4, (0,))] * 4)
+    assert execution.setData(*empty).name == "QS_INVAL"
+    assert execution.setData([*buffers(), (1, np.empty(0, np.float16))]).name == "QS_SUCCESS"
+    assert card.run(execution) == "QS_SUCCESS"
 
 
 def test_calls_out_of_order_fail(card):
@@ -163,10 +182,10 @@ def test_calls_out_of_order_fail(card):
     card.queue.enqueue(execution)
     assert card.queue.enqueue(execution).name == execution.setData(buffers()).name == "QS_BUSY"
     execution.waitForCompletion()
-    assert program.deactivate().name == "QS_BUSY"
-    del execution
     assert program.deactivate().name == "QS_SUCCESS"
     assert card.sdk.held() == set()
+    assert program.activate().name == "QS_SUCCESS"
+    assert card.queue.enqueue(execution).name == "QS_INVAL"
 
 
 def test_programs_share_a_chip_while_cores_remain(card):

@@ -1,0 +1,67 @@
+"""What -convert-to-fp16 does to the ends of the range. All else is computed in float32."""
+
+import itertools
+
+import numpy as np
+import onnx_ir as ir
+
+from .compiler_inputs import RETAINED, require
+
+LARGEST, SMALLEST_NORMAL = 65504, np.float32(2**-14)
+_PIECE = 2**22
+
+
+def check_range(graph, weights, float32):
+    """Infinities are kept, but a finite constant must fit unless all its readers are float32."""
+    nodes = [node for node in graph.walk() if not node.built_in]
+    narrow = {name for node in nodes if float32.isdisjoint(node.origin) for name in node.inputs}
+    literals = {n.outputs[0]: n.literal() for n in nodes if n.op.startswith("Constant")}
+    for name in sorted(narrow & (weights.keys() | literals.keys())):
+        values = (literals[name] if name in literals else weights[name].numpy()).reshape(-1)
+        for at in range(0, values.size if values.dtype == np.float32 else 0, _PIECE):
+            sizes = np.abs(values[at : at + _PIECE])
+            beyond = sizes[(sizes > LARGEST) & (sizes < np.inf)]
+            require(not beyond.size, f"The constant {name} is beyond float16: {beyond[:1]}")
+
+
+def flush_subnormals(graph, float32):
+    """In inputs, scalars and vectors. A weight matrix loses too little to be worth a copy."""
+    retained = {output.name.removesuffix(RETAINED) for output in graph.outputs}
+    names = (f"flushed/{number}" for number in itertools.count())
+    nodes = list(graph.all_nodes())
+
+    def constant(array):
+        value = ir.val(next(names), const_value=ir.tensor(array))
+        graph.register_initializer(value)
+        return value
+
+    def op(op_type, *inputs):
+        node = ir.node(op_type, inputs)
+        node.outputs[0].name = next(names)
+        graph.append(node)
+        return node.outputs[0]
+
+    def flushed(value):
+        if value.is_graph_input() and not value.is_initializer():
+            if value.dtype != ir.DataType.FLOAT or value.name in retained:
+                return value
+            tiny = op("Less", op("Abs", value), constant(np.array(SMALLEST_NORMAL)))
+            return op("Where", tiny, constant(np.zeros((), np.float32)), value)
+        tensor = ir.convenience.get_const_tensor(value)
+        if tensor is None or tensor.dtype != ir.DataType.FLOAT:
+            return value
+        if sum(size > 1 for size in tensor.shape) > 1:
+            return value
+        array = tensor.numpy()
+        tiny = (np.abs(array) < SMALLEST_NORMAL) & (array != 0)
+        return constant(np.where(tiny, np.float32(0), array)) if tiny.any() else value
+
+    replacements = {None: None}
+    for node in nodes:
+        if float32.isdisjoint(output.name for output in node.outputs):
+            for at, value in enumerate(node.inputs):
+                if value not in replacements:
+                    replacements[value] = flushed(value)
+                if replacements[value] is not value:
+                    node.replace_input_with(at, replacements[value])
+    graph.sort()
