@@ -14,7 +14,9 @@ def modules_after(code):
     return set(subprocess.check_output(command, text=True).split())
 
 
-@pytest.mark.parametrize("module", ["vllm_qaic", "vllm_qaic.config", "vllm_qaic.store"])
+@pytest.mark.parametrize(
+    "module", ["vllm_qaic", "vllm_qaic.config", "vllm_qaic.envs", "vllm_qaic.store"]
+)
 def test_import_loads_nothing_heavy(module):
     loaded = modules_after(f"import {module}")
     assert module in loaded
