@@ -6,7 +6,7 @@ from unittest import mock
 
 import pytest
 from vllm import LLM, AsyncEngineArgs, EngineArgs, SamplingParams
-from vllm.config import ProfilerConfig
+from vllm.config import ProfilerConfig, StructuredOutputsConfig
 from vllm.exceptions import VLLMValidationError
 from vllm.utils.argparse_utils import FlexibleArgumentParser
 from vllm.v1.engine import EngineCoreRequest
@@ -42,11 +42,15 @@ def from_command_line(*flags):
     return AsyncEngineArgs.from_cli_args(parser.parse_args(flags))
 
 
-def from_llm():
+def from_llm(model="a/model", **given):
     with mock.patch("vllm.LLMEngine.from_engine_args", side_effect=InterruptedError) as start:
         with pytest.raises(InterruptedError):
-            LLM("a/model")
+            LLM(model, **given)
         return start.call_args.kwargs["engine_args"]
+
+
+def from_a_round_trip(**given):
+    return from_llm(**dataclasses.asdict(EngineArgs("a/model", **given)))
 
 
 def test_every_sampling_field_is_in_one_table():
@@ -96,10 +100,26 @@ def test_prompt_logprobs_are_bounded_in_all():
         assert refused_field(params, tokens=fitting + 1) == "prompt_logprobs"
 
 
-@pytest.mark.parametrize("make", [EngineArgs, from_command_line, from_llm])
+@pytest.mark.parametrize("make", [EngineArgs, from_command_line, from_llm, from_a_round_trip])
 def test_defaults_pass_with_no_remark(make, logged):
     arguments.refuse_unsupported(make())
     assert logged() == []
+
+
+def test_a_round_trip_changes_no_argument():
+    given = dict(
+        compilation_config=dict(mode=0, pass_config=dict(eliminate_noops=False)),
+        structured_outputs_config=StructuredOutputsConfig(backend="xgrammar"),
+        profiler_config=ProfilerConfig(**PROFILER),
+        additional_config={"device_group": [1]},
+        disable_log_stats=True,
+    )
+    assert vars(from_a_round_trip(**given)) == vars(from_llm(**given))
+
+
+def test_what_was_set_is_still_refused_after_a_round_trip():
+    with pytest.raises(UnsupportedError, match="enable_fault_tolerance"):
+        arguments.refuse_unsupported(from_a_round_trip(enable_fault_tolerance=True))
 
 
 @pytest.mark.parametrize("name", sorted(ARGUMENTS & {*REFUSED, *CHOICES}))

@@ -43,6 +43,14 @@ def test_the_vendors_arguments_reach_the_program(tiny):
     assert spec.mxfp6 and spec.mxint8_kv
 
 
+@pytest.mark.parametrize(
+    "chunk", [dict(long_prefill_token_threshold=128), overrides(prefill_seq_len=128)]
+)
+def test_a_chunk_above_the_context_is_lowered(tiny, chunk, logged):
+    assert plan(tiny("llama"), max_model_len=64, **chunk).spec.chunk == 64
+    assert "The prefill chunk of 128 is lowered to max_model_len=64." in logged()
+
+
 def test_a_default_context_shrinks_to_fit_and_a_given_one_is_refused(tiny, monkeypatch):
     # The weights are 0.57 MB, and a token of KV is 768 bytes.
     monkeypatch.setattr(sim, "host_memory", lambda: DeviceMemory(5_000_000, 0))

@@ -8,7 +8,6 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 import vllm.envs
-from pydantic.fields import FieldInfo
 
 from vllm_qaic.backends import select_backend
 from vllm_qaic.compat import older_transfer_fields
@@ -17,6 +16,7 @@ from vllm_qaic.config.parse import parse_config, with_top_key
 from vllm_qaic.config.tables import MXFP6
 from vllm_qaic.engine.argument_tables import CHOICES, HONOURED, NO_EFFECT, PROFILER_OPTIONS, REFUSED
 from vllm_qaic.engine.decoders import DEFAULT_CHUNK
+from vllm_qaic.engine.defaults import is_default
 from vllm_qaic.engine.media import fill_media_defaults, with_media_limits
 from vllm_qaic.engine.registry import register_architectures
 from vllm_qaic.engine.speculation import check_speculation
@@ -54,7 +54,7 @@ def refuse_unsupported(args: Any) -> None:
                 raise UnsupportedError(
                     f"{name}={value!r} is not supported. Use one of {CHOICES[name]}."
                 )
-        elif _is_default(field, value):
+        elif is_default(field, value):
             continue
         elif name in NO_EFFECT:
             logger.info("%s has no effect: %s.", name, NO_EFFECT[name])
@@ -73,15 +73,6 @@ def refuse_unsupported(args: Any) -> None:
         read_settings(args.kv_transfer_config, older_transfer_fields(args.kv_transfer_config))
     if str(args.model).startswith(("/", "./", "../", "~")) and not Path(args.model).is_dir():
         raise CheckpointError(f"The model {args.model} is not a folder that exists.")
-
-
-def _is_default(field: dataclasses.Field, value: Any) -> bool:
-    # Where vLLM took the default from a Pydantic class, it is still wrapped.
-    source: Any = field.default if isinstance(field.default, FieldInfo) else field
-    default = source.default_factory() if callable(source.default_factory) else source.default
-    if isinstance(default, FieldInfo):
-        default = default.get_default(call_default_factory=True)
-    return value is None or value == default or not (value or default)
 
 
 @functools.cache
@@ -169,10 +160,21 @@ def fill_model_defaults(args: Any, model: "ModelConfig") -> None:
                 logger.info("%s has no effect: a pooling program takes whole texts.", name)
             setattr(args, name, False)
         args.long_prefill_token_threshold = 0
-    elif args.block_size is None:
+        return
+    _lower_chunk(args, config, model.max_model_len)
+    if args.block_size is None:
         chunk = config.prefill_seq_len or args.long_prefill_token_threshold or DEFAULT_CHUNK
         # Each cached block of a hybrid comes with a whole recurrent state.
         args.block_size = chunk if recurrent_layers(model.hf_config) else DEFAULT_BLOCK_SIZE
+
+
+def _lower_chunk(args: Any, config: QaicConfig, context: int) -> None:
+    """The plan lowers the chunk to the context, but vLLM would refuse its argument before that."""
+    threshold = args.long_prefill_token_threshold or 0
+    if (chunk := config.prefill_seq_len or threshold) > context:
+        logger.info("The prefill chunk of %d is lowered to max_model_len=%d.", chunk, context)
+    if threshold > context:
+        args.long_prefill_token_threshold = context
 
 
 def settings_of(args: Any) -> QaicConfig:

@@ -18,6 +18,7 @@ from vllm_qaic.patch import (
     patch_model_modules,
     patch_parallel_state,
     patch_rejection_sampler,
+    patch_round_trip,
     patch_shutdown,
     patch_suffix_decoding,
 )
@@ -32,6 +33,7 @@ PATCHES = (
     patch_mem_utils.PATCH,
     patch_kv_cache_dtype.PATCH,
     patch_engine_args.PATCH,
+    patch_round_trip.PATCH,
     patch_input_processor.PATCH,
     patch_media_inputs.PATCH,
     patch_model_modules.PATCH,
