@@ -13,6 +13,8 @@ def _build(context: ModuleType) -> dict[str, object]:
     @functools.wraps(stock)
     def parse_mm_data(self: Any, mm_data: Any, *, validate: bool = True) -> Any:
         model = self.ctx.model_config
+        if validate and "image" in mm_data:
+            _require_images(mm_data["image"])
         if validate and "image" in mm_data and (grids := getattr(model, "qaic_image_grids", None)):
             from vllm_qaic.media.grids import resize, resolve
 
@@ -26,6 +28,12 @@ def _build(context: ModuleType) -> dict[str, object]:
         return items
 
     return {"BaseProcessingInfo.parse_mm_data": parse_mm_data}
+
+
+def _require_images(images: Any) -> None:
+    """vLLM would look in its processor's cache, which is off, or say that the uuid is missing."""
+    if any(image is None for image in (images if isinstance(images, list) else [images])):
+        raise ValueError("vllm-qaic keeps no images by uuid. Send the image with each request.")
 
 
 def _check_clips(clips: Any, most: int) -> None:
