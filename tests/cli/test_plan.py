@@ -49,7 +49,12 @@ def test_defaults_are_the_engines_and_no_model_is_inspected(command, llama, monk
 
 @pytest.mark.parametrize(
     ("flags", "chips"),
-    [(["--card", "ultra"], 4), (["--card", "ultra", "-tp", 1], 1), (["-tp", 2], 2)],
+    [
+        (["--card", "ultra"], 4),
+        (["--card", "080-ultra"], 4),
+        (["--card", "ultra", "-tp", 1], 1),
+        (["-tp", 2], 2),
+    ],
 )
 def test_chips_share_the_model(command, llama, flags, chips):
     plan = command("plan", llama, *flags, "--json").json

@@ -135,6 +135,7 @@ def _host() -> Iterator[Check]:
 
 def _card(config: QaicConfig) -> Iterator[Check]:
     from vllm_qaic.backends.card.sdk import Sdk
+    from vllm_qaic.cli.host_settings import open_files, python_version
 
     sdk = Sdk.find(config.sdk_dir)
     yield Check("SDK", "pass", f"{sdk.release} in {sdk.root}")
@@ -144,19 +145,25 @@ def _card(config: QaicConfig) -> Iterator[Check]:
     else:
         advice = f"Cannot run {compiler}. Install the Apps SDK, or serve from qpc_path."
         yield Check("compiler", "skipped" if config.qpc_path else "fail", advice)
-    yield _attempt("qaicrt", lambda: str(sdk.runtime().__file__))
+    runtime = _attempt("qaicrt", lambda: str(sdk.runtime().__file__))
+    yield runtime
+    yield python_version(has_runtime=runtime.result == "pass")
     yield _attempt("QAicApi_pb2", lambda: str(sdk.messages().__file__))
     chips = list(_guarded("chips", _chips(sdk)))
     yield from chips
     yield _group(needed=not any(check.result == "pass" for check in chips))
+    yield open_files()
 
 
 def _chips(sdk: "Sdk") -> Iterator[Check]:
-    from vllm_qaic.backends.card.chips import GROUP_ADVICE, list_chips
+    from vllm_qaic.backends.card.chips import GROUP_ADVICE, boards_of, list_chips
+    from vllm_qaic.backends.card.products import titles_for
+    from vllm_qaic.cli.host_settings import peer_to_peer, response_timeout
 
     chips = list_chips(sdk)
     if not chips:
         yield Check("chips", "fail", f"{sdk.util} lists no chip. Check the card and its driver.")
+    on_its_board = {chip.id: len(board) for board in boards_of(chips) for chip in board}
     for chip in chips:
         if not chip.ready:
             yield Check(f"QID {chip.id}", "fail", f"Its status is {chip.status}. {GROUP_ADVICE}")
@@ -166,7 +173,12 @@ def _chips(sdk: "Sdk") -> Iterator[Check]:
             f"{chip.free_memory >> 20} of {chip.memory >> 20} MB free, "
             f"{'with' if chip.multi_device else 'no'} MDP+"
         )
+        if chip.hardware == "ai100" and (titles := titles_for(chip.cores, on_its_board[chip.id])):
+            detail += f" ({' or '.join(titles)})"
         yield Check(f"QID {chip.id}", "pass", detail)
+    ready = [chip for chip in chips if chip.ready]
+    yield peer_to_peer(sdk, ready)
+    yield response_timeout(ready)
 
 
 def _group(needed: bool) -> Check:

@@ -12,7 +12,7 @@ def add_parser(commands: Any) -> None:
     add_model(parser)
     parser.add_argument(
         "--card",
-        choices=("standard", "pro", "ultra"),
+        choices=("standard", "pro", "ultra", "080-ultra"),
         default="pro",
         help="the product to plan for (default: pro)",
     )

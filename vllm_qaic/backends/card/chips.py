@@ -43,9 +43,7 @@ class Chip:
 def list_chips(sdk: Sdk) -> list[Chip]:
     """This asks another process, so it loads no driver into one that vLLM is about to fork."""
     try:
-        done = subprocess.run(
-            [sdk.util, "-q"], capture_output=True, errors="replace", timeout=_QUERY_SECONDS
-        )
+        done = _ask(sdk, "-q")
     except (OSError, subprocess.TimeoutExpired) as error:
         raise DeviceError(f"Cannot list the chips: {error}. {_SIMULATE}") from None
     chips = parse_chips(done.stdout)
@@ -53,6 +51,22 @@ def list_chips(sdk: Sdk) -> list[Chip]:
         words = (done.stderr or done.stdout).strip()
         raise DeviceError(f"{sdk.util} -q ended with code {done.returncode}: {words}. {_SIMULATE}")
     return chips
+
+
+def peer_to_peer_marks(sdk: Sdk) -> set[str]:
+    """Which of P2P+ and P2P- the report on PCIe links has. Its layout is not published."""
+    try:
+        done = _ask(sdk, "-r", "-v")
+        done.check_returncode()
+    except (OSError, subprocess.SubprocessError):
+        raise DeviceError(f"`{sdk.util} -r -v` failed. It may need root.") from None
+    return set(re.findall(r"\bP2P[+-](?!\w)", done.stdout))
+
+
+def _ask(sdk: Sdk, *flags: str) -> subprocess.CompletedProcess[str]:
+    return subprocess.run(
+        [sdk.util, *flags], capture_output=True, errors="replace", timeout=_QUERY_SECONDS
+    )
 
 
 def parse_chips(report: str) -> list[Chip]:
@@ -82,6 +96,14 @@ def _chip(qid: int, text: str) -> Chip:
         multi_device="MDP+" in fields.get("Device Capabilities", ""),
         hardware="ai200" if "AIC200" in fields.get("FW IMAGE_VARIANT", "") else "ai100",
     )
+
+
+def boards_of(chips: Sequence[Chip]) -> list[list[Chip]]:
+    """The chips of each card. One that gives no serial number counts as a card of its own."""
+    boards: dict[str | int, list[Chip]] = {}
+    for chip in chips:
+        boards.setdefault(chip.board or chip.id, []).append(chip)
+    return list(boards.values())
 
 
 def named_chips(chips: Sequence[Chip], group: Sequence[int], together: int = 0) -> list[Chip]:

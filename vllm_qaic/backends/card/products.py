@@ -9,6 +9,7 @@ from vllm_qaic.graph.microscaling import MXFP6_BYTES, MXINT8_BYTES
 class Product(NamedTuple):
     """Cores, memory (bytes) and bandwidth (bytes a second) are those of one chip."""
 
+    title: str
     chips: int
     cores: int
     memory: int
@@ -16,10 +17,16 @@ class Product(NamedTuple):
 
 
 PRODUCTS = {
-    "standard": Product(1, 14, 16_000 * 2**20, 137e9),
-    "pro": Product(1, 16, 32_000 * 2**20, 137e9),
-    "ultra": Product(4, 16, 32_000 * 2**20, 137e9),
+    "standard": Product("AI 100 Standard", 1, 14, 16_000 * 2**20, 137e9),
+    "pro": Product("AI 100 Pro", 1, 16, 32_000 * 2**20, 137e9),
+    "ultra": Product("AI 100 Ultra", 4, 16, 32_000 * 2**20, 137e9),
+    "080-ultra": Product("AI 080 Ultra", 4, 8, 32_000 * 2**20, 137e9),
 }
+
+
+def titles_for(cores: int, chips: int) -> list[str]:
+    """The cards that such chips may be. A container may see only some of a card's chips."""
+    return [card.title for card in PRODUCTS.values() if card.cores == cores and card.chips >= chips]
 
 
 def card_footprint(mxfp6: bool, mxint8_kv: bool) -> Footprint:
