@@ -35,15 +35,19 @@ def steps():
         yield rows
 
 
+def padded_share(shapes):
+    spec = ProgramSpec(CONTEXT, SLOTS, shapes)
+    runs = [run for rows in steps() for run in plan_runs(rows, spec)[0]]
+    useful, total = workload(runs, spec, LLAMA_3_8B)
+    return 1 - useful / total
+
+
 def main():
     choices = {"no buckets": (Shape(1, CHUNK), Shape(SLOTS, 1))}
     for mode in ("throughput", "balanced", "interactivity"):
         choices[mode] = choose_shapes(QaicConfig(), mode, CONTEXT, SLOTS, CHUNK)
     for name, shapes in choices.items():
-        spec = ProgramSpec(CONTEXT, SLOTS, shapes)
-        runs = [run for rows in steps() for run in plan_runs(rows, spec)[0]]
-        useful, total = workload(runs, spec, LLAMA_3_8B)
-        print(f"{name}: {len(shapes)} shapes, {1 - useful / total:.0%} padding")
+        print(f"{name}: {len(shapes)} shapes, {padded_share(shapes):.0%} padding")
 
 
 if __name__ == "__main__":

@@ -96,7 +96,7 @@ def test_a_card_gets_the_cheapest_shape_and_keeps_its_logits(llm, exact_sdk):
     generate(llm, [random_tokens(19, seed=9)], max_tokens=3)
     runs = [event["shapes"] for event in exact_sdk.events()[before:] if not event["slices"]]
     shapes = [(*run["input_ids"], *run["comp_ctx_lengths"], *run["host_logits"]) for run in runs]
-    assert shapes[-3:] == [(1, 16, 19, 1), (1, 1, 20, 1), (1, 1, 33, 1)]
+    assert shapes[-3:] == [(1, 16, 19, 1), (SLOTS, 1, 20, 1), (SLOTS, 1, 33, 1)]
 
 
 @pytest.mark.parametrize("backend", ["sim"], indirect=True)

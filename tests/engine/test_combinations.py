@@ -91,6 +91,6 @@ def test_everything_at_once_gives_the_plain_tokens(traffic, plain, tiny, method,
     spec = config.qaic_plan.spec
     in_force = config.scheduler_config.async_scheduling, spec.shapes[0].context, spec.sampler
     assert list(map(bool, in_force)) == [not method] * 3
-    assert {shape.batch_size for shape in spec.shapes} == {1, 2, 4}
+    assert {shape.batch_size for shape in spec.shapes} == {1, 2, 3, 4}
     for _, words in GIVES_WAY.values():
         assert any(words in line for line in logged()) == bool(method)

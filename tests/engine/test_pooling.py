@@ -129,6 +129,25 @@ def test_a_compiled_classifier_is_served_from_its_folder(tiny, sdk):
 
 
 @pytest.mark.parametrize(
+    ("length", "listed", "lengths"),
+    [
+        (256, None, [16, 32, 64, 128, 256]),
+        (512, None, [32, 64, 128, 256, 512]),
+        (4096, None, [32, 128, 512, 1024, 4096]),
+        (512, [8, 16, 32, 64, 128], [8, 16, 32, 64, 128, 512]),
+    ],
+)
+def test_only_a_list_gives_more_than_five_lengths(tiny, logged, length, listed, lengths):
+    settings = dict(max_model_len=length, hf_overrides=dict(max_position_embeddings=length))
+    settings |= keys(embed_seq_len=listed) if listed else {}
+    config = EngineArgs(tiny("bert", "embed"), **settings).create_engine_config()
+    shapes = config.qaic_plan.spec.shapes
+    assert sorted({shape.seq_len for shape in shapes}) == lengths
+    assert len(shapes) <= 2 * len(lengths)
+    assert any("fewer sizes in embed_seq_len" in line for line in logged()) == bool(listed)
+
+
+@pytest.mark.parametrize(
     ("arguments", "named"),
     [
         (keys(embed_seq_len=[32, 4096]), "embed_seq_len"),

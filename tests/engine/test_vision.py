@@ -42,6 +42,19 @@ def run(llm, oracle, prompts, **more):
     return results
 
 
+@pytest.mark.parametrize(
+    ("overrides", "count"),
+    [
+        (dict(mm_processor_kwargs=dict(max_pixels=4096 * 8 * 8)), 7),
+        (dict(height=[8 * n for n in range(1, 12)], width=[16] * 11), 11),
+    ],
+)
+def test_only_listed_sizes_give_a_tower_more_than_ten_shapes(tower, logged, overrides, count):
+    config = EngineArgs(tower("qwen2_vl"), **SETTINGS, **keys(**overrides)).create_engine_config()
+    assert len(config.qaic_plan.media.encoder.spec.shapes) == count
+    assert any("fewer sizes in height and width" in line for line in logged()) == (count > 10)
+
+
 def test_every_listed_architecture_has_a_family():
     assert set(TOWERS) == VISION_TYPES
 

@@ -1,58 +1,170 @@
 """The shapes that a program is compiled for. A card pays for each padded row and position."""
 
-from collections.abc import Sequence
+import itertools
+import logging
+import math
+from collections.abc import Collection, Mapping, Sequence
 from typing import NamedTuple
 
 from vllm_qaic.backends.protocol import Shape
 from vllm_qaic.config import QaicConfig
 from vllm_qaic.errors import ConfigError
 
+logger = logging.getLogger(f"vllm.{__name__}")
+
+# Only sizes that a user lists take a program past the first limit.
+MAX_DEFAULT_SHAPES = 10
 MAX_SHAPES = 64
 # The vendor's tools compile no shorter context, and part two lengths by this step.
 _SHORTEST_CONTEXT, _CONTEXT_STEP = 1024, 32
+# Attention over so many positions costs as much as the weights: 15k in Llama 3.2 1B, 27k in 3 8B.
+_BREAK_EVEN_CONTEXT = 16384
 
 
 class _Mode(NamedTuple):
-    """How many decode batch sizes and context lengths, at most."""
+    """How many decode batch sizes and context lengths there are to choose from, at most."""
 
     batches: int
     contexts: int
 
 
-_MODES = {"interactivity": _Mode(5, 4), "balanced": _Mode(3, 3), "throughput": _Mode(1, 3)}
+_MODES = {"interactivity": _Mode(5, 4), "balanced": _Mode(5, 3), "throughput": _Mode(1, 3)}
 
 
 def choose_shapes(
-    config: QaicConfig, performance_mode: str, ctx_len: int, slots: int, chunk: int, drafts: int = 0
+    config: QaicConfig,
+    performance_mode: str,
+    ctx_len: int,
+    slots: int,
+    chunk: int,
+    drafts: int = 0,
+    short_chunk: int = 0,
 ) -> tuple[Shape, ...]:
+    """`short_chunk` adds a prefill shape of so many tokens, for a model with short prompts."""
     mode = _MODES[performance_mode]
-    batches = _ladder(1, slots, mode.batches)
+    batches = _batches(config, mode, slots, drafts)
+    prefill, decode = _contexts(config, mode, ctx_len, chunk)
+    sampled = config.include_sampler
+
+    prefills = [Shape(1, chunk, 1, context, sampled) for context in prefill]
+    steps = [Shape(rows, 1, 1, context, sampled) for rows in batches for context in decode]
+    steps += [Shape(rows, drafts + 1, drafts + 1) for rows in batches if drafts]
+
+    # With a sampler on the device, only the largest shapes can also give their logits.
+    fixed = [Shape(1, chunk, 1, prefill[-1]), Shape(batches[-1], 1, 1, decode[-1])]
+    # For prompt logprobs, so that other requests do not pay for them.
+    # The compiler may count this shape as prefill or as decode, so its length is neither's.
+    own = _lowered(prefill[-1], [*prefill, *decode]) if prefill[-1] and chunk > 1 else prefill[-1]
+    fixed.append(Shape(1, chunk, chunk, own))
+    if 0 < short_chunk < chunk:
+        fixed.append(Shape(1, short_chunk, 1, prefill[0], sampled))
+
+    # The largest shapes stay, as they take any run. So does every size that the user lists.
+    required = {*fixed, *(prefills if config.prefill_contexts else prefills[-1:])}
+    required.update(
+        shape
+        for shape in steps
+        if (config.decode_batch_sizes or shape.batch_size == batches[-1])
+        and (config.decode_contexts or shape.context in (0, decode[-1]))
+    )
+    lists = {
+        "decode_batch_sizes": config.decode_batch_sizes,
+        "comp_ctx_lengths_prefill": config.prefill_contexts,
+        "comp_ctx_lengths_decode": config.decode_contexts,
+    }
+    check_shape_count(len(required), " or ".join(key for key in lists if lists[key]))
+
+    shapes = list(dict.fromkeys([*prefills, *steps, *fixed]))
+    if len(required) >= MAX_DEFAULT_SHAPES:
+        return tuple(shape for shape in shapes if shape in required)
+    return _prune(shapes, required, _expected_runs(prefills, steps), ctx_len)
+
+
+def check_shape_count(count: int, setting: str) -> None:
+    """`setting` names the user's list of sizes."""
+    if count > MAX_SHAPES:
+        raise ConfigError(
+            f"These settings need {count} compiled shapes, and the limit is {MAX_SHAPES}. "
+            f"List fewer sizes in {setting}."
+        )
+    if count > MAX_DEFAULT_SHAPES:
+        logger.warning(
+            "These settings need %d compiled shapes. The vendor's tools stop at %d and blame a "
+            "limit of the compiler, and shapes may not share their weights on a card. If the "
+            "program does not compile or does not fit, list fewer sizes in %s.",
+            count,
+            MAX_DEFAULT_SHAPES,
+            setting,
+        )
+
+
+def estimate_work(shape: Shape, ctx_len: int) -> int:
+    """In proportion to the multiply-adds of one run, for a typical model."""
+    return shape.batch_size * shape.seq_len * (_BREAK_EVEN_CONTEXT + (shape.context or ctx_len))
+
+
+def _prune(
+    shapes: Sequence[Shape], required: Collection[Shape], runs: Mapping[Shape, float], ctx_len: int
+) -> tuple[Shape, ...]:
+    """Drop the shape whose runs lose least by moving to the next that takes them, and repeat."""
+    work = {shape: estimate_work(shape, ctx_len) for shape in shapes}
+    kept = sorted(shapes, key=lambda shape: (work[shape], shape.cost))
+    while len(kept) > MAX_DEFAULT_SHAPES:
+        losses = {shape: 0.0 for shape in kept if shape not in required}
+        for run, frequency in runs.items():
+            takers = (shape for shape in kept if _takes(shape, run))
+            if (cheapest := next(takers)) in losses:
+                losses[cheapest] += frequency * (work[next(takers)] - work[cheapest])
+        kept.remove(min(losses, key=losses.__getitem__))
+    return tuple(shape for shape in shapes if shape in kept)
+
+
+def _takes(shape: Shape, run: Shape) -> bool:
+    return (
+        shape.batch_size >= run.batch_size
+        and shape.seq_len >= run.seq_len
+        and (shape.context or math.inf) >= (run.context or math.inf)
+        and (shape.keep > 1) == (run.keep > 1)
+    )
+
+
+def _expected_runs(prefills: Sequence[Shape], steps: Sequence[Shape]) -> dict[Shape, float]:
+    """How often each shape is the tightest for a run, with nothing known of the traffic.
+
+    Batch sizes and sequence lengths are log-uniform up to their limits. As many tokens are
+    prefilled as decoded, and with speculation every other step has drafts.
+    """
+    runs: dict[Shape, float] = {}
+    batch_shares = _shares({shape.batch_size for shape in steps})
+    for shape in steps:
+        contexts = {other.context for other in steps if other.keep == shape.keep}
+        # A batch needs the context of its longest row.
+        context_shares = _shares(contexts, draws=shape.batch_size)
+        runs[shape] = batch_shares[shape.batch_size] * context_shares[shape.context]
+    decoded = sum(shape.batch_size * frequency for shape, frequency in runs.items())
+    context_shares = _shares({shape.context for shape in prefills})
+    for shape in prefills:
+        runs[shape] = runs.get(shape, 0) + decoded / shape.seq_len * context_shares[shape.context]
+    return runs
+
+
+def _shares(sizes: Collection[int], draws: int = 1) -> dict[int, float]:
+    """The chance that each size is the first to hold the largest of some log-uniform draws."""
+    *smaller, largest = sorted(sizes)
+    held = [(math.log1p(size) / math.log1p(largest)) ** draws for size in smaller]
+    bounds = itertools.pairwise([0, *held, 1])
+    return {size: high - low for size, (low, high) in zip(sorted(sizes), bounds, strict=True)}
+
+
+def _batches(config: QaicConfig, mode: _Mode, slots: int, drafts: int) -> list[int]:
     if config.prefill_only:
         if config.decode_batch_sizes or drafts:
             raise ConfigError("A prefill_only program takes no decode_batch_sizes or speculation.")
         # It still needs single tokens, at the end of the context.
-        batches = [1]
-    elif config.decode_batch_sizes:
-        batches = up_to(config.decode_batch_sizes, "decode_batch_sizes", slots, "max_num_seqs")
-    prefill, decode = _contexts(config, mode, ctx_len, chunk)
-
-    sampled = config.include_sampler
-    shapes = [Shape(1, chunk, 1, context, sampled) for context in prefill]
-    shapes += [Shape(rows, 1, 1, context, sampled) for rows in batches for context in decode]
-    shapes += [Shape(rows, drafts + 1, drafts + 1) for rows in batches if drafts]
-    # With a sampler on the device, only the largest shapes can also give their logits.
-    shapes += [Shape(1, chunk, 1, prefill[-1]), Shape(batches[-1], 1, 1, decode[-1])]
-    # For prompt logprobs, so that other requests do not pay for them.
-    # The compiler may count this shape as prefill or as decode, so its length is neither's.
-    own = _lowered(prefill[-1], [*prefill, *decode]) if prefill[-1] and chunk > 1 else prefill[-1]
-    shapes.append(Shape(1, chunk, chunk, own))
-    unique = tuple(dict.fromkeys(shapes))
-    if len(unique) > MAX_SHAPES:
-        raise ConfigError(
-            f"These settings need {len(unique)} compiled shapes, and the limit is {MAX_SHAPES}. "
-            "List fewer decode_batch_sizes or comp_ctx_lengths_decode."
-        )
-    return unique
+        return [1]
+    if config.decode_batch_sizes:
+        return up_to(config.decode_batch_sizes, "decode_batch_sizes", slots, "max_num_seqs")
+    return _ladder(1, slots, mode.batches)
 
 
 def _contexts(

@@ -130,9 +130,10 @@ def _design(
     check_draft_count(drafts, chunk)
     if recurrent_layers(model.hf_config) and chunk > MAX_CHUNK:
         raise ConfigError(f"A hybrid model takes a prefill_seq_len of at most {MAX_CHUNK}.")
-    shapes = choose_shapes(config, vllm_config.performance_mode, ctx_len, slots, chunk, drafts)
-    if hears and chunk > _SPEECH_PROMPT:
-        shapes = tuple(dict.fromkeys((*shapes, shapes[0]._replace(seq_len=_SPEECH_PROMPT))))
+    short_chunk = _SPEECH_PROMPT if hears else 0
+    shapes = choose_shapes(
+        config, vllm_config.performance_mode, ctx_len, slots, chunk, drafts, short_chunk
+    )
     sampler = _design_sampler(config, model.get_vocab_size())
     return ProgramSpec(
         ctx_len,

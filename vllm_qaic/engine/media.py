@@ -11,6 +11,7 @@ import torch
 from vllm_qaic.backends import select_backend
 from vllm_qaic.backends.protocol import Backend, EncoderSpec
 from vllm_qaic.config import QaicConfig
+from vllm_qaic.engine.buckets import check_shape_count
 from vllm_qaic.errors import ConfigError, UnsupportedError
 from vllm_qaic.export.architectures import PATCHED_TYPES, VISION_TYPES, WHISPER, token_inputs
 from vllm_qaic.media.towers import PatchTower, Tower, speech_tower, tile_tower
@@ -150,6 +151,8 @@ def plan_media(
             if not media.enable_mm_embeds:
                 raise
             encoder = None
+    if encoder:
+        check_shape_count(len(encoder.spec.shapes), "height and width")
     merge = tower.vision.spatial_merge_size if isinstance(tower, PatchTower) else 1
     return MediaPlan(tower, encoder, token_inputs(model.hf_config), kind == WHISPER, merge)
 

@@ -5,7 +5,7 @@ from typing import TYPE_CHECKING
 
 from vllm_qaic.backends.protocol import Backend, EncoderSpec, Shape
 from vllm_qaic.config import QaicConfig
-from vllm_qaic.engine.buckets import MAX_SHAPES, up_to
+from vllm_qaic.engine.buckets import MAX_DEFAULT_SHAPES, check_shape_count, up_to
 from vllm_qaic.engine.decoders import DEFAULT_CONTEXT
 from vllm_qaic.engine.media import MediaPlan, plan_media
 from vllm_qaic.engine.ready_programs import misfit
@@ -21,8 +21,9 @@ if TYPE_CHECKING:
 POOLING_KEYS = "pooling_device pooling_method task normalize softmax embed_seq_len"
 _GENERATION_KEYS = """mxint8_kv prefill_seq_len ccl_enabled prefill_contexts decode_contexts
     decode_batch_sizes include_sampler guided_sampler max_top_k lora_modules prefill_only"""
-# The vendor advises fewer than 15 shapes, and each length gets two.
-_MOST_LENGTHS, _SHORTEST = 7, 16
+# Each length gets two shapes.
+_MOST_LENGTHS = MAX_DEFAULT_SHAPES // 2
+_SHORTEST = 16
 _TOKENS_IN_A_RUN = 2048
 # The scores of one layer are held as they are, masked, and after the softmax.
 _COPIES_OF_SCORES = 3
@@ -176,16 +177,24 @@ def _resolve_head(
 
 def _choose_shapes(config: QaicConfig, length: int, most_rows: int) -> tuple[Shape, ...]:
     """A lone text, or as many as keep a run short."""
-    powers = [2**n for n in range(length.bit_length()) if _SHORTEST <= 2**n <= 0.75 * length]
-    lengths = config.embed_seq_len or powers[1 - _MOST_LENGTHS :]
+    lengths = config.embed_seq_len or _default_lengths(length)
     shapes = dict.fromkeys(
         Shape(rows, tokens)
         for tokens in up_to(lengths, "embed_seq_len", length, "max_model_len")
         for rows in (1, max(1, min(most_rows, _TOKENS_IN_A_RUN // tokens)))
     )
-    if len(shapes) > MAX_SHAPES:
-        raise ConfigError(f"embed_seq_len needs {len(shapes)} shapes; the limit is {MAX_SHAPES}.")
+    check_shape_count(len(shapes), "embed_seq_len")
     return tuple(shapes)
+
+
+def _default_lengths(longest: int) -> list[int]:
+    """Powers of two, and the longest. If they are too many, an even spread from the second."""
+    lengths = [2**n for n in range(longest.bit_length()) if _SHORTEST <= 2**n <= 0.75 * longest]
+    lengths.append(longest)
+    if len(lengths) <= _MOST_LENGTHS:
+        return lengths
+    stride = (len(lengths) - 2) / (_MOST_LENGTHS - 1)
+    return [lengths[1 + round(n * stride)] for n in range(_MOST_LENGTHS)]
 
 
 def _require_room(memory: MemoryPlan, spec: EncoderSpec, size: ModelSize, backend: Backend) -> None:

@@ -9,6 +9,7 @@ import numpy as np
 
 from vllm_qaic.backends.feeds import idle_extras
 from vllm_qaic.backends.protocol import ProgramSpec, Run, Shape, Transfer, Work
+from vllm_qaic.engine.buckets import estimate_work
 from vllm_qaic.graph import names
 
 
@@ -98,7 +99,8 @@ def _chunks(row: Row, spec: ProgramSpec) -> Iterator[Row]:
 
 @functools.lru_cache(maxsize=16)
 def _by_cost(spec: ProgramSpec) -> list[Shape]:
-    return sorted(spec.shapes, key=lambda shape: shape.cost)
+    # Not every batch size has every context, and idle rows can cost less than a long context.
+    return sorted(spec.shapes, key=lambda shape: (estimate_work(shape, spec.ctx_len), shape.cost))
 
 
 def _cheapest_shape(rows: Sequence[Row], spec: ProgramSpec) -> Shape:
