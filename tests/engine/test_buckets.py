@@ -4,8 +4,10 @@ import pytest
 
 from benchmarks import padding
 from vllm_qaic.backends.protocol import ProgramSpec, Shape
-from vllm_qaic.config import parse_config
-from vllm_qaic.engine.buckets import choose_shapes
+from vllm_qaic.config import QaicConfig, parse_config
+from vllm_qaic.engine.buckets import choose_shapes, choose_speech_shapes
+from vllm_qaic.engine.media import MAX_IMAGE_TOKENS, default_image_lengths
+from vllm_qaic.engine.pooling import choose_pooling_shapes
 from vllm_qaic.errors import ConfigError
 from vllm_qaic.export.architectures import ModelSize
 from vllm_qaic.worker.batching import Row, plan_runs
@@ -14,10 +16,13 @@ from vllm_qaic.worker.padding import workload
 MODES = ("throughput", "balanced", "interactivity")
 
 
-def shapes_for(mode="balanced", ctx_len=4096, slots=16, chunk=128, drafts=0, short=0, **overrides):
+def shapes_for(
+    mode="balanced", ctx_len=4096, slots=16, chunk=128, drafts=0, speech=False, **overrides
+):
     given = {"override_qaic_config": overrides}
     config = parse_config(given, quantization=None, kv_cache_dtype="auto", environ={})
-    return choose_shapes(config, mode, ctx_len, slots, chunk, drafts, short)
+    choose = choose_speech_shapes if speech else choose_shapes
+    return choose(config, mode, ctx_len, slots, chunk, drafts)
 
 
 def decode_sizes(shapes):
@@ -68,7 +73,7 @@ def test_a_default_program_has_at_most_ten_shapes_and_takes_every_run(logged):
         # Speculation switches these off.
         keys = dict(aic_include_sampler=rng.random() < 0.5, prefill_only=rng.random() < 0.1)
         keys = dict(ccl_enabled=False) if drafts else keys
-        settings = (rng.choice(MODES), ctx_len, slots, chunk, drafts, rng.choice([0, 8]))
+        settings = (rng.choice(MODES), ctx_len, slots, chunk, drafts, rng.random() < 0.5)
         shapes = shapes_for(*settings, **keys)
         assert len(set(shapes)) == len(shapes) <= 10, (settings, keys)
 
@@ -81,8 +86,19 @@ def test_a_default_program_has_at_most_ten_shapes_and_takes_every_run(logged):
     assert not logged()
 
 
+def test_a_default_encoder_has_at_most_ten_shapes_and_takes_its_longest_input(logged):
+    rng = random.Random(0)
+    for _ in range(400):
+        longest, rows = round(2 ** rng.uniform(0, 17)), rng.choice([1, 256, rng.randint(1, 100)])
+        shapes = choose_pooling_shapes(QaicConfig(), longest, rows)
+        assert len(shapes) <= 10 and Shape(1, longest) in shapes
+        most = rng.choice([MAX_IMAGE_TOKENS, rng.randint(1, MAX_IMAGE_TOKENS)])
+        assert len({*default_image_lengths(most), most}) <= 10
+    assert not logged()
+
+
 def test_the_sampler_and_short_prompts_keep_their_shapes():
-    assert set(shapes_for(short=8, aic_include_sampler=True)) >= {
+    assert set(shapes_for(speech=True, aic_include_sampler=True)) >= {
         Shape(1, 128, 1, 4064, sampled=True),
         Shape(16, 1, 1, 4096, sampled=True),
         Shape(1, 8, 1, 992, sampled=True),

@@ -50,6 +50,19 @@ def test_compile_only_gives_a_program_that_needs_no_weights(tiny, config_only, t
         assert_generates(llm, tiny)
 
 
+def test_a_ready_program_may_have_more_shapes_than_a_default_one(sdk, tiny, config_only):
+    lengths = dict(comp_ctx_lengths_prefill=[20, 40], comp_ctx_lengths_decode=[24, 48])
+    listed = overrides(compile_only=True, decode_batch_sizes=[1, 2], **lengths)
+    with (
+        pytest.raises(QaicCompilationComplete) as done,
+        engine(tiny("llama"), sdk.environ, **listed),
+    ):
+        pass
+    with engine(config_only, sdk.environ, **overrides(qpc_path=done.value.folder)) as llm:
+        assert len(llm.llm_engine.vllm_config.qaic_plan.spec.shapes) == 13
+        assert_generates(llm, tiny)
+
+
 def test_a_bare_binary_is_served_at_the_shapes_that_it_describes(
     sdk, tiny, store, config_only, tmp_path
 ):

@@ -19,6 +19,8 @@ MAX_SHAPES = 64
 _SHORTEST_CONTEXT, _CONTEXT_STEP = 1024, 32
 # Attention over so many positions costs as much as the weights: 15k in Llama 3.2 1B, 27k in 3 8B.
 _BREAK_EVEN_CONTEXT = 16384
+# Most of Whisper's prompts are 4 tokens.
+_SPEECH_PROMPT = 8
 
 
 class _Mode(NamedTuple):
@@ -32,15 +34,27 @@ _MODES = {"interactivity": _Mode(5, 4), "balanced": _Mode(5, 3), "throughput": _
 
 
 def choose_shapes(
+    config: QaicConfig, performance_mode: str, ctx_len: int, slots: int, chunk: int, drafts: int = 0
+) -> tuple[Shape, ...]:
+    return _choose(config, performance_mode, ctx_len, slots, chunk, drafts, short_chunk=0)
+
+
+def choose_speech_shapes(
+    config: QaicConfig, performance_mode: str, ctx_len: int, slots: int, chunk: int, drafts: int = 0
+) -> tuple[Shape, ...]:
+    """One of these is a prefill shape for a prompt of a few tokens."""
+    return _choose(config, performance_mode, ctx_len, slots, chunk, drafts, _SPEECH_PROMPT)
+
+
+def _choose(
     config: QaicConfig,
     performance_mode: str,
     ctx_len: int,
     slots: int,
     chunk: int,
-    drafts: int = 0,
-    short_chunk: int = 0,
+    drafts: int,
+    short_chunk: int,
 ) -> tuple[Shape, ...]:
-    """`short_chunk` adds a prefill shape of so many tokens, for a model with short prompts."""
     mode = _MODES[performance_mode]
     batches = _batches(config, mode, slots, drafts)
     prefill, decode = _contexts(config, mode, ctx_len, chunk)

@@ -8,7 +8,7 @@ from vllm_qaic.backends import select_backend
 from vllm_qaic.backends.protocol import Backend, ProgramSpec, SamplerSpec
 from vllm_qaic.config import QaicConfig, parse_config
 from vllm_qaic.engine.adapters import adapter_widths, design_adapters
-from vllm_qaic.engine.buckets import choose_shapes
+from vllm_qaic.engine.buckets import choose_shapes, choose_speech_shapes
 from vllm_qaic.engine.ready_programs import asked_chunk, check_ready_program, misfit
 from vllm_qaic.engine.speculation import check_draft_count, without_sampler
 from vllm_qaic.errors import ConfigError, UnsupportedError
@@ -33,8 +33,6 @@ DEFAULT_CHUNK = 128
 DEFAULT_CONTEXT = 4096
 DEFAULT_MAX_TOP_K = 512
 _AUTO_FIT = -1
-# Most of Whisper's prompts are 4 tokens.
-_SPEECH_PROMPT = 8
 
 
 @dataclasses.dataclass(frozen=True)
@@ -130,10 +128,8 @@ def _design(
     check_draft_count(drafts, chunk)
     if recurrent_layers(model.hf_config) and chunk > MAX_CHUNK:
         raise ConfigError(f"A hybrid model takes a prefill_seq_len of at most {MAX_CHUNK}.")
-    short_chunk = _SPEECH_PROMPT if hears else 0
-    shapes = choose_shapes(
-        config, vllm_config.performance_mode, ctx_len, slots, chunk, drafts, short_chunk
-    )
+    choose = choose_speech_shapes if hears else choose_shapes
+    shapes = choose(config, vllm_config.performance_mode, ctx_len, slots, chunk, drafts)
     sampler = _design_sampler(config, model.get_vocab_size())
     return ProgramSpec(
         ctx_len,

@@ -183,8 +183,7 @@ def _choose_tower(model: "ModelConfig", config: QaicConfig) -> Tower | PatchTowe
         area = _token_side(model) ** 2
         most = model.multimodal_config.mm_processor_kwargs["size"]["longest_edge"] // area
         listed = [-(-h * w // area) for h, w in zip(config.height, config.width, strict=True)]
-        halves = [most >> n for n in range(most.bit_length()) if most >> n >= _FEWEST_IMAGE_TOKENS]
-        lengths = {length for length in listed or halves if length < most}
+        lengths = {length for length in listed or default_image_lengths(most) if length < most}
         return PatchTower(hf_config.vision_config, sorted({*lengths, max(1, most)}))
     tower = speech_tower(hf_config) if hf_config.model_type == WHISPER else tile_tower(hf_config)
     if {*config.height, *config.width} - {tower.piece[-1]}:
@@ -192,6 +191,10 @@ def _choose_tower(model: "ModelConfig", config: QaicConfig) -> Tower | PatchTowe
     if config.encoder_ctx_len not in (None, tower.tokens_per_piece):
         raise ConfigError(f"encoder_ctx_len is fixed at {tower.tokens_per_piece}. Remove it.")
     return tower
+
+
+def default_image_lengths(most: int) -> list[int]:
+    return [most >> n for n in range(most.bit_length()) if most >> n >= _FEWEST_IMAGE_TOKENS]
 
 
 def _encoder_config(config: QaicConfig) -> QaicConfig:

@@ -76,7 +76,7 @@ def plan_pooling(vllm_config: "VllmConfig", config: QaicConfig, backend: Backend
     if not config.qpc_path:
         table_positions(model.hf_config, length)
         on_host = config.pooling_device == "cpu" or model.pooler_config.task == "token_embed"
-        shapes = _choose_shapes(config, length, vllm_config.scheduler_config.max_num_seqs)
+        shapes = choose_pooling_shapes(config, length, vllm_config.scheduler_config.max_num_seqs)
         spec = EncoderSpec(task, shapes, config.mxfp6, None if on_host else method)
         _require_room(memory, spec, size, backend)
     assert isinstance(spec, EncoderSpec)
@@ -175,7 +175,7 @@ def _resolve_head(
     return chosen or modules.method, modules.dense
 
 
-def _choose_shapes(config: QaicConfig, length: int, most_rows: int) -> tuple[Shape, ...]:
+def choose_pooling_shapes(config: QaicConfig, length: int, most_rows: int) -> tuple[Shape, ...]:
     """A lone text, or as many as keep a run short."""
     lengths = config.embed_seq_len or _default_lengths(length)
     shapes = dict.fromkeys(
