@@ -119,7 +119,7 @@ class Bench:
         model_type: str = "llama",
         change: Callable[[str, np.ndarray], np.ndarray] | None = None,
     ) -> np.ndarray:
-        """The logits after each token. `change` maps a linear layer's name and weight to a weight."""
+        """The logits after each token. `change` gets each linear layer's name and weight."""
         model = self._model(model_type)
         if change:
             model = copy.deepcopy(model)
