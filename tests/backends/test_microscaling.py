@@ -27,8 +27,17 @@ def by_block(values, largest_exponent, round_elements):
     return rounded
 
 
+def to_e2m3(values):
+    return values.astype(ml_dtypes.float6_e2m3fn).astype(np.float32)
+
+
 def spec_mxfp6(values):
-    return by_block(values, 2, lambda x: x.astype(ml_dtypes.float6_e2m3fn).astype(np.float32))
+    """A card's block exponent is one above the specification's."""
+    return by_block(values, 1, to_e2m3)
+
+
+def ocp_mxfp6(values):
+    return round_mxfp6(values, "ocp")
 
 
 def spec_mxint8(values):
@@ -49,8 +58,10 @@ def round_mxint8(values):
 @pytest.mark.parametrize(
     ("rounding", "block", "decoded"),
     [
-        (round_mxfp6, [1, 0.3, -0.7, 0.01, 0.05], [1, 0.3125, -0.6875, 0, 0.0625]),
-        (round_mxfp6, [7.9, 4.25, 4.75, -2.125, 0.0625, 0.1875], [7.5, 4, 5, -2, 0, 0.25]),
+        (ocp_mxfp6, [1, 0.3, -0.7, 0.01, 0.04], [1, 0.3125, -0.6875, 0, 0.03125]),
+        (round_mxfp6, [1, 0.3, -0.7, 0.01, 0.04], [1, 0.3125, -0.6875, 0, 0.0625]),
+        (ocp_mxfp6, [7.9, 4.25, 4.75, -2.125, 0.0625, 0.1875], [7.5, 4, 5, -2, 0, 0.25]),
+        (round_mxfp6, [7.9, 4.25, 4.75, -2.125, 0.125, 0.375], [8, 4, 5, -2, 0, 0.5]),
         (round_mxfp6, [0, 0], [0, 0]),
         (round_mxint8, [3, 1, -0.1, 0.02, 0.01], [3, 1, -0.09375, 0.03125, 0]),
         (
@@ -66,7 +77,14 @@ def test_worked_blocks(rounding, block, decoded):
 
 
 @pytest.mark.parametrize("length", [32, 48, 128])
-@pytest.mark.parametrize(("ours", "spec"), [(round_mxfp6, spec_mxfp6), (round_mxint8, spec_mxint8)])
+@pytest.mark.parametrize(
+    ("ours", "spec"),
+    [
+        (round_mxfp6, spec_mxfp6),
+        (ocp_mxfp6, lambda values: by_block(values, 2, to_e2m3)),
+        (round_mxint8, spec_mxint8),
+    ],
+)
 def test_rounding_follows_the_specification(ours, spec, length):
     rng = np.random.default_rng(0)
     values = rng.standard_normal((3000, length)) * 10.0 ** rng.integers(-9, 9, (3000, 1))

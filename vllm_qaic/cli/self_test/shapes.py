@@ -18,6 +18,7 @@ from vllm_qaic.config import QaicConfig
 from vllm_qaic.engine.arguments import DEFAULT_MAX_NUM_SEQS
 from vllm_qaic.engine.buckets import choose_shapes
 from vllm_qaic.engine.decoders import DEFAULT_CHUNK, DEFAULT_CONTEXT
+from vllm_qaic.engine.speculation import as_target
 from vllm_qaic.errors import CompileError
 
 _DRAFTS = 3
@@ -34,9 +35,7 @@ def default_shapes(bench: Bench) -> str:
 
 
 def draft_shapes(bench: Bench) -> str:
-    """With compute context lengths, which the vendor's tools refuse beside speculation."""
-    config = QaicConfig(prefill_contexts=(CONTEXT // 2,), decode_contexts=(CONTEXT // 2,))
-    shapes = choose_shapes(config, "throughput", CONTEXT, SLOTS, CHUNK, _DRAFTS)
+    shapes = choose_shapes(as_target(QaicConfig()), "balanced", CONTEXT, SLOTS, CHUNK, _DRAFTS)
     return _run_each(bench, plain_with(shapes=shapes))
 
 
