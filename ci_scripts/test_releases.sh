@@ -8,7 +8,7 @@ export VLLM_NO_USAGE_STATS=1 VLLM_HOST_IP=127.0.0.1
 # With no bytecode cache, every import of vLLM takes three times as long.
 unset PYTHONDONTWRITEBYTECODE
 
-supported=(0.28.0 0.29.0 0.30.0 0.31.0 0.32.0 0.33.0 0.34.0 0.35.0)
+supported=(0.28.0 0.29.0 0.30.0 0.31.0 0.32.0 0.33.0 0.34.0 0.35.0 0.36.0)
 
 root=$(cd "$(dirname "${BASH_SOURCE[0]}")/.." && pwd)
 folder=$(realpath -m "${RELEASES_DIR:-$root/.venv-releases}")

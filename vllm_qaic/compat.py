@@ -28,7 +28,7 @@ if TYPE_CHECKING:
 
 logger = logging.getLogger(f"vllm.{__name__}")
 
-NEWEST_TESTED = "0.35.0"
+NEWEST_TESTED = "0.36.0"
 
 TOKEN_TYPES = "compressed_token_type_ids"
 

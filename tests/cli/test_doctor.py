@@ -2,10 +2,17 @@ import sys
 
 from vllm_qaic.backends.sim.caches import Caches
 from vllm_qaic.backends.sim.device import SimDevice
+from vllm_qaic.cli import self_test
 
 
 def named(checks, result):
     return {check["name"]: check["detail"] for check in checks if check["result"] == result}
+
+
+def only_probes(monkeypatch, *words):
+    """Keep those with one of these words in their name, which saves building the others' models."""
+    kept = {name: run for name, run in self_test.PROBES.items() if any(w in name for w in words)}
+    monkeypatch.setattr(self_test, "PROBES", kept)
 
 
 def test_a_host_with_no_sdk_is_healthy(command, monkeypatch, tmp_path):
@@ -33,10 +40,12 @@ def test_a_bad_variable_is_reported(command, monkeypatch):
 
 def test_self_test_names_just_the_assumptions_that_fail(command, monkeypatch):
     monkeypatch.setattr(Caches, "apply", lambda self, transfer: None)
+    only_probes(monkeypatch, "slices", "state", "logits")
     result = command("doctor", "--self-test", "--json")
     assert result.code == 1
     assert set(named(result.json["self_test"], "fail")) == {
         "slices move to another slot",
+        "slices move to a program of other shapes",
         "MXINT8 slices move to another slot",
     }
 
@@ -53,6 +62,7 @@ def test_self_test_finds_wrong_logits_and_stray_writes(command, monkeypatch):
         return results
 
     monkeypatch.setattr(SimDevice, "_compute", faulty)
+    only_probes(monkeypatch, "logits", "padded", "idle")
     failed = named(command("doctor", "--self-test", "--json").json["self_test"], "fail")
     assert set(failed) >= {
         "logits match transformers",

@@ -9,7 +9,7 @@ from unittest import mock
 import pytest
 
 from tests.cli.test_compile import TINY
-from tests.cli.test_doctor import named
+from tests.cli.test_doctor import named, only_probes
 from tests.stand_in import install
 from vllm_qaic.cli.self_test.bench import Bench, Mismatch
 from vllm_qaic.cli.self_test.gil import waiting_releases_the_gil
@@ -34,6 +34,25 @@ def test_self_test_passes_on_the_stand_in(command, sdk):
     assert result.code == 0, result.out
     assert set(named(result.json["self_test"], "skipped")) <= {"waiting releases the GIL"}
     assert {"QID 0", "QID 1", "qaicrt"} <= set(named(result.json["checks"], "pass"))
+    passed = named(result.json["self_test"], "pass")
+    assert "the rule that cards have shown" in passed["MXFP6 rounds by a known rule"]
+    assert passed["a default engine's shapes run"].startswith("in 10 shapes")
+    assert "refuses 13" in passed["more than 10 shapes run, or are refused"]
+
+
+def test_self_test_tells_each_way_in_which_a_card_differs(command, sdk, monkeypatch):
+    sdk.configure(mxfp6_rule="ocp", retains="one chip", slices="refused")
+    only_probes(monkeypatch, "retain", "MXFP6", "to another slot", "at load")
+    probes = command("doctor", "--self-test", "--json").json["self_test"]
+    assert "by OCP's rule" in named(probes, "pass")["MXFP6 rounds by a known rule"]
+    assert "state is retained" in named(probes, "pass")
+    assert set(named(probes, "fail")) == {
+        "slices move to another slot",
+        "MXINT8 slices move to another slot",
+        "an engine's check at load passes",
+        "several chips retain state",
+    }
+    assert not sdk.held()
 
 
 def test_the_gil_probe_tells_a_wait_that_holds_it(sdk, tmp_path, monkeypatch):

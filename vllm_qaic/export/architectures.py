@@ -120,6 +120,9 @@ def skeleton(config: PreTrainedConfig, task: str = "generate") -> Any:
     """The transformers model, on the meta device."""
     config = native_config(config)
     vars(config).pop("quantization_config", None)
+    if config.model_type == "qwen2_moe":
+        # This model needs 0 for no window, and vLLM has made that None.
+        config.sliding_window = config.sliding_window or 0
     # Only a user who trusts remote code can have got a config from it.
     remote = type(config).__module__.startswith("transformers_modules")
     auto_class = getattr(

@@ -34,6 +34,19 @@ class BaseWorker(CacheQuestions, WorkerBase):
         for backend in self._plan.backends:
             backend.replica = self.parallel_config.data_parallel_rank_local or 0
 
+    def load_model(self) -> None:
+        try:
+            self._load()
+        except BaseException:
+            # The traceback would keep the chips for as long as the caller keeps the error.
+            for program in self._loaded:
+                program.close()
+            raise
+
+    def _load(self) -> None:
+        """Load the programs, and give each to `_hold`."""
+        raise NotImplementedError
+
     def update_max_model_len(self, max_model_len: int) -> None:
         self.model_config.max_model_len = max_model_len
 

@@ -23,7 +23,7 @@ logger = logging.getLogger(f"vllm.{__name__}")
 class PoolingWorker(StatelessWorker):
     _plan: PoolingPlan
 
-    def load_model(self) -> None:
+    def _load(self) -> None:
         started, plan = time.monotonic(), self._plan
         program = obtain_program(self.vllm_config)
         self._encoder = self._hold(plan.backend.load_encoder(program.folder, plan.spec))

@@ -19,7 +19,7 @@ logger = logging.getLogger(f"vllm.{__name__}")
 
 
 class VisionWorker(StatelessWorker):
-    def load_model(self) -> None:
+    def _load(self) -> None:
         started = time.monotonic()
         program = self._load_media(self._plan.media)
         assert program is not None

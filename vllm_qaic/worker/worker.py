@@ -34,7 +34,7 @@ class QaicWorkerAoT(BaseWorker):
     _plan: EnginePlan
     _drafting: Drafting | None = None
 
-    def load_model(self) -> None:
+    def _load(self) -> None:
         started, plan, model = time.monotonic(), self._plan, self.model_config
         program = obtain_program(self.vllm_config)
         transfers = bool(plan.prefix_caching or plan.handoff or (plan.media and plan.media.hears))
@@ -66,7 +66,7 @@ class QaicWorkerAoT(BaseWorker):
             raise SlicesError("kv_transfer_config", fault)
         if plan.media and plan.media.hears:
             raise SlicesError("Whisper", fault)
-        if hasattr(self, "model_runner"):
+        if self.model_runner is not None:
             raise SlicesError("An engine that went to sleep with prefix caching on", fault)
         logger.warning("Prefix caching is off, as slices of the card's state fail: %s.", fault)
         self.cache_config.enable_prefix_caching = False
