@@ -41,6 +41,12 @@ def test_the_mode_chooses_the_shapes(mode, at_full_context, shorter):
     assert decode_sizes(shapes_for(mode)) == {(rows, 4096) for rows in at_full_context} | shorter
 
 
+def test_interactivity_never_pads_a_lone_request():
+    assert {Shape(1, 1), Shape(1, 4, 4)} <= {
+        *shapes_for("interactivity", drafts=3, ccl_enabled=False)
+    }
+
+
 def test_balanced_pads_at_most_30_percent():
     shapes = shapes_for("balanced", padding.CONTEXT, padding.SLOTS, padding.CHUNK)
     assert padding.padded_share(shapes) <= 0.3

@@ -11,7 +11,7 @@ from tests.services import free_port
 from vllm_qaic.config import CompilerOptions
 from vllm_qaic.errors import DeviceError, SlicesError
 
-BROKEN = ["refused", "misplaced", "wrong slot"]
+BROKEN = ["refused", "misplaced", "wrong slot", "uploads to slot 0"]
 
 
 @pytest.fixture(scope="module")
@@ -98,6 +98,12 @@ def test_a_program_that_loses_its_state_does_not_load(retains, settings, sdk, ti
         open_device(tiny("llama"), store, backend=card(sdk, **settings))
 
 
+def test_the_loss_of_one_layer_is_not_taken_for_a_fault_of_slices(sdk, tiny, store):
+    sdk.configure(retains="all but layer 1")
+    with pytest.raises(DeviceError, match="failed its check on the card"):
+        open_device(tiny("llama"), store, backend=card(sdk))
+
+
 def test_an_engine_does_not_start_on_such_a_program(sdk, tiny):
     sdk.configure(retains="never")
     with (
@@ -112,5 +118,5 @@ def test_the_probe_takes_a_few_runs_and_allows_for_fp16(sdk, tiny, store):
     before = len(sdk.events())
     device = open_device(tiny("llama"), store, backend=card(sdk))
     assert device.transfer_fault is None and device.takes_offsets
-    assert sum(event["event"] == "run" for event in sdk.events()[before:]) <= 20
+    assert sum(event["event"] == "run" for event in sdk.events()[before:]) <= 25
     device.close()

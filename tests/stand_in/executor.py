@@ -61,11 +61,11 @@ class Executor:
                 if not piece.binding.is_input:
                     piece.read(state)
 
-    def lose_state(self):
+    def lose_state(self, suffix=""):
         """Zeros, not NaN: the next answer looks sound, and only a comparison shows the loss."""
         with self._lock:
             state = self.interpreter.state
-            state.update({name: np.zeros_like(array) for name, array in state.items()})
+            state.update({n: np.zeros_like(a) for n, a in state.items() if n.endswith(suffix)})
 
     def pretend(self, arrays, slices):
         """Fill the outputs with fixed noise."""

@@ -23,8 +23,11 @@ DEFAULTS = {
     "mxfp6_rule": "card",
 }
 CHOICES = {
-    "retains": ("always", "one chip", "never"),
-    "slices": ("work", "refused", "misplaced", "wrong slot", "only at 0", "start ignored"),
+    "retains": ("always", "one chip", "never", "all but layer 1"),
+    "slices": (
+        *("work", "refused", "misplaced", "wrong slot", "uploads to slot 0"),
+        *("only at 0", "start ignored"),
+    ),
     "mxfp6_rule": ("card", "ocp"),
 }
 # Each fault, with its options.

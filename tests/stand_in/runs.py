@@ -72,7 +72,9 @@ class _Run:
         try:
             if settings["compute"]:
                 self._executor.compute(specialization, arrays, self._slices)
-                if self._loses_state or not self._retains(settings["retains"]):
+                if settings["retains"] == "all but layer 1":
+                    self._executor.lose_state(".1")
+                elif self._loses_state or not self._retains(settings["retains"]):
                     self._executor.lose_state()
             else:
                 self._executor.pretend(arrays, self._slices)

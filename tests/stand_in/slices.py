@@ -31,6 +31,8 @@ class Slice:
         require(not refused, f"{name}: the slice is not supported", QStatus.QS_UNSUPPORTED)
         if behaviour == "start ignored" and self.ctx_start:
             self._starts[axes.index(_START)] = 0
+        if behaviour == "uploads to slot 0" and binding.is_input and _SLOT in axes:
+            self._starts[axes.index(_SLOT)] = 0
         shifted = _SHIFTED.get(behaviour)
         self._shifted_axis = axes.index(shifted) if shifted in axes else None
 

@@ -33,6 +33,7 @@ def test_state_is_lost_in_silence(sdk, retains, chips, total):
         ("misplaced", 0, [[1, 1], [1, 2]]),
         ("misplaced", 2, [[1, 0], [1, 3]]),
         ("wrong slot", 2, [[2, 2], [2, 3]]),
+        ("uploads to slot 0", 2, [[0, 2], [0, 3]]),
         ("only at 0", 0, [[1, 0], [1, 1]]),
         ("start ignored", 2, [[1, 0], [1, 1]]),
     ],

@@ -28,9 +28,11 @@ class _Mode(NamedTuple):
 
     batches: int
     contexts: int
+    # Whether a lone request is never padded to more rows.
+    keeps_one_row: bool = False
 
 
-_MODES = {"interactivity": _Mode(5, 4), "balanced": _Mode(5, 3), "throughput": _Mode(1, 3)}
+_MODES = {"interactivity": _Mode(5, 4, True), "balanced": _Mode(5, 3), "throughput": _Mode(1, 3)}
 
 
 def choose_shapes(
@@ -75,10 +77,11 @@ def _choose(
 
     # The largest shapes stay, as they take any run. So does every size that the user lists.
     required = {*fixed, *(prefills if config.prefill_contexts else prefills[-1:])}
+    kept_rows = {batches[-1], 1} if mode.keeps_one_row else {batches[-1]}
     required.update(
         shape
         for shape in steps
-        if (config.decode_batch_sizes or shape.batch_size == batches[-1])
+        if (config.decode_batch_sizes or shape.batch_size in kept_rows)
         and (config.decode_contexts or shape.context in (0, decode[-1]))
     )
     lists = {

@@ -44,7 +44,7 @@ def engine_key(vllm_config: "VllmConfig") -> str:
     if not plan.config.qpc_path:
         weights = find_checkpoint(vllm_config, model).digests(default_store())
     formats = [plan.backend.name, plan.spec.mxfp6, plan.spec.mxint8_kv]
-    if plan.spec.mxfp6 and plan.backend.name != "card":
+    if plan.spec.mxfp6 and plan.backend.name != "card" and not plan.config.qpc_path:
         # An engine that rounds by OCP's rule has other weights, and its key lacks this.
         formats.append("card rule")
     positions = table_positions(model.hf_config, plan.spec.ctx_len)

@@ -4,7 +4,7 @@ import logging
 from collections.abc import Callable
 
 from vllm_qaic.backends.card.device import CardDevice
-from vllm_qaic.backends.card.probe import Probe
+from vllm_qaic.backends.card.probe import LostState, Probe
 from vllm_qaic.errors import DeviceError, SlicesError
 from vllm_qaic.graph import names
 
@@ -59,6 +59,8 @@ def _probe(device: CardDevice, transfers: bool) -> tuple[str | None, bool]:
 def _fault_of(check: Callable[[], None]) -> str | None:
     try:
         check()
+    except LostState:
+        raise
     except DeviceError as error:
         return str(error).removesuffix(".")
     return None

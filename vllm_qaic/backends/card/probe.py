@@ -20,6 +20,10 @@ _SLICE_LIMIT = 0.25
 _Arrays = dict[str, np.ndarray]
 
 
+class LostState(DeviceError):
+    """The program forgets some of its state, so no feature can do without slices and be right."""
+
+
 class Probe:
     """Each check raises a DeviceError. Call them in the order in which they stand here."""
 
@@ -87,14 +91,20 @@ class Probe:
         state = self._arrays(caches, self._length) | self._arrays(recurrent)
         self._download(source, 0, state)
         # That run wrote just these positions, so a slice from elsewhere shows as one unchanged.
-        for name in caches:
-            if (_bytes(state[name]) == _bytes(earlier[name])).all(axis=(0, 2)).any():
-                raise DeviceError(f"a slice of {name} did not come from the place asked for")
+        stale = [n for n in caches if (_bytes(state[n]) == _bytes(earlier[n])).all((0, 2)).any()]
+        if stale == caches:
+            raise DeviceError(f"a slice of {stale[0]} did not come from the place asked for")
+        if stale:
+            raise LostState(f"The program failed its check on the card: it loses {stale[0]}.")
         self._feed(0, 0, self._prompts[1])
         self._device.submit([Transfer(0, 0, state, upload=True)])
         error = _distance(self._decode(0), self._after[0])
         if not error <= _SLICE_LIMIT * _distance(*self._after):
             raise DeviceError("a prompt that was copied to the host and back gave other logits")
+        # An upload that ignored its slot would have passed so far.
+        self._device.submit([Transfer(source, 0, earlier, upload=True)])
+        for slot, held in {0: state, source: earlier}.items():
+            _require_equal(self._download(slot, 0, self._arrays(caches, self._length)), held)
 
     def check_offsets(self) -> None:
         """Slices that start at position 1 must agree with one that starts at 0."""

@@ -1,5 +1,6 @@
 """Build tiny models, and try on them each thing that the plugin assumes of a card."""
 
+import sys
 import tempfile
 from collections.abc import Callable, Iterator
 from contextlib import closing
@@ -51,10 +52,13 @@ def self_test(config: QaicConfig) -> Iterator[Check]:
     ):
         for name, probe in PROBES.items():
             try:
-                yield Check(name, "pass", probe(bench))
+                check = Check(name, "pass", probe(bench))
             except Skipped as reason:
-                yield Check(name, "skipped", str(reason))
+                check = Check(name, "skipped", str(reason))
             except Exception as error:
                 # The next probe gets a new device, and so does not inherit this failure.
                 bench.close()
-                yield Check(name, "fail", explain(error))
+                check = Check(name, "fail", explain(error))
+            # The report comes at the end, which a runtime that hangs or crashes would never reach.
+            print(f"{check.result}: {name}: {check.detail}", file=sys.stderr, flush=True)
+            yield check
