@@ -79,13 +79,14 @@ class QaicPlatform(Platform):
     def check_and_update_config(cls, vllm_config: "VllmConfig") -> None:
         from vllm_qaic.compat import warn_if_untested
         from vllm_qaic.engine.plan import EnginePlan, plan_task
-        from vllm_qaic.engine.programs import compile_and_stop
+        from vllm_qaic.engine.programs import check_weights, compile_and_stop
 
         # The plan travels with the config, so the engine's process need not make it again.
         if vllm_config.model_config is None or hasattr(vllm_config, "qaic_plan"):
             return
         warn_if_untested()
         plan = vllm_config.qaic_plan = plan_task(vllm_config)
+        check_weights(vllm_config)
 
         if plan.config.compile_only:
             compile_and_stop(vllm_config)

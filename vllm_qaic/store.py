@@ -3,12 +3,14 @@
     ROOT/KIND/DIGEST/            an entry: the built files, manifest.json and last_used
     ROOT/KIND/.staging/DIGEST.*  a build in progress, or what a killed one left
     ROOT/KIND/.locks/DIGEST      held by whoever builds that entry
+    ROOT/KIND/.locks/DIGEST.used shared by the engines that still need it
 
 An entry appears by one rename, so readers take no lock.
 """
 
 import errno
 import fcntl
+import functools
 import hashlib
 import json
 import logging
@@ -38,6 +40,8 @@ LAST_USED = "last_used"
 
 _NO_ROOM = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
 _FULL_BELOW_BYTES = 2**20
+# A smaller file is hashed at every check, which costs less than trusting a coarse clock.
+_STAMPED_FROM_BYTES = 2**20
 _HELD: dict[Path, int] = {}
 
 
@@ -73,8 +77,6 @@ class Store:
             return entry
         folder, digest = self._folder(kind), self.digest(key)
         path = folder / digest
-        if path in _HELD:
-            os.close(_HELD.pop(path))
         with self._locked(folder, digest, label):
             if entry := self.find(kind, key):
                 return entry
@@ -96,12 +98,26 @@ class Store:
                 shutil.rmtree(staging, ignore_errors=True)
         return Entry(path, digest, hit=False)
 
+    def file_digests(self, files: Sequence[Path], *, label: str) -> list[str]:
+        """The SHA-256 of each file. Large ones are read again only after they have changed."""
+
+        def write(folder: Path) -> None:
+            (folder / "sha256").write_text("\n".join(hash_files(files)))
+
+        if not any(map(_is_large, files)):
+            return hash_files(files)
+        key = {"files": [file_stamp(file) for file in files]}
+        try:
+            entry = self.get_or_build("digests", key, write, label=label)
+        except CacheError:  # A cache that holds the program already may be read-only.
+            return hash_files(files)
+        return (entry.path / "sha256").read_text().split()
+
     def hold(self, path: Path) -> None:
         """Keep `vllm-qaic cache` from removing an entry while this process lives."""
         if path not in _HELD:
-            _HELD[path] = os.open(
-                entry_lock(path.parent, path.name).lock_file, os.O_CREAT | os.O_RDONLY, 0o644
-            )
+            lock = use_lock(path.parent, path.name)
+            _HELD[path] = os.open(lock.lock_file, os.O_CREAT | os.O_RDONLY, 0o644)
             fcntl.flock(_HELD[path], fcntl.LOCK_SH)
 
     def _folder(self, kind: str) -> Path:
@@ -158,6 +174,11 @@ def entry_lock(folder: Path, digest: str) -> FileLock:
     return FileLock(folder / ".locks" / digest)
 
 
+def use_lock(folder: Path, digest: str) -> FileLock:
+    """Not the builder's lock, or no process could rebuild a damaged entry that another uses."""
+    return entry_lock(folder, f"{digest}.used")
+
+
 def _remove_stale_staging(folder: Path, held_digest: str) -> None:
     """A staging folder is stale when no other process holds its entry's lock."""
     for staging in list(folder.glob(".staging/*.*")):
@@ -186,7 +207,7 @@ def _seal(staging: Path, description: dict[str, Any]) -> None:
         if path.is_file():
             _backdate(path)
             stat = path.stat()
-            files[name] = {"size": stat.st_size, "mtime_ns": stat.st_mtime_ns}
+            files[name] = {"size": stat.st_size, **_times(stat)}
     # The disk works while the files are hashed.
     with ThreadPoolExecutor(1) as disk:
         flushed = disk.map(_fsync, paths)
@@ -215,10 +236,12 @@ def is_intact(path: Path, digest: str) -> bool:
             stat = (path / name).stat()
             if stat.st_size != record["size"]:
                 return False
-            if stat.st_mtime_ns != record["mtime_ns"]:
+            was_touched = not _times(stat).items() <= record.items()
+            if was_touched or stat.st_size < _STAMPED_FROM_BYTES:
                 if hash_file(path / name) != record["sha256"]:
                     return False
-                record["mtime_ns"], was_copied = stat.st_mtime_ns, True
+                record.update(_times(stat))
+                was_copied |= was_touched
     except (OSError, ValueError, KeyError, TypeError, AttributeError):
         return False
     if was_copied:
@@ -226,6 +249,17 @@ def is_intact(path: Path, digest: str) -> bool:
         with suppress(OSError):
             _write_manifest(path, manifest)
     return True
+
+
+def _times(stat: os.stat_result) -> dict[str, int]:
+    """No program can set ctime, so it also shows a write that kept the mtime."""
+    return {"mtime_ns": stat.st_mtime_ns, "ctime_ns": stat.st_ctime_ns}
+
+
+def file_stamp(file: Path) -> list[str | int]:
+    """Changes whenever the file's content may have, and reads none of it."""
+    stat = file.stat()
+    return [str(file.resolve()), stat.st_size, *_times(stat).values()]
 
 
 def _write_manifest(folder: Path, manifest: dict[str, Any]) -> None:
@@ -245,6 +279,25 @@ def hash_json(value: object) -> str:
 
 
 def hash_file(path: Path) -> str:
+    return _hash_stamped(path, *file_stamp(path)) if _is_large(path) else _hash(path)
+
+
+def hash_files(paths: Sequence[Path]) -> list[str]:
+    with ThreadPoolExecutor(os.cpu_count()) as pool:
+        return list(pool.map(hash_file, paths))
+
+
+def _is_large(path: Path) -> bool:
+    return path.stat().st_size >= _STAMPED_FROM_BYTES
+
+
+@functools.cache
+def _hash_stamped(path: Path, *stamp: object) -> str:
+    """A read-only cache cannot note that a file was checked, so the process does."""
+    return _hash(path)
+
+
+def _hash(path: Path) -> str:
     with path.open("rb") as file:
         return hashlib.file_digest(file, "sha256").hexdigest()
 

@@ -37,7 +37,7 @@ def configured(sdk, **overrides):
 
 def test_every_option_reaches_the_compiler(sdk, model, store, tmp_path):
     nodes = tmp_path / "my nodes; $(x).yaml"
-    nodes.write_text("FP32NodeInstanceNames: [logits]")
+    nodes.write_text("FP32NodeInstanceNames: [logits]", encoding="utf-8-sig")
     config = configured(
         sdk,
         device_group=[3, 1],
@@ -55,9 +55,11 @@ def test_every_option_reaches_the_compiler(sdk, model, store, tmp_path):
     assert {
         *("-aic-hw", "-aic-hw-version=ai100", "-convert-to-fp16", "-retained-state"),
         *("-mxfp6-matmul", "-aic-num-cores=8", "-mos=1", "-mdts-mos=2", "-ols=2"),
-        *("-allow-mxint8-mdp-io", f"-node-precision-info={nodes}"),
+        "-allow-mxint8-mdp-io",
     } <= set(command)
     assert "-aic-enable-depth-first" not in command
+    assert any(word.startswith("-node-precision-info=") for word in command)
+    assert (folder / "node_precision.yaml").read_text() == "FP32NodeInstanceNames:\n- logits\n"
     custom_io = yaml.safe_load((folder / "custom_io.yaml").read_text())
     assert [entry["Precision"] for entry in custom_io] == ["mxint8"] * 12
     (partition,) = json.loads((folder / "partition.json").read_text())["partitions"]

@@ -135,7 +135,7 @@ def test_a_partition_out_of_order_is_refused_before_the_compiler_runs(
 
     partition = json.loads((build_with(stages=2) / "partition.json").read_text())
     file = tmp_path / "partition.json"
-    file.write_text(json.dumps(partition))
+    file.write_text(json.dumps(partition), encoding="utf-8-sig")
     build_with(mdp_load_partition_config=file)
     partition["partitions"][0]["nodeList"].reverse()
     file.write_text(json.dumps(partition))

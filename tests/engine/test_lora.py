@@ -1,5 +1,6 @@
 """Adapters give peft's logprobs, however they are mixed, swapped and cached."""
 
+import fcntl
 import json
 import shutil
 from pathlib import Path
@@ -8,6 +9,7 @@ import numpy as np
 import onnx_ir as ir
 import pytest
 import safetensors.torch
+from vllm import SamplingParams
 from vllm.entrypoints.openai.models.protocol import LoRAModulePath
 from vllm.exceptions import VLLMValidationError
 from vllm.lora.request import LoRARequest
@@ -24,6 +26,7 @@ from vllm_qaic.lora.door import AdapterDoor
 from vllm_qaic.lora.snapshots import read_snapshot
 from vllm_qaic.program import upkeep
 from vllm_qaic.program.build import build_program
+from vllm_qaic.store import is_intact, use_lock
 
 PLACES = 4
 only_sim = pytest.mark.parametrize("backend", ["sim"], indirect=True)
@@ -126,6 +129,9 @@ def spoil(folder):
         ({}, lambda folder: edit_config(folder, r=3), "has rank 8, and adapter_config.json says 3"),
         ({}, lambda folder: edit_config(folder, lora_alpha="x"), "no rank and alpha"),
         ({}, lambda folder: edit_config(folder, init_lora_weights="pissa"), "pissa"),
+        ({}, lambda folder: edit_config(folder, init_lora_weights="astra"), "astra"),
+        ({}, lambda folder: edit_config(folder, kasa_config={"beta": 1}), "kasa_config"),
+        ({}, lambda folder: edit_config(folder, use_next_years=True), "use_next_years"),
         ({}, lambda folder: (folder / "adapter_model.safetensors").write_text("x"), "damaged"),
         ({}, lambda folder: (folder / "adapter_model.safetensors").unlink(), "safetensors only"),
         ({}, spoil, "NaN"),
@@ -161,6 +167,38 @@ def test_an_adapter_for_another_base_model_is_refused(model, tmp_path):
     file = tmp_path / "named/adapter_config.json"
     file.write_text(file.read_text(), encoding="utf-8-sig")
     assert door.admit("named", path)
+
+
+def test_the_home_of_nobody_is_no_folder(model):
+    with pytest.raises(AdapterError, match="no such folder"):
+        door_for(model, model).admit("a", "~nouser/x")
+
+
+@only_sim
+@pytest.mark.parametrize("is_admitted", [False, True])
+def test_a_damaged_copy_of_an_adapter_is_made_again(llm, model, adapters, is_admitted):
+    lora, core = adapters[20], llm.llm_engine
+    check(llm, model, [lora])
+    snapshot = core.vllm_config.qaic_plan.adapter_door.admit(lora.lora_name, lora.lora_path)
+    check(llm, model, adapters[30 : 30 + PLACES])
+    if is_admitted:
+        params = SamplingParams(temperature=0, max_tokens=2, logprobs=5)
+        core.add_request("a", {"prompt_token_ids": random_tokens(9)}, params, lora_request=lora)
+    Path(snapshot, "matrices.safetensors").write_bytes(b"cut")
+    while core.has_unfinished_requests():
+        for result in core.step():
+            assert_logprobs_match(result, adapted_oracle(model, lora))
+    check(llm, model, [lora])
+
+
+def test_a_copy_that_another_process_uses_can_be_made_again(model, adapters):
+    names = adapters[0].lora_name, adapters[0].lora_path
+    snapshot = Path(door_for(model, model).admit(*names))
+    with open(use_lock(snapshot.parent, snapshot.name).lock_file) as other:
+        fcntl.flock(other, fcntl.LOCK_SH)
+        shutil.rmtree(snapshot)
+        assert door_for(model, model).admit(*names) == str(snapshot)
+    assert is_intact(snapshot, snapshot.name)
 
 
 def test_the_vendors_list_of_adapters_raises_the_rank(model, tmp_path):

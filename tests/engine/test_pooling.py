@@ -17,6 +17,7 @@ from tests.families import VOCAB, load_oracle, make_checkpoint, random_tokens
 from tests.servers import FORK, serve
 from vllm_qaic.errors import ConfigError, QaicCompilationComplete
 from vllm_qaic.pooling.head import Head
+from vllm_qaic.pooling.modules import Modules
 
 MINILM, MPNET = (f"sentence-transformers/all-{n}-v2" for n in ("MiniLM-L6", "mpnet-base"))
 RERANKER = "cross-encoder/ms-marco-MiniLM-L6-v2"
@@ -77,7 +78,7 @@ def test_a_decoder_with_dense_layers(tmp_path, byte_tokenizer):
 def test_a_reranker_keeps_the_activation_that_it_was_saved_with(tmp_path):
     CrossEncoder(RERANKER, activation_fn=torch.nn.Sigmoid()).save(str(tmp_path))
     model = EngineArgs(str(tmp_path)).create_engine_config().model_config
-    score = Head(model, "classify", "LAST", ()).finish(
+    score = Head(model, "classify", "LAST", Modules()).finish(
         np.float32([-1.5]), 1, PoolingParams(use_activation=True)
     )
     assert_close(score, CrossEncoder(str(tmp_path)).activation_fn(torch.tensor([-1.5])))

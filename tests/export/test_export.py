@@ -1,6 +1,5 @@
 """The exported graph's interface, and checkpoints as people have them."""
 
-import json
 from pathlib import Path
 
 import numpy as np
@@ -8,9 +7,9 @@ import onnx
 import onnxruntime
 import pytest
 import torch
-from safetensors.torch import load_file, save_file
 from scipy.special import log_softmax
 
+from tests.checkpoints.edits import edit_tensors, set_config
 from tests.devices import build, checkpoint_of, decode_logprobs, open_device, tiny_spec
 from tests.families import TOLERANCE, load_oracle, make_checkpoint, oracle_logprobs, random_tokens
 from vllm_qaic.errors import CheckpointError, UnsupportedError
@@ -63,11 +62,6 @@ def test_the_function_bodies_compute_the_model(graph, tiny):
     np.testing.assert_allclose(log_softmax(logits[0, 0]), expected, atol=TOLERANCE)
 
 
-def set_config(folder, **changes):
-    file = folder / "config.json"
-    file.write_text(json.dumps(json.loads(file.read_text()) | changes))
-
-
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16, torch.float32])
 def test_sharded_checkpoints_load_exactly_whatever_the_config_says(dtype, tmp_path, store):
     model = make_checkpoint(tmp_path, dtype=dtype, shard="100KB")
@@ -77,12 +71,6 @@ def test_sharded_checkpoints_load_exactly_whatever_the_config_says(dtype, tmp_pa
     actual = decode_logprobs(open_device(model, store), 0, tokens, 18)
     expected = oracle_logprobs(load_oracle(model), tokens)[17:]
     np.testing.assert_allclose(actual, expected, atol=TOLERANCE)
-
-
-def edit_tensors(folder, edit):
-    tensors = {k: v.clone() for k, v in load_file(folder / "model.safetensors").items()}
-    edit(tensors)
-    save_file(tensors, folder / "model.safetensors")
 
 
 def cut_short(folder):

@@ -51,6 +51,39 @@ def gptq(bits):
     return quantise
 
 
+def gptq_asymmetric(borrows):
+    """Positive weights have a zero point of 0, which the first format stores as -1."""
+
+    def quantise(weight):
+        outputs, inputs = weight.shape
+        weight = torch.where(torch.arange(outputs)[:, None] % 3 == 0, weight.abs(), weight)
+        groups = weight.T.unflatten(0, (-1, GROUP))
+        low, high = groups.amin(1).clamp(max=0), groups.amax(1)
+        scales = (high - low) / 15
+        zeros = (-low / scales).round().int()
+        values = ((groups / scales[:, None]).round() + zeros[:, None]).clamp(0, 15).int()
+        meant = ((values - zeros[:, None]) * scales[:, None]).flatten(0, 1)
+        words = quant_utils.pack_cols(
+            zeros if borrows else (zeros - 1) % 16, 4, len(zeros), outputs
+        )
+        return meant.T, {
+            "qweight": quant_utils.gptq_pack(values.flatten(0, 1), 4, inputs, outputs),
+            "qzeros": words - 0x11111111 if borrows else words,
+            "scales": scales,
+            # AutoGPTQ writes one, though the model has none.
+            "bias": torch.zeros(outputs),
+        }
+
+    return quantise
+
+
+def gptq_by_shape(weight):
+    """What _DYNAMIC says, for a model whose MLP is 128 wide."""
+    if len(weight) == 128:
+        return gptq(8)(weight)
+    return (weight, {"weight": weight}) if weight.shape[1] == 128 else gptq(4)(weight)
+
+
 def fp8(rows, columns, name="weight_scale"):
     def quantise(weight):
         block = quant_utils.GroupShape(rows, columns)
@@ -99,18 +132,28 @@ def mxfp4(folder):
     return _save(folder, meant, stored, dict(quant_method="mxfp4"))
 
 
-def compressed(preset, **changes):
+def group(preset, targets=("Linear",), **changes):
+    scheme = preset_name_to_scheme(preset, list(targets))
+    scheme.weights = scheme.weights.model_copy(update=changes)
+    return scheme
+
+
+def compressed(*groups):
     def make(folder):
         make_checkpoint(folder / "meant", intermediate_size=128)
         meant, model = load_oracle(folder / "meant"), load_oracle(folder / "meant")
-        scheme = preset_name_to_scheme(preset, ["Linear"])
-        args = scheme.weights = scheme.weights.model_copy(update=changes)
-        config = QuantizationConfig(config_groups={"all": scheme}, ignore=["lm_head"])
+        named = {f"group_{number}": scheme for number, scheme in enumerate(groups)}
+        config = QuantizationConfig(config_groups=named, ignore=["lm_head"])
         apply_quantization_config(model.requires_grad_(False), config)
         for name, part in model.named_modules():
             if hasattr(part, "weight_scale"):
-                groups = part.weight.reshape(*part.weight_scale.shape, -1)
-                scale, zero = calculate_qparams(groups.amin(-1), groups.amax(-1), args)
+                args = part.quantization_scheme.weights
+                if args.block_structure:
+                    peaks = part.weight.abs().max() * (1 + torch.rand(part.weight_scale.shape))
+                    low, high = -peaks, peaks
+                else:
+                    low, high = part.weight.reshape(*part.weight_scale.shape, -1).aminmax(dim=-1)
+                scale, zero = calculate_qparams(low, high, args)
                 part.weight_scale.copy_(scale)
                 if hasattr(part, "weight_zero_point"):
                     part.weight_zero_point.copy_(zero)
@@ -140,6 +183,7 @@ def _save(folder, meant, stored, scheme):
 
 _FP8 = dict(quant_method="fp8", activation_scheme="dynamic")
 _GROUPS = dict(group_size=GROUP, bits=4)
+_DYNAMIC = {"-:.*down_proj": {}, r"+:.*\.mlp\..*": dict(bits=8), ".*up_proj": dict(bits=2)}
 QUANTISERS = {
     "awq": by_projection(awq, quant_method="awq", version="GEMM", zero_point=True, **_GROUPS),
     "awq-no-gate": by_projection(awq, "starcoder2", quant_method="awq", **_GROUPS),
@@ -150,8 +194,25 @@ QUANTISERS = {
     "fp8-tensor": by_projection(fp8(-1, -1), **_FP8),
     "fp8-channel": by_projection(fp8(1, -1), **_FP8),
     "fp8-block": by_projection(fp8(16, 32, "weight_scale_inv"), weight_block_size=[16, 32], **_FP8),
-    "w8a8": compressed("W8A8"),
-    "w4a16": compressed("W4A16", group_size=GROUP),
-    "w4a16-asymmetric": compressed("W4A16_ASYM", group_size=GROUP),
+    "w8a8": compressed(group("W8A8")),
+    "w4a16": compressed(group("W4A16", group_size=GROUP)),
+    "w4a16-asymmetric": compressed(group("W4A16_ASYM", group_size=GROUP)),
+    "uneven-blocks": compressed(group("FP8_BLOCK", block_structure=[48, 48])),
+    "general-group-first": compressed(
+        group("W8A16", ["re:.*proj$"], group_size=GROUP),
+        group("W4A16", ["model.layers.1.mlp.down_proj", "re:.*.q_proj$"], group_size=GROUP),
+    ),
+    "mixed-precision": compressed(
+        group("W4A16", group_size=GROUP), group("FP8_DYNAMIC", ["re:.*self_attn.*proj$"])
+    ),
+    "gptq-dynamic": by_projection(gptq_by_shape, quant_method="gptq", dynamic=_DYNAMIC, **_GROUPS),
+    "autogptq-zero-0": by_projection(gptq_asymmetric(False), quant_method="gptq", **_GROUPS),
+    "gptqmodel-zero-0": by_projection(
+        gptq_asymmetric(True),
+        quant_method="gptq",
+        meta=dict(quantizer=["gptqmodel:5.8.0"]),
+        pack_dtype="int32",
+        **_GROUPS,
+    ),
     "mxfp4": mxfp4,
 }

@@ -7,7 +7,7 @@ from tests.devices import checkpoint_of, decode_logprobs, open_device, tiny_spec
 from tests.engines import assert_logprobs_match, engine, generate
 from tests.families import oracle_logprobs, random_tokens
 from tests.models.quantisers import QUANTISERS
-from vllm_qaic.errors import ConfigError, UnsupportedError
+from vllm_qaic.errors import CheckpointError, ConfigError, UnsupportedError
 from vllm_qaic.export.lazy import read
 
 
@@ -46,12 +46,33 @@ def test_mxfp6_goes_on_top(tmp_path, store):
         (dict(quant_method="bitsandbytes"), "bitsandbytes"),
         (dict(quant_method="awq", version="gemv"), "gemv"),
         (dict(quant_method="gptq", bits=3), "bits=3"),
+        (dict(quant_method="gptq", bits=4, rotation="hadamard"), "rotation"),
+        (dict(quant_method="gptq", bits=4, dynamic={".*": dict(bits=3)}), "bits=3"),
+        (dict(quant_method="awq", zero_point=False), "zero_point"),
+        (dict(quant_method="fp8", expert_dtype="fp4"), "expert_dtype"),
+        (dict(quant_method="compressed-tensors", sparsity_config=dict(format="x")), "sparsity"),
     ],
 )
 def test_other_schemes_are_refused_by_name(scheme, named, tiny):
     with pytest.raises(UnsupportedError, match=named):
         overrides = {"quantization_config": scheme}
         EngineArgs(tiny("llama"), hf_overrides=overrides).create_engine_config()
+
+
+@pytest.mark.parametrize(
+    ("kind", "change", "named"),
+    [
+        ("gptq", dict(bits=8), "scales has the shape"),
+        ("awq", dict(group_size=64), "scales has the shape"),
+        ("fp8-block", dict(weight_block_size=[32, 32]), "weight_scale_inv has the shape"),
+        ("autogptq-zero-0", dict(desc_act=True), "g_idx"),
+    ],
+)
+def test_a_config_that_does_not_fit_its_weights_is_named(kind, change, named, tmp_path):
+    checkpoint = checkpoint_of(QUANTISERS[kind](tmp_path)[0])
+    checkpoint.config.quantization_config |= change
+    with pytest.raises(CheckpointError, match=named):
+        checkpoint.load()
 
 
 def test_a_method_that_the_checkpoint_does_not_have_is_refused(tiny):

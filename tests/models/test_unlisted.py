@@ -1,13 +1,16 @@
 """An architecture that is not listed is served only if a small copy agrees with transformers."""
 
 import pytest
+from transformers import AutoConfig, Ministral3Config
 from transformers.models.cohere import modeling_cohere
+from transformers.models.ministral3 import modeling_ministral3
 from vllm import EngineArgs
 
 from tests.devices import backend_for, tiny_spec
 from tests.engines import assert_logprobs_match, engine, generate
 from tests.families import Family, load_oracle, make_checkpoint, random_tokens, tiny_config
 from vllm_qaic.errors import UnsupportedError
+from vllm_qaic.export.miniature import miniature
 from vllm_qaic.program.trial import require_agreement
 
 
@@ -37,6 +40,38 @@ def test_one_that_differs_across_chunks_is_refused(store, monkeypatch):
     monkeypatch.setattr(modeling_cohere.CohereMLP, "forward", lambda m, x: stock(m, x).cumsum(1))
     with pytest.raises(UnsupportedError, match=r"'cohere'.*differ from transformers"):
         trial("cohere", store)
+
+
+def test_the_trial_passes_each_length_in_the_config(store, monkeypatch):
+    """Ministral 3 scales its queries from position 16,384 on. Here the export forgets to."""
+    rope = Ministral3Config().rope_parameters
+    settings = dict(head_dim=16, rope_parameters=rope, max_position_embeddings=2**18)
+    trial("ministral3", store, **settings)
+    stock = modeling_ministral3.get_llama_4_attn_scale
+
+    def scale(positions, *more):
+        return stock(positions * (positions.device.type != "meta"), *more)
+
+    monkeypatch.setattr(modeling_ministral3, "get_llama_4_attn_scale", scale)
+    with pytest.raises(UnsupportedError, match="differ from transformers"):
+        trial("ministral3", store, rms_norm_eps=1e-4, **settings)
+
+
+@pytest.mark.parametrize(
+    ("model_type", "config"),
+    [
+        ("qwen3_next", {}),
+        ("qwen3_5_moe_text", {}),
+        ("glm4_moe", dict(num_hidden_layers=92, head_dim=128)),
+        ("falcon_h1", {}),
+    ],
+)
+def test_the_copy_of_a_large_model_is_small_and_has_each_kind_of_layer(model_type, config):
+    large = AutoConfig.for_model(model_type, **config)
+    small = miniature(large, "generate")
+    assert sum(weight.nbytes for weight in small.parameters()) < 200e6
+    kinds = [set(getattr(c, "layer_types", None) or ()) for c in (large, small.config)]
+    assert kinds[0] == kinds[1]
 
 
 @pytest.mark.parametrize(

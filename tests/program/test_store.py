@@ -7,12 +7,15 @@ from pathlib import Path
 
 import pytest
 
+from tests.checkpoints.edits import flip_a_bit
 from vllm_qaic import store as store_module
 from vllm_qaic.errors import CacheError
 from vllm_qaic.store import Store
 
 KEY = {"weights": "abc", "shapes": [1, 128]}
 WEIGHTS = "data/weights.bin"
+# Large enough to be known by its times.
+CONTENT = b"weights" * 2**18
 
 CHILD = """
 import logging, os, resource, sys
@@ -42,7 +45,7 @@ UNPRIVILEGED = "os.getuid() == 0 and os.setuid(65534)"
 
 def build(folder):
     (folder / "data").mkdir()
-    (folder / WEIGHTS).write_bytes(b"weights")
+    (folder / WEIGHTS).write_bytes(CONTENT)
 
 
 def get(store, key=KEY):
@@ -113,7 +116,8 @@ def drop_file_list(path):
     ("name", "damage"),
     [
         (WEIGHTS, lambda path: os.truncate(path, 3)),
-        (WEIGHTS, lambda path: path.write_bytes(b"WEIGHTS")),
+        (WEIGHTS, lambda path: path.write_bytes(CONTENT.upper())),
+        (WEIGHTS, flip_a_bit),
         (WEIGHTS, Path.unlink),
         ("manifest.json", lambda path: os.truncate(path, 40)),
         ("manifest.json", lambda path: path.write_text("[]")),
@@ -126,7 +130,7 @@ def test_damaged_entry_is_rebuilt(store, name, damage):
     damage(get(store).path / name)
     assert store.find("exports", KEY) is None
     entry = get(store)
-    assert not entry.hit and (entry.path / WEIGHTS).read_bytes() == b"weights"
+    assert not entry.hit and (entry.path / WEIGHTS).read_bytes() == CONTENT
     assert get(store).hit
 
 
@@ -149,10 +153,12 @@ def test_program_may_link_an_export(store, hashed):
     store.get_or_build(
         "programs", KEY, lambda folder: os.link(export.path / WEIGHTS, folder / "w"), label="tiny"
     )
+    # The new link has changed the file's ctime, so it is read once more.
+    assert get(store).hit
     hashed.clear()
     assert get(store).hit and not hashed
     shutil.rmtree(export.path)
-    assert (store.find("programs", KEY).path / "w").read_bytes() == b"weights"
+    assert (store.find("programs", KEY).path / "w").read_bytes() == CONTENT
 
 
 def test_failed_build_keeps_its_own_error_and_leaves_nothing(store):

@@ -108,7 +108,7 @@ def record(out):
     sdk = stand_in.install("sdk")
     sdk.configure(exact_state=True)
     # A checkpoint's own stamp would hold its path.
-    stamp = mock.patch("vllm_qaic.export.checkpoint._stamp", lambda file: [file.name])
+    stamp = mock.patch("vllm_qaic.export.checkpoint.file_stamp", lambda file: [file.name])
     with sdk.activate(), stamp:
         reports = {"compile": record_programs(out, sdk)}
         record_cache(out)

@@ -58,7 +58,7 @@ def test_a_cache_entry_opens_and_an_outdated_one_is_not_reused(release, tmp_path
 
     # With the same checkpoint and tools, only the plugin's own revisions keep the keys apart.
     exported = read(release / "export-manifest.json")["key"]
-    with mock.patch("vllm_qaic.export.checkpoint._stamp", lambda file: [file.name]):
+    with mock.patch("vllm_qaic.export.checkpoint.file_stamp", lambda file: [file.name]):
         new = build(str(release / "model"), store, read_description(old).spec)
     (export,) = tmp_path.glob(f"exports/*/{MANIFEST}")
     assert read(export)["key"]["checkpoint"] == exported["checkpoint"]

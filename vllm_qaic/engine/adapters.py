@@ -55,7 +55,10 @@ def open_door(
         door = BuiltInDoor(_built_in_ids(config.qpc_path))
     else:
         widths = adapter_widths(vllm_config, spec)
-        door = AdapterDoor(vllm_config.model_config.model, widths, spec.rank)
+        model = vllm_config.model_config
+        media = model.multimodal_config
+        has_encoder = bool(media and media.get_limit_per_prompt("image"))
+        door = AdapterDoor(model.model, widths, spec.rank, has_encoder)
     if config.lora_modules:
         logger.info("lora_modules are checked. A server offers only those in --lora-modules.")
     for name, path in config.lora_modules:

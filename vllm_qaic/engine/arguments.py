@@ -19,11 +19,13 @@ from vllm_qaic.engine.decoders import DEFAULT_CHUNK
 from vllm_qaic.engine.defaults import is_default
 from vllm_qaic.engine.media import fill_media_defaults, with_media_limits
 from vllm_qaic.engine.registry import register_architectures
+from vllm_qaic.engine.rope_overrides import complete_rope_overrides
 from vllm_qaic.engine.speculation import check_speculation
 from vllm_qaic.errors import CheckpointError, ConfigError, UnsupportedError
 from vllm_qaic.export.architectures import recurrent_layers
-from vllm_qaic.export.checkpoint import scheme_of
+from vllm_qaic.export.quant_config import scheme_of
 from vllm_qaic.handoff.settings import read_settings
+from vllm_qaic.model_files import check_for_transformers
 from vllm_qaic.program.description import describe
 
 if TYPE_CHECKING:
@@ -73,6 +75,8 @@ def refuse_unsupported(args: Any) -> None:
         read_settings(args.kv_transfer_config, older_transfer_fields(args.kv_transfer_config))
     if str(args.model).startswith(("/", "./", "../", "~")) and not Path(args.model).is_dir():
         raise CheckpointError(f"The model {args.model} is not a folder that exists.")
+    for folder in filter(None, {args.model, args.tokenizer, args.hf_config_path}):
+        check_for_transformers(Path(folder))
 
 
 @functools.cache
@@ -138,6 +142,7 @@ def fill_defaults(args: Any) -> None:
     register_architectures()
     # Mistral's repositories hold their own format too, and vLLM would prefer it.
     args.config_format = "hf"
+    args.hf_overrides = complete_rope_overrides(args)
 
 
 def fill_model_defaults(args: Any, model: "ModelConfig") -> None:

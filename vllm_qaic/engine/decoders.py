@@ -15,9 +15,9 @@ from vllm_qaic.errors import ConfigError, UnsupportedError
 from vllm_qaic.export.architectures import (
     WHISPER,
     ModelSize,
+    check_positions,
     measure,
     recurrent_layers,
-    table_positions,
     token_inputs,
 )
 from vllm_qaic.graph import names
@@ -116,7 +116,7 @@ def _design(
 ) -> ProgramSpec:
     slots = vllm_config.scheduler_config.max_num_seqs
     memory.require(ctx_len, slots)
-    table_positions(model.hf_config, ctx_len)
+    check_positions(model.hf_config, "generate", ctx_len)
     inputs, hears = token_inputs(model.hf_config), model.hf_config.model_type == WHISPER
     chunk = min(asked_chunk(config, vllm_config) or (ctx_len if hears else DEFAULT_CHUNK), ctx_len)
     if names.LOOKAHEAD in inputs:

@@ -15,6 +15,7 @@ from vllm_qaic.export.architectures import table_positions
 from vllm_qaic.export.checkpoint import describe_config
 from vllm_qaic.handoff.settings import HandoffSettings, read_settings
 from vllm_qaic.media.towers import item_of
+from vllm_qaic.program.description import describe
 from vllm_qaic.store import MANIFEST, default_store, hash_json
 
 if TYPE_CHECKING:
@@ -39,12 +40,13 @@ def plan_handoff(vllm_config: "VllmConfig", plan: DecoderPlan) -> HandoffSetting
 def engine_key(vllm_config: "VllmConfig") -> str:
     """Alike for two engines, on any hosts, only if one can go on from the other's state."""
     model, plan = vllm_config.model_config, vllm_config.qaic_plan
-    # A ready program has no weights that could be read.
-    weights = model.model
-    if not plan.config.qpc_path:
+    if plan.config.qpc_path:
+        # A program from the vendor's tools does not say, so the model's name must do.
+        weights = describe(plan.config.qpc_path, plan.backend).weights or model.model
+    else:
         weights = find_checkpoint(vllm_config, model).digests(default_store())
     formats = [plan.backend.name, plan.spec.mxfp6, plan.spec.mxint8_kv]
-    if plan.spec.mxfp6 and plan.backend.name != "card" and not plan.config.qpc_path:
+    if plan.spec.mxfp6 and plan.backend.name != "card" and weights != model.model:
         # An engine that rounds by OCP's rule has other weights, and its key lacks this.
         formats.append("card rule")
     positions = table_positions(model.hf_config, plan.spec.ctx_len)

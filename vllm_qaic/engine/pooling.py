@@ -10,8 +10,8 @@ from vllm_qaic.engine.decoders import DEFAULT_CONTEXT
 from vllm_qaic.engine.media import MediaPlan, plan_media
 from vllm_qaic.engine.ready_programs import misfit
 from vllm_qaic.errors import ConfigError, UnsupportedError
-from vllm_qaic.export.architectures import ModelSize, longest_input, measure, table_positions
-from vllm_qaic.pooling.modules import Dense, has_modules, read_activation, read_modules
+from vllm_qaic.export.architectures import ModelSize, check_positions, longest_input, measure
+from vllm_qaic.pooling.modules import Modules, SavedModel
 from vllm_qaic.program.description import describe
 from vllm_qaic.program.memory import MemoryPlan, gib
 
@@ -38,7 +38,7 @@ class PoolingPlan:
     max_model_len: int
     # For the host, if the program gives a vector for every token.
     method: str
-    dense: tuple[Dense, ...]
+    modules: Modules
     notes: tuple[str, ...]
     # If it has this, the engine only encodes images.
     media: MediaPlan | None = None
@@ -55,7 +55,8 @@ def plan_pooling(vllm_config: "VllmConfig", config: QaicConfig, backend: Backend
     model, task = vllm_config.model_config, _choose_task(vllm_config.model_config, config)
     size = measure(model.hf_config, task)
     _refuse_unsupported(vllm_config, size)
-    method, dense = _resolve_head(model, config, task)
+    saved = SavedModel(model.model, model.revision)
+    method, modules = _resolve_head(model, config, task, saved, size)
     memory = MemoryPlan.of(size, backend.footprint(), backend.memory().total)
     length, asked = model.max_model_len, model.original_max_model_len not in (None, -1)
     limit = longest_input(model.hf_config, task) or length
@@ -70,25 +71,26 @@ def plan_pooling(vllm_config: "VllmConfig", config: QaicConfig, backend: Backend
             raise misfit(config, f"{method} pooling", f"{spec.pooling} pooling")
         limit = spec.ctx_len
     if not asked:
+        length = min(length, saved.transformer.get("max_seq_length") or length)
         length = min(length, limit, max(config.embed_seq_len, default=DEFAULT_CONTEXT))
     elif length > limit:
         raise ConfigError(f"max_model_len={length} is above the limit of {limit} positions.")
     if not config.qpc_path:
-        table_positions(model.hf_config, length)
+        check_positions(model.hf_config, task, length)
         on_host = config.pooling_device == "cpu" or model.pooler_config.task == "token_embed"
         shapes = choose_pooling_shapes(config, length, vllm_config.scheduler_config.max_num_seqs)
         spec = EncoderSpec(task, shapes, config.mxfp6, None if on_host else method)
         _require_room(memory, spec, size, backend)
     assert isinstance(spec, EncoderSpec)
     notes = tuple(f"{key} has no effect on pooling" for key in config.given(_GENERATION_KEYS))
-    return PoolingPlan(config, backend, memory, spec, length, method, dense, notes)
+    return PoolingPlan(config, backend, memory, spec, length, method, modules, notes)
 
 
 def _refuse_to_pool_images(model: "ModelConfig", config: QaicConfig) -> None:
     sources = model._pooler_config_sources
     given = config.given("pooling_method normalize softmax embed_seq_len")
     given += (f"pooler_config.{n}" for n in sources if sources[n] == "user" and n != "task")
-    if has_modules(model.model, model.revision):
+    if SavedModel(model.model, model.revision).listed:
         given.append("the model's modules.json")
     if model.convert_type == "classify":
         given.append("classification")
@@ -110,7 +112,7 @@ def _plan_vision(model: "ModelConfig", media: MediaPlan) -> PoolingPlan:
     length = model.max_model_len
     if not model.original_max_model_len:
         length = min(length, DEFAULT_CONTEXT)
-    return PoolingPlan(config, backend, memory, spec, length, "", (), (), media)
+    return PoolingPlan(config, backend, memory, spec, length, "", Modules(), (), media)
 
 
 def _choose_task(model: "ModelConfig", config: QaicConfig) -> str:
@@ -145,8 +147,8 @@ def _refuse_unsupported(vllm_config: "VllmConfig", size: ModelSize) -> None:
 
 
 def _resolve_head(
-    model: "ModelConfig", config: QaicConfig, task: str
-) -> tuple[str, tuple[Dense, ...]]:
+    model: "ModelConfig", config: QaicConfig, task: str, saved: SavedModel, size: ModelSize
+) -> tuple[str, Modules]:
     """The user's word beats the model's files, which beat vLLM's default."""
     pooler = model.pooler_config
     users = {name for name, source in model._pooler_config_sources.items() if source == "user"}
@@ -160,19 +162,24 @@ def _resolve_head(
         pooler.use_activation = getattr(config, switch)
         users.add("use_activation")
 
+    if saved.transformer.get("do_lower_case"):
+        # vLLM reads this only from a file that has max_seq_length too.
+        model.encoder_config = saved.transformer
     if task == "classify":
         if chosen not in (None, model._model_info.default_seq_pooling_type):
             raise UnsupportedError("A classifier's head has its own pooling: leave that unset.")
-        if activation := read_activation(model.model, model.revision):
+        if activation := saved.activation():
             # This is where vLLM looks, and where older cross-encoders have it.
             model.hf_config.sentence_transformers = {"activation_fn": activation}
-        return "LAST", ()
-    modules = read_modules(model.model, model.revision, need_method=chosen is None)
-    if modules is None:
-        return chosen or pooler.seq_pooling_type, ()
-    if "use_activation" not in users:
+        return "LAST", saved.after_classifier(model.hf_config.num_labels)
+    if not saved.listed:
+        return chosen or pooler.seq_pooling_type, Modules()
+    modules = saved.after_pooling(size.hidden_size)
+    if "use_activation" in users:
+        modules = dataclasses.replace(modules, normalises=False)
+    else:
         pooler.use_activation = modules.normalises
-    return chosen or modules.method, modules.dense
+    return chosen or saved.method(), modules
 
 
 def choose_pooling_shapes(config: QaicConfig, length: int, most_rows: int) -> tuple[Shape, ...]:

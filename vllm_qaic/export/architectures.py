@@ -7,10 +7,13 @@ from typing import Any
 
 import torch
 import transformers
-from transformers import CONFIG_MAPPING, AutoConfig, PreTrainedConfig
+from transformers import PreTrainedConfig
+from transformers.models.auto.configuration_auto import CONFIG_MAPPING_NAMES
 from transformers.pytorch_utils import Conv1D
 
-from vllm_qaic.errors import UnsupportedError
+from vllm_qaic.errors import CheckpointError, UnsupportedError
+from vllm_qaic.export.rope_config import check_rope, rope_sets
+from vllm_qaic.export.text_models import text_part
 from vllm_qaic.graph import names
 
 # Each has a row in tests/families.py. Any other is tried first: see program/trial.py.
@@ -27,6 +30,8 @@ POOLING_TYPES = frozenset({"bert", "roberta", "xlm-roberta", "mpnet", "mistral",
 TILED_TYPES = frozenset({"idefics3", "llava", "gemma3"})
 PATCHED_TYPES = frozenset({"qwen2_vl", "qwen2_5_vl", "qwen3_vl"})
 VISION_TYPES, WHISPER = TILED_TYPES | PATCHED_TYPES, "whisper"
+# Multimodal models whose text part is known to compute alone what it does within them.
+WRAPPER_TYPES = frozenset({"qwen3_5", "mistral3"})
 # Their residual stream outgrows fp16, so a card computes it in float32.
 OVERFLOWING_TYPES = frozenset({"gemma3_text", "gpt_oss"})
 # How many patches a side of an image may have.
@@ -72,12 +77,11 @@ class ModelSize:
 
 def native_config(config: PreTrainedConfig) -> PreTrainedConfig:
     """A copy, of transformers' own class. vLLM and remote code have others for some models."""
-    if (
-        config.model_type in CONFIG_MAPPING
-        and type(config) is not CONFIG_MAPPING[config.model_type]
-    ):
-        return AutoConfig.for_model(**config.to_dict())
-    return copy.deepcopy(config)
+    # Not AutoConfig, in which vLLM registers some of its own.
+    name = CONFIG_MAPPING_NAMES.get(config.model_type)
+    if name is None or type(config) is (native := getattr(transformers, name)):
+        return copy.deepcopy(config)
+    return native(**{key: value for key, value in config.to_dict().items() if key != "model_type"})
 
 
 def text_config(config: PreTrainedConfig) -> PreTrainedConfig:
@@ -108,7 +112,15 @@ def is_listed(config: PreTrainedConfig, task: str = "generate") -> bool:
     text = config.get_text_config()
     if config.model_type in _AUTO_CLASSES_BY_TYPE:
         return True
+    if serves_text_only(config) and config.model_type not in WRAPPER_TYPES:
+        return False
     return text.model_type in listed and not any(getattr(text, key, 0) for key in _RARE_SWITCHES)
+
+
+def serves_text_only(config: PreTrainedConfig) -> bool:
+    """Whether the model is multimodal, and only its text model is built."""
+    is_wrapper = isinstance(getattr(config, "text_config", None), PreTrainedConfig)
+    return is_wrapper and config.model_type not in _AUTO_CLASSES_BY_TYPE
 
 
 def recurrent_layers(config: PreTrainedConfig) -> int:
@@ -119,6 +131,8 @@ def recurrent_layers(config: PreTrainedConfig) -> int:
 def skeleton(config: PreTrainedConfig, task: str = "generate") -> Any:
     """The transformers model, on the meta device."""
     config = native_config(config)
+    if serves_text_only(config):
+        config = text_part(config)
     vars(config).pop("quantization_config", None)
     if config.model_type == "qwen2_moe":
         # This model needs 0 for no window, and vLLM has made that None.
@@ -135,6 +149,11 @@ def skeleton(config: PreTrainedConfig, task: str = "generate") -> Any:
         reason = str(error).partition("\n")[0]
         raise UnsupportedError(
             f"transformers has no {config.model_type!r} model to {task} with: {reason}"
+        ) from None
+    except (LookupError, TypeError, ArithmeticError, RuntimeError) as error:
+        raise CheckpointError(
+            f"transformers cannot build {config.model_type} from its config.json and any "
+            f"hf_overrides: {error!r}. RoPE is set to {rope_sets(config.get_text_config())}."
         ) from None
 
 
@@ -215,13 +234,17 @@ def longest_input(config: PreTrainedConfig, task: str) -> int | None:
     return table.num_embeddings - (0 if table.padding_idx is None else table.padding_idx + 1)
 
 
+def check_positions(config: PreTrainedConfig, task: str, ctx_len: int) -> None:
+    """Raises unless every position up to `ctx_len` would be encoded as the config says."""
+    check_rope(skeleton(config, task), ctx_len)
+    table_positions(config, ctx_len)
+
+
 def table_positions(config: PreTrainedConfig, ctx_len: int) -> int:
     """How many positions the RoPE tables hold. Most contexts share a value, and so an export."""
     text = text_config(native_config(config))
     trained = getattr(text, "max_position_embeddings", None) or ctx_len
-    given = getattr(text, "rope_parameters", None) or {}
-    # Some models have a set of parameters for each type of layer.
-    ropes = [given] if "rope_type" in given else list(filter(None, given.values()))
+    ropes = list(rope_sets(text).values())
     if ctx_len > trained and (not ropes or any(rope["rope_type"] == "dynamic" for rope in ropes)):
         raise UnsupportedError(
             f"{'Dynamic RoPE scaling is not supported' if ropes else 'Positions are learnt'}: "

@@ -4,48 +4,44 @@ Scales that round activations or the KV cache are left aside: those keep the bac
 """
 
 import functools
-from collections.abc import Callable, Iterator, Mapping
+import re
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
 import torch
 
-from vllm_qaic.errors import CheckpointError, UnsupportedError
+from vllm_qaic.errors import CheckpointError, QaicError, UnsupportedError
 from vllm_qaic.export.lazy import Lazy, read
 
-Tensors = Mapping[str, torch.Tensor]
+# Each method removes the tensors that it uses, so that what it leaves can be accounted for.
+Tensors = dict[str, torch.Tensor]
 # A weight's name and shape, and how to compute it.
 _Unpacked = Iterator[tuple[str, tuple[int, ...], Callable[[], torch.Tensor]]]
 
 # Where AWQ keeps each of 8 columns in a word.
 _AWQ_PLACES = [0, 4, 1, 5, 2, 6, 3, 7]
 _MLP_OUTPUTS = ("c_proj", "dense_4h_to_h", "down_proj", "fc_out", "fc2")
-_COMPRESSED_FORMATS = ("pack-quantized", "int-quantized", "float-quantized", "naive-quantized")
+_GPTQ_PARTS = ("qweight", "qzeros", "scales")
+# Its later source lowers each zero point on its own, as AutoGPTQ's readers expect.
+_LAST_GPTQMODEL_THAT_BORROWS = (7, 7)
 
 
-def check_scheme(scheme: Mapping[str, Any]) -> None:
-    """`scheme` is the quantization_config of config.json."""
-    method = scheme.get("quant_method")
-    if method not in METHODS:
-        raise UnsupportedError(
-            f"The checkpoint is quantised with {method!r}. Supported are {', '.join(METHODS)}."
-        )
-    allowed: dict[str, dict[str, tuple[Any, ...]]] = {
-        "awq": {"bits": (4,), "w_bit": (4,), "version": ("gemm",), "backend": ("autoawq", "auto")},
-        "gptq": {"bits": (2, 4, 8), "checkpoint_format": ("gptq", "gptq_v2"), "dynamic": ()},
-        "compressed-tensors": {"format": _COMPRESSED_FORMATS, "transform_config": ()},
-    }
-    for key, values in allowed.get(method, {}).items():
-        if (value := scheme.get(key)) and str(value).lower() not in map(str, values):
-            raise UnsupportedError(f"{method} checkpoints with {key}={value!r} are not supported.")
-
-
-def unpack(tensors: Tensors, scheme: Mapping[str, Any]) -> dict[str, torch.Tensor]:
-    """The checkpoint's tensors, with those that an unquantised one would have."""
+def unpack(tensors: Mapping[str, torch.Tensor], scheme: Mapping[str, Any]) -> Tensors:
+    """The tensors that an unquantised checkpoint would have."""
+    left = dict(tensors)
     try:
-        weights = METHODS[scheme["quant_method"]](tensors, scheme)
-        return {**tensors, **{n: Lazy(shape, torch.float32, make) for n, shape, make in weights}}
+        weights = list(METHODS[scheme["quant_method"]](left, scheme))
+    except QaicError:
+        raise
     except KeyError as error:
         raise CheckpointError(f"The quantised checkpoint lacks {error}.") from None
+    except (ValueError, TypeError, IndexError, re.error) as error:
+        raise CheckpointError(
+            f"The quantization_config does not fit its weights: {error}"
+        ) from None
+    if twice := sorted(left.keys() & {name for name, _, _ in weights}):
+        raise CheckpointError(f"The checkpoint has {twice[0]} both quantised and not.")
+    return left | {name: Lazy(shape, torch.float32, make) for name, shape, make in weights}
 
 
 def _awq(tensors: Tensors, scheme: Mapping[str, Any]) -> _Unpacked:
@@ -58,12 +54,16 @@ def _awq(tensors: Tensors, scheme: Mapping[str, Any]) -> _Unpacked:
 
     divisors = _awq_divisors(tensors)
     for module in _modules(tensors, ".qweight"):
-        parts = [tensors[f"{module}.{part}"] for part in ("qweight", "qzeros", "scales")]
-        parts.append(divisors.get(module, torch.ones(1)))
-        yield f"{module}.weight", (parts[2].shape[1], len(parts[0])), _later(weight, *parts)
+        words, zeros, scales = (tensors.pop(f"{module}.{part}") for part in _GPTQ_PARTS)
+        depth, size = len(words), scheme.get("group_size", scheme.get("q_group_size", 128))
+        groups = -(-depth // size) if size > 0 else 1
+        _require_shape(f"{module}.scales", scales, (groups, words.shape[1] * 8))
+        _require_shape(f"{module}.qzeros", zeros, (groups, words.shape[1]))
+        make = _later(weight, words, zeros, scales, divisors.get(module, torch.ones(1)))
+        yield f"{module}.weight", (scales.shape[1], depth), make
 
 
-def _awq_divisors(tensors: Tensors) -> dict[str, torch.Tensor]:
+def _awq_divisors(tensors: Tensors) -> Tensors:
     """In an MLP with no gate, AWQ divides the activation. The next weight can take that over."""
     packed, divisors = set(_modules(tensors, ".qweight")), {}
     for activation in set(_modules(tensors, ".scales")) - packed:
@@ -71,41 +71,67 @@ def _awq_divisors(tensors: Tensors) -> dict[str, torch.Tensor]:
         following = packed & {f"{mlp}.{name}" for name in _MLP_OUTPUTS}
         if len(following) != 1:
             raise UnsupportedError(f"AWQ checkpoints with {activation}.scales are not supported.")
-        divisors[following.pop()] = tensors[f"{activation}.scales"]
+        divisors[following.pop()] = tensors.pop(f"{activation}.scales")
     return divisors
 
 
 def _gptq(tensors: Tensors, scheme: Mapping[str, Any]) -> _Unpacked:
-    bits = scheme["bits"]
-    # The first format stores each zero point less one.
-    offset = int(scheme.get("checkpoint_format", scheme.get("format")) != "gptq_v2")
-
-    def weight(words: Any, zeros: Any, scales: Any, groups: Any) -> torch.Tensor:
-        values, groups = _fields(words.T, bits).flatten(1), groups.long()
-        zeros = (_fields(zeros, bits).flatten(1) + offset) % 2**bits
-        return (values - zeros.T[:, groups]) * scales.T[:, groups]
+    def weight(own: Mapping[str, Any], words: Any, zeros: Any, scales: Any, groups: Any) -> Any:
+        values, groups = _fields(words.T, own["bits"]).flatten(1), groups.long()
+        return (values - _gptq_zeros(zeros, own).T[:, groups]) * scales.T[:, groups]
 
     for module in _modules(tensors, ".qweight"):
-        parts = [tensors[f"{module}.{part}"] for part in ("qweight", "qzeros", "scales")]
-        depth = len(parts[0]) * 32 // bits
-        size = scheme["group_size"] if scheme["group_size"] > 0 else depth
-        groups = tensors.get(f"{module}.g_idx", torch.arange(depth) // size)
-        yield f"{module}.weight", (parts[0].shape[1], depth), _later(weight, *parts, groups)
+        own = {**scheme, **_gptq_changes(module, scheme.get("dynamic") or {})}
+        words, zeros, scales = (tensors.pop(f"{module}.{part}") for part in _GPTQ_PARTS)
+        depth, width = len(words) * 32 // own["bits"], words.shape[1]
+        size = own["group_size"] if own["group_size"] > 0 else depth
+        _require_shape(f"{module}.scales", scales, (-(-depth // size), width))
+        _require_shape(f"{module}.qzeros", zeros, (len(scales), width * own["bits"] // 32))
+        groups = torch.arange(depth) // size
+        if own.get("desc_act") or f"{module}.g_idx" in tensors:
+            groups = tensors.pop(f"{module}.g_idx")
+        make = _later(functools.partial(weight, own), words, zeros, scales, groups)
+        yield f"{module}.weight", (width, depth), make
+
+
+def _gptq_changes(module: str, dynamic: Mapping[str, Any]) -> Mapping[str, Any]:
+    """The first pattern that fits counts. One that starts with "-:" leaves a module as it was."""
+    for pattern, changes in dynamic.items():
+        if re.match(re.sub(r"^[+-]:", "", pattern), module):
+            return changes or {}
+    return {}
+
+
+def _gptq_zeros(words: torch.Tensor, scheme: Mapping[str, Any]) -> torch.Tensor:
+    """The first format stores each zero point less one, and its writers differ for a 0."""
+    bits = scheme["bits"]
+    if str(scheme.get("checkpoint_format") or scheme.get("format")).lower() == "gptq_v2":
+        return _fields(words, bits).flatten(1)
+    writer = re.search(r"gptqmodel:(\d+)\.(\d+)", str((scheme.get("meta") or {}).get("quantizer")))
+    if writer and tuple(map(int, writer.groups())) <= _LAST_GPTQMODEL_THAT_BORROWS:
+        # It subtracts from the whole word, so a 0 borrows from its neighbour.
+        ones = sum(1 << shift for shift in range(0, 32, bits))
+        return _fields(words + ones, bits).flatten(1)
+    return (_fields(words, bits).flatten(1) + 1) % 2**bits
 
 
 def _fp8(tensors: Tensors, scheme: Mapping[str, Any]) -> _Unpacked:
-    def weight(values: torch.Tensor, scales: torch.Tensor) -> torch.Tensor:
-        if block := scheme.get("weight_block_size"):
-            rows, columns = (torch.arange(values.shape[at]) // block[at] for at in (-2, -1))
-            return values.float() * scales[..., rows[:, None], columns]
-        return values.float() * scales.reshape(*scales.shape, *[1] * (values.ndim - scales.ndim))
+    def weight(block: Sequence[int], values: torch.Tensor, scales: torch.Tensor) -> torch.Tensor:
+        return values.float() * _spread(scales, values.shape, block)
 
     # Whatever its name says, each is a factor.
     for suffix in ("_scale", "_scale_inv"):
-        for name in _modules(tensors, suffix):
-            if name in tensors:
-                values = tensors[name]
-                yield name, tuple(values.shape), _later(weight, values, tensors[name + suffix])
+        for name in filter(tensors.__contains__, _modules(tensors, suffix)):
+            values, scales = tensors.pop(name), tensors.pop(name + suffix)
+            rows, columns = values.shape[-2:]
+            by_row = scales.numel() > values.shape[:-2].numel()
+            block = scheme.get("weight_block_size") or (1 if by_row else rows, columns)
+            _require_scales(name + suffix, scales, values.shape, block)
+            yield (
+                name,
+                tuple(values.shape),
+                _later(functools.partial(weight, block), values, scales),
+            )
 
 
 def _mxfp4(tensors: Tensors, scheme: Mapping[str, Any]) -> _Unpacked:
@@ -113,31 +139,92 @@ def _mxfp4(tensors: Tensors, scheme: Mapping[str, Any]) -> _Unpacked:
 
     weight = functools.partial(convert_moe_packed_tensors, dtype=torch.float32)
     for name in _modules(tensors, "_blocks"):
-        blocks, scales = tensors[f"{name}_blocks"], tensors[f"{name}_scales"]
+        blocks, scales = tensors.pop(f"{name}_blocks"), tensors.pop(f"{name}_scales")
         experts, outputs, count, width = blocks.shape
+        _require_shape(f"{name}_scales", scales, (experts, outputs, count))
         yield name, (experts, count * width * 2, outputs), _later(weight, blocks, scales)
 
 
 def _compressed(tensors: Tensors, scheme: Mapping[str, Any]) -> _Unpacked:
     from compressed_tensors import QuantizationConfig
-    from compressed_tensors.compressors import BaseCompressor
-    from compressed_tensors.utils.match import match_name
+    from compressed_tensors.utils.match import match_targets
 
-    groups: list[Any] = list(QuantizationConfig.model_validate(scheme).config_groups.values())
-    compressor = BaseCompressor.get_value_from_registry(scheme["format"])
-
-    def weight(parts: Tensors, group: Any) -> torch.Tensor:
-        return compressor.decompress({k: read(part) for k, part in parts.items()}, group)["weight"]
-
+    # The library is stricter about the rest, which does not matter here.
+    config = QuantizationConfig.model_validate({"config_groups": scheme["config_groups"]})
+    groups: list[Any] = list(config.config_groups.values())
+    by_target = {target: group.weights for group in groups for target in group.targets}
     for module in _modules(tensors, ".weight_scale"):
-        named = [g for g in groups if any(match_name(module, target) for target in g.targets)]
-        group = (named or [g for g in groups if "Linear" in g.targets] or groups)[0]
-        suffixes = ("", "_packed", "_scale", "_shape", "_zero_point", "_g_idx")
-        keys = (f"weight{suffix}" for suffix in suffixes)
-        parts = {key: tensors[f"{module}.{key}"] for key in keys if f"{module}.{key}" in tensors}
-        packed = "weight_packed" in parts
-        shape = read(parts["weight_shape"]).tolist() if packed else parts["weight"].shape
-        yield f"{module}.weight", tuple(shape), functools.partial(weight, parts, group)
+        kind = torch.nn.Embedding if "embed_tokens" in module else torch.nn.Linear
+        targets = match_targets(module, kind(1, 1, device="meta"), by_target)
+        # A target may be a class, or a name that transformers has changed since.
+        if not targets and len(groups) > 1:
+            raise CheckpointError(f"{module} is quantised, and none of config_groups targets it.")
+        args = by_target[targets[0]] if targets else groups[0].weights
+        if args is None:
+            raise CheckpointError(f"{module} is quantised, and its config group has no weights.")
+        yield _compressed_weight(tensors, f"{module}.weight", args)
+
+
+def _compressed_weight(
+    tensors: Tensors, name: str, args: Any
+) -> tuple[str, tuple[int, ...], Callable[[], torch.Tensor]]:
+    """The library's own decompression would guess the block from the shapes."""
+    from compressed_tensors.compressors import unpack_from_int32
+
+    packed = f"{name}_packed" in tensors
+    values, scales = tensors.pop(f"{name}_packed" if packed else name), tensors.pop(f"{name}_scale")
+    shape = torch.Size(read(tensors.pop(f"{name}_shape")).tolist()) if packed else values.shape
+    zeros, order = tensors.pop(f"{name}_zero_point", None), tensors.pop(f"{name}_g_idx", None)
+    if zeros is None and not args.symmetric:
+        raise KeyError(f"{name}_zero_point")
+    blocks = {"channel": (1, shape[-1]), "group": (1, args.group_size), "tensor": shape[-2:]}
+    block = blocks.get(args.strategy, args.block_structure)
+    _require_scales(f"{name}_scale", scales, shape, block)
+
+    def weight() -> torch.Tensor:
+        numbers = unpack_from_int32(read(values), args.num_bits, shape) if packed else read(values)
+        groups = None if order is None or (read(order) < 0).any() else read(order).long()
+        if zeros is not None:
+            points = read(zeros)
+            if packed and points.dtype == torch.int32:
+                points = unpack_from_int32(points, args.num_bits, scales.shape, packed_dim=0)
+            numbers = numbers.float() - _spread(points.float(), shape, block, groups)
+        return numbers.float() * _spread(read(scales), shape, block, groups)
+
+    return name, tuple(shape), weight
+
+
+def _scale_shape(shape: Sequence[int], block: Sequence[int]) -> tuple[int, ...]:
+    return (*shape[:-2], -(-shape[-2] // block[0]), -(-shape[-1] // block[1]))
+
+
+def _spread(
+    scales: torch.Tensor,
+    shape: Sequence[int],
+    block: Sequence[int],
+    groups: torch.Tensor | None = None,
+) -> torch.Tensor:
+    """Each element's scale. `groups` gives each column's block, if they are not in order."""
+    rows = torch.arange(shape[-2]) // block[0]
+    columns = torch.arange(shape[-1]) // block[1] if groups is None else groups
+    return scales.reshape(_scale_shape(shape, block))[..., rows, :][..., columns]
+
+
+def _require_scales(
+    name: str, scales: torch.Tensor, shape: Sequence[int], block: Sequence[int]
+) -> None:
+    if scales.dtype != torch.float32:
+        raise UnsupportedError(f"{name} is {scales.dtype}, and scales must be plain floats.")
+    _require_shape(name, scales, _scale_shape(shape, block))
+
+
+def _require_shape(name: str, tensor: torch.Tensor, shape: Sequence[int]) -> None:
+    """Axes of length 1 may be left out."""
+    if [size for size in tensor.shape if size != 1] != [size for size in shape if size != 1]:
+        raise CheckpointError(
+            f"{name} has the shape {list(tensor.shape)}, and the quantization_config calls for "
+            f"{list(shape)}."
+        )
 
 
 def _modules(tensors: Tensors, suffix: str) -> list[str]:

@@ -5,6 +5,8 @@ from typing import Any
 
 import torch
 
+from vllm_qaic.export.rope_config import follow_vllm, rotary_modules
+
 
 class RotaryTable(torch.nn.Module):
     """Holds what a model's own rotary module gives for every position and type of layer.
@@ -44,6 +46,6 @@ class RotaryTable(torch.nn.Module):
 
 
 def tabulate_rotary(model: torch.nn.Module, positions: int) -> None:
-    for name, module in list(model.named_modules()):
-        if type(module).__name__.endswith("RotaryEmbedding"):
-            model.set_submodule(name, RotaryTable(module, positions))
+    for name, module in rotary_modules(model):
+        follow_vllm(module, positions)
+        model.set_submodule(name, RotaryTable(module, positions))

@@ -1,6 +1,7 @@
 """Check an adapter before the worker hears of it, while a refusal is still harmless."""
 
 import logging
+import os
 import re
 from collections.abc import Mapping
 from dataclasses import dataclass, field
@@ -11,8 +12,9 @@ import huggingface_hub
 import numpy as np
 
 from vllm_qaic.errors import AdapterError, CacheError
+from vllm_qaic.export.text_models import text_name
 from vllm_qaic.lora import peft, snapshots
-from vllm_qaic.store import default_store
+from vllm_qaic.store import default_store, hash_json, is_intact
 
 logger = logging.getLogger(f"vllm.{__name__}")
 
@@ -25,10 +27,14 @@ _VARIANTS = re.compile(r"unsloth|bnb|\d+bit|instruct|chat|base|\b(hf|it)\b|awq|g
 
 @dataclass
 class AdapterDoor:
+    """Checks adapters against one engine's model, and keeps a copy of each in the cache."""
+
     model: str
     # The input and output width of each module that can be adapted.
     widths: Mapping[str, tuple[int, int]]
     rank: int
+    # Whether the engine runs an encoder of images, which it cannot adapt.
+    has_encoder: bool = False
     # By the adapter's name and path: its snapshot, and the id under which it is in use.
     _known: dict[tuple[str, str], tuple[Path, int | None]] = field(default_factory=dict)
 
@@ -38,7 +44,8 @@ class AdapterDoor:
         """Gives what the worker loads. Its files are read again only for a new id, or for none."""
         snapshot, known_id = self._known.get((name, path), (None, None))
         try:
-            if not (snapshot and lora_id and known_id in (None, lora_id) and snapshot.is_dir()):
+            is_known = snapshot and lora_id and known_id in (None, lora_id)
+            if not (snapshot and is_known and is_intact(snapshot, snapshot.name)):
                 snapshot = self._snapshot(locate(path), name, vouched_for=base_model is not None)
                 default_store().hold(snapshot)
         except (AdapterError, CacheError, OSError, ValueError) as error:
@@ -54,27 +61,31 @@ class AdapterDoor:
             "revision": snapshots.REVISION,
             "folder": str(folder),
             "files": [[s.st_ino, s.st_size, s.st_mtime_ns, s.st_ctime_ns] for s in stamps],
-            "engine": [self.model, self.rank, default_store().digest(dict(self.widths))],
+            "engine": [self.model, self.rank, self.has_encoder, hash_json(dict(self.widths))],
         }
 
         def build(staging: Path) -> None:
             config = peft.read_config(folder)
             if not vouched_for:
                 self._check_base(str(config.get("base_model_name_or_path") or ""))
-            pairs = peft.read_pairs(folder, config)
-            pairs = {self._own_name(module): pair for module, pair in pairs.items()}
-            for module, pair in pairs.items():
-                self._check_fit(module, pair)
+            pairs: dict[str, peft.Pair] = {}
+            for module, pair in peft.read_pairs(folder, config).items():
+                # With no images, an encoder's part of the adapter changes no answer.
+                if self.has_encoder or text_name(module):
+                    self._check_fit(module := self._own_name(module), pair)
+                    if pairs.setdefault(module, pair) is not pair:
+                        raise AdapterError(f"it adapts {module} twice")
+            if not pairs:
+                raise AdapterError("it adapts only an encoder, which this engine does not run")
             snapshots.write_snapshot(pairs, staging)
 
         return default_store().get_or_build("adapters", key, build, label=name).path
 
     def _own_name(self, module: str) -> str:
-        """transformers has moved the language part of its vision models more than once."""
-        if moved := re.fullmatch(r"(?:model\.|language_model\.)+(layers\..*)", module):
-            names = (f"model.language_model.{moved[1]}", f"model.text_model.{moved[1]}")
-            return next((name for name in names if name in self.widths), module)
-        return module
+        """It may have been trained on a text model, or on any of the wrappers around that."""
+        if module in self.widths or not (plain := text_name(module)):
+            return module
+        return next((name for name in self.widths if text_name(name) == plain), module)
 
     def _check_base(self, base: str) -> None:
         """Only names on the hub say which model they are. A folder can have any name."""
@@ -127,7 +138,8 @@ class BuiltInDoor:
 
 
 def locate(path: str) -> Path:
-    folder = Path(path).expanduser()
+    # Path's own method would raise for a user who does not exist.
+    folder = Path(os.path.expanduser(path))
     if folder.is_dir():
         return folder.absolute()
     if path.startswith(("/", ".", "~")):

@@ -10,7 +10,8 @@ from typing import Any, NamedTuple
 import safetensors.torch
 import torch
 
-from vllm_qaic.errors import AdapterError
+from vllm_qaic.errors import AdapterError, UnsupportedError
+from vllm_qaic.fields import Fields
 
 CONFIG_FILE, WEIGHTS_FILE = "adapter_config.json", "adapter_model.safetensors"
 _REFUSED = {
@@ -24,9 +25,26 @@ _REFUSED = {
     "use_qalora": "QA-LoRA",
     "use_bdlora": "block-diagonal LoRA",
     "arrow_config": "Arrow routing",
+    "kasa_config": "KaSA",
+    "velora_config": "VeLoRA",
+    "monteclora_config": "MonteCLoRA",
+    "megatron_config": "Megatron's layers",
 }
-# These change the base model's weights too, unless the adapter was converted as it was saved.
-_BASE_CHANGING_STARTS = ("pissa", "olora", "corda", "loftq", "lora_ga")
+FIELDS = Fields(
+    # After the first six, these say how it was trained. Its tensors show which modules it adapts.
+    """r lora_alpha use_rslora rank_pattern alpha_pattern base_model_name_or_path
+    revision task_type auto_mapping peft_version inference_mode lora_dropout fan_in_fan_out
+    target_modules exclude_modules layers_to_transform layers_pattern megatron_core runtime_config
+    qalora_group_size ensure_weight_tying loftq_config eva_config corda_config astra_config
+    lora_ga_config""",
+    {
+        "peft_type": ["lora"],
+        "bias": ["none"],
+        # Other starts change the base weights too. PEFT can convert such an adapter as it saves.
+        "init_lora_weights": [True, False, "gaussian", "eva", "orthogonal", "mica", "nora"],
+        **dict.fromkeys(_REFUSED, ()),
+    },
+)
 _TENSOR_NAME = re.compile(r"(?:base_model\.model\.)?(.+)\.lora_([AB])(?:\.default)?\.weight")
 
 
@@ -41,17 +59,15 @@ class Pair(NamedTuple):
 def read_config(folder: Path) -> dict[str, Any]:
     try:
         config = dict(json.loads((folder / CONFIG_FILE).read_bytes()))
-    except (OSError, ValueError, TypeError) as error:
+    except (OSError, ValueError, TypeError, RecursionError) as error:
         raise AdapterError(f"{CONFIG_FILE} cannot be read: {error}") from None
-    if config.get("peft_type", "LORA") != "LORA":
-        raise AdapterError(f"its peft_type is {config['peft_type']}, and only LORA is supported")
     for key, feature in _REFUSED.items():
         if config.get(key):
             raise AdapterError(f"it has {key} ({feature}), which is not supported")
-    if config.get("bias", "none") != "none":
-        raise AdapterError(f"it has bias={config['bias']!r}, and only 'none' is supported")
-    if str(start := config.get("init_lora_weights")).lower().startswith(_BASE_CHANGING_STARTS):
-        raise AdapterError(f"init_lora_weights={start!r} needs a changed base model; convert it")
+    try:
+        FIELDS.check(config, CONFIG_FILE)
+    except UnsupportedError as error:
+        raise AdapterError(str(error).removesuffix(".")) from None
     return config
 
 
@@ -69,7 +85,8 @@ def read_pairs(folder: Path, config: Mapping[str, Any]) -> dict[str, Pair]:
         match = _TENSOR_NAME.fullmatch(name)
         if not (match and tensor.ndim == 2 and tensor.is_floating_point() and tensor.numel()):
             raise AdapterError(f"{name} is no LoRA matrix of an attention or MLP projection")
-        halves.setdefault(match[1], {})[match[2]] = tensor
+        if halves.setdefault(match[1], {}).setdefault(match[2], tensor) is not tensor:
+            raise AdapterError(f"{match[1]} has lora_{match[2]} twice")
     if not halves:
         raise AdapterError(f"{WEIGHTS_FILE} holds no tensors")
     return {module: _pair(module, found, config) for module, found in halves.items()}

@@ -11,7 +11,7 @@ from vllm_qaic.graph import names
 from vllm_qaic.lora.peft import Pair
 
 # Part of a snapshot's key. Raise it with any change to the file.
-REVISION = 2
+REVISION = 3
 _FILE = "matrices.safetensors"
 
 

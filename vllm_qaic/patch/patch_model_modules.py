@@ -16,12 +16,14 @@ def _build(registry: ModuleType) -> dict[str, object]:
 
     @functools.wraps(stock)
     def load_model_cls(self: Any) -> Any:
-        if self.module_name.endswith(".llava"):
-            from transformers.models.pixtral import modeling_pixtral
-
+        try:
+            model_class = stock(self)
+        except ImportError as error:
+            if not str(error.name).endswith(".modeling_pixtral"):
+                raise
             for name in _REMOVED:
-                vars(modeling_pixtral).setdefault(name, None)
-        model_class = stock(self)
+                vars(sys.modules[str(error.name)]).setdefault(name, None)
+            model_class = stock(self)
         if self.module_name.endswith(".idefics3"):
             _count_the_whole_image(sys.modules[self.module_name].Idefics3ProcessingInfo)
         return model_class
@@ -39,7 +41,7 @@ PATCH = Patch(
     name="patch_model_modules",
     module="vllm.model_executor.models.registry",
     targets={"_LazyRegisteredModel.load_model_cls": "self"},
-    why="vLLM 0.28 cannot import LLaVA beside a new transformers, and drops unsplit SmolVLM images",
+    why="vLLM 0.28 cannot import Pixtral beside new transformers, and drops unsplit SmolVLM images",
     remove_when="no supported vLLM has these faults",
     build=_build,
 )

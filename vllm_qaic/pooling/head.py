@@ -1,13 +1,12 @@
 """What the host does with one text's share of a program's output."""
 
-from collections.abc import Sequence
 from typing import TYPE_CHECKING
 
 import numpy as np
 import torch
 from vllm.model_executor.layers.pooler.activations import get_act_fn
 
-from vllm_qaic.pooling.modules import Dense
+from vllm_qaic.pooling.modules import Modules
 
 if TYPE_CHECKING:
     from vllm import PoolingParams
@@ -22,11 +21,12 @@ _POOLS = {
 
 
 class Head:
-    def __init__(
-        self, model: "ModelConfig", task: str, method: str, dense: Sequence[Dense]
-    ) -> None:
+    """Pools if the program has not, then applies the model's own modules and the request's."""
+
+    def __init__(self, model: "ModelConfig", task: str, method: str, modules: Modules) -> None:
+        self._modules = modules
         self._pool, self._pooler = _POOLS[method], model.pooler_config
-        self._dense = [layer.layer().requires_grad_(False) for layer in dense]
+        self._dense = [layer.layer().requires_grad_(False) for layer in modules.dense]
         self._activation = get_act_fn(model.hf_config) if task == "classify" else None
 
     def finish(self, output: np.ndarray, length: int, params: "PoolingParams") -> torch.Tensor:
@@ -34,10 +34,15 @@ class Head:
             tokens = output[:length]
             output = tokens if params.task == "token_embed" else self._pool(tokens)
         vector = torch.tensor(output)
+        for layer in self._dense:
+            vector = layer(vector)
         if self._activation:
             logits = (vector - (self._pooler.logit_mean or 0)) / (self._pooler.logit_sigma or 1)
             return self._activation(logits) if params.use_activation else logits
-        for layer in self._dense:
-            vector = layer(vector)
-        vector = vector[..., : params.dimensions].contiguous()
-        return torch.nn.functional.normalize(vector, dim=-1) if params.use_activation else vector
+        saved = None if params.task == "token_embed" else self._modules.truncate_dim
+        # A saved width comes after the model's own normalisation, and before one that is asked.
+        first = params.dimensions or (None if self._modules.normalises else saved)
+        vector = vector[..., :first]
+        if params.use_activation:
+            vector = torch.nn.functional.normalize(vector, dim=-1)
+        return vector[..., : params.dimensions or saved].contiguous()

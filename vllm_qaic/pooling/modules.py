@@ -1,15 +1,17 @@
 """What a model's sentence-transformers files say is to follow the transformer."""
 
-import json
+import contextlib
 import logging
+from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
 
 import safetensors.torch
 import torch
-from vllm.transformers_utils.repo_utils import get_hf_file_bytes
 
-from vllm_qaic.errors import CheckpointError, UnsupportedError
+from vllm_qaic.errors import CheckpointError, QaicError, UnsupportedError
+from vllm_qaic.fields import Fields
+from vllm_qaic.model_files import read_bytes, read_json
 
 logger = logging.getLogger(f"vllm.{__name__}")
 
@@ -20,16 +22,52 @@ _METHODS = {
     **dict.fromkeys(("max", "max_tokens"), "MAX"),
     "lasttoken": "LAST",
 }
+_OLDER_MODES = "cls_token mean_tokens max_tokens mean_sqrt_len_tokens weightedmean_tokens lasttoken"
 _ACTIVATIONS = ("Identity", "Tanh", "ReLU", "GELU", "SiLU", "Sigmoid")
+_GENERAL_FILE, _TRANSFORMER_FILE = "config_sentence_transformers.json", "sentence_bert_config.json"
+_OUTPUTS = ("last_hidden_state", "logits")
+
+# For the model as a whole, for an entry of modules.json, and for each kind of module.
+FIELDS = {
+    "model": Fields(
+        """__version__ prompts default_prompt_name similarity_fn_name truncate_dim activation_fn
+        keep_in_fp32_modules""",
+        {"model_type": ["sentencetransformer", "crossencoder"]},
+    ),
+    "entry": Fields("idx name path type"),
+    "Transformer": Fields(
+        "max_seq_length do_lower_case unpad_inputs",
+        {
+            "transformer_task": ["feature-extraction", "sequence-classification"],
+            "module_output_name": ["token_embeddings", "scores"],
+            "modality_config": [
+                {"text": {"method": "forward", "method_output_name": name}} for name in _OUTPUTS
+            ],
+            **{name: [] for name in ("processing_kwargs", "query_expansion")},
+            **{name: [] for name in ("query_length", "document_length")},
+        },
+    ),
+    "Pooling": Fields(
+        "embedding_dimension word_embedding_dimension pooling_mode include_prompt "
+        + " ".join(f"pooling_mode_{mode}" for mode in _OLDER_MODES.split())
+    ),
+    "Dense": Fields(
+        "in_features out_features bias activation_function module_input_name module_output_name",
+        {"use_residual": []},
+    ),
+    "Normalize": Fields("module_input_name module_output_name"),
+}
 
 
 @dataclass(frozen=True)
 class Dense:
+    """A linear layer and its activation."""
+
     # The bytes of a safetensors file, which can travel to the worker with the plan.
     weights: bytes
     activation: str
 
-    def layer(self) -> torch.nn.Module:
+    def layer(self) -> torch.nn.Sequential:
         tensors = safetensors.torch.load(self.weights)
         outputs, inputs = tensors["linear.weight"].shape
         linear = torch.nn.Linear(inputs, outputs, bias="linear.bias" in tensors)
@@ -39,76 +77,137 @@ class Dense:
 
 @dataclass(frozen=True)
 class Modules:
-    method: str
-    dense: tuple[Dense, ...]
-    normalises: bool
+    """What the host does to a pooled vector, or to a classifier's logits."""
+
+    dense: tuple[Dense, ...] = ()
+    normalises: bool = False
+    # sentence-transformers cuts a vector to this width last, after any Normalize module.
+    truncate_dim: int | None = None
 
 
-def has_modules(model: str, revision: str | None) -> bool:
-    return get_hf_file_bytes("modules.json", model, revision) is not None
+class SavedModel:
+    """A model's sentence-transformers files. A model that has none gives the defaults."""
 
+    def __init__(self, model: str, revision: str | None) -> None:
+        self._model, self._revision = model, revision
+        with self._named_errors():
+            self.listed = list(read_json(model, "modules.json", revision) or ())
+            self._kinds = [module["type"].rpartition(".")[2] for module in self.listed]
+            for module in self.listed:
+                FIELDS["entry"].check(module, "A module in modules.json")
+                if not module["type"].startswith("sentence_transformers."):
+                    raise UnsupportedError(f"The module {module['type']} is not supported.")
+            self._general = self._read("model", _GENERAL_FILE)
+            self.transformer = self._read("Transformer", _TRANSFORMER_FILE) if self.listed else {}
 
-def read_activation(model: str, revision: str | None) -> str | None:
-    """A cross-encoder's, by the name of its class."""
-    name = _general_settings(model, revision).get("activation_fn")
-    if name and not str(name).startswith("torch.nn.modules."):
-        raise UnsupportedError(f"The activation {name} is not one of torch's.")
-    return name
+    def activation(self) -> str | None:
+        """A cross-encoder's, by the name of its class."""
+        name = self._general.get("activation_fn")
+        if name and not str(name).startswith("torch.nn.modules."):
+            raise UnsupportedError(f"The activation {name} is not one of torch's.")
+        return name
 
+    def method(self) -> str:
+        with self._named_errors():
+            settings = self._settings(1)
+            prefix = "pooling_mode_"
+            flags = [k.removeprefix(prefix) for k, on in settings.items() if on and prefix in k]
+            modes = settings.get("pooling_mode") or flags
+            name = modes if isinstance(modes, str) else " and ".join(modes)
+        if name not in _METHODS:
+            raise UnsupportedError(f"The model pools by {name!r}, which is not supported.")
+        return _METHODS[name]
 
-def _general_settings(model: str, revision: str | None) -> dict[str, Any]:
-    name = "config_sentence_transformers.json"
-    try:
-        return dict(json.loads(get_hf_file_bytes(name, model, revision) or b"{}"))
-    except (ValueError, TypeError) as error:
-        raise CheckpointError(f"{name} of {model}: {error!r}") from None
-
-
-def read_modules(model: str, revision: str | None, need_method: bool) -> Modules | None:
-    def read(name: str) -> bytes:
-        if (data := get_hf_file_bytes(name, model, revision)) is None:
-            raise CheckpointError(f"{model} lacks {name}, which its modules.json calls for.")
-        return data
-
-    def settings(module: dict[str, str]) -> dict[str, Any]:
-        return json.loads(read(f"{module['path']}/config.json"))
-
-    if not has_modules(model, revision):
-        return None
-    if prompt := _general_settings(model, revision).get("default_prompt_name"):
-        logger.warning("The model's default prompt, %r, is not added: begin texts with it.", prompt)
-    try:
-        listed = json.loads(read("modules.json"))
-        kinds = [module["type"].rpartition(".")[2] for module in listed]
-        normalises = kinds[-1] == "Normalize"
-        layers = listed[2 : len(listed) - normalises]
-        expected = ["Transformer", "Pooling", *["Dense"] * len(layers)]
-        if kinds[: len(listed) - normalises] != expected:
-            raise UnsupportedError(
-                f"modules.json has {', '.join(kinds)}. Supported are a Transformer and Pooling, "
-                "then any Dense layers, then Normalize."
+    def after_pooling(self, width: int) -> Modules:
+        """For an embedder whose transformer gives vectors of `width`."""
+        normalises = self._kinds[-1] == "Normalize"
+        layers = range(2, len(self._kinds) - normalises)
+        self._require(["Pooling", *["Dense"] * len(layers), *["Normalize"] * normalises])
+        with self._named_errors():
+            self._warn_of_prompts()
+            if normalises:
+                _require_output(self._settings(-1), "sentence_embedding")
+            truncate_dim = self._general.get("truncate_dim")
+            if truncate_dim is not None and not (type(truncate_dim) is int and truncate_dim > 0):
+                raise CheckpointError(f"truncate_dim={truncate_dim!r} is no width.")
+            return Modules(
+                self._dense(layers, width, "sentence_embedding"), normalises, truncate_dim
             )
-        if settings(listed[1]).get("include_prompt") is False:
+
+    def after_classifier(self, labels: int) -> Modules:
+        # sentence-transformers passes over an embedder's modules when it scores with its weights.
+        is_embedders = self._general.get("model_type") != "CrossEncoder"
+        if not self.listed or (is_embedders and {*self._kinds[1:]} <= {"Pooling", "Normalize"}):
+            return Modules()
+        layers = range(1, len(self._kinds))
+        self._require(["Dense"] * len(layers))
+        with self._named_errors():
+            self._warn_of_prompts()
+            return Modules(self._dense(layers, labels, "scores"))
+
+    def _require(self, following: list[str]) -> None:
+        if self._kinds != ["Transformer", *following]:
+            raise UnsupportedError(
+                f"modules.json has {', '.join(self._kinds)}. After the Transformer, an embedder "
+                "may have Pooling, Dense layers and Normalize, and a cross-encoder Dense layers."
+            )
+
+    def _warn_of_prompts(self) -> None:
+        prompt = self._general.get("default_prompt_name")
+        if (self._general.get("prompts") or {}).get(prompt):
+            logger.warning("The default prompt, %r, is not added: begin texts with it.", prompt)
+        if "Pooling" in self._kinds and self._settings(1).get("include_prompt") is False:
             logger.warning("include_prompt is false, but a prompt is pooled with its text.")
-        dense = (_dense(settings(m), read(f"{m['path']}/model.safetensors")) for m in layers)
-        return Modules(_method(settings(listed[1])) if need_method else "", (*dense,), normalises)
-    except (json.JSONDecodeError, UnicodeError, LookupError, TypeError, AttributeError) as error:
-        raise CheckpointError(f"The sentence-transformers files of {model}: {error!r}") from None
+        similarity = self._general.get("similarity_fn_name") or "cosine"
+        if similarity != "cosine" and (similarity, self._kinds[-1]) != ("dot", "Normalize"):
+            logger.warning("similarity_fn_name is %r, but `score` gives the cosine.", similarity)
+
+    def _dense(self, indices: range, width: int, output: str) -> tuple[Dense, ...]:
+        layers = []
+        for index in indices:
+            settings, name = (
+                self._settings(index),
+                f"{self.listed[index]['path']}/model.safetensors",
+            )
+            _require_output(settings, output)
+            activation = settings.get("activation_function", "Tanh").rpartition(".")[2]
+            if activation not in _ACTIVATIONS:
+                raise UnsupportedError(f"The activation_function {activation} is not supported.")
+            if (weights := read_bytes(self._model, name, self._revision)) is None:
+                raise CheckpointError(f"{self._model} lacks {name}, which modules.json calls for.")
+            layers.append(Dense(weights, activation))
+            linear: Any = layers[-1].layer()[0]
+            if (linear.in_features, linear.bias is not None) != (width, settings.get("bias", True)):
+                raise CheckpointError(f"{name} does not fit its config, or the layer before it.")
+            width = linear.out_features
+        return tuple(layers)
+
+    def _settings(self, index: int) -> dict[str, Any]:
+        kind, name = self._kinds[index], f"{self.listed[index]['path']}/config.json"
+        settings = self._read(kind, name)
+        if not settings and kind != "Normalize":
+            raise CheckpointError(f"{self._model} lacks {name}, which modules.json calls for.")
+        return settings
+
+    def _read(self, kind: str, name: str) -> dict[str, Any]:
+        settings = dict(read_json(self._model, name, self._revision) or {})
+        FIELDS[kind].check(settings, name)
+        return settings
+
+    @contextlib.contextmanager
+    def _named_errors(self) -> Iterator[None]:
+        try:
+            yield
+        except QaicError:
+            raise
+        except Exception as error:  # Whatever a malformed file makes torch or safetensors raise.
+            raise CheckpointError(
+                f"The sentence-transformers files of {self._model} are malformed: {error!r}"
+            ) from None
 
 
-def _method(settings: dict[str, Any]) -> str:
-    flags = [
-        k.removeprefix("pooling_mode_") for k, on in settings.items() if on is True and "mode" in k
-    ]
-    modes = settings.get("pooling_mode", flags)
-    name = modes if isinstance(modes, str) else " and ".join(modes)
-    if name not in _METHODS:
-        raise UnsupportedError(f"The model pools by {name!r}, which is not supported.")
-    return _METHODS[name]
-
-
-def _dense(settings: dict[str, Any], weights: bytes) -> Dense:
-    activation = settings["activation_function"].rpartition(".")[2]
-    if activation not in _ACTIVATIONS or settings.get("use_residual"):
-        raise UnsupportedError(f"A Dense module with {settings} is not supported.")
-    return Dense(weights, activation)
+def _require_output(settings: dict[str, Any], output: str) -> None:
+    """A module can read and write any of the model's outputs, and only one is computed here."""
+    source = settings.get("module_input_name") or "sentence_embedding"
+    names = {"module_input_name": source, "module_output_name": settings.get("module_output_name")}
+    Fields("", dict.fromkeys(names, (output,))).check(names, "A module in modules.json")

@@ -30,7 +30,7 @@ from vllm_qaic.store import JSON, Store
 logger = logging.getLogger(f"vllm.{__name__}")
 
 # Raise this with any change to the graphs that the exporter writes.
-EXPORT_REVISION = 3
+EXPORT_REVISION = 4
 _EXPORT_TOOLS = ("torch", "transformers", "onnx", "onnx-ir", "onnxscript")
 
 
@@ -53,7 +53,7 @@ def build_program(
     export_key: dict[str, JSON] = {
         **exporter_identity(),
         "task": task,
-        "checkpoint": checkpoint.identity(),
+        "checkpoint": checkpoint.identity(store),
         "positions": positions,
     }
     program_key: dict[str, JSON] = {
@@ -83,7 +83,8 @@ def build_program(
         check_graph(model, specialisations(spec))
         backend.compile(model, spec, folder)
         size = dataclasses.asdict(measure(config, task))
-        Description(backend.name, spec, size, backend.chips).save(folder)
+        weights = tuple(checkpoint.digests(store))
+        Description(backend.name, spec, size, backend.chips, weights=weights).save(folder)
 
     program = store.get_or_build("programs", program_key, write_program, label=label)
     return Program(program.path, exported=not graph.hit, compiled=not program.hit)

@@ -6,18 +6,19 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+import msgspec
+
 from vllm_qaic.backends.protocol import (
-    AdapterSpec,
     Backend,
     EncoderSpec,
     ProgramSpec,
-    SamplerSpec,
     Shape,
     Spec,
 )
 from vllm_qaic.errors import ConfigError, UnsupportedError
 from vllm_qaic.export.architectures import ModelSize
 from vllm_qaic.graph import names
+from vllm_qaic.store import default_store, hash_files, hash_json
 
 DESCRIPTION_FILE = "program.json"
 FORMAT_VERSION = 1
@@ -33,15 +34,17 @@ class Description:
     chips: int | None
     # The vendor keeps a sliding window as a ring, where a position has no fixed place.
     has_rings: bool = False
+    # The SHA-256 of each of the checkpoint's files, if known.
+    weights: tuple[str, ...] = ()
 
     def save(self, folder: Path) -> None:
         fields = {"format_version": FORMAT_VERSION, **dataclasses.asdict(self)}
         fields["spec"]["shapes"] = [shape._asdict() for shape in self.spec.shapes]
-        fields["files"] = {
-            file.relative_to(folder).as_posix(): file.stat().st_size
-            for file in sorted(folder.rglob("*"))
-            if file.is_file()
-        }
+        files = sorted(filter(Path.is_file, folder.rglob("*")))
+        named = [file.relative_to(folder).as_posix() for file in files]
+        fields["files"] = {name: (folder / name).stat().st_size for name in named}
+        fields["sha256"] = dict(zip(named, hash_files(files), strict=True))
+        fields["checksum"] = hash_json(fields)
         (folder / DESCRIPTION_FILE).write_text(json.dumps(fields, indent=1), encoding="utf-8")
 
     def require_fit(self, folder: Path, backend: Backend, size: ModelSize) -> None:
@@ -82,35 +85,60 @@ def _require_backend(folder: Path, wanted: str, backend: Backend) -> None:
 
 
 def read_description(folder: Path) -> Description:
+    """Raises a ConfigError if it, or any file that it lists, is damaged."""
     file = folder / DESCRIPTION_FILE
     try:
         fields = json.loads(file.read_bytes())
         if fields["format_version"] > FORMAT_VERSION:
             raise ConfigError(f"{file} is from a newer vllm-qaic. Upgrade, or compile again.")
-        spec = _read_spec(fields["spec"])
-        description = Description(fields["backend"], spec, dict(fields["size"]), fields["chips"])
-        sizes = dict(fields["files"])
+        # The first programs had neither a checksum nor the files' hashes.
+        if {"checksum", "sha256"} & {*fields} and fields.pop("checksum") != hash_json(fields):
+            raise ValueError("its checksum is wrong")
+        description = _read_fields(fields)
+        sizes = msgspec.convert(fields["files"], dict[str, int])
+        hashes = msgspec.convert(fields.get("sha256", {}), dict[str, str])
+        damaged = _damaged_files(folder, sizes, hashes)
     except ConfigError:
         raise
-    except (OSError, ValueError, KeyError, TypeError) as error:
+    except (OSError, ValueError, KeyError, TypeError, AttributeError, RecursionError) as error:
         raise ConfigError(f"qpc_path: {file} is damaged ({error!r}). Copy it again.") from None
-    for name, size in sizes.items():
-        if not (folder / name).is_file() or (folder / name).stat().st_size != size:
-            raise ConfigError(f"qpc_path: {folder / name} is missing or cut short. Copy it again.")
+    if damaged:
+        raise ConfigError(
+            f"qpc_path: {folder / damaged[0]} is missing, cut short or changed. Copy it again."
+        )
     return description
 
 
-def _read_spec(fields: dict[str, Any]) -> Spec:
-    fields["shapes"] = tuple(Shape(**shape) for shape in fields["shapes"])
-    if "task" in fields:
-        return EncoderSpec(**fields)
-    if fields["sampler"]:
-        fields["sampler"] = SamplerSpec(*fields["sampler"])
-    if fields["adapters"]:
-        places, rank, kinds = fields["adapters"]
-        fields["adapters"] = AdapterSpec(places, rank, tuple(kinds))
-    fields["token_inputs"] = tuple(map(tuple, fields["token_inputs"]))
-    return ProgramSpec(**fields)
+def _damaged_files(folder: Path, sizes: dict[str, int], hashes: dict[str, str]) -> list[str]:
+    if wrong := [
+        name
+        for name, size in sizes.items()
+        if not (folder / name).is_file() or (folder / name).stat().st_size != size
+    ]:
+        return wrong
+    found = default_store().file_digests([folder / name for name in hashes], label=str(folder))
+    return [name for name, digest in zip(hashes, found, strict=True) if digest != hashes[name]]
+
+
+def _read_fields(fields: dict[str, Any]) -> Description:
+    """msgspec checks each type, and raises a ValueError."""
+    given = fields["spec"] | {"shapes": [Shape(**shape) for shape in fields["spec"]["shapes"]]}
+    kind: type[Spec] = EncoderSpec if "task" in given else ProgramSpec
+    spec: Any = msgspec.convert(msgspec.to_builtins(given), kind)
+    if not spec.shapes or not all(_fits(shape, spec) for shape in spec.shapes):
+        raise ValueError("it needs shapes, each within its slots and context")
+    return Description(
+        msgspec.convert(fields["backend"], str),
+        spec,
+        msgspec.convert(fields["size"], dict[str, int]),
+        msgspec.convert(fields["chips"], int),
+        weights=msgspec.convert(fields.get("weights", ()), tuple[str, ...]),
+    )
+
+
+def _fits(shape: Shape, spec: Spec) -> bool:
+    rows_fit = 1 <= shape.batch_size <= spec.slots
+    return rows_fit and 1 <= shape.keep <= shape.seq_len and 0 <= shape.context <= spec.ctx_len > 0
 
 
 def _inspect_foreign(folder: Path, card: Any) -> Description:

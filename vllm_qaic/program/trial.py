@@ -15,7 +15,7 @@ from vllm_qaic.config import QaicConfig
 from vllm_qaic.errors import CacheError, UnsupportedError
 from vllm_qaic.export.architectures import is_listed, native_config
 from vllm_qaic.export.checkpoint import Checkpoint
-from vllm_qaic.export.miniature import VOCABULARY, miniature
+from vllm_qaic.export.miniature import POSITIONS, VOCABULARY, as_published, miniature
 from vllm_qaic.graph import names
 from vllm_qaic.program.build import build_program, exporter_identity
 from vllm_qaic.store import Store
@@ -24,7 +24,8 @@ logger = logging.getLogger(f"vllm.{__name__}")
 
 _TOLERANCE = 2e-3
 _CHUNK = 16
-# Where each run ends: a whole chunk, a padded one, then single tokens.
+# Where each run ends: a whole chunk, a padded one, then single tokens. The miniature has
+# lowered each length in its config to less than the first.
 _STOPS = (_CHUNK, 27, 28, 29, 30)
 _TOKENS = np.random.default_rng(0).integers(3, VOCABULARY, _STOPS[-1])
 
@@ -70,16 +71,16 @@ def _difference(config: PreTrainedConfig, task: str, backend: Backend, scratch: 
     model = miniature(config, task)
     model.save_pretrained(scratch / "model")
     checkpoint = Checkpoint.find(str(scratch / "model"), model.config)
-    expected = model(input_ids=torch.from_numpy(_TOKENS)[None])
+    expected = as_published(model, config, task)(input_ids=torch.from_numpy(_TOKENS)[None])
     if task == "generate":
-        spec = ProgramSpec(2 * _CHUNK, 2, (Shape(1, _CHUNK), Shape(1, 1)))
+        spec = ProgramSpec(POSITIONS, 2, (Shape(1, _CHUNK), Shape(1, 1)))
         program = build_program(checkpoint, spec, backend, Store(scratch), "the small copy")
         device = backend.load(program.folder, spec)
         # One at a time: the simulator would join them into one pass.
         actual = np.concatenate([device.run([run])[0] for run in map(_run, (0, *_STOPS), _STOPS)])
         return _gap(actual, expected.logits[0, np.array(_STOPS) - 1])
 
-    encoder = EncoderSpec(task, (Shape(1, 2 * _CHUNK),), pooling="LAST")
+    encoder = EncoderSpec(task, (Shape(1, POSITIONS),), pooling="LAST")
     program = build_program(checkpoint, encoder, backend, Store(scratch), "the small copy")
     ids = np.pad(_TOKENS, (0, encoder.ctx_len - len(_TOKENS)))[None]
     mask, types = (ids > 0).astype(np.int64), np.zeros_like(ids)

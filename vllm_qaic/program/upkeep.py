@@ -12,7 +12,16 @@ from typing import Literal
 from filelock import Timeout
 
 from vllm_qaic.errors import CacheError
-from vllm_qaic.store import KINDS, LAST_USED, MANIFEST, Store, entry_lock, is_intact, remove
+from vllm_qaic.store import (
+    KINDS,
+    LAST_USED,
+    MANIFEST,
+    Store,
+    entry_lock,
+    is_intact,
+    remove,
+    use_lock,
+)
 
 
 @dataclass(frozen=True)
@@ -81,7 +90,10 @@ def _discard(store: Store, item: Item) -> bool:
     try:
         for name in (".locks", ".staging"):
             (folder / name).mkdir(exist_ok=True)
-        with entry_lock(folder, item.digest).acquire(blocking=False):
+        with (
+            entry_lock(folder, item.digest).acquire(blocking=False),
+            use_lock(folder, item.digest).acquire(blocking=False),
+        ):
             if item.kind == "exports" and item.state == "ok" and _is_compiling(store):
                 return False
             if item.state == "damaged" and is_intact(item.path, item.digest):

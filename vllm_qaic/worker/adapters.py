@@ -3,11 +3,13 @@
 from collections import OrderedDict
 from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
-from typing import TypeVar
+from typing import Any, TypeVar
 
 from vllm_qaic.backends.protocol import Device, Transfer
 from vllm_qaic.errors import AdapterError
+from vllm_qaic.lora.door import AdapterDoor, BuiltInDoor
 from vllm_qaic.lora.snapshots import read_snapshot
+from vllm_qaic.store import is_intact
 
 _T = TypeVar("_T")
 
@@ -15,8 +17,15 @@ _T = TypeVar("_T")
 class Adapters:
     """An adapter is known by what the door gave for it, and the base model by None."""
 
-    def __init__(self, device: Device, before_sleep: "Adapters | None" = None) -> None:
-        self._device = device
+    def __init__(
+        self,
+        device: Device,
+        door: AdapterDoor | BuiltInDoor | None = None,
+        before_sleep: "Adapters | None" = None,
+    ) -> None:
+        self._device, self._door = device, door
+        # The request that named each adapter, from which a damaged snapshot is made again.
+        self.sources: dict[str, Any] = before_sleep.sources if before_sleep else {}
         self._count = device.spec.adapters.places if device.spec.adapters else 0
         # The least recently used is first.
         self._places: OrderedDict[str, int] = OrderedDict()
@@ -56,8 +65,9 @@ class Adapters:
             self._places.move_to_end(adapter)
         return {None: 0} | {adapter: self._places[adapter] for adapter in wanted}
 
-    def add(self, lora_id: int, adapter: str) -> None:
-        self.loaded[lora_id] = adapter
+    def add(self, lora_request: Any) -> None:
+        adapter = self.loaded[lora_request.lora_int_id] = self._admit(lora_request)
+        self.sources[adapter] = lora_request
         self.place([adapter])
 
     def remove(self, lora_id: int) -> bool:
@@ -80,6 +90,15 @@ class Adapters:
     def _pinned_adapters(self) -> set[str]:
         return {self.loaded[lora_id] for lora_id in self._pinned}
 
+    def _admit(self, lora: Any) -> str:
+        if self._door is None:
+            raise AdapterError("LoRA is not enabled. Set enable_lora=True.")
+        return self._door.admit(lora.lora_name, lora.lora_path, lora.base_model_name)
+
     def _write(self, place: int, snapshot: Path | None) -> None:
+        if snapshot and not is_intact(snapshot, snapshot.name):
+            source = self.sources[str(snapshot)]
+            if self._admit(source) != str(snapshot):
+                raise AdapterError(f"{snapshot} is damaged, and {source.lora_path} has changed.")
         arrays = read_snapshot(snapshot, self._device.retained)
         self._device.submit([Transfer(place, 0, arrays, upload=True)])

@@ -60,6 +60,9 @@ class ModelRunner:
         """Gives None if `sample` must follow. vLLM works out its grammar masks in between."""
         with self._timeline.span("host", "update"):
             self._requests.update(scheduled)
+            for new in scheduled.scheduled_new_reqs:
+                if adapter := self._requests[new.req_id].adapter:
+                    self._adapters.sources[adapter] = new.lora_request
             self._resume(resumed_token_ids(scheduled))
             counts = scheduled.num_scheduled_tokens
             if self._handoff:

@@ -27,7 +27,7 @@ class PoolingWorker(StatelessWorker):
         started, plan = time.monotonic(), self._plan
         program = obtain_program(self.vllm_config)
         self._encoder = self._hold(plan.backend.load_encoder(program.folder, plan.spec))
-        self._head = Head(self.model_config, plan.spec.task, plan.method, plan.dense)
+        self._head = Head(self.model_config, plan.spec.task, plan.method, plan.modules)
         self._load_seconds = time.monotonic() - started
         logger.info("%s", pooling_report(plan, program, self._load_seconds))
 

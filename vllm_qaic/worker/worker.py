@@ -42,7 +42,7 @@ class QaicWorkerAoT(BaseWorker):
         if transfers and self._device.transfer_fault:
             plan = self._do_without_transfers(self._device.transfer_fault)
         draft_device = None
-        self._adapters = Adapters(self._device, getattr(self, "_adapters", None))
+        self._adapters = Adapters(self._device, plan.adapter_door, getattr(self, "_adapters", None))
         if draft := plan.draft:
             folder = obtain_draft_program(self.vllm_config).folder
             draft_device = self._hold(draft.backend.load(folder, draft.spec, transfers=False))
@@ -144,12 +144,9 @@ class QaicWorkerAoT(BaseWorker):
             return self._drafting.propose(self.model_runner.decoding()) if self._drafting else None
 
     def add_lora(self, lora_request: Any) -> bool:
-        if self._plan.adapter_door is None:
-            raise AdapterError("LoRA is not enabled. Set enable_lora=True.")
         if not self._loaded:
             raise AdapterError("The engine is asleep. Wake it first.")
-        names = (lora_request.lora_name, lora_request.lora_path, lora_request.base_model_name)
-        self._adapters.add(lora_request.lora_int_id, self._plan.adapter_door.admit(*names))
+        self._adapters.add(lora_request)
         return True
 
     def remove_lora(self, lora_id: int) -> bool:

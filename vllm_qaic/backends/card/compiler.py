@@ -57,7 +57,7 @@ def compile_program(
     float32_list = _write_float32_list(model, options, folder)
     partition = None
     if options.mdp_load_partition_config:
-        partition = _checked_partition(model, options.mdp_load_partition_config)
+        partition = _copy_partition(model, options.mdp_load_partition_config, folder)
     elif target.chips > 1:
         partition = _write_partition(model, target, options.stages, folder)
     has_state = isinstance(spec, ProgramSpec)
@@ -103,20 +103,23 @@ def _write_float32_list(model: ir.Model, options: CompilerOptions, folder: Path)
     given = options.node_precision_info
     listed = read_float32_list(given) if given else []
     outputs = float32_outputs(model, listed, with_marked=given is not False)
-    if outputs == listed:
-        return given or None
-    return _write(folder / "node_precision.yaml", yaml.safe_dump({names.FLOAT32_NODES: outputs}))
+    if not (outputs or given):
+        return None
+    # Any other key in the user's file is for the compiler to judge.
+    lists = (yaml.safe_load(given.read_bytes()) if given else {}) | {names.FLOAT32_NODES: outputs}
+    return _write(folder / "node_precision.yaml", yaml.safe_dump(lists))
 
 
-def _checked_partition(model: ir.Model, file: Path) -> Path:
+def _copy_partition(model: ir.Model, file: Path, folder: Path) -> Path:
+    """The copy is plain JSON, however an editor has saved the file."""
     try:
-        stages = [part.get("nodeList", []) for part in json.loads(file.read_bytes())["partitions"]]
-        check_stages(model, stages)
+        partition = json.loads(file.read_bytes())
+        check_stages(model, [part.get("nodeList", []) for part in partition["partitions"]])
     except (ValueError, KeyError, TypeError, AttributeError) as error:
         raise ConfigError(
             f"mdp_load_partition_config: {file} must be JSON with a list of partitions ({error!r})."
         ) from None
-    return file
+    return _write(folder / "partition.json", json.dumps(partition))
 
 
 def _write_specialisations(spec: Spec, sdk: Sdk, folder: Path) -> Path:

@@ -1,0 +1,66 @@
+"""The tensors of a checkpoint that the model has no place for, and which of them are harmless."""
+
+import re
+from collections.abc import Iterable, Mapping
+
+import torch
+from transformers import PreTrainedConfig
+
+from vllm_qaic.export.lazy import read
+from vllm_qaic.export.text_models import ENCODER_PARTS
+
+# Tables that a model works out for itself.
+_TABLES = re.compile(
+    r"(^|\.)(inv_freq|(cos|sin)_cached|embed_positions|position_ids|token_type_ids|masked_bias"
+    r"|(attn|attention|transformer)\.bias|causal_mask)$"
+)
+# Heads that draft tokens, or that served in training.
+_OTHER_HEADS = re.compile(r"(model\.)?(mtp|mtp_layers|medusa_heads?|v_head)\.")
+# A pooling model may come from a checkpoint that was saved for another task.
+_TASK_HEADS = re.compile(
+    r"((bert|roberta|mpnet|electra|model)\.)?"
+    r"(lm_head|embed_out|cls|pooler|classifier|score|qa_outputs|\w+_predictions|vocab_\w+)\."
+)
+# The scales of activations and of the KV cache, which keep the back end's formats.
+_RUN_TIME_SCALES = re.compile(r"\.(input|output|activation|[qkv]|kv|prob)_(scale|zero_point)$")
+_LAYER = re.compile(r"(?:^|\.)(?:layers?|h)\.(\d+)\.")
+
+
+def unexplained(
+    unused: Iterable[str],
+    tensors: Mapping[str, torch.Tensor],
+    config: PreTrainedConfig,
+    task: str,
+    saved_layers: int,
+) -> list[str]:
+    """Those of `unused` that may change an answer. `saved_layers` is config.json's own count."""
+    text = config.get_text_config()
+    layers = text.num_hidden_layers
+    # After those come the layers that predict further tokens, which only a drafter runs.
+    drafting = getattr(text, "num_nextn_predict_layers", None) or 0
+    spare = range(layers, max(layers, saved_layers) + drafting)
+
+    def is_harmless(name: str) -> bool:
+        layer = _LAYER.search(name)
+        return bool(
+            _TABLES.search(name)
+            or _OTHER_HEADS.match(name)
+            or _RUN_TIME_SCALES.search(name)
+            or (task in ("embed", "classify") and _TASK_HEADS.match(name))
+            or (layer and int(layer[1]) in spare and not ENCODER_PARTS.match(name))
+            or _is_zero_bias(name, tensors)
+        )
+
+    return sorted(name for name in unused if not is_harmless(name))
+
+
+def _is_zero_bias(name: str, tensors: Mapping[str, torch.Tensor]) -> bool:
+    """AutoGPTQ gives every projection a bias. transformers may have changed the name's start."""
+    if not name.endswith(".bias"):
+        return False
+    layer = _LAYER.search(name)
+    tail = name[layer.start() :] if layer else name
+    found = (
+        [tensors[name]] if name in tensors else [tensors[n] for n in tensors if n.endswith(tail)]
+    )
+    return bool(found) and not any(read(tensor).any() for tensor in found)

@@ -1,0 +1,141 @@
+"""Find a checkpoint's safetensors files, in a folder or on the hub, and list their tensors."""
+
+import functools
+import glob
+import json
+from collections.abc import Iterable, Mapping
+from pathlib import Path
+
+import huggingface_hub
+import safetensors
+import torch
+
+from vllm_qaic.errors import CheckpointError
+from vllm_qaic.export.lazy import Lazy
+
+_SINGLE_FILE = "model.safetensors"
+_INDEX = ".safetensors.index.json"
+# A LoRA adapter, and Mistral's second copy of the weights in a layout of its own.
+_OTHER_FILES = ("adapter_model", "consolidated")
+# Any other type is read as float32.
+_NARROW_TYPES = {
+    "I8": torch.int8,
+    "U8": torch.uint8,
+    "I16": torch.int16,
+    "I32": torch.int32,
+    "I64": torch.int64,
+    "F8_E4M3": torch.float8_e4m3fn,
+    "F8_E5M2": torch.float8_e5m2,
+}
+
+
+def fetch(
+    model: str, named: str | None, revision: str | None, cache: str | None, token: str | bool | None
+) -> Path:
+    """Download just the files that `find` will choose. `named` is as for `find`."""
+
+    def download(patterns: Iterable[str], ignored: Iterable[str] = ()) -> Path:
+        folder = huggingface_hub.snapshot_download(
+            model,
+            revision=revision,
+            cache_dir=cache,
+            token=token,
+            allow_patterns=list(patterns),
+            ignore_patterns=list(ignored),
+        )
+        return Path(folder)
+
+    try:
+        folder = download(["config.json", f"*{_INDEX}", glob.escape(named or _SINGLE_FILE)])
+        if index := _index(folder, named):
+            return download(map(glob.escape, sorted(set(_weight_map(index).values()))))
+        if (folder / (named or _SINGLE_FILE)).is_file():
+            return folder
+        return download(["*.safetensors"], ["*/*", *(f"{name}*" for name in _OTHER_FILES)])
+    except CheckpointError:
+        raise
+    except Exception as error:  # The hub's client raises those of its HTTP library too.
+        raise CheckpointError(f"Cannot fetch the weights of {model}: {error}") from None
+
+
+def find(folder: Path, named: str | None = None) -> tuple[Path, ...]:
+    """`named` is a weight file or an index, if config.json names one."""
+    if index := _index(folder, named):
+        files = [folder / shard for shard in sorted(set(_weight_map(index).values()))]
+    elif named or (folder / _SINGLE_FILE).is_file():
+        files = [folder / (named or _SINGLE_FILE)]
+    else:
+        files = _own_files(folder, "*.safetensors")
+    if not files:
+        raise CheckpointError(
+            f"{folder} has no {_SINGLE_FILE} or other file of weights. Weights are read from "
+            "safetensors only, in transformers' layout; convert others with save_pretrained."
+        )
+    for file in files:
+        if not file.is_file():
+            lister = index.name if index else "config.json"
+            raise CheckpointError(f"{file} is missing, though {lister} lists it.")
+    return tuple(files)
+
+
+def list_tensors(files: Iterable[Path]) -> dict[str, torch.Tensor]:
+    """This reads only each file's header, which shows whether it is cut short."""
+    tensors: dict[str, torch.Tensor] = {}
+    homes: dict[str, Path] = {}
+    for file in files:
+        for name, tensor in _tensors_of(file).items():
+            if name in tensors and not torch.equal(tensor, tensors[name]):
+                raise CheckpointError(
+                    f"{homes[name]} and {file.name} both hold {name}, with other values. Keep "
+                    "one set of weights in the folder."
+                )
+            tensors[name], homes[name] = tensor, file
+    return tensors
+
+
+def _tensors_of(file: Path) -> dict[str, torch.Tensor]:
+    try:
+        with safetensors.safe_open(file, "pt") as opened:
+            parts = {name: opened.get_slice(name) for name in opened.offset_keys()}
+            return {
+                name: Lazy(
+                    part.get_shape(),
+                    _NARROW_TYPES.get(part.get_dtype(), torch.float32),
+                    functools.partial(_read, file, name),
+                )
+                for name, part in parts.items()
+            }
+    except (OSError, safetensors.SafetensorError) as error:
+        raise CheckpointError(f"{file} is damaged ({error}). Fetch it again.") from None
+
+
+def _read(file: Path, name: str) -> torch.Tensor:
+    with safetensors.safe_open(file, "pt") as opened:
+        return opened.get_tensor(name)
+
+
+def _own_files(folder: Path, pattern: str) -> list[Path]:
+    """macOS leaves a hidden twin of each file in an archive."""
+    return sorted(f for f in folder.glob(pattern) if not f.name.startswith((".", *_OTHER_FILES)))
+
+
+def _index(folder: Path, named: str | None) -> Path | None:
+    if named:
+        return folder / named if named.endswith(_INDEX) else None
+    if (folder / _SINGLE_FILE).is_file():
+        return None
+    if (usual := folder / f"model{_INDEX}").is_file():
+        return usual
+    found = _own_files(folder, f"*{_INDEX}")
+    if len(found) > 1:
+        raise CheckpointError(f"{found[0]} and {found[1].name} both list weights. Keep one.")
+    return found[0] if found else None
+
+
+def _weight_map(index: Path) -> Mapping[str, str]:
+    try:
+        return {
+            name: str(file) for name, file in json.loads(index.read_bytes())["weight_map"].items()
+        }
+    except (OSError, ValueError, KeyError, TypeError, AttributeError) as error:
+        raise CheckpointError(f"{index} is damaged: {error!r}.") from None

@@ -1,0 +1,69 @@
+"""Read a model's small files, from its folder or from the hub. A fault is never "no such file"."""
+
+import json
+import logging
+from pathlib import Path
+from typing import Any
+
+import huggingface_hub
+from huggingface_hub.errors import RemoteEntryNotFoundError
+
+from vllm_qaic.errors import CheckpointError
+
+logger = logging.getLogger(f"vllm.{__name__}")
+
+# transformers reads these, and takes no byte-order mark. For some it falls back to defaults.
+_READ_BY_TRANSFORMERS = """config generation_config tokenizer_config special_tokens_map
+    added_tokens preprocessor_config processor_config chat_template""".split()  # noqa: SIM905
+
+
+def read_bytes(
+    model: str, name: str, revision: str | None = None, token: str | bool | None = None
+) -> bytes | None:
+    """None only if the model has no such file."""
+    file = Path(model, name) if Path(model).is_dir() else _fetch(model, name, revision, token)
+    try:
+        return file.read_bytes() if file and (file.is_symlink() or file.exists()) else None
+    except OSError as error:
+        raise CheckpointError(f"Cannot read {name} of {model}: {error}") from None
+
+
+def read_json(model: str, name: str, revision: str | None = None) -> Any:
+    data = read_bytes(model, name, revision)
+    try:
+        return None if data is None else json.loads(data)
+    except ValueError as error:
+        raise CheckpointError(f"{name} of {model} is not valid JSON: {error}") from None
+
+
+def check_for_transformers(folder: Path) -> None:
+    """Name a file that transformers would fail on, or pass over in silence."""
+    for file in filter(Path.is_file, (folder / f"{name}.json" for name in _READ_BY_TRANSFORMERS)):
+        try:
+            is_object = isinstance(json.loads(file.read_text(encoding="utf-8")), dict)
+        except (OSError, ValueError) as error:
+            raise CheckpointError(
+                f"transformers cannot read {file}: {error}. Save it as JSON in UTF-8, with no "
+                "byte-order mark."
+            ) from None
+        if not is_object:
+            raise CheckpointError(f"{file} must hold a JSON object.")
+
+
+def _fetch(model: str, name: str, revision: str | None, token: str | bool | None) -> Path | None:
+    try:
+        cached = huggingface_hub.try_to_load_from_cache(model, name, revision=revision)
+        if cached is not None:
+            # Anything but a path is the cache's note that the hub has no such file.
+            return Path(cached) if isinstance(cached, str) else None
+        if huggingface_hub.constants.HF_HUB_OFFLINE:
+            logger.info("Offline, %s is taken to have only the cached files: no %s.", model, name)
+            return None
+        return Path(huggingface_hub.hf_hub_download(model, name, revision=revision, token=token))
+    except RemoteEntryNotFoundError:
+        return None
+    except Exception as error:  # The hub's client raises those of its HTTP library too.
+        raise CheckpointError(
+            f"Cannot fetch {name} of {model}: {error.__cause__ or error}. Try again, or set "
+            "HF_HUB_OFFLINE=1 if all its files are cached."
+        ) from None
