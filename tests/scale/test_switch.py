@@ -2,10 +2,13 @@
 
 import asyncio
 import json
+import os
 import shutil
 import sys
+import time
 from concurrent.futures import ThreadPoolExecutor
 
+import psutil
 import pytest
 from aiohttp.test_utils import TestClient, TestServer
 
@@ -46,6 +49,7 @@ def test_models_take_turns_behind_one_address(tiny, byte_tokenizer, sdk, tmp_pat
             return http.post("/v1/models/switch", json=body)
 
         assert switch(model="qwen3").status_code == complete("llama").status_code == 401
+        assert http.post("/invocations", json={"prompt": PROMPT}).status_code == 401
         http.headers["Authorization"] = "Bearer secret"
         assert [m["id"] for m in http.get("/v1/models").json()["data"]] == [*models, "broken"]
         assert_serves("llama")
@@ -79,6 +83,15 @@ def test_models_take_turns_behind_one_address(tiny, byte_tokenizer, sdk, tmp_pat
             and "serving: llama" in failed.text
         )
         assert_serves("llama")
+
+        # The server leads a process group. Its engine outlives it, with the socket and the chip.
+        family = psutil.Process(server.process.pid).children(recursive=True)
+        (child,) = (process for process in family if os.getpgid(process.pid) == process.pid)
+        child.kill()
+        assert complete("llama").status_code == 503
+        while not http.get("/health").is_success:
+            time.sleep(0.1)
+        assert_serves("llama")
     assert server.process.returncode == 0 and not sdk.held()
 
 
@@ -88,6 +101,7 @@ def test_a_switch_during_the_start_waits_for_it(monkeypatch, tmp_path):
     class Server:
         def __init__(self, arguments, socket):
             self.name, self.wait_until_ready = arguments[0], ready.wait
+            self.wait_until_lost = asyncio.Event().wait
             events.append(f"start {self.name}")
 
         async def stop(self):

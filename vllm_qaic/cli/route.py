@@ -17,6 +17,9 @@ def add_parser(commands: Any) -> None:
     parser.add_argument("--host", default="127.0.0.1")
     parser.add_argument("--port", type=int, default=8000)
     parser.add_argument(
+        "--api-key", "--api_key", nargs="+", help="by default, VLLM_API_KEY, or else the consumer's"
+    )
+    parser.add_argument(
         "--prefill-timeout",
         metavar="SECONDS",
         type=float,
@@ -38,13 +41,15 @@ def run(args: argparse.Namespace) -> Report:
 async def _route(args: argparse.Namespace) -> None:
     from aiohttp import TCPConnector
 
+    from vllm_qaic.proxy.auth import api_keys
     from vllm_qaic.proxy.relay import POOL, client_of, listening
     from vllm_qaic.proxy.router import Router
 
+    keys = api_keys(args.api_key)
     async with (
         client_of(args.prefill, TCPConnector(**POOL)) as prefill,
         client_of(args.decode, TCPConnector(**POOL)) as decode,
-        listening(Router(prefill, decode, args.prefill_timeout).app(), args.host, args.port),
+        listening(Router(prefill, decode, args.prefill_timeout, keys).app(), args.host, args.port),
     ):
         print(f"Routing on http://{args.host}:{args.port}", file=sys.stderr)
         await asyncio.Event().wait()

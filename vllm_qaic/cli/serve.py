@@ -2,7 +2,6 @@
 
 import argparse
 import asyncio
-import os
 import sys
 import tempfile
 from collections.abc import Mapping
@@ -20,12 +19,13 @@ def add_parser(commands: Any) -> None:
     )
     parser.add_argument("--host", default="127.0.0.1")
     parser.add_argument("--port", type=int, default=8000)
-    parser.add_argument("--api-key", nargs="+", help="by default, VLLM_API_KEY")
+    parser.add_argument("--api-key", "--api_key", nargs="+", help="by default, VLLM_API_KEY")
     parser.epilog = "Other flags of `vllm serve` may follow. They apply to every model."
     parser.set_defaults(engine_flags=[])
 
 
 def run(args: argparse.Namespace) -> Report:
+    from vllm_qaic.proxy.auth import api_keys
     from vllm_qaic.proxy.catalogue import read_catalogue
     from vllm_qaic.proxy.model_server import check_arguments
 
@@ -33,13 +33,13 @@ def run(args: argparse.Namespace) -> Report:
         if flag in ("--served-model-name", "--uds"):
             raise ConfigError(f"Remove {flag}: each model is served by its alias, on --port.")
     catalogue = read_catalogue(args.file)
-    args.api_key = list(filter(None, args.api_key or [os.environ.get("VLLM_API_KEY")]))
+    args.api_key = api_keys(args.api_key)
     shared = [*args.engine_flags, *(["--api-key", *args.api_key] if args.api_key else [])]
     models = {
         alias: [model, *shared, *own, f"--served-model-name={alias}"]
         for alias, (model, *own) in catalogue.models.items()
     }
-    check_arguments(models)
+    check_arguments(models, args.api_key)
     with tempfile.TemporaryDirectory(prefix="vllm-qaic-") as private:
         asyncio.run(_serve(models, catalogue.default, args, Path(private) / "model"))
     return Report({}, "Stopped.")
@@ -58,4 +58,4 @@ async def _serve(
             print(f"Serving {first} on http://{args.host}:{args.port}", file=sys.stderr)
             await asyncio.Event().wait()
     finally:
-        await board.unload()
+        await board.close()

@@ -19,6 +19,8 @@ from vllm_qaic.errors import ConfigError
 
 
 class _Parser(FlexibleArgumentParser):
+    """Raises, where argparse would print its usage and exit."""
+
     def error(self, message: str) -> NoReturn:
         raise ConfigError(message)
 
@@ -26,10 +28,15 @@ class _Parser(FlexibleArgumentParser):
 def _parse(arguments: Sequence[str]) -> argparse.Namespace:
     parser, command = _Parser(), vllm_serve.ServeSubcommand()
     known = command.subparser_init(parser.add_subparsers())._option_string_actions
-    # A flag that can only be switched on has no "--no-" form, and is off already.
-    given = [
-        a for a in arguments if a in known or not a.startswith("--no-") or f"--{a[5:]}" not in known
-    ]
+    given = []
+    for argument in arguments:
+        is_negation = argument.startswith("--no-") and argument not in known
+        negated = known.get(f"--{argument[5:]}") if is_negation else None
+        # A flag that can only be switched on has no "--no-" form, and is off already.
+        if negated is None:
+            given.append(argument)
+        elif negated.nargs not in (0, "?"):
+            raise ConfigError(f"{negated.dest} is not a switch. If its value is text, quote it.")
     args = parser.parse_args(["serve", *given])
     if args.ssl_keyfile or args.ssl_certfile:
         raise ConfigError("TLS is not supported here. Put a proxy in front.")
@@ -37,17 +44,20 @@ def _parse(arguments: Sequence[str]) -> argparse.Namespace:
     return args
 
 
-def check(models: Mapping[str, Sequence[str]], report: Connection) -> None:
+def check(models: Mapping[str, Sequence[str]], keys: Sequence[str], report: Connection) -> None:
     """All that can be known of each model's arguments without loading it."""
     for alias, arguments in models.items():
         try:
             args = _parse(arguments)
+            if not set(filter(None, args.api_key or ())) <= set(keys):
+                # By --config or an abbreviation, so that the front would stay open.
+                raise ConfigError("Give the key to `vllm-qaic serve`, as --api-key.")
             args.model = args.model_tag
             engine = AsyncEngineArgs.from_cli_args(args)
             refuse_unsupported(engine)
             settings_of(engine)
         except Exception as error:  # vLLM refuses bad input with errors of any type.
-            report.send_bytes(f"{alias}: {explain(error)}".encode())
+            report.send_bytes(f"{alias}: {explain(error)}"[:4000].encode(errors="replace"))
             return
 
 
@@ -57,7 +67,7 @@ def serve(arguments: Sequence[str], report: Connection) -> None:
     try:
         vllm_serve.ServeSubcommand.cmd(_parse(arguments))
     except Exception as error:
-        report.send_bytes(explain(error)[:4000].encode())
+        report.send_bytes(explain(error)[:4000].encode(errors="replace"))
         raise
 
 

@@ -14,6 +14,7 @@ import aiohttp
 import psutil
 
 from vllm_qaic.errors import ConfigError
+from vllm_qaic.proxy.liveness import while_answering
 from vllm_qaic.proxy.relay import POOL, client_of
 
 _CHILD = "vllm_qaic.proxy.child"
@@ -26,10 +27,10 @@ def _call(name: str, *arguments: Any) -> None:
     getattr(importlib.import_module(_CHILD), name)(*arguments)
 
 
-def _start(name: str, argument: object) -> tuple[Any, Any]:
+def _start(name: str, *arguments: object) -> tuple[Any, Any]:
     _PROCESSES.set_forkserver_preload([_CHILD])
     problems, report = _PROCESSES.Pipe(duplex=False)
-    process = _PROCESSES.Process(target=_call, args=(name, argument, report))
+    process = _PROCESSES.Process(target=_call, args=(name, *arguments, report))
     process.start()
     report.close()
     return process, problems
@@ -37,18 +38,20 @@ def _start(name: str, argument: object) -> tuple[Any, Any]:
 
 def _problem(problems: Any) -> str | None:
     with contextlib.suppress(EOFError):
-        return problems.recv_bytes().decode() if problems.poll() else None
+        return problems.recv_bytes().decode(errors="replace") if problems.poll() else None
     return None
 
 
-def check_arguments(models: Mapping[str, Sequence[str]]) -> None:
-    process, problems = _start("check", models)
+def check_arguments(models: Mapping[str, Sequence[str]], keys: Sequence[str]) -> None:
+    process, problems = _start("check", models, keys)
     process.join()
     if (problem := _problem(problems)) or process.exitcode:
         raise ConfigError(problem or "The models' arguments could not be checked; see above.")
 
 
 class ModelServer:
+    """A server behind a Unix socket, and the client that asks it."""
+
     def __init__(self, arguments: Sequence[str], socket: Path) -> None:
         socket.unlink(missing_ok=True)
         self._process, self._problems = _start("serve", [*arguments, "--uds", str(socket)])
@@ -66,12 +69,22 @@ class ModelServer:
             await asyncio.sleep(_POLL_SECONDS)
         raise ConfigError(_problem(self._problems) or "Its server ended; see the log.")
 
+    async def wait_until_lost(self) -> None:
+        """Until its process has ended, or answers nothing."""
+        with contextlib.suppress(TimeoutError):
+            async with while_answering(self.client):
+                while self._process.is_alive():
+                    await asyncio.sleep(_POLL_SECONDS)
+
     async def stop(self) -> None:
-        await self.client.close()
-        self._process.terminate()
-        await asyncio.to_thread(self._process.join, _STOP_SECONDS)
-        with contextlib.suppress(ProcessLookupError):
-            os.killpg(self._process.pid, signal.SIGKILL)
+        try:
+            await self.client.close()
+            self._process.terminate()
+            await asyncio.to_thread(self._process.join, _STOP_SECONDS)
+        finally:
+            # The engine of a server that was killed is still there, and holds the chips.
+            with contextlib.suppress(ProcessLookupError):
+                os.killpg(self._process.pid, signal.SIGKILL)
         await asyncio.to_thread(self._process.join)
         self._process.close()
         self._problems.close()

@@ -3,14 +3,21 @@
 import asyncio
 import contextlib
 import signal
-from collections.abc import AsyncIterator, Mapping
+from collections.abc import AsyncIterator
 from typing import Any
 
 import aiohttp
-import msgspec
 from aiohttp import web
+from aiohttp.http import HttpProcessingError
 
-_HOP_HEADERS = {"connection", "keep-alive", "transfer-encoding", "expect", "upgrade"}
+from vllm_qaic.proxy.errors import HTTPContentTooLarge, refusal, upstream_failure
+from vllm_qaic.proxy.forwarding import end_to_end, onward_headers
+from vllm_qaic.proxy.liveness import while_answering
+
+MAX_BODY_BYTES = 2**28
+# The longest pause within a request's body.
+BODY_SECONDS = 60.0
+_CONNECT_SECONDS = 30
 # Uvicorn closes an idle connection after 5 seconds.
 POOL: dict[str, Any] = {"limit": 0, "keepalive_timeout": 2}
 
@@ -39,51 +46,53 @@ def client_of(url: str, connector: aiohttp.BaseConnector) -> aiohttp.ClientSessi
     return aiohttp.ClientSession(
         url,
         connector=connector,
-        timeout=aiohttp.ClientTimeout(),
+        timeout=aiohttp.ClientTimeout(sock_connect=_CONNECT_SECONDS),
         auto_decompress=False,
         cookie_jar=aiohttp.DummyCookieJar(),
-        skip_auto_headers=("Accept-Encoding", "Content-Type"),
+        skip_auto_headers=("Accept", "Accept-Encoding", "Content-Type", "User-Agent"),
     )
 
 
-async def relay(
-    request: web.Request, client: aiohttp.ClientSession, body: bytes | None = None
-) -> web.StreamResponse:
-    """`body` takes the place of the request's own."""
-    response, dropped = web.StreamResponse(), [] if body is None else ["content-length"]
-    # A server on the network may be found by its name. One on a socket has none of its own.
-    dropped += [] if isinstance(client.connector, aiohttp.UnixConnector) else ["host"]
-    own = request.content if request.body_exists else None
+async def read_body(request: web.Request) -> bytes:
+    """All of it, so that no client can leave an upstream connection in the middle of a request."""
+    body = bytearray()
     try:
-        async with client.request(
-            request.method,
-            request.rel_url,
-            headers=onward(request.headers, *dropped),
-            data=own if body is None else body,
-            allow_redirects=False,
-        ) as reply:
-            response = web.StreamResponse(status=reply.status, headers=onward(reply.headers))
+        while piece := await asyncio.wait_for(request.content.readany(), BODY_SECONDS):
+            body += piece
+            if len(body) > MAX_BODY_BYTES:
+                raise refusal(HTTPContentTooLarge, f"A body may have {MAX_BODY_BYTES} bytes.")
+    except TimeoutError:
+        raise refusal(web.HTTPRequestTimeout, "The rest of the body did not come.") from None
+    except (HttpProcessingError, web.RequestPayloadError, ConnectionError):
+        raise refusal(web.HTTPBadRequest, "The body is malformed or cut short.") from None
+    return bytes(body)
+
+
+async def relay(
+    request: web.Request, client: aiohttp.ClientSession, body: bytes
+) -> web.StreamResponse:
+    # A server on the network may be found by its name. One on a socket has none of its own.
+    dropped = [] if isinstance(client.connector, aiohttp.UnixConnector) else ["host"]
+    response = web.StreamResponse()
+    try:
+        async with (
+            while_answering(client),
+            client.request(
+                request.method,
+                request.rel_url,
+                headers=onward_headers(request, *dropped),
+                data=body or None,
+                allow_redirects=False,
+            ) as reply,
+        ):
+            response = web.StreamResponse(status=reply.status, headers=end_to_end(reply.headers))
             await response.prepare(request)
             async for piece in reply.content.iter_any():
                 await response.write(piece)
-    except (aiohttp.ClientError, asyncio.CancelledError, ConnectionError):
+    except (aiohttp.ClientError, asyncio.CancelledError, OSError) as error:
         if not response.prepared:
-            return web.json_response(_body("The model's server has stopped.", 503), status=503)
+            raise upstream_failure(error) from None
         # A stream that is cut short must not look whole.
         if request.transport:
             request.transport.abort()
     return response
-
-
-def onward(headers: Mapping[str, str], *also_dropped: str) -> list[tuple[str, str]]:
-    dropped = _HOP_HEADERS.union(also_dropped)
-    return [(name, value) for name, value in headers.items() if name.lower() not in dropped]
-
-
-def refusal(kind: Any, message: str, headers: dict[str, str] | None = None) -> Exception:
-    text = msgspec.json.encode(_body(message, kind.status_code)).decode()
-    return kind(text=text, content_type="application/json", headers=headers)
-
-
-def _body(message: str, code: int) -> dict[str, Any]:
-    return {"error": {"message": message, "code": code}}

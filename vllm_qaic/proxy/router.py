@@ -4,47 +4,84 @@ vLLM's own router fails a request when the producer does, though the consumer co
 """
 
 import asyncio
+import contextlib
 import logging
+from collections.abc import Sequence
 from typing import Any
 
 import aiohttp
 import msgspec
 from aiohttp import web
 
-from vllm_qaic.proxy.relay import onward, relay
+from vllm_qaic.proxy.auth import credentials, needs_key, require_key, unauthorized
+from vllm_qaic.proxy.errors import refusal, upstream_failure
+from vllm_qaic.proxy.forwarding import onward_headers, stop_circling
+from vllm_qaic.proxy.liveness import while_answering
+from vllm_qaic.proxy.relay import read_body, relay
 
 logger = logging.getLogger(f"vllm.{__name__}")
 
-MAX_BODY_BYTES = 2**28
 # Only the prompt matters to the producer.
 _OUTPUT_FIELDS = ("max_completion_tokens", "min_tokens", "n", "stream", "stream_options")
+_BAD_JSON = (msgspec.DecodeError, UnicodeError, RecursionError)
+
+
+class _Produced(msgspec.Struct):
+    """What the router reads of the producer's reply."""
+
+    kv_transfer_params: dict[str, Any] | None = None
 
 
 class Router:
+    """One address for a producer and a consumer."""
+
     def __init__(
-        self, prefill: aiohttp.ClientSession, decode: aiohttp.ClientSession, timeout: float
+        self,
+        prefill: aiohttp.ClientSession,
+        decode: aiohttp.ClientSession,
+        timeout: float,
+        keys: Sequence[str] = (),
     ) -> None:
-        self._prefill, self._decode, self._timeout = prefill, decode, timeout
+        self._prefill = prefill
+        self._decode = decode
+        self._timeout = timeout
+        self._keys = keys
 
     def app(self) -> web.Application:
-        app = web.Application(client_max_size=MAX_BODY_BYTES)
+        app = web.Application(middlewares=[stop_circling, require_key(self._keys)])
         app.router.add_post("/v1/completions", self._generate)
         app.router.add_post("/v1/chat/completions", self._generate)
         app.router.add_route("*", "/{path:.*}", self._pass_on)
         return app
 
     async def _pass_on(self, request: web.Request) -> web.StreamResponse:
-        return await relay(request, self._decode)
+        # The client library resolves dot segments, which can lead out of the guarded prefix.
+        consumer_guards = request.path.startswith("/v1/") and ".." not in request.path
+        if not self._keys and needs_key(request) and not consumer_guards:
+            await self._require_consumers_key(request)
+        return await relay(request, self._decode, await read_body(request))
+
+    async def _require_consumers_key(self, request: web.Request) -> None:
+        """The consumer may have a key that the router was not given. A guarded route tells."""
+        try:
+            async with (
+                while_answering(self._decode),
+                self._decode.get(
+                    "/v1/models", headers=credentials(request), allow_redirects=False
+                ) as reply,
+            ):
+                if reply.status == web.HTTPUnauthorized.status_code:
+                    raise unauthorized()
+        except (aiohttp.ClientError, TimeoutError) as error:
+            raise upstream_failure(error) from None
 
     async def _generate(self, request: web.Request) -> web.StreamResponse:
-        body = await request.read()
-        try:
+        body = await read_body(request)
+        # The consumer has the right words for a body that is not a JSON object.
+        with contextlib.suppress(*_BAD_JSON):
             fields = msgspec.json.decode(body, type=dict[str, Any])
-        except (msgspec.DecodeError, UnicodeError, RecursionError):
-            # The consumer has the right words for what is wrong.
-            return await relay(request, self._decode, body)
-        if promise := await self._produce(request, fields):
-            body = msgspec.json.encode(fields | {"kv_transfer_params": promise})
+            if promise := await self._produce(request, fields):
+                body = msgspec.json.encode(fields | {"kv_transfer_params": promise})
         return await relay(request, self._decode, body)
 
     async def _produce(self, request: web.Request, fields: dict[str, Any]) -> object:
@@ -53,17 +90,22 @@ class Router:
             return None
         first = {name: value for name, value in fields.items() if name not in _OUTPUT_FIELDS}
         first |= {"max_tokens": 1, "kv_transfer_params": {"do_remote_decode": True}}
-        headers = onward(request.headers, "host", "content-length")
+        body = msgspec.json.encode(first)
+        headers = onward_headers(request, "host", "accept-encoding")
         try:
             async with (
                 asyncio.timeout(self._timeout),
                 self._prefill.post(
-                    request.rel_url, data=msgspec.json.encode(first), headers=headers
+                    request.rel_url, data=body, headers=headers, allow_redirects=False
                 ) as reply,
             ):
                 reply.raise_for_status()
-                return (await reply.json()).get("kv_transfer_params")
-        except (aiohttp.ClientError, TimeoutError, ValueError) as error:
+                return msgspec.json.decode(await reply.read(), type=_Produced).kv_transfer_params
+        except msgspec.ValidationError as error:
+            # No vLLM server replies so, even one that fails: the address is wrong.
+            message = f"The reply of the --prefill server is not a completion: {error}."
+            raise refusal(web.HTTPBadGateway, message) from None
+        except (aiohttp.ClientError, TimeoutError, *_BAD_JSON) as error:
             reason = str(error) or "it took too long"
             logger.warning("The consumer computes a prompt, as the producer did not: %s", reason)
             return None
