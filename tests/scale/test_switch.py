@@ -158,7 +158,6 @@ def test_the_file_becomes_flags(tmp_path):
         ("", "needs `models`"),
         ("models: {a: {max_model_len: 5}}", "needs `model`"),
         ("models: {a: {model: x}, a: {model: y}}", "twice"),
-        ("models: {3.10: {model: x}}", "quotes"),
         ("{models: {a: {model: x}}, default_model: b}", "'b'"),
         ("models: {a: {model: x, quant_config: y}}", "quant_config"),
         ("{models: {a: {model: x}}, format_version: 2}", "newer"),

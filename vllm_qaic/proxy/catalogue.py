@@ -1,45 +1,34 @@
 """The file that lists the models."""
 
-import json
 import os
+import re
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-import yaml
-
 from vllm_qaic.errors import ConfigError
+from vllm_qaic.proxy.documents import as_json, read_document
 
 FORMAT_VERSION = 1
-_MAX_BYTES = 2**20
 # These belong to the address, or would name files of another product.
 _NOT_FOR_A_MODEL = ("host", "port", "uds", "api_key", "served_model_name", "quant_config")
+# vLLM reads these lists from one argument, as JSON.
+_JSON_LISTS = ("allowed_origins", "allowed_methods", "allowed_headers")
 
 
 @dataclass(frozen=True)
 class Catalogue:
+    """The models that the switch offers."""
+
     # By alias: the arguments of `vllm serve`, with the model first.
     models: dict[str, list[str]]
     default: str
 
 
-class _Loader(yaml.SafeLoader):
-    def construct_mapping(self, node: Any, deep: bool = False) -> Any:
-        keys = [key.value for key, _ in node.value if isinstance(key, yaml.ScalarNode)]
-        if repeated := [key for key in keys if keys.count(key) > 1]:
-            raise ValueError(f"{repeated[0]} is given twice")
-        return super().construct_mapping(node, deep)
-
-
 def read_catalogue(file: Path) -> Catalogue:
     try:
-        if file.stat().st_size > _MAX_BYTES:
-            raise ValueError(f"it is larger than {_MAX_BYTES} bytes")
-        data = file.read_bytes()
-        # JSON may hold tabs, which YAML forbids.
-        top = json.loads(data) if file.suffix.lower() == ".json" else yaml.load(data, _Loader)
-        return _read(top, file.parent)
-    except (OSError, ValueError, yaml.YAMLError) as error:
+        return _read(read_document(file), file.parent)
+    except (OSError, ValueError) as error:
         raise ConfigError(f"{file}: {error}") from None
 
 
@@ -47,36 +36,64 @@ def _read(top: Any, folder: Path) -> Catalogue:
     if not (isinstance(top, dict) and isinstance(top.get("models"), dict) and top["models"]):
         raise ValueError("it needs `models`, which maps each alias to its arguments")
     if unknown := top.keys() - {"models", "default_model", "format_version"}:
-        raise ValueError(f"{unknown.pop()!r} is unknown; there are models and default_model")
-    if top.get("format_version", FORMAT_VERSION) != FORMAT_VERSION:
-        raise ValueError("its format_version is from a newer vllm-qaic")
+        raise ValueError(f"{min(unknown)!r} is unknown; there are models and default_model")
+    version = top.get("format_version", str(FORMAT_VERSION))
+    if version not in (str(FORMAT_VERSION), f"{FORMAT_VERSION}.0"):
+        raise ValueError(f"its format_version, {version}, is wrong or from a newer vllm-qaic")
     models = {alias: _arguments(alias, given, folder) for alias, given in top["models"].items()}
-    default = top.get("default_model") or os.environ.get("MODEL") or next(iter(models))
+    default = top.get("default_model")
+    if default in (None, ""):
+        default = os.environ.get("MODEL") or next(iter(models))
+    if isinstance(default, bool):
+        raise ValueError("default_model must be text; put it in quotes")
     if not isinstance(default, str) or default not in models:
         raise ValueError(f"the default model {default!r} is not one of {', '.join(models)}")
-    return Catalogue(models, default)
+    return Catalogue(models, str(default))
 
 
-def _arguments(alias: Any, given: Any, folder: Path) -> list[str]:
-    if not isinstance(alias, str):
-        raise ValueError(f"the alias {alias!r} must be text; put it in quotes")
-    if not isinstance(given, dict) or not isinstance(given.get("model"), str):
+def _arguments(alias: str, given: Any, folder: Path) -> list[str]:
+    if not (alias.strip() and alias.isprintable()):
+        raise ValueError(f"the alias {alias!r} must be printable text")
+    if not (isinstance(given, dict) and isinstance(given.get("model"), str) and given["model"]):
         raise ValueError(f"{alias} needs `model`")
-    settings = {str(key).replace("-", "_"): value for key, value in given.items()}
+    settings = _by_name(alias, given)
     for key in ("model", "chat_template"):
-        if isinstance(path := settings.get(key), str) and os.path.exists(folder / path):
+        path = settings.get(key)
+        if path and isinstance(path, str) and os.path.exists(folder / path):
             settings[key] = str((folder / path).absolute())
-    arguments = [settings.pop("model")]
+    arguments = _words(f"{alias}'s model", [settings.pop("model")])
     for key, value in settings.items():
         flag = key.replace("_", "-")
-        if key in _NOT_FOR_A_MODEL:
-            raise ValueError(f"{alias} has {key}, which one model cannot set")
         if isinstance(value, bool):
             arguments.append(f"--{flag}" if value else f"--no-{flag}")
-        elif value is not None:
-            items = value if isinstance(value, list) else [value]
+        elif value is not None and (value != [] or key in _JSON_LISTS):
+            is_several = isinstance(value, list) and key not in _JSON_LISTS
             arguments += [
                 f"--{flag}",
-                *(json.dumps(v) if isinstance(v, dict) else str(v) for v in items),
+                *_words(f"{alias}'s {key}", value if is_several else [value]),
             ]
     return arguments
+
+
+def _by_name(alias: str, given: dict[str, Any]) -> dict[str, Any]:
+    settings: dict[str, Any] = {}
+    for key, value in given.items():
+        name = key.replace("-", "_")
+        if not re.fullmatch(r"[A-Za-z][\w.+]*", name, re.ASCII):
+            raise ValueError(f"{alias} has {key!r}; give a flag's name, with no dashes before it")
+        if name in _NOT_FOR_A_MODEL:
+            raise ValueError(f"{alias} has {name}, which one model cannot set")
+        if name in settings:
+            raise ValueError(f"{alias}'s {name} is given twice")
+        settings[name] = value
+    return settings
+
+
+def _words(owner: str, values: list[Any]) -> list[str]:
+    words = [str(value) if isinstance(value, str) else as_json(value) for value in values]
+    for word in words:
+        if word.startswith("--"):
+            raise ValueError(f"{owner} is {word!r}, which would be taken for a flag")
+        if re.search("[\0\ud800-\udfff]", word):
+            raise ValueError(f"{owner} is {word!r}, which is not valid text")
+    return words

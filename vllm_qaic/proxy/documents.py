@@ -1,0 +1,117 @@
+"""Read YAML or JSON without losing what was typed: no key twice, and numbers keep their text."""
+
+import contextlib
+import itertools
+import json
+import re
+from collections.abc import Iterable
+from pathlib import Path
+from typing import Any
+
+import yaml
+
+_MAX_BYTES = 2**20
+# YAML's aliases can make a small file stand for a huge or an endless one.
+_MAX_VALUES = 2**17
+_MAX_DEPTH = 32
+_TAG = "tag:yaml.org,2002:"
+# No leading zero and no colon: YAML 1.1 reads 0123 as octal and 1:30 as 90, which nobody means.
+_NUMBER = re.compile(
+    r"[-+]?(0x[0-9a-fA-F_]+|0b[01_]+|(0|[1-9][0-9_]*)?(\.[0-9_]*)?([eE][-+]?\d+)?)"
+)
+
+
+class Number(str):
+    """A number as it was typed. A flag's own parser knows whether 1.10 is a float or a name."""
+
+    def value(self) -> int | float | str:
+        with contextlib.suppress(ValueError):
+            return int(self, 0)
+        with contextlib.suppress(ValueError):
+            return float(self)
+        return str(self)
+
+
+def read_document(file: Path) -> Any:
+    """Dicts with text for keys, lists, text, Numbers, booleans and None. Raises a ValueError."""
+    with file.open("rb") as stream:
+        data = stream.read(_MAX_BYTES + 1)
+    if len(data) > _MAX_BYTES:
+        raise ValueError(f"it is larger than {_MAX_BYTES} bytes")
+    try:
+        # JSON may hold tabs, which YAML forbids.
+        if file.suffix.lower() == ".json":
+            return json.loads(data, object_pairs_hook=_unique, parse_int=Number, parse_float=Number)
+        root = yaml.compose(data, yaml.SafeLoader)
+        return root and _YamlReader().read(root, 0)
+    except RecursionError:
+        raise ValueError("it is nested too deeply") from None
+    except (yaml.YAMLError, OverflowError) as error:  # The second is for an escape like \UFFFFFFFF.
+        raise ValueError(str(error)) from None
+
+
+def as_json(value: Any) -> str:
+    return json.dumps(_with_numbers(value, 0))
+
+
+def _with_numbers(value: Any, depth: int) -> Any:
+    if depth > _MAX_DEPTH:
+        raise ValueError("it is nested too deeply")
+    if isinstance(value, dict):
+        return {key: _with_numbers(item, depth + 1) for key, item in value.items()}
+    if isinstance(value, list):
+        return [_with_numbers(item, depth + 1) for item in value]
+    return value.value() if isinstance(value, Number) else value
+
+
+def _unique(pairs: Iterable[tuple[str, Any]]) -> dict[str, Any]:
+    mapping: dict[str, Any] = {}
+    for key, value in pairs:
+        if key in mapping:
+            raise ValueError(f"{key} is given twice")
+        mapping[key] = value
+    return mapping
+
+
+class _YamlReader:
+    """Takes the place of PyYAML's constructor, which turns 0123456 into 42798."""
+
+    def __init__(self) -> None:
+        self._count = itertools.count()
+
+    def read(self, node: yaml.Node, depth: int) -> Any:
+        line, kind = f"line {node.start_mark.line + 1}", node.tag.removeprefix(_TAG)
+        if depth > _MAX_DEPTH or next(self._count) > _MAX_VALUES:
+            raise ValueError(f"{line} is nested too deeply, or repeats too much through aliases")
+        if isinstance(node, yaml.MappingNode) and kind == "map":
+            return self._mapping(node, depth)
+        if isinstance(node, yaml.SequenceNode) and kind == "seq":
+            return [self.read(item, depth + 1) for item in node.value]
+        if isinstance(node, yaml.ScalarNode):
+            if kind == "null":
+                return None
+            if kind == "bool" and node.value.lower() in yaml.SafeLoader.bool_values:
+                return yaml.SafeLoader.bool_values[node.value.lower()]
+            if kind in ("str", "int", "float", "timestamp", "value"):
+                return _number_or_text(node, kind)
+        raise ValueError(f"{line} has the tag {kind}, which is not supported")
+
+    def _mapping(self, node: yaml.MappingNode, depth: int) -> dict[str, Any]:
+        for key, _ in node.value:
+            if not isinstance(key, yaml.ScalarNode):
+                raise ValueError(f"the key in line {key.start_mark.line + 1} must be text")
+        own = _unique((key.value, self.read(value, depth + 1)) for key, value in node.value)
+        if any(key.tag == f"{_TAG}merge" and key.value == "<<" for key, _ in node.value):
+            given = own.pop("<<")
+            for merged in given if isinstance(given, list) else [given]:
+                if not isinstance(merged, dict):
+                    raise ValueError(f"<< in line {node.start_mark.line + 1} needs a mapping")
+                own = merged | own
+        return own
+
+
+def _number_or_text(node: yaml.ScalarNode, kind: str) -> str:
+    # PyYAML takes 1e-5 for text, and JSON and YAML 1.2 for a number.
+    is_float = not node.style and re.fullmatch(r"-?[0-9.]+[eE][-+]?[0-9]+", node.value)
+    is_number = (kind in ("int", "float") or is_float) and _NUMBER.fullmatch(node.value)
+    return Number(node.value) if is_number else node.value
