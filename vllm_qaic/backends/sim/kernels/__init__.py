@@ -15,17 +15,23 @@ DOMAIN = "vllm_qaic.sim"
 _SOURCES = Path(__file__).parent
 _LIBRARY = "kernels.so"
 _FLAGS = ("-O3", "-march=native", "-std=gnu11", "-fvisibility=hidden", "-fPIC", "-Wno-psabi")
+_CHOICES = ("-O", "-march=", "-std=", "-fvisibility=")
 
 
 def compiler() -> tuple[str, ...]:
-    """The command, with any flags of the user's last so that they win."""
-    program, *flags = shlex.split(os.environ.get("CC") or "cc")
-    if shutil.which(program) is None:
+    """All of CC comes first, as it may begin with a launcher such as ccache."""
+    try:
+        words = shlex.split(os.environ.get("CC", "")) or ["cc"]
+    except ValueError as error:
+        raise ConfigError(f"CC is not a command: {error}.") from None
+    if shutil.which(words[0]) is None:
         raise ConfigError(
-            f"The simulator needs a C compiler, and {program} is not on the PATH. Install gcc, "
+            f"The simulator needs a C compiler, and {words[0]} is not on the PATH. Install gcc, "
             "name a compiler in CC, or set VLLM_QAIC_BACKEND=reference, which is much slower."
         )
-    return program, *_FLAGS, *flags
+    # The last flag wins, so ours must leave out what the user has chosen.
+    chosen = tuple(start for start in _CHOICES if any(word.startswith(start) for word in words))
+    return *words, *(flag for flag in _FLAGS if not flag.startswith(chosen))
 
 
 def library() -> Path:
@@ -38,6 +44,11 @@ def library() -> Path:
         _run(*command, "-shared", "-o", str(folder / _LIBRARY), *files, "-lm")
 
     entry = default_store().get_or_build("kernels", key, build, label="the simulator's kernels")
+    if os.statvfs(entry.path).f_flag & os.ST_NOEXEC:
+        raise ConfigError(
+            f"The simulator's kernels cannot be loaded from {entry.path}, which is mounted noexec. "
+            "Set VLLM_CACHE_ROOT to a folder on another mount, or set VLLM_QAIC_BACKEND=reference."
+        )
     return entry.path / _LIBRARY
 
 
