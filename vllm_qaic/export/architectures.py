@@ -12,6 +12,7 @@ from transformers.models.auto.configuration_auto import CONFIG_MAPPING_NAMES
 from transformers.pytorch_utils import Conv1D
 
 from vllm_qaic.errors import CheckpointError, UnsupportedError
+from vllm_qaic.export.quiet import quiet_libraries
 from vllm_qaic.export.rope_config import check_rope, rope_sets
 from vllm_qaic.export.text_models import text_part
 from vllm_qaic.graph import names
@@ -128,6 +129,7 @@ def recurrent_layers(config: PreTrainedConfig) -> int:
     return sum(kind in _RECURRENT_LAYERS for kind in kinds)
 
 
+@quiet_libraries()
 def skeleton(config: PreTrainedConfig, task: str = "generate") -> Any:
     """The transformers model, on the meta device."""
     config = native_config(config)

@@ -12,6 +12,7 @@ from vllm_qaic.export.checkpoint import Checkpoint
 from vllm_qaic.export.decoder import trace_decoder
 from vllm_qaic.export.experts import mark_experts
 from vllm_qaic.export.pooling import trace_pooling
+from vllm_qaic.export.quiet import quiet_libraries
 from vllm_qaic.export.rotary import tabulate_rotary
 from vllm_qaic.export.towers import tower_module, trace_tower
 from vllm_qaic.export.weights import attach_weights
@@ -30,6 +31,7 @@ def one_thread() -> Iterator[None]:
 
 
 @one_thread()
+@quiet_libraries()
 def export(checkpoint: Checkpoint, positions: int, folder: Path, task: str = "generate") -> None:
     """Write a graph that serves any batch, any chunk and any context up to `positions`."""
     lm = checkpoint.load(task)

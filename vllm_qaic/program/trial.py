@@ -16,6 +16,7 @@ from vllm_qaic.errors import CacheError, UnsupportedError
 from vllm_qaic.export.architectures import is_listed, native_config
 from vllm_qaic.export.checkpoint import Checkpoint
 from vllm_qaic.export.miniature import POSITIONS, VOCABULARY, as_published, miniature
+from vllm_qaic.export.quiet import quiet_libraries
 from vllm_qaic.graph import names
 from vllm_qaic.program.build import build_program, exporter_identity
 from vllm_qaic.store import Store
@@ -67,6 +68,7 @@ def _first_cause(error: BaseException) -> str:
     return str(error).strip().partition("\n")[0] or type(error).__name__
 
 
+@quiet_libraries()
 def _difference(config: PreTrainedConfig, task: str, backend: Backend, scratch: Path) -> float:
     model = miniature(config, task)
     model.save_pretrained(scratch / "model")

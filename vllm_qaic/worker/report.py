@@ -1,6 +1,6 @@
-"""The block that start-up logs."""
+"""What start-up logs. The first line stands alone, for those who search a log."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 
 from vllm_qaic.backends.protocol import AdapterSpec, Spec
 from vllm_qaic.config import QaicConfig
@@ -18,45 +18,49 @@ def startup_report(plan: EnginePlan, program: Program, block_size: int, seconds:
     contexts = sorted({shape.context for shape in spec.shapes} - {0})
     kv_size = gib(memory.kv(spec.ctx_len, spec.slots))
     pool = gib(memory.kv(block_size, plan.kv_blocks))
+    main = (
+        _precision(plan, f"KV cache {'MXINT8' if spec.mxint8_kv else 'unquantised'}"),
+        f"shapes {_shapes(spec)}, context {spec.ctx_len}, {spec.slots} slots",
+        f"memory {gib(memory.weights)} of weights and {kv_size} of KV, in {gib(memory.capacity)}",
+    )
     lines = {
-        "precision": _precision(plan, f"KV cache {'MXINT8' if spec.mxint8_kv else 'unquantised'}"),
-        "shapes": f"{_shapes(spec)}, context {spec.ctx_len}, {spec.slots} slots",
         "contexts": ", ".join(map(str, contexts)),
         "sampler": spec.sampler and f"on the device, up to top_k={spec.sampler.max_top_k}",
         "adapters": spec.adapters and _adapters(spec.adapters),
         "draft": plan.draft and plan.draft.backend.summary,
         "encoder": encoder and f"{_shapes(encoder.spec)}; {encoder.backend.summary}",
-        "memory": f"weights {gib(memory.weights)}, KV {kv_size}, of {gib(memory.capacity)}",
         "prefixes": f"a host pool of up to {pool}" if plan.prefix_caching else "not cached",
     }
-    return _block(plan, program, seconds, lines)
+    return _block(plan, program, seconds, main, lines)
 
 
 def pooling_report(plan: PoolingPlan, program: Program, seconds: float) -> str:
     spec, memory = plan.spec, plan.memory
     pooling = f"{spec.pooling} on the device" if spec.pooling else f"{plan.method} on the host"
-    lines = {
-        "precision": _precision(plan),
-        "shapes": _shapes(spec),
-        "task": f"embed, pooling {pooling}" if spec.task == "embed" else spec.task,
-        "memory": f"weights {gib(memory.weights)}, of {gib(memory.capacity)}",
-    }
-    return _block(plan, program, seconds, lines)
+    main = (
+        _precision(plan),
+        f"shapes {_shapes(spec)}",
+        f"memory {gib(memory.weights)} of weights, in {gib(memory.capacity)}",
+    )
+    task = f"embed, pooling {pooling}" if spec.task == "embed" else spec.task
+    return _block(plan, program, seconds, main, {"task": task})
 
 
-def _block(plan: _Plan, program: Program, seconds: float, own: Mapping[str, object]) -> str:
+def _block(
+    plan: _Plan, program: Program, seconds: float, main: Sequence[str], own: Mapping[str, object]
+) -> str:
     export, compiled = (
         "miss" if built else "hit" for built in (program.exported, program.compiled)
     )
     source = "qpc_path" if plan.config.qpc_path else f"export {export}, program {compiled}"
     lines = [
-        ("back end", f"{plan.backend.name}: {plan.backend.summary}"),
         *own.items(),
         ("cache", f"{source}: {program.folder}"),
         *(("note", note) for note in _notes(plan)),
     ]
     block = "".join(f"\n  {name:<10} {text}" for name, text in lines if text)
-    return f"vllm-qaic loaded the model in {seconds:.1f} s{block}"
+    first = "; ".join([f"back end {plan.backend.name} ({plan.backend.summary})", *main])
+    return f"vllm-qaic loaded the model in {seconds:.1f} s: {first}{block}"
 
 
 def _precision(plan: _Plan, *more: str) -> str:
