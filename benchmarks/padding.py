@@ -6,6 +6,7 @@ from vllm_qaic.backends.protocol import ProgramSpec, Shape
 from vllm_qaic.config import QaicConfig
 from vllm_qaic.engine.buckets import choose_shapes
 from vllm_qaic.export.architectures import ModelSize
+from vllm_qaic.program.work import ModelWork
 from vllm_qaic.worker.batching import Row, plan_runs
 from vllm_qaic.worker.padding import workload
 
@@ -38,8 +39,8 @@ def steps():
 def padded_share(shapes):
     spec = ProgramSpec(CONTEXT, SLOTS, shapes)
     runs = [run for rows in steps() for run in plan_runs(rows, spec)[0]]
-    useful, total = workload(runs, spec, LLAMA_3_8B)
-    return 1 - useful / total
+    work = workload(runs, spec, ModelWork.dense(LLAMA_3_8B))
+    return 1 - work.useful / work.total
 
 
 def main():

@@ -1,33 +1,78 @@
 """The plugin's own entries on /metrics. vLLM loads this class by its entry point."""
 
 import functools
-from typing import Any
+from typing import Any, NamedTuple
 
-from prometheus_client import Counter
+import vllm.envs
+from prometheus_client import Counter, Gauge
 from vllm.v1.metrics.loggers import StatLoggerBase
+from vllm.v1.metrics.perf import PerfStats
+
+from vllm_qaic.worker.padding import Workload
+from vllm_qaic.worker.stats import unpack
+
+
+class _Metrics(NamedTuple):
+    """A process can register each name only once, so its engines share these."""
+
+    total: Counter
+    padded: Counter
+    slot_usage: Gauge
 
 
 @functools.cache
-def _counters() -> tuple[Counter, Counter]:
+def _metrics() -> _Metrics:
     # With vLLM's own prefix, the names would be dropped whenever vLLM registers its own.
-    return (
+    return _Metrics(
         Counter("qaic:multiply_adds", "Work that the compiled shapes ask of a card.", ["engine"]),
         Counter("qaic:padded_multiply_adds", "The part of it that is padding.", ["engine"]),
+        Gauge(
+            "qaic:slot_usage_perc",
+            "Slots in use over slots, from 0 to 1.",
+            ["engine"],
+            multiprocess_mode="mostrecent",
+        ),
     )
 
 
 class PaddingMetrics(StatLoggerBase):
-    """The runner reports in the field where a GPU reports the padding of its CUDA graphs."""
+    """Exports an engine's padding and use of slots, and corrects vLLM's MFU estimates."""
 
     def __init__(self, vllm_config: Any, engine_index: int = 0) -> None:
-        self._counters = [counter.labels(engine_index) for counter in _counters()]
-        self._is_ours = hasattr(vllm_config, "qaic_plan")
+        self._config = vllm_config
+        self._plan = getattr(vllm_config, "qaic_plan", None)
+        self._total = _metrics().total.labels(engine_index)
+        self._padded = _metrics().padded.labels(engine_index)
+        # A pooled text holds no slot, and a gauge that stays at 0 would say that all is idle.
+        has_slots = self._plan and self._plan.spec.task == "generate"
+        self._slot_usage = _metrics().slot_usage.labels(engine_index) if has_slots else None
 
     def record(self, scheduler_stats: Any, *args: Any, **kwargs: Any) -> None:
-        if self._is_ours and scheduler_stats and (step := scheduler_stats.cudagraph_stats):
-            total, padded = self._counters
-            total.inc(step.num_padded_tokens)
-            padded.inc(step.num_paddings)
+        if not (self._plan and scheduler_stats):
+            return
+        if self._slot_usage:
+            self._slot_usage.set(min(1, scheduler_stats.num_running_reqs / self._usable_slots()))
+        stat = scheduler_stats.cudagraph_stats
+        work = unpack(stat) if stat else Workload(0, 0, 0)
+        self._total.inc(work.total)
+        self._padded.inc(work.total - work.useful)
+        # vLLM's own loggers get these stats after a plugin's.
+        scheduler_stats.cudagraph_stats = None
+        wants_mfu = self._config.observability_config.enable_mfu_metrics
+        if wants_mfu and not vllm.envs.VLLM_DEBUG_MFU_METRICS:
+            scheduler_stats.perf_stats = self._for_each_chip(work)
 
     def log_engine_initialized(self) -> None:
         """The worker has logged all there is to say."""
+
+    def _usable_slots(self) -> int:
+        """Each running request holds one. A ready program may have more than may run."""
+        scheduler = self._config.scheduler_config
+        return getattr(scheduler, "max_num_active_seqs", None) or scheduler.max_num_seqs
+
+    def _for_each_chip(self, work: Workload) -> PerfStats:
+        """vLLM's estimate knows nothing of the chips, the number formats or the experts."""
+        memory, chips = self._plan.memory, self._plan.backend.chips
+        read = work.runs * memory.matmul_weights + work.read * memory.kv_per_token
+        written = work.written * memory.kv_per_token
+        return PerfStats(*(round(count / chips) for count in (2 * work.useful, read, written)))

@@ -10,6 +10,7 @@ from vllm_qaic.engine.media import MAX_IMAGE_TOKENS, default_image_lengths
 from vllm_qaic.engine.pooling import choose_pooling_shapes
 from vllm_qaic.errors import ConfigError
 from vllm_qaic.export.architectures import ModelSize
+from vllm_qaic.program.work import ModelWork
 from vllm_qaic.worker.batching import Row, plan_runs
 from vllm_qaic.worker.padding import workload
 
@@ -168,4 +169,4 @@ def test_padding_is_counted_in_multiply_adds():
     size = ModelSize(1, 10, 2, 1, 5, vocab_size=7, matmul_weights=170, other_weights=0)
     spec = ProgramSpec(64, 4, shapes_for("throughput", 64, 4, 16))
     runs, _ = plan_runs([Row(0, 9, [1], True)], spec)
-    assert workload(runs, spec, size) == (170 + 10 * 20, 4 * (170 + 64 * 20))
+    assert workload(runs, spec, ModelWork.dense(size))[:2] == (170 + 10 * 20, 4 * (170 + 64 * 20))

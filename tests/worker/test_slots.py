@@ -21,6 +21,7 @@ from tests.devices import CONTEXT, SLOTS, tiny_spec
 from tests.engines import TINY_ENGINE
 from vllm_qaic.backends.protocol import Result, Run, Tensor
 from vllm_qaic.export.architectures import ModelSize
+from vllm_qaic.program.work import ModelWork
 from vllm_qaic.sampling import Sampler
 from vllm_qaic.worker.adapters import Adapters
 from vllm_qaic.worker.model_runner import ModelRunner
@@ -29,7 +30,7 @@ from vllm_qaic.worker.step import LaterOutput
 from vllm_qaic.worker.timeline import Timeline
 
 BLOCK, VOCAB = 4, 7
-SIZE = ModelSize(1, 1, 1, 1, 1, VOCAB, VOCAB, 0)
+SIZE = ModelWork.dense(ModelSize(1, 1, 1, 1, 1, VOCAB, VOCAB, 0))
 
 
 def running_hashes(tokens):

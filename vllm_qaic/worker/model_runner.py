@@ -13,8 +13,8 @@ from vllm.v1.outputs import EMPTY_MODEL_RUNNER_OUTPUT, ModelRunnerOutput
 
 from vllm_qaic.backends.protocol import Device, Run, Transfer
 from vllm_qaic.compat import resumed_token_ids
-from vllm_qaic.export.architectures import ModelSize
 from vllm_qaic.graph import names
+from vllm_qaic.program.work import ModelWork
 from vllm_qaic.sampling import Sampler
 from vllm_qaic.sampling.grammar import apply_bitmask
 from vllm_qaic.sampling.on_device import device_inputs, suits_device
@@ -38,7 +38,7 @@ class ModelRunner:
     def __init__(
         self,
         device: Device,
-        size: ModelSize,
+        work: ModelWork,
         sampler: Sampler,
         slots: Slots,
         adapters: Adapters,
@@ -47,7 +47,7 @@ class ModelRunner:
         handoff: Handoff | None = None,
     ) -> None:
         self._media, self._handoff = media, handoff
-        self._device, self._size = device, size
+        self._device, self._work = device, work
         self._sampler = sampler
         self._slots = slots
         self._adapters = adapters
@@ -233,4 +233,4 @@ class ModelRunner:
         if not step.collected:
             self._collect(step)
         with self._timeline.span("host", "report"):
-            return step_output(step.entries, workload(step.runs, self._device.spec, self._size))
+            return step_output(step.entries, workload(step.runs, self._device.spec, self._work))

@@ -4,11 +4,11 @@ import itertools
 from collections.abc import Mapping, Sequence
 
 import numpy as np
-from vllm.compilation.cuda_graph import CUDAGraphStat
 from vllm.v1.outputs import LogprobsLists, ModelRunnerOutput
 
 from vllm_qaic.compat import runner_output
 from vllm_qaic.worker.padding import Workload
+from vllm_qaic.worker.stats import pack
 from vllm_qaic.worker.step import Entry
 
 
@@ -23,7 +23,7 @@ def step_output(entries: Mapping[str, Entry], work: Workload) -> ModelRunnerOutp
         sampled_token_ids=[entry.token_ids for entry in entries.values()],
         logprobs=_table(list(entries.values())) if scored else None,
         prompt_logprobs_dict=prompt_logprobs,
-        cudagraph_stats=CUDAGraphStat(work.useful, work.total, work.total - work.useful, "NONE"),
+        cudagraph_stats=pack(work),
     )
 
 

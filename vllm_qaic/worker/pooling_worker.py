@@ -9,10 +9,14 @@ from vllm.v1.outputs import ModelRunnerOutput
 from vllm_qaic.compat import runner_output, second_text
 from vllm_qaic.engine.pooling import PoolingPlan
 from vllm_qaic.engine.programs import obtain_program
+from vllm_qaic.export.architectures import measure
 from vllm_qaic.pooling.batches import Text, group
 from vllm_qaic.pooling.head import Head
+from vllm_qaic.program.work import ModelWork
 from vllm_qaic.worker.base import StatelessWorker
+from vllm_qaic.worker.padding import pooling_workload
 from vllm_qaic.worker.report import pooling_report
+from vllm_qaic.worker.stats import pack
 
 if TYPE_CHECKING:
     from vllm.v1.core.sched.output import SchedulerOutput
@@ -21,6 +25,8 @@ logger = logging.getLogger(f"vllm.{__name__}")
 
 
 class PoolingWorker(StatelessWorker):
+    """Holds an encoder, and the head that finishes its outputs on the host."""
+
     _plan: PoolingPlan
 
     def _load(self) -> None:
@@ -28,6 +34,8 @@ class PoolingWorker(StatelessWorker):
         program = obtain_program(self.vllm_config)
         self._encoder = self._hold(plan.backend.load_encoder(program.folder, plan.spec))
         self._head = Head(self.model_config, plan.spec.task, plan.method, plan.modules)
+        config, task = self.model_config.hf_config, plan.spec.task
+        self._work = ModelWork.of(measure(config, task), config, task)
         self._load_seconds = time.monotonic() - started
         logger.info("%s", pooling_report(plan, program, self._load_seconds))
 
@@ -53,4 +61,5 @@ class PoolingWorker(StatelessWorker):
                     length, params = len(texts[index].tokens), requests[index].pooling_params
                     vectors[index] = self._head.finish(row, length, params)
         ids = [new.req_id for new in requests]
-        return runner_output(ids, sampled_token_ids=[], pooler_output=vectors)
+        work = pack(pooling_workload([batch for _, batch in groups], self._work))
+        return runner_output(ids, sampled_token_ids=[], pooler_output=vectors, cudagraph_stats=work)

@@ -13,6 +13,7 @@ from vllm_qaic.engine.prefix_cache import blocks_for_every_slot
 from vllm_qaic.engine.programs import obtain_draft_program, obtain_program
 from vllm_qaic.engine.requests import ADAPTER_ARGUMENT
 from vllm_qaic.errors import AdapterError, SlicesError
+from vllm_qaic.program.work import ModelWork
 from vllm_qaic.sampling import Sampler
 from vllm_qaic.worker.adapters import Adapters
 from vllm_qaic.worker.base import BaseWorker
@@ -31,6 +32,8 @@ logger = logging.getLogger(f"vllm.{__name__}")
 
 
 class QaicWorkerAoT(BaseWorker):
+    """Holds a decoder, with its draft model and its encoder if it has them."""
+
     _plan: EnginePlan
     _drafting: Drafting | None = None
 
@@ -102,7 +105,8 @@ class QaicWorkerAoT(BaseWorker):
         slots = Slots(plan.spec.slots, self.cache_config.block_size, pool, retained)
         handoff = Handoff(shared_exchange(plan), retained) if plan.handoff else None
         parts = (self._sampler, slots, self._adapters, self._timeline, self._media, handoff)
-        return ModelRunner(self._device, plan.size, *parts)
+        work = ModelWork.of(plan.size, self.model_config.hf_config)
+        return ModelRunner(self._device, work, *parts)
 
     def sleep(self, level: int = 1) -> None:
         self.model_runner.finish_step()
