@@ -13,8 +13,8 @@ cd "$scratch"
 
 port=$(python3 -c 'import socket; print(socket.create_server(("127.0.0.1", 0)).getsockname()[1])')
 PATH=$scratch/env/bin:$PATH VLLM_CACHE_ROOT=$scratch/cache SAGEMAKER_BIND_TO_PORT=$port \
-    SM_VLLM_HOST=127.0.0.1 SM_VLLM_MODEL=HuggingFaceTB/SmolLM2-135M-Instruct \
-    SM_VLLM_MAX_MODEL_LEN=256 vllm-qaic-entry serve &
+    SM_VLLM_HOST=127.0.0.1 HF_MODEL_ID=HuggingFaceTB/SmolLM2-135M-Instruct \
+    SM_VLLM_MAX_MODEL_LEN=256 SM_VLLM_DISABLE_LOG_STATS=FALSE vllm-qaic-entry serve &
 server=$!
 until curl --silent --fail --noproxy '*' "127.0.0.1:$port/ping"; do
     kill -0 "$server"

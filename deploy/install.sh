@@ -10,3 +10,4 @@ source "$deploy/versions.env"
 "$1/bin/uv" pip install --no-cache --compile-bytecode --python "$1/bin/python" \
     "vllm==$VLLM_VERSION" "$deploy/..[audio,redis]"
 install -m 755 "$deploy/entry.sh" "$1/bin/vllm-qaic-entry"
+install -m 644 "$deploy/sagemaker_entry.py" "$1/bin/"

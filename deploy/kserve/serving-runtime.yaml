@@ -25,9 +25,15 @@ spec:
         httpGet: {path: /health, port: 8080}
         periodSeconds: 10
         failureThreshold: 720
+      # KServe's default looks only at the port, which stays open when a chip is lost.
+      readinessProbe:
+        httpGet: {path: /health, port: 8080}
+        timeoutSeconds: 30
       livenessProbe:
         httpGet: {path: /health, port: 8080}
         timeoutSeconds: 30
       securityContext:
         runAsNonRoot: true
         allowPrivilegeEscalation: false
+        capabilities: {drop: [ALL]}
+        seccompProfile: {type: RuntimeDefault}

@@ -1,4 +1,5 @@
 import os
+import runpy
 import subprocess
 import sys
 from importlib.metadata import version
@@ -31,6 +32,29 @@ def test_the_service_names_the_runtime_and_asks_for_a_card():
     assert "qualcomm.com/qaic" in model["resources"]["limits"]
 
 
+def test_the_service_scales_on_slots_and_outlasts_a_compile():
+    service, runtime = (
+        yaml.safe_load(f.read_bytes()) for f in sorted(ROOT.glob("deploy/kserve/*"))
+    )
+    notes, (container,) = service["metadata"]["annotations"], runtime["spec"]["containers"]
+    # Knative's defaults would refuse the pod's securityContext, and KEDA needs this mode.
+    assert notes["serving.kserve.io/deploymentMode"] == "Standard"
+    (metric,) = service["spec"]["predictor"]["autoScaling"]["metrics"]
+    assert "100 * sum(qaic:slot_usage_perc" in metric["external"]["metric"]["query"]
+    assert 0 < int(metric["external"]["target"]["value"]) < 100
+    probe = container["startupProbe"]
+    longest = probe["failureThreshold"] * (probe["periodSeconds"] + probe.get("timeoutSeconds", 1))
+    assert int(notes["serving.knative.dev/progress-deadline"].removesuffix("s")) > longest
+    assert container["readinessProbe"] == container["livenessProbe"]
+
+
+def test_a_mounted_model_beats_the_hubs_unless_the_folder_is_empty(tmp_path):
+    choose = runpy.run_path(str(ROOT / "deploy/sagemaker_entry.py"))["choose_model"]
+    assert choose({"HF_MODEL_ID": "org/m"}, tmp_path) == "org/m"
+    (tmp_path / "config.json").touch()
+    assert choose({"HF_MODEL_ID": "org/m"}, tmp_path) == str(tmp_path)
+
+
 @pytest.mark.parametrize(
     ("arguments", "variables", "expected"),
     [
@@ -41,10 +65,24 @@ def test_the_service_names_the_runtime_and_asks_for_a_card():
             {"SM_VLLM_MODEL": "m", "SM_VLLM_HF_OVERRIDES": '{"a": 1}'},
             ["m", '--hf-overrides={"a": 1}'],
         ),
+        (["serve"], {"HF_MODEL_ID": "org/m", "SM_VLLM_MODEL": ""}, ["org/m"]),
+        (["serve", "--seed=1"], {"HF_MODEL_ID": "org/m", "SM_VLLM_MODEL": "m"}, ["m", "--seed=1"]),
+        (["serve", "m"], {"SM_VLLM_A": " TRUE", "SM_VLLM_B": ""}, ["m", "--a", "--b"]),
+        (["serve", "m"], {"SM_VLLM_A": "FALSE", "SM_VLLM_A_B": "false"}, ["m", "--no-a-b"]),
+        (["serve", "m"], {"SM_VLLM_A": '["x y", 2]', "SM_VLLM_B": "[]"}, ["m", "--a", "x y", "2"]),
+        (["serve", "m"], {"SM_VLLM_A": '{"b": 1} {"c": 2}'}, ["m", "--a", '{"b": 1}', '{"c": 2}']),
+        (
+            ["serve", "m"],
+            {"SM_VLLM_A": "{% a %}", "SM_VLLM_B": "1 2"},
+            ["m", "--a={% a %}", "--b=1 2"],
+        ),
+        (["serve", "m"], {"SM_VLLM_ALLOWED_ORIGINS": '["*"]'}, ["m", '--allowed-origins=["*"]']),
     ],
 )
 def test_the_entry_script_makes_flags(arguments, variables, expected, tmp_path):
-    (tmp_path / "vllm").write_text('#!/bin/sh\nprintf "%s\\n" "$@"\n')
+    (tmp_path / "vllm").write_text(
+        '#!/bin/sh\n[ "$2" = --help=all ] && echo "--a, --a-b, --no-a-b"\nprintf "%s\\n" "$@"\n'
+    )
     (tmp_path / "vllm").chmod(0o755)
     environ = variables | {"PATH": f"{tmp_path}:{os.environ['PATH']}"}
     given = subprocess.check_output([ROOT / "deploy/entry.sh", *arguments], env=environ, text=True)
