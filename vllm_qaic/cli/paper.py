@@ -1,51 +1,73 @@
 """Run the engine's own planning for a card that need not be there."""
 
 import argparse
-from dataclasses import dataclass
-from types import SimpleNamespace
-from typing import Any, NamedTuple, cast
+import contextlib
+import dataclasses
+from collections.abc import Iterator
+from typing import Any
 
 import torch
 from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
 from vllm import ModelRegistry
-from vllm.config import CacheConfig, LoRAConfig, ParallelConfig
+from vllm.usage.usage_lib import UsageContext
 
-from vllm_qaic.backends.card.products import PRODUCTS, Product, card_footprint
+from vllm_qaic.backends import PAPER_CARD
+from vllm_qaic.backends.card import CardBackend
+from vllm_qaic.backends.card.chips import Chip
+from vllm_qaic.backends.card.products import PRODUCTS, Product
 from vllm_qaic.backends.memory import DeviceMemory
-from vllm_qaic.backends.protocol import Backend, Footprint
+from vllm_qaic.backends.protocol import Backend
 from vllm_qaic.cli.engine_flags import engine_arguments
 from vllm_qaic.config import QaicConfig
-from vllm_qaic.engine.arguments import fill_defaults, refuse_unsupported, settings_of
-from vllm_qaic.engine.plan import MAX_SLOTS, plan_engine
-from vllm_qaic.errors import ConfigError
+from vllm_qaic.engine.arguments import settings_of
 from vllm_qaic.export.architectures import DECODER_TYPES
 from vllm_qaic.program.memory import DoesNotFitError, MemoryPlan
 
 
-@dataclass(frozen=True)
-class PaperCard:
-    """As much of a back end as planning asks for."""
+class PaperCard(CardBackend):
+    """The card back end with a product's published chips, and no SDK. It can only plan."""
 
-    product: Product
-    chips: int
-    config: QaicConfig
-    can_transfer = True
-    max_slots = MAX_SLOTS
-
-    def footprint(self) -> Footprint:
-        return card_footprint(self.config.mxfp6, self.config.mxint8_kv)
+    def __init__(self, product: Product, config: QaicConfig) -> None:
+        self.product = product
+        self.config = self._config = config
+        self.can_transfer = True
+        self.chips = config.num_devices or 1
+        # Whether an engine's second program takes its memory from these chips too.
+        self.is_shared = False
+        self._host = None
+        cores, memory = product.cores, product.memory
+        self._chosen = [
+            Chip(qid, "Ready", cores, cores, memory, memory, "", True, "ai100")
+            for qid in (config.device_group or range(self.chips))[: self.chips]
+        ]
+        self._check_flags()
+        self.target = self._target()
 
     def memory(self) -> DeviceMemory:
         return DeviceMemory(*[self.product.memory * self.chips] * 2)
 
+    def share_with(self, guest: Backend) -> bool:
+        self.is_shared = super().share_with(guest)
+        return self.is_shared
 
-class PaperPlan(NamedTuple):
+
+@dataclasses.dataclass(frozen=True)
+class PaperPlan:
+    """What an engine would do on a PaperCard, or the sizes that it would refuse."""
+
     card: PaperCard
+    model: Any
+    # With the draft model's, if that is on the same chips.
     memory: MemoryPlan
     context: int
     batch: int
-    # The model's own limit.
-    longest_context: int
+    # The engine's whole config, or else why it does not fit.
+    vllm_config: Any = None
+    problem: str | None = None
+
+    @property
+    def pools(self) -> bool:
+        return self.model.runner_type == "pooling"
 
 
 def plan_on_paper(args: argparse.Namespace) -> PaperPlan:
@@ -54,45 +76,39 @@ def plan_on_paper(args: argparse.Namespace) -> PaperPlan:
     engine = engine_arguments(args, tensor_parallel_size=None)
     if engine.tensor_parallel_size is None:
         engine.tensor_parallel_size = settings_of(engine).num_devices or product.chips
-    refuse_unsupported(engine)
-    if engine.speculative_config or engine.spec_method or engine.spec_model:
-        raise ConfigError("This plans one program: plan a target and its draft one at a time.")
-    fill_defaults(engine)
-    config = settings_of(engine)
-    if (cores := config.compiler.num_cores or 0) > product.cores:
-        raise ConfigError(f"num_cores is {cores}, but a {args.card} chip has {product.cores}.")
-    card, model = PaperCard(product, config.num_devices or 1, config), _model_config(engine)
-    if model.runner_type != "generate":
-        raise ConfigError("This plans the KV cache of a model that generates text.")
-    longest = max(model.get_and_verify_max_len(None), model.max_model_len)
-    # A real VllmConfig would plan for this host. The arguments have the fields that are read.
-    vllm_config = SimpleNamespace(
-        model_config=model,
-        scheduler_config=engine,
-        cache_config=CacheConfig(
-            block_size=engine.block_size,
-            cache_dtype=engine.kv_cache_dtype,
-            enable_prefix_caching=engine.enable_prefix_caching is not False,
-            kv_cache_memory_bytes=engine.kv_cache_memory_bytes,
-        ),
-        performance_mode=engine.performance_mode,
-        parallel_config=ParallelConfig(),
-        speculative_config=None,
-        lora_config=(engine.enable_lora and _lora_config(engine)) or None,
-        additional_config=engine.additional_config,
-    )
-    if engine.max_num_seqs < 1:
-        raise ConfigError(f"max_num_seqs is {engine.max_num_seqs}, but must be at least 1.")
+    with _paper_cards(product) as cards, _no_inspection():
+        try:
+            vllm_config = engine.create_engine_config(UsageContext.OPENAI_API_SERVER)
+        except DoesNotFitError as error:
+            # The draft model is planned second, in the memory that the target leaves.
+            problem = f"For the draft model, {error}" if cards[1:] else str(error)
+            sizes = (error.memory, error.ctx_len, engine.max_num_seqs)
+            return PaperPlan(cards[-1], engine.create_model_config(), *sizes, problem=problem)
+    plan, batch = vllm_config.qaic_plan, vllm_config.scheduler_config.max_num_seqs
+    memory = plan.memory
+    if (draft := getattr(plan, "draft", None)) and plan.backend.is_shared:
+        memory = dataclasses.replace(
+            memory.with_weights(draft.memory.weights),
+            kv_per_token=memory.kv_per_token + draft.memory.kv_per_token,
+        )
+    model = vllm_config.model_config
+    return PaperPlan(plan.backend, model, memory, plan.max_model_len, batch, vllm_config)
+
+
+@contextlib.contextmanager
+def _paper_cards(product: Product) -> Iterator[list[PaperCard]]:
+    """Yields the back ends that the engine asks for, in order."""
+    cards: list[PaperCard] = []
+
+    def make(config: QaicConfig) -> Backend:
+        cards.append(PaperCard(product, config))
+        return cards[-1]
+
+    token = PAPER_CARD.set(make)
     try:
-        plan = plan_engine(vllm_config, on_paper=cast(Backend, card))
-    except DoesNotFitError as error:
-        return PaperPlan(card, error.memory, error.ctx_len, error.slots, longest)
-    return PaperPlan(card, plan.memory, plan.spec.ctx_len, plan.spec.slots, longest)
-
-
-def _lora_config(engine: Any) -> Any:
-    sizes = dict(max_loras=engine.max_loras, max_lora_rank=engine.max_lora_rank)
-    return LoRAConfig(**sizes, target_modules=engine.lora_target_modules)
+        yield cards
+    finally:
+        PAPER_CARD.reset(token)
 
 
 class _TextGenerator(torch.nn.Module):
@@ -104,7 +120,8 @@ class _TextGenerator(torch.nn.Module):
     def compute_logits(self, hidden_states: Any) -> None: ...
 
 
-def _model_config(engine: Any) -> Any:
+@contextlib.contextmanager
+def _no_inspection() -> Iterator[None]:
     """vLLM would start a process to inspect its own model class, which the plugin never uses."""
     stock = dict(ModelRegistry.models)
     try:
@@ -112,6 +129,6 @@ def _model_config(engine: Any) -> Any:
             architecture = MODEL_FOR_CAUSAL_LM_MAPPING_NAMES[model_type]
             ModelRegistry.models.pop(architecture, None)
             ModelRegistry.register_model(architecture, _TextGenerator)
-        return engine.create_model_config()
+        yield
     finally:
         ModelRegistry.models.update(stock)

@@ -20,45 +20,61 @@ def add_parser(commands: Any) -> None:
 
 def run(args: argparse.Namespace) -> Report:
     from vllm_qaic.cli.paper import plan_on_paper
+    from vllm_qaic.cli.sizing import concurrency_limits, largest_settings, speed_bound
     from vllm_qaic.program.memory import gib
 
-    card, memory, context, batch, longest = plan_on_paper(args)
-    fits, chips = memory.fits(context, batch), card.chips
-    weights, kv, usable = (
-        size // chips for size in (memory.weights, memory.kv(context, batch), memory.capacity)
-    )
-    largest_context = min(longest, max(memory.largest_context(batch), context * fits))
-    largest_batch = min(card.max_slots, memory.largest_batch(context))
-    steps = memory.steps_per_second(context, batch, card.product.bandwidth * chips)
-    estimate = {"each_sequence": round(steps, 2), "full_batch": round(steps * batch, 2)}
+    plan = plan_on_paper(args)
+    card, memory, context, batch = plan.card, plan.memory, plan.context, plan.batch
+    weights = memory.weights // card.chips
+    kv = 0 if plan.pools else memory.kv(context, batch) // card.chips
+    usable = memory.capacity // card.chips
+    largest_context, largest_batch = largest_settings(plan)
+    limits = concurrency_limits(plan)
+    tightest = min(limits, key=lambda limit: limit.sequences)
+    problem = plan.problem
+    if not (problem or tightest.sequences):
+        problem = f"No request of max_model_len={context} can run. The limit: {tightest.cause}."
+    speed = None if problem or plan.pools else speed_bound(plan)
     data = {
         "model": args.model,
+        "runner": "pooling" if plan.pools else "generate",
         "card": args.card,
-        "chips": chips,
+        "chips": card.chips,
         "max_model_len": context,
         "max_num_seqs": batch,
         "mxfp6": card.config.mxfp6,
         "mxint8_kv": card.config.mxint8_kv,
         "bytes_per_chip": {"weights": weights, "kv_cache": kv, "usable": usable},
-        "fits": fits,
+        "fits": not problem,
         "largest_max_model_len": largest_context,
         "largest_max_num_seqs": largest_batch,
-        "estimated_tokens_per_second": estimate if fits else None,
-        "problem": None if fits else memory.refusal(context, batch),
+        "concurrent_sequences": 0 if problem else tightest.sequences,
+        "concurrency_limits": {limit.name: limit.sequences for limit in limits},
+        "estimated_tokens_per_second": speed and speed._asdict(),
+        "problem": problem,
     }
+    kv_format = "MXINT8" if card.config.mxint8_kv else "fp16"
     rows = [
         ("Model", args.model),
-        ("Card", f"{args.card}, {chips} chip(s): tensor_parallel_size={chips}"),
+        ("Card", f"{args.card}, {card.chips} chip(s): tensor_parallel_size={card.chips}"),
         ("Settings", f"max_model_len={context}, max_num_seqs={batch}"),
         ("Weights", f"{gib(weights)} a chip, in {'MXFP6' if card.config.mxfp6 else 'fp16'}"),
-        ("KV cache", f"{gib(kv)} a chip, in {'MXINT8' if card.config.mxint8_kv else 'fp16'}"),
+        ("KV cache", "none, for pooling" if plan.pools else f"{gib(kv)} a chip, in {kv_format}"),
         ("Usable", f"{gib(usable)} a chip"),
-        ("Fits", "yes" if fits else "no"),
+        ("Fits", "no" if problem else "yes"),
         ("Largest context", f"{largest_context or 'none'} at max_num_seqs={batch}"),
         ("Largest batch", f"{largest_batch or 'none'} at max_model_len={context}"),
+        (
+            "At once",
+            f"{data['concurrent_sequences']} sequence(s) of {context} tokens, the least of:",
+        ),
+        *(("", f"{limit.sequences} by {limit.cause}") for limit in limits),
     ]
-    speed = (
-        f"An estimate, from memory bandwidth alone: decoding gives at most {steps:.1f} tokens/s "
-        f"a sequence, and {steps * batch:.1f} with a full batch."
-    )
-    return Report(data, f"{table(rows)}\n\n{data['problem'] or speed}", ok=fits)
+    verdict = problem or ""
+    if speed:
+        verdict = (
+            f"An estimate, from the card's published peaks alone: decoding gives at most "
+            f"{speed.each_sequence:.1f} tokens/s a sequence, and {speed.full_batch:.1f} with a "
+            "full batch."
+        )
+    return Report(data, f"{table(rows)}\n\n{verdict}".rstrip(), ok=not problem)

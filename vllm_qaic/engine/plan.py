@@ -4,7 +4,7 @@ import time
 from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING
 
-from vllm_qaic.backends import select_backend
+from vllm_qaic.backends import PAPER_CARD, select_backend
 from vllm_qaic.backends.protocol import Backend
 from vllm_qaic.config import QaicConfig, parse_config
 from vllm_qaic.engine.adapters import open_door
@@ -31,6 +31,8 @@ _NO_PRIORITY = "prefix caching is off: with images it needs the scheduling polic
 
 @dataclass(frozen=True)
 class EnginePlan(DecoderPlan):
+    """All that an engine which generates will load and do."""
+
     draft: DecoderPlan | None
     media: MediaPlan | None
     handoff: HandoffSettings | None
@@ -60,17 +62,14 @@ def plan_task(vllm_config: "VllmConfig") -> EnginePlan | PoolingPlan:
     return plan
 
 
-def plan_engine(vllm_config: "VllmConfig", on_paper: Backend | None = None) -> EnginePlan:
-    """Raises a ConfigError for any setting that could not work.
-
-    A plan for the back end `on_paper` is never carried out, so it needs no weights.
-    """
+def plan_engine(vllm_config: "VllmConfig") -> EnginePlan:
+    """Raises a ConfigError for any setting that could not work."""
     model, speculation = vllm_config.model_config, vllm_config.speculative_config
     started = time.monotonic()
     config = _read_config(vllm_config)
     if given := config.given(POOLING_KEYS):
         raise ConfigError(f"{given[0]} is for pooling. Remove it, or set runner='pooling'.")
-    main = plan_decoder(vllm_config, config, on_paper or select_backend(config))
+    main = plan_decoder(vllm_config, config, select_backend(config))
     _check_repeated_keys(config, vllm_config, main.max_model_len)
     if main.spec.adapters and main.spec.adapters.places and not main.backend.can_transfer:
         raise UnsupportedError(
@@ -78,10 +77,9 @@ def plan_engine(vllm_config: "VllmConfig", on_paper: Backend | None = None) -> E
         )
     has_draft = speculation and speculation.method == "draft_model"
 
-    media = None if on_paper else plan_media(vllm_config, config, main.backend)
+    media = plan_media(vllm_config, config, main.backend)
     draft = plan_draft(vllm_config, main) if has_draft else None
-    if on_paper is None:
-        check_model(model, main)
+    check_model(model, main)
     if draft:
         check_model(speculation.draft_model_config, draft)
 
@@ -94,7 +92,7 @@ def plan_engine(vllm_config: "VllmConfig", on_paper: Backend | None = None) -> E
         **vars(main),
         draft=draft,
         media=media,
-        handoff=None if on_paper else plan_handoff(vllm_config, main),
+        handoff=plan_handoff(vllm_config, main),
         adapter_door=open_door(vllm_config, config, main.spec.adapters),
         prefix_caching=caching,
         kv_blocks=count_blocks(vllm_config, main.memory, main.max_model_len, caching),
@@ -117,6 +115,9 @@ def _read_config(vllm_config: "VllmConfig") -> QaicConfig:
     is_extra_server = parallel._api_process_count > 1 and parallel._api_process_rank >= 0
     if is_extra_server or not parallel.data_parallel_size_local:
         config = replace(config, front_only=True)
+    if PAPER_CARD.get():
+        # Such a plan is never carried out, so it needs no weights.
+        config = replace(config, front_only=True, compile_only=False)
     if config.qpc_path and config.compile_only:
         raise ConfigError("qpc_path names a ready program, so compile_only has nothing to do.")
     if config.draft_settings and not (speculation and speculation.method == "draft_model"):

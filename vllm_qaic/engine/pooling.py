@@ -13,7 +13,7 @@ from vllm_qaic.errors import ConfigError, UnsupportedError
 from vllm_qaic.export.architectures import ModelSize, check_positions, longest_input, measure
 from vllm_qaic.pooling.modules import Modules, SavedModel
 from vllm_qaic.program.description import describe
-from vllm_qaic.program.memory import MemoryPlan, gib
+from vllm_qaic.program.memory import MemoryPlan
 
 if TYPE_CHECKING:
     from vllm.config import ModelConfig, VllmConfig
@@ -25,8 +25,6 @@ _GENERATION_KEYS = """mxint8_kv prefill_seq_len ccl_enabled prefill_contexts dec
 _MOST_LENGTHS = MAX_DEFAULT_SHAPES // 2
 _SHORTEST = 16
 _TOKENS_IN_A_RUN = 2048
-# The scores of one layer are held as they are, masked, and after the softmax.
-_COPIES_OF_SCORES = 3
 
 
 @dataclasses.dataclass(frozen=True)
@@ -80,7 +78,7 @@ def plan_pooling(vllm_config: "VllmConfig", config: QaicConfig, backend: Backend
         on_host = config.pooling_device == "cpu" or model.pooler_config.task == "token_embed"
         shapes = choose_pooling_shapes(config, length, vllm_config.scheduler_config.max_num_seqs)
         spec = EncoderSpec(task, shapes, config.mxfp6, None if on_host else method)
-        _require_room(memory, spec, size, backend)
+        memory.require_for_pooling(spec.ctx_len, spec.slots)
     assert isinstance(spec, EncoderSpec)
     notes = tuple(f"{key} has no effect on pooling" for key in config.given(_GENERATION_KEYS))
     return PoolingPlan(config, backend, memory, spec, length, method, modules, notes)
@@ -202,12 +200,3 @@ def _default_lengths(longest: int) -> list[int]:
         return lengths
     stride = (len(lengths) - 2) / (_MOST_LENGTHS - 1)
     return [lengths[1 + round(n * stride)] for n in range(_MOST_LENGTHS)]
-
-
-def _require_room(memory: MemoryPlan, spec: EncoderSpec, size: ModelSize, backend: Backend) -> None:
-    scores = _COPIES_OF_SCORES * size.heads * spec.ctx_len**2 * backend.footprint().other_weight
-    if memory.weights + scores > memory.capacity:
-        raise ConfigError(
-            f"max_model_len={spec.ctx_len} does not fit: the weights take {gib(memory.weights)} "
-            f"and attention {gib(scores)}, of {gib(memory.capacity)} usable. Lower max_model_len."
-        )

@@ -10,6 +10,8 @@ from vllm_qaic.export.architectures import ModelSize
 # The rest is left for activations, buffers and the program's code.
 USABLE_SHARE = 0.9
 _CONTEXT_STEP = 128
+# The scores of one layer are held as they are, masked, and after the softmax.
+_COPIES_OF_SCORES = 3
 
 
 def gib(size: float) -> str:
@@ -27,13 +29,16 @@ class MemoryPlan:
     matmul_weights: int
     # A hybrid's recurrent state.
     state_per_slot: int = 0
+    # For pooling, which attends over a whole text at once: the scores of two of its tokens.
+    scores_per_pair: float = 0
 
     @classmethod
     def of(cls, size: ModelSize, footprint: Footprint, total: int) -> "MemoryPlan":
         matmul = math.ceil(size.matmul_weights * footprint.matmul_weight)
         weights = matmul + math.ceil(size.other_weights * footprint.other_weight)
         kv, state = size.kv_per_token * footprint.kv, size.state_per_slot * footprint.other_weight
-        return cls(weights, kv, int(total * USABLE_SHARE), matmul, math.ceil(state))
+        scores = _COPIES_OF_SCORES * size.heads * footprint.other_weight
+        return cls(weights, kv, int(total * USABLE_SHARE), matmul, math.ceil(state), scores)
 
     def with_weights(self, more: float) -> "MemoryPlan":
         return replace(self, weights=self.weights + math.ceil(more))
@@ -51,9 +56,12 @@ class MemoryPlan:
     def largest_batch(self, ctx_len: int) -> int:
         return self._room // self.kv(ctx_len, 1)
 
-    def steps_per_second(self, ctx_len: int, slots: int, bandwidth: float) -> float:
-        """An upper bound: a decode step reads the weights and the whole compiled KV cache."""
-        return bandwidth / (self.matmul_weights + self.kv(ctx_len, slots))
+    def longest_text(self) -> int:
+        return math.isqrt(int(self._room / self.scores_per_pair))
+
+    def require_for_pooling(self, ctx_len: int, rows: int) -> None:
+        if ctx_len > self.longest_text():
+            raise TextDoesNotFitError(self, ctx_len, rows)
 
     def require(self, ctx_len: int, slots: int) -> None:
         if not self.fits(ctx_len, slots):
@@ -90,3 +98,15 @@ class DoesNotFitError(ConfigError):
 
     def __str__(self) -> str:
         return self.memory.refusal(self.ctx_len, self.slots)
+
+
+class TextDoesNotFitError(DoesNotFitError):
+    """A pooling model's weights and attention scores need more memory than the device has."""
+
+    def __str__(self) -> str:
+        memory = self.memory
+        return (
+            f"max_model_len={self.ctx_len} does not fit: the weights take {gib(memory.weights)} "
+            f"and attention {gib(memory.scores_per_pair * self.ctx_len**2)}, of "
+            f"{gib(memory.capacity)} usable. Lower max_model_len."
+        )

@@ -186,10 +186,13 @@ class CardBackend:
             )
         return Target(self.chips, cores, "ai100" if hardware == "2.0" else hardware)
 
-    def _check_compiler(self) -> None:
+    def _check_flags(self) -> None:
         for flag, _ in self._config.compiler.extra_args:
             if flag.lower() in OWN_FLAGS:
                 raise ConfigError(f"compiler_args has -{flag}, which the plugin sets. Remove it.")
+
+    def _check_compiler(self) -> None:
+        self._check_flags()
         compiler = Path(self.sdk.compiler[0])
         if not (self._config.qpc_path or compiler.is_file()):
             raise ConfigError(
