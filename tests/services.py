@@ -41,8 +41,8 @@ def redis_server():
 
 
 @contextlib.contextmanager
-def ray_cluster(replicas, environ):
-    """Yields the variables by which vLLM joins it."""
+def ray_cluster(nodes, environ):
+    """Each node offers one replica. Yields the variables by which vLLM joins, and the process."""
     port = free_port()
     with tempfile.TemporaryDirectory(prefix="ray") as home:
         # With no such file in its home, Ray asks the clouds' metadata addresses where it runs.
@@ -54,24 +54,17 @@ def ray_cluster(replicas, environ):
             "RAY_USAGE_STATS_ENABLED": "0",
             # This keeps Ray on loopback, on any system.
             "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",
+            "RAY_TMPDIR": home,
         }
-        command = [
-            Path(sys.executable).with_name("ray"),
-            "start",
-            "--head",
-            "--block",
-            f"--port={port}",
-        ]
-        command += [
-            "--node-ip-address=127.0.0.1",
-            "--include-dashboard=false",
-            "--disable-usage-stats",
-        ]
-        command += [
-            f"--temp-dir={home}",
-            f'--resources={{"QAIC": {replicas}}}',
-            f"--num-cpus={replicas + 2}",
-        ]
-        command += ["--object-store-memory=100000000"]
-        with listening(command, port, env=os.environ | environ | settings | {"HOME": home}):
-            yield settings
+        with subprocess.Popen(
+            [sys.executable, "-m", "tests.ray_nodes", str(nodes), str(port)],
+            env=os.environ | environ | settings | {"HOME": home},
+            cwd=Path(__file__).parents[1],
+            stdin=subprocess.PIPE,
+            stdout=subprocess.PIPE,
+        ) as process:
+            assert b"ready\n" in process.stdout, "Ray did not start"
+            try:
+                yield settings, process
+            finally:
+                process.communicate()

@@ -1,8 +1,9 @@
-"""Replicas on the stand-in card, started by vLLM itself and by Ray."""
+"""Replicas on the stand-in card, started by vLLM itself and by Ray on two nodes."""
 
 import contextlib
 from concurrent.futures import ThreadPoolExecutor
 
+import psutil
 import pytest
 
 from tests.families import load_oracle, oracle_logprobs, random_tokens
@@ -10,6 +11,20 @@ from tests.servers import FORK, serve
 from tests.services import ray_cluster
 
 FLAGS = ["--data-parallel-size=2", "--max-model-len=64", "--max-num-seqs=2", "--enable-sleep-mode"]
+
+
+def assert_one_replica_a_node_on_loopback(cluster):
+    replicas, addresses = [], set()
+    for process in cluster.children(recursive=True):
+        with contextlib.suppress(psutil.NoSuchProcess):
+            if "EngineCore" in " ".join(process.cmdline()):
+                replicas += [
+                    parent.pid for parent in process.parents() if parent.name() == "raylet"
+                ]
+            sockets = process.net_connections("tcp")
+            addresses |= {socket.laddr.ip.removeprefix("::ffff:") for socket in sockets}
+    assert len(replicas) == len(set(replicas)) == 2
+    assert addresses <= {"127.0.0.1", "::1"}
 
 
 @pytest.mark.parametrize("launcher", ["mp", "ray"])
@@ -22,12 +37,15 @@ def test_each_replica_has_its_own_chip_and_one_compile_serves_both(
     flags = [*FLAGS, f"--tokenizer={byte_tokenizer}", f"--data-parallel-backend={launcher}"]
     with contextlib.ExitStack() as stack:
         if launcher == "ray":
-            environ |= stack.enter_context(ray_cluster(2, environ))
-            flags += ["--api-server-count=1", "--data-parallel-size-local=2"]
+            settings, cluster = stack.enter_context(ray_cluster(2, environ))
+            environ |= settings
+            flags += ["--api-server-count=1", "--data-parallel-size-local=1"]
         else:
             environ["QAIC_VISIBLE_DEVICES"] = "2..3"
         http = stack.enter_context(stack.enter_context(serve(model, flags, environ)).client())
         chips = {0, 1} if launcher == "ray" else {2, 3}
+        if launcher == "ray":
+            assert_one_replica_a_node_on_loopback(psutil.Process(cluster.pid))
 
         def first_logprob(prompt):
             body = dict(prompt=prompt, max_tokens=8, temperature=0, logprobs=0)
