@@ -5,6 +5,7 @@ import runpy
 from pathlib import Path
 from unittest import mock
 
+import hypothesis
 import pytest
 
 # Set before vLLM is imported, and inherited by every process that a test starts.
@@ -16,6 +17,19 @@ if "PYTEST_XDIST_WORKER" in os.environ:
 STARTUP = Path(__file__).with_name("startup")
 runpy.run_path(str(STARTUP / "sitecustomize.py"))
 os.environ["PYTHONPATH"] = os.pathsep.join(filter(None, [str(STARTUP), os.getenv("PYTHONPATH")]))
+
+# The quick examples are always the same. `--hypothesis-seed` fixes those of the long profile.
+hypothesis.settings.register_profile(
+    "quick",
+    max_examples=25,
+    derandomize=True,
+    deadline=None,
+    suppress_health_check=list(hypothesis.HealthCheck),
+)
+hypothesis.settings.register_profile(
+    "long", hypothesis.settings.get_profile("quick"), max_examples=500, derandomize=False
+)
+hypothesis.settings.load_profile("quick")
 
 # These go first, so that no process is left alone with a long test at the end.
 LONGEST = ("test_examples", "server", "scale", "engine", "models")

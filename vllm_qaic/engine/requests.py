@@ -13,6 +13,9 @@ from vllm.exceptions import VLLMValidationError
 from vllm.v1.serial_utils import MsgpackDecoder, MsgpackEncoder
 
 from vllm_qaic.compat import TOKEN_TYPES, second_text
+from vllm_qaic.engine.grammars import check_grammar, check_schema
+from vllm_qaic.engine.json_values import check_value
+from vllm_qaic.engine.prompt_logprobs import check_prompt_logprobs
 from vllm_qaic.errors import AdapterError
 
 # The fields of SamplingParams, in every release that was tested. Any other must keep its default.
@@ -44,8 +47,6 @@ REFUSED_PARAMS = {
 _EXTRA_ARGS = ("kv_cache_report_mode", "session_id")
 # In extra_args, from the door to the worker. A caller who gives it is refused.
 ADAPTER_ARGUMENT = "qaic_adapter"
-# Each becomes a Python object of some 250 bytes in the server, and all of them at once.
-MAX_PROMPT_LOGPROBS = 2**23
 _NUMBERS = (
     "temperature",
     "top_p",
@@ -55,7 +56,15 @@ _NUMBERS = (
     "repetition_penalty",
 )
 # Requests travel to the engine as MessagePack, whose integers have 64 bits.
-_INTEGERS = ("seed", "top_k", "max_tokens", "min_tokens", "logprobs", "prompt_logprobs")
+_INTEGERS = (
+    "seed",
+    "top_k",
+    "max_tokens",
+    "min_tokens",
+    "logprobs",
+    "prompt_logprobs",
+    "stream_interval",
+)
 
 
 def check_params(params: Any, has_connector: bool = False) -> None:
@@ -74,6 +83,11 @@ def check_params(params: Any, has_connector: bool = False) -> None:
         for key in (params.extra_kwargs or {}).keys() - {TOKEN_TYPES}:
             _refuse("extra_kwargs", f"vllm-qaic has no use for {key} in extra_kwargs.")
         return
+    for name in ("bad_words", "stop", "extra_args"):
+        check_value(name, getattr(params, name))
+    if params.structured_outputs:
+        check_value("structured_outputs", list(vars(params.structured_outputs).values()))
+        check_schema(params.structured_outputs)
     for key in params.extra_args or ():
         if key == "kv_transfer_params" and has_connector:
             if not isinstance(params.extra_args[key], dict):
@@ -106,6 +120,8 @@ def check_request(request: Any, vocab_size: int) -> None:
         _refuse("prompt", "vllm-qaic does not support streaming input.")
     if request.prompt_token_ids is None or request.prompt_embeds is not None:
         _refuse("prompt_embeds", "vllm-qaic does not support prompt embeddings.")
+    _check_integer("priority", request.priority)
+    check_value("cache_salt", request.cache_salt)
     _check_token_ids("prompt", request.prompt_token_ids, vocab_size)
     if params is None:
         _check_token_types(request.pooling_params)
@@ -126,9 +142,7 @@ def _check_sampling(params: Any, prompt_length: int, vocab_size: int) -> None:
         if not math.isfinite(getattr(params, name)):
             _refuse(name, f"{name} must be a finite number.")
     for name in _INTEGERS:
-        value = getattr(params, name)
-        if value is not None and not (type(value) is int and -(2**63) <= value < 2**63):
-            _refuse(name, f"{name} must be an integer that fits in 64 bits.")
+        _check_integer(name, getattr(params, name))
     if not all(math.isfinite(bias) for bias in (params.logit_bias or {}).values()):
         _refuse("logit_bias", "Every logit_bias must be a finite number.")
 
@@ -149,7 +163,9 @@ def _check_sampling(params: Any, prompt_length: int, vocab_size: int) -> None:
         _refuse("allowed_token_ids", "bad_words or min_tokens forbid all of allowed_token_ids.")
     if params.bad_words and params.bad_words_token_ids is None:
         _refuse("bad_words", "bad_words needs a tokenizer, and skip_tokenizer_init is set.")
-    _check_prompt_logprobs(params.prompt_logprobs, prompt_length, vocab_size)
+    if params.structured_outputs:
+        check_grammar(params.structured_outputs)
+    check_prompt_logprobs(params.prompt_logprobs, params.n, prompt_length, vocab_size)
 
 
 def admit_adapter(request: Any, plan: Any) -> None:
@@ -171,16 +187,6 @@ def admit_adapter(request: Any, plan: Any) -> None:
     request.cache_salt = f"{Path(admitted).name}:{request.cache_salt or ''}"
 
 
-def _check_prompt_logprobs(asked: int | None, tokens: int, vocab_size: int) -> None:
-    total = tokens * (vocab_size if asked == -1 else asked or 0)
-    if total > MAX_PROMPT_LOGPROBS:
-        _refuse(
-            "prompt_logprobs",
-            f"prompt_logprobs={asked} for {tokens} tokens makes {total} logprobs, and the limit "
-            f"is {MAX_PROMPT_LOGPROBS}. Ask for at most {MAX_PROMPT_LOGPROBS // tokens}.",
-        )
-
-
 def _check_travel(request: Any) -> None:
     """The engine checks a request again as it decodes it, and a failure there hangs it."""
     request = msgspec.structs.replace(request, mm_features=None)
@@ -188,6 +194,11 @@ def _check_travel(request: Any) -> None:
         MsgpackDecoder(type(request)).decode(MsgpackEncoder().encode(request))
     except Exception as error:  # vLLM's own checks raise several unrelated types.
         _refuse("sampling_params", f"The request is not valid: {error}")
+
+
+def _check_integer(name: str, value: object) -> None:
+    if value is not None and not (type(value) is int and -(2**63) <= value < 2**63):
+        _refuse(name, f"{name} must be an integer that fits in 64 bits.")
 
 
 def _check_token_ids(name: str, token_ids: Iterable[int], vocab_size: int) -> None:

@@ -6,8 +6,10 @@ It runs in every process, so a patch imports the code that does its work only wh
 from vllm_qaic.patch import (
     patch_beam_search,
     patch_block_table,
+    patch_choices,
     patch_embeddings_only,
     patch_engine_args,
+    patch_guidance,
     patch_health,
     patch_huge_images,
     patch_input_processor,
@@ -20,9 +22,12 @@ from vllm_qaic.patch import (
     patch_model_modules,
     patch_parallel_state,
     patch_rejection_sampler,
+    patch_request_bodies,
+    patch_request_errors,
     patch_round_trip,
     patch_shutdown,
     patch_suffix_decoding,
+    patch_transcription,
 )
 from vllm_qaic.patch.base import PatchState
 
@@ -46,6 +51,11 @@ PATCHES = (
     patch_lora_routes.PATCH,
     patch_suffix_decoding.PATCH,
     patch_beam_search.PATCH,
+    patch_request_bodies.PATCH,
+    patch_request_errors.PATCH,
+    patch_choices.PATCH,
+    patch_guidance.PATCH,
+    patch_transcription.PATCH,
     patch_huge_images.PATCH,
     patch_embeddings_only.PATCH,
 )

@@ -24,7 +24,13 @@ def _build(serving: ModuleType) -> dict[str, object]:
                 await asyncio.to_thread(door.admit, *names)
         except AdapterError as error:
             return serving.create_error_response(str(error))
-        return await stock(self, request, base_model_name)
+        reply = await stock(self, request, base_model_name)
+        # Asked only now, since an engine that is merely paused says the same and still loads.
+        failed = not isinstance(reply, str) and reply.error.code == 500
+        if failed and await self.engine_client.is_sleeping():
+            message = "The engine is asleep, so it cannot load lora_path. Call /wake_up first."
+            return serving.create_error_response(message, param="lora_path")
+        return reply
 
     return {"OpenAIServingModels.load_lora_adapter": load_lora_adapter}
 

@@ -1,0 +1,37 @@
+"""Whisper's prompts and timestamps, as transformers has them."""
+
+import dataclasses
+from collections.abc import Callable, Sequence
+from typing import Any
+
+from vllm.exceptions import VLLMValidationError
+from vllm.logprobs import Logprob
+
+SECONDS_PER_TIMESTAMP = 0.02
+
+
+def prompt_with_context(make_prompt: Callable[[Any], Any], tokenizer: Any, params: Any) -> Any:
+    """vLLM's prompt for a clip, with the request's `prompt` before it as earlier speech."""
+    prompt = make_prompt(dataclasses.replace(params, request_prompt=""))
+    if text := (params.request_prompt or "").strip():
+        # Every id from the end token up is a special token or a timestamp.
+        if max(tokenizer.encode(text, add_special_tokens=False)) >= tokenizer.eos_token_id:
+            message = "prompt must be plain text, with none of Whisper's special tokens."
+            raise VLLMValidationError(message, parameter="prompt")
+        decoder = prompt["decoder_prompt"]
+        decoder["prompt"] = f"<|startofprev|> {text}{decoder['prompt']}"
+    return prompt
+
+
+def close_last_segment(
+    tokens: Sequence[int], logprobs: Any, tokenizer: Any, seconds: float
+) -> tuple[tuple[int, ...], list[Any]]:
+    """If a window of `seconds` ends in text, add the timestamp of its end, with a logprob of 0."""
+    zero = tokenizer.convert_tokens_to_ids("<|0.00|>")
+    kept = [token for token in tokens if token != tokenizer.eos_token_id]
+    entries = [logprobs[index] for index in range(len(kept))]
+    if kept and kept[-1] < zero:
+        end = max(zero + round(seconds / SECONDS_PER_TIMESTAMP), *kept)
+        kept.append(end)
+        entries.append({end: Logprob(0.0)})
+    return tuple(kept), entries

@@ -1,0 +1,29 @@
+"""Put the checks of `engine/http_requests.py` in front of the server's routes."""
+
+import functools
+from types import ModuleType
+from typing import Any
+
+from vllm_qaic.patch.base import Patch
+
+
+def _build(plugins: ModuleType) -> dict[str, object]:
+    stock = plugins.load_endpoint_plugins
+
+    @functools.wraps(stock)
+    def load_endpoint_plugins(*args: Any, **kwargs: Any) -> list[Any]:
+        from vllm_qaic.engine.http_requests import RequestChecks
+
+        return [*stock(*args, **kwargs), RequestChecks()]
+
+    return {"load_endpoint_plugins": load_endpoint_plugins}
+
+
+PATCH = Patch(
+    name="patch_request_bodies",
+    module="vllm.plugins",
+    targets={"load_endpoint_plugins": None},
+    why="deep nesting or a lone surrogate gives a 500, and no limit spans a request's prompts",
+    remove_when="a platform can add an endpoint plugin that VLLM_PLUGINS does not name",
+    build=_build,
+)
