@@ -14,6 +14,7 @@ from vllm.v1.engine import EngineCoreRequest
 from vllm_qaic.compat import decodable_request
 from vllm_qaic.engine import arguments, requests
 from vllm_qaic.engine.argument_tables import CHOICES, HONOURED, NO_EFFECT, REFUSED
+from vllm_qaic.engine.prompt_logprobs import MAX_PROMPT_LOGPROBS, one_request
 from vllm_qaic.errors import UnsupportedError
 
 PARAMS = {name for name in SamplingParams.__struct_fields__ if not name.startswith("_")}
@@ -92,12 +93,28 @@ def test_a_value_that_nothing_would_honour_is_named(settings, name):
 
 
 def test_prompt_logprobs_are_bounded_in_all():
-    fitting = requests.MAX_PROMPT_LOGPROBS // 50_000
+    fitting = MAX_PROMPT_LOGPROBS // 50_000
     check(SamplingParams(prompt_logprobs=-1), tokens=fitting)
     check(SamplingParams(prompt_logprobs=20), tokens=2**17)
     for count in (-1, 50_000):
         params = SamplingParams(prompt_logprobs=count)
         assert refused_field(params, tokens=fitting + 1) == "prompt_logprobs"
+
+
+def test_sequences_and_prompts_share_the_bound_on_prompt_logprobs():
+    # 2**3 sequences of 2**16 tokens with 2**4 logprobs each are exactly the limit.
+    check(SamplingParams(prompt_logprobs=16, n=8), tokens=2**16)
+    assert refused_field(SamplingParams(prompt_logprobs=16, n=9), tokens=2**16) == "prompt_logprobs"
+    assert refused_field(SamplingParams(prompt_logprobs=0, n=129), tokens=2**16) == "prompt_logprobs"
+    with one_request():
+        for _ in range(2):
+            check(SamplingParams(prompt_logprobs=16, n=4), tokens=2**16)
+        assert refused_field(SamplingParams(prompt_logprobs=0), tokens=1) == "prompt_logprobs"
+
+
+@pytest.mark.parametrize("field", ["bad_words", "stop"])
+def test_a_lone_surrogate_is_refused_offline_too(field):
+    assert refused_field(SamplingParams(**{field: ["a\ud800"]})) == field
 
 
 @pytest.mark.parametrize("make", [EngineArgs, from_command_line, from_llm, from_a_round_trip])

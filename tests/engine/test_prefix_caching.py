@@ -1,5 +1,6 @@
 """Prefix caching and prompt logprobs, on every back end."""
 
+import itertools
 import json
 
 import numpy as np
@@ -139,3 +140,26 @@ def test_preempted_requests_resume_from_the_pool_with_their_prompt_logprobs(tiny
         assert_logprobs_match(result, oracle)
     for result in results[: len(prompts)]:
         assert_prompt_logprobs_match(result, oracle, 1)
+
+
+@pytest.mark.parametrize("async_scheduling", [True, False])
+def test_prompt_logprobs_outlast_a_reset_or_sleep_at_any_step(tiny, oracle, async_scheduling):
+    def sleep():
+        llm.sleep(mode="keep")
+        llm.wake_up()
+
+    def reset():
+        llm.reset_prefix_cache(reset_running_requests=True)
+
+    params = SamplingParams(temperature=0, max_tokens=8, ignore_eos=True, prompt_logprobs=1)
+    prompt = {"prompt_token_ids": random_tokens(2 * CHUNK + 1, seed=90)}
+    with engine(tiny("llama"), enable_sleep_mode=True, async_scheduling=async_scheduling) as llm:
+        core = llm.llm_engine
+        for interrupt, steps in itertools.product((reset, sleep), range(1, 6)):
+            core.add_request(f"{interrupt.__name__}-{steps}", prompt, params)
+            results = [result for _ in range(steps) for result in core.step()]
+            interrupt()
+            while core.has_unfinished_requests():
+                results += core.step()
+            assert len(results[-1].outputs[0].token_ids) == 8
+            assert_prompt_logprobs_match(results[-1], oracle, 1)
