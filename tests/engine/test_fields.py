@@ -105,7 +105,9 @@ def test_sequences_and_prompts_share_the_bound_on_prompt_logprobs():
     # 2**3 sequences of 2**16 tokens with 2**4 logprobs each are exactly the limit.
     check(SamplingParams(prompt_logprobs=16, n=8), tokens=2**16)
     assert refused_field(SamplingParams(prompt_logprobs=16, n=9), tokens=2**16) == "prompt_logprobs"
-    assert refused_field(SamplingParams(prompt_logprobs=0, n=129), tokens=2**16) == "prompt_logprobs"
+    assert (
+        refused_field(SamplingParams(prompt_logprobs=0, n=129), tokens=2**16) == "prompt_logprobs"
+    )
     with one_request():
         for _ in range(2):
             check(SamplingParams(prompt_logprobs=16, n=4), tokens=2**16)

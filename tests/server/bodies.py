@@ -84,7 +84,9 @@ class Bodies:
         fields = schema["properties"]
         names = [name for name in schema.get("required", ()) if name not in given]
         if fields and depth < _DEEPEST:
-            names += draw(st.lists(st.sampled_from(list(fields)), min_size=most // 4, max_size=most))
+            names += draw(
+                st.lists(st.sampled_from(list(fields)), min_size=most // 4, max_size=most)
+            )
         values = {}
         for name in dict.fromkeys(names):
             if name in BY_NAME and draw(st.integers(0, 3)) < 3:
