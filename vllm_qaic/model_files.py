@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Any
 
 import huggingface_hub
-from huggingface_hub.errors import RemoteEntryNotFoundError
+from huggingface_hub.errors import HfHubHTTPError, LocalEntryNotFoundError, RemoteEntryNotFoundError
 
 from vllm_qaic.errors import CheckpointError
 
@@ -50,20 +50,62 @@ def check_for_transformers(folder: Path) -> None:
             raise CheckpointError(f"{file} must hold a JSON object.")
 
 
-def _fetch(model: str, name: str, revision: str | None, token: str | bool | None) -> Path | None:
+def download(
+    model: str,
+    name: str,
+    revision: str | None = None,
+    token: str | bool | None = None,
+    cache: str | None = None,
+) -> Path | None:
+    """Get one file from the hub. None only if the model has no such file."""
     try:
-        cached = huggingface_hub.try_to_load_from_cache(model, name, revision=revision)
-        if cached is not None:
-            # Anything but a path is the cache's note that the hub has no such file.
-            return Path(cached) if isinstance(cached, str) else None
+        return Path(
+            huggingface_hub.hf_hub_download(
+                model, name, revision=revision, token=token, cache_dir=cache
+            )
+        )
+    except RemoteEntryNotFoundError:
+        return None
+    except LocalEntryNotFoundError as error:
+        cause = error.__cause__
+        # A mirror answers 404 without the header by which the client knows a missing file.
+        if isinstance(cause, HfHubHTTPError) and cause.response.status_code == 404:
+            return None
         if huggingface_hub.constants.HF_HUB_OFFLINE:
             logger.info("Offline, %s is taken to have only the cached files: no %s.", model, name)
             return None
-        return Path(huggingface_hub.hf_hub_download(model, name, revision=revision, token=token))
-    except RemoteEntryNotFoundError:
-        return None
+        # Here this can only be the cache's note that the hub has no such file.
+        if huggingface_hub.try_to_load_from_cache(model, name, cache, revision) is not None:
+            return None
+        raise _cannot_fetch(name, model, error) from None
     except Exception as error:  # The hub's client raises those of its HTTP library too.
-        raise CheckpointError(
-            f"Cannot fetch {name} of {model}: {error.__cause__ or error}. Try again, or set "
-            "HF_HUB_OFFLINE=1 if all its files are cached."
-        ) from None
+        raise _cannot_fetch(name, model, error) from None
+
+
+def list_on_hub(model: str, revision: str | None, token: str | bool | None) -> list[str]:
+    """The names of a model's files. Offline, none can be listed."""
+    if huggingface_hub.constants.HF_HUB_OFFLINE:
+        return []
+    try:
+        return huggingface_hub.list_repo_files(model, revision=revision, token=token)
+    except Exception as error:  # As in `download`.
+        raise _cannot_fetch("the list of files", model, error) from None
+
+
+def _fetch(model: str, name: str, revision: str | None, token: str | bool | None) -> Path | None:
+    """vLLM has just read config.json, so the cache knows the newest commit."""
+    try:
+        cached = huggingface_hub.try_to_load_from_cache(model, name, revision=revision)
+    except ValueError as error:
+        raise _cannot_fetch(name, model, error) from None
+    if cached is None:
+        return download(model, name, revision, token)
+    # Anything but a path is the cache's note that the hub has no such file.
+    return Path(cached) if isinstance(cached, str) else None
+
+
+def _cannot_fetch(what: str, model: str, error: Exception) -> CheckpointError:
+    return CheckpointError(
+        f"Cannot fetch {what} of {model}: {error.__cause__ or error}. Try again, or set "
+        "HF_HUB_OFFLINE=1 if all its files are cached."
+    )

@@ -7,7 +7,7 @@ import sys
 import tarfile
 from pathlib import Path
 
-from huggingface_hub import snapshot_download
+from vllm_qaic import model_files
 
 _TORCH = ["torch==2.13.0", "transformers"]
 LLAMA_CPP = "llama-cpp-python"
@@ -34,8 +34,15 @@ def python_of(peer: str, root: Path) -> Path:
     return python
 
 
+def _download(model: str) -> Path:
+    names = model_files.list_on_hub(model, None, None)
+    wanted = [n for n in names if "/" not in n and n.endswith((".json", ".txt", ".safetensors"))]
+    files = [model_files.download(model, name) for name in wanted]
+    return next(filter(None, files)).parent
+
+
 def model_for(peer: str, model: str, root: Path) -> Path:
-    source = Path(snapshot_download(model, allow_patterns=["*.json", "*.txt", "*.safetensors"]))
+    source = _download(model)
     converted = root / "models" / peer / model.split("/")[-1]
     if peer not in ("llama.cpp", "onnxruntime-genai"):
         return source

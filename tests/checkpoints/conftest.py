@@ -14,9 +14,12 @@ COMMIT = "1" * 40
 
 @pytest.fixture
 def hub(tmp_path, monkeypatch):
-    """A hub on loopback. Its model `hub.name` is `hub.folder`. It fails for `hub.failing`."""
+    """A hub on loopback. Its model `hub.name` is `hub.folder`. It fails for `hub.failing`.
+
+    With `hub.mirror`, it cannot list a commit's files, and its 404 does not say what is missing.
+    """
     hub = SimpleNamespace(name=f"test/{tmp_path.name}", folder=tmp_path / "repo", failing=set())
-    hub.cache, hub.fetched = tmp_path / "hub-cache", []
+    hub.cache, hub.fetched, hub.mirror = tmp_path / "hub-cache", [], False
 
     class Handler(BaseHTTPRequestHandler):
         """Answers the routes that list and download files."""
@@ -25,7 +28,9 @@ def hub(tmp_path, monkeypatch):
             path = unquote(urlsplit(self.path).path)
             files = {str(f.relative_to(hub.folder)): f for f in hub.folder.rglob("*.*")}
             name = path.partition("/resolve/")[2].partition("/")[2]
-            if "/tree/" in path:
+            if hub.mirror and (COMMIT in path if path.startswith("/api/") else name not in files):
+                self.reply(404, b"")
+            elif "/tree/" in path:
                 listing = [
                     dict(type="file", path=name, size=file.stat().st_size, oid=COMMIT)
                     for name, file in files.items()

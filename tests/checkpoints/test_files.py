@@ -63,6 +63,15 @@ def test_weight_files_may_have_any_name(shard, rearrange, on_hub, hub):
     assert not {"consolidated.safetensors", "unwanted.safetensors"} & {*hub.fetched}
 
 
+@pytest.mark.parametrize("shard", ["1GB", "50KB"])
+def test_a_mirror_of_the_hub_serves(shard, hub):
+    make_checkpoint(hub.folder, shard=shard)
+    (hub.folder / "generation_config.json").unlink()
+    hub.mirror = True
+    assert configure(hub.name).qaic_plan.size.layers == 3
+    assert {file.name for file in hub.folder.glob("*.safetensors")} <= {*hub.fetched}
+
+
 def test_two_sets_of_weights_in_a_folder_are_refused(tmp_path):
     for seed in (1, 2):
         make_checkpoint(tmp_path, seed=seed)

@@ -1,20 +1,21 @@
 """Find a checkpoint's safetensors files, in a folder or on the hub, and list their tensors."""
 
 import functools
-import glob
 import json
 from collections.abc import Iterable, Mapping
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
-import huggingface_hub
 import safetensors
 import torch
 
+from vllm_qaic import model_files
 from vllm_qaic.errors import CheckpointError
 from vllm_qaic.export.lazy import Lazy
 
 _SINGLE_FILE = "model.safetensors"
 _INDEX = ".safetensors.index.json"
+_PARALLEL_DOWNLOADS = 8
 # A LoRA adapter, and Mistral's second copy of the weights in a layout of its own.
 _OTHER_FILES = ("adapter_model", "consolidated")
 # Any other type is read as float32.
@@ -32,30 +33,32 @@ _NARROW_TYPES = {
 def fetch(
     model: str, named: str | None, revision: str | None, cache: str | None, token: str | bool | None
 ) -> Path:
-    """Download just the files that `find` will choose. `named` is as for `find`."""
+    """Download just the files that `find` will choose. `named` is as for `find`.
 
-    def download(patterns: Iterable[str], ignored: Iterable[str] = ()) -> Path:
-        folder = huggingface_hub.snapshot_download(
-            model,
-            revision=revision,
-            cache_dir=cache,
-            token=token,
-            allow_patterns=list(patterns),
-            ignore_patterns=list(ignored),
-        )
-        return Path(folder)
+    Files are asked for by name: where a listing fails, `snapshot_download` gives a part in silence.
+    """
+    config = model_files.download(model, "config.json", revision, token, cache)
+    if config is None:
+        raise CheckpointError(f"{model} has no config.json on the hub, or in the hub's cache.")
+    folder = config.parent
 
-    try:
-        folder = download(["config.json", f"*{_INDEX}", glob.escape(named or _SINGLE_FILE)])
-        if index := _index(folder, named):
-            return download(map(glob.escape, sorted(set(_weight_map(index).values()))))
-        if (folder / (named or _SINGLE_FILE)).is_file():
-            return folder
-        return download(["*.safetensors"], ["*/*", *(f"{name}*" for name in _OTHER_FILES)])
-    except CheckpointError:
-        raise
-    except Exception as error:  # The hub's client raises those of its HTTP library too.
-        raise CheckpointError(f"Cannot fetch the weights of {model}: {error}") from None
+    def download(name: str) -> Path | None:
+        # The folder's name is the commit, which all the files must share.
+        return model_files.download(model, name, folder.name, token, cache)
+
+    def download_all(names: Iterable[str]) -> None:
+        with ThreadPoolExecutor(_PARALLEL_DOWNLOADS) as pool:
+            list(pool.map(download, names))
+
+    if named:
+        download(named)
+    elif not download(_SINGLE_FILE) and not download(f"model{_INDEX}"):
+        listed = list(filter(_is_own, model_files.list_on_hub(model, revision, token)))
+        indexes = [name for name in listed if name.endswith(_INDEX)]
+        download_all(indexes or [name for name in listed if name.endswith(".safetensors")])
+    if index := _index(folder, named):
+        download_all(sorted(set(_weight_map(index).values())))
+    return folder
 
 
 def find(folder: Path, named: str | None = None) -> tuple[Path, ...]:
@@ -115,8 +118,12 @@ def _read(file: Path, name: str) -> torch.Tensor:
 
 
 def _own_files(folder: Path, pattern: str) -> list[Path]:
+    return sorted(file for file in folder.glob(pattern) if _is_own(file.name))
+
+
+def _is_own(name: str) -> bool:
     """macOS leaves a hidden twin of each file in an archive."""
-    return sorted(f for f in folder.glob(pattern) if not f.name.startswith((".", *_OTHER_FILES)))
+    return "/" not in name and not name.startswith((".", *_OTHER_FILES))
 
 
 def _index(folder: Path, named: str | None) -> Path | None:

@@ -8,10 +8,10 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-import huggingface_hub
 import numpy as np
 
-from vllm_qaic.errors import AdapterError, CacheError
+from vllm_qaic import model_files
+from vllm_qaic.errors import AdapterError, CacheError, CheckpointError
 from vllm_qaic.export.text_models import text_name
 from vllm_qaic.lora import peft, snapshots
 from vllm_qaic.store import default_store, hash_json, is_intact
@@ -145,6 +145,10 @@ def locate(path: str) -> Path:
     if path.startswith(("/", ".", "~")):
         raise AdapterError("there is no such folder")
     try:
-        return Path(huggingface_hub.snapshot_download(path, allow_patterns=list(_FILES)))
-    except Exception as error:  # The hub's client raises those of its HTTP library too.
+        config = model_files.download(path, peft.CONFIG_FILE)
+        if config:
+            model_files.download(path, peft.WEIGHTS_FILE, revision=config.parent.name)
+            return config.parent
+    except CheckpointError as error:
         raise AdapterError(f"it is no folder, and the hub did not give it ({error})") from None
+    raise AdapterError(f"it is no folder, and the hub did not give its {peft.CONFIG_FILE}")
