@@ -61,6 +61,8 @@ class Request:
     def resume_from(self, token_ids: Sequence[int]) -> None:
         """The scheduler's tokens win: it may have dropped one that was sampled here."""
         output = list(token_ids[len(self.prompt) :])
+        # The prompt's logprobs travel with the first token, and are dropped with it.
+        self.prompt_scores_due = self.prompt_scores is not None and not output
         if output != self.sampling.output_token_ids:
             # A sampling state can only grow.
             self.sampling = SamplingState(self._params, self.prompt)
