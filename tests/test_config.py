@@ -12,7 +12,8 @@ from hypothesis import strategies as st
 from vllm_qaic.config import QaicConfig, parse_config, tables
 from vllm_qaic.errors import ConfigError, UnsupportedError
 
-seeded = settings(derandomize=True, database=None, deadline=None, max_examples=150)
+# A parser is quick, so it gets more examples than the profile gives.
+seeded = settings(max_examples=6 * settings().max_examples)
 
 
 def parse(additional=None, quantization=None, kv_cache_dtype="auto", **environ):

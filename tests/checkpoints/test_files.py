@@ -163,7 +163,7 @@ JSON = st.recursive(
 )
 
 
-@settings(derandomize=True, deadline=None, database=None)
+@settings(max_examples=4 * settings().max_examples)
 @given(st.data())
 def test_any_program_json_opens_or_is_refused_by_name(program, tmp_path_factory, data):
     """With no checksum, as the first release wrote it, so that each field is checked."""

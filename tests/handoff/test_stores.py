@@ -1,11 +1,14 @@
+import hashlib
 import os
 import shutil
 import threading
 import time
 from unittest import mock
 
+import hypothesis
 import numpy as np
 import pytest
+from hypothesis import strategies as st
 
 from tests.services import free_port, redis_server
 from vllm_qaic.handoff import entries
@@ -62,6 +65,25 @@ def test_damage_anywhere_is_noticed():
                 entries.decode(KEY, damaged)
     with pytest.raises(ValueError, match="another key"):
         entries.decode(OTHER, entry)
+
+
+PIECES = st.sampled_from([b"", b"BF16", b"F8_E4M3", b"-1", b"9" * 20, b"null"]) | st.binary(
+    max_size=4
+)
+
+
+@hypothesis.settings(max_examples=20 * hypothesis.settings().max_examples)
+@hypothesis.given(st.data())
+def test_any_entry_with_a_right_checksum_decodes_or_is_refused(data):
+    body = entries.encode(KEY, {"x": np.ones(4, np.float32)}, 60)[32:]
+    for piece in data.draw(st.lists(PIECES, min_size=1, max_size=3)):
+        at = data.draw(st.integers(0, len(body)))
+        body = body[:at] + piece + body[at + data.draw(st.sampled_from([len(piece), 0, 999])) :]
+    try:
+        arrays = entries.decode(KEY, hashlib.sha256(body).digest() + body)
+    except ValueError:
+        return
+    assert sum(array.nbytes for array in (arrays or {}).values()) < len(body)
 
 
 def test_shared_memory_is_private_and_bounded(settings):

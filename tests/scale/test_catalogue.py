@@ -1,22 +1,16 @@
-"""The switch's file: values as typed, and a typed error for all else. FUZZ_EXAMPLES runs longer."""
+"""The switch's file: values as typed, and a typed error for all else."""
 
 import json
-import os
 
 import pytest
 import yaml
-from hypothesis import HealthCheck, given, seed, settings
+from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from vllm_qaic.errors import ConfigError
 from vllm_qaic.proxy.catalogue import read_catalogue
 
-FUZZ = settings(
-    max_examples=int(os.environ.get("FUZZ_EXAMPLES", 100)),
-    database=None,
-    deadline=None,
-    suppress_health_check=list(HealthCheck),
-)
+FUZZ = settings(max_examples=4 * settings().max_examples)
 SAMPLE = """\
 default_model: b
 models:
@@ -143,7 +137,6 @@ PIECES = st.sampled_from(
 )
 
 
-@seed(1)
 @FUZZ
 @given(alias=WORDS, revision=WORDS, tree=TREES)
 def test_yaml_and_json_give_back_what_was_written(read, alias, revision, tree):
@@ -169,7 +162,6 @@ def damaged_files(draw):
     return data, suffix
 
 
-@seed(2)
 @FUZZ
 @given(file=damaged_files())
 def test_any_file_gives_arguments_or_an_error_that_names_it(read, file):

@@ -27,7 +27,14 @@ def decode(key: str, entry: bytes) -> dict[str, np.ndarray] | None:
     body = memoryview(entry)[_CHECKSUM_BYTES:]
     if hashlib.sha256(body).digest() != entry[:_CHECKSUM_BYTES]:
         raise ValueError("its checksum is wrong")
+    if len(body) < _HEADER.size:
+        raise ValueError("it has no header")
     version, own_key, expiry = _HEADER.unpack_from(body)
     if (version, own_key.hex()) != (FORMAT_VERSION, key):
         raise ValueError("it has another key or format")
-    return safetensors.numpy.load(bytes(body[_HEADER.size :])) if time.time() < expiry else None
+    if not time.time() < expiry:
+        return None
+    try:
+        return safetensors.numpy.load(bytes(body[_HEADER.size :]))
+    except (safetensors.SafetensorError, KeyError) as error:  # KeyError: a type that NumPy lacks.
+        raise ValueError(f"its tensors cannot be read: {error}") from None
