@@ -43,9 +43,11 @@ def features(clips):
     return oracle()[1](clips, sampling_rate=RATE, return_tensors="pt").input_features
 
 
-def transcribe(clips, language="en", task="transcribe"):
+def transcribe(clips, language="en", task="transcribe", prompt=None, **options):
     model, processor = oracle()
-    tokens = model.generate(features(clips), language=language, task=task, **_AS_VLLM)
+    if prompt:
+        options["prompt_ids"] = processor.get_prompt_ids(prompt, return_tensors="pt")
+    tokens = model.generate(features(clips), language=language, task=task, **_AS_VLLM, **options)
     return processor.batch_decode(tokens, skip_special_tokens=True)
 
 

@@ -40,7 +40,7 @@ class PaddingMetrics(StatLoggerBase):
 
     def __init__(self, vllm_config: Any, engine_index: int = 0) -> None:
         self._config = vllm_config
-        self._plan = getattr(vllm_config, "qaic_plan", None)
+        self._plan: Any = getattr(vllm_config, "qaic_plan", None)
         self._total = _metrics().total.labels(engine_index)
         self._padded = _metrics().padded.labels(engine_index)
         # A pooled text holds no slot, and a gauge that stays at 0 would say that all is idle.

@@ -77,10 +77,19 @@ def test_yarn_reaches_the_text_model(tmp_path):
         assert rope.items() >= (saved | yarn).items()
 
 
-def test_a_wrapper_that_computes_otherwise_than_its_text_model_is_refused(store):
-    """Aya Vision leaves out the scale of Cohere's logits."""
-    text = tiny_config(Family("", "cohere2", config=dict(logit_scale=0.25))).to_dict()
-    vision = SMALL | dict(model_type="siglip_vision_model")
-    config = AutoConfig.for_model("aya_vision", text_config=text, vision_config=vision)
-    with pytest.raises(UnsupportedError, match=r"'aya_vision'.*differ from transformers"):
+def test_a_wrapper_that_computes_otherwise_than_its_text_model_is_refused(
+    tmp_path, store, monkeypatch
+):
+    """Some wrappers have left out a scale that their text model applies to its logits."""
+    wrapper = transformers.LlavaNextForConditionalGeneration
+    stock = wrapper.forward
+
+    def scaled(self, **inputs):
+        result = stock(self, **inputs)
+        result.logits *= 4
+        return result
+
+    config = AutoConfig.from_pretrained(make_wrapper(tmp_path, "llava_next"))
+    monkeypatch.setattr(wrapper, "forward", scaled)
+    with pytest.raises(UnsupportedError, match=r"'llava_next'.*differ from transformers"):
         require_agreement(config, "generate", backend_for("sim", tiny_spec()), store)

@@ -6,6 +6,8 @@ import json
 import numpy as np
 import pytest
 import torch
+from hypothesis import given
+from hypothesis import strategies as st
 from sentence_transformers import CrossEncoder, SentenceTransformer, models
 from transformers import AutoTokenizer
 from vllm import EngineArgs, PoolingParams
@@ -14,6 +16,7 @@ from vllm.exceptions import VLLMValidationError
 
 from tests.engines import engine
 from tests.families import VOCAB, load_oracle, make_checkpoint, random_tokens
+from tests.server.bodies import Bodies, assert_no_server_error
 from tests.servers import FORK, serve
 from vllm_qaic.errors import ConfigError, QaicCompilationComplete
 from vllm_qaic.pooling.head import Head
@@ -46,18 +49,36 @@ def test_real_embedders_need_no_option(model):
         assert_close(score.outputs.score, 1)
 
 
-def test_a_real_reranker_by_the_servers_routes():
+@pytest.fixture(scope="module")
+def http():
+    with serve(RERANKER, environ=FORK) as server, server.client() as http:
+        yield http
+        assert http.get("/health").is_success
+
+
+@pytest.fixture(scope="module")
+def bodies(http):
+    return Bodies(http.get("/openapi.json").json())
+
+
+@pytest.mark.parametrize("route", ["/rerank", "/score", "/classify", "/pooling"])
+@given(data=st.data())
+def test_any_body_gets_a_200_or_a_4xx(http, bodies, route, data):
+    valid = dict(model=RERANKER, input="a", query="a", documents=["b"], text_1="a", text_2="b")
+    assert_no_server_error(http, route, data.draw(bodies.of(route, valid)))
+
+
+def test_a_real_reranker_by_the_servers_routes(http):
     query, oracle = "Who is asleep?", CrossEncoder(RERANKER)
     expected = oracle.predict([(query, text) for text in TEXTS[1:]])
-    with serve(RERANKER, environ=FORK) as server, server.client() as http:
-        body = dict(model=RERANKER, query=query, documents=TEXTS[1:])
-        assert http.post("/rerank", json=body).status_code == 400
-        ranked = http.post("/rerank", json=body | dict(truncate_prompt_tokens=-1)).json()["results"]
-        assert_close([r["relevance_score"] for r in ranked], [expected[r["index"]] for r in ranked])
-        scored = http.post("/score", json=dict(text_1=query, text_2=TEXTS[1])).json()
-        assert_close(scored["data"][0]["score"], expected[0])
-        assert http.post("/classify", json=dict(input=[[10**6]])).status_code == 400
-        assert http.post("/classify", json=dict(input=query)).json()["data"][0]["num_classes"] == 1
+    body = dict(model=RERANKER, query=query, documents=TEXTS[1:])
+    assert http.post("/rerank", json=body).status_code == 400
+    ranked = http.post("/rerank", json=body | dict(truncate_prompt_tokens=-1)).json()["results"]
+    assert_close([r["relevance_score"] for r in ranked], [expected[r["index"]] for r in ranked])
+    scored = http.post("/score", json=dict(text_1=query, text_2=TEXTS[1])).json()
+    assert_close(scored["data"][0]["score"], expected[0])
+    assert http.post("/classify", json=dict(input=[[10**6]])).status_code == 400
+    assert http.post("/classify", json=dict(input=query)).json()["data"][0]["num_classes"] == 1
 
 
 def stacked(folder, byte_tokenizer, family, *more):

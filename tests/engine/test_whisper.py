@@ -112,6 +112,34 @@ def test_a_detected_language_a_stream_and_a_translation(audio):
     assert translated.text.strip() == transcribe([german], "de", "translate")[0].strip()
 
 
+@pytest.mark.parametrize("prompt", ["It is warm in this room.", "WINDOW, PLEASE, OPEN"])
+def test_a_prompt_is_earlier_speech(audio, prompt):
+    clip = speak(SENTENCES[2])
+    text = heard(audio, as_file(clip), language="en", prompt=prompt)
+    assert text.strip() == transcribe([clip], prompt=prompt)[0].strip()
+
+
+@pytest.mark.parametrize("most_tokens", [None, 5], ids=["whole", "no last timestamp"])
+def test_segments_hold_all_the_text(audio, most_tokens):
+    clip = speak(" ".join(SENTENCES))
+    reply = audio.transcriptions.create(
+        model=WHISPER,
+        file=as_file(clip),
+        language="en",
+        temperature=0,
+        response_format="verbose_json",
+        extra_body=dict(max_completion_tokens=most_tokens),
+    )
+    # vLLM puts the first timestamp into the prompt, where transformers draws it.
+    more = (
+        dict(max_new_tokens=most_tokens + 1, force_unique_generate_call=True) if most_tokens else {}
+    )
+    (expected,) = transcribe([clip], return_timestamps=True, **more)
+    assert "".join(segment.text for segment in reply.segments).split() == expected.split()
+    assert reply.text.split() == expected.split()
+    assert 0 <= reply.segments[-1].start < reply.segments[-1].end <= 30
+
+
 def test_audio_longer_than_30_seconds(audio):
     silence = np.zeros(29 * RATE, np.float32)
     text = heard(

@@ -82,9 +82,10 @@ def server(model, card, traces, first_adapter):
         "--enable-auto-tool-choice",
         "--enable-lora",
         f"--lora-modules=first={first_adapter.lora_path}",
+        "--enable-sleep-mode",
         "--tool-call-parser=hermes",
     ]
-    environ = card.environ | {"VLLM_ALLOW_RUNTIME_LORA_UPDATING": "1"}
+    environ = card.environ | {"VLLM_ALLOW_RUNTIME_LORA_UPDATING": "1", "VLLM_SERVER_DEV_MODE": "1"}
     with serve(model, flags, environ, log=traces.parent / "server.log") as server:
         yield server
 

@@ -25,7 +25,7 @@ def resize(images: Any, grids: Grids, side: int) -> Any:
         if pixels.dtype != np.uint8:
             # The processor alone knows the range of such values, so they keep it.
             planes = (Image.fromarray(plane) for plane in np.moveaxis(pixels, -1, 0))
-            return np.stack([_nearest(plane, grids, side) for plane in planes], axis=-1)
+            return np.stack([np.asarray(_nearest(one, grids, side)) for one in planes], axis=-1)
         image = Image.fromarray(pixels[..., 0] if pixels.shape[-1] == 1 else pixels)
     if not isinstance(image, Image.Image):
         return images

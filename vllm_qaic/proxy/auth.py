@@ -14,7 +14,7 @@ _OPEN_TO_READ = ("/health", "/ping", "/metrics", "/load", "/version", "/docs", "
 
 def api_keys(given: Sequence[str] | None) -> list[str]:
     """As in vLLM, the flag beats the variable."""
-    return [key for key in given or [os.environ.get("VLLM_API_KEY")] if key]
+    return [key for key in given or [os.environ.get("VLLM_API_KEY", "")] if key]
 
 
 def needs_key(request: web.Request) -> bool:
