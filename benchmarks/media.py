@@ -8,7 +8,7 @@ import timeit
 
 from benchmarks.engine import SamplingParams, start
 from tests import speech
-from tests.models.towers import Oracle, picture, prompt
+from tests.models.vision import Oracle, picture, prompt
 from vllm_qaic.backends.memory import usable_cores
 
 SMOLVLM, TOKENS = "HuggingFaceTB/SmolVLM-256M-Instruct", 32

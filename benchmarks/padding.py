@@ -3,12 +3,12 @@
 import numpy as np
 
 from vllm_qaic.backends.protocol import ProgramSpec, Shape
+from vllm_qaic.batching.buckets import choose_shapes
+from vllm_qaic.batching.pack import Row, plan_runs
 from vllm_qaic.config import QaicConfig
-from vllm_qaic.engine.buckets import choose_shapes
-from vllm_qaic.export.architectures import ModelSize
-from vllm_qaic.program.work import ModelWork
-from vllm_qaic.worker.batching import Row, plan_runs
-from vllm_qaic.worker.padding import workload
+from vllm_qaic.cost.padding import workload
+from vllm_qaic.cost.work import ModelWork
+from vllm_qaic.models.architectures import ModelSize
 
 CONTEXT, SLOTS, CHUNK, REQUESTS = 4096, 16, 128, 200
 LLAMA_3_8B = ModelSize(32, 4096, 32, 8, 128, 128_256, 7_504_658_432, 525_602_816)

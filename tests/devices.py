@@ -8,10 +8,10 @@ from transformers import AutoConfig
 
 from vllm_qaic.backends import select_backend
 from vllm_qaic.backends.protocol import ProgramSpec, Shape
+from vllm_qaic.batching.pack import Row, plan_runs
 from vllm_qaic.config import QaicConfig
 from vllm_qaic.export.checkpoint import Checkpoint
-from vllm_qaic.program.build import build_program
-from vllm_qaic.worker.batching import Row, plan_runs
+from vllm_qaic.planner.build import build_program
 
 CHUNK, CONTEXT, SLOTS = 16, 64, 4
 

@@ -14,10 +14,10 @@ def register_patches() -> None:
     from vllm.distributed.kv_transfer.kv_connector.factory import KVConnectorFactory
 
     import vllm_qaic.patch  # noqa: F401
-    from vllm_qaic.handoff.settings import CONNECTORS
+    from vllm_qaic.kv_transfer.settings import CONNECTORS
 
     for name in CONNECTORS:
         if name not in KVConnectorFactory._registry:
             KVConnectorFactory.register_connector(
-                name, "vllm_qaic.worker.connector", "QaicConnector"
+                name, "vllm_qaic.kv_transfer.connector", "QaicConnector"
             )

@@ -8,8 +8,8 @@ from prometheus_client import Counter, Gauge
 from vllm.v1.metrics.loggers import StatLoggerBase
 from vllm.v1.metrics.perf import PerfStats
 
-from vllm_qaic.worker.padding import Workload
-from vllm_qaic.worker.stats import unpack
+from vllm_qaic.cost.padding import Workload
+from vllm_qaic.cost.stats import unpack
 
 
 class _Metrics(NamedTuple):

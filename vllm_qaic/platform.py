@@ -62,8 +62,8 @@ class QaicPlatform(Platform):
 
     @classmethod
     def pre_register_and_update(cls, parser: Any = None) -> None:
+        from vllm_qaic.frontend.quantization import register_methods
         from vllm_qaic.patch.patch_kv_cache_dtype import add_cli_choice
-        from vllm_qaic.quantization import register_methods
 
         register_methods()
         if parser is not None:
@@ -78,8 +78,8 @@ class QaicPlatform(Platform):
     @classmethod
     def check_and_update_config(cls, vllm_config: "VllmConfig") -> None:
         from vllm_qaic.compat import warn_if_untested
-        from vllm_qaic.engine.plan import EnginePlan, plan_task
-        from vllm_qaic.engine.programs import check_weights, compile_and_stop
+        from vllm_qaic.planner.plan import EnginePlan, plan_task
+        from vllm_qaic.planner.programs import check_weights, compile_and_stop
 
         # The plan travels with the config, so the engine's process need not make it again.
         if vllm_config.model_config is None or hasattr(vllm_config, "qaic_plan"):

@@ -14,9 +14,9 @@ from tests.families import TOLERANCE, load_oracle, oracle_logprobs, random_token
 from vllm_qaic.backends import select_backend
 from vllm_qaic.backends.card.chips import idle_chips, parse_chips
 from vllm_qaic.backends.protocol import Transfer
+from vllm_qaic.batching.pack import Row, plan_runs
 from vllm_qaic.config import QaicConfig, parse_config
 from vllm_qaic.errors import CompileError, ConfigError, DeviceError
-from vllm_qaic.worker.batching import Row, plan_runs
 
 TOKENS = random_tokens(20)
 

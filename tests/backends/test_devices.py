@@ -25,8 +25,8 @@ from tests.families import (
     random_tokens,
 )
 from vllm_qaic.backends.protocol import Run, Transfer
+from vllm_qaic.batching.pack import Row, plan_runs
 from vllm_qaic.errors import DeviceError
-from vllm_qaic.worker.batching import Row, plan_runs
 
 
 @pytest.fixture(scope="module", params=["sim", "reference", "card-1.22.0", "card-1.21.6"])

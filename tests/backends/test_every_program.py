@@ -9,12 +9,12 @@ from vllm import EngineArgs
 
 from tests.devices import build, card, tiny_spec
 from tests.families import FAMILIES, POOLING_FAMILIES
-from tests.models.towers import CONTEXT, TOWERS, make_tower
+from tests.models.vision import CONTEXT, TOWERS, make_tower
 from tests.stand_in import compiler as stand_in_compiler
 from vllm_qaic.backends.card import compiler
 from vllm_qaic.config import CompilerOptions
 from vllm_qaic.errors import CompileError, ConfigError, QaicCompilationComplete
-from vllm_qaic.graph.finalise import finalise
+from vllm_qaic.graph.passes.finalise import finalise
 
 SAMPLER = dict(aic_include_sampler=True, aic_include_guided_decoding=True)
 LONG = dict(max_model_len=4096, max_num_seqs=16, hf_overrides=dict(max_position_embeddings=4096))

@@ -14,8 +14,9 @@ from sentence_transformers.base.model import BaseModel
 from transformers.modeling_rope_utils import ROPE_INIT_FUNCTIONS, RopeParameters
 from vllm.model_executor.layers.rotary_embedding.yarn_scaling_rope import YaRNScalingRotaryEmbedding
 
-from vllm_qaic.export import quant_config, rope_config
+from vllm_qaic.export import quant_config
 from vllm_qaic.lora import peft as lora
+from vllm_qaic.models import rope_config
 from vllm_qaic.pooling import modules
 
 

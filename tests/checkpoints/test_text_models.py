@@ -12,8 +12,8 @@ from tests.devices import backend_for, tiny_spec
 from tests.engines import assert_logprobs_match, engine, generate
 from tests.families import FAMILIES, Family, random_tokens, randomise, tiny_config
 from vllm_qaic.errors import UnsupportedError
-from vllm_qaic.export.architectures import WRAPPER_TYPES
-from vllm_qaic.program.trial import require_agreement
+from vllm_qaic.models.architectures import WRAPPER_TYPES
+from vllm_qaic.planner.trial import require_agreement
 
 SMALL = dict(hidden_size=32, intermediate_size=32, num_hidden_layers=1, num_attention_heads=2)
 QWEN_VISION = dict(depth=1, hidden_size=32, num_heads=2, out_hidden_size=64)

@@ -4,15 +4,15 @@ import pytest
 
 from benchmarks import padding
 from vllm_qaic.backends.protocol import ProgramSpec, Shape
+from vllm_qaic.batching.buckets import choose_shapes, choose_speech_shapes
+from vllm_qaic.batching.pack import Row, plan_runs
 from vllm_qaic.config import QaicConfig, parse_config
-from vllm_qaic.engine.buckets import choose_shapes, choose_speech_shapes
-from vllm_qaic.engine.media import MAX_IMAGE_TOKENS, default_image_lengths
-from vllm_qaic.engine.pooling import choose_pooling_shapes
+from vllm_qaic.cost.padding import workload
+from vllm_qaic.cost.work import ModelWork
 from vllm_qaic.errors import ConfigError
-from vllm_qaic.export.architectures import ModelSize
-from vllm_qaic.program.work import ModelWork
-from vllm_qaic.worker.batching import Row, plan_runs
-from vllm_qaic.worker.padding import workload
+from vllm_qaic.models.architectures import ModelSize
+from vllm_qaic.multimodal.plan import MAX_IMAGE_TOKENS, default_image_lengths
+from vllm_qaic.pooling.plan import choose_pooling_shapes
 
 MODES = ("throughput", "balanced", "interactivity")
 

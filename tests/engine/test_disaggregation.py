@@ -18,9 +18,9 @@ from tests.engines import assert_logprobs_match, engine, generate
 from tests.families import TOLERANCE, load_oracle, oracle_logprobs, random_tokens
 from tests.models import towers
 from tests.services import free_port, redis_server
-from vllm_qaic.engine.programs import obtain_program
 from vllm_qaic.errors import ConfigError
-from vllm_qaic.handoff.stores import SHARED_MEMORY
+from vllm_qaic.kv_transfer.stores import SHARED_MEMORY
+from vllm_qaic.planner.programs import obtain_program
 
 LENGTHS = (2, CHUNK - 1, CHUNK, CHUNK + 1, CHUNK + 2, CONTEXT - 4)
 PROMPTS = [random_tokens(length, seed) for seed in range(17) for length in LENGTHS][:100]

@@ -10,12 +10,13 @@ from vllm.config import ProfilerConfig, StructuredOutputsConfig
 from vllm.exceptions import VLLMValidationError
 from vllm.utils.argparse_utils import FlexibleArgumentParser
 from vllm.v1.engine import EngineCoreRequest
+from vllm_qaic.engine import requests
 
 from vllm_qaic.compat import decodable_request
-from vllm_qaic.engine import arguments, requests
-from vllm_qaic.engine.argument_tables import CHOICES, HONOURED, NO_EFFECT, REFUSED
-from vllm_qaic.engine.prompt_logprobs import MAX_PROMPT_LOGPROBS, one_request
 from vllm_qaic.errors import UnsupportedError
+from vllm_qaic.frontend import arguments
+from vllm_qaic.frontend.argument_tables import CHOICES, HONOURED, NO_EFFECT, REFUSED
+from vllm_qaic.frontend.prompt_logprobs import MAX_PROMPT_LOGPROBS, one_request
 
 PARAMS = {name for name in SamplingParams.__struct_fields__ if not name.startswith("_")}
 ARGUMENTS = {field.name for field in dataclasses.fields(AsyncEngineArgs)}

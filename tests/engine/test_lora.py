@@ -20,12 +20,12 @@ from tests.engines import assert_logprobs_match, engine, generate
 from tests.families import make_checkpoint, random_tokens
 from vllm_qaic.backends.protocol import AdapterSpec, Tensor
 from vllm_qaic.errors import AdapterError
-from vllm_qaic.export.architectures import projections
 from vllm_qaic.graph import names
-from vllm_qaic.lora.door import AdapterDoor
 from vllm_qaic.lora.snapshots import read_snapshot
-from vllm_qaic.program import upkeep
-from vllm_qaic.program.build import build_program
+from vllm_qaic.lora.validator import AdapterDoor
+from vllm_qaic.models.architectures import projections
+from vllm_qaic.planner.build import build_program
+from vllm_qaic.program import prune
 from vllm_qaic.store import is_intact, use_lock
 
 PLACES = 4
@@ -71,7 +71,7 @@ def test_pinned_adapters_stay_and_leave_the_others_a_place(llm, model, adapters,
         core.pin_lora(4)
     check(llm, model, adapters[10:14])
     with monkeypatch.context() as patch:
-        patch.setattr("vllm_qaic.worker.adapters.read_snapshot", None)
+        patch.setattr("vllm_qaic.lora.manager.read_snapshot", None)
         check(llm, model, adapters[:3])
     assert all(map(core.remove_lora, (1, 2, 3))) and not core.list_loras() & {1, 2, 3}
 
@@ -94,8 +94,8 @@ def test_a_prefix_belongs_to_one_adapters_content(llm, model, tmp_path):
 def test_clearing_the_cache_spares_an_adapter_in_use(llm, model, adapters, store):
     check(llm, model, adapters[:1])
     (snapshot,) = (Path(p) for p in llm.collective_rpc(lambda w: [w._adapters.loaded[1]])[0])
-    item = next(item for item in upkeep.list_items(store) if item.path == snapshot)
-    assert not upkeep._discard(store, item) and snapshot.is_dir()
+    item = next(item for item in prune.list_items(store) if item.path == snapshot)
+    assert not prune._discard(store, item) and snapshot.is_dir()
 
 
 @only_sim

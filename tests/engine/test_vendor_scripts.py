@@ -14,7 +14,7 @@ from PIL import Image
 from vllm import LLM, EngineArgs, SamplingParams
 
 from tests.families import randomise
-from tests.models.towers import TOWERS, Oracle, picture, prompt
+from tests.models.vision import TOWERS, Oracle, picture, prompt
 
 CONTEXT = 4096
 PATCH_SIZES = {"llava": 14, "qwen2_5_vl": 14, "qwen3_vl": 16}

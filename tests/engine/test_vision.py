@@ -12,9 +12,9 @@ from vllm.sampling_params import StructuredOutputsParams
 from tests.adapters import make_adapter
 from tests.engines import engine
 from tests.families import SMOLLM
-from tests.models.towers import CONTEXT, TOWERS, Oracle, make_tower, picture, prompt
+from tests.models.vision import CONTEXT, TOWERS, Oracle, make_tower, picture, prompt
 from vllm_qaic.errors import ConfigError
-from vllm_qaic.export.architectures import VISION_TYPES
+from vllm_qaic.models.architectures import VISION_TYPES
 
 SETTINGS = dict(skip_tokenizer_init=False, max_model_len=CONTEXT)
 # The ids from 259 on stand for images, and transformers would look for one more.

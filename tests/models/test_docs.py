@@ -3,7 +3,7 @@
 from pathlib import Path
 
 from tests.families import FAMILIES, POOLING_FAMILIES
-from tests.models.towers import TOWERS
+from tests.models.vision import TOWERS
 
 
 def tables():

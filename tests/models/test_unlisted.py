@@ -10,8 +10,8 @@ from tests.devices import backend_for, tiny_spec
 from tests.engines import assert_logprobs_match, engine, generate
 from tests.families import Family, load_oracle, make_checkpoint, random_tokens, tiny_config
 from vllm_qaic.errors import UnsupportedError
-from vllm_qaic.export.miniature import miniature
-from vllm_qaic.program.trial import require_agreement
+from vllm_qaic.models.tiny_model import miniature
+from vllm_qaic.planner.trial import require_agreement
 
 
 def trial(model_type, store, task="generate", **config):

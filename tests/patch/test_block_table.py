@@ -6,7 +6,7 @@ import torch
 from vllm.triton_utils import HAS_TRITON
 
 from vllm_qaic.errors import UnsupportedError
-from vllm_qaic.worker.slot_mapping import token_places
+from vllm_qaic.kv_cache.slot_mapping import token_places
 
 block_table = pytest.importorskip("vllm.v1.worker.block_table")
 

@@ -7,8 +7,8 @@ import pytest
 from vllm.config import CacheConfig
 from vllm.model_executor.layers import quantization
 
+from vllm_qaic.frontend.quantization import register_methods
 from vllm_qaic.patch.patch_kv_cache_dtype import add_cli_choice
-from vllm_qaic.quantization import register_methods
 
 FRESH_PROCESS = """
 import pickle, sys

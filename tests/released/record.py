@@ -22,7 +22,7 @@ from tests.engines import engine, generate
 from tests.families import make_checkpoint, random_tokens
 from tests.services import free_port
 from vllm_qaic.cli import main
-from vllm_qaic.handoff.stores import SHARED_MEMORY
+from vllm_qaic.kv_transfer.stores import SHARED_MEMORY
 from vllm_qaic.proxy.catalogue import read_catalogue
 
 SIZES = dict(vocab_size=64, hidden_size=32, intermediate_size=32, num_hidden_layers=1)

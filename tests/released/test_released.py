@@ -14,10 +14,10 @@ from tests.engines import assert_logprobs_match, engine, generate
 from tests.families import load_oracle
 from tests.released.record import FLAGS, report
 from tests.services import free_port
-from vllm_qaic.handoff import entries
-from vllm_qaic.handoff.stores import SHARED_MEMORY
+from vllm_qaic.kv_transfer import entries
+from vllm_qaic.kv_transfer.stores import SHARED_MEMORY
 from vllm_qaic.program.description import read_description
-from vllm_qaic.program.upkeep import list_items
+from vllm_qaic.program.prune import list_items
 from vllm_qaic.proxy.catalogue import read_catalogue
 from vllm_qaic.store import MANIFEST, Store
 

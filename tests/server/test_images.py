@@ -6,7 +6,7 @@ import io
 import pytest
 from PIL import Image
 
-from tests.models.towers import Oracle, make_tower, picture
+from tests.models.vision import Oracle, make_tower, picture
 from tests.servers import FORK, serve
 
 TEMPLATE = (

@@ -6,7 +6,7 @@ import pytest
 
 from tests.server.bodies import assert_no_server_error
 from tests.server.models import CONTEXT, NAME
-from vllm_qaic.engine.json_values import MAX_NESTING
+from vllm_qaic.frontend.json_values import MAX_NESTING
 
 COMPLETION = dict(model=NAME, prompt="Hi", max_tokens=9, temperature=0)
 BEAMS = dict(use_beam_search=True, n=2)

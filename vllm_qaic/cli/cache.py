@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import Any
 
 from vllm_qaic.cli.output import Report, add_command, table
-from vllm_qaic.program.upkeep import Item, list_items, prune
+from vllm_qaic.program.prune import Item, list_items, prune
 from vllm_qaic.store import Store
 
 _SECONDS = {"s": 1, "m": 60, "h": 3600, "d": 86400}

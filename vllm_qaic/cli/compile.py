@@ -47,8 +47,8 @@ def _build(args: argparse.Namespace) -> Path:
 
 
 def _report(output: Path, model: str) -> Report:
+    from vllm_qaic.cost.memory import gib
     from vllm_qaic.program.description import read_description
-    from vllm_qaic.program.memory import gib
 
     program = read_description(output)
     data: dict[str, Any] = {

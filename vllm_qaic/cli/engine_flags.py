@@ -20,7 +20,7 @@ def engine_arguments(args: argparse.Namespace, **defaults: Any) -> Any:
     from vllm.platforms import current_platform
     from vllm.utils.argparse_utils import FlexibleArgumentParser
 
-    from vllm_qaic.engine.arguments import settings_of
+    from vllm_qaic.frontend.arguments import settings_of
 
     class Parser(FlexibleArgumentParser):
         def error(self, message: str) -> NoReturn:

@@ -19,9 +19,9 @@ def add_parser(commands: Any) -> None:
 
 
 def run(args: argparse.Namespace) -> Report:
-    from vllm_qaic.cli.paper import plan_on_paper
+    from vllm_qaic.cli.dry_run import plan_on_paper
     from vllm_qaic.cli.sizing import concurrency_limits, largest_settings, speed_bound
-    from vllm_qaic.program.memory import gib
+    from vllm_qaic.cost.memory import gib
 
     plan = plan_on_paper(args)
     card, memory, context, batch = plan.card, plan.memory, plan.context, plan.batch

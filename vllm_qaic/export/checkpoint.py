@@ -10,12 +10,12 @@ from transformers import PreTrainedConfig
 
 from vllm_qaic.errors import CheckpointError
 from vllm_qaic.export import weight_files
-from vllm_qaic.export.architectures import serves_text_only, skeleton
 from vllm_qaic.export.quant_config import scheme_of
 from vllm_qaic.export.quantised import unpack
-from vllm_qaic.export.text_models import text_name
 from vllm_qaic.export.unused_tensors import unexplained
 from vllm_qaic.model_files import read_json
+from vllm_qaic.models.architectures import serves_text_only, skeleton
+from vllm_qaic.models.text_models import text_name
 from vllm_qaic.store import Store, file_stamp
 
 

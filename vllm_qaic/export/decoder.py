@@ -7,13 +7,13 @@ import onnx_ir as ir
 import torch
 
 from vllm_qaic.errors import UnsupportedError
-from vllm_qaic.export.architectures import WHISPER, text_config, token_inputs
 from vllm_qaic.export.attention import cached_attention
 from vllm_qaic.export.markers import select_tokens
 from vllm_qaic.export.recurrent import retained_recurrences
 from vllm_qaic.export.trace import Input, Traced, trace
-from vllm_qaic.export.wiring import wire
 from vllm_qaic.graph import names
+from vllm_qaic.graph.state.wiring import wire
+from vllm_qaic.models.architectures import WHISPER, text_config, token_inputs
 
 
 class _Logits(Traced):

@@ -11,12 +11,12 @@ import torch
 from vllm_qaic.export.checkpoint import Checkpoint
 from vllm_qaic.export.decoder import trace_decoder
 from vllm_qaic.export.experts import mark_experts
-from vllm_qaic.export.pooling import trace_pooling
-from vllm_qaic.export.quiet import quiet_libraries
 from vllm_qaic.export.rotary import tabulate_rotary
-from vllm_qaic.export.towers import tower_module, trace_tower
 from vllm_qaic.export.weights import attach_weights
 from vllm_qaic.graph import names
+from vllm_qaic.models.quiet import quiet_libraries
+from vllm_qaic.multimodal.graph import tower_module, trace_tower
+from vllm_qaic.pooling.trace import trace_pooling
 
 
 @contextlib.contextmanager

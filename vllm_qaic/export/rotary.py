@@ -5,7 +5,7 @@ from typing import Any
 
 import torch
 
-from vllm_qaic.export.rope_config import follow_vllm, rotary_modules
+from vllm_qaic.models.rope_config import follow_vllm, rotary_modules
 
 
 class RotaryTable(torch.nn.Module):

@@ -7,7 +7,7 @@ import torch
 from transformers import PreTrainedConfig
 
 from vllm_qaic.export.lazy import read
-from vllm_qaic.export.text_models import ENCODER_PARTS
+from vllm_qaic.models.text_models import ENCODER_PARTS
 
 # Tables that a model works out for itself.
 _TABLES = re.compile(

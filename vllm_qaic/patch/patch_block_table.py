@@ -16,7 +16,7 @@ def _build(block_table: ModuleType) -> dict[str, object]:
     def compute_slot_mapping(
         self: Any, num_reqs: int, query_start_loc: torch.Tensor, positions: torch.Tensor
     ) -> None:
-        from vllm_qaic.worker.slot_mapping import token_places
+        from vllm_qaic.kv_cache.slot_mapping import token_places
 
         if self.slot_mapping_mode is block_table.SlotMappingMode.NONE:
             return  # Recurrent state has no place for each token.

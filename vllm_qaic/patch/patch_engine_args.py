@@ -15,7 +15,7 @@ def _build(arg_utils: ModuleType) -> dict[str, object]:
 
     @functools.wraps(stock)
     def create_engine_config(self: Any, *args: Any, **kwargs: Any) -> Any:
-        from vllm_qaic.engine import arguments
+        from vllm_qaic.frontend import arguments
 
         arguments.refuse_unsupported(self)
         arguments.fill_defaults(self)
@@ -32,7 +32,7 @@ def _build(arg_utils: ModuleType) -> dict[str, object]:
 
     @functools.wraps(stock_model)
     def create_model_config(self: Any) -> Any:
-        from vllm_qaic.engine import arguments
+        from vllm_qaic.frontend import arguments
 
         model = stock_model(self)
         arguments.fill_model_defaults(self, model)

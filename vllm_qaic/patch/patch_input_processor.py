@@ -15,8 +15,8 @@ def _build(input_processor: ModuleType) -> dict[str, object]:
     def process_inputs(
         self: Any, request_id: str, prompt: Any, params: Any, *args: Any, **kwargs: Any
     ) -> Any:
-        from vllm_qaic.engine.media_requests import check_media
-        from vllm_qaic.engine.requests import admit_adapter, check_params, check_request
+        from vllm_qaic.frontend.requests import admit_adapter, check_params, check_request
+        from vllm_qaic.multimodal.requests import check_media
 
         check_params(params, self.vllm_config.kv_transfer_config is not None)
         request = stock(self, request_id, prompt, params, *args, **kwargs)

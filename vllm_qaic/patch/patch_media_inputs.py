@@ -16,7 +16,7 @@ def _build(context: ModuleType) -> dict[str, object]:
         if validate and "image" in mm_data:
             _require_images(mm_data["image"])
         if validate and "image" in mm_data and (grids := getattr(model, "qaic_image_grids", None)):
-            from vllm_qaic.media.grids import resize, resolve
+            from vllm_qaic.multimodal.grids import resize, resolve
 
             images, vision = mm_data["image"], model.hf_config.vision_config
             if model.runner_type == "pooling":

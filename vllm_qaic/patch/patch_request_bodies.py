@@ -1,4 +1,4 @@
-"""Put the checks of `engine/http_requests.py` in front of the server's routes."""
+"""Put the checks of `frontend/http_requests.py` in front of the server's routes."""
 
 import functools
 from types import ModuleType
@@ -12,7 +12,7 @@ def _build(plugins: ModuleType) -> dict[str, object]:
 
     @functools.wraps(stock)
     def load_endpoint_plugins(*args: Any, **kwargs: Any) -> list[Any]:
-        from vllm_qaic.engine.http_requests import RequestChecks
+        from vllm_qaic.frontend.http_requests import RequestChecks
 
         return [*stock(*args, **kwargs), RequestChecks()]
 

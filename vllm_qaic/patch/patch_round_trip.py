@@ -12,7 +12,7 @@ def _build(llm: ModuleType) -> dict[str, object]:
 
     @functools.wraps(stock)
     def init(self: Any, *args: Any, **kwargs: Any) -> None:
-        from vllm_qaic.engine.defaults import without_dumped_defaults
+        from vllm_qaic.frontend.defaults import without_dumped_defaults
 
         stock(self, *args, **without_dumped_defaults(kwargs))
 

@@ -20,7 +20,7 @@ def _build(serving: ModuleType) -> dict[str, object]:
 
     @functools.wraps(stock_preprocess)
     async def preprocess(self: Any, request: Any, *args: Any, **kwargs: Any) -> Any:
-        from vllm_qaic.media.speech import prompt_with_context
+        from vllm_qaic.multimodal.speech import prompt_with_context
 
         if request.use_beam_search and request.response_format == "verbose_json":
             message = "use_beam_search cannot honour verbose_json. Leave one of them out."
@@ -38,7 +38,7 @@ def _build(serving: ModuleType) -> dict[str, object]:
     def segments(
         self: Any, tokens: Any, log_probs: Any, request: Any, segment_class: Any, start_time: float
     ) -> list[Any]:
-        from vllm_qaic.media.speech import close_last_segment
+        from vllm_qaic.multimodal.speech import close_last_segment
 
         seconds = _windows.get()[start_time]
         tokens, log_probs = close_last_segment(tokens, log_probs, self.tokenizer, seconds)

@@ -1,1 +1,1 @@
-"""Programs: their shapes, the memory that they need, and the cache that keeps them."""
+"""A compiled program's folder: its description, and whether it suits an engine."""

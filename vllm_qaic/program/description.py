@@ -16,8 +16,8 @@ from vllm_qaic.backends.protocol import (
     Spec,
 )
 from vllm_qaic.errors import ConfigError, UnsupportedError
-from vllm_qaic.export.architectures import ModelSize
 from vllm_qaic.graph import names
+from vllm_qaic.models.architectures import ModelSize
 from vllm_qaic.store import default_store, hash_files, hash_json
 
 DESCRIPTION_FILE = "program.json"
@@ -142,8 +142,8 @@ def _fits(shape: Shape, spec: Spec) -> bool:
 
 
 def _inspect_foreign(folder: Path, card: Any) -> Description:
-    from vllm_qaic.backends.card.compiler_inputs import spec_from_inputs
     from vllm_qaic.backends.card.layout import open_program
+    from vllm_qaic.program.legacy import spec_from_inputs
 
     _, layout = open_program(card.sdk, folder)
     if layout.hides_state:

@@ -14,8 +14,8 @@ from vllm.entrypoints.cli import serve as vllm_serve
 from vllm.utils.argparse_utils import FlexibleArgumentParser
 
 from vllm_qaic.cli.output import explain
-from vllm_qaic.engine.arguments import refuse_unsupported, settings_of
 from vllm_qaic.errors import ConfigError
+from vllm_qaic.frontend.arguments import refuse_unsupported, settings_of
 
 
 class _Parser(FlexibleArgumentParser):

@@ -6,7 +6,7 @@ import numpy as np
 
 from vllm_qaic.backends.protocol import SamplerSpec
 from vllm_qaic.graph import names
-from vllm_qaic.graph.precision import SMALLEST_NORMAL_FP16
+from vllm_qaic.graph.passes.precision import SMALLEST_NORMAL_FP16
 from vllm_qaic.sampling.state import SamplingState
 
 # The card's fp16 would round a number outside this range to 0 or 1, and its noise to infinity.

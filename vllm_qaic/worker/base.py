@@ -10,13 +10,13 @@ from vllm.v1.worker.worker_base import CompilationTimes, WorkerBase
 
 from vllm_qaic.backends.memory import use_memory_source
 from vllm_qaic.backends.protocol import Loaded
+from vllm_qaic.batching.timeline import Timeline
 from vllm_qaic.compat import CacheQuestions
-from vllm_qaic.engine.media import MediaPlan
-from vllm_qaic.engine.programs import obtain_encoder_program
 from vllm_qaic.errors import ConfigError
-from vllm_qaic.program.build import Program
-from vllm_qaic.worker.media import Media
-from vllm_qaic.worker.timeline import Timeline
+from vllm_qaic.multimodal.plan import MediaPlan
+from vllm_qaic.multimodal.provider import Media
+from vllm_qaic.planner.build import Program
+from vllm_qaic.planner.programs import obtain_encoder_program
 
 _L = TypeVar("_L", bound=Loaded)
 

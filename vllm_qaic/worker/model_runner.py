@@ -12,23 +12,23 @@ from typing import TYPE_CHECKING, Any
 from vllm.v1.outputs import EMPTY_MODEL_RUNNER_OUTPUT, ModelRunnerOutput
 
 from vllm_qaic.backends.protocol import Device, Run, Transfer
+from vllm_qaic.batching.pack import Row, plan_runs
+from vllm_qaic.batching.request import Request, RequestTable
+from vllm_qaic.batching.timeline import Timeline
 from vllm_qaic.compat import resumed_token_ids
+from vllm_qaic.cost.padding import workload
+from vllm_qaic.cost.work import ModelWork
 from vllm_qaic.graph import names
-from vllm_qaic.program.work import ModelWork
+from vllm_qaic.kv_cache.slots import Slots
+from vllm_qaic.kv_transfer.provider import Handoff
+from vllm_qaic.lora.manager import Adapters
+from vllm_qaic.multimodal.provider import Media
 from vllm_qaic.sampling import Sampler
 from vllm_qaic.sampling.grammar import apply_bitmask
 from vllm_qaic.sampling.on_device import device_inputs, suits_device
 from vllm_qaic.sampling.rejection import accept_drafts
-from vllm_qaic.worker.adapters import Adapters
-from vllm_qaic.worker.batching import Row, plan_runs
-from vllm_qaic.worker.handoff import Handoff
-from vllm_qaic.worker.media import Media
 from vllm_qaic.worker.outputs import step_output
-from vllm_qaic.worker.padding import workload
-from vllm_qaic.worker.requests import Request, RequestTable
-from vllm_qaic.worker.slots import Slots
 from vllm_qaic.worker.step import Entry, LaterOutput, Step
-from vllm_qaic.worker.timeline import Timeline
 
 if TYPE_CHECKING:
     from vllm.v1.core.sched.output import GrammarOutput, SchedulerOutput

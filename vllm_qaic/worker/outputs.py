@@ -7,8 +7,8 @@ import numpy as np
 from vllm.v1.outputs import LogprobsLists, ModelRunnerOutput
 
 from vllm_qaic.compat import runner_output
-from vllm_qaic.worker.padding import Workload
-from vllm_qaic.worker.stats import pack
+from vllm_qaic.cost.padding import Workload
+from vllm_qaic.cost.stats import pack
 from vllm_qaic.worker.step import Entry
 
 

@@ -7,16 +7,16 @@ from typing import TYPE_CHECKING, Any
 from vllm.v1.outputs import ModelRunnerOutput
 
 from vllm_qaic.compat import runner_output, second_text
-from vllm_qaic.engine.pooling import PoolingPlan
-from vllm_qaic.engine.programs import obtain_program
-from vllm_qaic.export.architectures import measure
+from vllm_qaic.cost.padding import pooling_workload
+from vllm_qaic.cost.stats import pack
+from vllm_qaic.cost.work import ModelWork
+from vllm_qaic.models.architectures import measure
+from vllm_qaic.planner.programs import obtain_program
 from vllm_qaic.pooling.batches import Text, group
 from vllm_qaic.pooling.head import Head
-from vllm_qaic.program.work import ModelWork
+from vllm_qaic.pooling.plan import PoolingPlan
 from vllm_qaic.worker.base import StatelessWorker
-from vllm_qaic.worker.padding import pooling_workload
 from vllm_qaic.worker.report import pooling_report
-from vllm_qaic.worker.stats import pack
 
 if TYPE_CHECKING:
     from vllm.v1.core.sched.output import SchedulerOutput

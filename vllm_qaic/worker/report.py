@@ -4,10 +4,10 @@ from collections.abc import Mapping, Sequence
 
 from vllm_qaic.backends.protocol import AdapterSpec, Spec
 from vllm_qaic.config import QaicConfig
-from vllm_qaic.engine.plan import EnginePlan
-from vllm_qaic.engine.pooling import PoolingPlan
-from vllm_qaic.program.build import Program
-from vllm_qaic.program.memory import gib
+from vllm_qaic.cost.memory import gib
+from vllm_qaic.planner.build import Program
+from vllm_qaic.planner.plan import EnginePlan
+from vllm_qaic.pooling.plan import PoolingPlan
 
 _Plan = EnginePlan | PoolingPlan
 

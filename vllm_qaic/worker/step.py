@@ -9,10 +9,10 @@ import numpy as np
 from vllm.v1.outputs import AsyncModelRunnerOutput, ModelRunnerOutput
 
 from vllm_qaic.backends.protocol import Run
+from vllm_qaic.batching.pack import Row
+from vllm_qaic.batching.request import Request
 from vllm_qaic.compat import OutputQuestions
 from vllm_qaic.sampling import TokenLogprobs
-from vllm_qaic.worker.batching import Row
-from vllm_qaic.worker.requests import Request
 
 if TYPE_CHECKING:
     from vllm.v1.core.sched.output import GrammarOutput

@@ -8,20 +8,20 @@ from typing import TYPE_CHECKING, Any
 import torch
 
 from vllm_qaic.compat import full_attention_spec
-from vllm_qaic.engine.plan import EnginePlan
-from vllm_qaic.engine.prefix_cache import blocks_for_every_slot
-from vllm_qaic.engine.programs import obtain_draft_program, obtain_program
-from vllm_qaic.engine.requests import ADAPTER_ARGUMENT
+from vllm_qaic.cost.work import ModelWork
 from vllm_qaic.errors import AdapterError, SlicesError
-from vllm_qaic.program.work import ModelWork
+from vllm_qaic.frontend.requests import ADAPTER_ARGUMENT
+from vllm_qaic.kv_cache.plan import blocks_for_every_slot
+from vllm_qaic.kv_cache.slots import Slots, host_pool
+from vllm_qaic.kv_transfer.provider import Handoff, close_exchange, shared_exchange
+from vllm_qaic.lora.manager import Adapters
+from vllm_qaic.planner.plan import EnginePlan
+from vllm_qaic.planner.programs import obtain_draft_program, obtain_program
 from vllm_qaic.sampling import Sampler
-from vllm_qaic.worker.adapters import Adapters
+from vllm_qaic.spec_decode.speculator import Drafting
 from vllm_qaic.worker.base import BaseWorker
-from vllm_qaic.worker.drafting import Drafting
-from vllm_qaic.worker.handoff import Handoff, close_exchange, shared_exchange
 from vllm_qaic.worker.model_runner import ModelRunner
 from vllm_qaic.worker.report import startup_report
-from vllm_qaic.worker.slots import Slots, host_pool
 from vllm_qaic.worker.step import LaterOutput
 
 if TYPE_CHECKING:

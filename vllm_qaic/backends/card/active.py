@@ -8,7 +8,7 @@ from collections import deque
 from collections.abc import Callable
 from typing import Any
 
-from vllm_qaic.backends.card.lanes import Lane
+from vllm_qaic.backends.card.execution import Lane
 from vllm_qaic.backends.card.session import Session
 from vllm_qaic.backends.protocol import Spec
 from vllm_qaic.errors import DeviceError

@@ -18,9 +18,9 @@ from vllm_qaic.backends.protocol import ProgramSpec, Spec, specialisations
 from vllm_qaic.config import CompilerOptions
 from vllm_qaic.errors import CompileError, ConfigError
 from vllm_qaic.graph import names
-from vllm_qaic.graph.finalise import finalise
-from vllm_qaic.graph.precision import float32_outputs, read_float32_list
-from vllm_qaic.graph.stages import check_stages, cut_into_stages
+from vllm_qaic.graph.passes.finalise import finalise
+from vllm_qaic.graph.passes.precision import float32_outputs, read_float32_list
+from vllm_qaic.graph.passes.stages import check_stages, cut_into_stages
 from vllm_qaic.graph.weight_file import WeightFile
 
 # A second value for one of these would make a program that the runner misreads.

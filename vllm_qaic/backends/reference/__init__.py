@@ -17,7 +17,7 @@ from vllm_qaic.backends.protocol import (
 )
 from vllm_qaic.config import QaicConfig
 from vllm_qaic.graph import names
-from vllm_qaic.graph.precision import float32_outputs, read_float32_list
+from vllm_qaic.graph.passes.precision import float32_outputs, read_float32_list
 
 if TYPE_CHECKING:
     import onnx_ir as ir
@@ -60,7 +60,7 @@ class ReferenceBackend:
 
     def compile(self, model: "ir.Model", spec: Spec, folder: Path) -> None:
         from vllm_qaic.backends.reference.semantics import Numerics, write_executable
-        from vllm_qaic.graph.finalise import finalise
+        from vllm_qaic.graph.passes.finalise import finalise
 
         finalise(model, specialisations(spec))
         caches = [str(value.name) for value in model.graph.inputs if names.is_cache(value.name)]

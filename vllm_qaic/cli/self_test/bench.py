@@ -13,13 +13,13 @@ from transformers import AutoConfig
 from vllm_qaic.backends import select_backend
 from vllm_qaic.backends.card import CardBackend
 from vllm_qaic.backends.protocol import Backend, Device, ProgramSpec, Shape
+from vllm_qaic.batching.pack import Row, plan_runs
 from vllm_qaic.cli.self_test.models import VOCAB, random_model
 from vllm_qaic.config import QaicConfig
 from vllm_qaic.errors import QaicError
 from vllm_qaic.export.checkpoint import Checkpoint
-from vllm_qaic.program.build import build_program
+from vllm_qaic.planner.build import build_program
 from vllm_qaic.store import Store
-from vllm_qaic.worker.batching import Row, plan_runs
 
 CHUNK, CONTEXT, SLOTS = 16, 64, 4
 PLAIN_SPEC = ProgramSpec(CONTEXT, SLOTS, (Shape(1, CHUNK), Shape(SLOTS, 1)))

@@ -3,6 +3,7 @@
 import numpy as np
 
 from vllm_qaic.backends.protocol import AdapterSpec, SamplerSpec, Shape, Transfer
+from vllm_qaic.batching.pack import Row, plan_runs
 from vllm_qaic.cli.self_test.bench import (
     CHUNK,
     CONTEXT,
@@ -16,7 +17,6 @@ from vllm_qaic.cli.self_test.bench import (
 from vllm_qaic.cli.self_test.models import VOCAB
 from vllm_qaic.cli.self_test.state import sliced_device
 from vllm_qaic.graph import names
-from vllm_qaic.worker.batching import Row, plan_runs
 
 _CANDIDATES = 32
 _TEMPERATURE, _MIN_P, _TOP_K, _TOP_P = 1.5, 0.05, 24, 0.8

@@ -4,6 +4,7 @@ import numpy as np
 
 from vllm_qaic.backends.feeds import idle_extras
 from vllm_qaic.backends.protocol import ProgramSpec, Run, Shape
+from vllm_qaic.batching.buckets import choose_shapes
 from vllm_qaic.cli.self_test.bench import (
     CHUNK,
     CONTEXT,
@@ -15,11 +16,10 @@ from vllm_qaic.cli.self_test.bench import (
     plain_with,
 )
 from vllm_qaic.config import QaicConfig
-from vllm_qaic.engine.arguments import DEFAULT_MAX_NUM_SEQS
-from vllm_qaic.engine.buckets import choose_shapes
-from vllm_qaic.engine.decoders import DEFAULT_CHUNK, DEFAULT_CONTEXT
-from vllm_qaic.engine.speculation import as_target
 from vllm_qaic.errors import CompileError
+from vllm_qaic.frontend.arguments import DEFAULT_MAX_NUM_SEQS
+from vllm_qaic.planner.decoders import DEFAULT_CHUNK, DEFAULT_CONTEXT
+from vllm_qaic.spec_decode.plan import as_target
 
 _DRAFTS = 3
 _MANY = (

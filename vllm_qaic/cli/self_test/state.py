@@ -7,6 +7,7 @@ import numpy as np
 from vllm_qaic.backends.card import CardBackend
 from vllm_qaic.backends.card.device import CardDevice
 from vllm_qaic.backends.protocol import Device, Shape, Transfer
+from vllm_qaic.batching.pack import Row, plan_runs
 from vllm_qaic.cli.self_test.bench import (
     CHUNK,
     CONTEXT,
@@ -21,7 +22,6 @@ from vllm_qaic.cli.self_test.bench import (
     feed,
     plain_with,
 )
-from vllm_qaic.worker.batching import Row, plan_runs
 
 # For the same sums done twice on one device.
 _REPEAT_TOLERANCE = 2e-3

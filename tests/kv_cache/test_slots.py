@@ -1,0 +1,166 @@
+"""The prefix cache under vLLM's own block manager, against a cache that is easy to check.
+
+The "KV" of a token here is a hash of the tokens up to it, so a slot is right exactly when it
+holds the running hashes of its request.
+"""
+
+import itertools
+import random
+from types import SimpleNamespace
+
+import numpy as np
+import pytest
+from vllm import EngineArgs, SamplingParams
+from vllm.utils.hashing import sha256
+from vllm.v1.core.kv_cache_utils import get_request_block_hasher, init_none_hash
+from vllm.v1.kv_cache_interface import FullAttentionSpec, KVCacheConfig, KVCacheGroupSpec
+from vllm.v1.request import Request, RequestStatus
+from vllm.v1.structured_output import StructuredOutputManager
+
+from tests.devices import CONTEXT, SLOTS, tiny_spec
+from tests.engines import TINY_ENGINE
+from vllm_qaic.backends.protocol import Result, Run, Tensor
+from vllm_qaic.batching.timeline import Timeline
+from vllm_qaic.cost.work import ModelWork
+from vllm_qaic.kv_cache.slots import Slots, host_pool
+from vllm_qaic.lora.manager import Adapters
+from vllm_qaic.models.architectures import ModelSize
+from vllm_qaic.sampling import Sampler
+from vllm_qaic.worker.model_runner import ModelRunner
+from vllm_qaic.worker.step import LaterOutput
+
+BLOCK, VOCAB = 4, 7
+SIZE = ModelWork.dense(ModelSize(1, 1, 1, 1, 1, VOCAB, VOCAB, 0))
+
+
+def running_hashes(tokens):
+    return list(itertools.accumulate(tokens, lambda h, t: (h * 31 + t + 1) % 1000003, initial=0))[
+        1:
+    ]
+
+
+class HashDevice:
+    """Each next token depends on every entry of the slot."""
+
+    def __init__(self):
+        self.spec = tiny_spec()
+        self.state = {"past_key.0": np.full((SLOTS, 1, CONTEXT, 1), -1)}
+        self.retained = {
+            "past_key.0": Tensor(self.state["past_key.0"].shape, self.state["past_key.0"].dtype)
+        }
+        self.results = []
+        self.computed = self.uploaded = 0
+
+    def collect(self, runs):
+        return [self.results.pop(0) for _ in range(runs)]
+
+    def submit(self, work):
+        for item in work:
+            if isinstance(item, Run):
+                logits = self.compute(item)
+                self.results.append(Result(logits, np.zeros(len(logits))))
+            else:
+                item.apply(self.state)
+                self.uploaded += item.upload
+
+    def compute(self, run):
+        chosen = []
+        for ids, positions, (slot,) in zip(
+            run.input_ids, run.position_ids, run.batch_index, strict=True
+        ):
+            kv = self.state["past_key.0"][slot, 0, :, 0]
+            for token, at in zip(ids[positions >= 0], positions[positions >= 0], strict=True):
+                kv[at] = ((kv[at - 1] if at else 0) * 31 + token + 1) % 1000003
+                self.computed += 1
+            if positions[0] >= 0 and run.wants_logits:
+                chosen.append(kv[: positions.max() + 1].sum() % VOCAB)
+        return np.eye(VOCAB, dtype=np.float32)[chosen]
+
+
+@pytest.fixture(scope="module", params=[("fcfs", False), ("priority", False), ("fcfs", True)])
+def config(request, tiny):
+    arguments = TINY_ENGINE | dict(block_size=BLOCK, scheduling_policy=request.param[0])
+    return EngineArgs(
+        tiny("llama"), async_scheduling=request.param[1], **arguments
+    ).create_engine_config()
+
+
+def make_scheduler(config, blocks):
+    config.cache_config.num_gpu_blocks = blocks
+    page = FullAttentionSpec(
+        block_size=BLOCK, num_kv_heads=1, head_size=1, dtype=config.model_config.dtype
+    )
+    cache = KVCacheConfig(blocks, [], [KVCacheGroupSpec(["layers"], page)])
+    kind = config.scheduler_config.get_scheduler_cls()
+    return kind(config, cache, StructuredOutputManager(config), block_size=BLOCK)
+
+
+@pytest.mark.parametrize("seed", range(12))
+def test_random_traffic_always_finds_the_right_prefix(config, seed):
+    rng, blocks = random.Random(seed), (18, 30, 120)[seed % 3]
+    scheduler, device = make_scheduler(config, blocks), HashDevice()
+    slots = Slots(SLOTS, BLOCK, host_pool(device.retained, blocks * BLOCK))
+    runner = ModelRunner(device, SIZE, Sampler(VOCAB, 0), slots, Adapters(device), Timeline())
+    init_none_hash(sha256)
+    texts = [rng.choices(range(VOCAB), k=rng.randint(1, 40)) for _ in range(7)]
+    requests, scheduled, queue = [], 0, []
+
+    for tick in range(10_000):
+        if tick < 300 and rng.random() < 0.4:
+            text = rng.choice(texts + [list(r.all_token_ids) for r in requests[-3:]])
+            prompt = text[: rng.randint(1, 45)] + rng.choices(range(VOCAB), k=rng.choice([0, 1, 5]))
+            request = Request(
+                str(tick),
+                prompt,
+                SamplingParams(temperature=0, max_tokens=rng.randint(1, 12)),
+                None,
+                priority=rng.randrange(3),
+                cache_salt=rng.choice([None, None, "salt"]),
+                block_hasher=get_request_block_hasher(BLOCK, sha256),
+            )
+            requests.append(request)
+            scheduler.add_request(request)
+        if requests and rng.random() < 0.1:
+            victim = rng.choice(requests[-6:])
+            scheduler.finish_requests(victim.request_id, RequestStatus.FINISHED_ABORTED)
+        if rng.random() < 0.01:
+            scheduler.reset_prefix_cache(reset_running_requests=True)
+        if tick >= 300 and not scheduler.has_requests():
+            break
+        step = scheduler.schedule()
+        scheduled += step.total_num_scheduled_tokens
+        empty = runner.execute(step)
+        queue.append((step, LaterOutput(lambda done=empty: done) if empty else runner.sample(None)))
+        if len(queue) == config.max_concurrent_batches:
+            step, later = queue.pop(0)
+            scheduler.update_from_output(step, later.get_output())
+
+    for request in requests:
+        tokens, hashes = list(request.all_token_ids), running_hashes(request.all_token_ids)
+        for at in range(request.num_prompt_tokens, len(tokens)):
+            assert tokens[at] == sum(hashes[:at]) % VOCAB
+    assert runner.occupancy() == {"requests": 0, "slots": 0}
+    assert device.uploaded > 0
+    if config.scheduler_config.policy == "fcfs":
+        # Every hit that vLLM counted was real.
+        assert device.computed == scheduled
+
+
+def owner(tokens, blocks):
+    return SimpleNamespace(blocks=blocks, salt=0, content=lambda start, stop: tokens[start:stop])
+
+
+def test_a_free_slot_that_holds_the_prefix_is_reused_with_no_copy():
+    slots, text = Slots(3, BLOCK, {}), list(range(12))
+    slots.take(owner([9], [9]), 0)
+    first = slots.take(owner(text, [1, 2, 3]), 0).slot
+    slots.record(first, 12)
+    slots.release(0)
+    slots.release(first)
+    assert slots.take(owner([*text, 5], [1, 2, 3, 4]), 12) == (first, 12, [])
+
+
+def test_a_hit_on_a_block_that_holds_other_tokens_is_computed_again():
+    slots = Slots(2, BLOCK, {})
+    slots.record(slots.take(owner(list(range(8)), [1, 2]), 0).slot, 8)
+    assert slots.take(owner([0, 1, 2, 3, 7, 7, 7, 7, 7], [1, 2, 3]), 8).held == 4

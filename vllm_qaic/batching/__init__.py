@@ -1,0 +1,1 @@
+"""Turns the scheduler's requests into rows, and packs rows into runs of the compiled shapes."""

@@ -1,0 +1,134 @@
+"""Run the engine's own planning for a card that need not be there."""
+
+import argparse
+import contextlib
+import dataclasses
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
+from vllm import ModelRegistry
+from vllm.usage.usage_lib import UsageContext
+
+from vllm_qaic.backends import PAPER_CARD
+from vllm_qaic.backends.card import CardBackend
+from vllm_qaic.backends.card.chips import Chip
+from vllm_qaic.backends.card.products import PRODUCTS, Product
+from vllm_qaic.backends.memory import DeviceMemory
+from vllm_qaic.backends.protocol import Backend
+from vllm_qaic.cli.engine_flags import engine_arguments
+from vllm_qaic.config import QaicConfig
+from vllm_qaic.cost.memory import DoesNotFitError, MemoryPlan
+from vllm_qaic.frontend.arguments import settings_of
+from vllm_qaic.models.architectures import DECODER_TYPES
+
+
+class PaperCard(CardBackend):
+    """The card back end with a product's published chips, and no SDK. It can only plan."""
+
+    def __init__(self, product: Product, config: QaicConfig) -> None:
+        self.product = product
+        self.config = self._config = config
+        self.can_transfer = True
+        self.chips = config.num_devices or 1
+        # Whether an engine's second program takes its memory from these chips too.
+        self.is_shared = False
+        self._host = None
+        cores, memory = product.cores, product.memory
+        self._chosen = [
+            Chip(qid, "Ready", cores, cores, memory, memory, "", True, "ai100")
+            for qid in (config.device_group or range(self.chips))[: self.chips]
+        ]
+        self._check_flags()
+        self.target = self._target()
+
+    def memory(self) -> DeviceMemory:
+        return DeviceMemory(*[self.product.memory * self.chips] * 2)
+
+    def share_with(self, guest: Backend) -> bool:
+        self.is_shared = super().share_with(guest)
+        return self.is_shared
+
+
+@dataclasses.dataclass(frozen=True)
+class PaperPlan:
+    """What an engine would do on a PaperCard, or the sizes that it would refuse."""
+
+    card: PaperCard
+    model: Any
+    # With the draft model's, if that is on the same chips.
+    memory: MemoryPlan
+    context: int
+    batch: int
+    # The engine's whole config, or else why it does not fit.
+    vllm_config: Any = None
+    problem: str | None = None
+
+    @property
+    def pools(self) -> bool:
+        return self.model.runner_type == "pooling"
+
+
+def plan_on_paper(args: argparse.Namespace) -> PaperPlan:
+    """Settings that do not fit still give a plan. Any other bad setting raises."""
+    product = PRODUCTS[args.card]
+    engine = engine_arguments(args, tensor_parallel_size=None)
+    if engine.tensor_parallel_size is None:
+        engine.tensor_parallel_size = settings_of(engine).num_devices or product.chips
+    with _paper_cards(product) as cards, _no_inspection():
+        try:
+            vllm_config = engine.create_engine_config(UsageContext.OPENAI_API_SERVER)
+        except DoesNotFitError as error:
+            # The draft model is planned second, in the memory that the target leaves.
+            problem = f"For the draft model, {error}" if cards[1:] else str(error)
+            sizes = (error.memory, error.ctx_len, engine.max_num_seqs)
+            return PaperPlan(cards[-1], engine.create_model_config(), *sizes, problem=problem)
+    plan, batch = vllm_config.qaic_plan, vllm_config.scheduler_config.max_num_seqs
+    memory = plan.memory
+    if (draft := getattr(plan, "draft", None)) and plan.backend.is_shared:
+        memory = dataclasses.replace(
+            memory.with_weights(draft.memory.weights),
+            kv_per_token=memory.kv_per_token + draft.memory.kv_per_token,
+        )
+    model = vllm_config.model_config
+    return PaperPlan(plan.backend, model, memory, plan.max_model_len, batch, vllm_config)
+
+
+@contextlib.contextmanager
+def _paper_cards(product: Product) -> Iterator[list[PaperCard]]:
+    """Yields the back ends that the engine asks for, in order."""
+    cards: list[PaperCard] = []
+
+    def make(config: QaicConfig) -> Backend:
+        cards.append(PaperCard(product, config))
+        return cards[-1]
+
+    token = PAPER_CARD.set(make)
+    try:
+        yield cards
+    finally:
+        PAPER_CARD.reset(token)
+
+
+class _TextGenerator(torch.nn.Module):
+    """The signatures by which vLLM knows a model that generates text. It is never built."""
+
+    def __init__(self, vllm_config: Any, prefix: str = "") -> None: ...
+    def embed_input_ids(self, input_ids: Any) -> None: ...
+    def forward(self, input_ids: Any, positions: Any) -> None: ...
+    def compute_logits(self, hidden_states: Any) -> None: ...
+
+
+@contextlib.contextmanager
+def _no_inspection() -> Iterator[None]:
+    """vLLM would start a process to inspect its own model class, which the plugin never uses."""
+    stock = dict(ModelRegistry.models)
+    try:
+        for model_type in DECODER_TYPES:
+            architecture = MODEL_FOR_CAUSAL_LM_MAPPING_NAMES[model_type]
+            ModelRegistry.models.pop(architecture, None)
+            ModelRegistry.register_model(architecture, _TextGenerator)
+        yield
+    finally:
+        ModelRegistry.models.update(stock)

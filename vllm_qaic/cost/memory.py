@@ -1,0 +1,112 @@
+"""Whether a program fits its device, worked out before anything is exported."""
+
+import math
+from dataclasses import dataclass, replace
+
+from vllm_qaic.backends.protocol import Footprint
+from vllm_qaic.errors import ConfigError
+from vllm_qaic.models.architectures import ModelSize
+
+# The rest is left for activations, buffers and the program's code.
+USABLE_SHARE = 0.9
+_CONTEXT_STEP = 128
+# The scores of one layer are held as they are, masked, and after the softmax.
+_COPIES_OF_SCORES = 3
+
+
+def gib(size: float) -> str:
+    return f"{size / 2**30:.2f} GiB"
+
+
+@dataclass(frozen=True)
+class MemoryPlan:
+    """Sizes in bytes."""
+
+    weights: int
+    kv_per_token: float
+    capacity: int
+    # The weights that every run reads in full. Of an embedding table it reads a few rows.
+    matmul_weights: int
+    # A hybrid's recurrent state.
+    state_per_slot: int = 0
+    # For pooling, which attends over a whole text at once: the scores of two of its tokens.
+    scores_per_pair: float = 0
+
+    @classmethod
+    def of(cls, size: ModelSize, footprint: Footprint, total: int) -> "MemoryPlan":
+        matmul = math.ceil(size.matmul_weights * footprint.matmul_weight)
+        weights = matmul + math.ceil(size.other_weights * footprint.other_weight)
+        kv, state = size.kv_per_token * footprint.kv, size.state_per_slot * footprint.other_weight
+        scores = _COPIES_OF_SCORES * size.heads * footprint.other_weight
+        return cls(weights, kv, int(total * USABLE_SHARE), matmul, math.ceil(state), scores)
+
+    def with_weights(self, more: float) -> "MemoryPlan":
+        return replace(self, weights=self.weights + math.ceil(more))
+
+    def kv(self, ctx_len: int, slots: int) -> int:
+        return math.ceil((self.kv_per_token * ctx_len + self.state_per_slot) * slots)
+
+    def fits(self, ctx_len: int, slots: int) -> bool:
+        return self.weights + self.kv(ctx_len, slots) <= self.capacity
+
+    def largest_context(self, slots: int) -> int:
+        tokens = int((self._room / slots - self.state_per_slot) / self.kv_per_token)
+        return max(0, tokens) // _CONTEXT_STEP * _CONTEXT_STEP
+
+    def largest_batch(self, ctx_len: int) -> int:
+        return self._room // self.kv(ctx_len, 1)
+
+    def longest_text(self) -> int:
+        return math.isqrt(int(self._room / self.scores_per_pair))
+
+    def require_for_pooling(self, ctx_len: int, rows: int) -> None:
+        if ctx_len > self.longest_text():
+            raise TextDoesNotFitError(self, ctx_len, rows)
+
+    def require(self, ctx_len: int, slots: int) -> None:
+        if not self.fits(ctx_len, slots):
+            raise DoesNotFitError(self, ctx_len, slots)
+
+    def refusal(self, ctx_len: int, slots: int) -> str:
+        context, batch = self.largest_context(slots), self.largest_batch(ctx_len)
+        fixes = []
+        if context:
+            fixes.append(f"max_model_len={context}")
+        if batch:
+            fixes.append(f"max_num_seqs={batch}")
+        if not fixes and (alone := min(ctx_len, self.largest_context(1))):
+            fixes.append(f"max_model_len={alone} with max_num_seqs=1")
+        advice = f"Set {' or '.join(fixes)}." if fixes else "The weights alone leave no room."
+        return (
+            f"max_model_len={ctx_len} with max_num_seqs={slots} does not fit: the weights take "
+            f"{gib(self.weights)} and the KV cache {gib(self.kv(ctx_len, slots))}, of "
+            f"{gib(self.capacity)} usable. {advice} "
+            'More chips also help, as do quantization="mxfp6" and kv_cache_dtype="mxint8".'
+        )
+
+    @property
+    def _room(self) -> int:
+        return max(0, self.capacity - self.weights)
+
+
+class DoesNotFitError(ConfigError):
+    """The weights and the KV cache need more memory than the device has."""
+
+    def __init__(self, memory: MemoryPlan, ctx_len: int, slots: int) -> None:
+        super().__init__(memory, ctx_len, slots)
+        self.memory, self.ctx_len, self.slots = memory, ctx_len, slots
+
+    def __str__(self) -> str:
+        return self.memory.refusal(self.ctx_len, self.slots)
+
+
+class TextDoesNotFitError(DoesNotFitError):
+    """A pooling model's weights and attention scores need more memory than the device has."""
+
+    def __str__(self) -> str:
+        memory = self.memory
+        return (
+            f"max_model_len={self.ctx_len} does not fit: the weights take {gib(memory.weights)} "
+            f"and attention {gib(memory.scores_per_pair * self.ctx_len**2)}, of "
+            f"{gib(memory.capacity)} usable. Lower max_model_len."
+        )

@@ -1,0 +1,63 @@
+"""Count a step's work, and how much of it goes on padding."""
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from vllm_qaic.backends.protocol import Batch, ProgramSpec, Run
+from vllm_qaic.cost.work import ModelWork
+from vllm_qaic.graph import names
+
+
+class Workload(NamedTuple):
+    """One step, as a card would do it."""
+
+    # Multiply-adds: those that the real tokens need, and those that the shapes make a card do.
+    useful: int
+    total: int
+    # Each run reads the weights.
+    runs: int
+    # Positions of the KV cache.
+    read: int = 0
+    written: int = 0
+
+
+def workload(runs: Sequence[Run], spec: ProgramSpec, work: ModelWork) -> Workload:
+    useful = total = read = written = 0
+    for run in runs:
+        reach = spec.reach(run.shape)
+        for row in run.position_ids.tolist():
+            tokens = len(row) - row.count(names.PADDING)
+            kept = min(tokens, run.keep) if run.wants_logits else 0
+            useful += _needed(work, row[0], tokens) + kept * work.head
+            total += len(row) * _computed(work, reach) + run.keep * work.head
+            read += reach
+            written += tokens
+    return Workload(useful, total, len(runs), read, written)
+
+
+def pooling_workload(batches: Sequence[Batch], work: ModelWork) -> Workload:
+    useful = total = 0
+    for mask in (batch[names.ATTENTION_MASK] for batch in batches):
+        useful += sum(_needed(work, 0, tokens) for tokens in mask.sum(axis=1).tolist())
+        total += mask.size * _computed(work, mask.shape[1])
+    return Workload(useful, total, len(batches))
+
+
+def _needed(work: ModelWork, start: int, tokens: int) -> int:
+    """For consecutive tokens, from the position `start` on."""
+    seen = 0
+    for window, layers in work.windows:
+        causal = _seen(start + tokens, window) - _seen(start, window)
+        seen += layers * (causal if work.is_causal else tokens**2)
+    return tokens * work.needed + seen * work.per_position
+
+
+def _seen(tokens: int, window: int) -> int:
+    """How many positions the first `tokens` of a sequence attend to, all together."""
+    growing = min(tokens, window or tokens)
+    return growing * (growing + 1) // 2 + (tokens - growing) * window
+
+
+def _computed(work: ModelWork, reach: int) -> int:
+    """For one token or its padding. A window is a mask, and saves a card nothing."""
+    return work.computed + reach * work.per_position * sum(layers for _, layers in work.windows)

@@ -1,0 +1,18 @@
+"""Carry a step's workload to the server, where the metrics are.
+
+Only one field of a runner's output gets there as it is: that for the padding of CUDA graphs.
+"""
+
+from vllm.compilation.cuda_graph import CUDAGraphStat
+
+from vllm_qaic.cost.padding import Workload
+
+
+def pack(work: Workload) -> CUDAGraphStat:
+    others = f"{work.runs} {work.read} {work.written}"
+    return CUDAGraphStat(work.useful, work.total, work.total - work.useful, others)
+
+
+def unpack(stat: CUDAGraphStat) -> Workload:
+    others = map(int, stat.runtime_mode.split())
+    return Workload(stat.num_unpadded_tokens, stat.num_padded_tokens, *others)

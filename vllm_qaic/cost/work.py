@@ -1,0 +1,86 @@
+"""The multiply-adds that a model needs for one token, from its config."""
+
+import dataclasses
+import math
+import re
+from collections import Counter
+
+import torch
+from transformers import PreTrainedConfig
+
+from vllm_qaic.models.architectures import (
+    WHISPER,
+    ModelSize,
+    holds_experts,
+    native_config,
+    skeleton,
+    text_config,
+)
+
+
+@dataclasses.dataclass(frozen=True)
+class ModelWork:
+    """Only matmuls and attention count."""
+
+    # For each token. A card applies every expert, and so computes more than is needed.
+    needed: int
+    computed: int
+    # For each token that gets logits.
+    head: int
+    # For each position that a token attends to in one layer.
+    per_position: int
+    # How many layers have each sliding window. 0 is for those with none.
+    windows: tuple[tuple[int, int], ...]
+    is_causal: bool = True
+
+    @classmethod
+    def dense(cls, size: ModelSize) -> "ModelWork":
+        """For a decoder with no experts and no windows."""
+        head = size.vocab_size * size.hidden_size
+        body = size.matmul_weights - head
+        return cls(body, body, head, 2 * size.heads * size.head_size, ((0, size.layers),))
+
+    @classmethod
+    def of(cls, size: ModelSize, config: PreTrainedConfig, task: str = "generate") -> "ModelWork":
+        text = text_config(native_config(config))
+        work = dataclasses.replace(cls.dense(size), windows=_windows(text, size.layers))
+        computed = work.computed
+        if config.model_type == WHISPER:
+            # The encoder projects the keys and values of cross-attention, once for a clip.
+            computed -= 2 * size.layers * size.hidden_size**2
+            computed += size.layers * config.max_source_positions * work.per_position
+        chosen = getattr(text, "num_experts_per_tok", None)
+        if task == "generate" and not chosen:
+            return dataclasses.replace(work, needed=computed, computed=computed)
+
+        model = skeleton(config, task)
+        experts = [w for m in filter(holds_experts, model.modules()) for w in m.parameters()]
+        unused = sum(
+            math.prod(w.shape[1:]) * (len(w) - (chosen or len(w))) for w in experts if w.ndim == 3
+        )
+        if task != "generate":
+            # What lies outside the layers, such as a classifier, runs once for a text at most.
+            outside = (m for name, m in model.named_modules() if not re.search(r"\.\d+\.", name))
+            linears = (m for m in outside if isinstance(m, torch.nn.Linear))
+            computed = size.matmul_weights - sum(m.weight.numel() for m in linears)
+            is_causal = any(getattr(m, "is_causal", False) for m in model.modules())
+            work = dataclasses.replace(work, head=0, is_causal=is_causal)
+        computed += _router_weights(model)
+        return dataclasses.replace(work, needed=computed - unused, computed=computed)
+
+
+def _router_weights(model: torch.nn.Module) -> int:
+    """A router sits beside its experts. ModelSize counts it only if it is a linear module."""
+    blocks = (m for m in model.modules() if any(map(holds_experts, m.children())))
+    parts = (part for block in blocks for part in block.children())
+    routers = (part for part in parts if not isinstance(part, torch.nn.Linear))
+    return sum(part.weight.numel() for part in routers if hasattr(part, "weight"))
+
+
+def _windows(text: PreTrainedConfig, layers: int) -> tuple[tuple[int, int], ...]:
+    # config.json may hold a key that the model has no use for.
+    has_window = "sliding_window" in text.__dataclass_fields__
+    window = (has_window and text.sliding_window) or 0
+    kinds = getattr(text, "layer_types", None)
+    sliding = kinds.count("sliding_attention") if kinds else layers
+    return tuple(Counter([window] * sliding + [0] * (layers - sliding)).items())

@@ -1,1 +1,0 @@
-"""The door: what the plugin makes of an engine's arguments and requests before any work."""

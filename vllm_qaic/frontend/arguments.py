@@ -1,0 +1,205 @@
+"""Engine arguments: the defaults that suit a compiled program, and those that are refused."""
+
+import dataclasses
+import functools
+import logging
+import os
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+import vllm.envs
+
+from vllm_qaic.backends import select_backend
+from vllm_qaic.compat import older_transfer_fields
+from vllm_qaic.config import QaicConfig
+from vllm_qaic.config.parse import parse_config, with_top_key
+from vllm_qaic.config.tables import MXFP6
+from vllm_qaic.errors import CheckpointError, ConfigError, UnsupportedError
+from vllm_qaic.export.quant_config import scheme_of
+from vllm_qaic.frontend.argument_tables import (
+    CHOICES,
+    HONOURED,
+    NO_EFFECT,
+    PROFILER_OPTIONS,
+    REFUSED,
+)
+from vllm_qaic.frontend.defaults import is_default
+from vllm_qaic.frontend.registry import register_architectures
+from vllm_qaic.frontend.rope_overrides import complete_rope_overrides
+from vllm_qaic.kv_transfer.settings import read_settings
+from vllm_qaic.model_files import check_for_transformers
+from vllm_qaic.models.architectures import recurrent_layers
+from vllm_qaic.multimodal.plan import fill_media_defaults, with_media_limits
+from vllm_qaic.planner.decoders import DEFAULT_CHUNK
+from vllm_qaic.program.description import describe
+from vllm_qaic.spec_decode.plan import check_speculation
+
+if TYPE_CHECKING:
+    from vllm.config import ModelConfig
+
+logger = logging.getLogger(f"vllm.{__name__}")
+
+# Every decode step pays for the whole compiled batch, so vLLM's default of 256 would be slow.
+DEFAULT_MAX_NUM_SEQS = 16
+# The more texts a step has, the better they can be grouped by length.
+DEFAULT_POOLED_SEQS = 256
+# vLLM's own differs between releases. Small blocks cost nothing here, and more of a prefix hits.
+DEFAULT_BLOCK_SIZE = 16
+
+
+def refuse_unsupported(args: Any) -> None:
+    """Raises for an argument that would not be honoured, and logs those that do no harm."""
+    from vllm.engine.arg_utils import AsyncEngineArgs
+
+    # Not the fields of `args`: what a caller's own subclass adds is the caller's affair.
+    for field in dataclasses.fields(AsyncEngineArgs):
+        name = field.name
+        if name in HONOURED or not hasattr(args, name):
+            continue
+        value = getattr(args, name)
+        if name in CHOICES:
+            if value not in CHOICES[name]:
+                raise UnsupportedError(
+                    f"{name}={value!r} is not supported. Use one of {CHOICES[name]}."
+                )
+        elif is_default(field, value):
+            continue
+        elif name in NO_EFFECT:
+            logger.info("%s has no effect: %s.", name, NO_EFFECT[name])
+        elif name in REFUSED:
+            if value:
+                raise UnsupportedError(
+                    f"vllm-qaic does not support {REFUSED[name]}: leave {name} unset."
+                )
+        elif value != _command_line_defaults().get(name):
+            raise UnsupportedError(
+                f"{name} is newer than this vllm-qaic, which might ignore it: leave it unset."
+            )
+    _check_profiler(args.profiler_config)
+    check_speculation(args)
+    if getattr(args.kv_transfer_config, "kv_connector", None):
+        read_settings(args.kv_transfer_config, older_transfer_fields(args.kv_transfer_config))
+    if str(args.model).startswith(("/", "./", "../", "~")) and not Path(args.model).is_dir():
+        raise CheckpointError(f"The model {args.model} is not a folder that exists.")
+    for folder in filter(None, {args.model, args.tokenizer, args.hf_config_path}):
+        check_for_transformers(Path(folder))
+
+
+@functools.cache
+def _command_line_defaults() -> dict[str, Any]:
+    """They may differ from the class's, and a new release must start when no flag is given."""
+    from vllm.engine.arg_utils import AsyncEngineArgs
+    from vllm.utils.argparse_utils import FlexibleArgumentParser
+
+    parser = AsyncEngineArgs.add_cli_args(FlexibleArgumentParser())
+    return vars(AsyncEngineArgs.from_cli_args(parser.parse_args([])))
+
+
+def _check_profiler(given: Any) -> None:
+    from vllm.config import ProfilerConfig
+
+    options = given if isinstance(given, dict) else vars(given)
+    kind, folder = options.get("profiler"), options.get("torch_profiler_dir", "")
+    if kind not in (None, "torch"):
+        raise UnsupportedError(f"profiler_config.profiler={kind!r} is not supported. Use 'torch'.")
+    if "://" in folder:
+        raise UnsupportedError("profiler_config.torch_profiler_dir must be a local folder.")
+    plain = vars(ProfilerConfig(profiler=kind, torch_profiler_dir=folder))
+    for name, value in options.items():
+        if name not in PROFILER_OPTIONS and value and value != plain.get(name):
+            raise UnsupportedError(
+                f"vllm-qaic traces every step from start to stop, in one form: "
+                f"leave profiler_config.{name} unset."
+            )
+
+
+def fill_defaults(args: Any) -> None:
+    """Only here can an argument that was left out be told from one set to vLLM's default."""
+    # vLLM would warn that it does not know our variables, which parse_config checks.
+    for name in filter(lambda name: name.startswith("VLLM_QAIC_"), os.environ):
+        vllm.envs.environment_variables.setdefault(name, functools.partial(os.getenv, name))
+    if args.tensor_parallel_size > 1:
+        # The compiler divides the model among the chips, and one worker drives them all.
+        args.additional_config = with_top_key(
+            args.additional_config, "tensor_parallel_size", args.tensor_parallel_size
+        )
+        args.tensor_parallel_size = 1
+    if args.distributed_executor_backend == "mp":
+        logger.info("The executor 'mp' has no effect: one worker drives all of an engine's chips.")
+    # With replicas vLLM would choose another, which reads outputs in a thread of its own.
+    args.distributed_executor_backend = "uni"
+    local = args.data_parallel_size_local
+    if (replicas := args.data_parallel_size if local is None else local) > 1:
+        args.additional_config = with_top_key(
+            args.additional_config, "data_parallel_size_local", replicas
+        )
+    if isinstance(args.additional_config, dict) and args.additional_config.get("lora_modules"):
+        # vLLM hashes additional_config as JSON, which objects would break.
+        listed = settings_of(args).lora_modules
+        modules = [{"name": name, "path": path} for name, path in listed]
+        args.additional_config = args.additional_config | {"lora_modules": modules}
+    only_consumes = getattr(args.kv_transfer_config, "kv_role", None) == "kv_consumer"
+    if only_consumes and args.enable_prefix_caching is None and not args.kv_cache_memory_bytes:
+        # Its prompts come whole, and saving a slot's prefix would cost each arrival a run.
+        args.enable_prefix_caching = False
+    if args.convert == "auto" and settings_of(args).task in ("classify", "score"):
+        args.convert = "classify"
+    args.limit_mm_per_prompt = with_media_limits(args.limit_mm_per_prompt or {})
+    register_architectures()
+    # Mistral's repositories hold their own format too, and vLLM would prefer it.
+    args.config_format = "hf"
+    args.hf_overrides = complete_rope_overrides(args)
+
+
+def fill_model_defaults(args: Any, model: "ModelConfig") -> None:
+    """Those that depend on the kind of model."""
+    config, pools = settings_of(args), model.runner_type == "pooling"
+    method = (scheme_of(model.hf_config) or {}).get("quant_method")
+    if args.quantization not in (None, MXFP6, method):
+        raise ConfigError(
+            f"quantization={args.quantization!r} does not describe the checkpoint, which is "
+            f"{method or 'not quantised'}. Use 'mxfp6', or leave it unset."
+        )
+    fill_media_defaults(args, model, config)
+    # vLLM would run the replicas of a mixture of experts in lockstep, to share the experts.
+    model.model_arch_config.num_experts = 0
+    if args.max_num_seqs is None:
+        args.max_num_seqs = min(_default_batch(config, pools), args.max_num_batched_tokens or 2**31)
+    if pools:
+        for name in ("enable_chunked_prefill", "enable_prefix_caching", "async_scheduling"):
+            if getattr(args, name):
+                logger.info("%s has no effect: a pooling program takes whole texts.", name)
+            setattr(args, name, False)
+        args.long_prefill_token_threshold = 0
+        return
+    _lower_chunk(args, config, model.max_model_len)
+    if args.block_size is None:
+        chunk = config.prefill_seq_len or args.long_prefill_token_threshold or DEFAULT_CHUNK
+        # Each cached block of a hybrid comes with a whole recurrent state.
+        args.block_size = chunk if recurrent_layers(model.hf_config) else DEFAULT_BLOCK_SIZE
+
+
+def _lower_chunk(args: Any, config: QaicConfig, context: int) -> None:
+    """The plan lowers the chunk to the context, but vLLM would refuse its argument before that."""
+    threshold = args.long_prefill_token_threshold or 0
+    if (chunk := config.prefill_seq_len or threshold) > context:
+        logger.info("The prefill chunk of %d is lowered to max_model_len=%d.", chunk, context)
+    if threshold > context:
+        args.long_prefill_token_threshold = context
+
+
+def settings_of(args: Any) -> QaicConfig:
+    speculates = args.speculative_config or args.spec_method or args.spec_model
+    return parse_config(
+        args.additional_config,
+        quantization=args.quantization,
+        kv_cache_dtype=args.kv_cache_dtype,
+        role="target" if speculates else None,
+    )
+
+
+def _default_batch(config: QaicConfig, pools: bool) -> int:
+    if config.qpc_path is None:
+        return DEFAULT_POOLED_SEQS if pools else DEFAULT_MAX_NUM_SEQS
+    shapes = describe(config.qpc_path, select_backend(config)).spec.shapes
+    return max(shape.batch_size for shape in shapes)

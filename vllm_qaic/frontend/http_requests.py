@@ -1,0 +1,86 @@
+"""Check the body of each HTTP request before any of vLLM's routes reads it."""
+
+import json
+from typing import Any
+
+from starlette.datastructures import Headers
+from starlette.middleware import Middleware
+from starlette.requests import ClientDisconnect, Request
+from starlette.responses import JSONResponse
+from starlette.types import ASGIApp, Message, Receive, Scope, Send
+from vllm.entrypoints.serve.exception_handling.error_response import create_error_response
+from vllm.exceptions import VLLMValidationError
+
+from vllm_qaic.frontend.json_values import TOO_DEEP, check_value
+from vllm_qaic.frontend.prompt_logprobs import one_request
+
+
+class RequestChecks:
+    """An endpoint plugin, as vLLM defines one, that adds `BodyMiddleware` and no route."""
+
+    name = "qaic"
+    required_tasks = None
+
+    def attach_router(self, app: Any) -> None:
+        # Last in the list is innermost, so no body is read before the API key is checked.
+        app.user_middleware.append(Middleware(BodyMiddleware))
+        # A string may hold JSON of its own, such as a schema or a tool call's arguments.
+        app.add_exception_handler(RecursionError, _too_deep)
+
+    async def init_state(self, engine_client: object, state: object, args: object) -> None:
+        """It has no state."""
+
+
+class BodyMiddleware:
+    """Answers a body that vLLM would fail on with a 400, and hands any other on unchanged."""
+
+    def __init__(self, app: ASGIApp) -> None:
+        self._app = app
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        if scope["type"] == "http" and not _is_upload(scope):
+            try:
+                body = await Request(scope, receive).body()
+                _check_body(body)
+            except ClientDisconnect:
+                return
+            except VLLMValidationError as error:
+                await _refusal(error)(scope, receive, send)
+                return
+            receive = _replaying(body, receive)
+        with one_request():
+            await self._app(scope, receive, send)
+
+
+def _is_upload(scope: Scope) -> bool:
+    return Headers(scope=scope).get("content-type", "").lower().startswith("multipart/")
+
+
+def _check_body(body: bytes) -> None:
+    try:
+        value = json.loads(body)
+    except RecursionError:
+        raise VLLMValidationError(f"The body {TOO_DEEP}.", parameter="body") from None
+    except ValueError:
+        return  # The route says what it expected.
+    for field, item in value.items() if isinstance(value, dict) else [("body", value)]:
+        check_value("body", field)
+        check_value(field, item)
+
+
+def _replaying(body: bytes, receive: Receive) -> Receive:
+    """Gives the body once more. What comes after it, such as a disconnect, is the client's."""
+    unread: list[Message] = [{"type": "http.request", "body": body, "more_body": False}]
+
+    async def replay() -> Message:
+        return unread.pop() if unread else await receive()
+
+    return replay
+
+
+async def _too_deep(request: Request, error: Exception) -> JSONResponse:
+    return _refusal(VLLMValidationError(f"A value in the body {TOO_DEEP}.", parameter="body"))
+
+
+def _refusal(error: VLLMValidationError) -> JSONResponse:
+    return JSONResponse(create_error_response(error).model_dump(), status_code=400)

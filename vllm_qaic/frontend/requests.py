@@ -1,0 +1,215 @@
+"""Refuse, before it reaches the engine, any request that the worker could not serve."""
+
+import copy
+import functools
+import math
+from collections.abc import Iterable
+from pathlib import Path
+from typing import Any, NoReturn
+
+import msgspec
+from vllm import PoolingParams
+from vllm.exceptions import VLLMValidationError
+from vllm.v1.serial_utils import MsgpackDecoder, MsgpackEncoder
+
+from vllm_qaic.compat import TOKEN_TYPES, second_text
+from vllm_qaic.errors import AdapterError
+from vllm_qaic.frontend.grammars import check_grammar, check_schema
+from vllm_qaic.frontend.json_values import check_value
+from vllm_qaic.frontend.prompt_logprobs import check_prompt_logprobs
+
+# The fields of SamplingParams, in every release that was tested. Any other must keep its default.
+HONOURED_PARAMS = frozenset({
+    # By the worker.
+    "allowed_token_ids", "bad_words", "frequency_penalty", "logit_bias", "logprob_token_ids",
+    "logprobs", "min_p", "min_tokens", "presence_penalty", "prompt_logprobs", "repetition_penalty",
+    "seed", "structured_outputs", "temperature", "top_k", "top_p",
+    # By vLLM's scheduler and front end.
+    "detokenize", "extra_args", "flat_logprobs", "ignore_eos", "include_stop_str_in_output",
+    "max_tokens", "n", "output_kind", "repetition_detection", "skip_clone",
+    "skip_reading_prefix_cache", "skip_special_tokens", "spaces_between_special_tokens", "stop",
+    "stop_token_ids", "stream_interval",
+    # vLLM works this out from the others, as it does every field that starts with an underscore.
+    "output_text_buffer_length",
+})  # fmt: skip
+_POOLING_PARAMS = {"dimensions", "extra_kwargs", "requires_token_ids", "task", "use_activation"}
+REFUSED_PARAMS = {
+    "late_chunking_params": "late chunking",
+    "late_interaction_params": "late interaction",
+    "prompt_logprob_start": "scoring part of a prompt",
+    "prompt_logprob_token_ids": "scoring chosen tokens in a prompt",
+    "routed_experts_prompt_start": "routed experts in the output",
+    "thinking_token_budget": "thinking budgets",
+    "trace_decode_token_ids": "replaying tokens",
+    "watermarking": "watermarks",
+}
+# The keys of extra_args that vLLM reads with no connector and no custom logits processor.
+_EXTRA_ARGS = ("kv_cache_report_mode", "session_id")
+# In extra_args, from the door to the worker. A caller who gives it is refused.
+ADAPTER_ARGUMENT = "qaic_adapter"
+_NUMBERS = (
+    "temperature",
+    "top_p",
+    "min_p",
+    "presence_penalty",
+    "frequency_penalty",
+    "repetition_penalty",
+)
+# Requests travel to the engine as MessagePack, whose integers have 64 bits.
+_INTEGERS = (
+    "seed",
+    "top_k",
+    "max_tokens",
+    "min_tokens",
+    "logprobs",
+    "prompt_logprobs",
+    "stream_interval",
+)
+
+
+def check_params(params: Any, has_connector: bool = False) -> None:
+    """The checks that need no engine. They can run before vLLM has worked on `params`."""
+    pools = isinstance(params, PoolingParams)
+    kind: type = type(params)
+    for name, default in _unhonoured_fields(kind).items():
+        value = getattr(params, name)
+        # vLLM turns an unset `watermarking` into False.
+        if value is default or (value is False and default is None):
+            continue
+        if type(value) is not type(default) or value != default:
+            feature = REFUSED_PARAMS.get(name, "this field, which is newer than the plugin")
+            _refuse(name, f"vllm-qaic does not support {feature}: leave {name} unset.")
+    if pools:
+        for key in (params.extra_kwargs or {}).keys() - {TOKEN_TYPES}:
+            _refuse("extra_kwargs", f"vllm-qaic has no use for {key} in extra_kwargs.")
+        return
+    for name in ("bad_words", "stop", "extra_args"):
+        check_value(name, getattr(params, name))
+    if params.structured_outputs:
+        check_value("structured_outputs", list(vars(params.structured_outputs).values()))
+        check_schema(params.structured_outputs)
+    for key in params.extra_args or ():
+        if key == "kv_transfer_params" and has_connector:
+            if not isinstance(params.extra_args[key], dict):
+                _refuse(key, f"{key} must be a dict.")
+        elif key not in _EXTRA_ARGS:
+            _refuse(
+                key if key in ("kv_transfer_params", "ec_transfer_params") else "extra_args",
+                f"{key} is not valid in extra_args or vllm_xargs: vllm-qaic has no connector "
+                "or custom logits processor to read it.",
+            )
+    if any(not word.strip() for word in params.bad_words or ()):
+        _refuse("bad_words", "Each entry of bad_words must hold more than white space.")
+
+
+@functools.cache
+def _unhonoured_fields(params_type: Any) -> dict[str, Any]:
+    """With their defaults."""
+    plain = params_type()
+    return {
+        name: getattr(plain, name)
+        for name in params_type.__struct_fields__
+        if name not in HONOURED_PARAMS | _POOLING_PARAMS and not name.startswith("_")
+    }
+
+
+def check_request(request: Any, vocab_size: int) -> None:
+    """`request` is vLLM's EngineCoreRequest, as it is about to be sent."""
+    params = request.sampling_params
+    if request.resumable:
+        _refuse("prompt", "vllm-qaic does not support streaming input.")
+    if request.prompt_token_ids is None or request.prompt_embeds is not None:
+        _refuse("prompt_embeds", "vllm-qaic does not support prompt embeddings.")
+    _check_integer("priority", request.priority)
+    check_value("cache_salt", request.cache_salt)
+    _check_token_ids("prompt", request.prompt_token_ids, vocab_size)
+    if params is None:
+        _check_token_types(request.pooling_params)
+    else:
+        _check_sampling(params, len(request.prompt_token_ids), vocab_size)
+    _check_travel(request)
+
+
+def _check_token_types(params: Any) -> None:
+    try:
+        second_text(params).indices(0)
+    except (TypeError, ValueError):
+        _refuse("extra_kwargs", f"{TOKEN_TYPES} must be as vLLM's scoring makes it.")
+
+
+def _check_sampling(params: Any, prompt_length: int, vocab_size: int) -> None:
+    for name in _NUMBERS:
+        if not math.isfinite(getattr(params, name)):
+            _refuse(name, f"{name} must be a finite number.")
+    for name in _INTEGERS:
+        _check_integer(name, getattr(params, name))
+    if not all(math.isfinite(bias) for bias in (params.logit_bias or {}).values()):
+        _refuse("logit_bias", "Every logit_bias must be a finite number.")
+
+    # vLLM checks some of these against the tokenizer, which may be absent or outgrow the model.
+    for name, token_ids in (
+        ("allowed_token_ids", params.allowed_token_ids),
+        ("logit_bias", params.logit_bias),
+        ("logprob_token_ids", params.logprob_token_ids),
+        ("stop_token_ids", params.stop_token_ids),
+    ):
+        _check_token_ids(name, token_ids or (), vocab_size)
+    if params.structured_outputs and (params.ignore_eos or params.min_tokens > 1):
+        name = "ignore_eos" if params.ignore_eos else "min_tokens"
+        _refuse(name, f"{name} could go on past the end of the structured output.")
+    banned = {word[0] for word in params.bad_words_token_ids or () if len(word) == 1}
+    banned |= params.all_stop_token_ids if params.min_tokens else set()
+    if params.allowed_token_ids and banned.issuperset(params.allowed_token_ids):
+        _refuse("allowed_token_ids", "bad_words or min_tokens forbid all of allowed_token_ids.")
+    if params.bad_words and params.bad_words_token_ids is None:
+        _refuse("bad_words", "bad_words needs a tokenizer, and skip_tokenizer_init is set.")
+    if params.structured_outputs:
+        check_grammar(params.structured_outputs)
+    check_prompt_logprobs(params.prompt_logprobs, params.n, prompt_length, vocab_size)
+
+
+def admit_adapter(request: Any, plan: Any) -> None:
+    """Point the request at the checked copy of its adapter, and salt its prefix with that."""
+    if (lora := request.lora_request) is None:
+        return
+    try:
+        admitted = plan.adapter_door.admit(
+            lora.lora_name,
+            lora.lora_path,
+            lora.base_model_name,
+            None if lora.load_inplace else lora.lora_int_id,
+        )
+    except AdapterError as error:
+        _refuse("lora_request", str(error))
+    params = request.sampling_params = copy.copy(request.sampling_params)
+    params.extra_args = (params.extra_args or {}) | {ADAPTER_ARGUMENT: admitted}
+    # vLLM's own hash of a block has only the adapter's name, which a new adapter may reuse.
+    request.cache_salt = f"{Path(admitted).name}:{request.cache_salt or ''}"
+
+
+def _check_travel(request: Any) -> None:
+    """The engine checks a request again as it decodes it, and a failure there hangs it."""
+    request = msgspec.structs.replace(request, mm_features=None)
+    try:
+        MsgpackDecoder(type(request)).decode(MsgpackEncoder().encode(request))
+    except Exception as error:  # vLLM's own checks raise several unrelated types.
+        _refuse("sampling_params", f"The request is not valid: {error}")
+
+
+def _check_integer(name: str, value: object) -> None:
+    if value is not None and not (type(value) is int and -(2**63) <= value < 2**63):
+        _refuse(name, f"{name} must be an integer that fits in 64 bits.")
+
+
+def _check_token_ids(name: str, token_ids: Iterable[int], vocab_size: int) -> None:
+    for token_id in token_ids:
+        if type(token_id) is not int or not 0 <= token_id < vocab_size:
+            _refuse(
+                name,
+                f"Token id {token_id!r} in {name} is out of vocabulary: "
+                f"ids are plain integers from 0 to {vocab_size - 1}.",
+            )
+
+
+def _refuse(parameter: str, message: str) -> NoReturn:
+    raise VLLMValidationError(message, parameter=parameter)

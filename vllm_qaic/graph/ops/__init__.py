@@ -1,0 +1,1 @@
+"""The bodies of the ONNX functions that the graph calls."""

@@ -1,0 +1,1 @@
+"""Changes to an exported graph that are made at compile time."""

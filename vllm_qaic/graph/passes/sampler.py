@@ -1,0 +1,65 @@
+"""A sampler inside the graph, so that logits need not cross the bus.
+
+The inputs have the vendor's names. The steps are in vLLM's order, so a request has one
+distribution wherever it is sampled: mask, temperature, min-p, top-k, top-p.
+"""
+
+import math
+
+import numpy as np
+import onnx_ir as ir
+
+from vllm_qaic.graph import names
+from vllm_qaic.graph.editor import Editor, static_dim
+from vllm_qaic.graph.ops.functions import add_functions
+from vllm_qaic.graph.passes.precision import LARGEST_FP16
+
+
+def add_sampler(model: ir.Model, max_top_k: int, guided: bool) -> None:
+    editor = Editor(model, "sampler")
+    op, constant, types = editor.op, editor.constant, ir.DataType
+    logits = model.graph.outputs[0]
+    vocab_size, leading = static_dim(logits, 2), list(logits.shape or ())[:2]
+    lowest = constant(-LARGEST_FP16, np.float32)
+
+    def per_row(name: str, dtype: ir.DataType = types.FLOAT, width: int = 1) -> ir.Value:
+        given = editor.add_input(name, dtype, [names.BATCH_SIZE, width])
+        return op("Unsqueeze", given, constant([1]))
+
+    switch = editor.add_input(names.HOST_LOGITS, types.INT64, [names.HOST_LOGITS])
+    cut = op(f"{names.OWN_DOMAIN}::{names.CUT_LOGITS}", logits, switch)
+    logits.name, cut.name = "sampler/logits", names.LOGITS
+    cut.type, cut.shape = logits.type, ir.Shape([*leading, names.LOGITS_WIDTH])
+    model.graph.outputs[0] = cut
+
+    if guided:
+        logits = op("Where", per_row(names.TOKEN_BITMASKS, types.BOOL, vocab_size), logits, lowest)
+    best, ids = editor.multi_op("TopK", [logits, constant([max_top_k])], 2, axis=2)
+    # The host asks for a greedy token as the top 1, so no temperature is 0.
+    gaps = op("Sub", best, editor.reduce("ReduceMax", best, [2]))
+    scores = op("Div", gaps, per_row(names.TEMPERATURES))
+    # Exp(scores) would be flushed to zero for tokens that add up to a few percent. So each weight
+    # is the square of a root, which is scaled as far as the weights' sum can bear in fp16.
+    top = 2.0 ** math.floor(math.log2(LARGEST_FP16 / max_top_k) / 2)
+    roots = op(
+        "Mul", op("Exp", op("Mul", scores, constant(0.5, np.float32))), constant(top, np.float32)
+    )
+    weights = op("Mul", roots, roots)
+    ranks = constant(np.arange(max_top_k), np.int32)
+    likely = op("GreaterOrEqual", scores, op("Log", per_row(names.MIN_PS)))
+    kept = op("And", likely, op("Less", ranks, per_row(names.TOP_KS, types.INT32)))
+    weights = op("Where", kept, weights, constant(0, np.float32))
+    # A card has no exclusive CumSum along this axis.
+    ahead = op("Sub", op("CumSum", weights, constant(2)), weights)
+    nucleus = op("Mul", editor.reduce("ReduceSum", weights, [2]), per_row(names.TOP_PS))
+    kept = op("And", kept, op("LessOrEqual", ahead, nucleus))
+
+    uniform = per_row(names.RANDOM_NUMBERS, width=max_top_k)
+    noisy = op("Sub", scores, op("Log", op("Neg", op("Log", uniform))))
+    rank = op("ArgMax", op("Where", kept, noisy, lowest), axis=2)
+    tokens = op("GatherElements", ids, rank, axis=2)
+    tokens.name, tokens.dtype = names.NEXT_TOKENS, types.INT64
+    tokens.shape = ir.Shape([*leading, 1])
+    model.graph.outputs.append(tokens)
+    add_functions(model)
+    editor.finish()

@@ -1,0 +1,1 @@
+"""Connects a traced graph to the state that a device retains between runs."""

@@ -1,0 +1,111 @@
+"""Give a traced graph the card's interface: retained KV, slots, and padding by position."""
+
+import functools
+from collections.abc import Sequence
+
+import onnx_ir as ir
+
+from vllm_qaic.graph import names
+from vllm_qaic.graph.editor import Editor, inputs_of, static_dim
+from vllm_qaic.graph.ops.attention import overload
+from vllm_qaic.graph.ops.functions import add_functions
+
+
+def wire(model: ir.Model) -> None:
+    editor = Editor(model, "cache")
+    positions = editor.input(names.POSITION_IDS)
+    slots = editor.add_input(names.BATCH_INDEX, ir.DataType.INT64, [names.BATCH_SIZE, 1])
+    _wire_attention(editor, slots, positions)
+    _wire_recurrences(editor, slots, positions)
+    for layer, node in enumerate(editor.nodes(names.CROSS_ATTENTION)):
+        (query,), length = inputs_of(node), node.attributes.pop("length").as_int()
+        shape: list[int | str] = [
+            names.FULL_BATCH_SIZE,
+            static_dim(query, 1),
+            length,
+            static_dim(query, 3),
+        ]
+        states = [editor.add_state(name, shape) for name in names.cross_names(layer)]
+        _connect(editor, node, [query, *states, slots], [])
+
+    (select,) = editor.nodes(names.SELECT_TOKENS)
+    narrow = editor.op("Cast", positions, to=ir.DataType.INT32)
+    select.resize_inputs(2)
+    select.replace_input_with(1, editor.op("ArgMax", narrow, axis=1))
+
+    add_functions(model)
+    editor.finish()
+
+
+def _wire_attention(editor: Editor, slots: ir.Value, positions: ir.Value) -> None:
+    op, constant = editor.op, editor.constant
+    layers = editor.nodes(names.ATTENTION)
+    caches = [_declare_caches(editor, index, node) for index, node in enumerate(layers)]
+
+    zero, invalid = constant(0), constant(names.INVALID)
+    padded = op("Less", positions, zero)
+    write_at = op("Where", padded, invalid, positions)
+
+    read_count = op("Gather", op("Shape", caches[0][0]), constant(2))
+    places = op("Range", zero, read_count, constant(1))
+    newest = op("Unsqueeze", editor.reduce("ReduceMax", positions, [1]), constant([2]))
+    beyond = op("Greater", places, newest)
+    read_at = op("Where", beyond, invalid, places)
+    unread = op("Unsqueeze", beyond, constant([3]))
+
+    # A padded token sees key 0, so that its softmax is not NaN.
+    own = op("Unsqueeze", op("Where", padded, zero, positions), constant([1, 3]))
+    last = own
+    if any(value.name == names.LOOKAHEAD for value in editor.graph.inputs):
+        last = op("Add", own, op("Unsqueeze", editor.input(names.LOOKAHEAD), constant([1])))
+
+    @functools.cache
+    def hidden(window: int) -> ir.Value:
+        later = op("Greater", places, last)
+        if not window:
+            return later
+        return op("Or", later, op("GreaterOrEqual", op("Sub", own, constant(window)), places))
+
+    for node, pair in zip(layers, caches, strict=True):
+        mask = hidden(node.attributes["window"].as_int())
+        query, key, value, *sinks = inputs_of(node)
+        node.overload = overload(bool(node.attributes["cap"].as_float()), bool(sinks))
+        where = (slots, write_at, read_at, read_count, unread, mask)
+        _connect(editor, node, [query, key, value, *pair, *where, *sinks], pair)
+
+
+def _wire_recurrences(editor: Editor, slots: ir.Value, positions: ir.Value) -> None:
+    def connect(node: ir.Node, name: str, *shape: int) -> None:
+        state = editor.add_input(name, ir.DataType.FLOAT, [names.FULL_BATCH_SIZE, *shape])
+        _connect(editor, node, [state, slots, positions, *inputs_of(node)], [state])
+
+    for index, node in enumerate(editor.nodes(names.CONVOLUTION)):
+        weight = inputs_of(node)[1]
+        connect(node, f"conv_state.{index}", 1, static_dim(weight, 0) - 1, static_dim(weight, 1))
+    for index, node in enumerate(editor.nodes(names.RECURRENCE)):
+        _, key, value, _, *beta = inputs_of(node)
+        node.overload = names.DELTA if beta else ""
+        shape = static_dim(value, 2), static_dim(key, 3), static_dim(value, 3)
+        connect(node, f"recurrent_state.{index}", *shape)
+
+
+def _connect(
+    editor: Editor, node: ir.Node, inputs: Sequence[ir.Value], states: Sequence[ir.Value]
+) -> None:
+    node.resize_inputs(len(inputs))
+    for index, value in enumerate(inputs):
+        node.replace_input_with(index, value)
+    node.resize_outputs(1 + len(states))
+    for state, retained in zip(states, node.outputs[1:], strict=True):
+        editor.retain(state, retained)
+
+
+def _declare_caches(editor: Editor, layer: int, attention: ir.Node) -> list[ir.Value]:
+    return [
+        editor.add_input(
+            name,
+            ir.DataType.FLOAT,
+            [names.FULL_BATCH_SIZE, static_dim(new, 1), names.CTX_LEN, static_dim(new, 3)],
+        )
+        for name, new in zip(names.cache_names(layer), inputs_of(attention)[1:3], strict=True)
+    ]

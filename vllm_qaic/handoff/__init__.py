@@ -1,1 +1,0 @@
-"""Disaggregated serving: a prompt's retained state, from the engine that made it to another."""

@@ -1,0 +1,1 @@
+"""Slots on the device, and the prefix cache on the host."""

@@ -1,0 +1,165 @@
+"""Which request has which slot, and where the content of each of vLLM's KV blocks lives.
+
+vLLM's scheduler believes in a pool of small blocks, while the device has one contiguous slot for
+each sequence. A full block's content starts in the slot that computed it, and is saved to the
+host's pool only when that slot is overwritten or another slot needs it. A hybrid's recurrent
+state is gone with the next token, so that is saved at the end of each block.
+"""
+
+from collections.abc import Hashable, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import NamedTuple, Protocol
+
+import numpy as np
+
+from vllm_qaic.backends.pages import mapped_zeros
+from vllm_qaic.backends.protocol import Tensor, Transfer
+from vllm_qaic.graph import names
+from vllm_qaic.kv_cache.slot_mapping import token_places
+
+
+class Owner(Protocol):
+    """What the slots need to know of a request."""
+
+    blocks: list[int]
+    # All but the tokens that its KV depends on.
+    salt: int
+
+    def content(self, start: int, stop: int) -> Sequence[Hashable]: ...
+
+
+@dataclass(eq=False)
+class _Content:
+    """What one block held at one time. vLLM reuses a block's id for other tokens."""
+
+    block: int
+    # A hash of the tokens up to the block's end.
+    key: int
+    # The one slot that has it, until it is saved to the pool.
+    only_in: int | None
+    # The recurrent state after its last token.
+    state: dict[str, np.ndarray]
+
+
+@dataclass
+class _Slot:
+    owner: Owner | None = None
+    contents: list[_Content] = field(default_factory=list)
+
+
+class Arrival(NamedTuple):
+    slot: int
+    # The tokens that the slot holds once the transfers are done.
+    held: int
+    transfers: list[Transfer]
+
+
+def host_pool(retained: Mapping[str, Tensor], tokens: int) -> dict[str, np.ndarray]:
+    """The system gives these arrays memory only as they are written."""
+    caches = {name: tensor for name, tensor in retained.items() if names.is_cache(name)}
+    return {n: mapped_zeros((t.shape[1], tokens, t.shape[3]), t.dtype) for n, t in caches.items()}
+
+
+class Slots:
+    def __init__(
+        self,
+        count: int,
+        block_size: int,
+        pool: Mapping[str, np.ndarray] | None,
+        retained: Mapping[str, Tensor] | None = None,
+    ) -> None:
+        """With no pool there is no prefix caching."""
+        self._recurrent = {n: t for n, t in (retained or {}).items() if names.is_recurrent(n)}
+        self._slots = [_Slot() for _ in range(count)]
+        self._block_size = block_size
+        self._pool = pool
+        self._current: dict[int, _Content] = {}
+
+    @property
+    def taken(self) -> int:
+        return sum(slot.owner is not None for slot in self._slots)
+
+    def take(self, owner: Owner, cached_tokens: int) -> Arrival:
+        """Give `owner` a slot that will hold as much of its cached prefix as can be found."""
+        prefix = self._find(owner, cached_tokens // self._block_size)
+        free = (number for number, slot in enumerate(self._slots) if slot.owner is None)
+        # The slot that has most of the prefix already, and of those the one with least to lose.
+        number = min(free, key=lambda n: (-self._shared(n, prefix), len(self._slots[n].contents)))
+        slot, kept = self._slots[number], self._shared(number, prefix)
+
+        transfers = self._save([*enumerate(prefix)][kept:] + [*enumerate(slot.contents)][kept:])
+        if prefix[kept:]:
+            transfers.append(self._transfer(number, kept, prefix[kept:], upload=True))
+        if prefix and self._recurrent:
+            transfers.append(Transfer(number, 0, prefix[-1].state, upload=True))
+        slot.owner, slot.contents = owner, prefix
+        return Arrival(number, len(prefix) * self._block_size, transfers)
+
+    def record(self, number: int, tokens: int, start: int = 0) -> dict[int, list[Transfer]]:
+        """The slot holds its owner's first `tokens`, or will after the work planned so far.
+
+        Gives what must be copied out on the way, by the number of tokens after which to do it.
+        The states before `start` were another engine's, and are not to be had.
+        """
+        slot = self._slots[number]
+        saves: dict[int, list[Transfer]] = {}
+        if self._pool is None or slot.owner is None:
+            return saves
+        for index in range(len(slot.contents), tokens // self._block_size):
+            end = (index + 1) * self._block_size
+            state = {
+                n: np.empty(t.shape[1:], t.dtype) for n, t in self._recurrent.items() if end > start
+            }
+            key = self._key(slot.owner, slot.contents)
+            content = _Content(slot.owner.blocks[index], key, number, state)
+            self._current[content.block] = content
+            slot.contents.append(content)
+            if state:
+                saves[end] = [Transfer(number, 0, state, upload=False)]
+        return saves
+
+    def release(self, number: int) -> None:
+        self._slots[number].owner = None
+
+    def _key(self, owner: Owner, before: Sequence[_Content]) -> int:
+        start = len(before) * self._block_size
+        tokens = owner.content(start, start + self._block_size)
+        return hash((before[-1].key if before else owner.salt, *tokens))
+
+    def _find(self, owner: Owner, blocks: int) -> list[_Content]:
+        """vLLM counts a block as cached once it plans to fill it, even if it drops that plan."""
+        found: list[_Content] = []
+        for block in owner.blocks[:blocks]:
+            content = self._current.get(block)
+            if content is None or content.key != self._key(owner, found):
+                break
+            found.append(content)
+        while self._recurrent and found and not found[-1].state:
+            found.pop()
+        return found
+
+    def _shared(self, number: int, prefix: Sequence[_Content]) -> int:
+        pairs = list(zip(self._slots[number].contents, prefix, strict=False))
+        return next((at for at, (held, want) in enumerate(pairs) if held is not want), len(pairs))
+
+    def _save(self, placed: Sequence[tuple[int, _Content]]) -> list[Transfer]:
+        """Downloads, of as few stretches as can be, for the contents that the pool lacks."""
+        stretches: list[tuple[int, int, list[_Content]]] = []
+        for index, content in placed:
+            if content.only_in is None or self._current[content.block] is not content:
+                continue
+            number, first, run = stretches[-1] if stretches else (-1, 0, [])
+            if (number, first + len(run)) == (content.only_in, index):
+                run.append(content)
+            else:
+                stretches.append((content.only_in, index, [content]))
+            content.only_in = None
+        return [self._transfer(*stretch, upload=False) for stretch in stretches]
+
+    def _transfer(
+        self, number: int, first: int, contents: Sequence[_Content], upload: bool
+    ) -> Transfer:
+        table = np.array([[content.block for content in contents]])
+        offsets = np.arange(len(contents) * self._block_size)
+        places = token_places(table, np.zeros_like(offsets), offsets, self._block_size)
+        return Transfer(number, first * self._block_size, self._pool or {}, upload, places)

@@ -1,0 +1,1 @@
+"""Disaggregated serving: one engine sends a prompt's KV cache to another."""

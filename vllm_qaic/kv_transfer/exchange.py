@@ -1,0 +1,71 @@
+"""Store and fetch entries in threads, so that decoding goes on meanwhile."""
+
+import logging
+import time
+from collections import deque
+from collections.abc import Mapping
+from concurrent.futures import Future, ThreadPoolExecutor
+
+import numpy as np
+
+from vllm_qaic.kv_transfer import entries
+from vllm_qaic.kv_transfer.settings import HandoffSettings
+from vllm_qaic.kv_transfer.stores import open_store
+
+logger = logging.getLogger(f"vllm.{__name__}")
+
+Arrays = Mapping[str, np.ndarray]
+# Each holds a prompt's state in the host's memory. More writes may wait if they are small.
+MAX_PENDING = 32
+_FIRST_PAUSE, _LONGEST_PAUSE = 0.002, 0.1
+
+
+class Exchange:
+    def __init__(self, settings: HandoffSettings) -> None:
+        self.settings, self._store = settings, open_store(settings)
+        # A thread for each fetch, so that one whose entry is late holds up no other.
+        self._writer, self._readers = ThreadPoolExecutor(1), ThreadPoolExecutor(MAX_PENDING)
+        # The writes that are under way, oldest first, with their bytes.
+        self._writes: deque[tuple[Future[None], int]] = deque()
+
+    def store(self, key: str, arrays: Arrays) -> None:
+        while self._writes and self._writes[0][0].done():
+            self._writes.popleft()
+        held = sum(size for _, size in self._writes)
+        if len(self._writes) < MAX_PENDING or held < self.settings.capacity:
+            size = sum(array.nbytes for array in arrays.values())
+            stale = time.monotonic() + self.settings.ttl_seconds
+            self._writes.append((self._writer.submit(self._put, key, arrays, stale), size))
+        else:
+            logger.warning("The store is too slow, so a prompt's entry is dropped.")
+
+    def fetch(self, key: str, until: float) -> Future[Arrays | None]:
+        """If the entry is not there yet, this asks again until that moment."""
+        return self._readers.submit(self._get, key, until)
+
+    def close(self) -> None:
+        self._readers.shutdown(cancel_futures=True)
+        self._writer.shutdown()
+        self._store.close()
+
+    def _put(self, key: str, arrays: Arrays, stale: float) -> None:
+        try:
+            if time.monotonic() > stale:
+                raise TimeoutError("it has waited for ttl_seconds")
+            self._store.put(key, entries.encode(key, arrays, self.settings.ttl_seconds))
+        except Exception as error:  # Each store's library has errors of its own.
+            logger.warning("A prompt's entry could not be stored: %s", error)
+
+    def _get(self, key: str, until: float) -> Arrays | None:
+        pause = _FIRST_PAUSE
+        try:
+            while True:
+                entry = self._store.get(key)
+                arrays = None if entry is None else entries.decode(key, entry)
+                if arrays is not None or time.monotonic() > until:
+                    return arrays
+                time.sleep(pause)
+                pause = min(2 * pause, _LONGEST_PAUSE)
+        except Exception as error:
+            logger.warning("A prompt's entry cannot be used, so it is computed here: %s", error)
+            return None

@@ -1,0 +1,78 @@
+"""Entries stay in the producer's memory, and the consumer reads them from there with NIXL."""
+
+import os
+import struct
+import threading
+import time
+import uuid
+
+import numpy as np
+
+from vllm_qaic.kv_transfer.settings import HandoffSettings
+from vllm_qaic.kv_transfer.stores import EntryStore
+
+# An entry's address and length. The producer's own description follows.
+_PLACE = struct.Struct("<QQ")
+
+
+class NixlStore(EntryStore):
+    """`directory` holds only each entry's place. One that is overwritten fails its checksum."""
+
+    def __init__(self, directory: EntryStore, settings: HandoffSettings) -> None:
+        if settings.host in ("localhost", "::1") or settings.host.startswith("127."):
+            os.environ.setdefault("UCX_NET_DEVICES", "lo")
+        from nixl._api import nixl_agent, nixl_agent_config
+
+        self._directory, self._settings, self._lock = directory, settings, threading.Lock()
+        self._agent = nixl_agent(uuid.uuid4().hex, nixl_agent_config(backends=["UCX"]))
+        # The producer's entries, in a ring, and then room for one that the consumer reads.
+        self._memory = np.zeros(
+            (settings.produces + settings.consumes, settings.capacity), np.uint8
+        )
+        self._agent.register_memory(
+            [(self._memory.ctypes.data, self._memory.nbytes, 0, "")], "DRAM"
+        )
+        self._description, self._next = self._agent.get_agent_metadata(), 0
+        self._peers: dict[bytes, str] = {}
+
+    def put(self, key: str, entry: bytes) -> None:
+        if len(entry) > self._settings.capacity:
+            raise ValueError(f"its {len(entry)} bytes are more than kv_buffer_size")
+        start = self._next if self._next + len(entry) <= self._settings.capacity else 0
+        self._next = start + len(entry)
+        self._memory[0, start : self._next] = np.frombuffer(entry, np.uint8)
+        place = _PLACE.pack(self._memory.ctypes.data + start, len(entry))
+        self._directory.put(key, place + self._description)
+
+    def get(self, key: str) -> bytes | None:
+        if (listed := self._directory.get(key)) is None:
+            return None
+        (address, length), description = _PLACE.unpack_from(listed), listed[_PLACE.size :]
+        if length > self._settings.capacity:
+            raise ValueError(f"its {length} bytes are more than kv_buffer_size")
+        with self._lock:
+            if description == self._description:
+                start = address - self._memory.ctypes.data
+                return self._memory[0, start : start + length].tobytes()
+            self._read(description, address, length)
+            return self._memory[-1, :length].tobytes()
+
+    def close(self) -> None:
+        self._directory.close()
+
+    def _read(self, description: bytes, address: int, length: int) -> None:
+        agent, deadline = self._agent, time.monotonic() + self._settings.wait_seconds
+        if description not in self._peers:
+            self._peers[description] = agent.add_remote_agent(description)
+        ends = (self._memory[-1].ctypes.data, address)
+        local, remote = (agent.get_xfer_descs([(at, length, 0)], "DRAM") for at in ends)
+        handle = agent.initialize_xfer("READ", local, remote, self._peers[description])
+        try:
+            state = agent.transfer(handle)
+            while state == "PROC" and time.monotonic() < deadline:
+                time.sleep(0.001)
+                state = agent.check_xfer_state(handle)
+        finally:
+            agent.release_xfer_handle(handle)
+        if state != "DONE":
+            raise ConnectionError(f"NIXL's read ended as {state}")

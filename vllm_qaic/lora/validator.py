@@ -1,0 +1,154 @@
+"""Check an adapter before the worker hears of it, while a refusal is still harmless."""
+
+import logging
+import os
+import re
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from vllm_qaic import model_files
+from vllm_qaic.errors import AdapterError, CacheError, CheckpointError
+from vllm_qaic.lora import peft, snapshots
+from vllm_qaic.models.text_models import text_name
+from vllm_qaic.store import default_store, hash_json, is_intact
+
+logger = logging.getLogger(f"vllm.{__name__}")
+
+MAX_ADAPTER_BYTES = 2**33
+_FILES = (peft.CONFIG_FILE, peft.WEIGHTS_FILE)
+_LARGEST_FP16 = 65504
+# Words that tell one packaging or tuning of a base model from another.
+_VARIANTS = re.compile(r"unsloth|bnb|\d+bit|instruct|chat|base|\b(hf|it)\b|awq|gptq|b?fp?\d+|meta")
+
+
+@dataclass
+class AdapterDoor:
+    """Checks adapters against one engine's model, and keeps a copy of each in the cache."""
+
+    model: str
+    # The input and output width of each module that can be adapted.
+    widths: Mapping[str, tuple[int, int]]
+    rank: int
+    # Whether the engine runs an encoder of images, which it cannot adapt.
+    has_encoder: bool = False
+    # By the adapter's name and path: its snapshot, and the id under which it is in use.
+    _known: dict[tuple[str, str], tuple[Path, int | None]] = field(default_factory=dict)
+
+    def admit(
+        self, name: str, path: str, base_model: str | None = None, lora_id: int | None = None
+    ) -> str:
+        """Gives what the worker loads. Its files are read again only for a new id, or for none."""
+        snapshot, known_id = self._known.get((name, path), (None, None))
+        try:
+            is_known = snapshot and lora_id and known_id in (None, lora_id)
+            if not (snapshot and is_known and is_intact(snapshot, snapshot.name)):
+                snapshot = self._snapshot(locate(path), name, vouched_for=base_model is not None)
+                default_store().hold(snapshot)
+        except (AdapterError, CacheError, OSError, ValueError) as error:
+            raise AdapterError(f"The adapter {name!r} in {path} is refused: {error}.") from None
+        self._known[name, path] = snapshot, lora_id
+        return str(snapshot)
+
+    def _snapshot(self, folder: Path, name: str, vouched_for: bool) -> Path:
+        stamps = [(folder / file).stat() for file in _FILES if (folder / file).is_file()]
+        if sum(stamp.st_size for stamp in stamps) > MAX_ADAPTER_BYTES:
+            raise AdapterError(f"it is larger than {MAX_ADAPTER_BYTES} bytes, the limit")
+        key: dict[str, Any] = {
+            "revision": snapshots.REVISION,
+            "folder": str(folder),
+            "files": [[s.st_ino, s.st_size, s.st_mtime_ns, s.st_ctime_ns] for s in stamps],
+            "engine": [self.model, self.rank, self.has_encoder, hash_json(dict(self.widths))],
+        }
+
+        def build(staging: Path) -> None:
+            config = peft.read_config(folder)
+            if not vouched_for:
+                self._check_base(str(config.get("base_model_name_or_path") or ""))
+            pairs: dict[str, peft.Pair] = {}
+            for module, pair in peft.read_pairs(folder, config).items():
+                # With no images, an encoder's part of the adapter changes no answer.
+                if self.has_encoder or text_name(module):
+                    self._check_fit(module := self._own_name(module), pair)
+                    if pairs.setdefault(module, pair) is not pair:
+                        raise AdapterError(f"it adapts {module} twice")
+            if not pairs:
+                raise AdapterError("it adapts only an encoder, which this engine does not run")
+            snapshots.write_snapshot(pairs, staging)
+
+        return default_store().get_or_build("adapters", key, build, label=name).path
+
+    def _own_name(self, module: str) -> str:
+        """It may have been trained on a text model, or on any of the wrappers around that."""
+        if module in self.widths or not (plain := text_name(module)):
+            return module
+        return next((name for name in self.widths if text_name(name) == plain), module)
+
+    def _check_base(self, base: str) -> None:
+        """Only names on the hub say which model they are. A folder can have any name."""
+        hub_names = [n for n in (base, self.model) if re.fullmatch(r"\w[\w.-]*/[\w.-]+", n)]
+        if len(hub_names) < 2 or Path(self.model).exists():
+            return
+        theirs, ours = (
+            re.sub(r"[\W_]", "", _VARIANTS.sub("", name.partition("/")[2].lower()))
+            for name in hub_names
+        )
+        if theirs not in ours and ours not in theirs:
+            raise AdapterError(
+                f"it is for another base model, {base}. If it does suit {self.model}, name that "
+                f"in its {peft.CONFIG_FILE}, or as base_model_name in LoRARequest or --lora-modules"
+            )
+        if base.lower() != self.model.lower():
+            logger.warning("An adapter for %s is applied to %s.", base, self.model)
+
+    def _check_fit(self, module: str, pair: peft.Pair) -> None:
+        if module not in self.widths:
+            kinds = ", ".join(sorted({name.rpartition(".")[2] for name in self.widths}))
+            raise AdapterError(
+                f"it adapts {module}, so it is for another base model or a module outside "
+                f"lora_target_modules ({kinds})"
+            )
+        if (widths := (pair.a.shape[1], len(pair.b))) != self.widths[module]:
+            raise AdapterError(
+                f"it is for another base model: {module} is {widths}, not {self.widths[module]}"
+            )
+        if len(pair.a) > self.rank:
+            raise AdapterError(f"{module} has rank {len(pair.a)}, above max_lora_rank={self.rank}")
+        for matrix, scale in ((pair.a, 1), (pair.b, pair.scale)):
+            if not np.abs(matrix.float().numpy()).max() * abs(scale) <= _LARGEST_FP16:
+                raise AdapterError(f"{module} holds NaN, or a number too large for fp16")
+
+
+@dataclass
+class BuiltInDoor:
+    """For a program from the vendor's tools, whose adapters are constants."""
+
+    ids: Mapping[str, int]
+
+    def admit(
+        self, name: str, path: str, base_model: str | None = None, lora_id: int | None = None
+    ) -> str:
+        """Gives the adapter's id in the program."""
+        if name not in self.ids:
+            raise AdapterError(f"The program has no adapter {name!r}, only {', '.join(self.ids)}.")
+        return str(self.ids[name])
+
+
+def locate(path: str) -> Path:
+    # Path's own method would raise for a user who does not exist.
+    folder = Path(os.path.expanduser(path))
+    if folder.is_dir():
+        return folder.absolute()
+    if path.startswith(("/", ".", "~")):
+        raise AdapterError("there is no such folder")
+    try:
+        config = model_files.download(path, peft.CONFIG_FILE)
+        if config:
+            model_files.download(path, peft.WEIGHTS_FILE, revision=config.parent.name)
+            return config.parent
+    except CheckpointError as error:
+        raise AdapterError(f"it is no folder, and the hub did not give it ({error})") from None
+    raise AdapterError(f"it is no folder, and the hub did not give its {peft.CONFIG_FILE}")

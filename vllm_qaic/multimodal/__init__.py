@@ -1,0 +1,1 @@
+"""Images and speech: the encoder's program, and its inputs to the decoder."""

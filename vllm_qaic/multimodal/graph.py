@@ -1,0 +1,176 @@
+"""The graphs of the encoders that stand before a decoder: of images, and of speech."""
+
+import sys
+from typing import Any
+from unittest import mock
+
+import onnx_ir as ir
+import torch
+from transformers import AttentionInterface, AttentionMaskInterface
+
+from vllm_qaic.export.markers import mark, refuse_arguments
+from vllm_qaic.export.trace import Input, Traced, trace
+from vllm_qaic.graph import names
+from vllm_qaic.graph.ops.functions import add_functions
+from vllm_qaic.models.architectures import PATCHED_TYPES, WHISPER
+
+_WHOLE = f"{names.OWN_DOMAIN}_whole"
+
+
+class _Tower(Traced):
+    output = names.OUTPUT
+    lm: Any
+
+    def layered(self) -> torch.nn.Module:
+        return self.lm.get_encoder("image")
+
+
+class _Tiles(_Tower):
+    """Squares of one size. Each gives the same number of tokens."""
+
+    def __init__(self, lm: Any) -> None:
+        super().__init__(lm)
+        vision, model = lm.config.vision_config, lm.model
+        shape = (names.BATCH_SIZE, vision.num_channels, vision.image_size, vision.image_size)
+        self.inputs = {names.PIXEL_VALUES: Input(shape, torch.float32)}
+        if hasattr(model, "connector"):
+            _fix_positions(model.vision_model.embeddings, shape[1:])
+        if pool := getattr(getattr(model, "multi_modal_projector", None), "avg_pool", None):
+            side = pool.kernel_size
+            pool.forward = lambda x: (
+                x.unflatten(3, (-1, side)).unflatten(2, (-1, side)).mean((3, 5))
+            )
+
+    def forward(self, pixel_values: torch.Tensor) -> torch.Tensor:
+        model, config = self.lm.model, self.lm.config
+        if hasattr(model, "connector"):
+            return model.connector(model.vision_model(pixel_values).last_hidden_state)
+        if config.model_type != "llava":
+            return model.multi_modal_projector(model.vision_tower(pixel_values).last_hidden_state)
+        states = model.vision_tower(pixel_values, output_hidden_states=True).hidden_states
+        layers = config.vision_feature_layer
+        chosen = torch.cat(
+            [states[n] for n in ([layers] if isinstance(layers, int) else layers)], -1
+        )
+        drops_class_token = config.vision_feature_select_strategy == "default"
+        return model.multi_modal_projector(chosen[:, int(drops_class_token) :])
+
+
+def _fix_positions(embeddings: Any, shape: tuple[int, ...]) -> None:
+    """Idefics3 works them out from a mask. A tile is always whole, so one real call finds them."""
+    side = embeddings.num_patches_per_side
+    patches, positions = embeddings.patch_embedding, embeddings.position_embedding
+    with (
+        mock.patch.object(patches, "forward", return_value=torch.zeros(1, 1, side, side)),
+        mock.patch.object(positions, "forward", return_value=0) as asked,
+    ):
+        embeddings(torch.zeros(1, *shape), torch.ones(1, side, side, dtype=torch.bool))
+    embeddings.register_buffer("whole_tile", asked.call_args.args[0])
+
+    def forward(pixel_values: torch.Tensor, **_: Any) -> torch.Tensor:
+        return patches(pixel_values).flatten(2).transpose(1, 2) + positions(embeddings.whole_tile)
+
+    embeddings.forward = forward
+
+
+class _Patches(_Tower):
+    """One image of any shape, as the tokens that its patches will be merged into.
+
+    What transformers works out from the image's grid, the host gives as inputs. Padding and
+    windows are a mask, so the patches keep their order.
+    """
+
+    def __init__(self, lm: Any) -> None:
+        super().__init__(lm)
+        visual, embed = lm.model.visual, lm.model.visual.patch_embed
+        by_patch = (1, names.SEQ_LEN, visual.spatial_merge_size**2)
+        self.inputs = {
+            names.PIXEL_VALUES: Input((*by_patch, embed.proj.weight[0].numel()), torch.float32),
+            names.PATCH_POSITIONS: Input((*by_patch, 2)),
+            names.SEGMENTS: Input((*by_patch, 2)),
+        }
+        if hasattr(visual, "pos_embed"):
+            self.inputs[names.GRID_INDICES] = Input((*by_patch, 4))
+            self.inputs[names.GRID_WEIGHTS] = Input((*by_patch, 4), torch.float32)
+        # Its convolution covers a whole patch, so it is a matmul.
+        embed.forward = lambda x: torch.nn.functional.linear(
+            x, embed.proj.weight.flatten(1), embed.proj.bias
+        )
+        visual.permute_input_for_window_attn = lambda x, *_, **__: x
+
+    def layered(self) -> torch.nn.Module:
+        return self.lm.model.visual.blocks
+
+    def forward(self, *inputs: torch.Tensor) -> torch.Tensor:
+        visual = self.lm.model.visual
+        pixels, positions, segments, *grid = (tensor.flatten(0, 2) for tensor in inputs)
+        # These go where the lengths of packed sequences would, and so reach the attention.
+        whole, windows = (
+            torch.where(ids[:, None] == ids, 0.0, -torch.inf)[None, None]
+            for ids in segments.unbind(1)
+        )
+        given = dict(position_ids=positions, cu_seqlens=whole)
+        given |= dict(zip(("interp_indices", "interp_weights"), grid, strict=False))
+        if hasattr(visual, "window_size"):
+            given |= dict(window_index=positions, cu_window_seqlens=windows)
+        stand_ins: dict[str, Any] = dict(
+            is_flash_attention_requested=lambda _: True, get_max_seqlen=lambda *_, **__: 0
+        )
+        with (
+            mock.patch.dict(vars(sys.modules[type(visual).__module__]), stand_ins),
+            mock.patch.object(torch, "argsort", lambda _: slice(None)),
+        ):
+            result = visual(pixels, None, **given)
+        return torch.cat([result.pooler_output, *result.get("deepstack_features", ())], -1)[None]
+
+
+class _Speech(_Tower):
+    """Gives each layer's keys and values for cross-attention: [batch, tensors, tokens, width]."""
+
+    def __init__(self, lm: Any) -> None:
+        super().__init__(lm)
+        shape = (names.BATCH_SIZE, lm.config.num_mel_bins, 2 * lm.config.max_source_positions)
+        self.inputs = {names.INPUT_FEATURES: Input(shape, torch.float32)}
+
+    def layered(self) -> torch.nn.Module:
+        return self.lm.get_encoder()
+
+    def forward(self, input_features: torch.Tensor) -> torch.Tensor:
+        states = self.lm.get_encoder()(input_features).last_hidden_state
+        layers = (layer.encoder_attn for layer in self.lm.get_decoder().layers)
+        return torch.stack([f(states) for layer in layers for f in (layer.k_proj, layer.v_proj)], 1)
+
+
+def tower_module(lm: Any) -> _Tower:
+    kind = lm.config.model_type
+    return _Speech(lm) if kind == WHISPER else _Patches(lm) if kind in PATCHED_TYPES else _Tiles(lm)
+
+
+def trace_tower(tower: _Tower) -> ir.Model:
+    AttentionInterface.register(_WHOLE, _attention)
+    AttentionMaskInterface.register(_WHOLE, lambda **_: None)
+    tower.lm.set_attn_implementation(_WHOLE)
+    model = trace(tower, tower.layered())
+    for node in model.graph:
+        if node.op_type == names.WHOLE_ATTENTION and len(node.inputs) > 3:
+            node.overload = names.BIASED
+    add_functions(model)
+    return model
+
+
+def _attention(
+    module: torch.nn.Module,
+    query: torch.Tensor,
+    key: torch.Tensor,
+    value: torch.Tensor,
+    attention_mask: torch.Tensor | None,
+    scaling: float,
+    **others: Any,
+) -> tuple[torch.Tensor, None]:
+    bias = [others["cu_seq_lens_q"]] if "cu_seq_lens_q" in others else []
+    rest = {
+        k: v for k, v in others.items() if not k.startswith(("cu_seq", "max_length", "output_"))
+    }
+    refuse_arguments(f"The attention of {type(module).__name__}", rest | {"a mask": attention_mask})
+    attended = mark(names.WHOLE_ATTENTION, [query, key, value, *bias], scale=float(scaling))
+    return attended.transpose(1, 2), None

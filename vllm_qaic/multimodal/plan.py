@@ -1,0 +1,218 @@
+"""Plan the encoder of a model that takes images or speech."""
+
+import dataclasses
+import importlib.util
+import json
+import math
+from typing import TYPE_CHECKING, Any
+
+import torch
+
+from vllm_qaic.backends import select_backend
+from vllm_qaic.backends.protocol import Backend, EncoderSpec
+from vllm_qaic.batching.buckets import check_shape_count
+from vllm_qaic.config import QaicConfig
+from vllm_qaic.errors import ConfigError, UnsupportedError
+from vllm_qaic.models.architectures import PATCHED_TYPES, VISION_TYPES, WHISPER, token_inputs
+from vllm_qaic.multimodal.batchers import PatchTower, Tower, speech_tower, tile_tower
+
+if TYPE_CHECKING:
+    from vllm.config import ModelConfig, VllmConfig
+
+MEDIA_KEYS = """height width processor_kwargs skip_vision skip_lang encoder_ctx_len
+    encoder_device_group"""
+DEFAULT_IMAGES = 32
+# Attention over an image's patches is dense, so the models' own limit of 16,384 is a poor default.
+DEFAULT_IMAGE_TOKENS, MAX_IMAGE_TOKENS = 1024, 4096
+_FEWEST_IMAGE_TOKENS = 64
+# A step must have room for a whole clip, and is better with several.
+_SPEECH_TOKENS_IN_A_STEP = 8192
+
+
+@dataclasses.dataclass(frozen=True)
+class EncoderPlan:
+    config: QaicConfig
+    backend: Backend
+    spec: EncoderSpec
+
+
+@dataclasses.dataclass(frozen=True)
+class MediaPlan:
+    tower: Tower | PatchTower
+    # None if the engine takes only vectors that were made elsewhere.
+    encoder: EncoderPlan | None
+    token_inputs: dict[str, int]
+    hears: bool
+    # How many patches along a side become one token.
+    merge: int
+
+
+def fill_media_defaults(args: Any, model: "ModelConfig", config: QaicConfig) -> None:
+    """Before vLLM builds its processor."""
+    media, hf_config = model.multimodal_config, model.hf_config
+    if hf_config.model_type not in (*VISION_TYPES, WHISPER):
+        if given := config.given(MEDIA_KEYS):
+            raise ConfigError(f"{given[0]} is for models that take images or speech. Remove it.")
+        if model.is_encoder_decoder or (media and media.enable_mm_embeds):
+            raise UnsupportedError(f"The encoder of {hf_config.model_type} is not supported.")
+        if media:
+            media.language_model_only = True
+        return
+    speculation = args.speculative_config or {}
+    if (args.spec_model or speculation.get("model")) not in (None, "ngram"):
+        raise UnsupportedError(
+            f"For {hf_config.model_type}, vllm-qaic does not support a draft model."
+        )
+    # vLLM rounds pixels to this type, and leaves their scaling to its own model if it may.
+    model.dtype, media.mm_device_do_normalize = torch.float32, False
+    # An item that this cache has seen would reach the door with nothing to check.
+    media.mm_processor_cache_gb = 0
+    media.mm_processor_kwargs = (media.mm_processor_kwargs or {}) | json.loads(
+        config.processor_kwargs
+    )
+    if config.skip_vision and hf_config.model_type != WHISPER:
+        media.limit_per_prompt["image"].count = 0
+    if hf_config.model_type == WHISPER:
+        args.max_num_batched_tokens = args.max_num_batched_tokens or _SPEECH_TOKENS_IN_A_STEP
+        args.enable_prefix_caching = False
+    if hf_config.model_type in PATCHED_TYPES:
+        _bound_image_sizes(model, config)
+
+
+def with_media_limits(limits: dict[str, Any]) -> dict[str, Any]:
+    video = limits.get("video", 0)
+    if video.get("count", 1) if isinstance(video, dict) else video:
+        raise UnsupportedError(
+            "vllm-qaic does not support video: set its limit_mm_per_prompt to 0."
+        )
+    return {"image": DEFAULT_IMAGES, "video": 0} | limits
+
+
+def _token_side(model: "ModelConfig") -> int:
+    vision = model.hf_config.vision_config
+    return vision.patch_size * vision.spatial_merge_size
+
+
+def _bound_image_sizes(model: "ModelConfig", config: QaicConfig) -> None:
+    if importlib.util.find_spec("transformers.vision_utils") is None:
+        raise UnsupportedError("Qwen's vision models need a newer transformers. Upgrade it.")
+    if len(config.height) != len(config.width):
+        raise ConfigError("height and width must be lists of the same length.")
+    side, options = _token_side(model), model.multimodal_config.mm_processor_kwargs
+    pairs = zip(config.height, config.width, strict=True)
+    grids = [(max(1, round(h / side)), max(1, round(w / side))) for h, w in pairs]
+    if model.runner_type == "pooling" or model.multimodal_config.enable_mm_embeds:
+        # Between two engines an image's grid is lost, so it must be one that both know.
+        model.qaic_image_grids = grids or [(448 // side, 448 // side)]
+    size = options.pop("size", None) or {}
+    own_least, own_most = _checkpoints_pixels(model)
+    largest = max(map(math.prod, grids), default=0) * side**2
+    largest = largest or min(own_most, DEFAULT_IMAGE_TOKENS * side**2)
+    most = options.pop("max_pixels", size.get("longest_edge", largest))
+    smallest = min(own_least, most if type(most) is int else largest)
+    if hasattr(model, "qaic_image_grids"):
+        smallest = min(smallest, *(math.prod(grid) * side**2 for grid in model.qaic_image_grids))
+    least = options.pop("min_pixels", size.get("shortest_edge", smallest))
+    if not (type(least) is type(most) is int and 0 < least <= most <= MAX_IMAGE_TOKENS * side**2):
+        raise ConfigError(
+            f"min_pixels={least!r} and max_pixels={most!r} must be whole numbers in that order, "
+            f"and at most {MAX_IMAGE_TOKENS * side**2}."
+        )
+    options["size"] = {"shortest_edge": least, "longest_edge": most}
+
+
+def _checkpoints_pixels(model: "ModelConfig") -> tuple[int, int]:
+    saved, area = model.hf_image_processor_config or {}, _token_side(model) ** 2
+    size = saved.get("size") or {}
+    return (
+        saved.get("min_pixels") or size.get("shortest_edge") or 4 * area,
+        saved.get("max_pixels") or size.get("longest_edge") or MAX_IMAGE_TOKENS * area,
+    )
+
+
+def plan_media(
+    vllm_config: "VllmConfig", config: QaicConfig, host: Backend | None
+) -> MediaPlan | None:
+    """`host` is the decoder's back end, if the engine has a decoder."""
+    model = vllm_config.model_config
+    kind, media = model.hf_config.model_type, model.multimodal_config
+    if kind not in (*VISION_TYPES, WHISPER):
+        return None
+    _refuse_unsupported(vllm_config, config, host)
+    tower, encoder = _choose_tower(model, config), None
+    if media.get_limit_per_prompt("audio" if kind == WHISPER else "image"):
+        own = _encoder_config(config) if host else dataclasses.replace(config, mxfp6=False)
+        encoder = EncoderPlan(own, select_backend(own), EncoderSpec("encode", tower.shapes()))
+        try:
+            if host:
+                host.share_with(encoder.backend)
+        except ConfigError:
+            # The vendor's language engine takes every core, and only vectors.
+            if not media.enable_mm_embeds:
+                raise
+            encoder = None
+    if encoder:
+        check_shape_count(len(encoder.spec.shapes), "height and width")
+    merge = tower.vision.spatial_merge_size if isinstance(tower, PatchTower) else 1
+    return MediaPlan(tower, encoder, token_inputs(model.hf_config), kind == WHISPER, merge)
+
+
+def _refuse_unsupported(
+    vllm_config: "VllmConfig", config: QaicConfig, host: Backend | None
+) -> None:
+    model = vllm_config.model_config
+    kind = model.hf_config.model_type
+    for feature, asked in {
+        "enable_lora": vllm_config.lora_config and (kind == WHISPER or not host),
+        "runner='pooling'": kind == WHISPER and not host,
+        "an SDK before 1.22": kind == WHISPER and host and not host.can_transfer,
+        "enable_mm_embeds": model.multimodal_config.enable_mm_embeds
+        and kind not in ("llava", *PATCHED_TYPES),
+        "skip_vision": config.skip_vision and kind == WHISPER,
+        "encoder_ctx_len": config.encoder_ctx_len and kind in PATCHED_TYPES,
+        "skip_lang in an engine that generates": config.skip_lang and host,
+        "skip_vision with runner='pooling'": config.skip_vision and not host,
+    }.items():
+        if asked:
+            raise UnsupportedError(f"For {kind}, vllm-qaic does not support {feature}.")
+
+
+def _choose_tower(model: "ModelConfig", config: QaicConfig) -> Tower | PatchTower:
+    hf_config = model.hf_config
+    if hf_config.model_type in PATCHED_TYPES:
+        area = _token_side(model) ** 2
+        most = model.multimodal_config.mm_processor_kwargs["size"]["longest_edge"] // area
+        listed = [-(-h * w // area) for h, w in zip(config.height, config.width, strict=True)]
+        lengths = {length for length in listed or default_image_lengths(most) if length < most}
+        return PatchTower(hf_config.vision_config, sorted({*lengths, max(1, most)}))
+    tower = speech_tower(hf_config) if hf_config.model_type == WHISPER else tile_tower(hf_config)
+    if {*config.height, *config.width} - {tower.piece[-1]}:
+        raise ConfigError(f"The encoder's size is fixed at {tower.piece}: remove height and width.")
+    if config.encoder_ctx_len not in (None, tower.tokens_per_piece):
+        raise ConfigError(f"encoder_ctx_len is fixed at {tower.tokens_per_piece}. Remove it.")
+    return tower
+
+
+def default_image_lengths(most: int) -> list[int]:
+    return [most >> n for n in range(most.bit_length()) if most >> n >= _FEWEST_IMAGE_TOKENS]
+
+
+def _encoder_config(config: QaicConfig) -> QaicConfig:
+    """The formats and the files that name nodes or chips are the decoder's alone."""
+    group = config.encoder_device_group
+    compiler = dataclasses.replace(
+        config.compiler,
+        num_cores=None,
+        stages=1,
+        node_precision_info=None,
+        mdp_load_partition_config=None,
+    )
+    return dataclasses.replace(
+        config,
+        mxfp6=False,
+        mxint8_kv=False,
+        qpc_path=None,
+        device_group=group,
+        num_devices=max(1, len(group) // config.replicas) if group else None,
+        compiler=compiler,
+    )

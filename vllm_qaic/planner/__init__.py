@@ -1,0 +1,1 @@
+"""Decides which programs an engine needs, and builds them."""

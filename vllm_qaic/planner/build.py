@@ -1,0 +1,107 @@
+"""Checkpoint to program, doing only the steps that the cache does not hold."""
+
+import dataclasses
+import logging
+from dataclasses import dataclass
+from importlib.metadata import version
+from pathlib import Path
+
+import onnx_ir as ir
+
+from vllm_qaic.backends.protocol import Backend, EncoderSpec, Spec, specialisations
+from vllm_qaic.export.checkpoint import Checkpoint
+from vllm_qaic.graph import names
+from vllm_qaic.graph.check import check_graph
+from vllm_qaic.graph.passes.precision import keep_residuals_in_float32
+from vllm_qaic.graph.passes.sampler import add_sampler
+from vllm_qaic.graph.passes.variants import keep_several_logits, limit_context
+from vllm_qaic.lora.graph import add_adapters
+from vllm_qaic.models.architectures import (
+    MAX_GRID_SIDE,
+    OVERFLOWING_TYPES,
+    measure,
+    projections,
+    table_positions,
+)
+from vllm_qaic.pooling.graph import add_pooling
+from vllm_qaic.program.description import Description
+from vllm_qaic.store import JSON, Store
+
+logger = logging.getLogger(f"vllm.{__name__}")
+
+# Raise this with any change to the graphs that the exporter writes.
+EXPORT_REVISION = 4
+_EXPORT_TOOLS = ("torch", "transformers", "onnx", "onnx-ir", "onnxscript")
+
+
+@dataclass(frozen=True)
+class Program:
+    folder: Path
+    exported: bool = False
+    compiled: bool = False
+
+
+def exporter_identity() -> dict[str, JSON]:
+    return {"revision": EXPORT_REVISION, "tools": {tool: version(tool) for tool in _EXPORT_TOOLS}}
+
+
+def build_program(
+    checkpoint: Checkpoint, spec: Spec, backend: Backend, store: Store, label: str
+) -> Program:
+    task, config = spec.task, checkpoint.config
+    positions = MAX_GRID_SIDE if task == "encode" else table_positions(config, spec.ctx_len)
+    export_key: dict[str, JSON] = {
+        **exporter_identity(),
+        "task": task,
+        "checkpoint": checkpoint.identity(store),
+        "positions": positions,
+    }
+    program_key: dict[str, JSON] = {
+        "export": store.digest(export_key),
+        "backend": backend.name,
+        "tools": backend.identity(),
+        "spec": dataclasses.asdict(spec),
+    }
+    if program := store.find("programs", program_key):
+        return Program(program.path)
+
+    def write_graph(folder: Path) -> None:
+        # The tracer takes seconds to import, which a warm start should not pay.
+        from vllm_qaic.export.exporter import export
+
+        logger.info("Exporting %s to ONNX.", label)
+        export(checkpoint, positions, folder, task)
+
+    graph = store.get_or_build("exports", export_key, write_graph, label=label)
+
+    def write_program(folder: Path) -> None:
+        logger.info("Compiling %s for the %s back end.", label, backend.name)
+        model = ir.load(graph.path / names.GRAPH_FILE)
+        _add_optional_inputs(model, spec, checkpoint)
+        if config.get_text_config().model_type in OVERFLOWING_TYPES:
+            keep_residuals_in_float32(model)
+        check_graph(model, specialisations(spec))
+        backend.compile(model, spec, folder)
+        size = dataclasses.asdict(measure(config, task))
+        weights = tuple(checkpoint.digests(store))
+        Description(backend.name, spec, size, backend.chips, weights=weights).save(folder)
+
+    program = store.get_or_build("programs", program_key, write_program, label=label)
+    return Program(program.path, exported=not graph.hit, compiled=not program.hit)
+
+
+def _add_optional_inputs(model: ir.Model, spec: Spec, checkpoint: Checkpoint) -> None:
+    if isinstance(spec, EncoderSpec):
+        if spec.pooling:
+            add_pooling(model, spec.pooling)
+        return
+    if spec.adapters:
+        places, rank, kinds = spec.adapters
+        modules = {m for m in projections(checkpoint.config) if m.rpartition(".")[2] in kinds}
+        add_adapters(model, modules, places, rank)
+    if any(shape.keep > 1 for shape in spec.shapes):
+        keep_several_logits(model)
+    if any(shape.context for shape in spec.shapes):
+        limit_context(model)
+    if spec.sampler:
+        add_sampler(model, spec.sampler.max_top_k, spec.sampler.guided)

@@ -1,0 +1,197 @@
+"""Plan the program of a model that generates text, and that of its draft model."""
+
+import dataclasses
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from vllm_qaic.backends import select_backend
+from vllm_qaic.backends.protocol import Backend, ProgramSpec, SamplerSpec
+from vllm_qaic.batching.buckets import choose_shapes, choose_speech_shapes
+from vllm_qaic.config import QaicConfig, parse_config
+from vllm_qaic.cost.memory import MemoryPlan
+from vllm_qaic.errors import ConfigError, UnsupportedError
+from vllm_qaic.graph import names
+from vllm_qaic.graph.ops.recurrent import MAX_CHUNK
+from vllm_qaic.lora.plan import adapter_widths, design_adapters
+from vllm_qaic.models.architectures import (
+    WHISPER,
+    ModelSize,
+    check_positions,
+    measure,
+    recurrent_layers,
+    token_inputs,
+)
+from vllm_qaic.program.description import describe
+from vllm_qaic.program.precompiled import asked_chunk, check_ready_program, misfit
+from vllm_qaic.spec_decode.plan import check_draft_count, without_sampler
+
+if TYPE_CHECKING:
+    from vllm.config import ModelConfig, VllmConfig
+
+DEFAULT_CHUNK = 128
+# The card attends over the whole compiled context, so a model's own 128k is a poor default.
+DEFAULT_CONTEXT = 4096
+DEFAULT_MAX_TOP_K = 512
+_AUTO_FIT = -1
+
+
+@dataclasses.dataclass(frozen=True)
+class DecoderPlan:
+    config: QaicConfig
+    backend: Backend
+    size: ModelSize
+    memory: MemoryPlan
+    spec: ProgramSpec
+    max_model_len: int
+    # Whether a stretch of a slot can be copied to the host and back.
+    can_transfer: bool
+
+
+def plan_decoder(vllm_config: "VllmConfig", config: QaicConfig, backend: Backend) -> DecoderPlan:
+    model, slots = vllm_config.model_config, vllm_config.scheduler_config.max_num_seqs
+    size = _measure(model, vllm_config)
+    memory = MemoryPlan.of(size, backend.footprint(), backend.memory().total)
+    if config.qpc_path:
+        plan = _adopt(config.qpc_path, vllm_config, config, backend, size, memory)
+        _check_ready_features(plan, vllm_config)
+        return plan
+
+    if adapters := design_adapters(vllm_config, config):
+        widths = sum(map(sum, adapter_widths(vllm_config, adapters).values()))
+        elements = (adapters.places + 1) * adapters.rank * widths
+        memory = memory.with_weights(elements * backend.footprint().other_weight)
+    ctx_len = _choose_context(model, memory, slots)
+    spec = _design(vllm_config, model, config, memory, ctx_len, _draft_count(vllm_config))
+    spec = dataclasses.replace(spec, adapters=adapters)
+    return DecoderPlan(config, backend, size, memory, spec, ctx_len, backend.can_transfer)
+
+
+def plan_draft(vllm_config: "VllmConfig", target: DecoderPlan) -> DecoderPlan:
+    speculation = vllm_config.speculative_config
+    model, context = speculation.draft_model_config, target.max_model_len
+    config = parse_config(
+        vllm_config.additional_config,
+        quantization=speculation.quantization or vllm_config.model_config.quantization,
+        kv_cache_dtype=speculation.kv_cache_dtype or vllm_config.cache_config.cache_dtype,
+        role="draft",
+    )
+    config = dataclasses.replace(without_sampler(config), front_only=target.config.front_only)
+    backend, size = select_backend(config), _measure(model, vllm_config)
+    if size.vocab_size != target.size.vocab_size:
+        raise ConfigError(
+            f"The draft model has a vocabulary of {size.vocab_size} tokens, and the target one of "
+            f"{target.size.vocab_size}. Choose a draft from the target's family."
+        )
+    memory = MemoryPlan.of(size, backend.footprint(), backend.memory().total)
+    if target.backend.share_with(backend):
+        taken = target.memory.weights + target.memory.kv(target.spec.ctx_len, target.spec.slots)
+        memory = dataclasses.replace(memory, capacity=memory.capacity - taken)
+    if config.qpc_path:
+        return _adopt(config.qpc_path, vllm_config, config, backend, size, memory, context)
+    spec = _design(vllm_config, model, config, memory, context, drafts=0)
+    return DecoderPlan(config, backend, size, memory, spec, context, backend.can_transfer)
+
+
+def _measure(model: "ModelConfig", vllm_config: "VllmConfig") -> ModelSize:
+    size = measure(model.hf_config)
+    if not getattr(model.hf_config, "is_causal", True):
+        raise UnsupportedError("A model with is_causal=False cannot generate text.")
+    if not size.layers:
+        raise UnsupportedError(f"{model.hf_config.model_type} has no layer with attention.")
+    if recurrent_layers(model.hf_config) and vllm_config.speculative_config:
+        raise UnsupportedError(
+            f"{model.hf_config.model_type} has recurrent state, which cannot take back a "
+            "rejected draft. Remove speculative_config."
+        )
+    return size
+
+
+def _design(
+    vllm_config: "VllmConfig",
+    model: "ModelConfig",
+    config: QaicConfig,
+    memory: MemoryPlan,
+    ctx_len: int,
+    drafts: int,
+) -> ProgramSpec:
+    slots = vllm_config.scheduler_config.max_num_seqs
+    memory.require(ctx_len, slots)
+    check_positions(model.hf_config, "generate", ctx_len)
+    inputs, hears = token_inputs(model.hf_config), model.hf_config.model_type == WHISPER
+    chunk = min(asked_chunk(config, vllm_config) or (ctx_len if hears else DEFAULT_CHUNK), ctx_len)
+    if names.LOOKAHEAD in inputs:
+        # An image must fit in one run, anywhere in the context.
+        chunk = min(max(chunk, model.hf_config.mm_tokens_per_image), ctx_len)
+        if config.ccl_enabled or config.prefill_contexts or config.decode_contexts:
+            raise UnsupportedError("Gemma 3 with images takes no compute context lengths.")
+        config = dataclasses.replace(config, ccl_enabled=False)
+    check_draft_count(drafts, chunk)
+    if recurrent_layers(model.hf_config) and chunk > MAX_CHUNK:
+        raise ConfigError(f"A hybrid model takes a prefill_seq_len of at most {MAX_CHUNK}.")
+    choose = choose_speech_shapes if hears else choose_shapes
+    shapes = choose(config, vllm_config.performance_mode, ctx_len, slots, chunk, drafts)
+    sampler = _design_sampler(config, model.get_vocab_size())
+    return ProgramSpec(
+        ctx_len,
+        slots,
+        shapes,
+        config.mxfp6,
+        config.mxint8_kv,
+        sampler,
+        token_inputs=tuple(inputs.items()),
+    )
+
+
+def _design_sampler(config: QaicConfig, vocab_size: int) -> SamplerSpec | None:
+    if config.include_sampler:
+        top_k = min(config.max_top_k or DEFAULT_MAX_TOP_K, vocab_size)
+        return SamplerSpec(vocab_size, top_k, config.guided_sampler)
+    if config.guided_sampler or config.max_top_k:
+        raise ConfigError("aic_include_guided_decoding and max_top_k_ids need aic_include_sampler.")
+    return None
+
+
+def _adopt(
+    folder: Path,
+    vllm_config: "VllmConfig",
+    config: QaicConfig,
+    backend: Backend,
+    size: ModelSize,
+    memory: MemoryPlan,
+    context: int | None = None,
+) -> DecoderPlan:
+    description, model = describe(folder, backend), vllm_config.model_config
+    description.require_fit(folder, backend, size)
+    if not isinstance(spec := description.spec, ProgramSpec):
+        raise misfit(config, "generation", f"the task {spec.task}")
+    if context is None:
+        context = model.max_model_len
+        if model.original_max_model_len in (None, _AUTO_FIT):
+            context = min(context, spec.ctx_len)
+    check_ready_program(description, spec, config, vllm_config, context)
+    can_transfer = backend.can_transfer and not description.has_rings
+    return DecoderPlan(config, backend, size, memory, spec, context, can_transfer)
+
+
+def _check_ready_features(plan: DecoderPlan, vllm_config: "VllmConfig") -> None:
+    spec, lora, drafts = plan.spec, vllm_config.lora_config, _draft_count(vllm_config)
+    verifies = any(shape.keep > drafts and not shape.context for shape in spec.shapes)
+    if drafts and not verifies:
+        raise misfit(plan.config, f"num_speculative_tokens={drafts}", "no shape to verify them")
+    if lora and not spec.adapters:
+        raise misfit(plan.config, "enable_lora", "no adapters")
+    if lora and spec.adapters and 0 < spec.adapters.rank < lora.max_lora_rank:
+        raise misfit(plan.config, f"max_lora_rank={lora.max_lora_rank}", f"{spec.adapters.rank}")
+
+
+def _draft_count(vllm_config: "VllmConfig") -> int:
+    speculation = vllm_config.speculative_config
+    return speculation.num_speculative_tokens if speculation else 0
+
+
+def _choose_context(model: "ModelConfig", memory: MemoryPlan, slots: int) -> int:
+    asked, resolved = model.original_max_model_len, model.max_model_len
+    if asked not in (None, _AUTO_FIT):
+        return resolved
+    ceiling = resolved if asked == _AUTO_FIT else min(resolved, DEFAULT_CONTEXT)
+    return min(ceiling, memory.largest_context(slots)) or ceiling

@@ -1,0 +1,145 @@
+"""Turn vLLM's config into the one plan that the worker carries out."""
+
+import time
+from dataclasses import dataclass, replace
+from typing import TYPE_CHECKING
+
+from vllm_qaic.backends import PAPER_CARD, select_backend
+from vllm_qaic.backends.protocol import Backend
+from vllm_qaic.config import QaicConfig, parse_config
+from vllm_qaic.errors import ConfigError, UnsupportedError
+from vllm_qaic.kv_cache.plan import count_blocks
+from vllm_qaic.kv_transfer.plan import plan_handoff
+from vllm_qaic.kv_transfer.settings import HandoffSettings
+from vllm_qaic.lora.plan import open_door
+from vllm_qaic.lora.validator import AdapterDoor, BuiltInDoor
+from vllm_qaic.multimodal.plan import MediaPlan, plan_media
+from vllm_qaic.planner.decoders import DecoderPlan, plan_decoder, plan_draft
+from vllm_qaic.planner.programs import check_model
+from vllm_qaic.pooling.plan import POOLING_KEYS, PoolingPlan, plan_pooling
+from vllm_qaic.spec_decode.plan import as_target, require_built
+
+if TYPE_CHECKING:
+    from vllm.config import VllmConfig
+
+MAX_SLOTS = 4096
+_NO_PREFIX_CACHING = (
+    "prefix caching is off: it needs SDK 1.22 or newer, and a program with no ring caches"
+)
+_NO_PRIORITY = "prefix caching is off: with images it needs the scheduling policy fcfs"
+
+
+@dataclass(frozen=True)
+class EnginePlan(DecoderPlan):
+    """All that an engine which generates will load and do."""
+
+    draft: DecoderPlan | None
+    media: MediaPlan | None
+    handoff: HandoffSettings | None
+    adapter_door: AdapterDoor | BuiltInDoor | None
+    prefix_caching: bool
+    kv_blocks: int
+    # What was asked for, and is not to be had.
+    notes: tuple[str, ...]
+    seconds: float
+
+    @property
+    def backends(self) -> list[Backend]:
+        plans = (self, self.draft, self.media and self.media.encoder)
+        return [plan.backend for plan in plans if plan]
+
+
+def plan_task(vllm_config: "VllmConfig") -> EnginePlan | PoolingPlan:
+    model = vllm_config.model_config
+    if model.runner_type == "generate":
+        return plan_engine(vllm_config)
+    if model.runner_type != "pooling":
+        raise UnsupportedError(f"vllm-qaic does not support runner={model.runner_type!r}.")
+    config = _read_config(vllm_config)
+    plan = plan_pooling(vllm_config, config, select_backend(config))
+    _check_repeated_keys(config, vllm_config, plan.max_model_len)
+    check_model(model, plan)
+    return plan
+
+
+def plan_engine(vllm_config: "VllmConfig") -> EnginePlan:
+    """Raises a ConfigError for any setting that could not work."""
+    model, speculation = vllm_config.model_config, vllm_config.speculative_config
+    started = time.monotonic()
+    config = _read_config(vllm_config)
+    if given := config.given(POOLING_KEYS):
+        raise ConfigError(f"{given[0]} is for pooling. Remove it, or set runner='pooling'.")
+    main = plan_decoder(vllm_config, config, select_backend(config))
+    _check_repeated_keys(config, vllm_config, main.max_model_len)
+    if main.spec.adapters and main.spec.adapters.places and not main.backend.can_transfer:
+        raise UnsupportedError(
+            "enable_lora writes adapters to the card: install SDK 1.22 or newer."
+        )
+    has_draft = speculation and speculation.method == "draft_model"
+
+    media = plan_media(vllm_config, config, main.backend)
+    draft = plan_draft(vllm_config, main) if has_draft else None
+    check_model(model, main)
+    if draft:
+        check_model(speculation.draft_model_config, draft)
+
+    wants_caching = vllm_config.cache_config.enable_prefix_caching
+    # vLLM can then report a hit that was never computed, and withhold the image that it covers.
+    risky = bool(media) and vllm_config.scheduler_config.policy == "priority"
+    caching = wants_caching and main.can_transfer and not risky
+    reason = _NO_PRIORITY if risky else _NO_PREFIX_CACHING
+    return EnginePlan(
+        **vars(main),
+        draft=draft,
+        media=media,
+        handoff=plan_handoff(vllm_config, main),
+        adapter_door=open_door(vllm_config, config, main.spec.adapters),
+        prefix_caching=caching,
+        kv_blocks=count_blocks(vllm_config, main.memory, main.max_model_len, caching),
+        notes=(reason,) if wants_caching and not caching else (),
+        seconds=time.monotonic() - started,
+    )
+
+
+def _read_config(vllm_config: "VllmConfig") -> QaicConfig:
+    speculation, slots = vllm_config.speculative_config, vllm_config.scheduler_config.max_num_seqs
+    if slots > MAX_SLOTS:
+        raise ConfigError(f"max_num_seqs={slots} is above {MAX_SLOTS}, the limit.")
+    config = parse_config(
+        vllm_config.additional_config,
+        quantization=vllm_config.model_config.quantization,
+        kv_cache_dtype=vllm_config.cache_config.cache_dtype,
+        role="target" if speculation else None,
+    )
+    parallel = vllm_config.parallel_config
+    is_extra_server = parallel._api_process_count > 1 and parallel._api_process_rank >= 0
+    if is_extra_server or not parallel.data_parallel_size_local:
+        config = replace(config, front_only=True)
+    if PAPER_CARD.get():
+        # Such a plan is never carried out, so it needs no weights.
+        config = replace(config, front_only=True, compile_only=False)
+    if config.qpc_path and config.compile_only:
+        raise ConfigError("qpc_path names a ready program, so compile_only has nothing to do.")
+    if config.draft_settings and not (speculation and speculation.method == "draft_model"):
+        raise ConfigError(f"{config.draft_settings[0]} is set, and there is no draft model.")
+    if speculation is None:
+        return config
+    # vLLM changes the method when it recognises the draft's architecture.
+    require_built(speculation.method)
+    return as_target(config)
+
+
+def _check_repeated_keys(config: QaicConfig, vllm_config: "VllmConfig", ctx_len: int) -> None:
+    slots, speculation = vllm_config.scheduler_config.max_num_seqs, vllm_config.speculative_config
+    drafts = speculation.num_speculative_tokens if speculation else 0
+    for key, given, argument, values in (
+        ("ctx_len", config.ctx_len, "max_model_len", (ctx_len,)),
+        ("full_batch_size", config.full_batch_size, "max_num_seqs", (slots,)),
+        # In the vendor's tools this is the batch of a prefill run, which is 1.
+        ("batch_size", config.batch_size, "max_num_seqs", (slots, 1)),
+        ("num_speculative_tokens", config.draft_count, "speculative_config", (drafts,)),
+    ):
+        if given is not None and given not in values:
+            raise ConfigError(
+                f"{key}={given} disagrees with {argument}={values[0]}. Set only {argument}."
+            )

@@ -1,0 +1,102 @@
+"""Try an architecture that is not listed: a small copy of it must agree with transformers."""
+
+import logging
+import tempfile
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+from transformers import PreTrainedConfig
+
+from vllm_qaic.backends import select_backend
+from vllm_qaic.backends.protocol import Backend, EncoderSpec, ProgramSpec, Run, Shape
+from vllm_qaic.config import QaicConfig
+from vllm_qaic.errors import CacheError, UnsupportedError
+from vllm_qaic.export.checkpoint import Checkpoint
+from vllm_qaic.graph import names
+from vllm_qaic.models.architectures import is_listed, native_config
+from vllm_qaic.models.quiet import quiet_libraries
+from vllm_qaic.models.tiny_model import POSITIONS, VOCABULARY, as_published, miniature
+from vllm_qaic.planner.build import build_program, exporter_identity
+from vllm_qaic.store import Store
+
+logger = logging.getLogger(f"vllm.{__name__}")
+
+_TOLERANCE = 2e-3
+_CHUNK = 16
+# Where each run ends: a whole chunk, a padded one, then single tokens. The miniature has
+# lowered each length in its config to less than the first.
+_STOPS = (_CHUNK, 27, 28, 29, 30)
+_TOKENS = np.random.default_rng(0).integers(3, VOCABULARY, _STOPS[-1])
+
+
+def require_agreement(config: PreTrainedConfig, task: str, backend: Backend, store: Store) -> None:
+    """Raises UnsupportedError. A pass is remembered in `store`."""
+    if is_listed(config, task):
+        return
+    # The reference runs the graph that a card would get.
+    stand_in: Any = "sim" if backend.name == "sim" else "reference"
+
+    def attempt(_: Path) -> None:
+        from vllm_qaic.export.exporter import one_thread
+
+        logger.info("%s is not listed, so a small copy of it is tried first.", config.model_type)
+        small = select_backend(QaicConfig(backend=stand_in, max_cpu_threads=1))
+        try:
+            with one_thread(), torch.no_grad(), tempfile.TemporaryDirectory() as scratch:
+                difference = _difference(config, task, small, Path(scratch))
+            problem = f"its results differ from transformers' by {difference:.2g}"
+        except CacheError:
+            raise
+        except Exception as error:  # A model's own code can raise anything.
+            difference, problem = np.inf, _first_cause(error)
+        if not difference <= _TOLERANCE:
+            raise UnsupportedError(
+                f"The architecture {config.model_type!r} is not listed, and a trial with a small "
+                f"copy of it failed: {problem}"
+            )
+
+    described = native_config(config).to_json_string(use_diff=False)
+    key = {"config": described, "task": task, "backend": stand_in, **exporter_identity()}
+    store.get_or_build("trials", key, attempt, label=config.model_type)
+
+
+def _first_cause(error: BaseException) -> str:
+    while error.__cause__ and not isinstance(error, UnsupportedError):
+        error = error.__cause__
+    return str(error).strip().partition("\n")[0] or type(error).__name__
+
+
+@quiet_libraries()
+def _difference(config: PreTrainedConfig, task: str, backend: Backend, scratch: Path) -> float:
+    model = miniature(config, task)
+    model.save_pretrained(scratch / "model")
+    checkpoint = Checkpoint.find(str(scratch / "model"), model.config)
+    expected = as_published(model, config, task)(input_ids=torch.from_numpy(_TOKENS)[None])
+    if task == "generate":
+        spec = ProgramSpec(POSITIONS, 2, (Shape(1, _CHUNK), Shape(1, 1)))
+        program = build_program(checkpoint, spec, backend, Store(scratch), "the small copy")
+        device = backend.load(program.folder, spec)
+        # One at a time: the simulator would join them into one pass.
+        actual = np.concatenate([device.run([run])[0] for run in map(_run, (0, *_STOPS), _STOPS)])
+        return _gap(actual, expected.logits[0, np.array(_STOPS) - 1])
+
+    encoder = EncoderSpec(task, (Shape(1, POSITIONS),), pooling="LAST")
+    program = build_program(checkpoint, encoder, backend, Store(scratch), "the small copy")
+    ids = np.pad(_TOKENS, (0, encoder.ctx_len - len(_TOKENS)))[None]
+    mask, types = (ids > 0).astype(np.int64), np.zeros_like(ids)
+    batch = {names.INPUT_IDS: ids, names.ATTENTION_MASK: mask, names.TOKEN_TYPE_IDS: types}
+    (actual,) = backend.load_encoder(program.folder, encoder).run([batch])
+    return _gap(actual, expected.last_hidden_state[:, -1] if task == "embed" else expected.logits)
+
+
+def _run(start: int, stop: int) -> Run:
+    padding = (0, _CHUNK - (stop - start) if stop - start > 1 else 0)
+    positions = np.pad(np.arange(start, stop), padding, constant_values=names.PADDING)
+    return Run(np.pad(_TOKENS[start:stop], padding)[None], positions[None], np.ones((1, 1), int))
+
+
+def _gap(actual: np.ndarray, expected: torch.Tensor) -> float:
+    """In units of the results' own size, which some models scale down."""
+    return float(np.abs(actual - expected.numpy()).max() / expected.abs().max())

@@ -1,0 +1,42 @@
+"""The graph of a model that embeds or classifies. With no state, attention is the model's own."""
+
+from typing import Any
+from unittest import mock
+
+import onnx_ir as ir
+from transformers import masking_utils
+
+from vllm_qaic.export.trace import Input, Traced, trace
+from vllm_qaic.graph import names
+from vllm_qaic.graph.ops.functions import add_functions
+
+
+class _Pooled(Traced):
+    def __init__(self, lm: Any, task: str) -> None:
+        super().__init__(lm)
+        types = [names.TOKEN_TYPE_IDS] if getattr(lm.config, "type_vocab_size", 0) > 1 else []
+        self.inputs = dict.fromkeys([names.INPUT_IDS, names.ATTENTION_MASK, *types], Input())
+        self.output = names.LOGITS if task == "classify" else names.OUTPUT
+
+    def forward(self, input_ids: Any, attention_mask: Any, token_type_ids: Any = None) -> Any:
+        lm: Any = self.lm
+        given = dict(input_ids=input_ids, attention_mask=attention_mask)
+        given |= {} if token_type_ids is None else dict(token_type_ids=token_type_ids)
+        if self.output == names.OUTPUT:
+            return lm(**given).last_hidden_state
+        # A decoder scores each token. An encoder's head picks its own.
+        if hasattr(lm, "score"):
+            return lm.score(lm.base_model(**given).last_hidden_state)
+        return lm(**given).logits
+
+
+def trace_pooling(lm: Any, task: str) -> ir.Model:
+    lm.config.use_cache = False
+    lm.set_attn_implementation("eager")
+    # It would look at the mask's values, which the meta device does not have.
+    with mock.patch.object(
+        masking_utils, "_ignore_bidirectional_mask_sdpa", lambda *_, **__: False
+    ):
+        model = trace(_Pooled(lm, task), lm.base_model)
+    add_functions(model)
+    return model

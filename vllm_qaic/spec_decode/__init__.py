@@ -1,0 +1,1 @@
+"""Speculative decoding: proposers guess tokens, and the model verifies them in one run."""
