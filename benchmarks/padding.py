@@ -4,7 +4,8 @@ import numpy as np
 
 from vllm_qaic.backends.protocol import ProgramSpec, Shape
 from vllm_qaic.batching.buckets import choose_shapes
-from vllm_qaic.batching.pack import Row, plan_runs
+from vllm_qaic.batching.pack import pack_rows
+from vllm_qaic.batching.row import Row
 from vllm_qaic.config import QaicConfig
 from vllm_qaic.cost.padding import workload
 from vllm_qaic.cost.work import ModelWork
@@ -38,7 +39,7 @@ def steps():
 
 def padded_share(shapes):
     spec = ProgramSpec(CONTEXT, SLOTS, shapes)
-    runs = [run for rows in steps() for run in plan_runs(rows, spec)[0]]
+    runs = [run for rows in steps() for run in pack_rows(rows, spec)[0]]
     work = workload(runs, spec, ModelWork.dense(LLAMA_3_8B))
     return 1 - work.useful / work.total
 

@@ -8,7 +8,8 @@ from transformers import AutoConfig
 
 from vllm_qaic.backends import select_backend
 from vllm_qaic.backends.protocol import ProgramSpec, Shape
-from vllm_qaic.batching.pack import Row, plan_runs
+from vllm_qaic.batching.pack import pack_rows
+from vllm_qaic.batching.row import Row
 from vllm_qaic.config import QaicConfig
 from vllm_qaic.export.checkpoint import Checkpoint
 from vllm_qaic.planner.build import build_program
@@ -50,7 +51,7 @@ def open_device(model, store, spec=None, backend="sim"):
 def feed(device, pieces):
     """Run (slot, start, tokens) pieces as one step; give the logprobs after each piece."""
     rows = [Row(slot, start, list(tokens), True) for slot, start, tokens in pieces]
-    runs, owners = plan_runs(rows, device.spec)
+    runs, owners = pack_rows(rows, device.spec)
     logits = np.concatenate(device.run(runs))
     return log_softmax(logits[np.argsort(owners)], axis=-1)
 

@@ -56,10 +56,10 @@ def new_request(prefill_token_ids):
     ids=["resumed as new", "resumed as cached", "only sat out a step"],
 )
 def test_a_resumed_request_takes_the_schedulers_tokens(later, expected):
-    table = RequestTable(slots=None)
-    table.update(step(new=[new_request(None)]))
+    table = RequestTable()
+    table.follow(step(new=[new_request(None)]), None)
     table["a"].sampling.output_token_ids += [3, 4]
-    table.update(later)
+    table.follow(later, None)
     for request_id, token_ids in compat.resumed_token_ids(later).items():
         table[request_id].resume_from(token_ids)
     assert table["a"].tokens(0, 9) == expected

@@ -1,8 +1,8 @@
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from vllm_qaic.spec_decode.ngram import NgramDrafter
-from vllm_qaic.spec_decode.suffix import SuffixDrafter
+from vllm_qaic.spec_decode.ngram import NgramProposer
+from vllm_qaic.spec_decode.suffix import SuffixProposer
 
 
 class Text:
@@ -27,18 +27,18 @@ def by_search(tokens, shortest, longest, count):
 @settings(derandomize=True, deadline=None)
 @given(st.lists(st.integers(0, 2), min_size=1, max_size=30), st.integers(1, 3), st.integers(0, 3))
 def test_ngram_equals_a_plain_search_at_every_step(tokens, shortest, more):
-    drafter = NgramDrafter(shortest, shortest + more)
+    proposer = NgramProposer(shortest, shortest + more)
     for known in (tokens[:stop] for stop in range(1, len(tokens) + 1)):
         expected = by_search(known, shortest, shortest + more, 4)
-        assert drafter.propose([Text("a", known)], [4]) == [expected]
+        assert proposer.propose([Text("a", known)], [4]) == [expected]
 
 
 def guess_after(answers, tail, kept=10, factor=1.0, least_chance=0.1):
-    drafter = SuffixDrafter(24, kept, factor, least_chance)
+    proposer = SuffixProposer(24, kept, factor, least_chance)
     for answer in answers:
-        drafter.propose([Text("old", [99], answer)], [4])
-        drafter.forget("old")
-    return drafter.propose([Text("new", tail)], [4])[0]
+        proposer.propose([Text("old", [99], answer)], [4])
+        proposer.forget("old")
+    return proposer.propose([Text("new", tail)], [4])[0]
 
 
 def test_suffix_follows_the_commonest_earlier_answer_as_far_as_the_match_is_long():

@@ -150,7 +150,7 @@ def second_text(params: Any) -> slice:
     return slice(given, None) if isinstance(given, int) else slice(*given)
 
 
-def resent_media(step: "SchedulerOutput") -> list[tuple[str, int, Any]]:
+def resent_mm_features(step: "SchedulerOutput") -> list[tuple[str, int, Any]]:
     """Later releases leave out an image that a cached prefix covers, until it is needed."""
     updates = getattr(step, "encoder_input_updates", {})
     return [(id_, at, item) for id_, items in updates.items() for at, item in items.items() if item]

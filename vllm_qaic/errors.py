@@ -66,3 +66,12 @@ class QaicCompilationComplete(QaicError):
 
 class PatchError(QaicError, RuntimeError):
     """vLLM has changed under one of the patches."""
+
+
+def explain(error: BaseException) -> str:
+    if isinstance(error, QaicError):
+        return str(error)
+    if callable(details := getattr(error, "errors", None)):
+        # Pydantic's own text repeats every argument.
+        return "; ".join(" ".join([*map(str, d["loc"]), d["msg"]]) for d in details())
+    return f"{type(error).__name__}: {error}"

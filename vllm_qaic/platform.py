@@ -91,7 +91,7 @@ class QaicPlatform(Platform):
         if plan.config.compile_only:
             compile_and_stop(vllm_config)
 
-        pooler = VISION_WORKER if plan.media else POOLING_WORKER
+        pooler = VISION_WORKER if plan.multimodal else POOLING_WORKER
         if vllm_config.parallel_config.worker_cls == "auto":
             vllm_config.parallel_config.worker_cls = (
                 WORKER if isinstance(plan, EnginePlan) else pooler

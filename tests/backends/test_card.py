@@ -14,7 +14,8 @@ from tests.families import TOLERANCE, load_oracle, oracle_logprobs, random_token
 from vllm_qaic.backends import select_backend
 from vllm_qaic.backends.card.chips import idle_chips, parse_chips
 from vllm_qaic.backends.protocol import Transfer
-from vllm_qaic.batching.pack import Row, plan_runs
+from vllm_qaic.batching.pack import pack_rows
+from vllm_qaic.batching.row import Row
 from vllm_qaic.config import QaicConfig, parse_config
 from vllm_qaic.errors import CompileError, ConfigError, DeviceError
 
@@ -197,9 +198,12 @@ def test_the_health_check_sees_a_chip_lost_while_idle(sdk, model, store):
 
 def test_transfers_ride_with_the_runs_beside_them(sdk, model, store):
     device = open_device(model, store, backend=card(sdk))
-    held = {n: np.zeros((t.shape[1], 8, t.shape[3]), t.dtype) for n, t in device.retained.items()}
+    held = {
+        n: np.zeros((t.shape[1], 8, t.shape[3]), t.dtype)
+        for n, t in device.signature.states.items()
+    }
     rows = [Row(0, 0, TOKENS[:12], True), Row(1, 8, TOKENS[8:12], True)]
-    (first, second), _ = plan_runs(rows, device.spec)
+    (first, second), _ = pack_rows(rows, device.spec)
     sdk.configure(log_runs=True)
     before = len(sdk.events())
     logits = device.run([first, Transfer(0, 0, held, False), Transfer(1, 0, held, True), second])

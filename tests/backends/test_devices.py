@@ -25,7 +25,8 @@ from tests.families import (
     random_tokens,
 )
 from vllm_qaic.backends.protocol import Run, Transfer
-from vllm_qaic.batching.pack import Row, plan_runs
+from vllm_qaic.batching.pack import pack_rows
+from vllm_qaic.batching.row import Row
 from vllm_qaic.errors import DeviceError
 
 
@@ -88,7 +89,7 @@ def test_a_stretch_of_a_slot_moves_to_another(backend, tiny, store, mxint8_kv, o
     in_place = feed(device, [(0, 25, tokens[25:])])
     held = {
         name: np.zeros((shape[1], 18, shape[3]), dtype)
-        for name, (shape, dtype) in device.retained.items()
+        for name, (_, shape, dtype) in device.signature.states.items()
     }
     assert device.run([Transfer(0, 7, held, False), Transfer(3, 7, held, True)]) == []
     # A card hands its cache over as fp16.
@@ -108,11 +109,11 @@ def test_transfers_between_runs_keep_their_order(backend, device, oracle, source
     feed(device, [(0, 0, [9] * 8), (1, 0, texts[1][:8]), (2, 0, [9] * 8)])
     held = {
         name: np.zeros((shape[1], 8, shape[3]), dtype)
-        for name, (shape, dtype) in device.retained.items()
+        for name, (_, shape, dtype) in device.signature.states.items()
     }
     # Slot 0 is copied just after its run, and slot 1 has nothing to wait for.
-    first, _ = plan_runs([Row(0, 0, texts[0][:8], True)], device.spec)
-    second, _ = plan_runs([Row(2, 8, texts[source][8:], True)], device.spec)
+    first, _ = pack_rows([Row(0, 0, texts[0][:8], True)], device.spec)
+    second, _ = pack_rows([Row(2, 8, texts[source][8:], True)], device.spec)
     copies = [Transfer(source, 0, held, False), Transfer(2, 0, held, True)]
     actual = log_softmax(device.run([*first, *copies, *second])[1][0])
     # A card's fp16 copy costs about 0.01.

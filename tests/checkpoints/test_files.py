@@ -17,7 +17,7 @@ from tests.families import load_oracle, make_checkpoint
 from vllm_qaic.errors import CheckpointError, ConfigError
 from vllm_qaic.export.checkpoint import Checkpoint
 from vllm_qaic.export.lazy import read
-from vllm_qaic.kv_transfer.plan import engine_key
+from vllm_qaic.kv_transfer.keys import engine_key
 from vllm_qaic.program.description import read_description
 
 INDEX = "model.safetensors.index.json"
@@ -183,4 +183,4 @@ def test_any_program_json_opens_or_is_refused_by_name(program, tmp_path_factory,
         assert "program.json" in str(error) or "qpc_path" in str(error)
     else:
         assert min(spec.ctx_len, spec.slots, spec.chunk) >= 1
-        assert all(shape.keep <= shape.seq_len for shape in spec.shapes)
+        assert all(shape.num_logits <= shape.seq_len for shape in spec.shapes)

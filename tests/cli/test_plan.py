@@ -8,7 +8,7 @@ from transformers import LlamaConfig
 from tests.families import tiny_config
 from vllm_qaic.backends.memory import DeviceMemory
 from vllm_qaic.cli.engine_flags import engine_arguments
-from vllm_qaic.cli.output import explain
+from vllm_qaic.errors import explain
 
 LLAMA_3_8B_PARAMETERS = 8_030_261_248
 # Keys and values, 32 layers, 8 heads of 128, in fp16.

@@ -5,7 +5,8 @@ import pytest
 from benchmarks import padding
 from vllm_qaic.backends.protocol import ProgramSpec, Shape
 from vllm_qaic.batching.buckets import choose_shapes, choose_speech_shapes
-from vllm_qaic.batching.pack import Row, plan_runs
+from vllm_qaic.batching.pack import pack_rows
+from vllm_qaic.batching.row import Row
 from vllm_qaic.config import QaicConfig, parse_config
 from vllm_qaic.cost.padding import workload
 from vllm_qaic.cost.work import ModelWork
@@ -86,10 +87,10 @@ def test_a_default_program_has_at_most_ten_shapes_and_takes_every_run(logged):
 
         spec = ProgramSpec(ctx_len, slots, shapes)
         for rows in random_steps(rng, spec, drafts):
-            runs, _ = plan_runs(rows, spec)
+            runs, _ = pack_rows(rows, spec)
             assert sum(run.lengths.sum() for run in runs) == sum(len(row.tokens) for row in rows)
             assert all(run.shape in shapes for run in runs)
-            assert all(run.position_ids.max() < spec.reach(run.shape) for run in runs)
+            assert all(run.position_ids.max() < spec.context_len(run.shape) for run in runs)
     assert not logged()
 
 
@@ -127,14 +128,14 @@ def test_two_lists_give_their_product_and_one_warning(logged):
     lengths = dict(comp_ctx_lengths_prefill="1024,2048", comp_ctx_lengths_decode="1024,2048")
     shapes = shapes_for(decode_batch_sizes=[1, 4], **lengths)
     assert decode_sizes(shapes) == {(b, c) for b in (1, 4, 16) for c in (1024, 2048, 4096)}
-    assert {s.context for s in shapes if s.seq_len > s.keep} == {992, 2016, 4064}
+    assert {s.context for s in shapes if s.seq_len > s.num_logits} == {992, 2016, 4064}
     (warning,) = set(logged())
     assert "13 compiled shapes" in warning and "decode_batch_sizes" in warning
 
 
 def test_a_run_takes_idle_rows_before_a_far_longer_context():
     short, long = Shape(2, 1, 1, 1024), Shape(1, 1, 1, 131072)
-    (run,), _ = plan_runs([Row(0, 9, [1], True)], ProgramSpec(131072, 2, (long, short)))
+    (run,), _ = pack_rows([Row(0, 9, [1], True)], ProgramSpec(131072, 2, (long, short)))
     assert run.shape == short
 
 
@@ -145,9 +146,9 @@ def test_the_phases_share_no_length_and_every_position_is_reached(ctx_len):
     assert len(shapes) <= 10 and not prefill & decode - {0}
     spec = ProgramSpec(ctx_len, 256, shapes)
     start = max(0, ctx_len - 200)
-    runs, _ = plan_runs([Row(0, start, [1] * (ctx_len - start), True)], spec)
+    runs, _ = pack_rows([Row(0, start, [1] * (ctx_len - start), True)], spec)
     assert [p for run in runs for p in run.position_ids.flat if p >= 0] == [*range(start, ctx_len)]
-    assert all(run.position_ids.max() < spec.reach(run.shape) for run in runs)
+    assert all(run.position_ids.max() < spec.context_len(run.shape) for run in runs)
 
 
 @pytest.mark.parametrize(
@@ -168,5 +169,5 @@ def test_a_bad_list_is_named(overrides, message):
 def test_padding_is_counted_in_multiply_adds():
     size = ModelSize(1, 10, 2, 1, 5, vocab_size=7, matmul_weights=170, other_weights=0)
     spec = ProgramSpec(64, 4, shapes_for("throughput", 64, 4, 16))
-    runs, _ = plan_runs([Row(0, 9, [1], True)], spec)
+    runs, _ = pack_rows([Row(0, 9, [1], True)], spec)
     assert workload(runs, spec, ModelWork.dense(size))[:2] == (170 + 10 * 20, 4 * (170 + 64 * 20))

@@ -10,11 +10,10 @@ from vllm.config import ProfilerConfig, StructuredOutputsConfig
 from vllm.exceptions import VLLMValidationError
 from vllm.utils.argparse_utils import FlexibleArgumentParser
 from vllm.v1.engine import EngineCoreRequest
-from vllm_qaic.engine import requests
 
 from vllm_qaic.compat import decodable_request
 from vllm_qaic.errors import UnsupportedError
-from vllm_qaic.frontend import arguments
+from vllm_qaic.frontend import arguments, requests
 from vllm_qaic.frontend.argument_tables import CHOICES, HONOURED, NO_EFFECT, REFUSED
 from vllm_qaic.frontend.prompt_logprobs import MAX_PROMPT_LOGPROBS, one_request
 

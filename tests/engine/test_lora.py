@@ -18,11 +18,12 @@ from tests.adapters import ATTENTION, adapted_oracle, make_adapter
 from tests.devices import CHUNK, backend_for, card, checkpoint_of, tiny_spec
 from tests.engines import assert_logprobs_match, engine, generate
 from tests.families import make_checkpoint, random_tokens
-from vllm_qaic.backends.protocol import AdapterSpec, Tensor
+from vllm_qaic.backends.protocol import AdapterSpec
 from vllm_qaic.errors import AdapterError
 from vllm_qaic.graph import names
+from vllm_qaic.graph.signature import Signature, Tensor
 from vllm_qaic.lora.snapshots import read_snapshot
-from vllm_qaic.lora.validator import AdapterDoor
+from vllm_qaic.lora.validator import AdapterValidator
 from vllm_qaic.models.architectures import projections
 from vllm_qaic.planner.build import build_program
 from vllm_qaic.program import prune
@@ -93,7 +94,7 @@ def test_a_prefix_belongs_to_one_adapters_content(llm, model, tmp_path):
 @only_sim
 def test_clearing_the_cache_spares_an_adapter_in_use(llm, model, adapters, store):
     check(llm, model, adapters[:1])
-    (snapshot,) = (Path(p) for p in llm.collective_rpc(lambda w: [w._adapters.loaded[1]])[0])
+    (snapshot,) = (Path(p) for p in llm.collective_rpc(lambda w: [w.lora_manager.loaded[1]])[0])
     item = next(item for item in prune.list_items(store) if item.path == snapshot)
     assert not prune._discard(store, item) and snapshot.is_dir()
 
@@ -148,30 +149,30 @@ def test_a_bad_adapter_is_refused_by_name(llm, model, tmp_path, settings, damage
 
 
 def door_for(model, name):
-    return AdapterDoor(name, projections(checkpoint_of(model).config), 16)
+    return AdapterValidator(name, projections(checkpoint_of(model).config), 16)
 
 
 def test_an_adapter_for_another_base_model_is_refused(model, tmp_path):
-    door = door_for(model, "meta-llama/Meta-Llama-3-8B-Instruct")
+    validator = door_for(model, "meta-llama/Meta-Llama-3-8B-Instruct")
     wide = make_adapter(tmp_path / "wide", make_checkpoint(tmp_path / "base", hidden_size=96))
     with pytest.raises(AdapterError, match="another base model"):
-        door.admit("wide", wide.lora_path)
+        validator.validate("wide", wide.lora_path)
 
     path = make_adapter(tmp_path / "named", model).lora_path
     edit_config(tmp_path / "named", base_model_name_or_path="mistralai/Mistral-7B-v0.1")
     with pytest.raises(AdapterError, match="another base model, mistralai"):
-        door.admit("named", path)
-    assert door.admit("named", path, base_model=door.model)
+        validator.validate("named", path)
+    assert validator.validate("named", path, base_model=validator.model)
     # QLoRA names the quantised copy that it was trained on. This file also has a byte order mark.
     edit_config(tmp_path / "named", base_model_name_or_path="unsloth/llama-3-8b-bnb-4bit")
     file = tmp_path / "named/adapter_config.json"
     file.write_text(file.read_text(), encoding="utf-8-sig")
-    assert door.admit("named", path)
+    assert validator.validate("named", path)
 
 
 def test_the_home_of_nobody_is_no_folder(model):
     with pytest.raises(AdapterError, match="no such folder"):
-        door_for(model, model).admit("a", "~nouser/x")
+        door_for(model, model).validate("a", "~nouser/x")
 
 
 @only_sim
@@ -179,7 +180,7 @@ def test_the_home_of_nobody_is_no_folder(model):
 def test_a_damaged_copy_of_an_adapter_is_made_again(llm, model, adapters, is_admitted):
     lora, core = adapters[20], llm.llm_engine
     check(llm, model, [lora])
-    snapshot = core.vllm_config.qaic_plan.adapter_door.admit(lora.lora_name, lora.lora_path)
+    snapshot = core.vllm_config.qaic_plan.adapter_validator.validate(lora.lora_name, lora.lora_path)
     check(llm, model, adapters[30 : 30 + PLACES])
     if is_admitted:
         params = SamplingParams(temperature=0, max_tokens=2, logprobs=5)
@@ -193,11 +194,11 @@ def test_a_damaged_copy_of_an_adapter_is_made_again(llm, model, adapters, is_adm
 
 def test_a_copy_that_another_process_uses_can_be_made_again(model, adapters):
     names = adapters[0].lora_name, adapters[0].lora_path
-    snapshot = Path(door_for(model, model).admit(*names))
+    snapshot = Path(door_for(model, model).validate(*names))
     with open(use_lock(snapshot.parent, snapshot.name).lock_file) as other:
         fcntl.flock(other, fcntl.LOCK_SH)
         shutil.rmtree(snapshot)
-        assert door_for(model, model).admit(*names) == str(snapshot)
+        assert door_for(model, model).validate(*names) == str(snapshot)
     assert is_intact(snapshot, snapshot.name)
 
 
@@ -212,16 +213,20 @@ def test_the_vendors_list_of_adapters_raises_the_rank(model, tmp_path):
 def test_a_vendors_program_with_built_in_adapters(model, adapters, exact_sdk, store, tmp_path):
     """It is made from our graph, with constants where ours has retained matrices."""
     spec = tiny_spec(adapters=AdapterSpec(2, 16, (*ATTENTION, "down_proj", "gate_proj", "up_proj")))
-    door, backend = door_for(model, model), backend_for(card(exact_sdk), spec)
-    places = [None, *(Path(door.admit("", lora.lora_path)) for lora in adapters[:2])]
+    validator, backend = door_for(model, model), backend_for(card(exact_sdk), spec)
+    places = [None, *(Path(validator.validate("", lora.lora_path)) for lora in adapters[:2])]
     stock = backend.compile
 
     def compile_with_constants(graph_model, *others):
         graph = graph_model.graph
-        states = {value.name: value for value in graph.inputs if names.is_adapter(value.name)}
+        states = {
+            value.name: value
+            for value in graph.inputs
+            if value.name.startswith(("lora_a.", "lora_b."))
+        }
         tensors = {n: Tensor(v.shape.numpy(), np.dtype(np.float32)) for n, v in states.items()}
-        contents = [read_snapshot(place, tensors) for place in places]
-        for output in [value for value in graph.outputs if names.is_adapter(value.name)]:
+        contents = [read_snapshot(place, Signature.read((), tensors)) for place in places]
+        for output in [value for value in graph.outputs if value.name.startswith("lora_")]:
             graph.outputs.remove(output)
         for name, value in states.items():
             graph.inputs.remove(value)

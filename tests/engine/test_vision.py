@@ -12,7 +12,7 @@ from vllm.sampling_params import StructuredOutputsParams
 from tests.adapters import make_adapter
 from tests.engines import engine
 from tests.families import SMOLLM
-from tests.models.vision import CONTEXT, TOWERS, Oracle, make_tower, picture, prompt
+from tests.models.vision import CONTEXT, VISION_FAMILIES, Oracle, make_tower, picture, prompt
 from vllm_qaic.errors import ConfigError
 from vllm_qaic.models.architectures import VISION_TYPES
 
@@ -51,17 +51,20 @@ def run(llm, oracle, prompts, **more):
 )
 def test_only_listed_sizes_give_a_tower_more_than_ten_shapes(tower, logged, overrides, count):
     config = EngineArgs(tower("qwen2_vl"), **SETTINGS, **keys(**overrides)).create_engine_config()
-    assert len(config.qaic_plan.media.encoder.spec.shapes) == count
+    assert len(config.qaic_plan.multimodal.encoder.spec.shapes) == count
     assert any("fewer sizes in height and width" in line for line in logged()) == (count > 10)
 
 
 def test_every_listed_architecture_has_a_family():
-    assert set(TOWERS) == VISION_TYPES
+    assert set(VISION_FAMILIES) == VISION_TYPES
 
 
 @pytest.mark.parametrize(
     ("kind", "name"),
-    [*((kind, name) for kind in TOWERS for name in ("sim", "reference")), ("qwen3_vl", "card")],
+    [
+        *((kind, name) for kind in VISION_FAMILIES for name in ("sim", "reference")),
+        ("qwen3_vl", "card"),
+    ],
 )
 def test_family_matches_transformers(kind, name, tower, exact_sdk):
     oracle, ask = Oracle(tower(kind)), functools.partial(prompt, kind)

@@ -19,15 +19,16 @@ from vllm.v1.structured_output import StructuredOutputManager
 
 from tests.devices import CONTEXT, SLOTS, tiny_spec
 from tests.engines import TINY_ENGINE
-from vllm_qaic.backends.protocol import Result, Run, Tensor
+from vllm_qaic.backends.protocol import Result, Run
 from vllm_qaic.batching.timeline import Timeline
 from vllm_qaic.cost.work import ModelWork
-from vllm_qaic.kv_cache.slots import Slots, host_pool
-from vllm_qaic.lora.manager import Adapters
+from vllm_qaic.graph.signature import Signature, Tensor
+from vllm_qaic.kv_cache.slots import SlotManager, host_pool
 from vllm_qaic.models.architectures import ModelSize
 from vllm_qaic.sampling import Sampler
 from vllm_qaic.worker.model_runner import ModelRunner
-from vllm_qaic.worker.step import LaterOutput
+from vllm_qaic.worker.row_sampler import RowSampler
+from vllm_qaic.worker.step import AsyncOutput
 
 BLOCK, VOCAB = 4, 7
 SIZE = ModelWork.dense(ModelSize(1, 1, 1, 1, 1, VOCAB, VOCAB, 0))
@@ -45,9 +46,9 @@ class HashDevice:
     def __init__(self):
         self.spec = tiny_spec()
         self.state = {"past_key.0": np.full((SLOTS, 1, CONTEXT, 1), -1)}
-        self.retained = {
-            "past_key.0": Tensor(self.state["past_key.0"].shape, self.state["past_key.0"].dtype)
-        }
+        self.signature = Signature.read(
+            (), {n: Tensor(a.shape, a.dtype) for n, a in self.state.items()}
+        )
         self.results = []
         self.computed = self.uploaded = 0
 
@@ -99,8 +100,8 @@ def make_scheduler(config, blocks):
 def test_random_traffic_always_finds_the_right_prefix(config, seed):
     rng, blocks = random.Random(seed), (18, 30, 120)[seed % 3]
     scheduler, device = make_scheduler(config, blocks), HashDevice()
-    slots = Slots(SLOTS, BLOCK, host_pool(device.retained, blocks * BLOCK))
-    runner = ModelRunner(device, SIZE, Sampler(VOCAB, 0), slots, Adapters(device), Timeline())
+    slots = SlotManager(SLOTS, BLOCK, host_pool(device.signature, blocks * BLOCK))
+    runner = ModelRunner(device, slots, [], RowSampler(Sampler(VOCAB, 0)), SIZE, Timeline())
     init_none_hash(sha256)
     texts = [rng.choices(range(VOCAB), k=rng.randint(1, 40)) for _ in range(7)]
     requests, scheduled, queue = [], 0, []
@@ -130,7 +131,7 @@ def test_random_traffic_always_finds_the_right_prefix(config, seed):
         step = scheduler.schedule()
         scheduled += step.total_num_scheduled_tokens
         empty = runner.execute(step)
-        queue.append((step, LaterOutput(lambda done=empty: done) if empty else runner.sample(None)))
+        queue.append((step, AsyncOutput(lambda done=empty: done) if empty else runner.sample(None)))
         if len(queue) == config.max_concurrent_batches:
             step, later = queue.pop(0)
             scheduler.update_from_output(step, later.get_output())
@@ -151,7 +152,7 @@ def owner(tokens, blocks):
 
 
 def test_a_free_slot_that_holds_the_prefix_is_reused_with_no_copy():
-    slots, text = Slots(3, BLOCK, {}), list(range(12))
+    slots, text = SlotManager(3, BLOCK, {}), list(range(12))
     slots.take(owner([9], [9]), 0)
     first = slots.take(owner(text, [1, 2, 3]), 0).slot
     slots.record(first, 12)
@@ -161,6 +162,6 @@ def test_a_free_slot_that_holds_the_prefix_is_reused_with_no_copy():
 
 
 def test_a_hit_on_a_block_that_holds_other_tokens_is_computed_again():
-    slots = Slots(2, BLOCK, {})
+    slots = SlotManager(2, BLOCK, {})
     slots.record(slots.take(owner(list(range(8)), [1, 2]), 0).slot, 8)
     assert slots.take(owner([0, 1, 2, 3, 7, 7, 7, 7, 7], [1, 2, 3]), 8).held == 4

@@ -13,7 +13,7 @@ from hypothesis import strategies as st
 from tests.services import free_port, redis_server
 from vllm_qaic.kv_transfer import entries
 from vllm_qaic.kv_transfer.exchange import Exchange
-from vllm_qaic.kv_transfer.settings import HandoffSettings
+from vllm_qaic.kv_transfer.settings import KVTransferSettings
 from vllm_qaic.kv_transfer.stores import SharedMemoryStore
 
 KEY, OTHER = "ab" * 32, "cd" * 32
@@ -22,8 +22,8 @@ ARRAYS = {"past_key.0": np.arange(2**20, dtype=np.uint16).reshape(2, -1, 16)}
 
 @pytest.fixture
 def settings():
-    common = HandoffSettings(True, True, "127.0.0.1", free_port(), 2**23)
-    yield lambda **changes: HandoffSettings(**vars(common) | changes)
+    common = KVTransferSettings(True, True, "127.0.0.1", free_port(), 2**23)
+    yield lambda **changes: KVTransferSettings(**vars(common) | changes)
     shutil.rmtree(SharedMemoryStore(common).folder)
 
 

@@ -35,9 +35,11 @@ def test_family_matches_transformers(family, backend, tiny, store):
 
     size = measure(oracle.config)
     planned = size.kv_per_token * CONTEXT + size.state_per_slot
-    assert sum(np.prod(tensor.shape[1:]) for tensor in device.retained.values()) >= planned
+    assert sum(np.prod(tensor.shape[1:]) for tensor in device.signature.states.values()) >= planned
     if backend == "reference":
-        assert sum(np.prod(tensor.shape[1:]) for tensor in device.retained.values()) == planned
+        assert (
+            sum(np.prod(tensor.shape[1:]) for tensor in device.signature.states.values()) == planned
+        )
 
 
 def test_longrope_takes_its_short_factors_in_a_short_context(tiny, store):

@@ -3,11 +3,11 @@
 from pathlib import Path
 
 from tests.families import FAMILIES, POOLING_FAMILIES
-from tests.models.vision import TOWERS
+from tests.models.vision import VISION_FAMILIES
 
 
 def tables():
-    for families in (FAMILIES, POOLING_FAMILIES, TOWERS):
+    for families in (FAMILIES, POOLING_FAMILIES, VISION_FAMILIES):
         rows = [
             (f.title, f"`{getattr(f, 'model_type', key)}`", f.covers, f.real_weights)
             for key, f in families.items()

@@ -10,7 +10,7 @@ from tests.devices import backend_for, tiny_spec
 from tests.engines import assert_logprobs_match, engine, generate
 from tests.families import Family, load_oracle, make_checkpoint, random_tokens, tiny_config
 from vllm_qaic.errors import UnsupportedError
-from vllm_qaic.models.tiny_model import miniature
+from vllm_qaic.models.tiny_model import tiny_model
 from vllm_qaic.planner.trial import require_agreement
 
 
@@ -68,7 +68,7 @@ def test_the_trial_passes_each_length_in_the_config(store, monkeypatch):
 )
 def test_the_copy_of_a_large_model_is_small_and_has_each_kind_of_layer(model_type, config):
     large = AutoConfig.for_model(model_type, **config)
-    small = miniature(large, "generate")
+    small = tiny_model(large, "generate")
     assert sum(weight.nbytes for weight in small.parameters()) < 200e6
     kinds = [set(getattr(c, "layer_types", None) or ()) for c in (large, small.config)]
     assert kinds[0] == kinds[1]

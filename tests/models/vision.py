@@ -78,7 +78,7 @@ def _qwen(name, family, videos, **vision):
     return make
 
 
-class Tower(NamedTuple):
+class FixedSizeBatcher(NamedTuple):
     title: str
     covers: str
     make: Callable
@@ -89,26 +89,26 @@ class Tower(NamedTuple):
 
 
 _WIDTHS = dict(hidden_size=32, intermediate_size=48, out_hidden_size=64)
-TOWERS = {
-    "idefics3": Tower(
+VISION_FAMILIES = {
+    "idefics3": FixedSizeBatcher(
         "Idefics3, SmolVLM", "tiles", _idefics3, "<image>", {}, "SmolVLM-256M-Instruct"
     ),
-    "llava": Tower("LLaVA-1.5", "", _llava, "<image>"),
-    "gemma3": Tower(
+    "llava": FixedSizeBatcher("LLaVA-1.5", "", _llava, "<image>"),
+    "gemma3": FixedSizeBatcher(
         "Gemma 3",
         "attention both ways within an image",
         _gemma3,
         "<boi>",
         dict(boi_token="<boi>", eoi_token="<eoi>", image_token="<soft>"),
     ),
-    "qwen2_vl": Tower(
+    "qwen2_vl": FixedSizeBatcher(
         "Qwen2-VL",
         "M-RoPE, padded images",
         _qwen("Qwen2VL", "qwen2", "Qwen2VLVideoProcessor", embed_dim=32, hidden_size=64),
         _QWEN_PROMPT,
         _QWEN_TOKENS,
     ),
-    "qwen2_5_vl": Tower(
+    "qwen2_5_vl": FixedSizeBatcher(
         "Qwen2.5-VL",
         "windows in the encoder",
         _qwen(
@@ -122,7 +122,7 @@ TOWERS = {
         _QWEN_PROMPT,
         _QWEN_TOKENS,
     ),
-    "qwen3_vl": Tower(
+    "qwen3_vl": FixedSizeBatcher(
         "Qwen3-VL",
         "deepstack features",
         _qwen(
@@ -141,9 +141,9 @@ TOWERS = {
 
 def make_tower(folder, kind, byte_tokenizer):
     tokenizer = hf.AutoTokenizer.from_pretrained(
-        byte_tokenizer, extra_special_tokens=TOWERS[kind].tokens
+        byte_tokenizer, extra_special_tokens=VISION_FAMILIES[kind].tokens
     )
-    config, processor = TOWERS[kind].make(tokenizer)
+    config, processor = VISION_FAMILIES[kind].make(tokenizer)
     randomise(hf.AutoModelForImageTextToText.from_config(config)).save_pretrained(folder)
     processor.save_pretrained(folder)
     return str(folder)
@@ -156,7 +156,7 @@ def picture(height, width, seed=0):
 
 def prompt(kind, *parts):
     images = [part for part in parts if not isinstance(part, str)]
-    text = "".join(part if isinstance(part, str) else TOWERS[kind].image for part in parts)
+    text = "".join(part if isinstance(part, str) else VISION_FAMILIES[kind].image for part in parts)
     return {"prompt": text} | ({"multi_modal_data": {"image": images}} if images else {})
 
 

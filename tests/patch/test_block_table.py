@@ -6,7 +6,7 @@ import torch
 from vllm.triton_utils import HAS_TRITON
 
 from vllm_qaic.errors import UnsupportedError
-from vllm_qaic.kv_cache.slot_mapping import token_places
+from vllm_qaic.kv_cache.slot_mapping import compute_slot_mapping
 
 block_table = pytest.importorskip("vllm.v1.worker.block_table")
 
@@ -56,4 +56,7 @@ def test_context_parallelism_is_refused():
 
 def test_padding_and_places_beyond_int32():
     table = np.array([[2**30]], np.int32)
-    assert token_places(table, np.array([0, 0]), np.array([-1, 3]), 16).tolist() == [-1, 2**34 + 3]
+    assert compute_slot_mapping(table, np.array([0, 0]), np.array([-1, 3]), 16).tolist() == [
+        -1,
+        2**34 + 3,
+    ]

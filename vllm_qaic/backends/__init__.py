@@ -7,13 +7,13 @@ from vllm_qaic.backends.protocol import Backend
 from vllm_qaic.config import QaicConfig
 
 # `vllm-qaic plan` sets this, to plan for a card that need not be there.
-PAPER_CARD: ContextVar[Callable[[QaicConfig], Backend] | None] = ContextVar("card", default=None)
+DRY_RUN_CARD: ContextVar[Callable[[QaicConfig], Backend] | None] = ContextVar("card", default=None)
 
 
 def select_backend(config: QaicConfig) -> Backend:
     """With an SDK installed, `auto` means the card or an error, and never the CPU."""
-    if config.front_only and (paper_card := PAPER_CARD.get()):
-        return paper_card(config)
+    if config.front_only and (dry_run_card := DRY_RUN_CARD.get()):
+        return dry_run_card(config)
     name = config.backend
     if name == "auto":
         name = "card" if config.sdk_dir.is_dir() else "sim"

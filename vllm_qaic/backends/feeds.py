@@ -1,11 +1,10 @@
 """A run as the exported graph takes it, padding and all."""
 
-import functools
 from collections.abc import Mapping, Sequence
 
 import numpy as np
 
-from vllm_qaic.backends.protocol import ProgramSpec, Result, Run, SamplerSpec, Shape
+from vllm_qaic.backends.protocol import ProgramSpec, Result, Run, Shape
 from vllm_qaic.graph import names
 
 
@@ -22,7 +21,7 @@ def graph_inputs(run: Run) -> dict[str, np.ndarray]:
 def length_inputs(shape: Shape) -> dict[str, np.ndarray]:
     """The inputs of which only the length counts."""
     return {
-        names.KEEP: np.zeros((shape.keep, 1), np.int64),
+        names.KEEP: np.zeros((shape.num_logits, 1), np.int64),
         names.CONTEXT: np.zeros(shape.context, np.int64),
         names.HOST_LOGITS: np.zeros(1 if shape.sampled else 2, np.int64),
     }
@@ -30,30 +29,12 @@ def length_inputs(shape: Shape) -> dict[str, np.ndarray]:
 
 def idle_extras(spec: ProgramSpec, shape: Shape) -> dict[str, np.ndarray]:
     """The program's other inputs, for a run that has no use for them."""
-    rows = {names.LORA_IDS: np.zeros(1, np.int64)} if spec.adapters else {}
-    rows |= _idle_sampler(spec.sampler) if spec.sampler else {}
-    return {name: np.tile(row, (shape.batch_size, 1)) for name, row in rows.items()} | {
-        name: np.zeros((*shape.grid, width), np.float32 if name == names.IMAGE_EMBEDS else np.int64)
-        for name, width in spec.token_inputs
-    }
-
-
-@functools.cache
-def _idle_sampler(sampler: SamplerSpec) -> dict[str, np.ndarray]:
-    extras = {
-        names.TEMPERATURES: np.ones(1, np.float32),
-        names.MIN_PS: np.zeros(1, np.float32),
-        names.TOP_KS: np.ones(1, np.int32),
-        names.TOP_PS: np.ones(1, np.float32),
-        names.RANDOM_NUMBERS: np.full(sampler.max_top_k, 0.5, np.float32),
-    }
-    masks = {names.TOKEN_BITMASKS: np.ones(sampler.vocab_size, np.bool_)}
-    return extras | masks if sampler.guided else extras
+    return {given.name: given.filled(*shape.grid) for given in spec.inputs}
 
 
 def live_rows(run: Run) -> slice | np.ndarray:
     """The rows of logits that the caller wants: a slice, which copies none, if they come first."""
-    live = (run.position_ids[:, : run.keep] >= 0).ravel() & run.wants_logits
+    live = (run.position_ids[:, : run.num_logits] >= 0).ravel() & run.wants_logits
     count = int(live.sum())
     return slice(count) if live[:count].all() else live
 
@@ -73,8 +54,8 @@ def idle_run(spec: ProgramSpec) -> Run:
 def one_row_run(spec: ProgramSpec, slot: int, start: int, tokens: Sequence[int]) -> Run:
     """The cheapest run that gives the logits after `tokens`, which must fit in one."""
     stop = start + len(tokens)
-    shapes = (shape for shape in spec.shapes if shape.keep == 1 and not shape.sampled)
-    fitting = (s for s in shapes if s.seq_len >= len(tokens) and spec.reach(s) >= stop)
+    shapes = (shape for shape in spec.shapes if shape.num_logits == 1 and not shape.sampled)
+    fitting = (s for s in shapes if s.seq_len >= len(tokens) and spec.context_len(s) >= stop)
     run = _padding(spec, min(fitting, key=lambda shape: shape.cost), wants_logits=True)
     run.input_ids[0, : len(tokens)] = tokens
     run.position_ids[0, : len(tokens)] = range(start, stop)
@@ -88,5 +69,5 @@ def _padding(spec: ProgramSpec, shape: Shape, wants_logits: bool) -> Run:
     ids = np.zeros_like(positions)
     extras = idle_extras(spec, shape)
     return Run(
-        ids, positions, slots, wants_logits, shape.keep, shape.context, shape.sampled, extras
+        ids, positions, slots, wants_logits, shape.num_logits, shape.context, shape.sampled, extras
     )

@@ -9,7 +9,9 @@ from typing import TYPE_CHECKING, Any, ClassVar, NamedTuple, Protocol
 import numpy as np
 
 from vllm_qaic.backends.memory import DeviceMemory
-from vllm_qaic.graph import names
+from vllm_qaic.graph import inputs, names
+from vllm_qaic.graph.inputs import TensorSpec
+from vllm_qaic.graph.signature import Signature
 
 if TYPE_CHECKING:
     import onnx_ir as ir
@@ -21,7 +23,7 @@ class Shape(NamedTuple):
     batch_size: int
     seq_len: int
     # The tokens of a row that get logits: its last, or all `seq_len` of them.
-    keep: int = 1
+    num_logits: int = 1
     # The positions that attention covers (the compute context length). 0: all of them.
     context: int = 0
     # Only the device's own choice of token comes back, and one logit in place of them all.
@@ -34,7 +36,7 @@ class Shape(NamedTuple):
     @property
     def cost(self) -> tuple[int, ...]:
         """Orders shapes by the work that a card does for them."""
-        return self.batch_size * self.seq_len, self.context, self.keep, not self.sampled
+        return self.batch_size * self.seq_len, self.context, self.num_logits, not self.sampled
 
 
 class SamplerSpec(NamedTuple):
@@ -47,9 +49,9 @@ class SamplerSpec(NamedTuple):
 
 
 class AdapterSpec(NamedTuple):
-    """Room for LoRA adapters. A program with no places has its adapters built in."""
+    """Room for LoRA adapters. With `max_loras` 0, the program has its adapters built in."""
 
-    places: int = 0
+    max_loras: int = 0
     rank: int = 0
     # The last parts of the names of the modules that can be adapted.
     kinds: tuple[str, ...] = ()
@@ -74,7 +76,16 @@ class ProgramSpec:
     def chunk(self) -> int:
         return max(shape.seq_len for shape in self.shapes)
 
-    def reach(self, shape: Shape) -> int:
+    @cached_property
+    def inputs(self) -> tuple[TensorSpec, ...]:
+        """The program's optional inputs."""
+        return (
+            *([inputs.LORA_IDS] if self.adapters else []),
+            *(inputs.sampler_inputs(*self.sampler) if self.sampler else ()),
+            *(inputs.token_input(name, width) for name, width in self.token_inputs),
+        )
+
+    def context_len(self, shape: Shape) -> int:
         return shape.context or self.ctx_len
 
     def symbols(self, shape: Shape) -> dict[str, int]:
@@ -82,7 +93,7 @@ class ProgramSpec:
         symbols = {
             names.BATCH_SIZE: shape.batch_size,
             names.SEQ_LEN: shape.seq_len,
-            names.KEEP: shape.keep,
+            names.KEEP: shape.num_logits,
             names.CTX_LEN: self.ctx_len,
             names.FULL_BATCH_SIZE: self.slots,
             names.TAG: 1 + self.shapes.index(shape),
@@ -141,7 +152,7 @@ class Run:
     position_ids: np.ndarray
     batch_index: np.ndarray
     wants_logits: bool = True
-    keep: int = 1
+    num_logits: int = 1
     context: int = 0
     sampled: bool = False
     # The program's other inputs, each with an entry for every row, or for every token.
@@ -150,7 +161,7 @@ class Run:
     @property
     def shape(self) -> Shape:
         rows, length = self.input_ids.shape
-        return Shape(rows, length, self.keep, self.context, self.sampled)
+        return Shape(rows, length, self.num_logits, self.context, self.sampled)
 
     @cached_property
     def lengths(self) -> np.ndarray:
@@ -162,8 +173,8 @@ class Run:
 class Transfer:
     """Copy a stretch of one slot's retained state to the device, or from it.
 
-    Each array is [heads, tokens, width], of the type and width that `Device.retained` gives for
-    its name. Only the device that filled an array knows what the elements mean.
+    Each array is [heads, tokens, width], of the type and width that its state has in the device's
+    signature. Only the device that filled an array knows what the elements mean.
     """
 
     slot: int
@@ -171,13 +182,13 @@ class Transfer:
     arrays: Mapping[str, np.ndarray]
     upload: bool
     # Where each token of the stretch is in the arrays. None: they are the stretch itself.
-    places: np.ndarray | None = None
+    slot_mapping: np.ndarray | None = None
 
     def index(self) -> tuple[slice, slice | np.ndarray]:
-        return slice(None), slice(None) if self.places is None else self.places
+        return slice(None), slice(None) if self.slot_mapping is None else self.slot_mapping
 
     def length(self, name: str) -> int:
-        return self.arrays[name].shape[1] if self.places is None else len(self.places)
+        return self.arrays[name].shape[1] if self.slot_mapping is None else len(self.slot_mapping)
 
     def apply(self, state: Mapping[str, np.ndarray]) -> None:
         """Do the copy, for a device whose retained state is in the host's memory."""
@@ -199,11 +210,6 @@ class Result(NamedTuple):
     logits: np.ndarray
     # What the program's sampler chose, if it has one.
     tokens: np.ndarray
-
-
-class Tensor(NamedTuple):
-    shape: tuple[int, ...]
-    dtype: np.dtype
 
 
 class Footprint(NamedTuple):
@@ -233,7 +239,7 @@ class Device(Loaded, Protocol):
     """A loaded program, with the state that it retains from run to run."""
 
     spec: ProgramSpec
-    retained: dict[str, Tensor]
+    signature: Signature
     # Why it takes no Transfer, if it takes none.
     transfer_fault: str | None = None
 

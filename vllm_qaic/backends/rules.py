@@ -29,14 +29,15 @@ def _check_transfer(transfer: Transfer, device: Device) -> None:
     if device.transfer_fault:
         raise DeviceError(f"The program's state cannot be copied: {device.transfer_fault}.")
     for name, array in transfer.arrays.items():
-        (slots, heads, length, width), dtype = device.retained[name]
+        state = device.signature.states[name]
+        slots, heads, length, width = state.shape
         last_start = length - transfer.length(name)
         inside = 0 <= transfer.slot < slots and 0 <= transfer.start <= last_start
-        alike = array.shape[::2] == (heads, width) and array.dtype == dtype
+        alike = array.shape[::2] == (heads, width) and array.dtype == state.dtype
         if not (inside and alike):
             raise DeviceError(
                 f"A {array.dtype} slice {array.shape} at slot {transfer.slot} and position "
-                f"{transfer.start} does not fit {name}, which is {device.retained[name]}."
+                f"{transfer.start} does not fit {name}, which is {state.dtype} {state.shape}."
             )
 
 
@@ -52,7 +53,7 @@ def _check_run(run: Run, spec: ProgramSpec, vocab_size: int) -> None:
         )
 
     # The chip waits for this, and on so few numbers lists are faster than numpy.
-    reach = spec.reach(run.shape)
+    context_len = spec.context_len(run.shape)
     used: list[int] = []
     tokens: list[int] = []
     for row, row_ids, (slot,) in zip(positions.tolist(), ids.tolist(), slots.tolist(), strict=True):
@@ -60,17 +61,17 @@ def _check_run(run: Run, spec: ProgramSpec, vocab_size: int) -> None:
             continue
         if row[0] < 0 or row[:length] != [*range(row[0], row[0] + length)]:
             raise DeviceError("A row's positions must count up by one, then be padded with -1.")
-        if row[length - 1] >= reach:
-            raise DeviceError(f"Position {row[length - 1]} is past the context of {reach}.")
+        if row[length - 1] >= context_len:
+            raise DeviceError(f"Position {row[length - 1]} is past the context of {context_len}.")
         used.append(slot)
         tokens += row_ids[:length]
     if not used:
         return
     if min(tokens) < 0 or max(tokens) >= vocab_size:
         raise DeviceError(f"A token id is outside the vocabulary of {vocab_size}.")
-    if spec.adapters and spec.adapters.places:
+    if spec.adapters and spec.adapters.max_loras:
         places = run.extras[names.LORA_IDS]
-        if places.min() < 0 or places.max() > spec.adapters.places:
+        if places.min() < 0 or places.max() > spec.adapters.max_loras:
             raise DeviceError(f"lora_ids has {places.ravel()}, and no such place exists.")
     if min(used) < 0 or max(used) >= spec.slots or len(set(used)) < len(used):
         raise DeviceError(f"Live rows need distinct slots below {spec.slots}, and have {used}.")

@@ -12,6 +12,9 @@ from vllm_qaic.errors import ConfigError
 
 logger = logging.getLogger(f"vllm.{__name__}")
 
+DEFAULT_CHUNK = 128
+# The card attends over the whole compiled context, so a model's own 128k is a poor default.
+DEFAULT_CONTEXT = 4096
 # Only sizes that a user lists take a program past the first limit.
 MAX_DEFAULT_SHAPES = 10
 MAX_SHAPES = 64
@@ -141,7 +144,7 @@ def _takes(shape: Shape, run: Shape) -> bool:
         shape.batch_size >= run.batch_size
         and shape.seq_len >= run.seq_len
         and (shape.context or math.inf) >= (run.context or math.inf)
-        and (shape.keep > 1) == (run.keep > 1)
+        and (shape.num_logits > 1) == (run.num_logits > 1)
     )
 
 
@@ -154,7 +157,7 @@ def _expected_runs(prefills: Sequence[Shape], steps: Sequence[Shape]) -> dict[Sh
     runs: dict[Shape, float] = {}
     batch_shares = _shares({shape.batch_size for shape in steps})
     for shape in steps:
-        contexts = {other.context for other in steps if other.keep == shape.keep}
+        contexts = {other.context for other in steps if other.num_logits == shape.num_logits}
         # A batch needs the context of its longest row.
         context_shares = _shares(contexts, draws=shape.batch_size)
         runs[shape] = batch_shares[shape.batch_size] * context_shares[shape.context]
@@ -181,7 +184,7 @@ def _batches(config: QaicConfig, mode: _Mode, slots: int, drafts: int) -> list[i
         return [1]
     if config.decode_batch_sizes:
         return up_to(config.decode_batch_sizes, "decode_batch_sizes", slots, "max_num_seqs")
-    return _ladder(1, slots, mode.batches)
+    return _buckets(1, slots, mode.batches)
 
 
 def _contexts(
@@ -202,7 +205,7 @@ def _contexts(
     elif config.ccl_enabled is False or ctx_len <= _SHORTEST_CONTEXT:
         return [0], [0]
     else:
-        steps = _ladder(
+        steps = _buckets(
             _SHORTEST_CONTEXT // _CONTEXT_STEP, -(-ctx_len // _CONTEXT_STEP), mode.contexts
         )
         prefill = decode = [min(step * _CONTEXT_STEP, ctx_len) for step in steps]
@@ -223,10 +226,10 @@ def _lowered(length: int, taken: Sequence[int]) -> int:
     return length
 
 
-def _ladder(lowest: int, highest: int, rungs: int) -> list[int]:
+def _buckets(lowest: int, highest: int, count: int) -> list[int]:
     """Down from `highest` by equal factors."""
-    factor = (lowest / highest) ** (1 / max(1, rungs - 1))
-    return sorted({round(highest * factor**rung) for rung in range(rungs)})
+    factor = (lowest / highest) ** (1 / max(1, count - 1))
+    return sorted({round(highest * factor**step) for step in range(count)})
 
 
 def up_to(sizes: Sequence[int], key: str, largest: int, argument: str) -> list[int]:

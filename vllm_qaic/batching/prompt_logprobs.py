@@ -9,7 +9,7 @@ from vllm.v1.outputs import LogprobsTensors
 from vllm_qaic.sampling import Sampler, TokenLogprobs
 
 
-class PromptScores:
+class PromptLogprobs:
     def __init__(self, prompt: list[int], count: int) -> None:
         self._prompt, self._count = prompt, count
         self._entries: list[TokenLogprobs] = []

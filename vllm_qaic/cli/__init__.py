@@ -6,7 +6,8 @@ import sys
 from collections.abc import Sequence
 
 from vllm_qaic.cli import cache, compile, doctor, plan, route, serve
-from vllm_qaic.cli.output import explain, stdout_to_stderr
+from vllm_qaic.cli.output import stdout_to_stderr
+from vllm_qaic.errors import explain
 
 _INTERRUPTED = 130
 

@@ -12,10 +12,10 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from vllm_qaic.cli.cache import default_store
-from vllm_qaic.cli.output import Check, Report, add_command, explain, table
+from vllm_qaic.cli.output import Check, Report, add_command, table
 from vllm_qaic.config import QaicConfig, parse_config
 from vllm_qaic.config.tables import VARIABLES
-from vllm_qaic.errors import CacheError, ConfigError
+from vllm_qaic.errors import CacheError, ConfigError, explain
 
 if TYPE_CHECKING:
     from vllm_qaic.backends.card.sdk import Sdk

@@ -11,7 +11,7 @@ from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_N
 from vllm import ModelRegistry
 from vllm.usage.usage_lib import UsageContext
 
-from vllm_qaic.backends import PAPER_CARD
+from vllm_qaic.backends import DRY_RUN_CARD
 from vllm_qaic.backends.card import CardBackend
 from vllm_qaic.backends.card.chips import Chip
 from vllm_qaic.backends.card.products import PRODUCTS, Product
@@ -24,7 +24,7 @@ from vllm_qaic.frontend.arguments import settings_of
 from vllm_qaic.models.architectures import DECODER_TYPES
 
 
-class PaperCard(CardBackend):
+class DryRunCard(CardBackend):
     """The card back end with a product's published chips, and no SDK. It can only plan."""
 
     def __init__(self, product: Product, config: QaicConfig) -> None:
@@ -52,10 +52,10 @@ class PaperCard(CardBackend):
 
 
 @dataclasses.dataclass(frozen=True)
-class PaperPlan:
+class DryRun:
     """What an engine would do on a PaperCard, or the sizes that it would refuse."""
 
-    card: PaperCard
+    card: DryRunCard
     model: Any
     # With the draft model's, if that is on the same chips.
     memory: MemoryPlan
@@ -70,20 +70,20 @@ class PaperPlan:
         return self.model.runner_type == "pooling"
 
 
-def plan_on_paper(args: argparse.Namespace) -> PaperPlan:
+def dry_run(args: argparse.Namespace) -> DryRun:
     """Settings that do not fit still give a plan. Any other bad setting raises."""
     product = PRODUCTS[args.card]
     engine = engine_arguments(args, tensor_parallel_size=None)
     if engine.tensor_parallel_size is None:
         engine.tensor_parallel_size = settings_of(engine).num_devices or product.chips
-    with _paper_cards(product) as cards, _no_inspection():
+    with _dry_run_cards(product) as cards, _no_inspection():
         try:
             vllm_config = engine.create_engine_config(UsageContext.OPENAI_API_SERVER)
         except DoesNotFitError as error:
             # The draft model is planned second, in the memory that the target leaves.
             problem = f"For the draft model, {error}" if cards[1:] else str(error)
             sizes = (error.memory, error.ctx_len, engine.max_num_seqs)
-            return PaperPlan(cards[-1], engine.create_model_config(), *sizes, problem=problem)
+            return DryRun(cards[-1], engine.create_model_config(), *sizes, problem=problem)
     plan, batch = vllm_config.qaic_plan, vllm_config.scheduler_config.max_num_seqs
     memory = plan.memory
     if (draft := getattr(plan, "draft", None)) and plan.backend.is_shared:
@@ -92,23 +92,23 @@ def plan_on_paper(args: argparse.Namespace) -> PaperPlan:
             kv_per_token=memory.kv_per_token + draft.memory.kv_per_token,
         )
     model = vllm_config.model_config
-    return PaperPlan(plan.backend, model, memory, plan.max_model_len, batch, vllm_config)
+    return DryRun(plan.backend, model, memory, plan.max_model_len, batch, vllm_config)
 
 
 @contextlib.contextmanager
-def _paper_cards(product: Product) -> Iterator[list[PaperCard]]:
+def _dry_run_cards(product: Product) -> Iterator[list[DryRunCard]]:
     """Yields the back ends that the engine asks for, in order."""
-    cards: list[PaperCard] = []
+    cards: list[DryRunCard] = []
 
     def make(config: QaicConfig) -> Backend:
-        cards.append(PaperCard(product, config))
+        cards.append(DryRunCard(product, config))
         return cards[-1]
 
-    token = PAPER_CARD.set(make)
+    token = DRY_RUN_CARD.set(make)
     try:
         yield cards
     finally:
-        PAPER_CARD.reset(token)
+        DRY_RUN_CARD.reset(token)
 
 
 class _TextGenerator(torch.nn.Module):

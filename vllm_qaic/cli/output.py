@@ -7,8 +7,6 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, redirect_stdout
 from typing import Any, Literal, NamedTuple
 
-from vllm_qaic.errors import QaicError
-
 FORMAT_VERSION = 1
 
 
@@ -37,15 +35,6 @@ def add_command(
 def table(rows: Sequence[Sequence[str]]) -> str:
     widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
     return "\n".join("  ".join(map(str.ljust, row, widths)).rstrip() for row in rows)
-
-
-def explain(error: BaseException) -> str:
-    if isinstance(error, QaicError):
-        return str(error)
-    if callable(details := getattr(error, "errors", None)):
-        # Pydantic's own text repeats every argument.
-        return "; ".join(" ".join([*map(str, d["loc"]), d["msg"]]) for d in details())
-    return f"{type(error).__name__}: {error}"
 
 
 @contextmanager

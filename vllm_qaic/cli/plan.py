@@ -19,11 +19,11 @@ def add_parser(commands: Any) -> None:
 
 
 def run(args: argparse.Namespace) -> Report:
-    from vllm_qaic.cli.dry_run import plan_on_paper
+    from vllm_qaic.cli.dry_run import dry_run
     from vllm_qaic.cli.sizing import concurrency_limits, largest_settings, speed_bound
     from vllm_qaic.cost.memory import gib
 
-    plan = plan_on_paper(args)
+    plan = dry_run(args)
     card, memory, context, batch = plan.card, plan.memory, plan.context, plan.batch
     weights = memory.weights // card.chips
     kv = 0 if plan.pools else memory.kv(context, batch) // card.chips

@@ -3,7 +3,7 @@
 import math
 from typing import NamedTuple
 
-from vllm_qaic.cli.dry_run import PaperPlan
+from vllm_qaic.cli.dry_run import DryRun
 from vllm_qaic.cost.memory import gib
 from vllm_qaic.cost.work import ModelWork
 from vllm_qaic.errors import UnsupportedError
@@ -32,7 +32,7 @@ class Speed(NamedTuple):
     full_batch: float
 
 
-def largest_settings(plan: PaperPlan) -> tuple[int, int]:
+def largest_settings(plan: DryRun) -> tuple[int, int]:
     """The longest context at this batch, and the largest batch at this context."""
     memory, longest = plan.memory, _longest_context(plan)
     fitting = 0 if plan.problem else plan.context
@@ -43,7 +43,7 @@ def largest_settings(plan: PaperPlan) -> tuple[int, int]:
     return context, min(MAX_SLOTS, memory.largest_batch(plan.context))
 
 
-def _longest_context(plan: PaperPlan) -> int:
+def _longest_context(plan: DryRun) -> int:
     config = plan.model.hf_config
     longest = max(plan.model.get_and_verify_max_len(None), plan.context)
     if plan.pools:
@@ -55,7 +55,7 @@ def _longest_context(plan: PaperPlan) -> int:
     return longest
 
 
-def concurrency_limits(plan: PaperPlan) -> list[Limit]:
+def concurrency_limits(plan: DryRun) -> list[Limit]:
     limits = [Limit("max_num_seqs", plan.batch, "max_num_seqs")]
     if not plan.pools:
         limits.append(Limit("card_memory", largest_settings(plan)[1], "the card's memory"))
@@ -75,7 +75,7 @@ def concurrency_limits(plan: PaperPlan) -> list[Limit]:
     return limits
 
 
-def _block_limits(plan: PaperPlan) -> list[Limit]:
+def _block_limits(plan: DryRun) -> list[Limit]:
     config, engine = plan.vllm_config, plan.vllm_config.qaic_plan
     each = blocks_for_one_request(config, plan.context)
     if (blocks := config.cache_config.num_gpu_blocks_override) is not None:
@@ -93,7 +93,7 @@ def _block_limits(plan: PaperPlan) -> list[Limit]:
     return [Limit("host_memory", blocks // each, cause)]
 
 
-def speed_bound(plan: PaperPlan) -> Speed:
+def speed_bound(plan: DryRun) -> Speed:
     """No run can be faster: it has a short context, and reads only the experts that it needs."""
     card = plan.card
     work = ModelWork.of(plan.vllm_config.qaic_plan.size, plan.model.hf_config)
@@ -106,6 +106,6 @@ def speed_bound(plan: PaperPlan) -> Speed:
     return Speed(*(math.ceil(100 * speed) / 100 for speed in speeds))
 
 
-def _drafts(plan: PaperPlan) -> int:
+def _drafts(plan: DryRun) -> int:
     speculation = plan.vllm_config.speculative_config
     return speculation.num_speculative_tokens if speculation else 0

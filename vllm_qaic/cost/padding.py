@@ -24,13 +24,13 @@ class Workload(NamedTuple):
 def workload(runs: Sequence[Run], spec: ProgramSpec, work: ModelWork) -> Workload:
     useful = total = read = written = 0
     for run in runs:
-        reach = spec.reach(run.shape)
+        context_len = spec.context_len(run.shape)
         for row in run.position_ids.tolist():
             tokens = len(row) - row.count(names.PADDING)
-            kept = min(tokens, run.keep) if run.wants_logits else 0
+            kept = min(tokens, run.num_logits) if run.wants_logits else 0
             useful += _needed(work, row[0], tokens) + kept * work.head
-            total += len(row) * _computed(work, reach) + run.keep * work.head
-            read += reach
+            total += len(row) * _computed(work, context_len) + run.num_logits * work.head
+            read += context_len
             written += tokens
     return Workload(useful, total, len(runs), read, written)
 
@@ -58,6 +58,8 @@ def _seen(tokens: int, window: int) -> int:
     return growing * (growing + 1) // 2 + (tokens - growing) * window
 
 
-def _computed(work: ModelWork, reach: int) -> int:
+def _computed(work: ModelWork, context_len: int) -> int:
     """For one token or its padding. A window is a mask, and saves a card nothing."""
-    return work.computed + reach * work.per_position * sum(layers for _, layers in work.windows)
+    return work.computed + context_len * work.per_position * sum(
+        layers for _, layers in work.windows
+    )

@@ -12,8 +12,8 @@ from vllm_qaic.models.architectures import (
     WHISPER,
     ModelSize,
     holds_experts,
+    meta_model,
     native_config,
-    skeleton,
     text_config,
 )
 
@@ -53,7 +53,7 @@ class ModelWork:
         if task == "generate" and not chosen:
             return dataclasses.replace(work, needed=computed, computed=computed)
 
-        model = skeleton(config, task)
+        model = meta_model(config, task)
         experts = [w for m in filter(holds_experts, model.modules()) for w in m.parameters()]
         unused = sum(
             math.prod(w.shape[1:]) * (len(w) - (chosen or len(w))) for w in experts if w.ndim == 3

@@ -14,7 +14,7 @@ from vllm_qaic.export.quant_config import scheme_of
 from vllm_qaic.export.quantised import unpack
 from vllm_qaic.export.unused_tensors import unexplained
 from vllm_qaic.model_files import read_json
-from vllm_qaic.models.architectures import serves_text_only, skeleton
+from vllm_qaic.models.architectures import meta_model, serves_text_only
 from vllm_qaic.models.text_models import text_name
 from vllm_qaic.store import Store, file_stamp
 
@@ -68,7 +68,7 @@ class Checkpoint:
 
     def load(self, task: str = "generate") -> Any:
         """The unmodified transformers model, in float32. Its weights are `Lazy`."""
-        tensors, empty = self._tensors(), skeleton(self.config, task)
+        tensors, empty = self._tensors(), meta_model(self.config, task)
         try:
             model, report = type(empty).from_pretrained(
                 None,

@@ -3,6 +3,7 @@
 import contextlib
 from typing import Any
 
+import numpy as np
 import onnx_ir as ir
 import torch
 
@@ -12,6 +13,7 @@ from vllm_qaic.export.markers import select_tokens
 from vllm_qaic.export.recurrent import retained_recurrences
 from vllm_qaic.export.trace import Input, Traced, trace
 from vllm_qaic.graph import names
+from vllm_qaic.graph.inputs import token_input
 from vllm_qaic.graph.state.wiring import wire
 from vllm_qaic.models.architectures import WHISPER, text_config, token_inputs
 
@@ -22,10 +24,7 @@ class _Logits(Traced):
     def __init__(self, lm: Any) -> None:
         super().__init__(lm)
         self.inputs = {names.INPUT_IDS: Input(), names.POSITION_IDS: Input()} | {
-            name: Input(
-                (*Input().shape, width),
-                torch.float32 if name == names.IMAGE_EMBEDS else torch.int64,
-            )
+            name: Input((*Input().shape, width), _torch_type(token_input(name, width).dtype))
             for name, width in token_inputs(lm.config).items()
         }
 
@@ -71,3 +70,7 @@ def trace_decoder(lm: Any) -> ir.Model:
         )
     wire(model)
     return model
+
+
+def _torch_type(dtype: type[np.generic]) -> torch.dtype:
+    return getattr(torch, dtype.__name__)

@@ -2,8 +2,9 @@
 
 import contextlib
 import itertools
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from pathlib import Path
+from typing import Any
 
 import onnx_ir as ir
 import torch
@@ -15,8 +16,6 @@ from vllm_qaic.export.rotary import tabulate_rotary
 from vllm_qaic.export.weights import attach_weights
 from vllm_qaic.graph import names
 from vllm_qaic.models.quiet import quiet_libraries
-from vllm_qaic.multimodal.graph import tower_module, trace_tower
-from vllm_qaic.pooling.trace import trace_pooling
 
 
 @contextlib.contextmanager
@@ -32,18 +31,25 @@ def one_thread() -> Iterator[None]:
 
 @one_thread()
 @quiet_libraries()
-def export(checkpoint: Checkpoint, positions: int, folder: Path, task: str = "generate") -> None:
-    """Write a graph that serves any batch, any chunk and any context up to `positions`."""
+def export(
+    checkpoint: Checkpoint,
+    positions: int,
+    folder: Path,
+    task: str = "generate",
+    trace: Callable[[Any], ir.Model] = trace_decoder,
+    wrap: Callable[[Any], Any] = lambda lm: lm,
+) -> None:
+    """Write a graph that serves any batch, any chunk and any context up to `positions`.
+
+    `wrap` makes of the transformers model what `trace` takes, and may add buffers to it.
+    """
     lm = checkpoint.load(task)
     tabulate_rotary(lm.get_decoder() if task == "generate" else lm, positions)
     mark_experts(lm)
-    tower = tower_module(lm) if task == "encode" else None
+    wrapped = wrap(lm)
     named = (lm.named_parameters(remove_duplicate=False), lm.named_buffers(remove_duplicate=False))
     tensors = dict(itertools.chain(*named))
 
-    if tower:
-        model = trace_tower(tower)
-    else:
-        model = trace_decoder(lm) if task == "generate" else trace_pooling(lm, task)
+    model = trace(wrapped)
     attach_weights(model, tensors, folder)
     ir.save(model, folder / names.GRAPH_FILE)

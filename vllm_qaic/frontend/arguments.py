@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING, Any
 import vllm.envs
 
 from vllm_qaic.backends import select_backend
+from vllm_qaic.batching.buckets import DEFAULT_CHUNK
 from vllm_qaic.compat import older_transfer_fields
 from vllm_qaic.config import QaicConfig
 from vllm_qaic.config.parse import parse_config, with_top_key
@@ -29,8 +30,7 @@ from vllm_qaic.frontend.rope_overrides import complete_rope_overrides
 from vllm_qaic.kv_transfer.settings import read_settings
 from vllm_qaic.model_files import check_for_transformers
 from vllm_qaic.models.architectures import recurrent_layers
-from vllm_qaic.multimodal.plan import fill_media_defaults, with_media_limits
-from vllm_qaic.planner.decoders import DEFAULT_CHUNK
+from vllm_qaic.multimodal.plan import fill_multimodal_defaults, with_multimodal_limits
 from vllm_qaic.program.description import describe
 from vllm_qaic.spec_decode.plan import check_speculation
 
@@ -113,8 +113,11 @@ def _check_profiler(given: Any) -> None:
             )
 
 
-def fill_defaults(args: Any) -> None:
-    """Only here can an argument that was left out be told from one set to vLLM's default."""
+def fill_defaults(args: Any) -> QaicConfig:
+    """Fill in the arguments that were left out, and parse the plugin's settings from them.
+
+    Only here can an argument that was left out be told from one set to vLLM's default.
+    """
     # vLLM would warn that it does not know our variables, which parse_config checks.
     for name in filter(lambda name: name.startswith("VLLM_QAIC_"), os.environ):
         vllm.envs.environment_variables.setdefault(name, functools.partial(os.getenv, name))
@@ -133,34 +136,36 @@ def fill_defaults(args: Any) -> None:
         args.additional_config = with_top_key(
             args.additional_config, "data_parallel_size_local", replicas
         )
+    config = settings_of(args)
     if isinstance(args.additional_config, dict) and args.additional_config.get("lora_modules"):
         # vLLM hashes additional_config as JSON, which objects would break.
-        listed = settings_of(args).lora_modules
-        modules = [{"name": name, "path": path} for name, path in listed]
+        modules = [{"name": name, "path": path} for name, path in config.lora_modules]
         args.additional_config = args.additional_config | {"lora_modules": modules}
     only_consumes = getattr(args.kv_transfer_config, "kv_role", None) == "kv_consumer"
     if only_consumes and args.enable_prefix_caching is None and not args.kv_cache_memory_bytes:
         # Its prompts come whole, and saving a slot's prefix would cost each arrival a run.
         args.enable_prefix_caching = False
-    if args.convert == "auto" and settings_of(args).task in ("classify", "score"):
+    if args.convert == "auto" and config.task in ("classify", "score"):
         args.convert = "classify"
-    args.limit_mm_per_prompt = with_media_limits(args.limit_mm_per_prompt or {})
+    args.limit_mm_per_prompt = with_multimodal_limits(args.limit_mm_per_prompt or {})
     register_architectures()
     # Mistral's repositories hold their own format too, and vLLM would prefer it.
     args.config_format = "hf"
     args.hf_overrides = complete_rope_overrides(args)
+    return config
 
 
-def fill_model_defaults(args: Any, model: "ModelConfig") -> None:
-    """Those that depend on the kind of model."""
-    config, pools = settings_of(args), model.runner_type == "pooling"
+def fill_model_defaults(args: Any, model: "ModelConfig", config: QaicConfig) -> None:
+    """Fill in the defaults that depend on the model, and hand the settings on to the planner."""
+    model.qaic_settings = config
+    pools = model.runner_type == "pooling"
     method = (scheme_of(model.hf_config) or {}).get("quant_method")
     if args.quantization not in (None, MXFP6, method):
         raise ConfigError(
             f"quantization={args.quantization!r} does not describe the checkpoint, which is "
             f"{method or 'not quantised'}. Use 'mxfp6', or leave it unset."
         )
-    fill_media_defaults(args, model, config)
+    fill_multimodal_defaults(args, model, config)
     # vLLM would run the replicas of a mixture of experts in lockstep, to share the experts.
     model.model_arch_config.num_experts = 0
     if args.max_num_seqs is None:

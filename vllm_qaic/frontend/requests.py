@@ -1,10 +1,8 @@
 """Refuse, before it reaches the engine, any request that the worker could not serve."""
 
-import copy
 import functools
 import math
 from collections.abc import Iterable
-from pathlib import Path
 from typing import Any, NoReturn
 
 import msgspec
@@ -13,7 +11,6 @@ from vllm.exceptions import VLLMValidationError
 from vllm.v1.serial_utils import MsgpackDecoder, MsgpackEncoder
 
 from vllm_qaic.compat import TOKEN_TYPES, second_text
-from vllm_qaic.errors import AdapterError
 from vllm_qaic.frontend.grammars import check_grammar, check_schema
 from vllm_qaic.frontend.json_values import check_value
 from vllm_qaic.frontend.prompt_logprobs import check_prompt_logprobs
@@ -45,8 +42,6 @@ REFUSED_PARAMS = {
 }
 # The keys of extra_args that vLLM reads with no connector and no custom logits processor.
 _EXTRA_ARGS = ("kv_cache_report_mode", "session_id")
-# In extra_args, from the door to the worker. A caller who gives it is refused.
-ADAPTER_ARGUMENT = "qaic_adapter"
 _NUMBERS = (
     "temperature",
     "top_p",
@@ -166,25 +161,6 @@ def _check_sampling(params: Any, prompt_length: int, vocab_size: int) -> None:
     if params.structured_outputs:
         check_grammar(params.structured_outputs)
     check_prompt_logprobs(params.prompt_logprobs, params.n, prompt_length, vocab_size)
-
-
-def admit_adapter(request: Any, plan: Any) -> None:
-    """Point the request at the checked copy of its adapter, and salt its prefix with that."""
-    if (lora := request.lora_request) is None:
-        return
-    try:
-        admitted = plan.adapter_door.admit(
-            lora.lora_name,
-            lora.lora_path,
-            lora.base_model_name,
-            None if lora.load_inplace else lora.lora_int_id,
-        )
-    except AdapterError as error:
-        _refuse("lora_request", str(error))
-    params = request.sampling_params = copy.copy(request.sampling_params)
-    params.extra_args = (params.extra_args or {}) | {ADAPTER_ARGUMENT: admitted}
-    # vLLM's own hash of a block has only the adapter's name, which a new adapter may reuse.
-    request.cache_salt = f"{Path(admitted).name}:{request.cache_salt or ''}"
 
 
 def _check_travel(request: Any) -> None:

@@ -6,7 +6,9 @@ import onnx_ir as ir
 
 from vllm_qaic.errors import CompileError
 from vllm_qaic.graph import names
+from vllm_qaic.graph.editor import output_of, states_of
 from vllm_qaic.graph.operators import CONSTANT_INPUTS, DATA_TYPES, broken_limit
+from vllm_qaic.graph.signature import retained_output
 
 _PROBLEMS_SHOWN = 10
 
@@ -114,10 +116,8 @@ def _dimension_problems(graph: ir.Graph, specialisations: Specialisations) -> It
 
 def _retained_problems(graph: ir.Graph) -> Iterator[str]:
     inputs = {str(value.name): value for value in graph.inputs}
-    for output in graph.outputs:
-        name = str(output.name).removesuffix(names.RETAINED_SUFFIX)
-        if name == output.name:
-            continue
+    for name in states_of(graph):
+        output = output_of(graph, name)
         partner = inputs.pop(name, None)
         if partner is None:
             yield f"{output.name} has no input {name}"
@@ -125,4 +125,4 @@ def _retained_problems(graph: ir.Graph) -> Iterator[str]:
             yield f"{output.name} differs from {name} in type or shape"
     for name, value in inputs.items():
         if value.shape is not None and names.FULL_BATCH_SIZE in map(str, value.shape):
-            yield f"{name} has a row for each slot, but no output {name}{names.RETAINED_SUFFIX}"
+            yield f"{name} has a row for each slot, but no output {retained_output(name)}"

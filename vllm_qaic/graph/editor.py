@@ -8,7 +8,9 @@ import numpy as np
 import onnx_ir as ir
 from onnx_ir.passes import common as passes
 
-from vllm_qaic.graph.names import RETAINED_SUFFIX
+from vllm_qaic.graph import names
+from vllm_qaic.graph.inputs import TensorSpec
+from vllm_qaic.graph.signature import StateKind, retained_output, retained_states
 
 
 class Editor:
@@ -56,6 +58,11 @@ class Editor:
         self.graph.inputs.append(value)
         return value
 
+    def add_row_input(self, spec: TensorSpec) -> ir.Value:
+        """Add an input of the shape [batch, width]."""
+        dtype = ir.DataType.from_numpy(np.dtype(spec.dtype))
+        return self.add_input(spec.name, dtype, [names.BATCH_SIZE, spec.width])
+
     def add_state(self, name: str, shape: Sequence[int | str]) -> ir.Value:
         """A retained tensor that only the host writes."""
         state = self.add_input(name, ir.DataType.FLOAT, shape)
@@ -64,7 +71,9 @@ class Editor:
 
     def retain(self, state: ir.Value, new: ir.Value) -> None:
         """Let `new` be the input `state` of the next run."""
-        new.name, new.type, new.shape = f"{state.name}{RETAINED_SUFFIX}", state.type, state.shape
+        new.name = retained_output(str(state.name))
+        new.type = state.type
+        new.shape = state.shape
         self.graph.outputs.append(new)
 
     def input(self, name: str) -> ir.Value:
@@ -108,3 +117,13 @@ def constant_matmuls(editor: Editor, ranks: Sequence[int] = (2,)) -> list[ir.Nod
     """The matmuls whose weights the card compresses to MXFP6. Those of experts have rank 3."""
     weights = ((node, inputs_of(node)[1]) for node in editor.nodes("MatMul"))
     return [node for node, w in weights if w.is_initializer() and len(w.shape or ()) in ranks]
+
+
+def states_of(graph: ir.Graph) -> dict[str, StateKind]:
+    """The kind of each state that the graph retains, by the name of its input."""
+    return retained_states([output.name for output in graph.outputs])
+
+
+def output_of(graph: ir.Graph, state: str) -> ir.Value:
+    """The output that retains a state."""
+    return next(output for output in graph.outputs if output.name == retained_output(state))

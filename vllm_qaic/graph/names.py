@@ -34,7 +34,6 @@ RESULTS = frozenset({OUTPUT, LOGITS, NEXT_TOKENS})
 TEMPERATURES, MIN_PS, TOP_KS, TOP_PS = "temperatures", "min_ps", "top_ks", "top_ps"
 RANDOM_NUMBERS = "random_numbers"
 TOKEN_BITMASKS = "token_bitmasks"
-RETAINED_SUFFIX = "_RetainedState"
 
 BATCH_SIZE = "batch_size"
 SEQ_LEN = "seq_len"
@@ -74,30 +73,6 @@ PROGRAM_BINARY = "programqpc.bin"
 FLOAT32_NODES = "FP32NodeInstanceNames"
 
 
-def cache_names(layer: int) -> tuple[str, str]:
-    return f"past_key.{layer}", f"past_value.{layer}"
-
-
-def cross_names(layer: int) -> tuple[str, str]:
-    return f"cross_key.{layer}", f"cross_value.{layer}"
-
-
-def adapter_names(module: str) -> tuple[str, str]:
-    return f"lora_a.{module}", f"lora_b.{module}"
-
-
-def is_adapter(name: str | None) -> bool:
-    return str(name).startswith(("lora_a.", "lora_b."))
-
-
 def module_of(weight: str) -> str:
     """The module of the transformers model that a weight of the graph is from."""
     return weight.removesuffix(".T").removesuffix(".weight")
-
-
-def is_recurrent(name: str | None) -> bool:
-    return str(name).startswith(("conv_state.", "recurrent_state."))
-
-
-def is_cache(name: str | None) -> bool:
-    return str(name).startswith(("past_key.", "past_value."))

@@ -6,7 +6,7 @@ vLLM calls such a place a slot. It is one token wide, unlike a slot of the card.
 import numpy as np
 
 
-def token_places(
+def compute_slot_mapping(
     block_table: np.ndarray, rows: np.ndarray, positions: np.ndarray, block_size: int
 ) -> np.ndarray:
     """Each token's index in the flattened pool, or -1 for padding (a negative position).

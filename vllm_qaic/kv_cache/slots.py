@@ -13,9 +13,11 @@ from typing import NamedTuple, Protocol
 import numpy as np
 
 from vllm_qaic.backends.pages import mapped_zeros
-from vllm_qaic.backends.protocol import Tensor, Transfer
-from vllm_qaic.graph import names
-from vllm_qaic.kv_cache.slot_mapping import token_places
+from vllm_qaic.backends.protocol import Transfer
+from vllm_qaic.batching.protocols import StateManager
+from vllm_qaic.batching.row import RequestRow
+from vllm_qaic.graph.signature import Indexing, Signature
+from vllm_qaic.kv_cache.slot_mapping import compute_slot_mapping
 
 
 class Owner(Protocol):
@@ -47,29 +49,31 @@ class _Slot:
     contents: list[_Content] = field(default_factory=list)
 
 
-class Arrival(NamedTuple):
+class Allocation(NamedTuple):
     slot: int
     # The tokens that the slot holds once the transfers are done.
     held: int
     transfers: list[Transfer]
 
 
-def host_pool(retained: Mapping[str, Tensor], tokens: int) -> dict[str, np.ndarray]:
+def host_pool(signature: Signature, tokens: int) -> dict[str, np.ndarray]:
     """The system gives these arrays memory only as they are written."""
-    caches = {name: tensor for name, tensor in retained.items() if names.is_cache(name)}
-    return {n: mapped_zeros((t.shape[1], tokens, t.shape[3]), t.dtype) for n, t in caches.items()}
+    caches = signature.states_with(Indexing.POSITION)
+    return {name: mapped_zeros(*cache.slice_of(tokens)) for name, cache in caches.items()}
 
 
-class Slots:
+class SlotManager(StateManager):
+    """Gives each request a slot, and restores its cached prefix there."""
+
     def __init__(
         self,
         count: int,
         block_size: int,
         pool: Mapping[str, np.ndarray] | None,
-        retained: Mapping[str, Tensor] | None = None,
+        signature: Signature | None = None,
     ) -> None:
         """With no pool there is no prefix caching."""
-        self._recurrent = {n: t for n, t in (retained or {}).items() if names.is_recurrent(n)}
+        self._recurrent = signature.states_with(Indexing.RECURRENT) if signature else {}
         self._slots = [_Slot() for _ in range(count)]
         self._block_size = block_size
         self._pool = pool
@@ -79,7 +83,22 @@ class Slots:
     def taken(self) -> int:
         return sum(slot.owner is not None for slot in self._slots)
 
-    def take(self, owner: Owner, cached_tokens: int) -> Arrival:
+    def place(self, row: RequestRow) -> None:
+        """A request that has no slot takes one, and starts after its cached prefix."""
+        request = row.request
+        if request.slot is None:
+            allocation = self.take(request, 0 if row.loaded_state else row.reusable_tokens)
+            request.slot = allocation.slot
+            row.has_new_slot = True
+            row.start = allocation.held
+            row.transfers = allocation.transfers
+            if row.loaded_state:
+                row.start = len(request.prompt) - 1
+                row.transfers.append(Transfer(request.slot, 0, row.loaded_state, upload=True))
+        row.slot = request.slot
+        row.saves = self.record(row.slot, row.scheduled_stop, row.start)
+
+    def take(self, owner: Owner, cached_tokens: int) -> Allocation:
         """Give `owner` a slot that will hold as much of its cached prefix as can be found."""
         prefix = self._find(owner, cached_tokens // self._block_size)
         free = (number for number, slot in enumerate(self._slots) if slot.owner is None)
@@ -93,7 +112,7 @@ class Slots:
         if prefix and self._recurrent:
             transfers.append(Transfer(number, 0, prefix[-1].state, upload=True))
         slot.owner, slot.contents = owner, prefix
-        return Arrival(number, len(prefix) * self._block_size, transfers)
+        return Allocation(number, len(prefix) * self._block_size, transfers)
 
     def record(self, number: int, tokens: int, start: int = 0) -> dict[int, list[Transfer]]:
         """The slot holds its owner's first `tokens`, or will after the work planned so far.
@@ -107,9 +126,7 @@ class Slots:
             return saves
         for index in range(len(slot.contents), tokens // self._block_size):
             end = (index + 1) * self._block_size
-            state = {
-                n: np.empty(t.shape[1:], t.dtype) for n, t in self._recurrent.items() if end > start
-            }
+            state = {n: np.empty(*t.slice_of()) for n, t in self._recurrent.items() if end > start}
             key = self._key(slot.owner, slot.contents)
             content = _Content(slot.owner.blocks[index], key, number, state)
             self._current[content.block] = content
@@ -118,8 +135,8 @@ class Slots:
                 saves[end] = [Transfer(number, 0, state, upload=False)]
         return saves
 
-    def release(self, number: int) -> None:
-        self._slots[number].owner = None
+    def release(self, slot: int) -> None:
+        self._slots[slot].owner = None
 
     def _key(self, owner: Owner, before: Sequence[_Content]) -> int:
         start = len(before) * self._block_size
@@ -144,22 +161,22 @@ class Slots:
 
     def _save(self, placed: Sequence[tuple[int, _Content]]) -> list[Transfer]:
         """Downloads, of as few stretches as can be, for the contents that the pool lacks."""
-        stretches: list[tuple[int, int, list[_Content]]] = []
+        slices: list[tuple[int, int, list[_Content]]] = []
         for index, content in placed:
             if content.only_in is None or self._current[content.block] is not content:
                 continue
-            number, first, run = stretches[-1] if stretches else (-1, 0, [])
+            number, first, run = slices[-1] if slices else (-1, 0, [])
             if (number, first + len(run)) == (content.only_in, index):
                 run.append(content)
             else:
-                stretches.append((content.only_in, index, [content]))
+                slices.append((content.only_in, index, [content]))
             content.only_in = None
-        return [self._transfer(*stretch, upload=False) for stretch in stretches]
+        return [self._transfer(*part, upload=False) for part in slices]
 
     def _transfer(
         self, number: int, first: int, contents: Sequence[_Content], upload: bool
     ) -> Transfer:
         table = np.array([[content.block for content in contents]])
         offsets = np.arange(len(contents) * self._block_size)
-        places = token_places(table, np.zeros_like(offsets), offsets, self._block_size)
+        places = compute_slot_mapping(table, np.zeros_like(offsets), offsets, self._block_size)
         return Transfer(number, first * self._block_size, self._pool or {}, upload, places)

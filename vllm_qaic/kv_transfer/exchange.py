@@ -9,7 +9,7 @@ from concurrent.futures import Future, ThreadPoolExecutor
 import numpy as np
 
 from vllm_qaic.kv_transfer import entries
-from vllm_qaic.kv_transfer.settings import HandoffSettings
+from vllm_qaic.kv_transfer.settings import KVTransferSettings
 from vllm_qaic.kv_transfer.stores import open_store
 
 logger = logging.getLogger(f"vllm.{__name__}")
@@ -21,7 +21,7 @@ _FIRST_PAUSE, _LONGEST_PAUSE = 0.002, 0.1
 
 
 class Exchange:
-    def __init__(self, settings: HandoffSettings) -> None:
+    def __init__(self, settings: KVTransferSettings) -> None:
         self.settings, self._store = settings, open_store(settings)
         # A thread for each fetch, so that one whose entry is late holds up no other.
         self._writer, self._readers = ThreadPoolExecutor(1), ThreadPoolExecutor(MAX_PENDING)
@@ -69,3 +69,20 @@ class Exchange:
         except Exception as error:
             logger.warning("A prompt's entry cannot be used, so it is computed here: %s", error)
             return None
+
+
+# The scheduler and the worker of an engine are one process, and hold the same settings object.
+_SHARED: dict[int, Exchange] = {}
+
+
+def shared_exchange(settings: KVTransferSettings) -> Exchange:
+    """The one exchange of the engine that has these settings."""
+    if id(settings) not in _SHARED:
+        _SHARED[id(settings)] = Exchange(settings)
+    return _SHARED[id(settings)]
+
+
+def close_exchange(settings: KVTransferSettings | None) -> None:
+    """Close that exchange, if it was opened."""
+    if exchange := _SHARED.pop(id(settings), None):
+        exchange.close()

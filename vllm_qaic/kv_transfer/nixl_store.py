@@ -8,7 +8,7 @@ import uuid
 
 import numpy as np
 
-from vllm_qaic.kv_transfer.settings import HandoffSettings
+from vllm_qaic.kv_transfer.settings import KVTransferSettings
 from vllm_qaic.kv_transfer.stores import EntryStore
 
 # An entry's address and length. The producer's own description follows.
@@ -18,7 +18,7 @@ _PLACE = struct.Struct("<QQ")
 class NixlStore(EntryStore):
     """`directory` holds only each entry's place. One that is overwritten fails its checksum."""
 
-    def __init__(self, directory: EntryStore, settings: HandoffSettings) -> None:
+    def __init__(self, directory: EntryStore, settings: KVTransferSettings) -> None:
         if settings.host in ("localhost", "::1") or settings.host.startswith("127."):
             os.environ.setdefault("UCX_NET_DEVICES", "lo")
         from nixl._api import nixl_agent, nixl_agent_config

@@ -1,78 +1,83 @@
-"""The runner's half of disaggregated serving: entries become transfers, and transfers entries."""
+"""The worker's half of disaggregated serving: entries become transfers, and transfers entries."""
 
 import logging
-from collections.abc import Mapping
-from typing import Any
+from collections.abc import Mapping, Sequence
+from typing import TYPE_CHECKING
 
 import numpy as np
 
-from vllm_qaic.backends.protocol import Tensor, Transfer
+from vllm_qaic.backends.protocol import Transfer
+from vllm_qaic.batching.protocols import InputProvider
 from vllm_qaic.batching.request import Request
-from vllm_qaic.graph import names
+from vllm_qaic.batching.row import RequestRow
+from vllm_qaic.graph.signature import Indexing, Signature, Tensor
 from vllm_qaic.kv_transfer.exchange import Arrays, Exchange
-from vllm_qaic.planner.plan import EnginePlan
+
+if TYPE_CHECKING:
+    from vllm.v1.core.sched.output import SchedulerOutput
 
 logger = logging.getLogger(f"vllm.{__name__}")
 
-# The scheduler and the worker of an engine are one process, and share a store.
-_EXCHANGES: dict[int, Exchange] = {}
 
+class KVTransferProvider(InputProvider):
+    """Copies a prompt's state in or out, as the connector's metadata for a step says.
 
-def shared_exchange(plan: EnginePlan) -> Exchange:
-    assert plan.handoff is not None
-    if id(plan) not in _EXCHANGES:
-        _EXCHANGES[id(plan)] = Exchange(plan.handoff)
-    return _EXCHANGES[id(plan)]
+    That state is the one after all of the prompt but its last token.
+    """
 
-
-def close_exchange(plan: EnginePlan) -> None:
-    if exchange := _EXCHANGES.pop(id(plan), None):
-        exchange.close()
-
-
-class Handoff:
-    def __init__(self, exchange: Exchange, retained: Mapping[str, Tensor]) -> None:
+    def __init__(self, exchange: Exchange, signature: Signature) -> None:
         self._exchange = exchange
-        self._state = {
-            n: t for n, t in retained.items() if names.is_cache(n) or names.is_recurrent(n)
-        }
-        self._is_hybrid = any(map(names.is_recurrent, retained))
+        self._states = signature.states_with(Indexing.POSITION, Indexing.RECURRENT)
+        self._is_hybrid = bool(signature.states_with(Indexing.RECURRENT))
+        # By request: the entries that were fetched for this step, and the keys of those to save.
         self._loads: Mapping[str, Arrays] = {}
+        self._save_keys: dict[str, str] = {}
+        # The downloads that are under way, with their keys.
+        self._downloads: dict[RequestRow, tuple[str, Arrays]] = {}
 
-    def take_orders(self, orders: Any, requests: Any) -> None:
-        self._loads = orders.loads
-        for request_id, key in orders.save_keys.items():
-            if request_id in requests:
-                requests[request_id].save_key = key
+    def update(self, scheduled: "SchedulerOutput", requests: Mapping[str, Request]) -> None:
+        """Read the connector's metadata."""
+        metadata = scheduled.kv_connector_metadata
+        self._loads = metadata.loads
+        keys = self._save_keys | metadata.save_keys
+        self._save_keys = {id_: key for id_, key in keys.items() if id_ in requests}
 
-    def state_of(self, request: Request) -> Arrays | None:
-        """The prompt's state before its last token, if another engine has computed that."""
-        if (arrays := self._loads.get(request.id)) is None:
-            return None
-        found = {name: (array.shape, array.dtype) for name, array in arrays.items()}
-        if found != self._layout(request):
-            logger.warning("A prompt's entry does not fit this program, so it is computed here.")
-            return None
-        return arrays
+    def prepare(self, rows: Sequence[RequestRow]) -> None:
+        """Let a row start from the state that another engine has computed."""
+        for row in rows:
+            if (arrays := self._loads.get(row.request.id)) is None:
+                continue
+            found = {name: (array.shape, array.dtype) for name, array in arrays.items()}
+            if found == self._layout(row.request):
+                row.loaded_state = arrays
+            else:
+                logger.warning(
+                    "An entry does not fit this program, so its prompt is computed here."
+                )
 
-    def download(
-        self, request: Request, slot: int, start: int, stop: int
-    ) -> tuple[int, Transfer] | None:
-        """If it is due in these tokens: after how many to copy the prompt's state out, and how."""
+    def fill(self, row: RequestRow) -> None:
+        """Add a download to the row in which a prompt that is to be saved ends."""
+        request = row.request
+        if request.id not in self._save_keys:
+            return
         # A recurrent state must be caught before the last token. KV can wait until after it.
-        due = len(request.prompt) - 1 if self._is_hybrid else stop
-        if request.save_key is None or stop < len(request.prompt) - self._is_hybrid or due < start:
-            return None
+        due = len(request.prompt) - 1 if self._is_hybrid else row.stop
+        if row.stop < len(request.prompt) - self._is_hybrid or due < row.start:
+            return
         arrays = {name: np.empty(*tensor) for name, tensor in self._layout(request).items()}
-        return due, Transfer(slot, 0, arrays, upload=False)
+        download = Transfer(row.slot, 0, arrays, upload=False)
+        if due == row.start:
+            row.transfers = [*(row.transfers or ()), download]
+        else:
+            row.saves.setdefault(due, []).append(download)
+        self._downloads[row] = (self._save_keys.pop(request.id), arrays)
 
-    def store(self, exports: Mapping[str, Arrays]) -> None:
-        for key, arrays in exports.items():
-            self._exchange.store(key, arrays)
+    def finish(self, rows: Sequence[RequestRow]) -> None:
+        """Store what has been downloaded."""
+        for row in rows:
+            if download := self._downloads.pop(row, None):
+                self._exchange.store(*download)
 
     def _layout(self, request: Request) -> dict[str, Tensor]:
         tokens = len(request.prompt) - 1
-        return {
-            name: Tensor((heads, tokens if names.is_cache(name) else depth, width), dtype)
-            for name, ((_, heads, depth, width), dtype) in self._state.items()
-        }
+        return {name: state.slice_of(tokens) for name, state in self._states.items()}

@@ -25,7 +25,7 @@ _OPTIONS = {
 
 
 @dataclass(frozen=True)
-class HandoffSettings:
+class KVTransferSettings:
     produces: bool
     consumes: bool
     host: str
@@ -39,7 +39,7 @@ class HandoffSettings:
     wait_seconds: float = 2
 
 
-def read_settings(given: Any, older: dict[str, Any]) -> HandoffSettings:
+def read_settings(given: Any, older: dict[str, Any]) -> KVTransferSettings:
     """`given` is vLLM's KVTransferConfig, and `older` the fields that not every release has."""
     if given.kv_connector not in CONNECTORS:
         raise UnsupportedError(
@@ -64,12 +64,12 @@ def read_settings(given: Any, older: dict[str, Any]) -> HandoffSettings:
     if older["kv_rank"] is not None or older["kv_parallel_size"] != 1:
         logger.info_once("kv_rank and kv_parallel_size have no effect: keys find the entries.")
     roles = given.is_kv_producer, given.is_kv_consumer
-    settings = HandoffSettings(*roles, host, given.kv_port, int(capacity), **options)
+    settings = KVTransferSettings(*roles, host, given.kv_port, int(capacity), **options)
     _require_packages(settings)
     return settings
 
 
-def _require_packages(settings: HandoffSettings) -> None:
+def _require_packages(settings: KVTransferSettings) -> None:
     kind = "redis" if settings.store.startswith(_REDIS_SCHEMES) else settings.store
     if kind not in ("shm", "redis", "lmcache"):
         raise ConfigError(

@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Protocol
 
 from vllm_qaic.errors import ConfigError
-from vllm_qaic.kv_transfer.settings import HandoffSettings
+from vllm_qaic.kv_transfer.settings import KVTransferSettings
 
 SHARED_MEMORY = Path("/dev/shm")
 
@@ -22,7 +22,7 @@ class EntryStore(Protocol):
         """Release what the process holds. The entries stay."""
 
 
-def open_store(settings: HandoffSettings) -> EntryStore:
+def open_store(settings: KVTransferSettings) -> EntryStore:
     store: EntryStore
     if settings.store == "lmcache":
         from vllm_qaic.kv_transfer.lmcache_store import LMCacheStore
@@ -40,7 +40,7 @@ def open_store(settings: HandoffSettings) -> EntryStore:
 class SharedMemoryStore(EntryStore):
     """A file for each entry, whose time is that of its expiry."""
 
-    def __init__(self, settings: HandoffSettings) -> None:
+    def __init__(self, settings: KVTransferSettings) -> None:
         self._settings = settings
         self.folder = SHARED_MEMORY / f"vllm-qaic-{os.getuid()}-{settings.port}"
         self.folder.mkdir(mode=0o700, exist_ok=True)
@@ -88,7 +88,7 @@ class SharedMemoryStore(EntryStore):
 class RedisStore(EntryStore):
     """Also for Valkey."""
 
-    def __init__(self, settings: HandoffSettings) -> None:
+    def __init__(self, settings: KVTransferSettings) -> None:
         import redis
         from redis.backoff import NoBackoff
         from redis.retry import Retry

@@ -1,18 +1,21 @@
 """LoRA in the graph. The matrices are retained state, so loading an adapter is only a write."""
 
-from collections.abc import Collection
-
 import onnx_ir as ir
+from transformers import PreTrainedConfig
 
-from vllm_qaic.graph import names
+from vllm_qaic.backends.protocol import AdapterSpec
+from vllm_qaic.graph import inputs, names
 from vllm_qaic.graph.editor import Editor, constant_matmuls, inputs_of, static_dim
 from vllm_qaic.graph.ops.functions import add_functions
+from vllm_qaic.graph.signature import LORA_A, LORA_B
+from vllm_qaic.lora.plan import adapter_widths
 
 
-def add_adapters(model: ir.Model, modules: Collection[str], places: int, rank: int) -> None:
-    """Each of `modules` gains two matrices in every place, which `lora_ids` picks row by row."""
+def add_adapters(model: ir.Model, spec: AdapterSpec, hf_config: PreTrainedConfig) -> None:
+    """Give each adaptable module two matrices at every LoRA index. `lora_ids` picks for a row."""
+    modules = adapter_widths(hf_config, spec)
     editor = Editor(model, "lora")
-    ids = editor.add_input(names.LORA_IDS, ir.DataType.INT64, [names.BATCH_SIZE, 1])
+    ids = editor.add_row_input(inputs.LORA_IDS)
     left = set(modules)
     for node in constant_matmuls(editor):
         states, weight = inputs_of(node)
@@ -21,8 +24,10 @@ def add_adapters(model: ir.Model, modules: Collection[str], places: int, rank: i
             continue
         left.discard(module)
         matrices = [
-            editor.add_state(name, [places + 1, 1, rank, static_dim(weight, axis)])
-            for axis, name in enumerate(names.adapter_names(module))
+            editor.add_state(
+                kind.name(module), [spec.max_loras + 1, 1, spec.rank, static_dim(weight, axis)]
+            )
+            for axis, kind in enumerate((LORA_A, LORA_B))
         ]
         base = editor.op("MatMul", states, weight)
         adapted = editor.op(f"{names.OWN_DOMAIN}::{names.LOW_RANK}", states, base, *matrices, ids)

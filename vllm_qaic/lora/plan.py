@@ -6,12 +6,15 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from vllm_qaic.backends.protocol import AdapterSpec
+from transformers import PreTrainedConfig
+
+from vllm_qaic.backends.protocol import AdapterSpec, Backend
 from vllm_qaic.config import QaicConfig
-from vllm_qaic.errors import AdapterError, ConfigError
+from vllm_qaic.errors import AdapterError, ConfigError, UnsupportedError
 from vllm_qaic.lora.peft import read_config
-from vllm_qaic.lora.validator import AdapterDoor, BuiltInDoor, locate
+from vllm_qaic.lora.validator import AdapterValidator, BuiltInValidator, locate
 from vllm_qaic.models.architectures import projections
+from vllm_qaic.program.precompiled import mismatch
 
 if TYPE_CHECKING:
     from vllm.config import VllmConfig
@@ -19,7 +22,7 @@ if TYPE_CHECKING:
 logger = logging.getLogger(f"vllm.{__name__}")
 
 BUILT_IN_FILE = "adaptername_to_id.json"
-MAX_PLACES = 256
+MAX_LORAS = 256
 
 
 def design_adapters(vllm_config: "VllmConfig", config: QaicConfig) -> AdapterSpec | None:
@@ -28,8 +31,8 @@ def design_adapters(vllm_config: "VllmConfig", config: QaicConfig) -> AdapterSpe
         if config.lora_modules:
             raise ConfigError("lora_modules lists adapters, so set enable_lora=True.")
         return None
-    if lora.max_loras > MAX_PLACES:
-        raise ConfigError(f"max_loras={lora.max_loras} is above {MAX_PLACES}, the limit.")
+    if lora.max_loras > MAX_LORAS:
+        raise ConfigError(f"max_loras={lora.max_loras} is above {MAX_LORAS}, the limit.")
     kinds = {_kind(name) for name in projections(vllm_config.model_config.hf_config)}
     if unknown := sorted(set(lora.target_modules or ()) - kinds):
         raise ConfigError(
@@ -40,30 +43,53 @@ def design_adapters(vllm_config: "VllmConfig", config: QaicConfig) -> AdapterSpe
     return AdapterSpec(lora.max_loras, rank, tuple(sorted(lora.target_modules or kinds)))
 
 
-def adapter_widths(vllm_config: "VllmConfig", spec: AdapterSpec) -> dict[str, tuple[int, int]]:
-    widths = projections(vllm_config.model_config.hf_config)
+def adapter_widths(hf_config: PreTrainedConfig, spec: AdapterSpec) -> dict[str, tuple[int, int]]:
+    """The input and output width of each module that can be adapted."""
+    widths = projections(hf_config)
     return {name: pair for name, pair in widths.items() if _kind(name) in spec.kinds}
 
 
-def open_door(
+def adapter_elements(hf_config: PreTrainedConfig, spec: AdapterSpec) -> int:
+    """How many numbers the device holds for all the adapters, the zeros of index 0 included."""
+    widths = sum(map(sum, adapter_widths(hf_config, spec).values()))
+    return (spec.max_loras + 1) * spec.rank * widths
+
+
+def check_precompiled_adapters(
     vllm_config: "VllmConfig", config: QaicConfig, spec: AdapterSpec | None
-) -> AdapterDoor | BuiltInDoor | None:
+) -> None:
+    """Raise unless the program in qpc_path has room for the adapters that the engine asks for."""
+    lora = vllm_config.lora_config
+    if lora and not spec:
+        raise mismatch(config, "enable_lora", "no adapters")
+    if lora and spec and 0 < spec.rank < lora.max_lora_rank:
+        raise mismatch(config, f"max_lora_rank={lora.max_lora_rank}", f"{spec.rank}")
+
+
+def make_validator(
+    vllm_config: "VllmConfig", config: QaicConfig, spec: AdapterSpec | None, backend: Backend
+) -> AdapterValidator | BuiltInValidator | None:
+    """What checks each adapter for this engine, or None if LoRA is off."""
+    if spec and spec.max_loras and not backend.can_transfer:
+        raise UnsupportedError(
+            "enable_lora writes adapters to the card: install SDK 1.22 or newer."
+        )
     if vllm_config.lora_config is None or spec is None:
         return None
-    door: AdapterDoor | BuiltInDoor
-    if config.qpc_path and not spec.places:
-        door = BuiltInDoor(_built_in_ids(config.qpc_path))
+    validator: AdapterValidator | BuiltInValidator
+    if config.qpc_path and not spec.max_loras:
+        validator = BuiltInValidator(_built_in_ids(config.qpc_path))
     else:
-        widths = adapter_widths(vllm_config, spec)
         model = vllm_config.model_config
-        media = model.multimodal_config
-        has_encoder = bool(media and media.get_limit_per_prompt("image"))
-        door = AdapterDoor(model.model, widths, spec.rank, has_encoder)
+        widths = adapter_widths(model.hf_config, spec)
+        multimodal = model.multimodal_config
+        has_encoder = bool(multimodal and multimodal.get_limit_per_prompt("image"))
+        validator = AdapterValidator(model.model, widths, spec.rank, has_encoder)
     if config.lora_modules:
         logger.info("lora_modules are checked. A server offers only those in --lora-modules.")
     for name, path in config.lora_modules:
-        door.admit(name, path)
-    return door
+        validator.validate(name, path)
+    return validator
 
 
 def _kind(module: str) -> str:

@@ -6,8 +6,7 @@ from pathlib import Path
 import numpy as np
 import safetensors.numpy
 
-from vllm_qaic.backends.protocol import Tensor
-from vllm_qaic.graph import names
+from vllm_qaic.graph.signature import LORA_A, LORA_B, Indexing, Signature
 from vllm_qaic.lora.peft import Pair
 
 # Part of a snapshot's key. Raise it with any change to the file.
@@ -19,19 +18,18 @@ def write_snapshot(pairs: Mapping[str, Pair], folder: Path) -> None:
     """Each matrix as [1, rank, width], with the scale applied."""
     arrays = {}
     for module, (a, b, scale) in pairs.items():
-        down, up = names.adapter_names(module)
-        arrays[down] = a.float().numpy()[None]
-        arrays[up] = np.multiply(b.float().numpy().T, scale, order="C")[None]
+        arrays[LORA_A.name(module)] = a.float().numpy()[None]
+        arrays[LORA_B.name(module)] = np.multiply(b.float().numpy().T, scale, order="C")[None]
     safetensors.numpy.save_file(arrays, folder / _FILE)
 
 
-def read_snapshot(folder: Path | None, retained: Mapping[str, Tensor]) -> dict[str, np.ndarray]:
+def read_snapshot(folder: Path | None, signature: Signature) -> dict[str, np.ndarray]:
     """What one place of the device must hold: zeros, where the adapter has nothing."""
     arrays = safetensors.numpy.load_file(folder / _FILE) if folder else {}
-    for name in filter(names.is_adapter, retained):
-        (_, *shape), dtype = retained[name]
+    for name, state in signature.states_with(Indexing.ADAPTER).items():
+        shape, dtype = state.slice_of()
         own = arrays.get(name)
-        if own is None or list(own.shape) != shape or own.dtype != dtype:
+        if own is None or own.shape != shape or own.dtype != dtype:
             arrays[name] = np.zeros(shape, dtype)
             if own is not None:
                 arrays[name][:, : own.shape[1]] = own

@@ -26,7 +26,7 @@ _VARIANTS = re.compile(r"unsloth|bnb|\d+bit|instruct|chat|base|\b(hf|it)\b|awq|g
 
 
 @dataclass
-class AdapterDoor:
+class AdapterValidator:
     """Checks adapters against one engine's model, and keeps a copy of each in the cache."""
 
     model: str
@@ -38,7 +38,7 @@ class AdapterDoor:
     # By the adapter's name and path: its snapshot, and the id under which it is in use.
     _known: dict[tuple[str, str], tuple[Path, int | None]] = field(default_factory=dict)
 
-    def admit(
+    def validate(
         self, name: str, path: str, base_model: str | None = None, lora_id: int | None = None
     ) -> str:
         """Gives what the worker loads. Its files are read again only for a new id, or for none."""
@@ -123,12 +123,12 @@ class AdapterDoor:
 
 
 @dataclass
-class BuiltInDoor:
+class BuiltInValidator:
     """For a program from the vendor's tools, whose adapters are constants."""
 
     ids: Mapping[str, int]
 
-    def admit(
+    def validate(
         self, name: str, path: str, base_model: str | None = None, lora_id: int | None = None
     ) -> str:
         """Gives the adapter's id in the program."""

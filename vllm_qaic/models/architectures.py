@@ -130,7 +130,7 @@ def recurrent_layers(config: PreTrainedConfig) -> int:
 
 
 @quiet_libraries()
-def skeleton(config: PreTrainedConfig, task: str = "generate") -> Any:
+def meta_model(config: PreTrainedConfig, task: str = "generate") -> Any:
     """The transformers model, on the meta device."""
     config = native_config(config)
     if serves_text_only(config):
@@ -161,11 +161,11 @@ def skeleton(config: PreTrainedConfig, task: str = "generate") -> Any:
 
 def measure(config: PreTrainedConfig, task: str = "generate") -> ModelSize:
     """Count weights on the meta device, so that only config.json is needed."""
-    model = skeleton(config, task)
+    model = meta_model(config, task)
     text = text_config(model.config)
     # An encoder beside the decoder is never rounded to MXFP6.
-    has_tower = config.model_type in _AUTO_CLASSES_BY_TYPE
-    parts = (model.get_decoder(), model.get_output_embeddings()) if has_tower else (model,)
+    has_encoder = config.model_type in _AUTO_CLASSES_BY_TYPE
+    parts = (model.get_decoder(), model.get_output_embeddings()) if has_encoder else (model,)
     matmul_weights = sum(math.prod(pair) for part in parts for pair in _linears(part).values())
     for module in filter(holds_experts, model.modules()):
         matmul_weights += sum(w.numel() for w in module.parameters() if w.ndim == 3)
@@ -195,7 +195,7 @@ def holds_experts(module: torch.nn.Module) -> bool:
 
 def projections(config: PreTrainedConfig) -> dict[str, tuple[int, int]]:
     """The input and output width of each linear module in the decoder."""
-    model = skeleton(config)
+    model = meta_model(config)
     decoder = next(name for name, part in model.named_modules() if part is model.get_decoder())
     return {name: pair for name, pair in _linears(model).items() if name.startswith(f"{decoder}.")}
 
@@ -229,7 +229,7 @@ def _state_per_slot(model: torch.nn.Module, config: PreTrainedConfig, layers: in
 
 def longest_input(config: PreTrainedConfig, task: str) -> int | None:
     """RoBERTa and MPNet count their positions from past the id of the padding token."""
-    embeddings = getattr(skeleton(config, task).base_model, "embeddings", None)
+    embeddings = getattr(meta_model(config, task).base_model, "embeddings", None)
     table = getattr(embeddings, "position_embeddings", None)
     if not isinstance(table, torch.nn.Embedding):
         return None
@@ -238,7 +238,7 @@ def longest_input(config: PreTrainedConfig, task: str) -> int | None:
 
 def check_positions(config: PreTrainedConfig, task: str, ctx_len: int) -> None:
     """Raises unless every position up to `ctx_len` would be encoded as the config says."""
-    check_rope(skeleton(config, task), ctx_len)
+    check_rope(meta_model(config, task), ctx_len)
     table_positions(config, ctx_len)
 
 

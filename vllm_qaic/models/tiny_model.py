@@ -7,7 +7,7 @@ import torch
 from transformers import AutoModelForImageTextToText, PreTrainedConfig
 
 from vllm_qaic.errors import UnsupportedError
-from vllm_qaic.models.architectures import measure, native_config, serves_text_only, skeleton
+from vllm_qaic.models.architectures import measure, meta_model, native_config, serves_text_only
 from vllm_qaic.models.rope_config import follow_vllm, rope_sets, rotary_modules
 
 VOCABULARY = 256
@@ -31,10 +31,10 @@ _AT_MOST = {
 }
 
 
-def miniature(config: PreTrainedConfig, task: str) -> Any:
+def tiny_model(config: PreTrainedConfig, task: str) -> Any:
     """Raises an UnsupportedError if no copy would be under MAX_BYTES."""
-    small = _shrunk(skeleton(config, task).config, task)
-    empty, generator = skeleton(small, task), torch.Generator().manual_seed(0)
+    small = _shrunk(meta_model(config, task).config, task)
+    empty, generator = meta_model(small, task), torch.Generator().manual_seed(0)
     empty.config._attn_implementation = "eager"
     with torch.random.fork_rng([]):
         model = type(empty)._from_config(empty.config, dtype=torch.float32)

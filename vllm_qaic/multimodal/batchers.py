@@ -2,7 +2,6 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any
 
 import numpy as np
 import torch
@@ -16,12 +15,8 @@ Item = Mapping[str, torch.Tensor]
 GRID = "image_grid_thw"
 
 
-def item_of(feature: Any) -> dict[str, torch.Tensor]:
-    return feature.data.get_data() if feature.data else {}
-
-
 @dataclass(frozen=True)
-class Tower:
+class FixedSizeBatcher:
     """Takes pieces of one size: tiles of an image, or 30 seconds of speech."""
 
     name: str
@@ -50,7 +45,7 @@ class Tower:
 
 
 @dataclass(frozen=True)
-class PatchTower:
+class PatchBatcher:
     """Takes an image of any shape, padded to one of `lengths` tokens. That is exact."""
 
     vision: PreTrainedConfig
@@ -104,7 +99,7 @@ class PatchTower:
         return layout
 
 
-def tile_tower(config: PreTrainedConfig) -> Tower:
+def tile_batcher(config: PreTrainedConfig) -> FixedSizeBatcher:
     vision = config.vision_config
     tokens = (vision.image_size // vision.patch_size) ** 2
     if config.model_type == "llava":
@@ -114,9 +109,11 @@ def tile_tower(config: PreTrainedConfig) -> Tower:
         tokens = config.mm_tokens_per_image
     else:
         tokens //= config.scale_factor**2
-    return Tower(names.PIXEL_VALUES, (vision.num_channels, *[vision.image_size] * 2), tokens)
+    return FixedSizeBatcher(
+        names.PIXEL_VALUES, (vision.num_channels, *[vision.image_size] * 2), tokens
+    )
 
 
-def speech_tower(config: PreTrainedConfig) -> Tower:
+def speech_batcher(config: PreTrainedConfig) -> FixedSizeBatcher:
     tokens = config.max_source_positions
-    return Tower(names.INPUT_FEATURES, (config.num_mel_bins, 2 * tokens), tokens)
+    return FixedSizeBatcher(names.INPUT_FEATURES, (config.num_mel_bins, 2 * tokens), tokens)

@@ -17,7 +17,7 @@ from vllm_qaic.models.architectures import PATCHED_TYPES, WHISPER
 _WHOLE = f"{names.OWN_DOMAIN}_whole"
 
 
-class _Tower(Traced):
+class _Encoder(Traced):
     output = names.OUTPUT
     lm: Any
 
@@ -25,7 +25,7 @@ class _Tower(Traced):
         return self.lm.get_encoder("image")
 
 
-class _Tiles(_Tower):
+class _Tiles(_Encoder):
     """Squares of one size. Each gives the same number of tokens."""
 
     def __init__(self, lm: Any) -> None:
@@ -73,7 +73,7 @@ def _fix_positions(embeddings: Any, shape: tuple[int, ...]) -> None:
     embeddings.forward = forward
 
 
-class _Patches(_Tower):
+class _Patches(_Encoder):
     """One image of any shape, as the tokens that its patches will be merged into.
 
     What transformers works out from the image's grid, the host gives as inputs. Padding and
@@ -124,7 +124,7 @@ class _Patches(_Tower):
         return torch.cat([result.pooler_output, *result.get("deepstack_features", ())], -1)[None]
 
 
-class _Speech(_Tower):
+class _Speech(_Encoder):
     """Gives each layer's keys and values for cross-attention: [batch, tensors, tokens, width]."""
 
     def __init__(self, lm: Any) -> None:
@@ -141,16 +141,16 @@ class _Speech(_Tower):
         return torch.stack([f(states) for layer in layers for f in (layer.k_proj, layer.v_proj)], 1)
 
 
-def tower_module(lm: Any) -> _Tower:
+def encoder_module(lm: Any) -> _Encoder:
     kind = lm.config.model_type
     return _Speech(lm) if kind == WHISPER else _Patches(lm) if kind in PATCHED_TYPES else _Tiles(lm)
 
 
-def trace_tower(tower: _Tower) -> ir.Model:
+def trace_encoder(encoder: _Encoder) -> ir.Model:
     AttentionInterface.register(_WHOLE, _attention)
     AttentionMaskInterface.register(_WHOLE, lambda **_: None)
-    tower.lm.set_attn_implementation(_WHOLE)
-    model = trace(tower, tower.layered())
+    encoder.lm.set_attn_implementation(_WHOLE)
+    model = trace(encoder, encoder.layered())
     for node in model.graph:
         if node.op_type == names.WHOLE_ATTENTION and len(node.inputs) > 3:
             node.overload = names.BIASED

@@ -5,10 +5,11 @@ from typing import Any
 
 import numpy as np
 
-from vllm_qaic.multimodal.batchers import GRID, item_of
+from vllm_qaic.batching.request_data import item_of
+from vllm_qaic.multimodal.batchers import GRID
 
 
-def embed_places(feature: Any) -> np.ndarray:
+def embed_positions(feature: Any) -> np.ndarray:
     """The positions that take the item's vectors. Text may stand between its tiles."""
     span = feature.mm_position
     own = np.arange(span.length) if span.is_embed is None else np.flatnonzero(span.is_embed)
@@ -18,7 +19,7 @@ def embed_places(feature: Any) -> np.ndarray:
 def lookahead(features: Sequence[Any], length: int) -> np.ndarray:
     """For each position, how many tokens of the same tile follow it."""
     ahead = np.zeros(length, np.int64)
-    for places in map(embed_places, features):
+    for places in map(embed_positions, features):
         for tile in np.split(places, np.flatnonzero(np.diff(places) > 1) + 1):
             ahead[tile] = tile[-1] - tile
     return ahead

@@ -14,12 +14,17 @@ from vllm_qaic.batching.buckets import check_shape_count
 from vllm_qaic.config import QaicConfig
 from vllm_qaic.errors import ConfigError, UnsupportedError
 from vllm_qaic.models.architectures import PATCHED_TYPES, VISION_TYPES, WHISPER, token_inputs
-from vllm_qaic.multimodal.batchers import PatchTower, Tower, speech_tower, tile_tower
+from vllm_qaic.multimodal.batchers import (
+    FixedSizeBatcher,
+    PatchBatcher,
+    speech_batcher,
+    tile_batcher,
+)
 
 if TYPE_CHECKING:
     from vllm.config import ModelConfig, VllmConfig
 
-MEDIA_KEYS = """height width processor_kwargs skip_vision skip_lang encoder_ctx_len
+MULTIMODAL_KEYS = """height width processor_kwargs skip_vision skip_lang encoder_ctx_len
     encoder_device_group"""
 DEFAULT_IMAGES = 32
 # Attention over an image's patches is dense, so the models' own limit of 16,384 is a poor default.
@@ -37,26 +42,26 @@ class EncoderPlan:
 
 
 @dataclasses.dataclass(frozen=True)
-class MediaPlan:
-    tower: Tower | PatchTower
+class MultimodalPlan:
+    batcher: FixedSizeBatcher | PatchBatcher
     # None if the engine takes only vectors that were made elsewhere.
     encoder: EncoderPlan | None
     token_inputs: dict[str, int]
-    hears: bool
+    is_encoder_decoder: bool
     # How many patches along a side become one token.
     merge: int
 
 
-def fill_media_defaults(args: Any, model: "ModelConfig", config: QaicConfig) -> None:
+def fill_multimodal_defaults(args: Any, model: "ModelConfig", config: QaicConfig) -> None:
     """Before vLLM builds its processor."""
-    media, hf_config = model.multimodal_config, model.hf_config
+    multimodal, hf_config = model.multimodal_config, model.hf_config
     if hf_config.model_type not in (*VISION_TYPES, WHISPER):
-        if given := config.given(MEDIA_KEYS):
+        if given := config.given(MULTIMODAL_KEYS):
             raise ConfigError(f"{given[0]} is for models that take images or speech. Remove it.")
-        if model.is_encoder_decoder or (media and media.enable_mm_embeds):
+        if model.is_encoder_decoder or (multimodal and multimodal.enable_mm_embeds):
             raise UnsupportedError(f"The encoder of {hf_config.model_type} is not supported.")
-        if media:
-            media.language_model_only = True
+        if multimodal:
+            multimodal.language_model_only = True
         return
     speculation = args.speculative_config or {}
     if (args.spec_model or speculation.get("model")) not in (None, "ngram"):
@@ -64,14 +69,14 @@ def fill_media_defaults(args: Any, model: "ModelConfig", config: QaicConfig) -> 
             f"For {hf_config.model_type}, vllm-qaic does not support a draft model."
         )
     # vLLM rounds pixels to this type, and leaves their scaling to its own model if it may.
-    model.dtype, media.mm_device_do_normalize = torch.float32, False
+    model.dtype, multimodal.mm_device_do_normalize = torch.float32, False
     # An item that this cache has seen would reach the door with nothing to check.
-    media.mm_processor_cache_gb = 0
-    media.mm_processor_kwargs = (media.mm_processor_kwargs or {}) | json.loads(
+    multimodal.mm_processor_cache_gb = 0
+    multimodal.mm_processor_kwargs = (multimodal.mm_processor_kwargs or {}) | json.loads(
         config.processor_kwargs
     )
     if config.skip_vision and hf_config.model_type != WHISPER:
-        media.limit_per_prompt["image"].count = 0
+        multimodal.limit_per_prompt["image"].count = 0
     if hf_config.model_type == WHISPER:
         args.max_num_batched_tokens = args.max_num_batched_tokens or _SPEECH_TOKENS_IN_A_STEP
         args.enable_prefix_caching = False
@@ -79,7 +84,7 @@ def fill_media_defaults(args: Any, model: "ModelConfig", config: QaicConfig) -> 
         _bound_image_sizes(model, config)
 
 
-def with_media_limits(limits: dict[str, Any]) -> dict[str, Any]:
+def with_multimodal_limits(limits: dict[str, Any]) -> dict[str, Any]:
     video = limits.get("video", 0)
     if video.get("count", 1) if isinstance(video, dict) else video:
         raise UnsupportedError(
@@ -130,31 +135,31 @@ def _checkpoints_pixels(model: "ModelConfig") -> tuple[int, int]:
     )
 
 
-def plan_media(
+def plan_multimodal(
     vllm_config: "VllmConfig", config: QaicConfig, host: Backend | None
-) -> MediaPlan | None:
+) -> MultimodalPlan | None:
     """`host` is the decoder's back end, if the engine has a decoder."""
     model = vllm_config.model_config
-    kind, media = model.hf_config.model_type, model.multimodal_config
+    kind, multimodal = model.hf_config.model_type, model.multimodal_config
     if kind not in (*VISION_TYPES, WHISPER):
         return None
     _refuse_unsupported(vllm_config, config, host)
-    tower, encoder = _choose_tower(model, config), None
-    if media.get_limit_per_prompt("audio" if kind == WHISPER else "image"):
+    batcher, encoder = _choose_batcher(model, config), None
+    if multimodal.get_limit_per_prompt("audio" if kind == WHISPER else "image"):
         own = _encoder_config(config) if host else dataclasses.replace(config, mxfp6=False)
-        encoder = EncoderPlan(own, select_backend(own), EncoderSpec("encode", tower.shapes()))
+        encoder = EncoderPlan(own, select_backend(own), EncoderSpec("encode", batcher.shapes()))
         try:
             if host:
                 host.share_with(encoder.backend)
         except ConfigError:
             # The vendor's language engine takes every core, and only vectors.
-            if not media.enable_mm_embeds:
+            if not multimodal.enable_mm_embeds:
                 raise
             encoder = None
     if encoder:
         check_shape_count(len(encoder.spec.shapes), "height and width")
-    merge = tower.vision.spatial_merge_size if isinstance(tower, PatchTower) else 1
-    return MediaPlan(tower, encoder, token_inputs(model.hf_config), kind == WHISPER, merge)
+    merge = batcher.vision.spatial_merge_size if isinstance(batcher, PatchBatcher) else 1
+    return MultimodalPlan(batcher, encoder, token_inputs(model.hf_config), kind == WHISPER, merge)
 
 
 def _refuse_unsupported(
@@ -177,20 +182,24 @@ def _refuse_unsupported(
             raise UnsupportedError(f"For {kind}, vllm-qaic does not support {feature}.")
 
 
-def _choose_tower(model: "ModelConfig", config: QaicConfig) -> Tower | PatchTower:
+def _choose_batcher(model: "ModelConfig", config: QaicConfig) -> FixedSizeBatcher | PatchBatcher:
     hf_config = model.hf_config
     if hf_config.model_type in PATCHED_TYPES:
         area = _token_side(model) ** 2
         most = model.multimodal_config.mm_processor_kwargs["size"]["longest_edge"] // area
         listed = [-(-h * w // area) for h, w in zip(config.height, config.width, strict=True)]
         lengths = {length for length in listed or default_image_lengths(most) if length < most}
-        return PatchTower(hf_config.vision_config, sorted({*lengths, max(1, most)}))
-    tower = speech_tower(hf_config) if hf_config.model_type == WHISPER else tile_tower(hf_config)
-    if {*config.height, *config.width} - {tower.piece[-1]}:
-        raise ConfigError(f"The encoder's size is fixed at {tower.piece}: remove height and width.")
-    if config.encoder_ctx_len not in (None, tower.tokens_per_piece):
-        raise ConfigError(f"encoder_ctx_len is fixed at {tower.tokens_per_piece}. Remove it.")
-    return tower
+        return PatchBatcher(hf_config.vision_config, sorted({*lengths, max(1, most)}))
+    batcher = (
+        speech_batcher(hf_config) if hf_config.model_type == WHISPER else tile_batcher(hf_config)
+    )
+    if {*config.height, *config.width} - {batcher.piece[-1]}:
+        raise ConfigError(
+            f"The encoder's size is fixed at {batcher.piece}: remove height and width."
+        )
+    if config.encoder_ctx_len not in (None, batcher.tokens_per_piece):
+        raise ConfigError(f"encoder_ctx_len is fixed at {batcher.tokens_per_piece}. Remove it.")
+    return batcher
 
 
 def default_image_lengths(most: int) -> list[int]:

@@ -4,33 +4,36 @@ from typing import Any
 
 from vllm.exceptions import VLLMValidationError
 
+from vllm_qaic.batching.request_data import item_of
 from vllm_qaic.graph import names
-from vllm_qaic.multimodal.batchers import GRID, item_of
-from vllm_qaic.multimodal.layout import embed_places
-from vllm_qaic.multimodal.plan import MediaPlan
+from vllm_qaic.multimodal.batchers import GRID
+from vllm_qaic.multimodal.layout import embed_positions
+from vllm_qaic.multimodal.plan import MultimodalPlan
 
 
-def check_media(request: Any, plan: MediaPlan | None) -> None:
+def check_multimodal_inputs(request: Any, plan: MultimodalPlan | None) -> None:
     features, params = request.mm_features or (), request.sampling_params
     try:
-        if plan and (plan.hears or params is None) and not features:
+        if plan and (plan.is_encoder_decoder or params is None) and not features:
             raise ValueError("this engine needs one in every prompt")
         if features and params and params.prompt_logprobs is not None:
             params.skip_reading_prefix_cache = True
         for feature in features:
-            if plan is None or feature.modality != ("audio" if plan.hears else "image"):
+            if plan is None or feature.modality != (
+                "audio" if plan.is_encoder_decoder else "image"
+            ):
                 raise ValueError(f"this engine takes no {feature.modality}")
             _check_item(feature, plan)
             # A client can choose the identifier, and the cached vectors must fit the prompt.
             grid = item_of(feature)[GRID].tolist() if GRID in item_of(feature) else ""
-            feature.identifier += f":{len(embed_places(feature))}{grid}"
+            feature.identifier += f":{len(embed_positions(feature))}{grid}"
     except ValueError as error:
         message = f"The prompt's image or audio cannot be used: {error}."
         raise VLLMValidationError(message, parameter="multi_modal_data") from None
 
 
-def _check_item(feature: Any, plan: MediaPlan) -> None:
-    item, places = item_of(feature), len(embed_places(feature))
+def _check_item(feature: Any, plan: MultimodalPlan) -> None:
+    item, places = item_of(feature), len(embed_positions(feature))
     if not item or not all(tensor.isfinite().all() for tensor in item.values()):
         raise ValueError("it is empty, or holds NaN or infinity")
     if (vectors := item.get(names.IMAGE_EMBEDS)) is not None:
@@ -45,6 +48,6 @@ def _check_item(feature: Any, plan: MediaPlan) -> None:
     elif plan.encoder is None:
         raise ValueError("this engine has no encoder, and takes only embeddings")
     else:
-        tokens = plan.tower.count_tokens(item)
+        tokens = plan.batcher.count_tokens(item)
     if tokens != places or not tokens:
         raise ValueError(f"it makes {tokens} tokens, and the prompt has room for {places}")

@@ -16,7 +16,7 @@ def _build(block_table: ModuleType) -> dict[str, object]:
     def compute_slot_mapping(
         self: Any, num_reqs: int, query_start_loc: torch.Tensor, positions: torch.Tensor
     ) -> None:
-        from vllm_qaic.kv_cache.slot_mapping import token_places
+        from vllm_qaic.kv_cache.slot_mapping import compute_slot_mapping
 
         if self.slot_mapping_mode is block_table.SlotMappingMode.NONE:
             return  # Recurrent state has no place for each token.
@@ -24,7 +24,7 @@ def _build(block_table: ModuleType) -> dict[str, object]:
             raise UnsupportedError("decode_context_parallel_size is not supported: set it to 1.")
         rows = np.repeat(np.arange(num_reqs), np.diff(query_start_loc[: num_reqs + 1].numpy()))
         # `gpu` is vLLM's name for the committed copy, which is host memory here.
-        places = token_places(
+        places = compute_slot_mapping(
             self.block_table.gpu.numpy(), rows, positions[: len(rows)].numpy(), self.block_size
         )
         mapping = self.slot_mapping.gpu.numpy()

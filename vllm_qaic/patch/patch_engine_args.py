@@ -1,13 +1,18 @@
 """Defaults that suit a compiled program, and errors that keep their type."""
 
 import functools
+from contextvars import ContextVar
 from types import ModuleType
 from typing import Any
 
 from pydantic import ValidationError
 
+from vllm_qaic.config import QaicConfig
 from vllm_qaic.errors import QaicError
 from vllm_qaic.patch.base import Patch
+
+# The parsed settings, while `create_engine_config` runs. It calls `create_model_config`.
+_settings: ContextVar[QaicConfig | None] = ContextVar("settings", default=None)
 
 
 def _build(arg_utils: ModuleType) -> dict[str, object]:
@@ -18,7 +23,7 @@ def _build(arg_utils: ModuleType) -> dict[str, object]:
         from vllm_qaic.frontend import arguments
 
         arguments.refuse_unsupported(self)
-        arguments.fill_defaults(self)
+        parsed = _settings.set(arguments.fill_defaults(self))
         try:
             return stock(self, *args, **kwargs)
         except ValidationError as wrapped:
@@ -27,6 +32,8 @@ def _build(arg_utils: ModuleType) -> dict[str, object]:
             if isinstance(cause, QaicError):
                 raise cause from None
             raise
+        finally:
+            _settings.reset(parsed)
 
     stock_model = arg_utils.EngineArgs.create_model_config
 
@@ -35,7 +42,7 @@ def _build(arg_utils: ModuleType) -> dict[str, object]:
         from vllm_qaic.frontend import arguments
 
         model = stock_model(self)
-        arguments.fill_model_defaults(self, model)
+        arguments.fill_model_defaults(self, model, _settings.get() or arguments.settings_of(self))
         return model
 
     return {

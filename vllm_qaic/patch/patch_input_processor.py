@@ -15,14 +15,15 @@ def _build(input_processor: ModuleType) -> dict[str, object]:
     def process_inputs(
         self: Any, request_id: str, prompt: Any, params: Any, *args: Any, **kwargs: Any
     ) -> Any:
-        from vllm_qaic.frontend.requests import admit_adapter, check_params, check_request
-        from vllm_qaic.multimodal.requests import check_media
+        from vllm_qaic.frontend.requests import check_params, check_request
+        from vllm_qaic.lora.requests import validate_adapter
+        from vllm_qaic.multimodal.requests import check_multimodal_inputs
 
         check_params(params, self.vllm_config.kv_transfer_config is not None)
         request = stock(self, request_id, prompt, params, *args, **kwargs)
         check_request(decodable_request(request), self.model_config.get_vocab_size())
-        check_media(request, self.vllm_config.qaic_plan.media)
-        admit_adapter(request, self.vllm_config.qaic_plan)
+        check_multimodal_inputs(request, self.vllm_config.qaic_plan.multimodal)
+        validate_adapter(request, self.vllm_config.qaic_plan.adapter_validator)
         return request
 
     return {"InputProcessor.process_inputs": process_inputs}

@@ -14,14 +14,14 @@ def _build(serving: ModuleType) -> dict[str, object]:
 
     @functools.wraps(stock)
     async def load_lora_adapter(self: Any, request: Any, base_model_name: Any = None) -> Any:
-        door = self.engine_client.vllm_config.qaic_plan.adapter_door
+        validator = self.engine_client.vllm_config.qaic_plan.adapter_validator
         try:
-            if door is None:
+            if validator is None:
                 raise AdapterError("LoRA is not enabled. Start the server with --enable-lora.")
             if request.lora_name and request.lora_path:
                 # In a thread, since it may download.
                 names = (request.lora_name, request.lora_path, base_model_name)
-                await asyncio.to_thread(door.admit, *names)
+                await asyncio.to_thread(validator.validate, *names)
         except AdapterError as error:
             return serving.create_error_response(str(error))
         reply = await stock(self, request, base_model_name)

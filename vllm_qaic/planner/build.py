@@ -20,7 +20,6 @@ from vllm_qaic.models.architectures import (
     MAX_GRID_SIDE,
     OVERFLOWING_TYPES,
     measure,
-    projections,
     table_positions,
 )
 from vllm_qaic.pooling.graph import add_pooling
@@ -66,11 +65,8 @@ def build_program(
         return Program(program.path)
 
     def write_graph(folder: Path) -> None:
-        # The tracer takes seconds to import, which a warm start should not pay.
-        from vllm_qaic.export.exporter import export
-
         logger.info("Exporting %s to ONNX.", label)
-        export(checkpoint, positions, folder, task)
+        _export(checkpoint, positions, folder, task)
 
     graph = store.get_or_build("exports", export_key, write_graph, label=label)
 
@@ -96,12 +92,24 @@ def _add_optional_inputs(model: ir.Model, spec: Spec, checkpoint: Checkpoint) ->
             add_pooling(model, spec.pooling)
         return
     if spec.adapters:
-        places, rank, kinds = spec.adapters
-        modules = {m for m in projections(checkpoint.config) if m.rpartition(".")[2] in kinds}
-        add_adapters(model, modules, places, rank)
-    if any(shape.keep > 1 for shape in spec.shapes):
+        add_adapters(model, spec.adapters, checkpoint.config)
+    if any(shape.num_logits > 1 for shape in spec.shapes):
         keep_several_logits(model)
     if any(shape.context for shape in spec.shapes):
         limit_context(model)
     if spec.sampler:
         add_sampler(model, spec.sampler.max_top_k, spec.sampler.guided)
+
+
+def _export(checkpoint: Checkpoint, positions: int, folder: Path, task: str) -> None:
+    # The tracer takes seconds to import, which a warm start should not pay.
+    from vllm_qaic.export.exporter import export
+    from vllm_qaic.multimodal.graph import encoder_module, trace_encoder
+    from vllm_qaic.pooling.trace import trace_pooling
+
+    if task == "generate":
+        export(checkpoint, positions, folder)
+    elif task == "encode":
+        export(checkpoint, positions, folder, task, trace_encoder, encoder_module)
+    else:
+        export(checkpoint, positions, folder, task, lambda lm: trace_pooling(lm, task))

@@ -6,13 +6,18 @@ from typing import TYPE_CHECKING
 
 from vllm_qaic.backends import select_backend
 from vllm_qaic.backends.protocol import Backend, ProgramSpec, SamplerSpec
-from vllm_qaic.batching.buckets import choose_shapes, choose_speech_shapes
+from vllm_qaic.batching.buckets import (
+    DEFAULT_CHUNK,
+    DEFAULT_CONTEXT,
+    choose_shapes,
+    choose_speech_shapes,
+)
 from vllm_qaic.config import QaicConfig, parse_config
 from vllm_qaic.cost.memory import MemoryPlan
 from vllm_qaic.errors import ConfigError, UnsupportedError
 from vllm_qaic.graph import names
 from vllm_qaic.graph.ops.recurrent import MAX_CHUNK
-from vllm_qaic.lora.plan import adapter_widths, design_adapters
+from vllm_qaic.lora.plan import adapter_elements, check_precompiled_adapters, design_adapters
 from vllm_qaic.models.architectures import (
     WHISPER,
     ModelSize,
@@ -22,15 +27,17 @@ from vllm_qaic.models.architectures import (
     token_inputs,
 )
 from vllm_qaic.program.description import describe
-from vllm_qaic.program.precompiled import asked_chunk, check_ready_program, misfit
-from vllm_qaic.spec_decode.plan import check_draft_count, without_sampler
+from vllm_qaic.program.precompiled import asked_chunk, check_precompiled, mismatch
+from vllm_qaic.spec_decode.plan import (
+    check_draft_count,
+    check_precompiled_drafts,
+    draft_count,
+    without_sampler,
+)
 
 if TYPE_CHECKING:
     from vllm.config import ModelConfig, VllmConfig
 
-DEFAULT_CHUNK = 128
-# The card attends over the whole compiled context, so a model's own 128k is a poor default.
-DEFAULT_CONTEXT = 4096
 DEFAULT_MAX_TOP_K = 512
 _AUTO_FIT = -1
 
@@ -53,15 +60,15 @@ def plan_decoder(vllm_config: "VllmConfig", config: QaicConfig, backend: Backend
     memory = MemoryPlan.of(size, backend.footprint(), backend.memory().total)
     if config.qpc_path:
         plan = _adopt(config.qpc_path, vllm_config, config, backend, size, memory)
-        _check_ready_features(plan, vllm_config)
+        check_precompiled_drafts(vllm_config, config, plan.spec)
+        check_precompiled_adapters(vllm_config, config, plan.spec.adapters)
         return plan
 
     if adapters := design_adapters(vllm_config, config):
-        widths = sum(map(sum, adapter_widths(vllm_config, adapters).values()))
-        elements = (adapters.places + 1) * adapters.rank * widths
+        elements = adapter_elements(model.hf_config, adapters)
         memory = memory.with_weights(elements * backend.footprint().other_weight)
     ctx_len = _choose_context(model, memory, slots)
-    spec = _design(vllm_config, model, config, memory, ctx_len, _draft_count(vllm_config))
+    spec = _design(vllm_config, model, config, memory, ctx_len, draft_count(vllm_config))
     spec = dataclasses.replace(spec, adapters=adapters)
     return DecoderPlan(config, backend, size, memory, spec, ctx_len, backend.can_transfer)
 
@@ -117,8 +124,14 @@ def _design(
     slots = vllm_config.scheduler_config.max_num_seqs
     memory.require(ctx_len, slots)
     check_positions(model.hf_config, "generate", ctx_len)
-    inputs, hears = token_inputs(model.hf_config), model.hf_config.model_type == WHISPER
-    chunk = min(asked_chunk(config, vllm_config) or (ctx_len if hears else DEFAULT_CHUNK), ctx_len)
+    inputs, is_encoder_decoder = (
+        token_inputs(model.hf_config),
+        model.hf_config.model_type == WHISPER,
+    )
+    chunk = min(
+        asked_chunk(config, vllm_config) or (ctx_len if is_encoder_decoder else DEFAULT_CHUNK),
+        ctx_len,
+    )
     if names.LOOKAHEAD in inputs:
         # An image must fit in one run, anywhere in the context.
         chunk = min(max(chunk, model.hf_config.mm_tokens_per_image), ctx_len)
@@ -128,7 +141,7 @@ def _design(
     check_draft_count(drafts, chunk)
     if recurrent_layers(model.hf_config) and chunk > MAX_CHUNK:
         raise ConfigError(f"A hybrid model takes a prefill_seq_len of at most {MAX_CHUNK}.")
-    choose = choose_speech_shapes if hears else choose_shapes
+    choose = choose_speech_shapes if is_encoder_decoder else choose_shapes
     shapes = choose(config, vllm_config.performance_mode, ctx_len, slots, chunk, drafts)
     sampler = _design_sampler(config, model.get_vocab_size())
     return ProgramSpec(
@@ -163,30 +176,14 @@ def _adopt(
     description, model = describe(folder, backend), vllm_config.model_config
     description.require_fit(folder, backend, size)
     if not isinstance(spec := description.spec, ProgramSpec):
-        raise misfit(config, "generation", f"the task {spec.task}")
+        raise mismatch(config, "generation", f"the task {spec.task}")
     if context is None:
         context = model.max_model_len
         if model.original_max_model_len in (None, _AUTO_FIT):
             context = min(context, spec.ctx_len)
-    check_ready_program(description, spec, config, vllm_config, context)
+    check_precompiled(description, spec, config, vllm_config, context)
     can_transfer = backend.can_transfer and not description.has_rings
     return DecoderPlan(config, backend, size, memory, spec, context, can_transfer)
-
-
-def _check_ready_features(plan: DecoderPlan, vllm_config: "VllmConfig") -> None:
-    spec, lora, drafts = plan.spec, vllm_config.lora_config, _draft_count(vllm_config)
-    verifies = any(shape.keep > drafts and not shape.context for shape in spec.shapes)
-    if drafts and not verifies:
-        raise misfit(plan.config, f"num_speculative_tokens={drafts}", "no shape to verify them")
-    if lora and not spec.adapters:
-        raise misfit(plan.config, "enable_lora", "no adapters")
-    if lora and spec.adapters and 0 < spec.adapters.rank < lora.max_lora_rank:
-        raise misfit(plan.config, f"max_lora_rank={lora.max_lora_rank}", f"{spec.adapters.rank}")
-
-
-def _draft_count(vllm_config: "VllmConfig") -> int:
-    speculation = vllm_config.speculative_config
-    return speculation.num_speculative_tokens if speculation else 0
 
 
 def _choose_context(model: "ModelConfig", memory: MemoryPlan, slots: int) -> int:

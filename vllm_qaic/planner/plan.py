@@ -4,17 +4,18 @@ import time
 from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING
 
-from vllm_qaic.backends import PAPER_CARD, select_backend
+from vllm_qaic.backends import DRY_RUN_CARD, select_backend
 from vllm_qaic.backends.protocol import Backend
 from vllm_qaic.config import QaicConfig, parse_config
 from vllm_qaic.errors import ConfigError, UnsupportedError
 from vllm_qaic.kv_cache.plan import count_blocks
-from vllm_qaic.kv_transfer.plan import plan_handoff
-from vllm_qaic.kv_transfer.settings import HandoffSettings
-from vllm_qaic.lora.plan import open_door
-from vllm_qaic.lora.validator import AdapterDoor, BuiltInDoor
-from vllm_qaic.multimodal.plan import MediaPlan, plan_media
+from vllm_qaic.kv_transfer.plan import plan_kv_transfer
+from vllm_qaic.kv_transfer.settings import KVTransferSettings
+from vllm_qaic.lora.plan import make_validator
+from vllm_qaic.lora.validator import AdapterValidator, BuiltInValidator
+from vllm_qaic.multimodal.plan import MultimodalPlan, plan_multimodal
 from vllm_qaic.planner.decoders import DecoderPlan, plan_decoder, plan_draft
+from vllm_qaic.planner.encoder_engine import plan_encoder_engine
 from vllm_qaic.planner.programs import check_model
 from vllm_qaic.pooling.plan import POOLING_KEYS, PoolingPlan, plan_pooling
 from vllm_qaic.spec_decode.plan import as_target, require_built
@@ -34,9 +35,9 @@ class EnginePlan(DecoderPlan):
     """All that an engine which generates will load and do."""
 
     draft: DecoderPlan | None
-    media: MediaPlan | None
-    handoff: HandoffSettings | None
-    adapter_door: AdapterDoor | BuiltInDoor | None
+    multimodal: MultimodalPlan | None
+    kv_transfer: KVTransferSettings | None
+    adapter_validator: AdapterValidator | BuiltInValidator | None
     prefix_caching: bool
     kv_blocks: int
     # What was asked for, and is not to be had.
@@ -45,21 +46,39 @@ class EnginePlan(DecoderPlan):
 
     @property
     def backends(self) -> list[Backend]:
-        plans = (self, self.draft, self.media and self.media.encoder)
+        plans = (self, self.draft, self.multimodal and self.multimodal.encoder)
         return [plan.backend for plan in plans if plan]
 
 
-def plan_task(vllm_config: "VllmConfig") -> EnginePlan | PoolingPlan:
+@dataclass(frozen=True)
+class PoolingEnginePlan(PoolingPlan):
+    """All that an engine with runner="pooling" will load and do."""
+
+    # If it has this, the engine only encodes images.
+    multimodal: MultimodalPlan | None
+    adapter_validator: None = None
+
+    @property
+    def backends(self) -> list[Backend]:
+        """The back end of each of its programs."""
+        return [self.backend]
+
+
+def plan_task(vllm_config: "VllmConfig") -> EnginePlan | PoolingEnginePlan:
     model = vllm_config.model_config
     if model.runner_type == "generate":
         return plan_engine(vllm_config)
     if model.runner_type != "pooling":
         raise UnsupportedError(f"vllm-qaic does not support runner={model.runner_type!r}.")
     config = _read_config(vllm_config)
-    plan = plan_pooling(vllm_config, config, select_backend(config))
+    backend = select_backend(config)
+    if multimodal := plan_multimodal(vllm_config, config, None):
+        plan = plan_encoder_engine(model, config, multimodal)
+    else:
+        plan = plan_pooling(vllm_config, config, backend)
     _check_repeated_keys(config, vllm_config, plan.max_model_len)
     check_model(model, plan)
-    return plan
+    return PoolingEnginePlan(**vars(plan), multimodal=multimodal)
 
 
 def plan_engine(vllm_config: "VllmConfig") -> EnginePlan:
@@ -71,13 +90,10 @@ def plan_engine(vllm_config: "VllmConfig") -> EnginePlan:
         raise ConfigError(f"{given[0]} is for pooling. Remove it, or set runner='pooling'.")
     main = plan_decoder(vllm_config, config, select_backend(config))
     _check_repeated_keys(config, vllm_config, main.max_model_len)
-    if main.spec.adapters and main.spec.adapters.places and not main.backend.can_transfer:
-        raise UnsupportedError(
-            "enable_lora writes adapters to the card: install SDK 1.22 or newer."
-        )
+    validator = make_validator(vllm_config, config, main.spec.adapters, main.backend)
     has_draft = speculation and speculation.method == "draft_model"
 
-    media = plan_media(vllm_config, config, main.backend)
+    multimodal = plan_multimodal(vllm_config, config, main.backend)
     draft = plan_draft(vllm_config, main) if has_draft else None
     check_model(model, main)
     if draft:
@@ -85,15 +101,15 @@ def plan_engine(vllm_config: "VllmConfig") -> EnginePlan:
 
     wants_caching = vllm_config.cache_config.enable_prefix_caching
     # vLLM can then report a hit that was never computed, and withhold the image that it covers.
-    risky = bool(media) and vllm_config.scheduler_config.policy == "priority"
+    risky = bool(multimodal) and vllm_config.scheduler_config.policy == "priority"
     caching = wants_caching and main.can_transfer and not risky
     reason = _NO_PRIORITY if risky else _NO_PREFIX_CACHING
     return EnginePlan(
         **vars(main),
         draft=draft,
-        media=media,
-        handoff=plan_handoff(vllm_config, main),
-        adapter_door=open_door(vllm_config, config, main.spec.adapters),
+        multimodal=multimodal,
+        kv_transfer=plan_kv_transfer(vllm_config, config, main.can_transfer),
+        adapter_validator=validator,
         prefix_caching=caching,
         kv_blocks=count_blocks(vllm_config, main.memory, main.max_model_len, caching),
         notes=(reason,) if wants_caching and not caching else (),
@@ -105,7 +121,8 @@ def _read_config(vllm_config: "VllmConfig") -> QaicConfig:
     speculation, slots = vllm_config.speculative_config, vllm_config.scheduler_config.max_num_seqs
     if slots > MAX_SLOTS:
         raise ConfigError(f"max_num_seqs={slots} is above {MAX_SLOTS}, the limit.")
-    config = parse_config(
+    # The frontend has parsed them, unless a program made the config without EngineArgs.
+    config = getattr(vllm_config.model_config, "qaic_settings", None) or parse_config(
         vllm_config.additional_config,
         quantization=vllm_config.model_config.quantization,
         kv_cache_dtype=vllm_config.cache_config.cache_dtype,
@@ -115,7 +132,7 @@ def _read_config(vllm_config: "VllmConfig") -> QaicConfig:
     is_extra_server = parallel._api_process_count > 1 and parallel._api_process_rank >= 0
     if is_extra_server or not parallel.data_parallel_size_local:
         config = replace(config, front_only=True)
-    if PAPER_CARD.get():
+    if DRY_RUN_CARD.get():
         # Such a plan is never carried out, so it needs no weights.
         config = replace(config, front_only=True, compile_only=False)
     if config.qpc_path and config.compile_only:

@@ -11,6 +11,7 @@ from vllm_qaic.planner.build import Program, build_program, exporter_identity
 from vllm_qaic.planner.decoders import DecoderPlan
 from vllm_qaic.planner.trial import require_agreement
 from vllm_qaic.pooling.plan import PoolingPlan
+from vllm_qaic.program.checkpoints import find_checkpoint
 from vllm_qaic.store import JSON, default_store
 
 if TYPE_CHECKING:
@@ -69,14 +70,14 @@ def obtain_draft_program(vllm_config: "VllmConfig") -> Program:
 
 
 def obtain_encoder_program(vllm_config: "VllmConfig") -> Program:
-    return _obtain(vllm_config, vllm_config.qaic_plan.media.encoder, vllm_config.model_config)
+    return _obtain(vllm_config, vllm_config.qaic_plan.multimodal.encoder, vllm_config.model_config)
 
 
 def compile_and_stop(vllm_config: "VllmConfig") -> NoReturn:
     """In the caller's process, where a script can catch what this raises."""
     if vllm_config.speculative_config and vllm_config.qaic_plan.draft:
         logger.info("The draft's program is in %s.", obtain_draft_program(vllm_config).folder)
-    if (media := vllm_config.qaic_plan.media) and media.encoder:
+    if (multimodal := vllm_config.qaic_plan.multimodal) and multimodal.encoder:
         logger.info("The encoder's program is in %s.", obtain_encoder_program(vllm_config).folder)
     raise QaicCompilationComplete(obtain_program(vllm_config).folder)
 
@@ -88,13 +89,3 @@ def _obtain(
         return Program(plan.config.qpc_path)
     checkpoint = find_checkpoint(vllm_config, model)
     return build_program(checkpoint, plan.spec, plan.backend, default_store(), label=model.model)
-
-
-def find_checkpoint(vllm_config: "VllmConfig", model: "ModelConfig") -> Checkpoint:
-    return Checkpoint.find(
-        model.model,
-        model.hf_config,
-        revision=model.revision,
-        download_dir=vllm_config.load_config.download_dir,
-        token=model.hf_token,
-    )

@@ -17,7 +17,7 @@ from vllm_qaic.export.checkpoint import Checkpoint
 from vllm_qaic.graph import names
 from vllm_qaic.models.architectures import is_listed, native_config
 from vllm_qaic.models.quiet import quiet_libraries
-from vllm_qaic.models.tiny_model import POSITIONS, VOCABULARY, as_published, miniature
+from vllm_qaic.models.tiny_model import POSITIONS, VOCABULARY, as_published, tiny_model
 from vllm_qaic.planner.build import build_program, exporter_identity
 from vllm_qaic.store import Store
 
@@ -70,7 +70,7 @@ def _first_cause(error: BaseException) -> str:
 
 @quiet_libraries()
 def _difference(config: PreTrainedConfig, task: str, backend: Backend, scratch: Path) -> float:
-    model = miniature(config, task)
+    model = tiny_model(config, task)
     model.save_pretrained(scratch / "model")
     checkpoint = Checkpoint.find(str(scratch / "model"), model.config)
     expected = as_published(model, config, task)(input_ids=torch.from_numpy(_TOKENS)[None])

@@ -4,16 +4,14 @@ import dataclasses
 from typing import TYPE_CHECKING
 
 from vllm_qaic.backends.protocol import Backend, EncoderSpec, Shape
-from vllm_qaic.batching.buckets import MAX_DEFAULT_SHAPES, check_shape_count, up_to
+from vllm_qaic.batching.buckets import DEFAULT_CONTEXT, MAX_DEFAULT_SHAPES, check_shape_count, up_to
 from vllm_qaic.config import QaicConfig
 from vllm_qaic.cost.memory import MemoryPlan
 from vllm_qaic.errors import ConfigError, UnsupportedError
 from vllm_qaic.models.architectures import ModelSize, check_positions, longest_input, measure
-from vllm_qaic.multimodal.plan import MediaPlan, plan_media
-from vllm_qaic.planner.decoders import DEFAULT_CONTEXT
 from vllm_qaic.pooling.modules import Modules, SavedModel
 from vllm_qaic.program.description import describe
-from vllm_qaic.program.precompiled import misfit
+from vllm_qaic.program.precompiled import mismatch
 
 if TYPE_CHECKING:
     from vllm.config import ModelConfig, VllmConfig
@@ -38,18 +36,9 @@ class PoolingPlan:
     method: str
     modules: Modules
     notes: tuple[str, ...]
-    # If it has this, the engine only encodes images.
-    media: MediaPlan | None = None
-
-    @property
-    def backends(self) -> list[Backend]:
-        return [self.backend]
 
 
 def plan_pooling(vllm_config: "VllmConfig", config: QaicConfig, backend: Backend) -> PoolingPlan:
-    if media := plan_media(vllm_config, config, None):
-        _refuse_to_pool_images(vllm_config.model_config, config)
-        return _plan_vision(vllm_config.model_config, media)
     model, task = vllm_config.model_config, _choose_task(vllm_config.model_config, config)
     size = measure(model.hf_config, task)
     _refuse_unsupported(vllm_config, size)
@@ -64,9 +53,9 @@ def plan_pooling(vllm_config: "VllmConfig", config: QaicConfig, backend: Backend
         description.require_fit(config.qpc_path, backend, size)
         spec = description.spec
         if not isinstance(spec, EncoderSpec) or spec.task != task:
-            raise misfit(config, f"the task {task}", f"the task {spec.task}")
+            raise mismatch(config, f"the task {task}", f"the task {spec.task}")
         if spec.pooling not in (None, "as compiled", method):
-            raise misfit(config, f"{method} pooling", f"{spec.pooling} pooling")
+            raise mismatch(config, f"{method} pooling", f"{spec.pooling} pooling")
         limit = spec.ctx_len
     if not asked:
         length = min(length, saved.transformer.get("max_seq_length") or length)
@@ -82,35 +71,6 @@ def plan_pooling(vllm_config: "VllmConfig", config: QaicConfig, backend: Backend
     assert isinstance(spec, EncoderSpec)
     notes = tuple(f"{key} has no effect on pooling" for key in config.given(_GENERATION_KEYS))
     return PoolingPlan(config, backend, memory, spec, length, method, modules, notes)
-
-
-def _refuse_to_pool_images(model: "ModelConfig", config: QaicConfig) -> None:
-    sources = model._pooler_config_sources
-    given = config.given("pooling_method normalize softmax embed_seq_len")
-    given += (f"pooler_config.{n}" for n in sources if sources[n] == "user" and n != "task")
-    if SavedModel(model.model, model.revision).listed:
-        given.append("the model's modules.json")
-    if model.convert_type == "classify":
-        given.append("classification")
-    if given:
-        raise UnsupportedError(
-            f"With runner='pooling', {model.hf_config.model_type} gives its images' vectors to a "
-            f"second engine and pools nothing, so {given[0]} is not supported."
-        )
-
-
-def _plan_vision(model: "ModelConfig", media: MediaPlan) -> PoolingPlan:
-    if media.encoder is None or media.encoder.config.qpc_path:
-        raise ConfigError(
-            "An engine that encodes images needs an image limit above 0 and no qpc_path."
-        )
-    config, backend, spec = media.encoder.config, media.encoder.backend, media.encoder.spec
-    size = dataclasses.replace(measure(model.hf_config), matmul_weights=0)
-    memory = MemoryPlan.of(size, backend.footprint(), backend.memory().total)
-    length = model.max_model_len
-    if not model.original_max_model_len:
-        length = min(length, DEFAULT_CONTEXT)
-    return PoolingPlan(config, backend, memory, spec, length, "", Modules(), (), media)
 
 
 def _choose_task(model: "ModelConfig", config: QaicConfig) -> str:

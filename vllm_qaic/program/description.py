@@ -15,13 +15,15 @@ from vllm_qaic.backends.protocol import (
     Shape,
     Spec,
 )
-from vllm_qaic.errors import ConfigError, UnsupportedError
+from vllm_qaic.errors import ConfigError
 from vllm_qaic.graph import names
 from vllm_qaic.models.architectures import ModelSize
 from vllm_qaic.store import default_store, hash_files, hash_json
 
 DESCRIPTION_FILE = "program.json"
 FORMAT_VERSION = 1
+# The file's names for the fields of a Shape, in order.
+_SHAPE_KEYS = ("batch_size", "seq_len", "keep", "context", "sampled")
 
 
 @dataclass(frozen=True)
@@ -39,7 +41,9 @@ class Description:
 
     def save(self, folder: Path) -> None:
         fields = {"format_version": FORMAT_VERSION, **dataclasses.asdict(self)}
-        fields["spec"]["shapes"] = [shape._asdict() for shape in self.spec.shapes]
+        fields["spec"]["shapes"] = [
+            dict(zip(_SHAPE_KEYS, shape, strict=True)) for shape in self.spec.shapes
+        ]
         files = sorted(filter(Path.is_file, folder.rglob("*")))
         named = [file.relative_to(folder).as_posix() for file in files]
         fields["files"] = {name: (folder / name).stat().st_size for name in named}
@@ -73,7 +77,10 @@ def describe(folder: Path, backend: Backend) -> Description:
             f"{names.PROGRAM_BINARY}. `vllm-qaic compile` makes such a folder."
         )
     _require_backend(folder, "card", backend)
-    return _inspect_foreign(folder, backend)
+    # Imported here, as it needs the card's modules and they need an SDK to do anything.
+    from vllm_qaic.program.legacy import describe_vendor_program
+
+    return describe_vendor_program(folder, backend)
 
 
 def _require_backend(folder: Path, wanted: str, backend: Backend) -> None:
@@ -122,7 +129,7 @@ def _damaged_files(folder: Path, sizes: dict[str, int], hashes: dict[str, str]) 
 
 def _read_fields(fields: dict[str, Any]) -> Description:
     """msgspec checks each type, and raises a ValueError."""
-    given = fields["spec"] | {"shapes": [Shape(**shape) for shape in fields["spec"]["shapes"]]}
+    given = fields["spec"] | {"shapes": list(map(_read_shape, fields["spec"]["shapes"]))}
     kind: type[Spec] = EncoderSpec if "task" in given else ProgramSpec
     spec: Any = msgspec.convert(msgspec.to_builtins(given), kind)
     if not spec.shapes or not all(_fits(shape, spec) for shape in spec.shapes):
@@ -136,27 +143,15 @@ def _read_fields(fields: dict[str, Any]) -> Description:
     )
 
 
+def _read_shape(saved: dict[str, Any]) -> Shape:
+    field_names = dict(zip(_SHAPE_KEYS, Shape._fields, strict=True))
+    return Shape(**{field_names[key]: value for key, value in saved.items()})
+
+
 def _fits(shape: Shape, spec: Spec) -> bool:
     rows_fit = 1 <= shape.batch_size <= spec.slots
-    return rows_fit and 1 <= shape.keep <= shape.seq_len and 0 <= shape.context <= spec.ctx_len > 0
-
-
-def _inspect_foreign(folder: Path, card: Any) -> Description:
-    from vllm_qaic.backends.card.layout import open_program
-    from vllm_qaic.program.legacy import spec_from_inputs
-
-    _, layout = open_program(card.sdk, folder)
-    if layout.hides_state:
-        size = {"vocab_size": layout.vocab_size, "state_per_slot": 0}
-        return Description("card", spec_from_inputs(folder, layout), size, chips=None)
-    if not layout.retained:
-        return Description("card", layout.spec(), {}, chips=None)
-    if other := [name for name in layout.retained if not names.is_cache(name)]:
-        raise UnsupportedError(
-            f"The program in {folder} retains {other[0]}, and nothing says that it is reset for "
-            "a new request. Compile it with `vllm-qaic compile`."
-        )
-    layers = sum(map(names.is_cache, layout.retained)) // 2
-    size = {"vocab_size": layout.vocab_size, "layers": layers}
-    lengths = {tensor.shape[2] for name, tensor in layout.retained.items() if names.is_cache(name)}
-    return Description("card", layout.spec(), size, chips=None, has_rings=len(lengths) > 1)
+    return (
+        rows_fit
+        and 1 <= shape.num_logits <= shape.seq_len
+        and 0 <= shape.context <= spec.ctx_len > 0
+    )

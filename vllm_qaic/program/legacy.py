@@ -1,20 +1,44 @@
-"""Read the files that the vendor's tools gave the compiler, for a program that hides its state."""
+"""Describe a program from the vendor's tools, which has no program.json."""
 
 import json
 from pathlib import Path
 
 import yaml
 
-from vllm_qaic.backends.card.layout import Layout
-from vllm_qaic.backends.protocol import AdapterSpec, ProgramSpec
-from vllm_qaic.errors import ConfigError
+from vllm_qaic.backends.card import CardBackend
+from vllm_qaic.backends.card.layout import Layout, open_program
+from vllm_qaic.backends.protocol import AdapterSpec, Backend, ProgramSpec
+from vllm_qaic.errors import ConfigError, UnsupportedError
 from vllm_qaic.graph import names
+from vllm_qaic.graph.signature import Indexing, kind_of
+from vllm_qaic.program.description import Description
 
 _SPECIALISATIONS, _CUSTOM_IO = "specializations.json", "custom_io.yaml"
 
 
-def spec_from_inputs(folder: Path, layout: Layout) -> ProgramSpec:
-    """QEfficient leaves these files in the folder above the program's."""
+def describe_vendor_program(folder: Path, card: Backend) -> Description:
+    """Work out from its tensors what the program can do. This needs an SDK, and no chip."""
+    assert isinstance(card, CardBackend)
+    _, layout = open_program(card.sdk, folder)
+    if layout.hides_state:
+        size = {"vocab_size": layout.vocab_size, "state_per_slot": 0}
+        return Description("card", _spec_from_compiler_inputs(folder, layout), size, chips=None)
+    if not layout.retained:
+        return Description("card", layout.spec(), {}, chips=None)
+    for name in layout.retained:
+        if kind_of(name).indexing is not Indexing.POSITION:
+            raise UnsupportedError(
+                f"The program in {folder} retains {name}, and nothing says that it is reset for "
+                "a new request. Compile it with `vllm-qaic compile`."
+            )
+    size = {"vocab_size": layout.vocab_size, "layers": len(layout.caches) // 2}
+    spec = layout.spec()
+    has_rings = len({cache.shape[2] for cache in layout.caches}) > 1
+    return Description("card", spec, size, chips=None, has_rings=has_rings)
+
+
+def _spec_from_compiler_inputs(folder: Path, layout: Layout) -> ProgramSpec:
+    """For a program that hides its state. QEfficient leaves these files in the folder above it."""
     inputs = folder if (folder / _SPECIALISATIONS).is_file() else folder.parent
     try:
         entries = json.loads((inputs / _SPECIALISATIONS).read_bytes())["specializations"]

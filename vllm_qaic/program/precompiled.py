@@ -11,7 +11,7 @@ if TYPE_CHECKING:
     from vllm.config import VllmConfig
 
 
-def check_ready_program(
+def check_precompiled(
     description: Description,
     spec: ProgramSpec,
     config: QaicConfig,
@@ -38,10 +38,10 @@ def check_ready_program(
         (wants_ccl and not spec.shapes[0].context, "compute context lengths", "none"),
     ):
         if wrong:
-            raise misfit(config, asked, compiled)
+            raise mismatch(config, asked, compiled)
 
 
-def misfit(config: QaicConfig, asked: str, compiled: str) -> ConfigError:
+def mismatch(config: QaicConfig, asked: str, compiled: str) -> ConfigError:
     return ConfigError(
         f"The engine asks for {asked}, but the program in {config.qpc_path} has "
         f"{compiled}. Leave that setting out, or compile again."

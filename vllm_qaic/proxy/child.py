@@ -13,8 +13,7 @@ from vllm.engine.arg_utils import AsyncEngineArgs
 from vllm.entrypoints.cli import serve as vllm_serve
 from vllm.utils.argparse_utils import FlexibleArgumentParser
 
-from vllm_qaic.cli.output import explain
-from vllm_qaic.errors import ConfigError
+from vllm_qaic.errors import ConfigError, explain
 from vllm_qaic.frontend.arguments import refuse_unsupported, settings_of
 
 

@@ -5,11 +5,12 @@ from collections.abc import Sequence
 import numpy as np
 
 from vllm_qaic.backends.protocol import Device
-from vllm_qaic.batching.pack import Row, plan_runs
-from vllm_qaic.spec_decode.proposer import Drafted
+from vllm_qaic.batching.pack import pack_rows
+from vllm_qaic.batching.row import Row
+from vllm_qaic.spec_decode.proposer import ProposerRequest
 
 
-class ModelDrafter:
+class DraftModelProposer:
     """A request has the same slot here as in the target."""
 
     def __init__(self, device: Device) -> None:
@@ -17,7 +18,9 @@ class ModelDrafter:
         # For each slot: its tokens, whose they are, and how many are known to be no mere guess.
         self._held: dict[int, tuple[list[int], str, int]] = {}
 
-    def propose(self, requests: Sequence[Drafted], limits: Sequence[int]) -> list[list[int]]:
+    def propose(
+        self, requests: Sequence[ProposerRequest], limits: Sequence[int]
+    ) -> list[list[int]]:
         drafts: list[list[int]] = [[] for _ in requests]
         rows = {at: self._catch_up(request) for at, request in enumerate(requests) if limits[at]}
         # After a wholly accepted guess a row is two tokens behind, and a prefill chunk costs more.
@@ -37,7 +40,7 @@ class ModelDrafter:
     def forget(self, request_id: str) -> None:
         """A slot keeps its tokens, since the next request there may start with them."""
 
-    def _catch_up(self, request: Drafted) -> Row:
+    def _catch_up(self, request: ProposerRequest) -> Row:
         assert request.slot is not None
         held, owner, same = self._held.get(request.slot, ([], "", 0))
         same = min(same, len(request) - 1) if owner == request.id else 0
@@ -51,6 +54,6 @@ class ModelDrafter:
     def _run(self, rows: list[Row]) -> list[int]:
         for row in rows:
             self._held[row.slot][0][row.start :] = row.tokens
-        work, owners = plan_runs(rows, self._device.spec)
+        work, owners = pack_rows(rows, self._device.spec)
         best = [token for logits in self._device.run(work) for token in logits.argmax(axis=1)]
         return [int(best[at]) for at in np.argsort(owners)]

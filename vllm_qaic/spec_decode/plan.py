@@ -2,10 +2,15 @@
 
 import dataclasses
 import logging
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
+from vllm_qaic.backends.protocol import ProgramSpec
 from vllm_qaic.config import QaicConfig
 from vllm_qaic.errors import ConfigError, UnsupportedError
+from vllm_qaic.program.precompiled import mismatch
+
+if TYPE_CHECKING:
+    from vllm.config import VllmConfig
 
 logger = logging.getLogger(f"vllm.{__name__}")
 
@@ -81,3 +86,17 @@ def check_draft_count(drafts: int, chunk: int) -> None:
             f"num_speculative_tokens={drafts} is above {most}. It must be below the prefill chunk "
             f"of {chunk}, and at most {MAX_DRAFTS}."
         )
+
+
+def draft_count(vllm_config: "VllmConfig") -> int:
+    speculation = vllm_config.speculative_config
+    return speculation.num_speculative_tokens if speculation else 0
+
+
+def check_precompiled_drafts(
+    vllm_config: "VllmConfig", config: QaicConfig, spec: ProgramSpec
+) -> None:
+    """Raise unless the program in qpc_path has a shape that verifies the engine's drafts."""
+    drafts = draft_count(vllm_config)
+    if drafts and not any(s.num_logits > drafts and not s.context for s in spec.shapes):
+        raise mismatch(config, f"num_speculative_tokens={drafts}", "no shape to verify them")

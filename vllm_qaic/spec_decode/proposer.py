@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from typing import Protocol
 
 
-class Drafted(Protocol):
+class ProposerRequest(Protocol):
     """What a drafter needs to know of a request."""
 
     id: str
@@ -16,8 +16,10 @@ class Drafted(Protocol):
     def tokens(self, start: int, stop: int) -> list[int]: ...
 
 
-class Drafter(Protocol):
-    def propose(self, requests: Sequence[Drafted], limits: Sequence[int]) -> list[list[int]]:
+class Proposer(Protocol):
+    def propose(
+        self, requests: Sequence[ProposerRequest], limits: Sequence[int]
+    ) -> list[list[int]]:
         """For each request, at most its limit of tokens. A guess may be empty."""
 
     def forget(self, request_id: str) -> None:

@@ -1,40 +1,49 @@
 """Between steps: ask the drafter for the tokens that the next step will verify."""
 
-from collections.abc import Iterable, Sequence
-from typing import Any
+from collections.abc import Mapping, Sequence
+from typing import TYPE_CHECKING, Any
 
 from vllm.v1.outputs import DraftTokenIds
 
 from vllm_qaic.backends.protocol import Device
+from vllm_qaic.batching.protocols import InputProvider
 from vllm_qaic.batching.request import Request
-from vllm_qaic.spec_decode.draft_model import ModelDrafter
-from vllm_qaic.spec_decode.ngram import NgramDrafter
-from vllm_qaic.spec_decode.proposer import Drafter
-from vllm_qaic.spec_decode.suffix import SuffixDrafter
+from vllm_qaic.spec_decode.draft_model import DraftModelProposer
+from vllm_qaic.spec_decode.ngram import NgramProposer
+from vllm_qaic.spec_decode.proposer import Proposer
+from vllm_qaic.spec_decode.suffix import SuffixProposer
+
+if TYPE_CHECKING:
+    from vllm.v1.core.sched.output import SchedulerOutput
 
 
-class Drafting:
+class Speculator(InputProvider):
+    """Asks the engine's proposer for drafts, within what each request has room for."""
+
     def __init__(self, settings: Any, draft_device: Device | None, context: int) -> None:
         """`settings` is vLLM's SpeculativeConfig."""
-        self._drafter = ModelDrafter(draft_device) if draft_device else _lookup_drafter(settings)
+        self._proposer = (
+            DraftModelProposer(draft_device) if draft_device else _lookup_proposer(settings)
+        )
         self._count, self._context = settings.num_speculative_tokens, context
 
     def propose(self, requests: Sequence[Request]) -> DraftTokenIds:
         # A run gives one token more than it accepts, and none may be past the request's end.
         ends = (min(self._context, request.most_tokens) for request in requests)
         room = (end - len(request) - 1 for end, request in zip(ends, requests, strict=True))
-        drafts = self._drafter.propose(requests, [max(0, min(self._count, n)) for n in room])
+        drafts = self._proposer.propose(requests, [max(0, min(self._count, n)) for n in room])
         return DraftTokenIds([request.id for request in requests], drafts)
 
-    def forget(self, request_ids: Iterable[str]) -> None:
-        for request_id in request_ids:
-            self._drafter.forget(request_id)
+    def update(self, scheduled: "SchedulerOutput", requests: Mapping[str, Request]) -> None:
+        """Tell the proposer which requests have ended."""
+        for request_id in scheduled.finished_req_ids:
+            self._proposer.forget(request_id)
 
 
-def _lookup_drafter(settings: Any) -> Drafter:
+def _lookup_proposer(settings: Any) -> Proposer:
     if settings.method == "ngram":
-        return NgramDrafter(settings.prompt_lookup_min, settings.prompt_lookup_max)
-    return SuffixDrafter(
+        return NgramProposer(settings.prompt_lookup_min, settings.prompt_lookup_max)
+    return SuffixProposer(
         settings.suffix_decoding_max_tree_depth,
         settings.suffix_decoding_max_cached_requests,
         settings.suffix_decoding_max_spec_factor,

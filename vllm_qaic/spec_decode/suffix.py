@@ -8,13 +8,13 @@ from collections import Counter, deque
 from collections.abc import Sequence
 
 from vllm_qaic.spec_decode.history import History
-from vllm_qaic.spec_decode.proposer import Drafted
+from vllm_qaic.spec_decode.proposer import ProposerRequest
 
 # Earlier answers are kept in two halves, and the older half is dropped whole.
 _TOKENS_IN_A_HALF = 2**18
 
 
-class SuffixDrafter:
+class SuffixProposer:
     def __init__(self, depth: int, answers: int, factor: float, least_chance: float) -> None:
         self._depth, self._factor, self._least_chance = depth, factor, least_chance
         self._answers_in_a_half, self._answers = -(-answers // 2), 0
@@ -22,7 +22,9 @@ class SuffixDrafter:
         # Each running request's tokens, and how many of them are its prompt.
         self._running: dict[str, tuple[History, int]] = {}
 
-    def propose(self, requests: Sequence[Drafted], limits: Sequence[int]) -> list[list[int]]:
+    def propose(
+        self, requests: Sequence[ProposerRequest], limits: Sequence[int]
+    ) -> list[list[int]]:
         return list(map(self._guess, requests, limits))
 
     def forget(self, request_id: str) -> None:
@@ -40,7 +42,7 @@ class SuffixDrafter:
     def _new_history(self) -> History:
         return History(min(3, self._depth), 1)
 
-    def _guess(self, request: Drafted, limit: int) -> list[int]:
+    def _guess(self, request: ProposerRequest, limit: int) -> list[int]:
         if request.id not in self._running:
             self._running[request.id] = self._new_history(), len(request.prompt)
         own, _ = self._running[request.id]

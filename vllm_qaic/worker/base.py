@@ -13,8 +13,8 @@ from vllm_qaic.backends.protocol import Loaded
 from vllm_qaic.batching.timeline import Timeline
 from vllm_qaic.compat import CacheQuestions
 from vllm_qaic.errors import ConfigError
-from vllm_qaic.multimodal.plan import MediaPlan
-from vllm_qaic.multimodal.provider import Media
+from vllm_qaic.multimodal.encoder_runner import EncoderRunner
+from vllm_qaic.multimodal.plan import MultimodalPlan
 from vllm_qaic.planner.build import Program
 from vllm_qaic.planner.programs import obtain_encoder_program
 
@@ -24,7 +24,7 @@ _L = TypeVar("_L", bound=Loaded)
 class BaseWorker(CacheQuestions, WorkerBase):
     _loaded: tuple[Loaded, ...] = ()
     _load_seconds = 0.0
-    _media: Media | None = None
+    _encoder_runner: EncoderRunner | None = None
 
     def init_device(self) -> None:
         self._plan: Any = self.vllm_config.qaic_plan
@@ -66,11 +66,11 @@ class BaseWorker(CacheQuestions, WorkerBase):
         return self._load_seconds
 
     def reset_encoder_cache(self) -> None:
-        if self._media:
-            self._media.forget()
+        if self._encoder_runner:
+            self._encoder_runner.reset_cache()
 
     def items_encoded(self) -> int:
-        return self._media.encoded if self._media else 0
+        return self._encoder_runner.encoded if self._encoder_runner else 0
 
     def check_health(self) -> None:
         for program in self._loaded:
@@ -117,14 +117,14 @@ class BaseWorker(CacheQuestions, WorkerBase):
     def _forget_state(self) -> None:
         """Drop all that the host knows of the device's retained state."""
 
-    def _load_media(self, plan: MediaPlan) -> Program | None:
+    def _load_encoder(self, plan: MultimodalPlan) -> Program | None:
         program, encoder = None, None
         if plan.encoder:
             program = obtain_encoder_program(self.vllm_config)
             encoder = self._hold(
                 plan.encoder.backend.load_encoder(program.folder, plan.encoder.spec)
             )
-        self._media = Media(plan, encoder, self._timeline)
+        self._encoder_runner = EncoderRunner(plan, encoder, self._timeline)
         return program
 
     def _hold(self, program: _L) -> _L:

@@ -14,7 +14,7 @@ _Plan = EnginePlan | PoolingPlan
 
 def startup_report(plan: EnginePlan, program: Program, block_size: int, seconds: float) -> str:
     spec, memory = plan.spec, plan.memory
-    encoder = plan.media and plan.media.encoder
+    encoder = plan.multimodal and plan.multimodal.encoder
     contexts = sorted({shape.context for shape in spec.shapes} - {0})
     kv_size = gib(memory.kv(spec.ctx_len, spec.slots))
     pool = gib(memory.kv(block_size, plan.kv_blocks))
@@ -75,9 +75,9 @@ def _shapes(spec: Spec) -> str:
 
 
 def _adapters(spec: AdapterSpec) -> str:
-    if not spec.places:
+    if not spec.max_loras:
         return "built into the program"
-    return f"{spec.places} place(s) of rank {spec.rank}, for {', '.join(spec.kinds)}"
+    return f"{spec.max_loras} place(s) of rank {spec.rank}, for {', '.join(spec.kinds)}"
 
 
 def _notes(plan: _Plan) -> list[str]:

@@ -1,66 +1,65 @@
 """One of vLLM's steps, from the moment that it is scheduled until its output is read."""
 
 import time
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING
 
-import numpy as np
 from vllm.v1.outputs import AsyncModelRunnerOutput, ModelRunnerOutput
 
 from vllm_qaic.backends.protocol import Run
-from vllm_qaic.batching.pack import Row
 from vllm_qaic.batching.request import Request
+from vllm_qaic.batching.row import RequestRow
 from vllm_qaic.compat import OutputQuestions
-from vllm_qaic.sampling import TokenLogprobs
 
 if TYPE_CHECKING:
-    from vllm.v1.core.sched.output import GrammarOutput
-
-
-@dataclass(eq=False)
-class Entry:
-    """One request's share of a step."""
-
-    request: Request
-    count: int
-    # The last tokens of `count`. The scheduler pads them with -1, which is never run.
-    drafts: Sequence[int] = ()
-    row: Row = field(init=False)
-    # A grammar's masks, as packed bits: for the next token, and for the one after each draft.
-    masks: np.ndarray | None = None
-    logits: list[np.ndarray] = field(default_factory=list)
-    device_token: int = 0
-    reports_prompt: bool = False
-    token_ids: list[int] = field(default_factory=list)
-    logprobs: list[TokenLogprobs] = field(default_factory=list)
+    from vllm.v1.core.sched.output import GrammarOutput, SchedulerOutput
 
 
 @dataclass
 class Step:
-    entries: dict[str, Entry]
-    # Those that the device has not been given yet.
-    waiting: list[Entry]
+    """A step's rows by request id, and how far the device has got with them."""
+
+    rows: dict[str, RequestRow]
+    # The rows that the device has not been given yet.
+    waiting: list[RequestRow]
     runs: list[Run] = field(default_factory=list)
-    # Whose each row of the runs' logits is.
-    owners: list[Entry] = field(default_factory=list)
-    # Prompts' states for a consumer, by key. They are whole once the step is collected.
-    exports: dict[str, Mapping[str, np.ndarray]] = field(default_factory=dict)
+    # For each row of the runs' logits, the row that it belongs to.
+    owners: list[RequestRow] = field(default_factory=list)
     started: float = field(default_factory=time.monotonic)
     collected: bool = False
 
-    def take_masks(self, grammar: "GrammarOutput") -> None:
-        stop = 0
-        for entry in map(self.entries.__getitem__, grammar.structured_output_request_ids):
-            start, stop = stop, stop + 1 + len(entry.drafts)
-            entry.masks = grammar.grammar_bitmask[start:stop].copy()
+    @classmethod
+    def of(cls, scheduled: "SchedulerOutput", requests: Mapping[str, Request]) -> "Step":
+        """A row for each request that is scheduled."""
+        drafts = scheduled.scheduled_spec_decode_tokens
+        rows = {
+            id_: RequestRow(requests[id_], count, drafts.get(id_, ()))
+            for id_, count in scheduled.num_scheduled_tokens.items()
+        }
+        return cls(rows, list(rows.values()))
+
+    def take_waiting(self, prefilling_only: bool = False) -> list[RequestRow]:
+        """Remove waiting rows and return them."""
+        taken = [row for row in self.waiting if not prefilling_only or row.request.is_prefilling]
+        self.waiting = [row for row in self.waiting if row not in taken] if prefilling_only else []
+        return taken
+
+    def set_grammar_masks(self, grammar: "GrammarOutput") -> None:
+        """Give each row that has a grammar its masks: one, and one more for each draft."""
+        start = 0
+        for row in map(self.rows.__getitem__, grammar.structured_output_request_ids):
+            stop = start + 1 + len(row.draft_token_ids)
+            row.grammar_masks = grammar.grammar_bitmask[start:stop].copy()
+            start = stop
 
 
-class LaterOutput(OutputQuestions, AsyncModelRunnerOutput):
-    """vLLM asks for this once it has scheduled the next step."""
+class AsyncOutput(OutputQuestions, AsyncModelRunnerOutput):
+    """A step's output, which vLLM asks for once it has scheduled the next step."""
 
     def __init__(self, make: Callable[[], ModelRunnerOutput]) -> None:
         self._make = make
 
     def get_output(self) -> ModelRunnerOutput:
+        """Wait for the device, if the runner has not yet."""
         return self._make()

@@ -3,26 +3,31 @@
 import dataclasses
 import logging
 import time
+from collections.abc import Iterator
 from typing import TYPE_CHECKING, Any
 
 import torch
 
+from vllm_qaic.batching.device_sampler import DeviceSamplerProvider
+from vllm_qaic.batching.protocols import InputProvider
 from vllm_qaic.compat import full_attention_spec
 from vllm_qaic.cost.work import ModelWork
 from vllm_qaic.errors import AdapterError, SlicesError
-from vllm_qaic.frontend.requests import ADAPTER_ARGUMENT
 from vllm_qaic.kv_cache.plan import blocks_for_every_slot
-from vllm_qaic.kv_cache.slots import Slots, host_pool
-from vllm_qaic.kv_transfer.provider import Handoff, close_exchange, shared_exchange
-from vllm_qaic.lora.manager import Adapters
+from vllm_qaic.kv_cache.slots import SlotManager, host_pool
+from vllm_qaic.kv_transfer.exchange import close_exchange, shared_exchange
+from vllm_qaic.kv_transfer.provider import KVTransferProvider
+from vllm_qaic.lora.manager import LoraManager
+from vllm_qaic.multimodal.provider import MultimodalProvider
 from vllm_qaic.planner.plan import EnginePlan
 from vllm_qaic.planner.programs import obtain_draft_program, obtain_program
 from vllm_qaic.sampling import Sampler
-from vllm_qaic.spec_decode.speculator import Drafting
+from vllm_qaic.spec_decode.speculator import Speculator
 from vllm_qaic.worker.base import BaseWorker
 from vllm_qaic.worker.model_runner import ModelRunner
 from vllm_qaic.worker.report import startup_report
-from vllm_qaic.worker.step import LaterOutput
+from vllm_qaic.worker.row_sampler import RowSampler
+from vllm_qaic.worker.step import AsyncOutput
 
 if TYPE_CHECKING:
     from vllm.v1.core.sched.output import GrammarOutput, SchedulerOutput
@@ -35,24 +40,29 @@ class QaicWorkerAoT(BaseWorker):
     """Holds a decoder, with its draft model and its encoder if it has them."""
 
     _plan: EnginePlan
-    _drafting: Drafting | None = None
+    _speculator: Speculator | None = None
 
     def _load(self) -> None:
         started, plan, model = time.monotonic(), self._plan, self.model_config
         program = obtain_program(self.vllm_config)
-        transfers = bool(plan.prefix_caching or plan.handoff or (plan.media and plan.media.hears))
+        transfers = bool(
+            plan.prefix_caching
+            or plan.kv_transfer
+            or (plan.multimodal and plan.multimodal.is_encoder_decoder)
+        )
         self._device = self._hold(plan.backend.load(program.folder, plan.spec, transfers))
         if transfers and self._device.transfer_fault:
             plan = self._do_without_transfers(self._device.transfer_fault)
         draft_device = None
-        self._adapters = Adapters(self._device, plan.adapter_door, getattr(self, "_adapters", None))
+        before_sleep = getattr(self, "lora_manager", None)
+        self.lora_manager = LoraManager(self._device, plan.adapter_validator, before_sleep)
         if draft := plan.draft:
             folder = obtain_draft_program(self.vllm_config).folder
             draft_device = self._hold(draft.backend.load(folder, draft.spec, transfers=False))
-        if plan.media:
-            self._load_media(plan.media)
+        if plan.multimodal:
+            self._load_encoder(plan.multimodal)
         if speculation := self.vllm_config.speculative_config:
-            self._drafting = Drafting(speculation, draft_device, plan.max_model_len)
+            self._speculator = Speculator(speculation, draft_device, plan.max_model_len)
 
         # Made again on waking, it would repeat its random numbers.
         if not hasattr(self, "_sampler"):
@@ -65,9 +75,9 @@ class QaicWorkerAoT(BaseWorker):
     def _do_without_transfers(self, fault: str) -> EnginePlan:
         """vLLM makes its scheduler after the model has loaded, so that sees this change."""
         plan = self._plan
-        if plan.handoff:
+        if plan.kv_transfer:
             raise SlicesError("kv_transfer_config", fault)
-        if plan.media and plan.media.hears:
+        if plan.multimodal and plan.multimodal.is_encoder_decoder:
             raise SlicesError("Whisper", fault)
         if self.model_runner is not None:
             raise SlicesError("An engine that went to sleep with prefix caching on", fault)
@@ -100,21 +110,41 @@ class QaicWorkerAoT(BaseWorker):
         self.model_runner = self._new_runner()
 
     def _new_runner(self) -> ModelRunner:
-        plan, retained = self._plan, self._device.retained
-        pool = host_pool(retained, self._pool_tokens) if plan.prefix_caching else None
-        slots = Slots(plan.spec.slots, self.cache_config.block_size, pool, retained)
-        handoff = Handoff(shared_exchange(plan), retained) if plan.handoff else None
-        parts = (self._sampler, slots, self._adapters, self._timeline, self._media, handoff)
-        work = ModelWork.of(plan.size, self.model_config.hf_config)
-        return ModelRunner(self._device, work, *parts)
+        plan = self._plan
+        signature = self._device.signature
+        pool = host_pool(signature, self._pool_tokens) if plan.prefix_caching else None
+        return ModelRunner(
+            self._device,
+            SlotManager(plan.spec.slots, self.cache_config.block_size, pool, signature),
+            list(self._providers()),
+            RowSampler(self._sampler),
+            ModelWork.of(plan.size, self.model_config.hf_config),
+            self._timeline,
+        )
+
+    def _providers(self) -> Iterator[InputProvider]:
+        """In the order in which they fill a row. Multimodal inputs can lengthen it."""
+        plan = self._plan
+        if plan.spec.adapters:
+            yield self.lora_manager
+        if self._encoder_runner:
+            yield MultimodalProvider(self._encoder_runner, self._device.signature)
+        if plan.kv_transfer:
+            yield KVTransferProvider(shared_exchange(plan.kv_transfer), self._device.signature)
+        if plan.spec.sampler:
+            yield DeviceSamplerProvider(plan.spec.sampler, self._sampler.unseeded)
+        if self._speculator:
+            yield self._speculator
 
     def sleep(self, level: int = 1) -> None:
         self.model_runner.finish_step()
         super().sleep(level)
 
     def _forget_state(self) -> None:
-        earlier, self.model_runner = self.model_runner, self._new_runner()
-        self.model_runner.take_over(earlier)
+        # vLLM has preempted the requests, and goes on with them after the sleep.
+        requests = self.model_runner.requests
+        self.model_runner = self._new_runner()
+        self.model_runner.requests = requests
 
     def get_kv_connector_handshake_metadata(self) -> None:
         """Engines find each other's entries by their keys alone."""
@@ -122,46 +152,46 @@ class QaicWorkerAoT(BaseWorker):
     def shutdown(self) -> None:
         super().shutdown()
         if hasattr(self, "_plan"):
-            close_exchange(self._plan)
+            close_exchange(self._plan.kv_transfer)
 
     def get_supported_tasks(self) -> tuple[str, ...]:
-        return ("transcription",) if self._plan.media and self._plan.media.hears else ("generate",)
+        return (
+            ("transcription",)
+            if self._plan.multimodal and self._plan.multimodal.is_encoder_decoder
+            else ("generate",)
+        )
 
     def execute_model(self, scheduler_output: "SchedulerOutput") -> "ModelRunnerOutput | None":
         self._wake_for(scheduler_output)
-        if self._drafting:
-            self._drafting.forget(scheduler_output.finished_req_ids)
-        for new in scheduler_output.scheduled_new_reqs:
-            if new.lora_request:
-                adapter = new.sampling_params.extra_args[ADAPTER_ARGUMENT]
-                self._adapters.loaded[new.lora_request.lora_int_id] = adapter
         return self.model_runner.execute(scheduler_output)
 
     def sample_tokens(
         self, grammar_output: "GrammarOutput | None"
-    ) -> "ModelRunnerOutput | LaterOutput":
+    ) -> "ModelRunnerOutput | AsyncOutput":
         output = self.model_runner.sample(grammar_output)
         return output if self.scheduler_config.async_scheduling else output.get_output()
 
     def take_draft_token_ids(self) -> "DraftTokenIds | None":
         with self._timeline.span("host", "draft"):
-            return self._drafting.propose(self.model_runner.decoding()) if self._drafting else None
+            return (
+                self._speculator.propose(self.model_runner.decoding()) if self._speculator else None
+            )
 
     def add_lora(self, lora_request: Any) -> bool:
         if not self._loaded:
             raise AdapterError("The engine is asleep. Wake it first.")
-        self._adapters.add(lora_request)
+        self.lora_manager.add(lora_request)
         return True
 
     def remove_lora(self, lora_id: int) -> bool:
-        return self._adapters.remove(lora_id)
+        return self.lora_manager.remove(lora_id)
 
     def pin_lora(self, lora_id: int) -> bool:
-        self._adapters.pin(lora_id)
+        self.lora_manager.pin(lora_id)
         return True
 
     def list_loras(self) -> set[int]:
-        return set(self._adapters.loaded)
+        return set(self.lora_manager.loaded)
 
     def occupancy(self) -> dict[str, int]:
         """The requests and slots that are held. Tests for leaks ask this by `collective_rpc`."""

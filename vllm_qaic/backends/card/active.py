@@ -8,7 +8,7 @@ from collections import deque
 from collections.abc import Callable
 from typing import Any
 
-from vllm_qaic.backends.card.execution import Lane
+from vllm_qaic.backends.card.execution import ExecutionObject
 from vllm_qaic.backends.card.session import Session
 from vllm_qaic.backends.protocol import Spec
 from vllm_qaic.errors import DeviceError
@@ -17,20 +17,22 @@ from vllm_qaic.errors import DeviceError
 class ActiveProgram:
     def __init__(self, session: Session, spec: Spec) -> None:
         self._session = session
-        self._lanes: list[Lane] = []
+        self._executions: list[ExecutionObject] = []
         # Each with what its subclass needs to know of the run.
-        self._under_way: deque[tuple[Lane, Any]] = deque()
+        self._under_way: deque[tuple[ExecutionObject, Any]] = deque()
         self._failure: str | None = None
         # Also at exit, and when an engine is dropped with no shutdown.
-        self._release = weakref.finalize(self, _release, session, self._lanes, self._under_way)
+        self._release = weakref.finalize(self, _release, session, self._executions, self._under_way)
         try:
             if session.layout.contradicts(spec):
                 layout = session.layout
                 found = tuple(layout.passed) if layout.hides_state else layout.spec()
                 raise DeviceError(f"The program is {found}, but the engine expects {spec}.")
             depth = session.config.prefill_queue_len or 1 + session.config.compiler.stages
-            self._lanes += (Lane(session) for _ in range(depth if session.keeps_order else 1))
-            self._turns = itertools.cycle(self._lanes)
+            self._executions += (
+                ExecutionObject(session) for _ in range(depth if session.keeps_order else 1)
+            )
+            self._turns = itertools.cycle(self._executions)
         except BaseException:
             self.close()
             raise
@@ -63,10 +65,14 @@ class ActiveProgram:
         raise DeviceError(self._failure)
 
 
-def _release(session: Session, lanes: list[Lane], under_way: deque[tuple[Lane, Any]]) -> None:
+def _release(
+    session: Session,
+    executions: list[ExecutionObject],
+    under_way: deque[tuple[ExecutionObject, Any]],
+) -> None:
     with contextlib.suppress(DeviceError):
         while under_way:
             under_way.popleft()[0].finish()
-    for lane in lanes:
-        lane.close()
+    for execution in executions:
+        execution.close()
     session.close()

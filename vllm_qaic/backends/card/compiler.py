@@ -18,9 +18,11 @@ from vllm_qaic.backends.protocol import ProgramSpec, Spec, specialisations
 from vllm_qaic.config import CompilerOptions
 from vllm_qaic.errors import CompileError, ConfigError
 from vllm_qaic.graph import names
+from vllm_qaic.graph.editor import states_of
 from vllm_qaic.graph.passes.finalise import finalise
 from vllm_qaic.graph.passes.precision import float32_outputs, read_float32_list
 from vllm_qaic.graph.passes.stages import check_stages, cut_into_stages
+from vllm_qaic.graph.signature import Indexing, retained_output
 from vllm_qaic.graph.weight_file import WeightFile
 
 # A second value for one of these would make a program that the runner misreads.
@@ -139,17 +141,12 @@ def _write_specialisations(spec: Spec, sdk: Sdk, folder: Path) -> Path:
 
 
 def _write_custom_io(model: ir.Model, spec: ProgramSpec, folder: Path) -> Path:
-    outputs = {value.name for value in model.graph.outputs}
-    precisions = {
-        value.name: "mxint8" if spec.mxint8_kv and names.is_cache(value.name) else "float16"
-        for value in model.graph.inputs
-        if f"{value.name}{names.RETAINED_SUFFIX}" in outputs
-    }
-    entries = [
-        {"IOName": f"{name}{suffix}", "Precision": precision}
-        for name, precision in precisions.items()
-        for suffix in ("", names.RETAINED_SUFFIX)
-    ]
+    states = states_of(model.graph)
+    entries = []
+    for name in (str(value.name) for value in model.graph.inputs if value.name in states):
+        is_mxint8 = spec.mxint8_kv and states[name].indexing is Indexing.POSITION
+        precision = "mxint8" if is_mxint8 else "float16"
+        entries += ({"IOName": n, "Precision": precision} for n in (name, retained_output(name)))
     return _write(folder / "custom_io.yaml", yaml.safe_dump(entries))
 
 

@@ -11,6 +11,7 @@ from vllm_qaic.backends.card.session import Session
 from vllm_qaic.backends.feeds import graph_inputs, idle_run, live_rows, result_of
 from vllm_qaic.backends.protocol import Device, ProgramSpec, Result, Run, Transfer, Work
 from vllm_qaic.backends.rules import check_work
+from vllm_qaic.graph.signature import Signature
 
 
 class _Launch(NamedTuple):
@@ -28,13 +29,14 @@ class CardDevice(ActiveProgram, Device):
 
     def __init__(self, session: Session, spec: ProgramSpec) -> None:
         super().__init__(session, spec)
-        self.spec, self.retained = spec, session.layout.retained
+        self.spec = spec
+        self.signature = Signature.read(spec.inputs, session.layout.retained)
         self._results: deque[Result] = deque()
         self.vocab_size = session.layout.vocab_size
         self._idle = idle_run(spec)
         if not session.sdk.is_modern:
             self.transfer_fault = "they need SDK 1.22 or newer"
-        elif not self.retained:
+        elif not self.signature.states:
             self.transfer_fault = (
                 "the program hides its state; compile it with split_retained_state_io"
             )
@@ -55,13 +57,15 @@ class CardDevice(ActiveProgram, Device):
             if transfer and transfer.upload and transfer.start and not self.takes_offsets:
                 transfer = self._from_position_zero(transfer)
             # An upload may send what a download has yet to bring.
-            while len(under_way) == len(self._lanes) or (
-                transfer and transfer.upload and any(lane.downloading for lane, _ in under_way)
+            while len(under_way) == len(self._executions) or (
+                transfer
+                and transfer.upload
+                and any(execution.downloading for execution, _ in under_way)
             ):
-                self._finish_oldest(lane_is_reused=True)
-            lane, carrier = next(self._turns), run or self._idle
-            lane.start(carrier.shape, graph_inputs(carrier), transfer, self.takes_offsets)
-            under_way.append((lane, run))
+                self._finish_oldest(is_reused=True)
+            execution, carrier = next(self._turns), run or self._idle
+            execution.start(carrier.shape, graph_inputs(carrier), transfer, self.takes_offsets)
+            under_way.append((execution, run))
 
     def _from_position_zero(self, upload: Transfer) -> Transfer:
         """The same upload, with what the slot already holds in front of it."""
@@ -73,23 +77,23 @@ class CardDevice(ActiveProgram, Device):
         heads = {name: array[:, :start] for name, array in whole.items()}
         self._launch([_Launch(None, Transfer(upload.slot, 0, heads, upload=False))])
         while self._under_way:
-            self._finish_oldest(lane_is_reused=True)
+            self._finish_oldest(is_reused=True)
         for name, array in upload.arrays.items():
             whole[name][:, start:] = array[upload.index()]
         return Transfer(upload.slot, 0, whole, upload=True)
 
     def _wait_for(self, runs: int) -> None:
         while self._under_way and (len(self._results) < runs or self._under_way[0][1] is None):
-            self._finish_oldest(lane_is_reused=False)
+            self._finish_oldest(is_reused=False)
 
-    def _finish_oldest(self, lane_is_reused: bool) -> None:
-        lane, run = self._under_way.popleft()
+    def _finish_oldest(self, is_reused: bool) -> None:
+        execution, run = self._under_way.popleft()
         # Before the wait, since whatever comes after it keeps the chip idle.
         rows = None if run is None else live_rows(run)
-        outputs = lane.finish()
+        outputs = execution.finish()
         if rows is not None:
             result = result_of(outputs, rows)
-            self._results.append(Result(*map(np.copy, result)) if lane_is_reused else result)
+            self._results.append(Result(*map(np.copy, result)) if is_reused else result)
 
 
 def _pair_up(work: Sequence[Work]) -> list[_Launch]:

@@ -25,11 +25,11 @@ class CardEncoder(ActiveProgram, Encoder):
 
     def _pipeline(self, batches: Sequence[Batch], outputs: list[np.ndarray]) -> None:
         for batch in batches:
-            if len(self._under_way) == len(self._lanes):
+            if len(self._under_way) == len(self._executions):
                 outputs.append(self._finish_oldest())
-            lane = next(self._turns)
-            lane.start(self._session.layout.shape_taking(batch), batch)
-            self._under_way.append((lane, None))
+            execution = next(self._turns)
+            execution.start(self._session.layout.shape_taking(batch), batch)
+            self._under_way.append((execution, None))
         while self._under_way:
             outputs.append(self._finish_oldest())
 

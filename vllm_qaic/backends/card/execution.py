@@ -9,11 +9,12 @@ import numpy as np
 from vllm_qaic.backends.card.session import Session
 from vllm_qaic.backends.protocol import Batch, Shape, Transfer
 from vllm_qaic.graph import names
+from vllm_qaic.graph.signature import kind_of, retained_output
 
 _SLOT, _START = "batch_index", "ctx_start"
 
 
-class Lane:
+class ExecutionObject:
     def __init__(self, session: Session) -> None:
         self._session = session
         self._execution = session.new_execution()
@@ -25,7 +26,7 @@ class Lane:
         self._slicing: Any = None
         self.downloading: Transfer | None = None
         # The runtime uses these until the run ends.
-        self._stretches: dict[str, np.ndarray] = {}
+        self._parts: dict[str, np.ndarray] = {}
         self._slices: Any = None
 
     def start(
@@ -49,10 +50,10 @@ class Lane:
         session, current = self._session, self._current
         session.wait(self._execution)
         if self.downloading:
-            for name, stretch in self._stretches.items():
-                wanted = stretch[0, :, -self.downloading.length(name) :]
+            for name, part in self._parts.items():
+                wanted = part[0, :, -self.downloading.length(name) :]
                 self.downloading.arrays[name][self.downloading.index()] = wanted
-        self.downloading, self._stretches, self._slices = None, {}, None
+        self.downloading, self._parts, self._slices = None, {}, None
         if not session.sdk.is_modern:
             buffers = session.get("fetch a run's results", self._execution.getData)
             for name in current.keys() & names.RESULTS:
@@ -84,9 +85,8 @@ class Lane:
         if self._slicing is None:
             create = session.program.createSlicingSpecHandle
             self._slicing = session.get("slice its state", create, self._slicing_spec())
-        suffix = "" if transfer.upload else names.RETAINED_SUFFIX
         self.downloading = None if transfer.upload else transfer
-        self._stretches = {
+        self._parts = {
             name: np.ascontiguousarray(array[transfer.index()][None])
             if transfer.upload
             else np.empty(
@@ -94,14 +94,17 @@ class Lane:
             )
             for name, array in transfer.arrays.items()
         }
-        pairs = [(self._index[name + suffix], array) for name, array in self._stretches.items()]
+        pairs = [
+            (self._index[name if transfer.upload else retained_output(name)], array)
+            for name, array in self._parts.items()
+        ]
         where = [(_SLOT, int(transfer.slot)), (_START, int(start))]
         bind = self._execution.setDataWithSlices
         self._slices = session.get("take slices of its state", bind, pairs, self._slicing, where)
 
     def _slicing_spec(self) -> str:
         retained = self._session.layout.retained
-        sizes = {name.split(".")[0]: tensor.dtype.itemsize for name, tensor in retained.items()}
+        sizes = {kind_of(name).stem: tensor.dtype.itemsize for name, tensor in retained.items()}
         starts = [{"start": start} for start in (_SLOT, 0, _START, 0)]
         specs = [
             {"Name": f"{stem}.*", "ElemSize": size, "DimSpecs": starts}

@@ -8,17 +8,10 @@ import ml_dtypes
 import numpy as np
 
 from vllm_qaic.backends.card.sdk import Sdk
-from vllm_qaic.backends.protocol import (
-    AdapterSpec,
-    Batch,
-    EncoderSpec,
-    ProgramSpec,
-    Shape,
-    Spec,
-    Tensor,
-)
+from vllm_qaic.backends.protocol import AdapterSpec, Batch, EncoderSpec, ProgramSpec, Shape, Spec
 from vllm_qaic.errors import DeviceError, UnsupportedError
 from vllm_qaic.graph import names
+from vllm_qaic.graph.signature import Indexing, Signature, StateSpec, Tensor, retained_output
 
 _DTYPES = {
     "FLOAT_TYPE": np.float32,
@@ -36,7 +29,7 @@ _REQUIRED = {names.INPUT_IDS, names.POSITION_IDS, names.LOGITS}
 _ENCODER = {names.INPUT_IDS, names.ATTENTION_MASK}
 _KNOWN = _REQUIRED | {names.BATCH_INDEX, names.KEEP, names.CONTEXT, names.LORA_IDS}
 _KNOWN |= {names.TAG, *names.TOKEN_INPUTS}
-_TOWERS = {names.PIXEL_VALUES, names.INPUT_FEATURES}
+_ENCODER_INPUTS = {names.PIXEL_VALUES, names.INPUT_FEATURES}
 _SAMPLER = {names.HOST_LOGITS, names.NEXT_TOKENS, names.RANDOM_NUMBERS, names.TOKEN_BITMASKS}
 _SAMPLER |= {names.TEMPERATURES, names.MIN_PS, names.TOP_KS, names.TOP_PS}
 
@@ -55,6 +48,11 @@ class Layout:
     @property
     def vocab_size(self) -> int:
         return max(tensors[names.LOGITS].shape[-1] for tensors in self.passed.values())
+
+    @property
+    def caches(self) -> list[StateSpec]:
+        """The states that hold the KV cache."""
+        return list(Signature.read((), self.retained).states_with(Indexing.POSITION).values())
 
     @property
     def hides_state(self) -> bool:
@@ -81,7 +79,7 @@ class Layout:
             task = "classify" if names.LOGITS in self.bindings else "embed"
             pools = task == "embed" and len(self.bindings[names.OUTPUT].shape) == 2
             return EncoderSpec(task, tuple(self.passed), pooling="as compiled" if pools else None)
-        caches = [tensor for name, tensor in self.retained.items() if names.is_cache(name)]
+        caches = self.caches
         if odd := [cache for cache in caches if len(cache.shape) != 4]:
             raise DeviceError(
                 f"The program shows a KV cache as {odd[0].shape}, so its slots and context cannot "
@@ -118,8 +116,9 @@ def open_program(sdk: Sdk, folder: Path) -> tuple[Any, Layout]:
         for listed in description.allowed_shapes
     ] or [{entry.name: tensor(entry) for entry in entries}]
     bindings = allowed[0]
-    retained = {n: t for n, t in bindings.items() if n + names.RETAINED_SUFFIX in bindings}
-    moving = [name for name in bindings if name.removesuffix(names.RETAINED_SUFFIX) not in retained]
+    retained = {n: t for n, t in bindings.items() if retained_output(n) in bindings}
+    staying = {*retained, *map(retained_output, retained)}
+    moving = [name for name in bindings if name not in staying]
     rows = max(t[names.INPUT_IDS].shape[0] for t in allowed) if names.INPUT_IDS in bindings else 1
     _check_interface(folder, set(moving), retained, rows)
     for entry in entries:
@@ -139,18 +138,18 @@ def _shape_of(tensors: dict[str, Tensor]) -> Shape:
     batch_size, seq_len = tensors[names.INPUT_IDS].shape
     if names.POSITION_IDS not in tensors:
         return Shape(batch_size, seq_len)
-    _, keep, width = tensors[names.LOGITS].shape
+    _, num_logits, width = tensors[names.LOGITS].shape
     context = tensors[names.CONTEXT].shape[0] if names.CONTEXT in tensors else 0
-    return Shape(batch_size, seq_len, keep, context, sampled=width == 1)
+    return Shape(batch_size, seq_len, num_logits, context, sampled=width == 1)
 
 
 def _check_interface(
     folder: Path, moving: set[str], retained: dict[str, Tensor], rows: int
 ) -> None:
-    caches = [tensor for name, tensor in retained.items() if names.is_cache(name)]
+    caches = Signature.read((), retained).states_with(Indexing.POSITION)
     if not retained and moving - names.RESULTS - {names.TOKEN_TYPE_IDS, names.TAG} == _ENCODER:
         return
-    if not retained and moving & _TOWERS and names.OUTPUT in moving:
+    if not retained and moving & _ENCODER_INPUTS and names.OUTPUT in moving:
         return
     # The vendor's sampler gives no logits, so many requests could not be honoured with it.
     if names.NEXT_TOKENS in moving and names.LOGITS not in moving:

@@ -6,7 +6,7 @@ from collections.abc import Callable
 from vllm_qaic.backends.card.device import CardDevice
 from vllm_qaic.backends.card.probe import LostState, Probe
 from vllm_qaic.errors import DeviceError, SlicesError
-from vllm_qaic.graph import names
+from vllm_qaic.graph.signature import Indexing
 
 logger = logging.getLogger(f"vllm.{__name__}")
 
@@ -31,9 +31,9 @@ def _probe(device: CardDevice, transfers: bool) -> tuple[str | None, bool]:
     probe, spec = Probe(device, device.vocab_size), device.spec
     # With these, the program cannot even run unless the host has written its part of the state.
     feature = None
-    if spec.adapters and spec.adapters.places:
+    if spec.adapters and spec.adapters.max_loras:
         feature = "enable_lora"
-    elif any(not names.is_adapter(name) for name in probe.host_written):
+    elif device.signature.states_with(Indexing.STATIC):
         feature = "Whisper"
 
     fault = device.transfer_fault or _fault_of(probe.check_host_written_state)

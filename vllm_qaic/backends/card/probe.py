@@ -10,7 +10,7 @@ import numpy as np
 from vllm_qaic.backends.feeds import one_row_run
 from vllm_qaic.backends.protocol import Device, Transfer
 from vllm_qaic.errors import DeviceError
-from vllm_qaic.graph import names
+from vllm_qaic.graph.signature import Indexing
 
 _PROMPT_LENGTH = 2
 # Lost state gives at least 1, by the triangle inequality.
@@ -31,26 +31,20 @@ class Probe:
         spec = device.spec
         self._device = device
         self._source = spec.slots - 1
-        self._chunk = max(shape.seq_len for shape in spec.shapes if shape.keep == 1)
+        self._chunk = max(shape.seq_len for shape in spec.shapes if shape.num_logits == 1)
         self._length = min(_PROMPT_LENGTH, spec.ctx_len - 1, self._chunk - 1 or _PROMPT_LENGTH)
         # Spread over the vocabulary, away from the special tokens at its two ends.
         *tokens, self._next = (vocab_size * tenths // 10 for tenths in (1, 2, 3, 4, 5))
         self._prompts = (tokens[: self._length], tokens[2:][: self._length])
         self._after: list[np.ndarray] = []
 
-    @property
-    def host_written(self) -> list[str]:
-        """The state that runs only read: LoRA matrices, and Whisper's cross-attention."""
-        retained = self._device.retained
-        return [name for name in retained if not (names.is_cache(name) or names.is_recurrent(name))]
-
     def check_host_written_state(self) -> None:
-        """This leaves zeros where the other checks will read."""
-        if not (chosen := self.host_written):
+        """Check the state that runs only read. This leaves zeros where the other checks read."""
+        if not (chosen := self._states(Indexing.STATIC, Indexing.ADAPTER)):
             return
         zeros = self._arrays(chosen)
         marked = {n: np.resize(np.arange(7).astype(a.dtype), a.shape) for n, a in zeros.items()}
-        last = self._device.retained[chosen[0]].shape[0] - 1
+        last = self._device.signature.states[chosen[0]].shape[0] - 1
         self._device.run([Transfer(0, 0, zeros, True), Transfer(last, 0, marked, True)])
         _require_equal(self._download(last, 0, self._arrays(chosen)), marked)
         self._device.run([Transfer(last, 0, zeros, True)])
@@ -84,8 +78,8 @@ class Probe:
         """A prompt's state, copied to another slot through the host, must give the same logits."""
         if not self._prompt_counts():
             return
-        source, caches = self._source, self._caches()
-        recurrent = [name for name in self._device.retained if names.is_recurrent(name)]
+        source, caches = self._source, self._states(Indexing.POSITION)
+        recurrent = self._states(Indexing.RECURRENT)
         earlier = self._download(source, 0, self._arrays(caches, self._length))
         self._feed(source, 0, self._prompts[0])
         state = self._arrays(caches, self._length) | self._arrays(recurrent)
@@ -110,7 +104,7 @@ class Probe:
         """Slices that start at position 1 must agree with one that starts at 0."""
         if self._length < _PROMPT_LENGTH or not self._prompt_counts():
             raise DeviceError("the probe's prompts cannot show where a slice starts")
-        caches = self._caches()
+        caches = self._states(Indexing.POSITION)
         both = self._download(0, 0, self._arrays(caches, 2))
         second = self._download(0, 1, self._arrays(caches, 1))
         _require_equal(second, {name: array[:, 1:] for name, array in both.items()})
@@ -122,8 +116,8 @@ class Probe:
     def _prompt_counts(self) -> bool:
         return bool(self._after) and _distance(*self._after) > 0
 
-    def _caches(self) -> list[str]:
-        return [name for name in self._device.retained if names.is_cache(name)]
+    def _states(self, *indexings: Indexing) -> list[str]:
+        return list(self._device.signature.states_with(*indexings))
 
     def _feed(self, slot: int, start: int, tokens: list[int]) -> np.ndarray:
         runs = [
@@ -136,11 +130,8 @@ class Probe:
         return self._feed(slot, self._length, [self._next])
 
     def _arrays(self, chosen: list[str], length: int | None = None) -> _Arrays:
-        tensors = {name: self._device.retained[name] for name in chosen}
-        return {
-            name: np.zeros((shape[1], length or shape[2], shape[3]), dtype)
-            for name, (shape, dtype) in tensors.items()
-        }
+        states = self._device.signature.states
+        return {name: np.zeros(*states[name].slice_of(length)) for name in chosen}
 
     def _download(self, slot: int, start: int, arrays: _Arrays) -> _Arrays:
         self._device.run([Transfer(slot, start, arrays, upload=False)])

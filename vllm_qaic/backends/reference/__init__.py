@@ -16,8 +16,8 @@ from vllm_qaic.backends.protocol import (
     specialisations,
 )
 from vllm_qaic.config import QaicConfig
-from vllm_qaic.graph import names
 from vllm_qaic.graph.passes.precision import float32_outputs, read_float32_list
+from vllm_qaic.graph.signature import Indexing
 
 if TYPE_CHECKING:
     import onnx_ir as ir
@@ -60,10 +60,12 @@ class ReferenceBackend:
 
     def compile(self, model: "ir.Model", spec: Spec, folder: Path) -> None:
         from vllm_qaic.backends.reference.semantics import Numerics, write_executable
+        from vllm_qaic.graph.editor import states_of
         from vllm_qaic.graph.passes.finalise import finalise
 
         finalise(model, specialisations(spec))
-        caches = [str(value.name) for value in model.graph.inputs if names.is_cache(value.name)]
+        states = states_of(model.graph)
+        caches = [name for name, kind in states.items() if kind.indexing is Indexing.POSITION]
         numerics = Numerics(
             mxfp6=spec.mxfp6,
             mxint8=frozenset(caches if isinstance(spec, ProgramSpec) and spec.mxint8_kv else ()),

@@ -18,13 +18,13 @@ from vllm_qaic.backends.protocol import (
     Result,
     Run,
     Spec,
-    Tensor,
     Work,
 )
 from vllm_qaic.backends.reference.interpreter import Interpreter
 from vllm_qaic.backends.rules import check_batches, check_work
 from vllm_qaic.errors import DeviceError
 from vllm_qaic.graph import names
+from vllm_qaic.graph.signature import Signature, Tensor
 
 logger = logging.getLogger(f"vllm.{__name__}")
 
@@ -66,9 +66,8 @@ class ReferenceDevice(_Interpreted, Device):
         width = self._open().output_shapes[names.LOGITS][2]
         self._vocab_size = spec.sampler.vocab_size if spec.sampler else width
         self._results: deque[Result] = deque()
-        self.retained = {
-            name: Tensor(array.shape, array.dtype) for name, array in self._open().state.items()
-        }
+        retained = {n: Tensor(array.shape, array.dtype) for n, array in self._open().state.items()}
+        self.signature = Signature.read(spec.inputs, retained)
 
     def submit(self, work: Sequence[Work]) -> None:
         state = self._open().state

@@ -10,6 +10,7 @@ from vllm_qaic.backends.reference.half_precision import OVERFLOW_PREFIX
 from vllm_qaic.backends.session import open_session
 from vllm_qaic.errors import DeviceError
 from vllm_qaic.graph import names
+from vllm_qaic.graph.signature import retained_output, retained_states
 
 _DTYPES = {"tensor(float)": np.float32, "tensor(bool)": np.bool_}
 
@@ -21,13 +22,14 @@ class Interpreter:
         self._session = open_session(folder / names.GRAPH_FILE, threads, optimise=False)
         self.input_names = {tensor.name for tensor in self._session.get_inputs()}
         self.output_shapes = {output.name: output.shape for output in self._session.get_outputs()}
+        self._next_state = {retained_output(n): n for n in retained_states(self.output_shapes)}
         # The card does not say what fresh state holds, so any use of it must show.
         self.state: dict[str, np.ndarray] = {
             tensor.name: np.full(
                 [symbols.get(size, size) for size in tensor.shape], np.nan, _DTYPES[tensor.type]
             )
             for tensor in self._session.get_inputs()
-            if tensor.name + names.RETAINED_SUFFIX in self.output_shapes
+            if retained_output(tensor.name) in self._next_state
         }
         # The values that have left the range of fp16, in the order in which they did.
         self.overflows: list[str] = []
@@ -43,8 +45,8 @@ class Interpreter:
             if name.startswith(OVERFLOW_PREFIX):
                 value = name.removeprefix(OVERFLOW_PREFIX)
                 self.overflows += [value] if array and value not in self.overflows else []
-            elif name.endswith(names.RETAINED_SUFFIX):
-                self.state[name.removesuffix(names.RETAINED_SUFFIX)] = array
+            elif name in self._next_state:
+                self.state[self._next_state[name]] = array
             else:
                 outputs[name] = array
         return outputs

@@ -9,7 +9,7 @@ from onnx_ir.passes import common as passes
 
 from vllm_qaic.backends.reference.half_precision import round_to_fp16
 from vllm_qaic.graph import names
-from vllm_qaic.graph.editor import Editor, constant_matmuls, inputs_of, static_dim
+from vllm_qaic.graph.editor import Editor, constant_matmuls, inputs_of, states_of, static_dim
 from vllm_qaic.graph.microscaling import BLOCK, round_mxfp6, round_mxint8_in_graph
 from vllm_qaic.graph.weight_file import PIECE_ELEMENTS, WeightFile, read_weight
 
@@ -39,8 +39,7 @@ def write_executable(model: ir.Model, numerics: Numerics, folder: Path) -> None:
     passes.InlinePass()(model)
     for node in editor.nodes("ScatterND"):
         _drop_invalid_writes(editor, node)
-    has_state = any(str(v.name).endswith(names.RETAINED_SUFFIX) for v in model.graph.outputs)
-    for node in editor.nodes("GatherND") if has_state else ():
+    for node in editor.nodes("GatherND") if states_of(model.graph) else ():
         # The card's own gathers, whose indices name a slot.
         if not node.attributes.get_int("batch_dims", 0):
             _spoil_invalid_reads(editor, node)

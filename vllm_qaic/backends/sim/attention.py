@@ -10,7 +10,7 @@ from vllm_qaic.backends.sim.caches import Cache
 from vllm_qaic.backends.sim.kernels import DOMAIN
 from vllm_qaic.backends.sim.packing import TOKEN_SLOTS
 from vllm_qaic.graph import names
-from vllm_qaic.graph.editor import Editor, inputs_of, made_by, static_dim
+from vllm_qaic.graph.editor import Editor, inputs_of, made_by, output_of, static_dim
 
 _SWAP_HEADS_AND_TOKENS = (0, 2, 1, 3)
 
@@ -49,9 +49,7 @@ class InPlaceAttention:
         outputs = self._editor.graph.outputs
         for cache, rank in zip(caches, (5, 4), strict=True):
             self.caches[str(cache.name)] = layout
-            outputs.remove(
-                next(v for v in outputs if v.name == f"{cache.name}{names.RETAINED_SUFFIX}")
-            )
+            outputs.remove(output_of(self._editor.graph, str(cache.name)))
             cache.type = ir.TensorType(ir.DataType.UINT16 if layout.narrow else ir.DataType.FLOAT)
             cache.shape = ir.Shape([None] * rank)
 

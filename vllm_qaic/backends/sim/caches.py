@@ -6,7 +6,8 @@ from typing import NamedTuple
 import numpy as np
 
 from vllm_qaic.backends.pages import mapped_zeros
-from vllm_qaic.backends.protocol import Tensor, Transfer
+from vllm_qaic.backends.protocol import Transfer
+from vllm_qaic.graph.signature import CROSS_KEY, KEY, Tensor, kind_of
 
 _STRIP = 16
 _INTERLEAVED = np.arange(_STRIP) % 8 * 2 + np.arange(_STRIP) // 8
@@ -28,12 +29,14 @@ class Caches:
     ) -> None:
         self.arrays: dict[str, np.ndarray] = {}
         self.retained: dict[str, Tensor] = {}
+        # Keys are stored across, in strips of positions.
+        self._keys = {name for name in caches if kind_of(name) in (KEY, CROSS_KEY)}
         for name, (heads, length, size, narrow) in caches.items():
             dtype = np.dtype(np.uint16 if narrow else np.float32)
             # A power-of-two stride would crowd every head into the same sets of the CPU's caches.
             strips = -(-length // _STRIP) | 1
-            width = size if _is_key(name) else -(-size // _STRIP) * _STRIP
-            inner = (strips, size, _STRIP) if _is_key(name) else (strips * _STRIP, width)
+            width = size if name in self._keys else -(-size // _STRIP) * _STRIP
+            inner = (strips, size, _STRIP) if name in self._keys else (strips * _STRIP, width)
             self.arrays[name] = mapped_zeros((slots, heads, *inner), dtype)
             self.retained[name] = Tensor((slots, heads, length, width), dtype)
         for name, shape in others.items():
@@ -45,7 +48,7 @@ class Caches:
             cache = self.arrays[name][transfer.slot]
             start, stop = transfer.start, transfer.start + transfer.length(name)
             where: tuple[slice | np.ndarray, ...] = (slice(None), slice(start, stop))
-            if _is_key(name):
+            if name in self._keys:
                 strips, columns = np.divmod(np.arange(start, stop), _STRIP)
                 columns = _INTERLEAVED[columns] if cache.dtype == np.uint16 else columns
                 cache, where = cache.swapaxes(2, 3), (slice(None), strips, columns)
@@ -53,7 +56,3 @@ class Caches:
                 cache[where] = array[transfer.index()]
             else:
                 array[transfer.index()] = cache[where]
-
-
-def _is_key(name: str) -> bool:
-    return name.startswith(("past_key", "cross_key"))

@@ -13,7 +13,7 @@ from vllm_qaic.backends.sim.kernels import DOMAIN
 from vllm_qaic.backends.sim.mxfp6 import pack_weight, use_mxfp6_kernel
 from vllm_qaic.backends.sim.packing import LOGIT_TOKENS
 from vllm_qaic.graph import names
-from vllm_qaic.graph.editor import Editor, inputs_of, made_by, static_dim
+from vllm_qaic.graph.editor import Editor, inputs_of, made_by, output_of, states_of, static_dim
 from vllm_qaic.graph.weight_file import WeightFile
 
 
@@ -70,13 +70,12 @@ def _use_kernels(editor: Editor, mxfp6: bool, folder: Path) -> None:
 
 def _keep_in_place(editor: Editor, spec: ProgramSpec) -> dict[str, list[int]]:
     """The device holds the other retained tensors too, so no run copies them. Gives shapes."""
-    symbols, outputs, shapes = spec.symbols(spec.shapes[0]), editor.graph.outputs, {}
-    for output in [value for value in outputs if str(value.name).endswith(names.RETAINED_SUFFIX)]:
-        name = str(output.name).removesuffix(names.RETAINED_SUFFIX)
+    symbols = spec.symbols(spec.shapes[0])
+    shapes = {}
+    for name in states_of(editor.graph):
+        output = output_of(editor.graph, name)
         shapes[name] = [n if isinstance(n, int) else symbols[str(n)] for n in output.shape or ()]
-    kept = [value for value in outputs if not str(value.name).endswith(names.RETAINED_SUFFIX)]
-    outputs.clear()
-    outputs.extend(kept)
+        editor.graph.outputs.remove(output)
     return shapes
 
 

@@ -15,6 +15,7 @@ from vllm_qaic.backends.sim.caches import Caches
 from vllm_qaic.backends.sim.packing import pack
 from vllm_qaic.errors import DeviceError
 from vllm_qaic.graph import names
+from vllm_qaic.graph.signature import Indexing, Signature
 
 # Runs are joined up to this many tokens. More would push the activations out of the CPU's cache.
 _TOKENS_IN_A_PASS = 256
@@ -30,7 +31,7 @@ class SimDevice(Device):
         facts = self._session.get_modelmeta().custom_metadata_map
         self._vocab_size = int(facts["vocab_size"])
         self._caches = Caches(json.loads(facts["caches"]), json.loads(facts["states"]), spec.slots)
-        self.retained = self._caches.retained
+        self.signature = Signature.read(spec.inputs, self._caches.retained)
         self._binding = self._session.io_binding()
         for name, cache in self._caches.arrays.items():
             self._binding.bind_input(name, *_place(cache))
@@ -68,7 +69,7 @@ class SimDevice(Device):
         tokens = 0
         while len(joined) < most and self._queue:
             if isinstance(run := self._queue[0], Transfer):
-                if not joined or _touches(run, ends):
+                if not joined or self._must_wait(run, ends):
                     break
                 self._caches.apply(run)
                 self._queue.popleft()
@@ -84,8 +85,13 @@ class SimDevice(Device):
             self._queue.popleft()
         return joined
 
+    def _must_wait(self, transfer: Transfer, slots: Container[int]) -> bool:
+        """Whether the runs in these slots read or write what the transfer copies."""
+        shared = self.signature.states_with(Indexing.ADAPTER)
+        return transfer.slot in slots or not shared.keys().isdisjoint(transfer.arrays)
+
     def _compute(self, runs: list[Run]) -> list[Result]:
-        inputs, counts = pack(runs)
+        inputs, counts = pack(runs, self.signature)
         logits = np.empty((sum(counts), 1, self._vocab_size), np.float32)
         tokens = np.zeros((sum(counts), 1, 1), np.int64)
         if inputs[names.INPUT_IDS].size:
@@ -101,11 +107,6 @@ class SimDevice(Device):
             results.append(Result(logits[rows, 0, :width], tokens[rows, 0, 0]))
             start += count
         return results
-
-
-def _touches(transfer: Transfer, slots: Container[int]) -> bool:
-    """Whether it must wait for the runs in these slots. Any of them may read an adapter."""
-    return transfer.slot in slots or any(map(names.is_adapter, transfer.arrays))
 
 
 def _place(array: np.ndarray) -> tuple[object, ...]:

@@ -10,42 +10,34 @@ import numpy as np
 
 from vllm_qaic.backends.protocol import Run
 from vllm_qaic.graph import names
+from vllm_qaic.graph.inputs import Per
+from vllm_qaic.graph.signature import Signature
 
 TOKEN_SLOTS = "token_slots"
 # [kept, 1]: the tokens that go on to the LM head, where each becomes a row of its own.
 LOGIT_TOKENS = "logit_tokens"
 
 
-def pack(runs: Sequence[Run]) -> tuple[dict[str, np.ndarray], list[int]]:
+def pack(runs: Sequence[Run], signature: Signature) -> tuple[dict[str, np.ndarray], list[int]]:
     """The inputs of one pass over the weights, and how many rows of logits each run gets."""
     pieces: list[dict[str, np.ndarray]] = []
     before = 0
     for run in runs:
         rows, columns = np.nonzero(run.position_ids >= 0)
-        kept = np.flatnonzero(run.wants_logits & (columns >= run.lengths[rows] - run.keep))
+        kept = np.flatnonzero(run.wants_logits & (columns >= run.lengths[rows] - run.num_logits))
+        wanted = {Per.TOKEN: (rows, columns), Per.ROW: rows, Per.LOGIT: rows[kept]}
         pieces.append(
             {
                 names.INPUT_IDS: run.input_ids[rows, columns],
                 names.POSITION_IDS: run.position_ids[rows, columns],
                 TOKEN_SLOTS: run.batch_index[rows, 0],
                 LOGIT_TOKENS: before + kept[:, None],
-                **{
-                    name: _pick(name, array, rows, columns, kept)
-                    for name, array in run.extras.items()
-                },
+                **{spec.name: run.extras[spec.name][wanted[spec.per]] for spec in signature.inputs},
             }
         )
         before += len(rows)
     inputs = {name: np.concatenate([piece[name] for piece in pieces]) for name in pieces[0]}
-    for name in inputs.keys() & {names.INPUT_IDS, names.POSITION_IDS, *names.TOKEN_INPUTS}:
+    per_token = (spec.name for spec in signature.inputs if spec.per is Per.TOKEN)
+    for name in (names.INPUT_IDS, names.POSITION_IDS, *per_token):
         inputs[name] = inputs[name][None]
     return inputs, [len(piece[LOGIT_TOKENS]) for piece in pieces]
-
-
-def _pick(
-    name: str, array: np.ndarray, rows: np.ndarray, columns: np.ndarray, kept: np.ndarray
-) -> np.ndarray:
-    if name in names.TOKEN_INPUTS:
-        return array[rows, columns]
-    # The sampler's inputs are only for the tokens that get logits.
-    return array[rows if name == names.LORA_IDS else rows[kept]]

@@ -6,10 +6,11 @@ from collections.abc import Callable, Iterator
 from contextlib import closing
 from pathlib import Path
 
-from vllm_qaic.cli.output import Check, explain
+from vllm_qaic.cli.output import Check
 from vllm_qaic.cli.self_test import accuracy, chips, features, gil, shapes, state
 from vllm_qaic.cli.self_test.bench import Bench, Skipped
 from vllm_qaic.config import QaicConfig
+from vllm_qaic.errors import explain
 
 # Each probe says what it found, or raises.
 PROBES: dict[str, Callable[[Bench], str]] = {

@@ -13,7 +13,8 @@ from transformers import AutoConfig
 from vllm_qaic.backends import select_backend
 from vllm_qaic.backends.card import CardBackend
 from vllm_qaic.backends.protocol import Backend, Device, ProgramSpec, Shape
-from vllm_qaic.batching.pack import Row, plan_runs
+from vllm_qaic.batching.pack import pack_rows
+from vllm_qaic.batching.row import Row
 from vllm_qaic.cli.self_test.models import VOCAB, random_model
 from vllm_qaic.config import QaicConfig
 from vllm_qaic.errors import QaicError
@@ -138,7 +139,7 @@ class Bench:
 
 def feed(device: Device, pieces: Sequence[tuple[int, int, list[int]]]) -> np.ndarray:
     """Run (slot, start, tokens) pieces as one step, and give the logits after each."""
-    runs, owners = plan_runs([Row(*piece, True) for piece in pieces], device.spec)
+    runs, owners = pack_rows([Row(*piece, True) for piece in pieces], device.spec)
     return np.concatenate(device.run(runs))[np.argsort(owners)]
 
 

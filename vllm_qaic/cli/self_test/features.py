@@ -1,9 +1,12 @@
 """Probes of the optional parts of a program: LoRA, and the sampler."""
 
+import dataclasses
+
 import numpy as np
 
 from vllm_qaic.backends.protocol import AdapterSpec, SamplerSpec, Shape, Transfer
-from vllm_qaic.batching.pack import Row, plan_runs
+from vllm_qaic.batching.pack import pack_rows
+from vllm_qaic.batching.row import Row
 from vllm_qaic.cli.self_test.bench import (
     CHUNK,
     CONTEXT,
@@ -17,6 +20,7 @@ from vllm_qaic.cli.self_test.bench import (
 from vllm_qaic.cli.self_test.models import VOCAB
 from vllm_qaic.cli.self_test.state import sliced_device
 from vllm_qaic.graph import names
+from vllm_qaic.graph.signature import LORA_A, LORA_B, Indexing
 
 _CANDIDATES = 32
 _TEMPERATURE, _MIN_P, _TOP_K, _TOP_P = 1.5, 0.05, 24, 0.8
@@ -26,18 +30,18 @@ _LEAST_AGREEMENT = 0.9
 
 def lora(bench: Bench) -> str:
     """The matrices are state that runs only pass through. Place 0 is the base model."""
-    program = plain_with(adapters=AdapterSpec(places=1, rank=8, kinds=("q_proj", "down_proj")))
+    program = plain_with(adapters=AdapterSpec(max_loras=1, rank=8, kinds=("q_proj", "down_proj")))
     device, random = sliced_device(bench, program), np.random.default_rng(0)
     matrices = {
-        name: (random.normal(size=shape[1:]) * 0.1).astype(np.float16).astype(dtype)
-        for name, (shape, dtype) in device.retained.items()
-        if names.is_adapter(name)
+        name: (random.normal(size=state.shape[1:]) * 0.1).astype(np.float16).astype(state.dtype)
+        for name, state in device.signature.states_with(Indexing.ADAPTER).items()
     }
     zeros = {name: np.zeros_like(matrix) for name, matrix in matrices.items()}
     device.run([Transfer(0, 0, zeros, upload=True), Transfer(1, 0, matrices, upload=True)])
 
     def merged(module: str, weight: np.ndarray) -> np.ndarray:
-        down, up = names.adapter_names(module)
+        down = LORA_A.name(module)
+        up = LORA_B.name(module)
         if down not in matrices:
             return weight
         return weight + matrices[up][0].T.astype(np.float32) @ matrices[down][0]
@@ -48,7 +52,7 @@ def lora(bench: Bench) -> str:
             Row(place, start, tokens[start:stop], True, extras={names.LORA_IDS: place})
             for place in (0, 1)
         ]
-        actual.append(np.concatenate(device.run(plan_runs(rows, program.spec)[0])))
+        actual.append(np.concatenate(device.run(pack_rows(rows, program.spec)[0])))
     expected = [bench.expected(tokens, change=change)[-2:] for change in (None, merged)]
     return compare(np.stack(actual, axis=1), np.stack(expected), bench.tolerance)
 
@@ -73,8 +77,8 @@ def sampler(bench: Bench) -> str:
             for slot, (token, numbers) in enumerate(zip(bench.text(SLOTS), uniform, strict=True))
         ]
         # The same step twice: with its logits, and with them left on the device.
-        for step in (rows, [row._replace(sampled=True) for row in rows]):
-            device.submit(plan_runs(step, program.spec)[0])
+        for step in (rows, [dataclasses.replace(row, sampled=True) for row in rows]):
+            device.submit(pack_rows(step, program.spec)[0])
             (result,) = device.collect(1)
             if step is rows:
                 expected = np.array(list(map(_draw, result.logits, uniform)))

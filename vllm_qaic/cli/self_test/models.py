@@ -5,7 +5,7 @@ from typing import Any
 import torch
 from transformers import AutoConfig, AutoModelForCausalLM
 
-from vllm_qaic.planner.decoders import DEFAULT_CONTEXT
+from vllm_qaic.batching.buckets import DEFAULT_CONTEXT
 
 VOCAB = 512
 _SIZES = {

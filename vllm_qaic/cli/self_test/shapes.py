@@ -4,7 +4,7 @@ import numpy as np
 
 from vllm_qaic.backends.feeds import idle_extras
 from vllm_qaic.backends.protocol import ProgramSpec, Run, Shape
-from vllm_qaic.batching.buckets import choose_shapes
+from vllm_qaic.batching.buckets import DEFAULT_CHUNK, DEFAULT_CONTEXT, choose_shapes
 from vllm_qaic.cli.self_test.bench import (
     CHUNK,
     CONTEXT,
@@ -18,7 +18,6 @@ from vllm_qaic.cli.self_test.bench import (
 from vllm_qaic.config import QaicConfig
 from vllm_qaic.errors import CompileError
 from vllm_qaic.frontend.arguments import DEFAULT_MAX_NUM_SEQS
-from vllm_qaic.planner.decoders import DEFAULT_CHUNK, DEFAULT_CONTEXT
 from vllm_qaic.spec_decode.plan import as_target
 
 _DRAFTS = 3
@@ -59,17 +58,17 @@ def _run_each(bench: Bench, program: Program) -> str:
     actual, expected = [], []
     for shape in spec.shapes:
         positions = np.tile(np.arange(shape.seq_len), (shape.batch_size, 1))
-        positions[0] += spec.reach(shape) - shape.seq_len
+        positions[0] += spec.context_len(shape) - shape.seq_len
         slots = np.arange(shape.batch_size)[:, None]
         run = Run(
             np.array(tokens)[positions],
             positions,
             slots,
-            keep=shape.keep,
+            keep=shape.num_logits,
             context=shape.context,
             extras=idle_extras(spec, shape),
         )
         actual.append(device.run([run])[0].copy())
-        expected.append(logits[positions[:, -shape.keep :].ravel()])
+        expected.append(logits[positions[:, -shape.num_logits :].ravel()])
     finding = compare(np.concatenate(actual), np.concatenate(expected), bench.tolerance)
     return f"in {len(spec.shapes)} shapes, {finding}"

@@ -7,7 +7,8 @@ import numpy as np
 from vllm_qaic.backends.card import CardBackend
 from vllm_qaic.backends.card.device import CardDevice
 from vllm_qaic.backends.protocol import Device, Shape, Transfer
-from vllm_qaic.batching.pack import Row, plan_runs
+from vllm_qaic.batching.pack import pack_rows
+from vllm_qaic.batching.row import Row
 from vllm_qaic.cli.self_test.bench import (
     CHUNK,
     CONTEXT,
@@ -67,7 +68,7 @@ def queued_runs(bench: Bench) -> str:
     tokens, runs, ends = bench.text(CONTEXT), [], []
     # A long run and then short ones, which would overtake it if they could.
     for start, end in ((0, CHUNK), *((at, at + 1) for at in range(CHUNK, CONTEXT))):
-        runs += plan_runs([Row(1, start, tokens[start:end], True)], PLAIN.spec)[0]
+        runs += pack_rows([Row(1, start, tokens[start:end], True)], PLAIN.spec)[0]
         ends.append(end - 1)
     actual = np.concatenate(bench.device().run(runs))
     return compare(actual, bench.expected(tokens)[ends], bench.tolerance)
@@ -128,10 +129,8 @@ def sliced_device(bench: Bench, program: Program) -> Device:
 
 
 def _download(device: Device, slot: int, start: int, length: int) -> dict[str, np.ndarray]:
-    arrays = {
-        name: np.zeros((shape[1], length, shape[3]), dtype)
-        for name, (shape, dtype) in device.retained.items()
-    }
+    states = device.signature.states
+    arrays = {name: np.zeros(*state.slice_of(length)) for name, state in states.items()}
     device.run([Transfer(slot, start, arrays, upload=False)])
     return arrays
 

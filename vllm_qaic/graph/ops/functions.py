@@ -6,8 +6,8 @@ import onnx.parser
 import onnx_ir as ir
 from onnx_ir.passes import common as passes
 
-from vllm_qaic.export.attention import attention
-from vllm_qaic.graph import names, recurrent
+from vllm_qaic.graph import names
+from vllm_qaic.graph.ops import attention, recurrent
 
 # Joins slot, head number and position into the [batch, heads, tokens, 3] indices of a cache.
 _CACHE_INDICES = """

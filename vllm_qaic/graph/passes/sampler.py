@@ -11,6 +11,7 @@ import onnx_ir as ir
 
 from vllm_qaic.graph import names
 from vllm_qaic.graph.editor import Editor, static_dim
+from vllm_qaic.graph.inputs import sampler_inputs
 from vllm_qaic.graph.ops.functions import add_functions
 from vllm_qaic.graph.passes.precision import LARGEST_FP16
 
@@ -22,9 +23,10 @@ def add_sampler(model: ir.Model, max_top_k: int, guided: bool) -> None:
     vocab_size, leading = static_dim(logits, 2), list(logits.shape or ())[:2]
     lowest = constant(-LARGEST_FP16, np.float32)
 
-    def per_row(name: str, dtype: ir.DataType = types.FLOAT, width: int = 1) -> ir.Value:
-        given = editor.add_input(name, dtype, [names.BATCH_SIZE, width])
-        return op("Unsqueeze", given, constant([1]))
+    declared = {spec.name: spec for spec in sampler_inputs(vocab_size, max_top_k, guided)}
+
+    def per_row(name: str) -> ir.Value:
+        return op("Unsqueeze", editor.add_row_input(declared[name]), constant([1]))
 
     switch = editor.add_input(names.HOST_LOGITS, types.INT64, [names.HOST_LOGITS])
     cut = op(f"{names.OWN_DOMAIN}::{names.CUT_LOGITS}", logits, switch)
@@ -33,7 +35,7 @@ def add_sampler(model: ir.Model, max_top_k: int, guided: bool) -> None:
     model.graph.outputs[0] = cut
 
     if guided:
-        logits = op("Where", per_row(names.TOKEN_BITMASKS, types.BOOL, vocab_size), logits, lowest)
+        logits = op("Where", per_row(names.TOKEN_BITMASKS), logits, lowest)
     best, ids = editor.multi_op("TopK", [logits, constant([max_top_k])], 2, axis=2)
     # The host asks for a greedy token as the top 1, so no temperature is 0.
     gaps = op("Sub", best, editor.reduce("ReduceMax", best, [2]))
@@ -47,14 +49,14 @@ def add_sampler(model: ir.Model, max_top_k: int, guided: bool) -> None:
     weights = op("Mul", roots, roots)
     ranks = constant(np.arange(max_top_k), np.int32)
     likely = op("GreaterOrEqual", scores, op("Log", per_row(names.MIN_PS)))
-    kept = op("And", likely, op("Less", ranks, per_row(names.TOP_KS, types.INT32)))
+    kept = op("And", likely, op("Less", ranks, per_row(names.TOP_KS)))
     weights = op("Where", kept, weights, constant(0, np.float32))
     # A card has no exclusive CumSum along this axis.
     ahead = op("Sub", op("CumSum", weights, constant(2)), weights)
     nucleus = op("Mul", editor.reduce("ReduceSum", weights, [2]), per_row(names.TOP_PS))
     kept = op("And", kept, op("LessOrEqual", ahead, nucleus))
 
-    uniform = per_row(names.RANDOM_NUMBERS, width=max_top_k)
+    uniform = per_row(names.RANDOM_NUMBERS)
     noisy = op("Sub", scores, op("Log", op("Neg", op("Log", uniform))))
     rank = op("ArgMax", op("Where", kept, noisy, lowest), axis=2)
     tokens = op("GatherElements", ids, rank, axis=2)

@@ -7,6 +7,8 @@ import onnx_ir as ir
 
 from vllm_qaic.errors import CompileError
 from vllm_qaic.graph import names
+from vllm_qaic.graph.editor import states_of
+from vllm_qaic.graph.signature import KEY, retained_output
 
 _NORMS = (names.RMS_NORM, "LayerNormalization")
 
@@ -15,10 +17,12 @@ def cut_into_stages(model: ir.Model, stages: int) -> list[list[str]]:
     """The compiler's names for each stage's nodes, in topological order."""
     nodes, after_residual = list(model.graph), 0
     starts: list[int] = []
+    states = states_of(model.graph)
+    written_keys = {retained_output(name) for name, kind in states.items() if kind is KEY}
     for index, node in enumerate(nodes):
         if node.op_type == "Add" and any(n.op_type in _NORMS for n in node.successors()):
             after_residual = index + 1
-        elif node.op_type == names.SCATTER and str(node.outputs[0].name).startswith("past_key."):
+        elif node.op_type == names.SCATTER and node.outputs[0].name in written_keys:
             starts.append(after_residual if starts and after_residual > starts[-1] else index)
     if len(starts) < stages:
         raise CompileError(f"stages={stages} is more than the {len(starts)} layers with attention.")

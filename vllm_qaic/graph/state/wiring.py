@@ -5,7 +5,7 @@ from collections.abc import Sequence
 
 import onnx_ir as ir
 
-from vllm_qaic.graph import names
+from vllm_qaic.graph import names, signature
 from vllm_qaic.graph.editor import Editor, inputs_of, static_dim
 from vllm_qaic.graph.ops.attention import overload
 from vllm_qaic.graph.ops.functions import add_functions
@@ -25,7 +25,10 @@ def wire(model: ir.Model) -> None:
             length,
             static_dim(query, 3),
         ]
-        states = [editor.add_state(name, shape) for name in names.cross_names(layer)]
+        states = [
+            editor.add_state(kind.name(layer), shape)
+            for kind in (signature.CROSS_KEY, signature.CROSS_VALUE)
+        ]
         _connect(editor, node, [query, *states, slots], [])
 
     (select,) = editor.nodes(names.SELECT_TOKENS)
@@ -81,12 +84,18 @@ def _wire_recurrences(editor: Editor, slots: ir.Value, positions: ir.Value) -> N
 
     for index, node in enumerate(editor.nodes(names.CONVOLUTION)):
         weight = inputs_of(node)[1]
-        connect(node, f"conv_state.{index}", 1, static_dim(weight, 0) - 1, static_dim(weight, 1))
+        connect(
+            node,
+            signature.CONVOLUTION.name(index),
+            1,
+            static_dim(weight, 0) - 1,
+            static_dim(weight, 1),
+        )
     for index, node in enumerate(editor.nodes(names.RECURRENCE)):
         _, key, value, _, *beta = inputs_of(node)
         node.overload = names.DELTA if beta else ""
         shape = static_dim(value, 2), static_dim(key, 3), static_dim(value, 3)
-        connect(node, f"recurrent_state.{index}", *shape)
+        connect(node, signature.RECURRENCE.name(index), *shape)
 
 
 def _connect(
@@ -103,9 +112,11 @@ def _connect(
 def _declare_caches(editor: Editor, layer: int, attention: ir.Node) -> list[ir.Value]:
     return [
         editor.add_input(
-            name,
+            kind.name(layer),
             ir.DataType.FLOAT,
             [names.FULL_BATCH_SIZE, static_dim(new, 1), names.CTX_LEN, static_dim(new, 3)],
         )
-        for name, new in zip(names.cache_names(layer), inputs_of(attention)[1:3], strict=True)
+        for kind, new in zip(
+            (signature.KEY, signature.VALUE), inputs_of(attention)[1:3], strict=True
+        )
     ]

@@ -1,0 +1,22 @@
+"""Read what vLLM's frontend has put into a request, in the frontend or in the worker."""
+
+from typing import TYPE_CHECKING
+
+import torch
+
+if TYPE_CHECKING:
+    from vllm import SamplingParams
+    from vllm.multimodal.inputs import MultiModalFeatureSpec
+
+# The key in extra_args under which the frontend names a checked adapter. No caller may set it.
+ADAPTER_ARGUMENT = "qaic_adapter"
+
+
+def adapter_of(params: "SamplingParams") -> str | None:
+    """The checked copy of the request's adapter, or None for the base model."""
+    return (params.extra_args or {}).get(ADAPTER_ARGUMENT)
+
+
+def item_of(feature: "MultiModalFeatureSpec") -> dict[str, torch.Tensor]:
+    """The tensors that vLLM's processor made of one image or clip, by name."""
+    return feature.data.get_data() if feature.data else {}

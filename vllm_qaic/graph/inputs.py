@@ -1,0 +1,59 @@
+"""The optional inputs of a decoder's program.
+
+Each is declared here once. The pass that adds it to the graph, the code that pads a run and the
+simulator all read the same declaration.
+"""
+
+import enum
+from typing import NamedTuple
+
+import numpy as np
+
+from vllm_qaic.graph import names
+
+
+class Per(enum.Enum):
+    """What an input has one entry for."""
+
+    TOKEN = enum.auto()
+    ROW = enum.auto()
+    # A row as well, but the entry matters only where the row's logits are wanted.
+    LOGIT = enum.auto()
+
+
+class TensorSpec(NamedTuple):
+    """An input: [batch, tokens, width] if it is per token, and otherwise [batch, width]."""
+
+    name: str
+    dtype: type[np.generic]
+    per: Per
+    width: int = 1
+    # The value for padding, and for a row that does not use this input.
+    fill: float = 0
+
+    def filled(self, batch_size: int, seq_len: int) -> np.ndarray:
+        """A new array for one run, which holds only the fill value."""
+        leading = (batch_size, seq_len) if self.per is Per.TOKEN else (batch_size,)
+        return np.full((*leading, self.width), self.fill, self.dtype)
+
+
+LORA_IDS = TensorSpec(names.LORA_IDS, np.int64, Per.ROW)
+
+
+def token_input(name: str, width: int) -> TensorSpec:
+    """One of the inputs that a vision-language decoder takes for each token."""
+    dtype = np.float32 if name == names.IMAGE_EMBEDS else np.int64
+    return TensorSpec(name, dtype, Per.TOKEN, width)
+
+
+def sampler_inputs(vocab_size: int, max_top_k: int, guided: bool) -> tuple[TensorSpec, ...]:
+    """The inputs of a sampler in the graph. Together, their fill values choose greedily."""
+    mask = TensorSpec(names.TOKEN_BITMASKS, np.bool_, Per.LOGIT, vocab_size, fill=True)
+    return (
+        *([mask] if guided else []),
+        TensorSpec(names.TEMPERATURES, np.float32, Per.LOGIT, fill=1),
+        TensorSpec(names.MIN_PS, np.float32, Per.LOGIT),
+        TensorSpec(names.TOP_KS, np.int32, Per.LOGIT, fill=1),
+        TensorSpec(names.TOP_PS, np.float32, Per.LOGIT, fill=1),
+        TensorSpec(names.RANDOM_NUMBERS, np.float32, Per.LOGIT, max_top_k, fill=0.5),
+    )

@@ -1,0 +1,55 @@
+"""The keys under which two engines find the same entry."""
+
+import hashlib
+import json
+import uuid
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from vllm_qaic.batching.request_data import adapter_of, item_of
+from vllm_qaic.export.checkpoint import describe_config
+from vllm_qaic.models.architectures import table_positions
+from vllm_qaic.program.checkpoints import find_checkpoint
+from vllm_qaic.program.description import describe
+from vllm_qaic.store import MANIFEST, default_store, hash_json
+
+if TYPE_CHECKING:
+    from vllm.config import VllmConfig
+
+
+def engine_key(vllm_config: "VllmConfig") -> str:
+    """Alike for two engines, on any hosts, only if one can go on from the other's state."""
+    model, plan = vllm_config.model_config, vllm_config.qaic_plan
+    if plan.config.qpc_path:
+        # A program from the vendor's tools does not say, so the model's name must do.
+        weights = describe(plan.config.qpc_path, plan.backend).weights or model.model
+    else:
+        weights = find_checkpoint(vllm_config, model).digests(default_store())
+    formats = [plan.backend.name, plan.spec.mxfp6, plan.spec.mxint8_kv]
+    if plan.spec.mxfp6 and plan.backend.name != "card" and weights != model.model:
+        # An engine that rounds by OCP's rule has other weights, and its key lacks this.
+        formats.append("card rule")
+    positions = table_positions(model.hf_config, plan.spec.ctx_len)
+    return hash_json([weights, describe_config(model.hf_config), formats, positions])
+
+
+def request_key(engine: str, request: Any) -> str:
+    """`request` is the scheduler's."""
+    salt, adapter = request.cache_salt or "", None
+    if snapshot := adapter_of(request.sampling_params):
+        # The name of an adapter's copy holds on this host only.
+        salt, manifest = salt.partition(":")[2], Path(snapshot) / MANIFEST
+        files = json.loads(manifest.read_bytes())["files"] if Path(snapshot).is_absolute() else {}
+        adapter = [file["sha256"] for file in files.values()] or request.lora_request.lora_name
+    images = list(map(_content, request.mm_features))
+    return hash_json([engine, salt, adapter, images, list(map(int, request.prompt_token_ids))])
+
+
+def _content(feature: Any) -> object:
+    """Its identifier would not do: with prefix caching off, that is only a count."""
+    tensors = {
+        name: [*tensor.shape, hashlib.sha256(tensor.float().contiguous().numpy()).hexdigest()]
+        for name, tensor in item_of(feature).items()
+    }
+    # An image that vLLM has let go of must match no entry.
+    return [feature.mm_position.offset, tensors or uuid.uuid4().hex]

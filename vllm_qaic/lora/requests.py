@@ -1,0 +1,30 @@
+"""Check a request's adapter in the frontend."""
+
+import copy
+from pathlib import Path
+from typing import Any
+
+from vllm.exceptions import VLLMValidationError
+
+from vllm_qaic.batching.request_data import ADAPTER_ARGUMENT
+from vllm_qaic.errors import AdapterError
+from vllm_qaic.lora.validator import AdapterValidator, BuiltInValidator
+
+
+def validate_adapter(request: Any, validator: AdapterValidator | BuiltInValidator) -> None:
+    """Point the request at the checked copy of its adapter, and salt its prefix with that."""
+    if (lora := request.lora_request) is None:
+        return
+    try:
+        adapter = validator.validate(
+            lora.lora_name,
+            lora.lora_path,
+            lora.base_model_name,
+            None if lora.load_inplace else lora.lora_int_id,
+        )
+    except AdapterError as error:
+        raise VLLMValidationError(str(error), parameter="lora_request") from None
+    params = request.sampling_params = copy.copy(request.sampling_params)
+    params.extra_args = (params.extra_args or {}) | {ADAPTER_ARGUMENT: adapter}
+    # vLLM's own hash of a block has only the adapter's name, which a new adapter may reuse.
+    request.cache_salt = f"{Path(adapter).name}:{request.cache_salt or ''}"

@@ -1,0 +1,65 @@
+"""Run the encoder of images or speech, and keep its vectors for as long as vLLM says."""
+
+from collections.abc import Mapping, Sequence
+from typing import TYPE_CHECKING
+
+import numpy as np
+import torch
+
+from vllm_qaic.backends.protocol import Encoder
+from vllm_qaic.batching.request_data import item_of
+from vllm_qaic.batching.timeline import Timeline
+from vllm_qaic.graph import names
+from vllm_qaic.multimodal.plan import MultimodalPlan
+
+if TYPE_CHECKING:
+    from vllm.multimodal.inputs import MultiModalFeatureSpec
+    from vllm.v1.core.sched.output import SchedulerOutput
+
+
+class EncoderRunner:
+    """Holds the encoder cache's vectors. vLLM's scheduler keeps the account of that cache."""
+
+    def __init__(self, plan: MultimodalPlan, encoder: Encoder | None, timeline: Timeline) -> None:
+        self.plan = plan
+        self._encoder = encoder
+        self._timeline = timeline
+        self._cache: dict[str, np.ndarray] = {}
+        # How many items the encoder has been run on.
+        self.encoded = 0
+
+    def update(
+        self,
+        scheduled: "SchedulerOutput",
+        features: Mapping[str, Sequence["MultiModalFeatureSpec"]],
+    ) -> None:
+        """Free and encode what the step says. `features` are those of each scheduled request."""
+        for identifier in scheduled.free_encoder_mm_hashes:
+            self._cache.pop(identifier, None)
+        if self.plan.is_encoder_decoder:
+            return  # A clip is encoded as its request takes a slot, and is not kept.
+        for request_id, indices in scheduled.scheduled_encoder_inputs.items():
+            for feature in (features[request_id][index] for index in indices):
+                self._cache[feature.identifier] = self.vectors(feature)
+
+    def reset_cache(self) -> None:
+        """Drop every vector."""
+        self._cache.clear()
+
+    def vectors(self, feature: "MultiModalFeatureSpec") -> np.ndarray:
+        """An image as [tokens, width], or a clip as [keys and values, tokens, width]."""
+        if feature.identifier in self._cache:
+            return self._cache[feature.identifier]
+        item = item_of(feature)
+        if names.IMAGE_EMBEDS in item:
+            return item[names.IMAGE_EMBEDS].float().flatten(0, -2).numpy()
+        assert self._encoder is not None
+        self.encoded += 1
+        with self._timeline.span("device", "encode"):
+            return self.plan.batcher.encode(item, self._encoder)
+
+    def embeddings(self, images: Sequence["MultiModalFeatureSpec"]) -> torch.Tensor:
+        """A prompt's images as vLLM takes them: [tiles, tokens, width], or else [tokens, width]."""
+        joined = np.concatenate([self.vectors(image) for image in images])
+        tokens = getattr(self.plan.batcher, "tokens_per_piece", None)
+        return torch.from_numpy(joined.reshape(-1, tokens, joined.shape[1]) if tokens else joined)

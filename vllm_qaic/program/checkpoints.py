@@ -1,0 +1,18 @@
+"""Find the checkpoint that a model of an engine is built from."""
+
+from typing import TYPE_CHECKING
+
+from vllm_qaic.export.checkpoint import Checkpoint
+
+if TYPE_CHECKING:
+    from vllm.config import ModelConfig, VllmConfig
+
+
+def find_checkpoint(vllm_config: "VllmConfig", model: "ModelConfig") -> Checkpoint:
+    return Checkpoint.find(
+        model.model,
+        model.hf_config,
+        revision=model.revision,
+        download_dir=vllm_config.load_config.download_dir,
+        token=model.hf_token,
+    )
