@@ -1,7 +1,9 @@
 """Read a model's small files, from its folder or from the hub. A fault is never "no such file"."""
 
+import codecs
 import json
 import logging
+from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
@@ -12,9 +14,18 @@ from vllm_qaic.errors import CheckpointError
 
 logger = logging.getLogger(f"vllm.{__name__}")
 
-# transformers reads these, and takes no byte-order mark. For some it falls back to defaults.
-_READ_BY_TRANSFORMERS = """config generation_config tokenizer_config special_tokens_map
-    added_tokens preprocessor_config processor_config chat_template""".split()  # noqa: SIM905
+# transformers reads these. It takes no byte-order mark, and passes over some that it cannot read.
+MODEL_FILES = ("config.json", "generation_config.json")
+PROCESSOR_FILES = ("preprocessor_config.json", "processor_config.json", "chat_template.json")
+TOKENIZER_FILES = (
+    "tokenizer_config.json",
+    "special_tokens_map.json",
+    "added_tokens.json",
+    "tokenizer.json",
+    "chat_template.jinja",
+)
+# The first is large, and the second is no JSON.
+_NOT_PARSED = ("tokenizer.json", "chat_template.jinja")
 
 
 def read_bytes(
@@ -28,26 +39,34 @@ def read_bytes(
         raise CheckpointError(f"Cannot read {name} of {model}: {error}") from None
 
 
-def read_json(model: str, name: str, revision: str | None = None) -> Any:
-    data = read_bytes(model, name, revision)
+def read_json(
+    model: str, name: str, revision: str | None = None, token: str | bool | None = None
+) -> Any:
+    data = read_bytes(model, name, revision, token)
     try:
         return None if data is None else json.loads(data)
     except ValueError as error:
         raise CheckpointError(f"{name} of {model} is not valid JSON: {error}") from None
 
 
-def check_for_transformers(folder: Path) -> None:
-    """Name a file that transformers would fail on, or pass over in silence."""
-    for file in filter(Path.is_file, (folder / f"{name}.json" for name in _READ_BY_TRANSFORMERS)):
+def check_for_transformers(
+    model: str, names: Iterable[str], revision: str | None = None, token: str | bool | None = None
+) -> None:
+    """Fetch these files, and name any that transformers would fail on or pass over in silence."""
+    for name in names:
+        if (data := read_bytes(model, name, revision, token)) is None:
+            continue
         try:
-            is_object = isinstance(json.loads(file.read_text(encoding="utf-8")), dict)
-        except (OSError, ValueError) as error:
+            if data.startswith(codecs.BOM_UTF8):
+                raise ValueError("it starts with a byte-order mark")
+            text = data.decode()
+            if name not in _NOT_PARSED and not isinstance(json.loads(text), dict):
+                raise ValueError("it is no JSON object")
+        except ValueError as error:
             raise CheckpointError(
-                f"transformers cannot read {file}: {error}. Save it as JSON in UTF-8, with no "
+                f"transformers cannot read {model}/{name}: {error}. Save it in UTF-8, with no "
                 "byte-order mark."
             ) from None
-        if not is_object:
-            raise CheckpointError(f"{file} must hold a JSON object.")
 
 
 def download(

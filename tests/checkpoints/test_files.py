@@ -98,6 +98,23 @@ def test_a_file_that_transformers_cannot_read_is_named(name, tmp_path):
         configure(tmp_path)
 
 
+@pytest.mark.parametrize(
+    "name",
+    ["generation_config.json", "tokenizer_config.json", "tokenizer.json", "chat_template.jinja"],
+)
+def test_a_side_file_on_the_hub_is_never_passed_over(name, hub, byte_tokenizer):
+    shutil.copytree(byte_tokenizer, make_checkpoint(hub.folder), dirs_exist_ok=True)
+    (hub.folder / "chat_template.jinja").write_text("{{ messages[0].content }}")
+    hub.failing.add(name)
+    with pytest.raises(CheckpointError, match=f"Cannot fetch {name}"):
+        configure(hub.name, skip_tokenizer_init=False)
+    hub.failing.clear()
+    (hub.folder / name).write_text((hub.folder / name).read_text(), encoding="utf-8-sig")
+    for model in (hub.name, hub.folder):
+        with pytest.raises(CheckpointError, match=f"/{name}.*byte-order mark"):
+            configure(model, skip_tokenizer_init=False)
+
+
 def test_folders_named_blobs_have_keys_of_their_own(tmp_path, store):
     first, second = (make_checkpoint(tmp_path / f"{n}/blobs", seed=n) for n in (1, 2))
     assert checkpoint_of(first).identity(store) != checkpoint_of(second).identity(store)

@@ -1,5 +1,6 @@
 """RoPE follows every field of its config, in every spelling, or refuses it by name."""
 
+import functools
 import json
 import shutil
 
@@ -99,6 +100,30 @@ def test_an_override_is_the_same_as_an_edit(family, saved, override, tiny, tmp_p
     assert actual.hf_config.rope_parameters == expected.hf_config.rope_parameters
     assert actual.hf_config.rope_parameters != before.hf_config.rope_parameters
     assert actual.max_model_len == expected.max_model_len
+
+
+def set_fields(fields, config):
+    config.update(fields)
+    return config
+
+
+@pytest.mark.parametrize("fields", [dict(rope_theta=5e6), dict(rope_scaling=YARN)])
+def test_a_function_is_the_same_as_a_dict(fields, tmp_path):
+    model = make_checkpoint(tmp_path, rope_parameters=THETA | dict(rope_type="default"))
+    config = configure(model, hf_overrides=functools.partial(set_fields, fields))
+    expected = THETA | fields.get("rope_scaling", fields)
+    assert config.model_config.hf_config.rope_parameters.items() >= expected.items()
+
+
+@pytest.mark.parametrize("overrides", [{}, functools.partial(set_fields, {})])
+def test_older_fields_beside_rope_parameters(overrides, tmp_path):
+    model = make_checkpoint(tmp_path, rope_parameters=THETA | dict(rope_type="default"))
+    set_config(model, rope_scaling=YARN, **THETA)
+    rope = configure(model, hf_overrides=overrides).model_config.hf_config.rope_parameters
+    assert rope.items() >= (YARN | THETA).items()
+    set_config(model, rope_theta=5e6)
+    with pytest.raises(QaicError, match="Keep one"):
+        configure(model, hf_overrides=overrides)
 
 
 def test_an_engine_with_yarn_from_a_model_card(tmp_path):

@@ -59,6 +59,13 @@ def test_a_field_that_is_not_applied_is_refused(file, changes, model):
         configure(model)
 
 
+def test_the_older_names_of_the_transformers_file(model):
+    set_config(model, "sentence_bert_config.json", query_length=4)
+    (model / "sentence_bert_config.json").rename(model / "sentence_xlm-roberta_config.json")
+    with pytest.raises(UnsupportedError, match="query_length"):
+        configure(model)
+
+
 @pytest.mark.parametrize("name", ["modules.json", "sentence_bert_config.json", GENERAL])
 def test_a_fault_of_the_hub_does_not_change_the_pooling(name, saved, hub):
     shutil.copytree(saved, hub.folder)

@@ -55,6 +55,20 @@ def test_harmless_tensors_change_nothing(task, tmp_path):
         assert torch.equal(read(loaded[name]), weight)
 
 
+def test_one_weight_under_two_names_is_refused(tmp_path):
+    model, name = make_checkpoint(tmp_path), "layers.0.mlp.up_proj.weight"
+    edit_tensors(model, lambda tensors: tensors.update({name: tensors[f"model.{name}"] + 1}))
+    with pytest.raises(CheckpointError, match=f"{name} are one weight"):
+        configure(model)
+
+
+def test_an_embedder_leaves_a_masked_lm_head_aside(tmp_path):
+    model = make_checkpoint(tmp_path, "bert", task="embed")
+    head = {name: torch.ones(2) for name in ("head.dense.weight", "decoder.bias")}
+    edit_tensors(model, lambda tensors: tensors.update(head))
+    assert configure(model).qaic_plan.spec.task == "embed"
+
+
 def test_a_head_of_its_own_is_used_though_the_config_ties_it(tmp_path):
     model = make_checkpoint(tmp_path)
     set_config(model, tie_word_embeddings=True)

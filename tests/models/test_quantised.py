@@ -1,6 +1,7 @@
 import numpy as np
 import pytest
 import torch
+from transformers import Mistral3Config
 from vllm import EngineArgs
 
 from tests.devices import checkpoint_of, decode_logprobs, open_device, tiny_spec
@@ -9,6 +10,7 @@ from tests.families import oracle_logprobs, random_tokens
 from tests.models.quantisers import QUANTISERS
 from vllm_qaic.errors import CheckpointError, ConfigError, UnsupportedError
 from vllm_qaic.export.lazy import read
+from vllm_qaic.export.quant_config import scheme_of
 
 
 @pytest.mark.parametrize("kind", QUANTISERS)
@@ -73,6 +75,29 @@ def test_a_config_that_does_not_fit_its_weights_is_named(kind, change, named, tm
     checkpoint.config.quantization_config |= change
     with pytest.raises(CheckpointError, match=named):
         checkpoint.load()
+
+
+def test_autorounds_fields_for_activations_are_accepted(tmp_path):
+    model, oracle = QUANTISERS["gptq"](tmp_path)
+    checkpoint = checkpoint_of(model)
+    checkpoint.config.quantization_config |= dict(act_bits=16, act_dynamic=True, act_sym=True)
+    name = "model.layers.0.mlp.up_proj.weight"
+    torch.testing.assert_close(
+        read(checkpoint.load().state_dict()[name]), oracle.state_dict()[name]
+    )
+
+
+def test_the_scheme_may_be_wherever_vllm_looks(tmp_path):
+    model, oracle = QUANTISERS["w4a16"](tmp_path)
+    checkpoint = checkpoint_of(model)
+    scheme = checkpoint.config.compression_config = vars(checkpoint.config).pop(
+        "quantization_config"
+    )
+    name = "model.layers.0.mlp.up_proj.weight"
+    torch.testing.assert_close(
+        read(checkpoint.load().state_dict()[name]), oracle.state_dict()[name]
+    )
+    assert scheme_of(Mistral3Config(text_config=dict(quantization_config=scheme))) == scheme
 
 
 def test_a_method_that_the_checkpoint_does_not_have_is_refused(tiny):

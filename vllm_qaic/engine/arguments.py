@@ -25,7 +25,7 @@ from vllm_qaic.errors import CheckpointError, ConfigError, UnsupportedError
 from vllm_qaic.export.architectures import recurrent_layers
 from vllm_qaic.export.quant_config import scheme_of
 from vllm_qaic.handoff.settings import read_settings
-from vllm_qaic.model_files import check_for_transformers
+from vllm_qaic.model_files import MODEL_FILES, PROCESSOR_FILES, check_for_transformers
 from vllm_qaic.program.description import describe
 
 if TYPE_CHECKING:
@@ -75,8 +75,10 @@ def refuse_unsupported(args: Any) -> None:
         read_settings(args.kv_transfer_config, older_transfer_fields(args.kv_transfer_config))
     if str(args.model).startswith(("/", "./", "../", "~")) and not Path(args.model).is_dir():
         raise CheckpointError(f"The model {args.model} is not a folder that exists.")
-    for folder in filter(None, {args.model, args.tokenizer, args.hf_config_path}):
-        check_for_transformers(Path(folder))
+    # vLLM reads these as it makes its config. Those on the hub are checked after that.
+    for folder in filter(None, {args.model, args.hf_config_path}):
+        if Path(folder).is_dir():
+            check_for_transformers(str(folder), (*MODEL_FILES, *PROCESSOR_FILES))
 
 
 @functools.cache

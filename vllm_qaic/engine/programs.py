@@ -3,12 +3,12 @@
 import logging
 from typing import TYPE_CHECKING, NoReturn
 
+from vllm_qaic import model_files
 from vllm_qaic.engine.decoders import DecoderPlan
 from vllm_qaic.engine.media import EncoderPlan
 from vllm_qaic.engine.pooling import PoolingPlan
 from vllm_qaic.errors import CacheError, QaicCompilationComplete
 from vllm_qaic.export.checkpoint import Checkpoint
-from vllm_qaic.model_files import read_bytes
 from vllm_qaic.program.build import Program, build_program, exporter_identity
 from vllm_qaic.program.trial import require_agreement
 from vllm_qaic.store import JSON, default_store
@@ -29,15 +29,24 @@ def check_model(model: "ModelConfig", plan: DecoderPlan | PoolingPlan) -> None:
 def check_weights(vllm_config: "VllmConfig") -> None:
     """Fetch each checkpoint and hold it to its config, while an error can reach the caller."""
     plan, model = vllm_config.qaic_plan, vllm_config.model_config
-    if model.generation_config == "auto" and model.runner_type == "generate":
-        # Once it is cached, vLLM cannot take a fault of the hub for a model that has none.
-        read_bytes(model.model, "generation_config.json", model.revision, model.hf_token)
+    _check_side_files(model)
     wanted = [(model, plan)]
     if draft := getattr(plan, "draft", None):
         wanted.append((vllm_config.speculative_config.draft_model_config, draft))
     for own_model, own_plan in wanted:
         if not (own_plan.config.qpc_path or own_plan.config.front_only):
             _check_checkpoint(find_checkpoint(vllm_config, own_model), own_plan.spec.task)
+
+
+def _check_side_files(model: "ModelConfig") -> None:
+    """Once a file is cached, transformers cannot take a fault of the hub for its absence."""
+    names = ["generation_config.json"] if model.runner_type == "generate" else []
+    names += model_files.PROCESSOR_FILES if model.multimodal_config else ()
+    model_files.check_for_transformers(model.model, names, model.revision, model.hf_token)
+    if not model.skip_tokenizer_init:
+        model_files.check_for_transformers(
+            model.tokenizer, model_files.TOKENIZER_FILES, model.tokenizer_revision, model.hf_token
+        )
 
 
 def _check_checkpoint(checkpoint: Checkpoint, task: str) -> None:

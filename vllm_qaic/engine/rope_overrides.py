@@ -5,12 +5,15 @@ set an older field that nothing reads.
 """
 
 import copy
+import functools
+from collections.abc import Callable
 from typing import Any
 
 from vllm.transformers_utils.config import get_config, patch_rope_parameters
 
-from vllm_qaic.errors import ConfigError
+from vllm_qaic.errors import CheckpointError, ConfigError
 from vllm_qaic.export.rope_config import rope_sets
+from vllm_qaic.model_files import read_json
 
 _SCALINGS = ("rope_scaling", "rope_parameters")
 # Older fields, with the present name and the type of layer to which each applies.
@@ -27,9 +30,57 @@ _KEPT = ("rope_theta", "partial_rotary_factor", "mrope_section", "mrope_interlea
 
 def complete_rope_overrides(args: Any) -> Any:
     """The `hf_overrides` of the engine's arguments, with RoPE as one whole `rope_parameters`."""
-    if not isinstance(args.hf_overrides, dict):
-        return args.hf_overrides
-    overrides: dict[str, Any] = copy.deepcopy(args.hf_overrides)
+    if callable(args.hf_overrides):
+        return functools.partial(_call, args.hf_overrides, _complete(args, {}))
+    return _complete(args, args.hf_overrides or {})
+
+
+def _call(function: Callable[[Any], Any], from_file: dict[str, Any], config: Any) -> Any:
+    """Call a user's function, and apply what it does to RoPE as a dict's overrides would be."""
+    text = config.get_text_config()
+    # vLLM also calls this with an empty config, to learn the model's type.
+    if not rope_sets(text):
+        return function(config)
+    text.update(copy.deepcopy(from_file.get("text_config", from_file)))
+    before = copy.deepcopy(vars(text))
+    config = function(config)
+    text = config.get_text_config()
+    after = vars(text)
+    changed = (n for n in (*_SCALINGS, *_OLDER) if n in after and after[n] != before.get(n))
+    if given := {name: after[name] for name in changed}:
+        text.rope_parameters = before["rope_parameters"]
+        _apply(text, given)
+    return config
+
+
+def _edits_in_file(args: Any, given: dict[str, Any]) -> tuple[dict[str, Any], dict[str, Any]]:
+    """config.json's `rope_parameters`, and a `rope_scaling` that was added beside them.
+
+    transformers would take that for the whole of RoPE, and pass over an older field's value.
+    """
+    saved = (
+        read_json(
+            str(args.hf_config_path or args.model), "config.json", args.revision, args.hf_token
+        )
+        or {}
+    )
+    saved = saved.get("text_config") or saved
+    rope = saved.get("rope_parameters")
+    if not (rope and isinstance(rope, dict)):
+        return {}, {}
+    for older, (name, layer) in _OLDER.items():
+        present = (rope.get(layer) or (rope if layer == "full_attention" else {})).get(name)
+        if older not in given and present is not None and saved.get(older) not in (None, present):
+            raise CheckpointError(
+                f"config.json has {older}={saved[older]}, and {name}={present} in its "
+                "rope_parameters. Keep one of them."
+            )
+    scaling = saved.get("rope_scaling")
+    return (rope, {"rope_scaling": scaling}) if scaling and scaling != rope else ({}, {})
+
+
+def _complete(args: Any, original: dict[str, Any]) -> dict[str, Any]:
+    overrides = copy.deepcopy(original)
     inner: dict[str, Any] = overrides.get("text_config") or {}
     given = {
         name: section.pop(name)
@@ -37,8 +88,10 @@ def complete_rope_overrides(args: Any) -> Any:
         for name in (*_SCALINGS, *_OLDER)
         if name in section
     }
+    saved_rope, edits = _edits_in_file(args, given)
+    given = edits | given
     if not given:
-        return args.hf_overrides
+        return original
     config = get_config(
         args.hf_config_path or args.model,
         args.trust_remote_code,
@@ -50,6 +103,7 @@ def complete_rope_overrides(args: Any) -> Any:
     text = config.get_text_config()
     section = overrides if text is config else overrides.setdefault("text_config", inner)
     text.update({name: value for name, value in section.items() if not isinstance(value, dict)})
+    text.rope_parameters = saved_rope or getattr(text, "rope_parameters", None)
     if not rope_sets(text):
         raise ConfigError(f"hf_overrides has {next(iter(given))}, which {text.model_type} lacks.")
     try:

@@ -135,7 +135,8 @@ def skeleton(config: PreTrainedConfig, task: str = "generate") -> Any:
     config = native_config(config)
     if serves_text_only(config):
         config = text_part(config)
-    vars(config).pop("quantization_config", None)
+    for part in (config, config.get_text_config()):
+        vars(part).pop("quantization_config", None)
     if config.model_type == "qwen2_moe":
         # This model needs 0 for no window, and vLLM has made that None.
         config.sliding_window = config.sliding_window or 0

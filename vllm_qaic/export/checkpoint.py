@@ -11,6 +11,7 @@ from transformers import PreTrainedConfig
 from vllm_qaic.errors import CheckpointError
 from vllm_qaic.export import weight_files
 from vllm_qaic.export.architectures import serves_text_only, skeleton
+from vllm_qaic.export.lazy import read
 from vllm_qaic.export.quant_config import scheme_of
 from vllm_qaic.export.quantised import unpack
 from vllm_qaic.export.text_models import text_name
@@ -68,7 +69,8 @@ class Checkpoint:
 
     def load(self, task: str = "generate") -> Any:
         """The unmodified transformers model, in float32. Its weights are `Lazy`."""
-        tensors, empty = self._tensors(), skeleton(self.config, task)
+        empty = skeleton(self.config, task)
+        tensors = self._tensors(empty.base_model_prefix)
         try:
             model, report = type(empty).from_pretrained(
                 None,
@@ -98,7 +100,7 @@ class Checkpoint:
     def _names(self) -> list[str]:
         return [str(file).removeprefix(f"{self.folder}/") for file in self.files]
 
-    def _tensors(self) -> dict[str, torch.Tensor]:
+    def _tensors(self, prefix: str) -> dict[str, torch.Tensor]:
         tensors = weight_files.list_tensors(self.files)
         text_only = serves_text_only(self.config)
         if text_only:
@@ -110,6 +112,13 @@ class Checkpoint:
                 raise CheckpointError(
                     f"{name} is {tensor.dtype}, and config.json does not say how."
                 )
+        # transformers adds or removes the model's prefix as it needs to.
+        spellings: dict[str, str] = {}
+        for name, tensor in tensors.items():
+            plain = (text_name(name) or name).removeprefix(f"{prefix}.")
+            other = spellings.setdefault(plain, name)
+            if other != name and not torch.equal(read(tensor), read(tensors[other])):
+                raise CheckpointError(f"{other} and {name} are one weight, with other values.")
         return {str(text_name(n)): t for n, t in tensors.items()} if text_only else tensors
 
 

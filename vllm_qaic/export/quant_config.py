@@ -17,9 +17,11 @@ _HISTORY = """quant_method method meta dataset tokenizer damp_percent damp_auto_
     iters lr minmax_lr nsamples seqlen amp low_gpu_mem_usage enable_quanted_input scale_dtype
     enable_minmax_tuning enable_norm_bias_tuning gradient_accumulate_steps train_bs
     to_quant_block_names quant_block_list"""
+# AutoRound's settings for activations, which keep the back end's format.
+_ACTIVATIONS = "act_bits act_data_type act_dynamic act_group_size act_sym"
 # Which modules are quantised. The tensors themselves show that.
 _MODULES = "lm_head modules_to_not_convert modules_to_convert modules_in_block_to_quantize"
-_COMMON = f"{_HISTORY} {_MODULES}"
+_COMMON = f"{_HISTORY} {_ACTIVATIONS} {_MODULES}"
 _PACKED = {"pack_dtype": ["int32"], "data_type": ["int"]}
 _GPTQ_FORMATS = ["gptq", "gptq_v2"]
 COMPRESSED_FORMATS = ["pack-quantized", "int-quantized", "float-quantized", "naive-quantized"]
@@ -71,7 +73,12 @@ _SPARSITY_FIELDS = Fields(
 
 def scheme_of(config: PreTrainedConfig) -> dict[str, Any] | None:
     """How the checkpoint is quantised. Raises unless it can be unpacked."""
-    scheme = getattr(config, "quantization_config", None)
+    # These are the places in which vLLM looks, in its order.
+    scheme = (
+        getattr(config, "quantization_config", None)
+        or getattr(config.get_text_config(), "quantization_config", None)
+        or getattr(config, "compression_config", None)
+    )
     if not scheme:
         return None
     try:

@@ -19,7 +19,8 @@ _OTHER_HEADS = re.compile(r"(model\.)?(mtp|mtp_layers|medusa_heads?|v_head)\.")
 # A pooling model may come from a checkpoint that was saved for another task.
 _TASK_HEADS = re.compile(
     r"((bert|roberta|mpnet|electra|model)\.)?"
-    r"(lm_head|embed_out|cls|pooler|classifier|score|qa_outputs|\w+_predictions|vocab_\w+)\."
+    r"(lm_head|embed_out|cls|pooler|classifier|score|qa_outputs|\w+_predictions|vocab_\w+"
+    r"|head|decoder(?=\.(weight|bias)$))\."
 )
 # The scales of activations and of the KV cache, which keep the back end's formats.
 _RUN_TIME_SCALES = re.compile(r"\.(input|output|activation|[qkv]|kv|prob)_(scale|zero_point)$")

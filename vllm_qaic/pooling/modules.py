@@ -24,7 +24,12 @@ _METHODS = {
 }
 _OLDER_MODES = "cls_token mean_tokens max_tokens mean_sqrt_len_tokens weightedmean_tokens lasttoken"
 _ACTIVATIONS = ("Identity", "Tanh", "ReLU", "GELU", "SiLU", "Sigmoid")
-_GENERAL_FILE, _TRANSFORMER_FILE = "config_sentence_transformers.json", "sentence_bert_config.json"
+_GENERAL_FILE = "config_sentence_transformers.json"
+# Older releases named this file after the architecture. The first that exists counts.
+_TRANSFORMER_FILES = [
+    f"sentence_{name}_config.json"
+    for name in ("bert", "roberta", "distilbert", "camembert", "albert", "xlm-roberta", "xlnet")
+]
 _OUTPUTS = ("last_hidden_state", "logits")
 
 # For the model as a whole, for an entry of modules.json, and for each kind of module.
@@ -98,7 +103,8 @@ class SavedModel:
                 if not module["type"].startswith("sentence_transformers."):
                     raise UnsupportedError(f"The module {module['type']} is not supported.")
             self._general = self._read("model", _GENERAL_FILE)
-            self.transformer = self._read("Transformer", _TRANSFORMER_FILE) if self.listed else {}
+            found = (self._read("Transformer", name) for name in _TRANSFORMER_FILES if self.listed)
+            self.transformer: dict[str, Any] = next(filter(None, found), {})
 
     def activation(self) -> str | None:
         """A cross-encoder's, by the name of its class."""
