@@ -72,7 +72,8 @@ class PaddingMetrics(StatLoggerBase):
 
     def _for_each_chip(self, work: Workload) -> PerfStats:
         """vLLM's estimate knows nothing of the chips, the number formats or the experts."""
-        memory, chips = self._plan.memory, self._plan.backend.chips
+        memory = self._plan.memory
+        chips = self._plan.backend.chips
         read = work.runs * memory.matmul_weights + work.read * memory.kv_per_token
         written = work.written * memory.kv_per_token
         return PerfStats(*(round(count / chips) for count in (2 * work.useful, read, written)))

@@ -75,7 +75,8 @@ class Store:
         """The entry for key. On a miss build fills an empty folder, which is then renamed."""
         if entry := self.find(kind, key):
             return entry
-        folder, digest = self._folder(kind), self.digest(key)
+        folder = self._folder(kind)
+        digest = self.digest(key)
         path = folder / digest
         with self._locked(folder, digest, label):
             if entry := self.find(kind, key):

@@ -42,7 +42,9 @@ def _check_transfer(transfer: Transfer, device: Device) -> None:
 
 
 def _check_run(run: Run, spec: ProgramSpec, vocab_size: int) -> None:
-    ids, positions, slots = run.input_ids, run.position_ids, run.batch_index
+    ids = run.input_ids
+    positions = run.position_ids
+    slots = run.batch_index
     if not ids.dtype == positions.dtype == slots.dtype == np.int64:
         raise DeviceError("The inputs of a run must be int64.")
     compiled = ids.ndim == 2 and run.shape in spec.shapes

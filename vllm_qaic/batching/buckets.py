@@ -19,7 +19,8 @@ DEFAULT_CONTEXT = 4096
 MAX_DEFAULT_SHAPES = 10
 MAX_SHAPES = 64
 # The vendor's tools compile no shorter context, and part two lengths by this step.
-_SHORTEST_CONTEXT, _CONTEXT_STEP = 1024, 32
+_SHORTEST_CONTEXT = 1024
+_CONTEXT_STEP = 32
 # Attention over so many positions costs as much as the weights: 15k in Llama 3.2 1B, 27k in 3 8B.
 _BREAK_EVEN_CONTEXT = 16384
 # Most of Whisper's prompts are 4 tokens.

@@ -80,7 +80,8 @@ def _cheapest_shape(rows: Sequence[Row], spec: ProgramSpec) -> Shape:
 
 def _pad(rows: Sequence[Row], spec: ProgramSpec) -> Run:
     shape = _cheapest_shape(rows, spec)
-    length, idle = shape.seq_len, shape.batch_size - len(rows)
+    length = shape.seq_len
+    idle = shape.batch_size - len(rows)
     ids: list[int] = []
     positions: list[int] = []
     for row in rows:

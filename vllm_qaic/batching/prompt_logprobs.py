@@ -11,7 +11,8 @@ from vllm_qaic.sampling import Sampler, TokenLogprobs
 
 class PromptLogprobs:
     def __init__(self, prompt: list[int], count: int) -> None:
-        self._prompt, self._count = prompt, count
+        self._prompt = prompt
+        self._count = count
         self._entries: list[TokenLogprobs] = []
 
     @property
@@ -22,7 +23,8 @@ class PromptLogprobs:
     def add(self, start: int, logits: Sequence[np.ndarray], sampler: Sampler) -> None:
         """`logits[i]` follows the token at `start + i`. After a preemption, some come twice."""
         for position in range(self.next_position, min(start + len(logits), len(self._prompt) - 1)):
-            row, token_id = logits[position - start], self._prompt[position + 1]
+            row = logits[position - start]
+            token_id = self._prompt[position + 1]
             self._entries.append(sampler.score(row, token_id, self._count))
 
     def tensors(self) -> LogprobsTensors:

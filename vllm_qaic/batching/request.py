@@ -76,7 +76,8 @@ class RequestTable(dict[str, Request]):
             request = self.get(request_id)
             if request is not None and request.slot is not None:
                 states.release(request.slot)
-                request.slot, request.blocks = None, []
+                request.slot = None
+                request.blocks = []
         for request_id in step.finished_req_ids:
             self.pop(request_id, None)
 

@@ -30,7 +30,8 @@ class Timeline:
             self._prefix = re.sub(r"[^\w.-]", "_", prefix or "qaic")
 
     def stop(self, folder: Path) -> None:
-        events, self._events = self._events, None
+        events = self._events
+        self._events = None
         if events is not None:
             folder.mkdir(parents=True, exist_ok=True)
             file = folder / f"{self._prefix}.{os.getpid()}.{time.time_ns()}.trace.json"

@@ -35,7 +35,8 @@ class DryRunCard(CardBackend):
         # Whether an engine's second program takes its memory from these chips too.
         self.is_shared = False
         self._host = None
-        cores, memory = product.cores, product.memory
+        cores = product.cores
+        memory = product.memory
         self._chosen = [
             Chip(qid, "Ready", cores, cores, memory, memory, "", True, "ai100")
             for qid in (config.device_group or range(self.chips))[: self.chips]
@@ -84,7 +85,8 @@ def dry_run(args: argparse.Namespace) -> DryRun:
             problem = f"For the draft model, {error}" if cards[1:] else str(error)
             sizes = (error.memory, error.ctx_len, engine.max_num_seqs)
             return DryRun(cards[-1], engine.create_model_config(), *sizes, problem=problem)
-    plan, batch = vllm_config.qaic_plan, vllm_config.scheduler_config.max_num_seqs
+    plan = vllm_config.qaic_plan
+    batch = vllm_config.scheduler_config.max_num_seqs
     memory = plan.memory
     if (draft := getattr(plan, "draft", None)) and plan.backend.is_shared:
         memory = dataclasses.replace(

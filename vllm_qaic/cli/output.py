@@ -13,7 +13,8 @@ FORMAT_VERSION = 1
 class Report:
     def __init__(self, data: dict[str, Any], text: str, ok: bool = True) -> None:
         self.data = {"format_version": FORMAT_VERSION, **data}
-        self.text, self.ok = text, ok
+        self.text = text
+        self.ok = ok
 
 
 class Check(NamedTuple):
@@ -40,7 +41,8 @@ def table(rows: Sequence[Sequence[str]]) -> str:
 @contextmanager
 def stdout_to_stderr() -> Iterator[None]:
     """Keep stdout for the report. vLLM logs there, and the SDK's native code may."""
-    stdout, saved = sys.stdout, os.dup(1)
+    stdout = sys.stdout
+    saved = os.dup(1)
     stdout.flush()
     os.dup2(2, 1)
     try:

@@ -24,7 +24,10 @@ def run(args: argparse.Namespace) -> Report:
     from vllm_qaic.cost.memory import gib
 
     plan = dry_run(args)
-    card, memory, context, batch = plan.card, plan.memory, plan.context, plan.batch
+    card = plan.card
+    memory = plan.memory
+    context = plan.context
+    batch = plan.batch
     weights = memory.weights // card.chips
     kv = 0 if plan.pools else memory.kv(context, batch) // card.chips
     usable = memory.capacity // card.chips

@@ -34,7 +34,8 @@ class Speed(NamedTuple):
 
 def largest_settings(plan: DryRun) -> tuple[int, int]:
     """The longest context at this batch, and the largest batch at this context."""
-    memory, longest = plan.memory, _longest_context(plan)
+    memory = plan.memory
+    longest = _longest_context(plan)
     fitting = 0 if plan.problem else plan.context
     if plan.pools:
         # Texts go through a few at a time, so their number costs a card no memory.
@@ -76,7 +77,8 @@ def concurrency_limits(plan: DryRun) -> list[Limit]:
 
 
 def _block_limits(plan: DryRun) -> list[Limit]:
-    config, engine = plan.vllm_config, plan.vllm_config.qaic_plan
+    config = plan.vllm_config
+    engine = plan.vllm_config.qaic_plan
     each = blocks_for_one_request(config, plan.context)
     if (blocks := config.cache_config.num_gpu_blocks_override) is not None:
         # vLLM keeps one block for itself.
@@ -97,7 +99,8 @@ def speed_bound(plan: DryRun) -> Speed:
     """No run can be faster: it has a short context, and reads only the experts that it needs."""
     card = plan.card
     work = ModelWork.of(plan.vllm_config.qaic_plan.size, plan.model.hf_config)
-    weights, cores = work.needed + work.head, card.product.cores * card.chips
+    weights = work.needed + work.head
+    cores = card.product.cores * card.chips
     read = weights * card.footprint().matmul_weight - cores * _ON_CHIP_BYTES_A_CORE
     steps = card.product.bandwidth * card.chips / read if read > 0 else math.inf
     by_memory = steps * (1 + _drafts(plan))

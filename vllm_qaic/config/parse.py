@@ -33,7 +33,9 @@ def parse_config(
     Under speculation, `role` says which of the two programs the settings are for.
     """
     precision = _read_precision(quantization, kv_cache_dtype)
-    top, overrides, variables = _Layer(), _Layer(), _Layer()
+    top = _Layer()
+    overrides = _Layer()
+    variables = _Layer()
     given = list(_items(additional_config, "additional_config", tables.TOP_KEYS))
     for_draft = [key for key, _ in given if key == tables.DRAFT_OVERRIDES]
     source = tables.DRAFT_OVERRIDES if role == "draft" and for_draft else tables.OVERRIDES

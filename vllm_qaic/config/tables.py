@@ -14,7 +14,8 @@ COMPILER_ARGS_VARIABLE = "VLLM_QAIC_COMPILER_ARGS"
 # Marks a field as an entry of CompilerOptions.extra_args.
 FLAG = "-"
 # Values of `quantization`. vLLM is told UNPACKED for a checkpoint that has one of the methods.
-MXFP6, UNPACKED = "mxfp6", "unpacked"
+MXFP6 = "mxfp6"
+UNPACKED = "unpacked"
 CHECKPOINT_METHODS = ("awq", "gptq", "fp8", "compressed-tensors", "mxfp4")
 
 

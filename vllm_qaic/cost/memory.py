@@ -36,7 +36,8 @@ class MemoryPlan:
     def of(cls, size: ModelSize, footprint: Footprint, total: int) -> "MemoryPlan":
         matmul = math.ceil(size.matmul_weights * footprint.matmul_weight)
         weights = matmul + math.ceil(size.other_weights * footprint.other_weight)
-        kv, state = size.kv_per_token * footprint.kv, size.state_per_slot * footprint.other_weight
+        kv = size.kv_per_token * footprint.kv
+        state = size.state_per_slot * footprint.other_weight
         scores = _COPIES_OF_SCORES * size.heads * footprint.other_weight
         return cls(weights, kv, int(total * USABLE_SHARE), matmul, math.ceil(state), scores)
 
@@ -68,7 +69,8 @@ class MemoryPlan:
             raise DoesNotFitError(self, ctx_len, slots)
 
     def refusal(self, ctx_len: int, slots: int) -> str:
-        context, batch = self.largest_context(slots), self.largest_batch(ctx_len)
+        context = self.largest_context(slots)
+        batch = self.largest_batch(ctx_len)
         fixes = []
         if context:
             fixes.append(f"max_model_len={context}")
@@ -94,7 +96,9 @@ class DoesNotFitError(ConfigError):
 
     def __init__(self, memory: MemoryPlan, ctx_len: int, slots: int) -> None:
         super().__init__(memory, ctx_len, slots)
-        self.memory, self.ctx_len, self.slots = memory, ctx_len, slots
+        self.memory = memory
+        self.ctx_len = ctx_len
+        self.slots = slots
 
     def __str__(self) -> str:
         return self.memory.refusal(self.ctx_len, self.slots)

@@ -70,7 +70,8 @@ def _mask(mask_function: Callable[..., Any], local_size: int | None = None, **_:
 
 def _is_causal(mask_function: Callable[..., Any], window: int) -> bool:
     keys = torch.tensor([0, 1, 2, window, window + 1, 2 * window, 2 * window + 1, 2**16])
-    queries, zero = keys[:, None], torch.tensor(0)
+    queries = keys[:, None]
+    zero = torch.tensor(0)
     expected = (keys <= queries) & (keys > queries - (window or 2**17))
     with contextlib.suppress(RuntimeError, IndexError):  # It reads a tensor of the run.
         return torch.equal(mask_function(zero, zero, queries, keys), expected)

@@ -39,7 +39,8 @@ class Checkpoint:
         token: str | bool | None = None,
     ) -> "Checkpoint":
         """Take a folder as it is, and fetch a hub name."""
-        folder, named = Path(model), getattr(config, "transformers_weights", None)
+        folder = Path(model)
+        named = getattr(config, "transformers_weights", None)
         if not folder.is_dir():
             folder = weight_files.fetch(model, named, revision, download_dir, token)
         return cls(folder, weight_files.find(folder, named), config)
@@ -60,10 +61,8 @@ class Checkpoint:
 
     def saved_layers(self) -> int:
         """The number of layers in the checkpoint's own config.json, or 0 if it does not say."""
-        saved, text = (
-            read_json(str(self.folder), "config.json") or {},
-            self.config.get_text_config(),
-        )
+        saved = read_json(str(self.folder), "config.json") or {}
+        text = self.config.get_text_config()
         field = text.attribute_map.get("num_hidden_layers", "num_hidden_layers")
         return (saved.get("text_config") or saved).get(field) or 0
 

@@ -15,7 +15,9 @@ from torch.utils._pytree import tree_leaves
 from vllm_qaic.export.markers import mark
 from vllm_qaic.graph.editor import Editor, inputs_of
 
-_ENTER, _LEAVE, _REPEAT = "EnterLayer", "LeaveLayer", "RepeatLayer"
+_ENTER = "EnterLayer"
+_LEAVE = "LeaveLayer"
+_REPEAT = "RepeatLayer"
 
 
 class _Recorder(TorchDispatchMode):
@@ -73,8 +75,10 @@ class LayerStack:
         exits = {_index(node): node for node in editor.nodes(_LEAVE)}
         bodies = {index: list(self._body(editor, entries[index], exits[index])) for index in exits}
         for repeat in editor.nodes(_REPEAT):
-            index, like = _index(repeat), repeat.attributes["like"].as_int()
-            old, new = f"{self._prefix}.{like}.", f"{self._prefix}.{index}."
+            index = _index(repeat)
+            like = repeat.attributes["like"].as_int()
+            old = f"{self._prefix}.{like}."
+            new = f"{self._prefix}.{index}."
             copies = {entries[like].outputs[0]: inputs_of(repeat)[0]}
             for node in bodies[like]:
                 for value in inputs_of(node):

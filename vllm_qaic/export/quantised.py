@@ -55,7 +55,8 @@ def _awq(tensors: Tensors, scheme: Mapping[str, Any]) -> _Unpacked:
     divisors = _awq_divisors(tensors)
     for module in _modules(tensors, ".qweight"):
         words, zeros, scales = (tensors.pop(f"{module}.{part}") for part in _GPTQ_PARTS)
-        depth, size = len(words), scheme.get("group_size", scheme.get("q_group_size", 128))
+        depth = len(words)
+        size = scheme.get("group_size", scheme.get("q_group_size", 128))
         groups = -(-depth // size) if size > 0 else 1
         _require_shape(f"{module}.scales", scales, (groups, words.shape[1] * 8))
         _require_shape(f"{module}.qzeros", zeros, (groups, words.shape[1]))
@@ -65,7 +66,8 @@ def _awq(tensors: Tensors, scheme: Mapping[str, Any]) -> _Unpacked:
 
 def _awq_divisors(tensors: Tensors) -> Tensors:
     """In an MLP with no gate, AWQ divides the activation. The next weight can take that over."""
-    packed, divisors = set(_modules(tensors, ".qweight")), {}
+    packed = set(_modules(tensors, ".qweight"))
+    divisors = {}
     for activation in set(_modules(tensors, ".scales")) - packed:
         mlp = activation.rpartition(".")[0]
         following = packed & {f"{mlp}.{name}" for name in _MLP_OUTPUTS}
@@ -77,13 +79,15 @@ def _awq_divisors(tensors: Tensors) -> Tensors:
 
 def _gptq(tensors: Tensors, scheme: Mapping[str, Any]) -> _Unpacked:
     def weight(own: Mapping[str, Any], words: Any, zeros: Any, scales: Any, groups: Any) -> Any:
-        values, groups = _fields(words.T, own["bits"]).flatten(1), groups.long()
+        values = _fields(words.T, own["bits"]).flatten(1)
+        groups = groups.long()
         return (values - _gptq_zeros(zeros, own).T[:, groups]) * scales.T[:, groups]
 
     for module in _modules(tensors, ".qweight"):
         own = {**scheme, **_gptq_changes(module, scheme.get("dynamic") or {})}
         words, zeros, scales = (tensors.pop(f"{module}.{part}") for part in _GPTQ_PARTS)
-        depth, width = len(words) * 32 // own["bits"], words.shape[1]
+        depth = len(words) * 32 // own["bits"]
+        width = words.shape[1]
         size = own["group_size"] if own["group_size"] > 0 else depth
         _require_shape(f"{module}.scales", scales, (-(-depth // size), width))
         _require_shape(f"{module}.qzeros", zeros, (len(scales), width * own["bits"] // 32))
@@ -122,7 +126,8 @@ def _fp8(tensors: Tensors, scheme: Mapping[str, Any]) -> _Unpacked:
     # Whatever its name says, each is a factor.
     for suffix in ("_scale", "_scale_inv"):
         for name in filter(tensors.__contains__, _modules(tensors, suffix)):
-            values, scales = tensors.pop(name), tensors.pop(name + suffix)
+            values = tensors.pop(name)
+            scales = tensors.pop(name + suffix)
             rows, columns = values.shape[-2:]
             by_row = scales.numel() > values.shape[:-2].numel()
             block = scheme.get("weight_block_size") or (1 if by_row else rows, columns)
@@ -139,7 +144,8 @@ def _mxfp4(tensors: Tensors, scheme: Mapping[str, Any]) -> _Unpacked:
 
     weight = functools.partial(convert_moe_packed_tensors, dtype=torch.float32)
     for name in _modules(tensors, "_blocks"):
-        blocks, scales = tensors.pop(f"{name}_blocks"), tensors.pop(f"{name}_scales")
+        blocks = tensors.pop(f"{name}_blocks")
+        scales = tensors.pop(f"{name}_scales")
         experts, outputs, count, width = blocks.shape
         _require_shape(f"{name}_scales", scales, (experts, outputs, count))
         yield name, (experts, count * width * 2, outputs), _later(weight, blocks, scales)
@@ -172,9 +178,11 @@ def _compressed_weight(
     from compressed_tensors.compressors import unpack_from_int32
 
     packed = f"{name}_packed" in tensors
-    values, scales = tensors.pop(f"{name}_packed" if packed else name), tensors.pop(f"{name}_scale")
+    values = tensors.pop(f"{name}_packed" if packed else name)
+    scales = tensors.pop(f"{name}_scale")
     shape = torch.Size(read(tensors.pop(f"{name}_shape")).tolist()) if packed else values.shape
-    zeros, order = tensors.pop(f"{name}_zero_point", None), tensors.pop(f"{name}_g_idx", None)
+    zeros = tensors.pop(f"{name}_zero_point", None)
+    order = tensors.pop(f"{name}_g_idx", None)
     if zeros is None and not args.symmetric:
         raise KeyError(f"{name}_zero_point")
     blocks = {"channel": (1, shape[-1]), "group": (1, args.group_size), "tensor": shape[-2:]}

@@ -49,7 +49,8 @@ def _gated_delta(
 ) -> tuple[torch.Tensor, None]:
     refuse_arguments("The gated delta rule", others)
     if use_qk_l2norm_in_kernel:
-        query, key = _unit_length(query), _unit_length(key)
+        query = _unit_length(query)
+        key = _unit_length(key)
     query, key = (_for_each_head(x, value) for x in (query * query.shape[-1] ** -0.5, key))
     inputs = [query, key, value, g[..., None], beta[..., None]]
     return mark(names.RECURRENCE, inputs, value.shape), None

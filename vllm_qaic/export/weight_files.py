@@ -92,7 +92,8 @@ def list_tensors(files: Iterable[Path]) -> dict[str, torch.Tensor]:
                     f"{homes[name]} and {file.name} both hold {name}, with other values. Keep "
                     "one set of weights in the folder."
                 )
-            tensors[name], homes[name] = tensor, file
+            tensors[name] = tensor
+            homes[name] = file
     return tensors
 
 

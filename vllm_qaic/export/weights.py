@@ -17,7 +17,8 @@ from vllm_qaic.graph.weight_file import WeightFile, row_pieces
 
 
 def attach_weights(model: ir.Model, tensors: Mapping[str, torch.Tensor], folder: Path) -> None:
-    editor, file = Editor(model, "weights"), WeightFile(folder)
+    editor = Editor(model, "weights")
+    file = WeightFile(folder)
 
     def store(name: str, tensor: torch.Tensor) -> ir.Value:
         peaks: list[float] = []

@@ -101,7 +101,8 @@ def _check_profiler(given: Any) -> None:
     from vllm.config import ProfilerConfig
 
     options = given if isinstance(given, dict) else vars(given)
-    kind, folder = options.get("profiler"), options.get("torch_profiler_dir", "")
+    kind = options.get("profiler")
+    folder = options.get("torch_profiler_dir", "")
     if kind not in (None, "torch"):
         raise UnsupportedError(f"profiler_config.profiler={kind!r} is not supported. Use 'torch'.")
     if "://" in folder:

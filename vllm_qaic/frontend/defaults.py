@@ -46,7 +46,8 @@ def _is_dump(given: Any, default: Any) -> bool:
 
 
 def _changes(dump: dict[str, Any], default: Any) -> dict[str, Any]:
-    plain, changes = dataclasses.asdict(default), {}
+    plain = dataclasses.asdict(default)
+    changes = {}
     for name, value in dump.items():
         if value != plain[name]:
             inner = getattr(default, name)

@@ -84,9 +84,11 @@ class Editor:
 
     def replace(self, old: ir.Value, new: ir.Value) -> None:
         """Let `new` stand wherever `old` did. A graph output keeps its name."""
-        new.type, new.shape = old.type, old.shape
+        new.type = old.type
+        new.shape = old.shape
         if old.is_graph_output():
-            new.name, old.name = old.name, next(self._names)
+            new.name = old.name
+            old.name = next(self._names)
         old.replace_all_uses_with(new, replace_graph_outputs=True)
 
     def finish(self) -> None:

@@ -56,7 +56,8 @@ def round_mxfp6(values: np.ndarray, rule: str = "card") -> np.ndarray:
 
 def round_mxint8_in_graph(editor: Editor, values: ir.Value, length: int) -> ir.Value:
     """Add nodes that round each run of `length` consecutive elements to MXINT8."""
-    op, padding = editor.op, -length % BLOCK
+    op = editor.op
+    padding = -length % BLOCK
 
     def number(value: float) -> ir.Value:
         return editor.constant(value, np.float32)

@@ -15,23 +15,31 @@ CONTEXT = "comp_ctx_lengths"
 HOST_LOGITS = "host_logits"
 # The same. Its length is the number of the specialisation, which no other input may tell.
 TAG = "specialization_tag"
-ATTENTION_MASK, TOKEN_TYPE_IDS = "attention_mask", "token_type_ids"
+ATTENTION_MASK = "attention_mask"
+TOKEN_TYPE_IDS = "token_type_ids"
 OUTPUT = "output"
 # For each token of a vision-language decoder. All are zeros for text with no image before it.
-IMAGE_EMBEDS, IS_IMAGE = "image_embeds", "is_image"
+IMAGE_EMBEDS = "image_embeds"
+IS_IMAGE = "is_image"
 # M-RoPE's three positions, less the token's place in its slot.
 ROPE_OFFSETS = "rope_offsets"
 # How many later tokens it sees: Gemma 3 attends both ways within an image.
 LOOKAHEAD = "lookahead"
 TOKEN_INPUTS = frozenset({IMAGE_EMBEDS, IS_IMAGE, ROPE_OFFSETS, LOOKAHEAD})
-PIXEL_VALUES, INPUT_FEATURES = "pixel_values", "input_features"
+PIXEL_VALUES = "pixel_values"
+INPUT_FEATURES = "input_features"
 # For a tower that takes any number of patches.
-PATCH_POSITIONS, SEGMENTS = "patch_positions", "segments"
-GRID_INDICES, GRID_WEIGHTS = "grid_indices", "grid_weights"
+PATCH_POSITIONS = "patch_positions"
+SEGMENTS = "segments"
+GRID_INDICES = "grid_indices"
+GRID_WEIGHTS = "grid_weights"
 LOGITS = "logits"
 NEXT_TOKENS = "next_tokens"
 RESULTS = frozenset({OUTPUT, LOGITS, NEXT_TOKENS})
-TEMPERATURES, MIN_PS, TOP_KS, TOP_PS = "temperatures", "min_ps", "top_ks", "top_ps"
+TEMPERATURES = "temperatures"
+MIN_PS = "min_ps"
+TOP_KS = "top_ks"
+TOP_PS = "top_ps"
 RANDOM_NUMBERS = "random_numbers"
 TOKEN_BITMASKS = "token_bitmasks"
 
@@ -50,8 +58,10 @@ INVALID = 2**31 - 1
 OWN_DOMAIN = "vllm_qaic"
 ATTENTION = "CachedAttention"
 # Words in the overload of an attention node.
-CAPPED, SINKS = "capped", "sinks"
-WHOLE_ATTENTION, BIASED = "WholeAttention", "biased"
+CAPPED = "capped"
+SINKS = "sinks"
+WHOLE_ATTENTION = "WholeAttention"
+BIASED = "biased"
 CROSS_ATTENTION = "CrossAttention"
 CONVOLUTION = "CausalConv"
 RECURRENCE = "Recurrence"

@@ -29,7 +29,8 @@ class WeightFile:
         """Store a tensor that arrives as consecutive runs of rows."""
         length = math.prod(shape) * np.dtype(dtype).itemsize
         if self._size and self._size + length > MAX_FILE_BYTES:
-            self._number, self._size = self._number + 1, 0
+            self._number = self._number + 1
+            self._size = 0
         location = f"model_{self._number}.onnx.data"
         # Page-aligned tensors can be memory-mapped by their readers.
         padding = -self._size % mmap.PAGESIZE

@@ -37,9 +37,11 @@ def count_blocks(vllm_config: "VllmConfig", memory: MemoryPlan, context: int, po
 
 def affordable_blocks(vllm_config: "VllmConfig", memory: MemoryPlan, context: int) -> int:
     """The most that the pool may hold. Running requests count against it too."""
-    cache, host = vllm_config.cache_config, host_memory().total
+    cache = vllm_config.cache_config
+    host = host_memory().total
     one_request = blocks_for_one_request(vllm_config, context)
-    block_bytes, asked = memory.kv(cache.block_size, 1), cache.kv_cache_memory_bytes
+    block_bytes = memory.kv(cache.block_size, 1)
+    asked = cache.kv_cache_memory_bytes
     if asked is None:
         return max(one_request, int(host * _DEFAULT_HOST_SHARE) // block_bytes)
     if not one_request * block_bytes <= asked <= host:

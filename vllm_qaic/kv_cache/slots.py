@@ -104,14 +104,16 @@ class SlotManager(StateManager):
         free = (number for number, slot in enumerate(self._slots) if slot.owner is None)
         # The slot that has most of the prefix already, and of those the one with least to lose.
         number = min(free, key=lambda n: (-self._shared(n, prefix), len(self._slots[n].contents)))
-        slot, kept = self._slots[number], self._shared(number, prefix)
+        slot = self._slots[number]
+        kept = self._shared(number, prefix)
 
         transfers = self._save([*enumerate(prefix)][kept:] + [*enumerate(slot.contents)][kept:])
         if prefix[kept:]:
             transfers.append(self._transfer(number, kept, prefix[kept:], upload=True))
         if prefix and self._recurrent:
             transfers.append(Transfer(number, 0, prefix[-1].state, upload=True))
-        slot.owner, slot.contents = owner, prefix
+        slot.owner = owner
+        slot.contents = prefix
         return Allocation(number, len(prefix) * self._block_size, transfers)
 
     def record(self, number: int, tokens: int, start: int = 0) -> dict[int, list[Transfer]]:

@@ -52,7 +52,8 @@ class QaicConnector(KVConnectorBase_V1, SupportsHMA):
         self, request: Any, num_computed_tokens: int
     ) -> tuple[int | None, bool]:
         """None makes the scheduler pass the request over, and ask again."""
-        settings, lacking = self._settings, request.num_prompt_tokens - 1 - num_computed_tokens
+        settings = self._settings
+        lacking = request.num_prompt_tokens - 1 - num_computed_tokens
         params = request.sampling_params
         # An entry has no logits to score a prompt with.
         declines = params.skip_reading_prefix_cache or params.prompt_logprobs is not None
@@ -84,7 +85,8 @@ class QaicConnector(KVConnectorBase_V1, SupportsHMA):
             self._metadata.save_keys[request.request_id] = key
 
     def build_connector_meta(self, scheduler_output: Any) -> QaicConnectorMetadata:
-        metadata, self._metadata = self._metadata, QaicConnectorMetadata()
+        metadata = self._metadata
+        self._metadata = QaicConnectorMetadata()
         return metadata
 
     def request_finished(self, request: Any, block_ids: Any) -> tuple[bool, dict[str, Any] | None]:

@@ -17,14 +17,17 @@ logger = logging.getLogger(f"vllm.{__name__}")
 Arrays = Mapping[str, np.ndarray]
 # Each holds a prompt's state in the host's memory. More writes may wait if they are small.
 MAX_PENDING = 32
-_FIRST_PAUSE, _LONGEST_PAUSE = 0.002, 0.1
+_FIRST_PAUSE = 0.002
+_LONGEST_PAUSE = 0.1
 
 
 class Exchange:
     def __init__(self, settings: KVTransferSettings) -> None:
-        self.settings, self._store = settings, open_store(settings)
+        self.settings = settings
+        self._store = open_store(settings)
         # A thread for each fetch, so that one whose entry is late holds up no other.
-        self._writer, self._readers = ThreadPoolExecutor(1), ThreadPoolExecutor(MAX_PENDING)
+        self._writer = ThreadPoolExecutor(1)
+        self._readers = ThreadPoolExecutor(MAX_PENDING)
         # The writes that are under way, oldest first, with their bytes.
         self._writes: deque[tuple[Future[None], int]] = deque()
 

@@ -19,7 +19,8 @@ if TYPE_CHECKING:
 
 def engine_key(vllm_config: "VllmConfig") -> str:
     """Alike for two engines, on any hosts, only if one can go on from the other's state."""
-    model, plan = vllm_config.model_config, vllm_config.qaic_plan
+    model = vllm_config.model_config
+    plan = vllm_config.qaic_plan
     if plan.config.qpc_path:
         # A program from the vendor's tools does not say, so the model's name must do.
         weights = describe(plan.config.qpc_path, plan.backend).weights or model.model
@@ -35,10 +36,12 @@ def engine_key(vllm_config: "VllmConfig") -> str:
 
 def request_key(engine: str, request: Any) -> str:
     """`request` is the scheduler's."""
-    salt, adapter = request.cache_salt or "", None
+    salt = request.cache_salt or ""
+    adapter = None
     if snapshot := adapter_of(request.sampling_params):
         # The name of an adapter's copy holds on this host only.
-        salt, manifest = salt.partition(":")[2], Path(snapshot) / MANIFEST
+        salt = salt.partition(":")[2]
+        manifest = Path(snapshot) / MANIFEST
         files = json.loads(manifest.read_bytes())["files"] if Path(snapshot).is_absolute() else {}
         adapter = [file["sha256"] for file in files.values()] or request.lora_request.lora_name
     images = list(map(_content, request.mm_features))

@@ -8,7 +8,8 @@ import torch
 from vllm_qaic.kv_transfer.stores import EntryStore
 
 # LMCache moves chunks of one shape, so an entry is cut into pieces. Its length comes first.
-_PIECE_BYTES, _LENGTH_BYTES = 2**20, 8
+_PIECE_BYTES = 2**20
+_LENGTH_BYTES = 8
 
 
 class LMCacheStore(EntryStore):
@@ -40,7 +41,8 @@ class LMCacheStore(EntryStore):
             if not self._manager.remove(self._name(key, index)):
                 break
         left = memoryview(len(entry).to_bytes(_LENGTH_BYTES) + entry)
-        shapes, dtypes = self._metadata.get_shapes(), self._metadata.get_dtypes()
+        shapes = self._metadata.get_shapes()
+        dtypes = self._metadata.get_dtypes()
         for index in itertools.count():
             if not left:
                 return
@@ -49,7 +51,8 @@ class LMCacheStore(EntryStore):
                 raise MemoryError("LMCache has no room")
             room = piece.tensor.view(torch.uint8).numpy().reshape(-1).data
             size = min(len(left), len(room))
-            room[:size], left = left[:size], left[size:]
+            room[:size] = left[:size]
+            left = left[size:]
             self._manager.batched_put([self._name(key, index)], [piece])
 
     def get(self, key: str) -> bytes | None:

@@ -23,7 +23,9 @@ class NixlStore(EntryStore):
             os.environ.setdefault("UCX_NET_DEVICES", "lo")
         from nixl._api import nixl_agent, nixl_agent_config
 
-        self._directory, self._settings, self._lock = directory, settings, threading.Lock()
+        self._directory = directory
+        self._settings = settings
+        self._lock = threading.Lock()
         self._agent = nixl_agent(uuid.uuid4().hex, nixl_agent_config(backends=["UCX"]))
         # The producer's entries, in a ring, and then room for one that the consumer reads.
         self._memory = np.zeros(
@@ -32,7 +34,8 @@ class NixlStore(EntryStore):
         self._agent.register_memory(
             [(self._memory.ctypes.data, self._memory.nbytes, 0, "")], "DRAM"
         )
-        self._description, self._next = self._agent.get_agent_metadata(), 0
+        self._description = self._agent.get_agent_metadata()
+        self._next = 0
         self._peers: dict[bytes, str] = {}
 
     def put(self, key: str, entry: bytes) -> None:
@@ -47,7 +50,8 @@ class NixlStore(EntryStore):
     def get(self, key: str) -> bytes | None:
         if (listed := self._directory.get(key)) is None:
             return None
-        (address, length), description = _PLACE.unpack_from(listed), listed[_PLACE.size :]
+        (address, length) = _PLACE.unpack_from(listed)
+        description = listed[_PLACE.size :]
         if length > self._settings.capacity:
             raise ValueError(f"its {length} bytes are more than kv_buffer_size")
         with self._lock:
@@ -61,7 +65,8 @@ class NixlStore(EntryStore):
         self._directory.close()
 
     def _read(self, description: bytes, address: int, length: int) -> None:
-        agent, deadline = self._agent, time.monotonic() + self._settings.wait_seconds
+        agent = self._agent
+        deadline = time.monotonic() + self._settings.wait_seconds
         if description not in self._peers:
             self._peers[description] = agent.add_remote_agent(description)
         ends = (self._memory[-1].ctypes.data, address)

@@ -14,7 +14,8 @@ if TYPE_CHECKING:
 def plan_kv_transfer(
     vllm_config: "VllmConfig", config: QaicConfig, can_transfer: bool
 ) -> KVTransferSettings | None:
-    given, prefill_only = vllm_config.kv_transfer_config, config.prefill_only
+    given = vllm_config.kv_transfer_config
+    prefill_only = config.prefill_only
     if given is None or given.kv_connector is None:
         return None
     settings = read_settings(given, older_transfer_fields(given))

@@ -13,7 +13,8 @@ import torch
 from vllm_qaic.errors import AdapterError, UnsupportedError
 from vllm_qaic.fields import Fields
 
-CONFIG_FILE, WEIGHTS_FILE = "adapter_config.json", "adapter_model.safetensors"
+CONFIG_FILE = "adapter_config.json"
+WEIGHTS_FILE = "adapter_model.safetensors"
 _REFUSED = {
     "use_dora": "DoRA",
     "modules_to_save": "whole modules",
@@ -101,7 +102,8 @@ def _pair(module: str, halves: Mapping[str, torch.Tensor], config: Mapping[str, 
         scale = alpha / (math.sqrt(rank) if config.get("use_rslora") else rank)
     except (KeyError, TypeError, ValueError, AttributeError, ArithmeticError, re.error) as error:
         raise AdapterError(f"{CONFIG_FILE} gives {module} no rank and alpha: {error!r}") from None
-    a, b = halves["A"], halves["B"]
+    a = halves["A"]
+    b = halves["B"]
     if not len(a) == b.shape[1] == rank:
         raise AdapterError(f"{module} has rank {len(a)}, and {CONFIG_FILE} says {rank}")
     return Pair(a, b, scale)

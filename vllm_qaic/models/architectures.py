@@ -30,7 +30,8 @@ POOLING_TYPES = frozenset({"bert", "roberta", "xlm-roberta", "mpnet", "mistral",
 # Each has a row in tests/models/vision.py. Of any other such model, only the text part is served.
 TILED_TYPES = frozenset({"idefics3", "llava", "gemma3"})
 PATCHED_TYPES = frozenset({"qwen2_vl", "qwen2_5_vl", "qwen3_vl"})
-VISION_TYPES, WHISPER = TILED_TYPES | PATCHED_TYPES, "whisper"
+VISION_TYPES = TILED_TYPES | PATCHED_TYPES
+WHISPER = "whisper"
 # Multimodal models whose text part is known to compute alone what it does within them.
 WRAPPER_TYPES = frozenset({"qwen3_5", "mistral3"})
 # Their residual stream outgrows fp16, so a card computes it in float32.

@@ -97,7 +97,8 @@ def rotary_modules(model: torch.nn.Module) -> Iterator[tuple[str, Any]]:
 
 def _require_partial_rotation(rotary: Any, kind: str | None) -> None:
     """vLLM rotates part of a head in any model. In transformers, only some models do."""
-    name, whole = f"{kind}_inv_freq" if kind else "inv_freq", copy.deepcopy(rotary.config)
+    name = f"{kind}_inv_freq" if kind else "inv_freq"
+    whole = copy.deepcopy(rotary.config)
     rope_sets(whole)[kind].update(partial_rotary_factor=1.0, rope_type="default")
     plain = copy.deepcopy(rotary.config)
     rope_sets(plain)[kind].update(rope_type="default")

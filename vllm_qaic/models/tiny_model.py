@@ -34,7 +34,8 @@ _AT_MOST = {
 def tiny_model(config: PreTrainedConfig, task: str) -> Any:
     """Raises an UnsupportedError if no copy would be under MAX_BYTES."""
     small = _shrunk(meta_model(config, task).config, task)
-    empty, generator = meta_model(small, task), torch.Generator().manual_seed(0)
+    empty = meta_model(small, task)
+    generator = torch.Generator().manual_seed(0)
     empty.config._attn_implementation = "eager"
     with torch.random.fork_rng([]):
         model = type(empty)._from_config(empty.config, dtype=torch.float32)
@@ -61,12 +62,14 @@ def as_published(model: Any, config: PreTrainedConfig, task: str) -> Any:
     if hasattr(owner.language_model, "lm_head"):
         owner.language_model = model
     else:
-        owner.language_model, wrapper.lm_head = model.base_model, model.lm_head
+        owner.language_model = model.base_model
+        wrapper.lm_head = model.lm_head
     return wrapper.eval()
 
 
 def _shrunk(config: PreTrainedConfig, task: str) -> PreTrainedConfig:
-    size, text = measure(config, task), config.get_text_config()
+    size = measure(config, task)
+    text = config.get_text_config()
     limits = dict(_AT_MOST)
     for name in vars(text):
         if _WIDTHS.fullmatch(name):

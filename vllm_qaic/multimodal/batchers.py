@@ -55,7 +55,8 @@ class PatchBatcher:
         return tuple(Shape(1, length) for length in self.lengths)
 
     def count_tokens(self, item: Item) -> int:
-        vision, (frames, height, width) = self.vision, item[GRID].tolist()
+        vision = self.vision
+        (frames, height, width) = item[GRID].tolist()
         tokens = height * width // vision.spatial_merge_size**2
         patch = 3 * vision.temporal_patch_size * vision.patch_size**2
         if frames != 1 or item[names.PIXEL_VALUES].shape != (height * width, patch):
@@ -83,7 +84,8 @@ class PatchBatcher:
     def _layout(self, grid: torch.Tensor) -> dict[str, torch.Tensor]:
         from transformers import vision_utils
 
-        vision, merge = self.vision, self.vision.spatial_merge_size
+        vision = self.vision
+        merge = self.vision.spatial_merge_size
         positions = vision_utils.get_vision_position_ids(grid[None], merge).long()
         # Padding is segment 0, both of the whole image and of the windows.
         segments = torch.ones_like(positions)

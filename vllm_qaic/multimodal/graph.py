@@ -30,7 +30,8 @@ class _Tiles(_Encoder):
 
     def __init__(self, lm: Any) -> None:
         super().__init__(lm)
-        vision, model = lm.config.vision_config, lm.model
+        vision = lm.config.vision_config
+        model = lm.model
         shape = (names.BATCH_SIZE, vision.num_channels, vision.image_size, vision.image_size)
         self.inputs = {names.PIXEL_VALUES: Input(shape, torch.float32)}
         if hasattr(model, "connector"):
@@ -42,7 +43,8 @@ class _Tiles(_Encoder):
             )
 
     def forward(self, pixel_values: torch.Tensor) -> torch.Tensor:
-        model, config = self.lm.model, self.lm.config
+        model = self.lm.model
+        config = self.lm.config
         if hasattr(model, "connector"):
             return model.connector(model.vision_model(pixel_values).last_hidden_state)
         if config.model_type != "llava":
@@ -59,7 +61,8 @@ class _Tiles(_Encoder):
 def _fix_positions(embeddings: Any, shape: tuple[int, ...]) -> None:
     """Idefics3 works them out from a mask. A tile is always whole, so one real call finds them."""
     side = embeddings.num_patches_per_side
-    patches, positions = embeddings.patch_embedding, embeddings.position_embedding
+    patches = embeddings.patch_embedding
+    positions = embeddings.position_embedding
     with (
         mock.patch.object(patches, "forward", return_value=torch.zeros(1, 1, side, side)),
         mock.patch.object(positions, "forward", return_value=0) as asked,
@@ -82,7 +85,8 @@ class _Patches(_Encoder):
 
     def __init__(self, lm: Any) -> None:
         super().__init__(lm)
-        visual, embed = lm.model.visual, lm.model.visual.patch_embed
+        visual = lm.model.visual
+        embed = lm.model.visual.patch_embed
         by_patch = (1, names.SEQ_LEN, visual.spatial_merge_size**2)
         self.inputs = {
             names.PIXEL_VALUES: Input((*by_patch, embed.proj.weight[0].numel()), torch.float32),

@@ -33,7 +33,8 @@ def rope_offsets(features: Sequence[Any], length: int, merge: int) -> np.ndarray
     offsets = np.zeros((length + 1, 3), np.int64)
     for feature in features:
         _, height, width = (item_of(feature)[GRID] // merge).tolist()
-        start, count = feature.mm_position.offset, height * width
+        start = feature.mm_position.offset
+        count = height * width
         own = np.indices((1, height, width)).reshape(3, count).T
         offsets[start : start + count] += own - np.arange(count)[:, None]
         offsets[start + count :] += max(height, width) - count

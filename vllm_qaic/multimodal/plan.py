@@ -28,7 +28,8 @@ MULTIMODAL_KEYS = """height width processor_kwargs skip_vision skip_lang encoder
     encoder_device_group"""
 DEFAULT_IMAGES = 32
 # Attention over an image's patches is dense, so the models' own limit of 16,384 is a poor default.
-DEFAULT_IMAGE_TOKENS, MAX_IMAGE_TOKENS = 1024, 4096
+DEFAULT_IMAGE_TOKENS = 1024
+MAX_IMAGE_TOKENS = 4096
 _FEWEST_IMAGE_TOKENS = 64
 # A step must have room for a whole clip, and is better with several.
 _SPEECH_TOKENS_IN_A_STEP = 8192
@@ -54,7 +55,8 @@ class MultimodalPlan:
 
 def fill_multimodal_defaults(args: Any, model: "ModelConfig", config: QaicConfig) -> None:
     """Before vLLM builds its processor."""
-    multimodal, hf_config = model.multimodal_config, model.hf_config
+    multimodal = model.multimodal_config
+    hf_config = model.hf_config
     if hf_config.model_type not in (*VISION_TYPES, WHISPER):
         if given := config.given(MULTIMODAL_KEYS):
             raise ConfigError(f"{given[0]} is for models that take images or speech. Remove it.")
@@ -69,7 +71,8 @@ def fill_multimodal_defaults(args: Any, model: "ModelConfig", config: QaicConfig
             f"For {hf_config.model_type}, vllm-qaic does not support a draft model."
         )
     # vLLM rounds pixels to this type, and leaves their scaling to its own model if it may.
-    model.dtype, multimodal.mm_device_do_normalize = torch.float32, False
+    model.dtype = torch.float32
+    multimodal.mm_device_do_normalize = False
     # An item that this cache has seen would reach the door with nothing to check.
     multimodal.mm_processor_cache_gb = 0
     multimodal.mm_processor_kwargs = (multimodal.mm_processor_kwargs or {}) | json.loads(
@@ -103,7 +106,8 @@ def _bound_image_sizes(model: "ModelConfig", config: QaicConfig) -> None:
         raise UnsupportedError("Qwen's vision models need a newer transformers. Upgrade it.")
     if len(config.height) != len(config.width):
         raise ConfigError("height and width must be lists of the same length.")
-    side, options = _token_side(model), model.multimodal_config.mm_processor_kwargs
+    side = _token_side(model)
+    options = model.multimodal_config.mm_processor_kwargs
     pairs = zip(config.height, config.width, strict=True)
     grids = [(max(1, round(h / side)), max(1, round(w / side))) for h, w in pairs]
     if model.runner_type == "pooling" or model.multimodal_config.enable_mm_embeds:
@@ -127,7 +131,8 @@ def _bound_image_sizes(model: "ModelConfig", config: QaicConfig) -> None:
 
 
 def _checkpoints_pixels(model: "ModelConfig") -> tuple[int, int]:
-    saved, area = model.hf_image_processor_config or {}, _token_side(model) ** 2
+    saved = model.hf_image_processor_config or {}
+    area = _token_side(model) ** 2
     size = saved.get("size") or {}
     return (
         saved.get("min_pixels") or size.get("shortest_edge") or 4 * area,
@@ -140,11 +145,13 @@ def plan_multimodal(
 ) -> MultimodalPlan | None:
     """`host` is the decoder's back end, if the engine has a decoder."""
     model = vllm_config.model_config
-    kind, multimodal = model.hf_config.model_type, model.multimodal_config
+    kind = model.hf_config.model_type
+    multimodal = model.multimodal_config
     if kind not in (*VISION_TYPES, WHISPER):
         return None
     _refuse_unsupported(vllm_config, config, host)
-    batcher, encoder = _choose_batcher(model, config), None
+    batcher = _choose_batcher(model, config)
+    encoder = None
     if multimodal.get_limit_per_prompt("audio" if kind == WHISPER else "image"):
         own = _encoder_config(config) if host else dataclasses.replace(config, mxfp6=False)
         encoder = EncoderPlan(own, select_backend(own), EncoderSpec("encode", batcher.shapes()))

@@ -12,7 +12,8 @@ from vllm_qaic.multimodal.plan import MultimodalPlan
 
 
 def check_multimodal_inputs(request: Any, plan: MultimodalPlan | None) -> None:
-    features, params = request.mm_features or (), request.sampling_params
+    features = request.mm_features or ()
+    params = request.sampling_params
     try:
         if plan and (plan.is_encoder_decoder or params is None) and not features:
             raise ValueError("this engine needs one in every prompt")
@@ -33,7 +34,8 @@ def check_multimodal_inputs(request: Any, plan: MultimodalPlan | None) -> None:
 
 
 def _check_item(feature: Any, plan: MultimodalPlan) -> None:
-    item, places = item_of(feature), len(embed_positions(feature))
+    item = item_of(feature)
+    places = len(embed_positions(feature))
     if not item or not all(tensor.isfinite().all() for tensor in item.values()):
         raise ValueError("it is empty, or holds NaN or infinity")
     if (vectors := item.get(names.IMAGE_EMBEDS)) is not None:

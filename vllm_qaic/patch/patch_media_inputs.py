@@ -18,7 +18,8 @@ def _build(context: ModuleType) -> dict[str, object]:
         if validate and "image" in mm_data and (grids := getattr(model, "qaic_image_grids", None)):
             from vllm_qaic.multimodal.grids import resize, resolve
 
-            images, vision = mm_data["image"], model.hf_config.vision_config
+            images = mm_data["image"]
+            vision = model.hf_config.vision_config
             if model.runner_type == "pooling":
                 images = resize(images, grids, vision.patch_size * vision.spatial_merge_size)
             mm_data = {**mm_data, "image": resolve(images, grids, vision.spatial_merge_size)}

@@ -18,7 +18,8 @@ def _build(async_llm: ModuleType) -> dict[str, object]:
         # The engine still aborts its requests at once: it reads its own copy of the timeout.
         stock(self, _RELEASE_SECONDS if timeout == 0 else timeout)
         if handler := getattr(self, "output_handler", None):
-            fail_all, error = self.output_processor.propagate_error, async_llm.EngineDeadError()
+            fail_all = self.output_processor.propagate_error
+            error = async_llm.EngineDeadError()
             with contextlib.suppress(RuntimeError):  # The loop has closed, so nobody is waiting.
                 handler.get_loop().call_soon_threadsafe(fail_all, error)
 

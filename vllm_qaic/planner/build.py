@@ -47,7 +47,8 @@ def exporter_identity() -> dict[str, JSON]:
 def build_program(
     checkpoint: Checkpoint, spec: Spec, backend: Backend, store: Store, label: str
 ) -> Program:
-    task, config = spec.task, checkpoint.config
+    task = spec.task
+    config = checkpoint.config
     positions = MAX_GRID_SIDE if task == "encode" else table_positions(config, spec.ctx_len)
     export_key: dict[str, JSON] = {
         **exporter_identity(),

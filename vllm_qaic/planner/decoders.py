@@ -55,7 +55,8 @@ class DecoderPlan:
 
 
 def plan_decoder(vllm_config: "VllmConfig", config: QaicConfig, backend: Backend) -> DecoderPlan:
-    model, slots = vllm_config.model_config, vllm_config.scheduler_config.max_num_seqs
+    model = vllm_config.model_config
+    slots = vllm_config.scheduler_config.max_num_seqs
     size = _measure(model, vllm_config)
     memory = MemoryPlan.of(size, backend.footprint(), backend.memory().total)
     if config.qpc_path:
@@ -75,7 +76,8 @@ def plan_decoder(vllm_config: "VllmConfig", config: QaicConfig, backend: Backend
 
 def plan_draft(vllm_config: "VllmConfig", target: DecoderPlan) -> DecoderPlan:
     speculation = vllm_config.speculative_config
-    model, context = speculation.draft_model_config, target.max_model_len
+    model = speculation.draft_model_config
+    context = target.max_model_len
     config = parse_config(
         vllm_config.additional_config,
         quantization=speculation.quantization or vllm_config.model_config.quantization,
@@ -83,7 +85,8 @@ def plan_draft(vllm_config: "VllmConfig", target: DecoderPlan) -> DecoderPlan:
         role="draft",
     )
     config = dataclasses.replace(without_sampler(config), front_only=target.config.front_only)
-    backend, size = select_backend(config), _measure(model, vllm_config)
+    backend = select_backend(config)
+    size = _measure(model, vllm_config)
     if size.vocab_size != target.size.vocab_size:
         raise ConfigError(
             f"The draft model has a vocabulary of {size.vocab_size} tokens, and the target one of "
@@ -124,10 +127,8 @@ def _design(
     slots = vllm_config.scheduler_config.max_num_seqs
     memory.require(ctx_len, slots)
     check_positions(model.hf_config, "generate", ctx_len)
-    inputs, is_encoder_decoder = (
-        token_inputs(model.hf_config),
-        model.hf_config.model_type == WHISPER,
-    )
+    inputs = token_inputs(model.hf_config)
+    is_encoder_decoder = model.hf_config.model_type == WHISPER
     chunk = min(
         asked_chunk(config, vllm_config) or (ctx_len if is_encoder_decoder else DEFAULT_CHUNK),
         ctx_len,
@@ -173,7 +174,8 @@ def _adopt(
     memory: MemoryPlan,
     context: int | None = None,
 ) -> DecoderPlan:
-    description, model = describe(folder, backend), vllm_config.model_config
+    description = describe(folder, backend)
+    model = vllm_config.model_config
     description.require_fit(folder, backend, size)
     if not isinstance(spec := description.spec, ProgramSpec):
         raise mismatch(config, "generation", f"the task {spec.task}")
@@ -187,7 +189,8 @@ def _adopt(
 
 
 def _choose_context(model: "ModelConfig", memory: MemoryPlan, slots: int) -> int:
-    asked, resolved = model.original_max_model_len, model.max_model_len
+    asked = model.original_max_model_len
+    resolved = model.max_model_len
     if asked not in (None, _AUTO_FIT):
         return resolved
     ceiling = resolved if asked == _AUTO_FIT else min(resolved, DEFAULT_CONTEXT)

@@ -25,11 +25,9 @@ def plan_encoder_engine(
         raise ConfigError(
             "An engine that encodes images needs an image limit above 0 and no qpc_path."
         )
-    config, backend, spec = (
-        multimodal.encoder.config,
-        multimodal.encoder.backend,
-        multimodal.encoder.spec,
-    )
+    config = multimodal.encoder.config
+    backend = multimodal.encoder.backend
+    spec = multimodal.encoder.spec
     size = dataclasses.replace(measure(model.hf_config), matmul_weights=0)
     memory = MemoryPlan.of(size, backend.footprint(), backend.memory().total)
     length = model.max_model_len

@@ -83,7 +83,8 @@ def plan_task(vllm_config: "VllmConfig") -> EnginePlan | PoolingEnginePlan:
 
 def plan_engine(vllm_config: "VllmConfig") -> EnginePlan:
     """Raises a ConfigError for any setting that could not work."""
-    model, speculation = vllm_config.model_config, vllm_config.speculative_config
+    model = vllm_config.model_config
+    speculation = vllm_config.speculative_config
     started = time.monotonic()
     config = _read_config(vllm_config)
     if given := config.given(POOLING_KEYS):
@@ -118,7 +119,8 @@ def plan_engine(vllm_config: "VllmConfig") -> EnginePlan:
 
 
 def _read_config(vllm_config: "VllmConfig") -> QaicConfig:
-    speculation, slots = vllm_config.speculative_config, vllm_config.scheduler_config.max_num_seqs
+    speculation = vllm_config.speculative_config
+    slots = vllm_config.scheduler_config.max_num_seqs
     if slots > MAX_SLOTS:
         raise ConfigError(f"max_num_seqs={slots} is above {MAX_SLOTS}, the limit.")
     # The frontend has parsed them, unless a program made the config without EngineArgs.
@@ -147,7 +149,8 @@ def _read_config(vllm_config: "VllmConfig") -> QaicConfig:
 
 
 def _check_repeated_keys(config: QaicConfig, vllm_config: "VllmConfig", ctx_len: int) -> None:
-    slots, speculation = vllm_config.scheduler_config.max_num_seqs, vllm_config.speculative_config
+    slots = vllm_config.scheduler_config.max_num_seqs
+    speculation = vllm_config.speculative_config
     drafts = speculation.num_speculative_tokens if speculation else 0
     for key, given, argument, values in (
         ("ctx_len", config.ctx_len, "max_model_len", (ctx_len,)),

@@ -29,7 +29,8 @@ def check_model(model: "ModelConfig", plan: DecoderPlan | PoolingPlan) -> None:
 
 def check_weights(vllm_config: "VllmConfig") -> None:
     """Fetch each checkpoint and hold it to its config, while an error can reach the caller."""
-    plan, model = vllm_config.qaic_plan, vllm_config.model_config
+    plan = vllm_config.qaic_plan
+    model = vllm_config.model_config
     _check_side_files(model)
     wanted = [(model, plan)]
     if draft := getattr(plan, "draft", None):
@@ -51,7 +52,8 @@ def _check_side_files(model: "ModelConfig") -> None:
 
 
 def _check_checkpoint(checkpoint: Checkpoint, task: str) -> None:
-    store, saved = default_store(), checkpoint.saved_layers()
+    store = default_store()
+    saved = checkpoint.saved_layers()
     layers = checkpoint.config.get_text_config().num_hidden_layers
     if layers < saved and not checkpoint.config.is_encoder_decoder:
         logger.warning("As overridden, only %d of the model's %d layers are used.", layers, saved)

@@ -50,7 +50,8 @@ def require_agreement(config: PreTrainedConfig, task: str, backend: Backend, sto
         except CacheError:
             raise
         except Exception as error:  # A model's own code can raise anything.
-            difference, problem = np.inf, _first_cause(error)
+            difference = np.inf
+            problem = _first_cause(error)
         if not difference <= _TOLERANCE:
             raise UnsupportedError(
                 f"The architecture {config.model_type!r} is not listed, and a trial with a small "
@@ -85,7 +86,8 @@ def _difference(config: PreTrainedConfig, task: str, backend: Backend, scratch: 
     encoder = EncoderSpec(task, (Shape(1, POSITIONS),), pooling="LAST")
     program = build_program(checkpoint, encoder, backend, Store(scratch), "the small copy")
     ids = np.pad(_TOKENS, (0, encoder.ctx_len - len(_TOKENS)))[None]
-    mask, types = (ids > 0).astype(np.int64), np.zeros_like(ids)
+    mask = (ids > 0).astype(np.int64)
+    types = np.zeros_like(ids)
     batch = {names.INPUT_IDS: ids, names.ATTENTION_MASK: mask, names.TOKEN_TYPE_IDS: types}
     (actual,) = backend.load_encoder(program.folder, encoder).run([batch])
     return _gap(actual, expected.last_hidden_state[:, -1] if task == "embed" else expected.logits)

@@ -20,7 +20,8 @@ def group(texts: Sequence[Text], spec: EncoderSpec) -> Iterator[tuple[list[int],
     left = sorted(range(len(texts)), key=lambda index: -len(texts[index].tokens))
     while left:
         shape = _shape_for(len(texts[left[0]].tokens), len(left), spec)
-        chosen, left = left[: shape.batch_size], left[shape.batch_size :]
+        chosen = left[: shape.batch_size]
+        left = left[shape.batch_size :]
         yield chosen, _pad([texts[index] for index in chosen], shape)
 
 
@@ -34,6 +35,7 @@ def _shape_for(longest: int, count: int, spec: EncoderSpec) -> Shape:
 def _pad(texts: Sequence[Text], shape: Shape) -> Batch:
     ids, mask, types = np.zeros((3, *shape.grid), np.int64)
     for row, (tokens, second) in enumerate(texts):
-        ids[row, : len(tokens)], mask[row, : len(tokens)] = tokens, 1
+        ids[row, : len(tokens)] = tokens
+        mask[row, : len(tokens)] = 1
         types[row, : len(tokens)][second] = 1
     return {names.INPUT_IDS: ids, names.ATTENTION_MASK: mask, names.TOKEN_TYPE_IDS: types}

@@ -11,8 +11,10 @@ def add_pooling(model: ir.Model, method: str) -> None:
     if len(model.graph.outputs[0].shape or ()) < 3:
         return  # The model's head has pooled already.
     editor = Editor(model, "pooling")
-    op, constant = editor.op, editor.constant
-    states, tokens = model.graph.outputs[0], constant([1])
+    op = editor.op
+    constant = editor.constant
+    states = model.graph.outputs[0]
+    tokens = constant([1])
     mask = editor.input(names.ATTENTION_MASK)
     # The card has no ReduceSum of integers. An idle row counts as one token.
     running_count = op("CumSum", mask, constant(1))
@@ -33,7 +35,10 @@ def add_pooling(model: ir.Model, method: str) -> None:
         kept = op("Where", real, states, constant(0, np.float32))
         total = op("MatMul", op("Unsqueeze", shares, tokens), kept)
         pooled = op("Div", op("Squeeze", total, tokens), root)
-    pooled.type, pooled.shape = states.type, ir.Shape([names.BATCH_SIZE, static_dim(states, 2)])
-    name, states.name = states.name, "pooling/states"
-    pooled.name, model.graph.outputs[0] = name, pooled
+    pooled.type = states.type
+    pooled.shape = ir.Shape([names.BATCH_SIZE, static_dim(states, 2)])
+    name = states.name
+    states.name = "pooling/states"
+    pooled.name = name
+    model.graph.outputs[0] = pooled
     editor.finish()

@@ -25,7 +25,8 @@ class Head:
 
     def __init__(self, model: "ModelConfig", task: str, method: str, modules: Modules) -> None:
         self._modules = modules
-        self._pool, self._pooler = _POOLS[method], model.pooler_config
+        self._pool = _POOLS[method]
+        self._pooler = model.pooler_config
         self._dense = [layer.layer().requires_grad_(False) for layer in modules.dense]
         self._activation = get_act_fn(model.hf_config) if task == "classify" else None
 

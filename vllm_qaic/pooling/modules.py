@@ -94,7 +94,8 @@ class SavedModel:
     """A model's sentence-transformers files. A model that has none gives the defaults."""
 
     def __init__(self, model: str, revision: str | None) -> None:
-        self._model, self._revision = model, revision
+        self._model = model
+        self._revision = revision
         with self._named_errors():
             self.listed = list(read_json(model, "modules.json", revision) or ())
             self._kinds = [module["type"].rpartition(".")[2] for module in self.listed]
@@ -171,10 +172,8 @@ class SavedModel:
     def _dense(self, indices: range, width: int, output: str) -> tuple[Dense, ...]:
         layers = []
         for index in indices:
-            settings, name = (
-                self._settings(index),
-                f"{self.listed[index]['path']}/model.safetensors",
-            )
+            settings = self._settings(index)
+            name = f"{self.listed[index]['path']}/model.safetensors"
             _require_output(settings, output)
             activation = settings.get("activation_function", "Tanh").rpartition(".")[2]
             if activation not in _ACTIVATIONS:
@@ -189,7 +188,8 @@ class SavedModel:
         return tuple(layers)
 
     def _settings(self, index: int) -> dict[str, Any]:
-        kind, name = self._kinds[index], f"{self.listed[index]['path']}/config.json"
+        kind = self._kinds[index]
+        name = f"{self.listed[index]['path']}/config.json"
         settings = self._read(kind, name)
         if not settings and kind != "Normalize":
             raise CheckpointError(f"{self._model} lacks {name}, which modules.json calls for.")

@@ -39,13 +39,15 @@ class PoolingPlan:
 
 
 def plan_pooling(vllm_config: "VllmConfig", config: QaicConfig, backend: Backend) -> PoolingPlan:
-    model, task = vllm_config.model_config, _choose_task(vllm_config.model_config, config)
+    model = vllm_config.model_config
+    task = _choose_task(vllm_config.model_config, config)
     size = measure(model.hf_config, task)
     _refuse_unsupported(vllm_config, size)
     saved = SavedModel(model.model, model.revision)
     method, modules = _resolve_head(model, config, task, saved, size)
     memory = MemoryPlan.of(size, backend.footprint(), backend.memory().total)
-    length, asked = model.max_model_len, model.original_max_model_len not in (None, -1)
+    length = model.max_model_len
+    asked = model.original_max_model_len not in (None, -1)
     limit = longest_input(model.hf_config, task) or length
 
     if config.qpc_path:

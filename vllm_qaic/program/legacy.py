@@ -13,7 +13,8 @@ from vllm_qaic.graph import names
 from vllm_qaic.graph.signature import Indexing, kind_of
 from vllm_qaic.program.description import Description
 
-_SPECIALISATIONS, _CUSTOM_IO = "specializations.json", "custom_io.yaml"
+_SPECIALISATIONS = "specializations.json"
+_CUSTOM_IO = "custom_io.yaml"
 
 
 def describe_vendor_program(folder: Path, card: Backend) -> Description:

@@ -56,7 +56,8 @@ def prune(
     Gives the items that were removed, and those that stayed because a build needs them.
     """
     items = sorted(list_items(store), key=lambda item: (item.state == "ok", item.last_used))
-    total, now = sum(item.size for item in items), time.time()
+    total = sum(item.size for item in items)
+    now = time.time()
     removed: list[Item] = []
     busy: list[Item] = []
     for item in items:
@@ -76,7 +77,8 @@ def _read(kind: str, path: Path) -> Item:
     label = backend = ""
     with suppress(OSError, ValueError, KeyError, TypeError, AttributeError):
         manifest = json.loads((path / MANIFEST).read_bytes())
-        label, backend = str(manifest["label"]), str(manifest["key"].get("backend", ""))
+        label = str(manifest["label"])
+        backend = str(manifest["key"].get("backend", ""))
     state: Literal["ok", "damaged", "unfinished"] = "unfinished"
     if path.parent.name == kind:
         state = "ok" if is_intact(path, path.name) else "damaged"

@@ -25,7 +25,8 @@ class _Parser(FlexibleArgumentParser):
 
 
 def _parse(arguments: Sequence[str]) -> argparse.Namespace:
-    parser, command = _Parser(), vllm_serve.ServeSubcommand()
+    parser = _Parser()
+    command = vllm_serve.ServeSubcommand()
     known = command.subparser_init(parser.add_subparsers())._option_string_actions
     given = []
     for argument in arguments:

@@ -80,7 +80,8 @@ class _YamlReader:
         self._count = itertools.count()
 
     def read(self, node: yaml.Node, depth: int) -> Any:
-        line, kind = f"line {node.start_mark.line + 1}", node.tag.removeprefix(_TAG)
+        line = f"line {node.start_mark.line + 1}"
+        kind = node.tag.removeprefix(_TAG)
         if depth > _MAX_DEPTH or next(self._count) > _MAX_VALUES:
             raise ValueError(f"{line} is nested too deeply, or repeats too much through aliases")
         if isinstance(node, yaml.MappingNode) and kind == "map":

@@ -18,7 +18,8 @@ from vllm_qaic.proxy.liveness import while_answering
 from vllm_qaic.proxy.relay import POOL, client_of
 
 _CHILD = "vllm_qaic.proxy.child"
-_POLL_SECONDS, _STOP_SECONDS = 0.05, 30
+_POLL_SECONDS = 0.05
+_STOP_SECONDS = 30
 # Importing vLLM takes longer than loading a model, so it is done once.
 _PROCESSES = multiprocessing.get_context("forkserver")
 
@@ -92,7 +93,8 @@ class ModelServer:
 
 def memory_mb() -> float:
     """Of this process and all that it has started. Shared pages count once."""
-    total, own = 0, psutil.Process()
+    total = 0
+    own = psutil.Process()
     for process in (own, *own.children(recursive=True)):
         with contextlib.suppress(psutil.Error):
             total += process.memory_full_info().pss

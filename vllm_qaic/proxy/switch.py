@@ -155,7 +155,8 @@ class Switchboard:
         if self._running:
             for late in (await asyncio.wait(self._running, timeout=asked.drain_timeout))[1]:
                 late.cancel()
-        started, before = time.monotonic(), memory_mb()
+        started = time.monotonic()
+        before = memory_mb()
         await self._unload()
         after = memory_mb()
         try:

@@ -28,10 +28,12 @@ def _token_at(
 
     Where rounding leaves `point` past the end, each search settles on its last entry with weight.
     """
-    start, rest = 0, point
+    start = 0
+    rest = point
     for block, mass in enumerate(work.masses):
         if mass > 0:
-            start, rest = block * BLOCK, point
+            start = block * BLOCK
+            rest = point
             point -= mass
             if point < 0:
                 break

@@ -84,7 +84,8 @@ def weigh(
     for block in range(len(work.peaks)):
         mass = np.float32(0)
         if work.peaks[block] >= floor:
-            logits, weights = block_of(row, block), block_of(work.weights, block)
+            logits = block_of(row, block)
+            weights = block_of(work.weights, block)
             for index in range(len(logits)):
                 power = (logits[index] - peak) * scale
                 kept = (logits[index] >= floor) & (power > _LEAST_POWER)

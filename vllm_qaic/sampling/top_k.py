@@ -9,7 +9,8 @@ from vllm_qaic.sampling.softmax import Workspace, block_of
 @kernel
 def _kth_largest(values: Floats, k: int) -> np.float32:
     """Bisect on the value: 32 vectorised counts, whatever the order or the ties."""
-    low, high = np.int64(to_ordinal(MASKED)), np.int64(to_ordinal(-MASKED))
+    low = np.int64(to_ordinal(MASKED))
+    high = np.int64(to_ordinal(-MASKED))
     while high - low > 1:
         middle = (low + high) >> 1
         bound = from_ordinal(middle)
@@ -30,7 +31,8 @@ def top_k_floor(row: Floats, work: Workspace, k: int) -> np.float32:
         return _kth_largest(row, k)
     # Each of the k best blocks holds a logit this large, so nothing smaller can be in the top k.
     bound = _kth_largest(work.peaks, k)
-    candidates, count = work.weights, 0
+    candidates = work.weights
+    count = 0
     for block in range(len(work.peaks)):
         if work.peaks[block] >= bound:
             for logit in block_of(row, block):

@@ -29,7 +29,8 @@ def mass_ahead(row: Floats, work: Workspace, logit: np.float32, token: int) -> f
     for block in range(len(work.peaks)):
         mass = np.float32(0)
         if work.peaks[block] >= logit:
-            logits, weights = block_of(row, block), block_of(work.weights, block)
+            logits = block_of(row, block)
+            weights = block_of(work.weights, block)
             offset = np.int32(token - block * BLOCK)
             for index in range(len(logits)):
                 weight = weights[index]
@@ -43,7 +44,8 @@ def mass_ahead(row: Floats, work: Workspace, logit: np.float32, token: int) -> f
 @kernel
 def mask_outside_nucleus(row: Floats, work: Workspace, floor: np.float32, limit: float) -> None:
     """Bisect for the nucleus's last token, by logit and then by id, and mask all behind it."""
-    low, high = np.int64(to_ordinal(floor)) - 1, np.int64(to_ordinal(-MASKED))
+    low = np.int64(to_ordinal(floor)) - 1
+    high = np.int64(to_ordinal(-MASKED))
     while high - low > 1:
         middle = (low + high) >> 1
         if mass_ahead(row, work, from_ordinal(middle), np.int64(0)) < limit:
@@ -52,7 +54,8 @@ def mask_outside_nucleus(row: Floats, work: Workspace, floor: np.float32, limit:
             low = middle
     last_logit = from_ordinal(high)
 
-    low, high = np.int64(0), np.int64(len(row))
+    low = np.int64(0)
+    high = np.int64(len(row))
     while high - low > 1:
         middle = (low + high) >> 1
         if mass_ahead(row, work, last_logit, middle) < limit:

@@ -33,7 +33,8 @@ class History:
         for key_length in self._key_lengths:
             ends = self._ends.get(tuple(tail[-key_length:])) if key_length <= len(tail) else None
             for end in ends[-_CANDIDATES:] if ends else ():
-                length, most = key_length, min(len(tail), end)
+                length = key_length
+                most = min(len(tail), end)
                 while length < most and self.tokens[end - length - 1] == tail[-length - 1]:
                     length += 1
                 yield length, end

@@ -25,7 +25,8 @@ class Speculator(InputProvider):
         self._proposer = (
             DraftModelProposer(draft_device) if draft_device else _lookup_proposer(settings)
         )
-        self._count, self._context = settings.num_speculative_tokens, context
+        self._count = settings.num_speculative_tokens
+        self._context = context
 
     def propose(self, requests: Sequence[Request]) -> DraftTokenIds:
         # A run gives one token more than it accepts, and none may be past the request's end.

@@ -16,8 +16,11 @@ _TOKENS_IN_A_HALF = 2**18
 
 class SuffixProposer:
     def __init__(self, depth: int, answers: int, factor: float, least_chance: float) -> None:
-        self._depth, self._factor, self._least_chance = depth, factor, least_chance
-        self._answers_in_a_half, self._answers = -(-answers // 2), 0
+        self._depth = depth
+        self._factor = factor
+        self._least_chance = least_chance
+        self._answers_in_a_half = -(-answers // 2)
+        self._answers = 0
         self._earlier = deque([self._new_history()], maxlen=min(answers, 2) or 1)
         # Each running request's tokens, and how many of them are its prompt.
         self._running: dict[str, tuple[History, int]] = {}

@@ -118,7 +118,8 @@ class BaseWorker(CacheQuestions, WorkerBase):
         """Drop all that the host knows of the device's retained state."""
 
     def _load_encoder(self, plan: MultimodalPlan) -> Program | None:
-        program, encoder = None, None
+        program = None
+        encoder = None
         if plan.encoder:
             program = obtain_encoder_program(self.vllm_config)
             encoder = self._hold(

@@ -27,11 +27,13 @@ class PoolingWorker(StatelessWorker):
     _plan: PoolingPlan
 
     def _load(self) -> None:
-        started, plan = time.monotonic(), self._plan
+        started = time.monotonic()
+        plan = self._plan
         program = obtain_program(self.vllm_config)
         encoder = self._hold(plan.backend.load_encoder(program.folder, plan.spec))
         head = Head(self.model_config, plan.spec.task, plan.method, plan.modules)
-        config, task = self.model_config.hf_config, plan.spec.task
+        config = self.model_config.hf_config
+        task = plan.spec.task
         work = ModelWork.of(measure(config, task), config, task)
         self.model_runner = PoolingRunner(encoder, head, work, self._timeline)
         self._load_seconds = time.monotonic() - started

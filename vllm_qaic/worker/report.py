@@ -13,7 +13,8 @@ _Plan = EnginePlan | PoolingPlan
 
 
 def startup_report(plan: EnginePlan, program: Program, block_size: int, seconds: float) -> str:
-    spec, memory = plan.spec, plan.memory
+    spec = plan.spec
+    memory = plan.memory
     encoder = plan.multimodal and plan.multimodal.encoder
     contexts = sorted({shape.context for shape in spec.shapes} - {0})
     kv_size = gib(memory.kv(spec.ctx_len, spec.slots))
@@ -35,7 +36,8 @@ def startup_report(plan: EnginePlan, program: Program, block_size: int, seconds:
 
 
 def pooling_report(plan: PoolingPlan, program: Program, seconds: float) -> str:
-    spec, memory = plan.spec, plan.memory
+    spec = plan.spec
+    memory = plan.memory
     pooling = f"{spec.pooling} on the device" if spec.pooling else f"{plan.method} on the host"
     main = (
         _precision(plan),
@@ -81,7 +83,8 @@ def _adapters(spec: AdapterSpec) -> str:
 
 
 def _notes(plan: _Plan) -> list[str]:
-    config, unset = plan.config, QaicConfig()
+    config = plan.config
+    unset = QaicConfig()
     given = config.given("device_group num_devices prefill_queue_len run_timeout_s runtime_debug")
     compiler = [k for k, value in vars(config.compiler).items() if value != vars(unset.compiler)[k]]
     if config.reference_fp16 and plan.backend.name == "reference":

@@ -43,7 +43,9 @@ class QaicWorkerAoT(BaseWorker):
     _speculator: Speculator | None = None
 
     def _load(self) -> None:
-        started, plan, model = time.monotonic(), self._plan, self.model_config
+        started = time.monotonic()
+        plan = self._plan
+        model = self.model_config
         program = obtain_program(self.vllm_config)
         transfers = bool(
             plan.prefix_caching

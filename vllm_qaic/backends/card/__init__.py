@@ -93,12 +93,14 @@ class CardBackend:
             return DeviceMemory(*[PRODUCTS["pro"].memory * self.chips] * 2)
         now = {chip.id: chip for chip in list_chips(self.sdk)}
         chips = [now.get(chip.id, chip) for chip in self._chosen]
-        total, free = min(c.memory for c in chips), min(c.free_memory for c in chips)
+        total = min(c.memory for c in chips)
+        free = min(c.free_memory for c in chips)
         return DeviceMemory(total * self.chips, free * self.chips)
 
     def share_with(self, guest: Backend) -> bool:
         assert isinstance(guest, CardBackend)
-        ours, theirs = self._config.device_group, guest._config.device_group
+        ours = self._config.device_group
+        theirs = guest._config.device_group
         if theirs and not set(theirs) & set(ours or (chip.id for chip in self._chosen)):
             return False
         if not theirs:
@@ -106,7 +108,8 @@ class CardBackend:
                 raise ConfigError("The second program needs more chips: give it a device_group.")
             guest._host = self
         total = min((chip.cores for chip in self._chosen), default=PRODUCTS["pro"].cores)
-        first, second = self._config.compiler.num_cores, guest._config.compiler.num_cores
+        first = self._config.compiler.num_cores
+        second = guest._config.compiler.num_cores
         first = first or total - (second or total // 2)
         second = second or total - first
         if min(first, second) < 1 or first + second > total:
@@ -139,7 +142,8 @@ class CardBackend:
 
     def _activate_on_free_chips(self, folder: Path) -> Session:
         # Chosen again: a compile takes minutes, and others may have started meanwhile.
-        chips, refusal = list_chips(self.sdk), None
+        chips = list_chips(self.sdk)
+        refusal = None
         while True:
             try:
                 self._chosen = self._choose(chips)
@@ -151,7 +155,8 @@ class CardBackend:
             except ChipsTakenError as error:
                 if self._config.device_group or self._host:
                     raise
-                chips, refusal = [chip for chip in chips if chip not in self._chosen], error
+                chips = [chip for chip in chips if chip not in self._chosen]
+                refusal = error
 
     def _choose(self, chips: list[Chip]) -> list[Chip]:
         group = self._config.device_group

@@ -142,7 +142,7 @@ def _write_specialisations(spec: Spec, sdk: Sdk, folder: Path) -> Path:
 
 def _write_custom_io(model: ir.Model, spec: ProgramSpec, folder: Path) -> Path:
     states = states_of(model.graph)
-    entries = []
+    entries: list[dict[str, str]] = []
     for name in (str(value.name) for value in model.graph.inputs if value.name in states):
         is_mxint8 = spec.mxint8_kv and states[name].indexing is Indexing.POSITION
         precision = "mxint8" if is_mxint8 else "float16"
@@ -151,7 +151,8 @@ def _write_custom_io(model: ir.Model, spec: ProgramSpec, folder: Path) -> Path:
 
 
 def _write_partition(model: ir.Model, target: Target, stages: int, folder: Path) -> Path:
-    ids, size = list(range(target.chips)), target.chips // stages
+    ids = list(range(target.chips))
+    size = target.chips // stages
     devices = [{"deviceId": number, "numCores": target.cores} for number in ids]
     parts: list[dict[str, Any]] = [
         {"name": f"Partition{n}", "devices": devices[n * size :][:size]} for n in range(stages)

@@ -63,7 +63,8 @@ class CardDevice(ActiveProgram, Device):
                 and any(execution.downloading for execution, _ in under_way)
             ):
                 self._finish_oldest(is_reused=True)
-            execution, carrier = next(self._turns), run or self._idle
+            execution = next(self._turns)
+            carrier = run or self._idle
             execution.start(carrier.shape, graph_inputs(carrier), transfer, self.takes_offsets)
             under_way.append((execution, run))
 

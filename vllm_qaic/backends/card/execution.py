@@ -11,7 +11,8 @@ from vllm_qaic.backends.protocol import Batch, Shape, Transfer
 from vllm_qaic.graph import names
 from vllm_qaic.graph.signature import kind_of, retained_output
 
-_SLOT, _START = "batch_index", "ctx_start"
+_SLOT = "batch_index"
+_START = "ctx_start"
 
 
 class ExecutionObject:
@@ -47,17 +48,21 @@ class ExecutionObject:
 
     def finish(self) -> Mapping[str, np.ndarray]:
         """The outputs, in buffers that the lane's next run of this shape overwrites."""
-        session, current = self._session, self._current
+        session = self._session
+        current = self._current
         session.wait(self._execution)
         if self.downloading:
             for name, part in self._parts.items():
                 wanted = part[0, :, -self.downloading.length(name) :]
                 self.downloading.arrays[name][self.downloading.index()] = wanted
-        self.downloading, self._parts, self._slices = None, {}, None
+        self.downloading = None
+        self._parts = {}
+        self._slices = None
         if not session.sdk.is_modern:
             buffers = session.get("fetch a run's results", self._execution.getData)
             for name in current.keys() & names.RESULTS:
-                array, data = current[name], bytes(buffers[self._index[name]])
+                array = current[name]
+                data = bytes(buffers[self._index[name]])
                 array.ravel()[:] = np.frombuffer(data, array.dtype, array.size)
         return current
 
@@ -81,7 +86,8 @@ class ExecutionObject:
         self._session.do("take a run's inputs", self._execution.setData, self._copies, sizes)
 
     def _bind_slices(self, transfer: Transfer, start: int) -> None:
-        session, extra = self._session, transfer.start - start
+        session = self._session
+        extra = transfer.start - start
         if self._slicing is None:
             create = session.program.createSlicingSpecHandle
             self._slicing = session.get("slice its state", create, self._slicing_spec())

@@ -85,7 +85,8 @@ class Layout:
                 f"The program shows a KV cache as {odd[0].shape}, so its slots and context cannot "
                 "be read. Compile it with `vllm-qaic compile`, which records them."
             )
-        slots, ctx_len = caches[0].shape[0], max(cache.shape[2] for cache in caches)
+        slots = caches[0].shape[0]
+        ctx_len = max(cache.shape[2] for cache in caches)
         adapters = AdapterSpec() if names.LORA_IDS in self.bindings else None
         mxint8_kv = caches[0].dtype.itemsize == 1
         return ProgramSpec(ctx_len, slots, tuple(self.passed), False, mxint8_kv, adapters=adapters)
@@ -93,7 +94,8 @@ class Layout:
 
 def open_program(sdk: Sdk, folder: Path) -> tuple[Any, Layout]:
     """The runtime's Qpc object and its layout. This needs no chip."""
-    runtime, messages = sdk.runtime(), sdk.messages()
+    runtime = sdk.runtime()
+    messages = sdk.messages()
     try:
         qpc = runtime.Qpc(str(folder))
         status, data = qpc.getIoDescriptor()

@@ -28,7 +28,8 @@ def load_probed(load: Callable[[], CardDevice], transfers: bool) -> CardDevice:
 
 
 def _probe(device: CardDevice, transfers: bool) -> tuple[str | None, bool]:
-    probe, spec = Probe(device, device.vocab_size), device.spec
+    probe = Probe(device, device.vocab_size)
+    spec = device.spec
     # With these, the program cannot even run unless the host has written its part of the state.
     feature = None
     if spec.adapters and spec.adapters.max_loras:

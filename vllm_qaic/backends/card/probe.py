@@ -78,7 +78,8 @@ class Probe:
         """A prompt's state, copied to another slot through the host, must give the same logits."""
         if not self._prompt_counts():
             return
-        source, caches = self._source, self._states(Indexing.POSITION)
+        source = self._source
+        caches = self._states(Indexing.POSITION)
         recurrent = self._states(Indexing.RECURRENT)
         earlier = self._download(source, 0, self._arrays(caches, self._length))
         self._feed(source, 0, self._prompts[0])

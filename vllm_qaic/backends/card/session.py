@@ -36,7 +36,9 @@ _Calls = queue.SimpleQueue[tuple[Callable[[], Any], queue.SimpleQueue[Any]] | No
 
 class Session:
     def __init__(self, sdk: Sdk, folder: Path, ids: Sequence[int], config: QaicConfig) -> None:
-        self.sdk, self.config, self.runtime = sdk, config, sdk.runtime()
+        self.sdk = sdk
+        self.config = config
+        self.runtime = sdk.runtime()
         self._ids = list(ids)
         self._calls: _Calls = queue.SimpleQueue()
         self._active = False
@@ -52,7 +54,9 @@ class Session:
             raise
 
     def _activate(self) -> None:
-        runtime, ids, modern = self.runtime, self._ids, self.sdk.is_modern
+        runtime = self.runtime
+        ids = self._ids
+        modern = self.sdk.is_modern
         self._context = self.call("open the chips", runtime.Context, runtime.QIDList(ids))
         if self.config.runtime_debug:
             self.do(
@@ -84,7 +88,8 @@ class Session:
         self.do("queue a run", self._queue.enqueue, execution)
 
     def wait(self, execution: Any) -> None:
-        seconds, status = self.config.run_timeout_s, queue.SimpleQueue[Any]()
+        seconds = self.config.run_timeout_s
+        status = queue.SimpleQueue[Any]()
         self._calls.put((execution.waitForCompletion, status))
         try:
             self.check("finish a run", status.get(timeout=seconds + _GRACE_SECONDS))

@@ -47,7 +47,8 @@ class _Interpreted:
         return self._interpreter
 
     def _compute(self, inputs: Batch) -> dict[str, np.ndarray]:
-        interpreter, known_overflows = self._open(), len(self.overflows)
+        interpreter = self._open()
+        known_overflows = len(self.overflows)
         given = {**inputs, names.TAG: np.zeros(1, np.int32)}
         outputs = interpreter.run({n: a for n, a in given.items() if n in interpreter.input_names})
         if len(self.overflows) > known_overflows:

@@ -16,7 +16,8 @@ _MOVERS |= {"Concat", "Where", "Neg", "Identity"}
 
 def round_to_fp16(editor: Editor, float32_nodes: frozenset[str]) -> None:
     """An element that overflows keeps its value, so that one run finds every such node."""
-    op, nodes = editor.op, list(editor.graph)
+    op = editor.op
+    nodes = list(editor.graph)
     zero = editor.constant(0, np.float32)
     smallest = editor.constant(SMALLEST_NORMAL_FP16, np.float32)
     for node in nodes:
@@ -35,5 +36,6 @@ def round_to_fp16(editor: Editor, float32_nodes: frozenset[str]) -> None:
 
             flag = op("ReduceMax", op("Cast", overflowed, to=ir.DataType.INT32), keepdims=0)
             flag.name = f"{OVERFLOW_PREFIX}{exact.name}"
-            flag.dtype, flag.shape = ir.DataType.INT32, ir.Shape([])
+            flag.dtype = ir.DataType.INT32
+            flag.shape = ir.Shape([])
             editor.graph.outputs.append(flag)

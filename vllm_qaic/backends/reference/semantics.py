@@ -25,7 +25,8 @@ class Numerics:
 
 def write_executable(model: ir.Model, numerics: Numerics, folder: Path) -> None:
     """Fill `folder` with what an Interpreter runs. `model` is a graph for the card's compiler."""
-    editor, file = Editor(model, "reference"), WeightFile(folder)
+    editor = Editor(model, "reference")
+    file = WeightFile(folder)
     if numerics.fp16:
         round_to_fp16(editor, numerics.float32_nodes)
     if numerics.mxfp6:
@@ -55,7 +56,8 @@ def _round_weights(editor: Editor, file: WeightFile) -> None:
         depth, columns = exact.shape[-2:]
         # Blocks lie along the depth, so pieces are cut between them.
         step = max(1, PIECE_ELEMENTS // columns // BLOCK) * BLOCK
-        matrices, starts = exact.reshape(-1, depth, columns), range(0, depth, step)
+        matrices = exact.reshape(-1, depth, columns)
+        starts = range(0, depth, step)
         pieces = (round_mxfp6(matrix[at : at + step].T).T for matrix in matrices for at in starts)
         rounded = file.add(f"{node.name}.mxfp6", np.float32, exact.shape, pieces)
         node.replace_input_with(1, editor.initializer(rounded))
@@ -66,7 +68,8 @@ def _split_indices(editor: Editor, indices: ir.Value) -> tuple[ir.Value, ir.Valu
 
     ONNX counts a negative index from the end. What the card does is unknown, so it must fail.
     """
-    op, invalid = editor.op, editor.constant(names.INVALID)
+    op = editor.op
+    invalid = editor.constant(names.INVALID)
     largest = editor.reduce("ReduceMax", indices, [-1])
     negative = op("Less", indices, editor.constant(0))
     return op("Equal", largest, invalid), op("Where", negative, invalid, indices)

@@ -17,7 +17,8 @@ _SWAP_HEADS_AND_TOKENS = (0, 2, 1, 3)
 
 class InPlaceAttention:
     def __init__(self, editor: Editor, spec: ProgramSpec) -> None:
-        self._editor, self._spec = editor, spec
+        self._editor = editor
+        self._spec = spec
         slots = editor.add_input(TOKEN_SLOTS, ir.DataType.INT64, [names.SEQ_LEN])
         self._lasts = editor.input(names.POSITION_IDS)
         self.places = (slots, self._lasts)
@@ -54,17 +55,21 @@ class InPlaceAttention:
             cache.shape = ir.Shape([None] * rank)
 
     def swap(self, node: ir.Node) -> None:
-        editor, spec = self._editor, self._spec
+        editor = self._editor
+        spec = self._spec
         query, key, value, *caches = inputs_of(node)[:5]
-        heads, size = static_dim(query, 1), static_dim(query, 3)
+        heads = static_dim(query, 1)
+        size = static_dim(query, 3)
         self._take_over(caches, Cache(static_dim(key, 1), spec.ctx_len, size, spec.mxint8_kv))
 
         has_sinks = names.SINKS in node.overload
         sinks = inputs_of(node)[-1] if has_sinks else editor.constant([-np.inf] * heads, np.float32)
         angles: list[ir.Value] = []
-        first, second = made_by(query, names.ROTARY), made_by(key, names.ROTARY)
+        first = made_by(query, names.ROTARY)
+        second = made_by(key, names.ROTARY)
         if first and second and first.inputs[1:] == second.inputs[1:]:
-            (query, *angles), key = inputs_of(first), inputs_of(second)[0]
+            (query, *angles) = inputs_of(first)
+            key = inputs_of(second)[0]
         attended = editor.op(
             f"{DOMAIN}::Attention",
             *(_by_token(editor, tensor) for tensor in (query, key, value)),
@@ -83,7 +88,8 @@ class InPlaceAttention:
 def fuse_whole_attention(editor: Editor, node: ir.Node) -> None:
     """onnxruntime's own kernel works in blocks, and never holds all the scores."""
     query, key, value, *bias = inputs_of(node)
-    heads, size = static_dim(query, 1), static_dim(query, 3)
+    heads = static_dim(query, 1)
+    size = static_dim(query, 3)
     attended = editor.op(
         "com.microsoft::MultiHeadAttention",
         *(_by_token(editor, tensor) for tensor in (query, key, value)),
@@ -96,7 +102,8 @@ def fuse_whole_attention(editor: Editor, node: ir.Node) -> None:
 
 def _by_token(editor: Editor, by_head: ir.Value) -> ir.Value:
     """[1, heads, tokens, size] as [1, tokens, heads * size], undoing steps where it can."""
-    heads, size = static_dim(by_head, 1), static_dim(by_head, 3)
+    heads = static_dim(by_head, 1)
+    size = static_dim(by_head, 3)
     if (transpose := by_head.producer()) and _swaps_heads(transpose):
         split = inputs_of(transpose)[0]
         if (reshape := made_by(split, "Reshape")) and _is_flat(reshape.inputs[0], heads * size):

@@ -46,12 +46,14 @@ class Caches:
     def apply(self, transfer: Transfer) -> None:
         for name, array in transfer.arrays.items():
             cache = self.arrays[name][transfer.slot]
-            start, stop = transfer.start, transfer.start + transfer.length(name)
+            start = transfer.start
+            stop = transfer.start + transfer.length(name)
             where: tuple[slice | np.ndarray, ...] = (slice(None), slice(start, stop))
             if name in self._keys:
                 strips, columns = np.divmod(np.arange(start, stop), _STRIP)
                 columns = _INTERLEAVED[columns] if cache.dtype == np.uint16 else columns
-                cache, where = cache.swapaxes(2, 3), (slice(None), strips, columns)
+                cache = cache.swapaxes(2, 3)
+                where = (slice(None), strips, columns)
             if transfer.upload:
                 cache[where] = array[transfer.index()]
             else:

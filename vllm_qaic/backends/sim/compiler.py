@@ -49,7 +49,8 @@ def compile_encoder(model: ir.Model, spec: EncoderSpec, folder: Path) -> None:
 
 
 def _use_kernels(editor: Editor, mxfp6: bool, folder: Path) -> None:
-    file, graph = WeightFile(folder), editor.graph
+    file = WeightFile(folder)
+    graph = editor.graph
     _use_pointwise_kernels(editor)
     for node in editor.nodes(names.EXPERTS):
         rows, weights, chosen = inputs_of(node)

@@ -101,9 +101,11 @@ class SimDevice(Device):
             for name, array in zip(self._outputs, outputs, strict=False):
                 self._binding.bind_output(name, *_place(array))
             self._session.run_with_iobinding(self._binding)
-        results, start = [], 0
+        results = []
+        start = 0
         for run, count in zip(runs, counts, strict=True):
-            rows, width = slice(start, start + count), 1 if run.sampled else None
+            rows = slice(start, start + count)
+            width = 1 if run.sampled else None
             results.append(Result(logits[rows, 0, :width], tokens[rows, 0, 0]))
             start += count
         return results

@@ -12,7 +12,8 @@ from vllm_qaic.graph.microscaling import BLOCK, encode_mxfp6
 from vllm_qaic.graph.weight_file import WeightFile, read_weight
 
 # The layout is that of `Packed` in kernels/linear.c, and the table that of kernels/bytes.h.
-_PANEL, _PACKED_BYTES = 16, 400
+_PANEL = 16
+_PACKED_BYTES = 400
 _RUN_STARTS = np.array([0, 1, 2, 3, 16, 18, 32, 48, -12, -13, -14, -15, -28, -30, -44, -60])
 # By an element in eighths, as a byte: 4 times its run's number, plus its steps along that run.
 _CODES = np.zeros(256, np.uint8)
@@ -47,7 +48,8 @@ def pack_weight(weight: ir.Value, file: WeightFile) -> ir.ExternalTensor:
     exact = read_weight(weight)
     *experts, depth, columns = exact.shape
     step = max(1, _PIECE_ELEMENTS // depth // _PANEL) * _PANEL
-    matrices, starts = exact.reshape(-1, depth, columns), range(0, columns, step)
+    matrices = exact.reshape(-1, depth, columns)
+    starts = range(0, columns, step)
     pieces = (_pack(matrix.T[start : start + step]) for matrix in matrices for start in starts)
     shape = (*experts, -(-columns // _PANEL), -(-depth // BLOCK), _PACKED_BYTES)
     return file.add(f"{weight.name}.mxfp6", np.uint8, shape, pieces)
@@ -56,12 +58,14 @@ def pack_weight(weight: ir.Value, file: WeightFile) -> ir.ExternalTensor:
 def _pack(by_column: np.ndarray) -> np.ndarray:
     padded = np.pad(by_column, [(0, -len(by_column) % _PANEL), (0, 0)])
     eighths, scales = encode_mxfp6(np.ascontiguousarray(padded))
-    panels, blocks = len(padded) // _PANEL, scales.shape[1]
+    panels = len(padded) // _PANEL
+    blocks = scales.shape[1]
     # From (panel, half, column, block, part, depths, depth) to (panel, block, part, vector, byte).
     codes = _CODES[eighths.view(np.uint8)].view(np.uint32).reshape(panels, 2, 8, blocks, 4, 2)
     codes = np.ascontiguousarray(codes.transpose(0, 3, 4, 5, 1, 2)).view(np.uint8)
     vectors = np.moveaxis(codes.reshape(panels, blocks, 4, 4, 32), 3, 0)
-    runs, steps = vectors >> 2, vectors & 3
+    runs = vectors >> 2
+    steps = vectors & 3
     all_steps = steps[0] | steps[1] << 2 | steps[2] << 4 | steps[3] << 6
     parts = np.stack([runs[0] | runs[1] << 4, runs[2] | runs[3] << 4, all_steps], axis=3)
     exponents = (scales.view(np.uint32) >> 23).astype(np.uint8).reshape(panels, _PANEL, blocks)

@@ -25,7 +25,11 @@ def pack(runs: Sequence[Run], signature: Signature) -> tuple[dict[str, np.ndarra
     for run in runs:
         rows, columns = np.nonzero(run.position_ids >= 0)
         kept = np.flatnonzero(run.wants_logits & (columns >= run.lengths[rows] - run.num_logits))
-        wanted = {Per.TOKEN: (rows, columns), Per.ROW: rows, Per.LOGIT: rows[kept]}
+        wanted: dict[Per, tuple[np.ndarray, ...]] = {
+            Per.TOKEN: (rows, columns),
+            Per.ROW: (rows,),
+            Per.LOGIT: (rows[kept],),
+        }
         pieces.append(
             {
                 names.INPUT_IDS: run.input_ids[rows, columns],

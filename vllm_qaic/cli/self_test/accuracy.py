@@ -55,7 +55,8 @@ def mxfp6_rounding(bench: Bench) -> str:
         return float(np.abs(actual - expected[CHUNK - 1 :]).mean())
 
     distances = {rule: distance(rule) for rule in _RULES}
-    nearest, to_exact = min(distances, key=distances.__getitem__), distance(None)
+    nearest = min(distances, key=distances.__getitem__)
+    to_exact = distance(None)
     finding = (
         f"logits are {distances['card']:.2g} from the card's rule, "
         f"{distances['ocp']:.2g} from OCP's and {to_exact:.2g} from no rounding"

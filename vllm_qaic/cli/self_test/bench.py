@@ -22,10 +22,13 @@ from vllm_qaic.export.checkpoint import Checkpoint
 from vllm_qaic.planner.build import build_program
 from vllm_qaic.store import Store
 
-CHUNK, CONTEXT, SLOTS = 16, 64, 4
+CHUNK = 16
+CONTEXT = 64
+SLOTS = 4
 PLAIN_SPEC = ProgramSpec(CONTEXT, SLOTS, (Shape(1, CHUNK), Shape(SLOTS, 1)))
 # The logits have a spread of about 1.
-_FLOAT32_TOLERANCE, _FP16_TOLERANCE = 2e-3, 5e-2
+_FLOAT32_TOLERANCE = 2e-3
+_FP16_TOLERANCE = 5e-2
 
 
 class Skipped(Exception):
@@ -96,7 +99,8 @@ class Bench:
 
     def device(self, program: Program = PLAIN) -> Device:
         if self._loaded is None or self._loaded[0] != program:
-            folder, backend = self.build(program), self.backend_for(program)
+            folder = self.build(program)
+            backend = self.backend_for(program)
             # An engine's own check of the state would fail the load, and hide which rule broke.
             load = backend.load_unprobed if isinstance(backend, CardBackend) else backend.load
             self._broken.add(program)
@@ -152,7 +156,8 @@ def decode(device: Device, slot: int, tokens: list[int], prompt: int) -> np.ndar
 
 def whole_context(bench: Bench, program: Program) -> tuple[np.ndarray, np.ndarray]:
     """The device's logits and transformers', after a padded prefill and each later token."""
-    tokens, prompt = bench.text(CONTEXT), 2 * CHUNK + 5
+    tokens = bench.text(CONTEXT)
+    prompt = 2 * CHUNK + 5
     actual = decode(bench.device(program), 2, tokens, prompt)
     return actual, bench.expected(tokens, program.model_type)[prompt - 1 :]
 

@@ -43,7 +43,8 @@ def stages(bench: Bench) -> str:
 def _on_several(bench: Bench) -> Program:
     if not isinstance(bench.backend, CardBackend):
         raise Skipped("only the card back end has chips")
-    program, group = Program(chips=max(2, bench.backend.chips)), bench.config.device_group
+    program = Program(chips=max(2, bench.backend.chips))
+    group = bench.config.device_group
     if group and len(group) < program.chips:
         raise Skipped("the settings name one chip only")
     bench.close()

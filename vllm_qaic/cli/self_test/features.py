@@ -23,7 +23,10 @@ from vllm_qaic.graph import names
 from vllm_qaic.graph.signature import LORA_A, LORA_B, Indexing
 
 _CANDIDATES = 32
-_TEMPERATURE, _MIN_P, _TOP_K, _TOP_P = 1.5, 0.05, 24, 0.8
+_TEMPERATURE = 1.5
+_MIN_P = 0.05
+_TOP_K = 24
+_TOP_P = 0.8
 # In fp16, a tie or a sum at the very edge of top-p can rightly change a draw.
 _LEAST_AGREEMENT = 0.9
 
@@ -31,7 +34,8 @@ _LEAST_AGREEMENT = 0.9
 def lora(bench: Bench) -> str:
     """The matrices are state that runs only pass through. Place 0 is the base model."""
     program = plain_with(adapters=AdapterSpec(max_loras=1, rank=8, kinds=("q_proj", "down_proj")))
-    device, random = sliced_device(bench, program), np.random.default_rng(0)
+    device = sliced_device(bench, program)
+    random = np.random.default_rng(0)
     matrices = {
         name: (random.normal(size=state.shape[1:]) * 0.1).astype(np.float16).astype(state.dtype)
         for name, state in device.signature.states_with(Indexing.ADAPTER).items()
@@ -46,7 +50,8 @@ def lora(bench: Bench) -> str:
             return weight
         return weight + matrices[up][0].T.astype(np.float32) @ matrices[down][0]
 
-    tokens, actual = bench.text(CHUNK + 1), []
+    tokens = bench.text(CHUNK + 1)
+    actual = []
     for start, stop in ((0, CHUNK), (CHUNK, CHUNK + 1)):
         rows = [
             Row(place, start, tokens[start:stop], True, extras={names.LORA_IDS: place})
@@ -63,7 +68,9 @@ def sampler(bench: Bench) -> str:
         sampler=SamplerSpec(VOCAB, _CANDIDATES),
         shapes=(*PLAIN.spec.shapes, Shape(SLOTS, 1, sampled=True)),
     )
-    device, random, agreed = bench.device(program), np.random.default_rng(0), []
+    device = bench.device(program)
+    random = np.random.default_rng(0)
+    agreed = []
     settings = {
         names.TEMPERATURES: _TEMPERATURE,
         names.MIN_PS: _MIN_P,

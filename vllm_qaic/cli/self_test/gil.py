@@ -28,7 +28,8 @@ class _WatchedSession(Session):
 
     def wait(self, execution: Any) -> None:
         def watched() -> Any:
-            ticks, start = self.ticks, time.perf_counter()
+            ticks = self.ticks
+            start = time.perf_counter()
             status = execution.waitForCompletion()
             self.released |= self.ticks > ticks
             self.longest_wait = max(self.longest_wait, time.perf_counter() - start)
@@ -38,14 +39,16 @@ class _WatchedSession(Session):
 
 
 def waiting_releases_the_gil(bench: Bench) -> str:
-    backend, group = bench.backend, bench.config.device_group
+    backend = bench.backend
+    group = bench.config.device_group
     if not isinstance(backend, CardBackend):
         raise Skipped("only the card back end waits for the SDK")
     bench.close()
     chips = list_chips(backend.sdk)
     chosen = named_chips(chips, group) if group else idle_chips(chips, backend.chips)
     session = _WatchedSession(backend.sdk, bench.build(), [c.id for c in chosen], bench.config)
-    done, interval = threading.Event(), sys.getswitchinterval()
+    done = threading.Event()
+    interval = sys.getswitchinterval()
 
     def tick() -> None:
         while not done.wait(_TICK_SECONDS):

@@ -33,7 +33,8 @@ _OWN_SIZES: dict[str, dict[str, Any]] = {
 
 def random_model(model_type: str) -> Any:
     config = AutoConfig.for_model(model_type, **_SIZES | _OWN_SIZES[model_type])
-    model, generator = AutoModelForCausalLM.from_config(config), torch.Generator().manual_seed(0)
+    model = AutoModelForCausalLM.from_config(config)
+    generator = torch.Generator().manual_seed(0)
     for name, weight in model.named_parameters():
         # A norm stays near its neutral value, which is 0 in some families and 1 in others.
         centre = weight.data if "norm" in name else 0

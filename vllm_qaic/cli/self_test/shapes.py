@@ -51,11 +51,13 @@ def many_shapes(bench: Bench) -> str:
 
 def _run_each(bench: Bench, program: Program) -> str:
     """Each shape's first row ends at the last position in its reach. Its other rows start at 0."""
-    spec, device = program.spec, bench.device(program)
+    spec = program.spec
+    device = bench.device(program)
     tokens = bench.text(spec.ctx_len)
     logits = bench.expected(tokens)
     feed(device, [(0, 0, tokens)])
-    actual, expected = [], []
+    actual = []
+    expected = []
     for shape in spec.shapes:
         positions = np.tile(np.arange(shape.seq_len), (shape.batch_size, 1))
         positions[0] += spec.context_len(shape) - shape.seq_len
@@ -64,7 +66,7 @@ def _run_each(bench: Bench, program: Program) -> str:
             np.array(tokens)[positions],
             positions,
             slots,
-            keep=shape.num_logits,
+            num_logits=shape.num_logits,
             context=shape.context,
             extras=idle_extras(spec, shape),
         )

@@ -34,7 +34,8 @@ def fresh_state(bench: Bench) -> str:
 
 def retained(bench: Bench, program: Program = PLAIN) -> str:
     """A token in a run of its own must give what it gave in one run with its prompt."""
-    device, tokens = bench.device(program), bench.text(CHUNK)
+    device = bench.device(program)
+    tokens = bench.text(CHUNK)
     together = feed(device, [(0, 0, tokens)])
     return compare(decode(device, 1, tokens, CHUNK - 1)[1:], together, bench.tolerance)
 
@@ -65,7 +66,9 @@ def idle_rows(bench: Bench) -> str:
 
 def queued_runs(bench: Bench) -> str:
     """Every run needs the one before it, and all are handed over at once."""
-    tokens, runs, ends = bench.text(CONTEXT), [], []
+    tokens = bench.text(CONTEXT)
+    runs = []
+    ends = []
     # A long run and then short ones, which would overtake it if they could.
     for start, end in ((0, CHUNK), *((at, at + 1) for at in range(CHUNK, CONTEXT))):
         runs += pack_rows([Row(1, start, tokens[start:end], True)], PLAIN.spec)[0]
@@ -75,13 +78,16 @@ def queued_runs(bench: Bench) -> str:
 
 
 def slices(bench: Bench, program: Program = PLAIN) -> str:
-    device, source, target = sliced_device(bench, program), 1, 3
+    device = sliced_device(bench, program)
+    source = 1
+    target = 3
     texts = _fill(bench, device)
     before = _last_logits(device, texts)
     for start, length in ((0, CHUNK), (CHUNK, CONTEXT - CHUNK)):
         arrays = _download(device, source, start, length)
         device.run([Transfer(target, start, arrays, upload=True)])
-    texts[target], before[target] = texts[source], before[source]
+    texts[target] = texts[source]
+    before[target] = before[source]
     return compare(_last_logits(device, texts), before, bench.tolerance)
 
 
@@ -96,7 +102,8 @@ def slices_between_shapes(bench: Bench) -> str:
 
 def hand_over(bench: Bench, source: Program, target: Program) -> str:
     """One program prefills and another decodes, as with a KV connector."""
-    tokens, device = bench.text(CHUNK + 1), sliced_device(bench, source)
+    tokens = bench.text(CHUNK + 1)
+    device = sliced_device(bench, source)
     feed(device, [(0, 0, tokens[:CHUNK])])
     arrays = _download(device, 0, 0, CHUNK)
     device = sliced_device(bench, target)
@@ -137,7 +144,8 @@ def _download(device: Device, slot: int, start: int, length: int) -> dict[str, n
 
 def _short_prompts(bench: Bench) -> str:
     """Of unequal lengths, and then decoded together, so that each row has reads to skip."""
-    device, texts = bench.device(), [bench.text(2 + 3 * slot) for slot in range(SLOTS)]
+    device = bench.device()
+    texts = [bench.text(2 + 3 * slot) for slot in range(SLOTS)]
     prefilled = feed(device, [(slot, 0, text[:-1]) for slot, text in enumerate(texts)])
     actual = np.stack([prefilled, _last_logits(device, texts)], axis=1)
     return compare(actual, np.stack([bench.expected(t)[-2:] for t in texts]), bench.tolerance)

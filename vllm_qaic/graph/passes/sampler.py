@@ -18,9 +18,12 @@ from vllm_qaic.graph.passes.precision import LARGEST_FP16
 
 def add_sampler(model: ir.Model, max_top_k: int, guided: bool) -> None:
     editor = Editor(model, "sampler")
-    op, constant, types = editor.op, editor.constant, ir.DataType
+    op = editor.op
+    constant = editor.constant
+    types = ir.DataType
     logits = model.graph.outputs[0]
-    vocab_size, leading = static_dim(logits, 2), list(logits.shape or ())[:2]
+    vocab_size = static_dim(logits, 2)
+    leading = list(logits.shape or ())[:2]
     lowest = constant(-LARGEST_FP16, np.float32)
 
     declared = {spec.name: spec for spec in sampler_inputs(vocab_size, max_top_k, guided)}
@@ -30,8 +33,10 @@ def add_sampler(model: ir.Model, max_top_k: int, guided: bool) -> None:
 
     switch = editor.add_input(names.HOST_LOGITS, types.INT64, [names.HOST_LOGITS])
     cut = op(f"{names.OWN_DOMAIN}::{names.CUT_LOGITS}", logits, switch)
-    logits.name, cut.name = "sampler/logits", names.LOGITS
-    cut.type, cut.shape = logits.type, ir.Shape([*leading, names.LOGITS_WIDTH])
+    logits.name = "sampler/logits"
+    cut.name = names.LOGITS
+    cut.type = logits.type
+    cut.shape = ir.Shape([*leading, names.LOGITS_WIDTH])
     model.graph.outputs[0] = cut
 
     if guided:
@@ -60,7 +65,8 @@ def add_sampler(model: ir.Model, max_top_k: int, guided: bool) -> None:
     noisy = op("Sub", scores, op("Log", op("Neg", op("Log", uniform))))
     rank = op("ArgMax", op("Where", kept, noisy, lowest), axis=2)
     tokens = op("GatherElements", ids, rank, axis=2)
-    tokens.name, tokens.dtype = names.NEXT_TOKENS, types.INT64
+    tokens.name = names.NEXT_TOKENS
+    tokens.dtype = types.INT64
     tokens.shape = ir.Shape([*leading, 1])
     model.graph.outputs.append(tokens)
     add_functions(model)

@@ -15,7 +15,8 @@ _NORMS = (names.RMS_NORM, "LayerNormalization")
 
 def cut_into_stages(model: ir.Model, stages: int) -> list[list[str]]:
     """The compiler's names for each stage's nodes, in topological order."""
-    nodes, after_residual = list(model.graph), 0
+    nodes = list(model.graph)
+    after_residual = 0
     starts: list[int] = []
     states = states_of(model.graph)
     written_keys = {retained_output(name) for name, kind in states.items() if kind is KEY}

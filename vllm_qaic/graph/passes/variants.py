@@ -12,7 +12,9 @@ _READ_COUNT = 8
 def keep_several_logits(model: ir.Model) -> None:
     """Add `num_logits_to_keep`, whose length is how many of a row's last tokens get logits."""
     editor = Editor(model, "keep")
-    op, zero, one = editor.op, editor.constant(0), editor.constant(1)
+    op = editor.op
+    zero = editor.constant(0)
+    one = editor.constant(1)
     wanted = editor.add_input(names.KEEP, ir.DataType.INT64, [names.KEEP, 1])
     count = op("Gather", op("Shape", wanted), zero)
     (select,) = editor.nodes(names.SELECT_TOKENS)

@@ -18,7 +18,8 @@ def wire(model: ir.Model) -> None:
     _wire_attention(editor, slots, positions)
     _wire_recurrences(editor, slots, positions)
     for layer, node in enumerate(editor.nodes(names.CROSS_ATTENTION)):
-        (query,), length = inputs_of(node), node.attributes.pop("length").as_int()
+        (query,) = inputs_of(node)
+        length = node.attributes.pop("length").as_int()
         shape: list[int | str] = [
             names.FULL_BATCH_SIZE,
             static_dim(query, 1),
@@ -41,11 +42,13 @@ def wire(model: ir.Model) -> None:
 
 
 def _wire_attention(editor: Editor, slots: ir.Value, positions: ir.Value) -> None:
-    op, constant = editor.op, editor.constant
+    op = editor.op
+    constant = editor.constant
     layers = editor.nodes(names.ATTENTION)
     caches = [_declare_caches(editor, index, node) for index, node in enumerate(layers)]
 
-    zero, invalid = constant(0), constant(names.INVALID)
+    zero = constant(0)
+    invalid = constant(names.INVALID)
     padded = op("Less", positions, zero)
     write_at = op("Where", padded, invalid, positions)
 

@@ -35,7 +35,8 @@ def compiler() -> tuple[str, ...]:
 
 
 def library() -> Path:
-    command, sources = compiler(), sorted(_SOURCES.glob("*.[ch]"))
+    command = compiler()
+    sources = sorted(_SOURCES.glob("*.[ch]"))
     text = _macros(command) + b"".join(file.read_bytes() for file in sources)
     key = {"command": command, "sources and processor": hashlib.sha256(text).hexdigest()}
 
