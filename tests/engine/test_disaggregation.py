@@ -16,7 +16,7 @@ from tests.adapters import adapted_oracle, make_adapter
 from tests.devices import CHUNK, CONTEXT
 from tests.engines import assert_logprobs_match, engine, generate
 from tests.families import TOLERANCE, load_oracle, oracle_logprobs, random_tokens
-from tests.models import towers
+from tests.models import vision
 from tests.services import free_port, redis_server
 from vllm_qaic.errors import ConfigError
 from vllm_qaic.kv_transfer.stores import SHARED_MEMORY
@@ -141,8 +141,8 @@ def test_a_prompt_that_is_scored_is_computed(tiny):
 
 
 def test_one_image_is_never_taken_for_another(tmp_path, byte_tokenizer):
-    model = towers.make_tower(tmp_path, "llava", byte_tokenizer)
-    first, second = (towers.prompt("llava", towers.picture(24, 48, n), "Well?") for n in (0, 1))
+    model = vision.make_tower(tmp_path, "llava", byte_tokenizer)
+    first, second = (vision.prompt("llava", vision.picture(24, 48, n), "Well?") for n in (0, 1))
     params = SamplingParams(temperature=0, max_tokens=2, logprobs=5, allowed_token_ids=[5, 6])
     settings = dict(skip_tokenizer_init=False, max_model_len=128, enable_prefix_caching=False)
     with pair(model, **settings) as (producer, consumer, files):
@@ -152,7 +152,7 @@ def test_one_image_is_never_taken_for_another(tmp_path, byte_tokenizer):
         for given in (second, first):
             (result,) = consumer.generate(given, params)
             assert handed_over(result) == (given is first)
-            towers.Oracle(model).check(given, result)
+            vision.Oracle(model).check(given, result)
 
 
 def test_killing_the_store_loses_no_answer(tiny):

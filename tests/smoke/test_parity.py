@@ -15,7 +15,7 @@ from tests.adapters import adapted_oracle, make_adapter
 from tests.devices import CHUNK, CONTEXT
 from tests.engines import assert_logprobs_match, counter, engine, generate
 from tests.families import TOLERANCE, load_oracle, make_checkpoint, oracle_logprobs, random_tokens
-from tests.models import towers
+from tests.models import vision
 from vllm_qaic.errors import UnsupportedError
 
 
@@ -142,9 +142,9 @@ def test_a_hybrid_with_a_prefix_hit(tiny):
 
 
 def test_an_image_with_a_prefix_hit(tmp_path, byte_tokenizer):
-    model = towers.make_tower(tmp_path, "idefics3", byte_tokenizer)
+    model = vision.make_tower(tmp_path, "idefics3", byte_tokenizer)
     params = SamplingParams(temperature=0, max_tokens=2, logprobs=5, allowed_token_ids=[5, 6])
     with engine(model, skip_tokenizer_init=False, max_model_len=128) as llm:
         for question in (" What is this a picture of?", " What is this a picture of, then?"):
-            given = towers.prompt("idefics3", towers.picture(20, 40), question)
-            towers.Oracle(model).check(given, llm.generate(given, params)[0])
+            given = vision.prompt("idefics3", vision.picture(20, 40), question)
+            vision.Oracle(model).check(given, llm.generate(given, params)[0])
