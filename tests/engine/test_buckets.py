@@ -4,7 +4,7 @@ import pytest
 
 from benchmarks import padding
 from vllm_qaic.backends.protocol import ProgramSpec, Shape
-from vllm_qaic.batching.buckets import choose_shapes, choose_speech_shapes
+from vllm_qaic.batching.buckets import choose_shapes
 from vllm_qaic.batching.pack import pack_rows
 from vllm_qaic.batching.row import Row
 from vllm_qaic.config import QaicConfig, parse_config
@@ -12,6 +12,7 @@ from vllm_qaic.cost.padding import workload
 from vllm_qaic.cost.work import ModelWork
 from vllm_qaic.errors import ConfigError
 from vllm_qaic.models.architectures import ModelSize
+from vllm_qaic.multimodal.decoder import SPEECH_PROMPT_LEN
 from vllm_qaic.multimodal.plan import MAX_IMAGE_TOKENS, default_image_lengths
 from vllm_qaic.pooling.plan import choose_pooling_shapes
 
@@ -23,8 +24,8 @@ def shapes_for(
 ):
     given = {"override_qaic_config": overrides}
     config = parse_config(given, quantization=None, kv_cache_dtype="auto", environ={})
-    choose = choose_speech_shapes if speech else choose_shapes
-    return choose(config, mode, ctx_len, slots, chunk, drafts)
+    short_chunk = SPEECH_PROMPT_LEN if speech else 0
+    return choose_shapes(config, mode, ctx_len, slots, chunk, drafts, short_chunk)
 
 
 def decode_sizes(shapes):

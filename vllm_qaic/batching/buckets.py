@@ -23,8 +23,6 @@ _SHORTEST_CONTEXT = 1024
 _CONTEXT_STEP = 32
 # Attention over so many positions costs as much as the weights: 15k in Llama 3.2 1B, 27k in 3 8B.
 _BREAK_EVEN_CONTEXT = 16384
-# Most of Whisper's prompts are 4 tokens.
-_SPEECH_PROMPT = 8
 
 
 class _Mode(NamedTuple):
@@ -40,26 +38,13 @@ _MODES = {"interactivity": _Mode(5, 4, True), "balanced": _Mode(5, 3), "throughp
 
 
 def choose_shapes(
-    config: QaicConfig, performance_mode: str, ctx_len: int, slots: int, chunk: int, drafts: int = 0
-) -> tuple[Shape, ...]:
-    return _choose(config, performance_mode, ctx_len, slots, chunk, drafts, short_chunk=0)
-
-
-def choose_speech_shapes(
-    config: QaicConfig, performance_mode: str, ctx_len: int, slots: int, chunk: int, drafts: int = 0
-) -> tuple[Shape, ...]:
-    """One of these is a prefill shape for a prompt of a few tokens."""
-    return _choose(config, performance_mode, ctx_len, slots, chunk, drafts, _SPEECH_PROMPT)
-
-
-def _choose(
     config: QaicConfig,
     performance_mode: str,
     ctx_len: int,
     slots: int,
     chunk: int,
-    drafts: int,
-    short_chunk: int,
+    drafts: int = 0,
+    short_chunk: int = 0,
 ) -> tuple[Shape, ...]:
     mode = _MODES[performance_mode]
     batches = _batches(config, mode, slots, drafts)

@@ -28,9 +28,11 @@ from vllm_qaic.frontend.defaults import is_default
 from vllm_qaic.frontend.registry import register_architectures
 from vllm_qaic.frontend.rope_overrides import complete_rope_overrides
 from vllm_qaic.kv_transfer.settings import read_settings
+from vllm_qaic.lora.plan import spell_out_lora_modules
 from vllm_qaic.model_files import MODEL_FILES, PROCESSOR_FILES, check_for_transformers
 from vllm_qaic.models.architectures import recurrent_layers
 from vllm_qaic.multimodal.plan import fill_multimodal_defaults, with_multimodal_limits
+from vllm_qaic.pooling.plan import DEFAULT_POOLED_SEQS, convert_for_task, schedule_whole_texts
 from vllm_qaic.program.description import describe
 from vllm_qaic.spec_decode.plan import check_speculation
 
@@ -41,8 +43,6 @@ logger = logging.getLogger(f"vllm.{__name__}")
 
 # Every decode step pays for the whole compiled batch, so vLLM's default of 256 would be slow.
 DEFAULT_MAX_NUM_SEQS = 16
-# The more texts a step has, the better they can be grouped by length.
-DEFAULT_POOLED_SEQS = 256
 # vLLM's own differs between releases. Small blocks cost nothing here, and more of a prefix hits.
 DEFAULT_BLOCK_SIZE = 16
 
@@ -140,16 +140,12 @@ def fill_defaults(args: Any) -> QaicConfig:
             args.additional_config, "data_parallel_size_local", replicas
         )
     config = settings_of(args)
-    if isinstance(args.additional_config, dict) and args.additional_config.get("lora_modules"):
-        # vLLM hashes additional_config as JSON, which objects would break.
-        modules = [{"name": name, "path": path} for name, path in config.lora_modules]
-        args.additional_config = args.additional_config | {"lora_modules": modules}
+    spell_out_lora_modules(args, config)
     only_consumes = getattr(args.kv_transfer_config, "kv_role", None) == "kv_consumer"
     if only_consumes and args.enable_prefix_caching is None and not args.kv_cache_memory_bytes:
         # Its prompts come whole, and saving a slot's prefix would cost each arrival a run.
         args.enable_prefix_caching = False
-    if args.convert == "auto" and config.task in ("classify", "score"):
-        args.convert = "classify"
+    convert_for_task(args, config)
     args.limit_mm_per_prompt = with_multimodal_limits(args.limit_mm_per_prompt or {})
     register_architectures()
     # Mistral's repositories hold their own format too, and vLLM would prefer it.
@@ -174,11 +170,7 @@ def fill_model_defaults(args: Any, model: "ModelConfig", config: QaicConfig) -> 
     if args.max_num_seqs is None:
         args.max_num_seqs = min(_default_batch(config, pools), args.max_num_batched_tokens or 2**31)
     if pools:
-        for name in ("enable_chunked_prefill", "enable_prefix_caching", "async_scheduling"):
-            if getattr(args, name):
-                logger.info("%s has no effect: a pooling program takes whole texts.", name)
-            setattr(args, name, False)
-        args.long_prefill_token_threshold = 0
+        schedule_whole_texts(args)
         return
     _lower_chunk(args, config, model.max_model_len)
     if args.block_size is None:

@@ -10,10 +10,10 @@ from vllm import PoolingParams
 from vllm.exceptions import VLLMValidationError
 from vllm.v1.serial_utils import MsgpackDecoder, MsgpackEncoder
 
-from vllm_qaic.compat import TOKEN_TYPES, second_text
 from vllm_qaic.frontend.grammars import check_grammar, check_schema
 from vllm_qaic.frontend.json_values import check_value
 from vllm_qaic.frontend.prompt_logprobs import check_prompt_logprobs
+from vllm_qaic.pooling.requests import POOLING_PARAMS, check_extra_kwargs, check_token_types
 
 # The fields of SamplingParams, in every release that was tested. Any other must keep its default.
 HONOURED_PARAMS = frozenset({
@@ -29,7 +29,6 @@ HONOURED_PARAMS = frozenset({
     # vLLM works this out from the others, as it does every field that starts with an underscore.
     "output_text_buffer_length",
 })  # fmt: skip
-_POOLING_PARAMS = {"dimensions", "extra_kwargs", "requires_token_ids", "task", "use_activation"}
 REFUSED_PARAMS = {
     "late_chunking_params": "late chunking",
     "late_interaction_params": "late interaction",
@@ -64,7 +63,6 @@ _INTEGERS = (
 
 def check_params(params: Any, has_connector: bool = False) -> None:
     """The checks that need no engine. They can run before vLLM has worked on `params`."""
-    pools = isinstance(params, PoolingParams)
     kind: type = type(params)
     for name, default in _unhonoured_fields(kind).items():
         value = getattr(params, name)
@@ -74,9 +72,8 @@ def check_params(params: Any, has_connector: bool = False) -> None:
         if type(value) is not type(default) or value != default:
             feature = REFUSED_PARAMS.get(name, "this field, which is newer than the plugin")
             _refuse(name, f"vllm-qaic does not support {feature}: leave {name} unset.")
-    if pools:
-        for key in (params.extra_kwargs or {}).keys() - {TOKEN_TYPES}:
-            _refuse("extra_kwargs", f"vllm-qaic has no use for {key} in extra_kwargs.")
+    if isinstance(params, PoolingParams):
+        check_extra_kwargs(params)
         return
     for name in ("bad_words", "stop", "extra_args"):
         check_value(name, getattr(params, name))
@@ -104,7 +101,7 @@ def _unhonoured_fields(params_type: Any) -> dict[str, Any]:
     return {
         name: getattr(plain, name)
         for name in params_type.__struct_fields__
-        if name not in HONOURED_PARAMS | _POOLING_PARAMS and not name.startswith("_")
+        if name not in HONOURED_PARAMS | POOLING_PARAMS and not name.startswith("_")
     }
 
 
@@ -119,17 +116,10 @@ def check_request(request: Any, vocab_size: int) -> None:
     check_value("cache_salt", request.cache_salt)
     _check_token_ids("prompt", request.prompt_token_ids, vocab_size)
     if params is None:
-        _check_token_types(request.pooling_params)
+        check_token_types(request.pooling_params)
     else:
         _check_sampling(params, len(request.prompt_token_ids), vocab_size)
     _check_travel(request)
-
-
-def _check_token_types(params: Any) -> None:
-    try:
-        second_text(params).indices(0)
-    except (TypeError, ValueError):
-        _refuse("extra_kwargs", f"{TOKEN_TYPES} must be as vLLM's scoring makes it.")
 
 
 def _check_sampling(params: Any, prompt_length: int, vocab_size: int) -> None:

@@ -18,11 +18,19 @@ from vllm_qaic.program.precompiled import mismatch
 
 if TYPE_CHECKING:
     from vllm.config import VllmConfig
+    from vllm.engine.arg_utils import EngineArgs
 
 logger = logging.getLogger(f"vllm.{__name__}")
 
 BUILT_IN_FILE = "adaptername_to_id.json"
 MAX_LORAS = 256
+
+
+def spell_out_lora_modules(args: "EngineArgs", config: QaicConfig) -> None:
+    """Rewrite `lora_modules` as plain dicts, because vLLM hashes additional_config as JSON."""
+    if isinstance(args.additional_config, dict) and args.additional_config.get("lora_modules"):
+        modules = [{"name": name, "path": path} for name, path in config.lora_modules]
+        args.additional_config = args.additional_config | {"lora_modules": modules}
 
 
 def design_adapters(vllm_config: "VllmConfig", config: QaicConfig) -> AdapterSpec | None:

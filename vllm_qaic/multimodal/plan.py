@@ -169,6 +169,14 @@ def plan_multimodal(
     return MultimodalPlan(batcher, encoder, token_inputs(model.hf_config), kind == WHISPER, merge)
 
 
+def why_no_prefix_caching(vllm_config: "VllmConfig") -> str | None:
+    """The start-up note, if a multimodal engine with these settings must not cache prefixes."""
+    # vLLM can then report a hit that was never computed, and withhold the image that it covers.
+    if vllm_config.scheduler_config.policy == "priority":
+        return "prefix caching is off: with images it needs the scheduling policy fcfs"
+    return None
+
+
 def _refuse_unsupported(
     vllm_config: "VllmConfig", config: QaicConfig, host: Backend | None
 ) -> None:

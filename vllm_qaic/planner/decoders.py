@@ -6,26 +6,14 @@ from typing import TYPE_CHECKING
 
 from vllm_qaic.backends import select_backend
 from vllm_qaic.backends.protocol import Backend, ProgramSpec, SamplerSpec
-from vllm_qaic.batching.buckets import (
-    DEFAULT_CHUNK,
-    DEFAULT_CONTEXT,
-    choose_shapes,
-    choose_speech_shapes,
-)
+from vllm_qaic.batching.buckets import DEFAULT_CONTEXT, choose_shapes
 from vllm_qaic.config import QaicConfig, parse_config
 from vllm_qaic.cost.memory import MemoryPlan
 from vllm_qaic.errors import ConfigError, UnsupportedError
-from vllm_qaic.graph import names
 from vllm_qaic.graph.ops.recurrent import MAX_CHUNK
 from vllm_qaic.lora.plan import adapter_elements, check_precompiled_adapters, design_adapters
-from vllm_qaic.models.architectures import (
-    WHISPER,
-    ModelSize,
-    check_positions,
-    measure,
-    recurrent_layers,
-    token_inputs,
-)
+from vllm_qaic.models.architectures import ModelSize, check_positions, measure, recurrent_layers
+from vllm_qaic.multimodal.decoder import decoder_needs
 from vllm_qaic.program.description import describe
 from vllm_qaic.program.precompiled import asked_chunk, check_precompiled, mismatch
 from vllm_qaic.spec_decode.plan import (
@@ -127,23 +115,15 @@ def _design(
     slots = vllm_config.scheduler_config.max_num_seqs
     memory.require(ctx_len, slots)
     check_positions(model.hf_config, "generate", ctx_len)
-    inputs = token_inputs(model.hf_config)
-    is_encoder_decoder = model.hf_config.model_type == WHISPER
-    chunk = min(
-        asked_chunk(config, vllm_config) or (ctx_len if is_encoder_decoder else DEFAULT_CHUNK),
-        ctx_len,
-    )
-    if names.LOOKAHEAD in inputs:
-        # An image must fit in one run, anywhere in the context.
-        chunk = min(max(chunk, model.hf_config.mm_tokens_per_image), ctx_len)
-        if config.ccl_enabled or config.prefill_contexts or config.decode_contexts:
-            raise UnsupportedError("Gemma 3 with images takes no compute context lengths.")
-        config = dataclasses.replace(config, ccl_enabled=False)
+    needs = decoder_needs(model.hf_config, config, ctx_len)
+    config = needs.config
+    chunk = asked_chunk(config, vllm_config) or needs.default_chunk
+    chunk = min(max(chunk, needs.min_chunk), ctx_len)
     check_draft_count(drafts, chunk)
     if recurrent_layers(model.hf_config) and chunk > MAX_CHUNK:
         raise ConfigError(f"A hybrid model takes a prefill_seq_len of at most {MAX_CHUNK}.")
-    choose = choose_speech_shapes if is_encoder_decoder else choose_shapes
-    shapes = choose(config, vllm_config.performance_mode, ctx_len, slots, chunk, drafts)
+    mode = vllm_config.performance_mode
+    shapes = choose_shapes(config, mode, ctx_len, slots, chunk, drafts, needs.short_chunk)
     sampler = _design_sampler(config, model.get_vocab_size())
     return ProgramSpec(
         ctx_len,
@@ -152,7 +132,7 @@ def _design(
         config.mxfp6,
         config.mxint8_kv,
         sampler,
-        token_inputs=tuple(inputs.items()),
+        token_inputs=needs.token_inputs,
     )
 
 

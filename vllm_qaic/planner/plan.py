@@ -13,12 +13,12 @@ from vllm_qaic.kv_transfer.plan import plan_kv_transfer
 from vllm_qaic.kv_transfer.settings import KVTransferSettings
 from vllm_qaic.lora.plan import make_validator
 from vllm_qaic.lora.validator import AdapterValidator, BuiltInValidator
-from vllm_qaic.multimodal.plan import MultimodalPlan, plan_multimodal
+from vllm_qaic.multimodal.plan import MultimodalPlan, plan_multimodal, why_no_prefix_caching
 from vllm_qaic.planner.decoders import DecoderPlan, plan_decoder, plan_draft
 from vllm_qaic.planner.encoder_engine import plan_encoder_engine
 from vllm_qaic.planner.programs import check_model
-from vllm_qaic.pooling.plan import POOLING_KEYS, PoolingPlan, plan_pooling
-from vllm_qaic.spec_decode.plan import as_target, require_built
+from vllm_qaic.pooling.plan import PoolingPlan, plan_pooling, refuse_pooling_settings
+from vllm_qaic.spec_decode.plan import as_target, draft_count, require_built
 
 if TYPE_CHECKING:
     from vllm.config import VllmConfig
@@ -27,7 +27,6 @@ MAX_SLOTS = 4096
 _NO_PREFIX_CACHING = (
     "prefix caching is off: it needs SDK 1.22 or newer, and a program with no ring caches"
 )
-_NO_PRIORITY = "prefix caching is off: with images it needs the scheduling policy fcfs"
 
 
 @dataclass(frozen=True)
@@ -87,8 +86,7 @@ def plan_engine(vllm_config: "VllmConfig") -> EnginePlan:
     speculation = vllm_config.speculative_config
     started = time.monotonic()
     config = _read_config(vllm_config)
-    if given := config.given(POOLING_KEYS):
-        raise ConfigError(f"{given[0]} is for pooling. Remove it, or set runner='pooling'.")
+    refuse_pooling_settings(config)
     main = plan_decoder(vllm_config, config, select_backend(config))
     _check_repeated_keys(config, vllm_config, main.max_model_len)
     validator = make_validator(vllm_config, config, main.spec.adapters, main.backend)
@@ -101,10 +99,9 @@ def plan_engine(vllm_config: "VllmConfig") -> EnginePlan:
         check_model(speculation.draft_model_config, draft)
 
     wants_caching = vllm_config.cache_config.enable_prefix_caching
-    # vLLM can then report a hit that was never computed, and withhold the image that it covers.
-    risky = bool(multimodal) and vllm_config.scheduler_config.policy == "priority"
-    caching = wants_caching and main.can_transfer and not risky
-    reason = _NO_PRIORITY if risky else _NO_PREFIX_CACHING
+    obstacle = why_no_prefix_caching(vllm_config) if multimodal else None
+    caching = wants_caching and main.can_transfer and not obstacle
+    reason = obstacle or _NO_PREFIX_CACHING
     return EnginePlan(
         **vars(main),
         draft=draft,
@@ -150,8 +147,7 @@ def _read_config(vllm_config: "VllmConfig") -> QaicConfig:
 
 def _check_repeated_keys(config: QaicConfig, vllm_config: "VllmConfig", ctx_len: int) -> None:
     slots = vllm_config.scheduler_config.max_num_seqs
-    speculation = vllm_config.speculative_config
-    drafts = speculation.num_speculative_tokens if speculation else 0
+    drafts = draft_count(vllm_config)
     for key, given, argument, values in (
         ("ctx_len", config.ctx_len, "max_model_len", (ctx_len,)),
         ("full_batch_size", config.full_batch_size, "max_num_seqs", (slots,)),

@@ -19,6 +19,7 @@ from vllm_qaic.models.architectures import is_listed, native_config
 from vllm_qaic.models.quiet import quiet_libraries
 from vllm_qaic.models.tiny_model import POSITIONS, VOCABULARY, as_published, tiny_model
 from vllm_qaic.planner.build import build_program, exporter_identity
+from vllm_qaic.pooling.batches import Text, group
 from vllm_qaic.store import Store
 
 logger = logging.getLogger(f"vllm.{__name__}")
@@ -85,10 +86,7 @@ def _difference(config: PreTrainedConfig, task: str, backend: Backend, scratch: 
 
     encoder = EncoderSpec(task, (Shape(1, POSITIONS),), pooling="LAST")
     program = build_program(checkpoint, encoder, backend, Store(scratch), "the small copy")
-    ids = np.pad(_TOKENS, (0, encoder.ctx_len - len(_TOKENS)))[None]
-    mask = (ids > 0).astype(np.int64)
-    types = np.zeros_like(ids)
-    batch = {names.INPUT_IDS: ids, names.ATTENTION_MASK: mask, names.TOKEN_TYPE_IDS: types}
+    _, batch = next(group([Text(_TOKENS.tolist())], encoder))
     (actual,) = backend.load_encoder(program.folder, encoder).run([batch])
     return _gap(actual, expected.last_hidden_state[:, -1] if task == "embed" else expected.logits)
 

@@ -1,6 +1,7 @@
 """Plan the program of a model that embeds, classifies or scores texts."""
 
 import dataclasses
+import logging
 from typing import TYPE_CHECKING
 
 from vllm_qaic.backends.protocol import Backend, EncoderSpec, Shape
@@ -15,8 +16,13 @@ from vllm_qaic.program.precompiled import mismatch
 
 if TYPE_CHECKING:
     from vllm.config import ModelConfig, VllmConfig
+    from vllm.engine.arg_utils import EngineArgs
 
-POOLING_KEYS = "pooling_device pooling_method task normalize softmax embed_seq_len"
+logger = logging.getLogger(f"vllm.{__name__}")
+
+# The more texts a step has, the better they can be grouped by length.
+DEFAULT_POOLED_SEQS = 256
+_POOLING_KEYS = "pooling_device pooling_method task normalize softmax embed_seq_len"
 _GENERATION_KEYS = """mxint8_kv prefill_seq_len ccl_enabled prefill_contexts decode_contexts
     decode_batch_sizes include_sampler guided_sampler max_top_k lora_modules prefill_only"""
 # Each length gets two shapes.
@@ -36,6 +42,27 @@ class PoolingPlan:
     method: str
     modules: Modules
     notes: tuple[str, ...]
+
+
+def convert_for_task(args: "EngineArgs", config: QaicConfig) -> None:
+    """Have vLLM load the model as a classifier, if the plugin's `task` setting asks for one."""
+    if args.convert == "auto" and config.task in ("classify", "score"):
+        args.convert = "classify"
+
+
+def schedule_whole_texts(args: "EngineArgs") -> None:
+    """Switch off the scheduler's features that need state to last from one step to the next."""
+    for name in ("enable_chunked_prefill", "enable_prefix_caching", "async_scheduling"):
+        if getattr(args, name):
+            logger.info("%s has no effect: a pooling program takes whole texts.", name)
+        setattr(args, name, False)
+    args.long_prefill_token_threshold = 0
+
+
+def refuse_pooling_settings(config: QaicConfig) -> None:
+    """Raise a ConfigError if an engine that generates was given a setting that is for pooling."""
+    if given := config.given(_POOLING_KEYS):
+        raise ConfigError(f"{given[0]} is for pooling. Remove it, or set runner='pooling'.")
 
 
 def plan_pooling(vllm_config: "VllmConfig", config: QaicConfig, backend: Backend) -> PoolingPlan:
