@@ -135,7 +135,7 @@ def test_a_refusal_is_the_engines_own(command, tiny, sdk, monkeypatch, settings)
 
 def test_a_model_that_fails_its_trial_is_refused(command, config_only):
     result = command("plan", config_only("falcon", "FalconForCausalLM", alibi=True))
-    assert result.code == 2 and "a trial with a small copy of it failed" in result.err
+    assert result.code == 2 and "a trial with a tiny model of it failed" in result.err
 
 
 def test_the_largest_context_is_one_that_the_engine_takes(command, config_only):

@@ -15,12 +15,13 @@ _COPIES_OF_SCORES = 3
 
 
 def gib(size: float) -> str:
+    """Format a number of bytes for a message, as "1.50 GiB"."""
     return f"{size / 2**30:.2f} GiB"
 
 
 @dataclass(frozen=True)
 class MemoryPlan:
-    """Sizes in bytes."""
+    """The bytes that a model's weights and state take on a device, and the bytes that it has."""
 
     weights: int
     kv_per_token: float
@@ -34,6 +35,7 @@ class MemoryPlan:
 
     @classmethod
     def of(cls, size: ModelSize, footprint: Footprint, total: int) -> "MemoryPlan":
+        """Convert a model's element counts to bytes, for a device with `total` bytes in all."""
         matmul = math.ceil(size.matmul_weights * footprint.matmul_weight)
         weights = matmul + math.ceil(size.other_weights * footprint.other_weight)
         kv = size.kv_per_token * footprint.kv
@@ -42,33 +44,42 @@ class MemoryPlan:
         return cls(weights, kv, int(total * USABLE_SHARE), matmul, math.ceil(state), scores)
 
     def with_weights(self, more: float) -> "MemoryPlan":
+        """A copy with `more` bytes of weights, such as those of LoRA adapters."""
         return replace(self, weights=self.weights + math.ceil(more))
 
     def kv(self, ctx_len: int, slots: int) -> int:
+        """The bytes of KV cache and other state for `slots` sequences of `ctx_len` tokens."""
         return math.ceil((self.kv_per_token * ctx_len + self.state_per_slot) * slots)
 
     def fits(self, ctx_len: int, slots: int) -> bool:
+        """Whether the weights and that many sequences' state fit the device."""
         return self.weights + self.kv(ctx_len, slots) <= self.capacity
 
     def largest_context(self, slots: int) -> int:
-        tokens = int((self._room / slots - self.state_per_slot) / self.kv_per_token)
+        """The longest context that fits with so many slots, rounded down. 0 if none does."""
+        tokens = int((self._free / slots - self.state_per_slot) / self.kv_per_token)
         return max(0, tokens) // _CONTEXT_STEP * _CONTEXT_STEP
 
     def largest_batch(self, ctx_len: int) -> int:
-        return self._room // self.kv(ctx_len, 1)
+        """The most slots that fit with this context."""
+        return self._free // self.kv(ctx_len, 1)
 
     def longest_text(self) -> int:
-        return math.isqrt(int(self._room / self.scores_per_pair))
+        """The most tokens whose attention scores fit, for a pooling model."""
+        return math.isqrt(int(self._free / self.scores_per_pair))
 
     def require_for_pooling(self, ctx_len: int, rows: int) -> None:
+        """Raise a TextDoesNotFitError unless a text of `ctx_len` tokens fits."""
         if ctx_len > self.longest_text():
             raise TextDoesNotFitError(self, ctx_len, rows)
 
     def require(self, ctx_len: int, slots: int) -> None:
+        """Raise a DoesNotFitError unless this context and number of slots fit."""
         if not self.fits(ctx_len, slots):
             raise DoesNotFitError(self, ctx_len, slots)
 
     def refusal(self, ctx_len: int, slots: int) -> str:
+        """The message for settings that do not fit, with the nearest ones that would."""
         context = self.largest_context(slots)
         batch = self.largest_batch(ctx_len)
         fixes = []
@@ -87,7 +98,7 @@ class MemoryPlan:
         )
 
     @property
-    def _room(self) -> int:
+    def _free(self) -> int:
         return max(0, self.capacity - self.weights)
 
 

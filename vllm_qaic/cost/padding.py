@@ -9,7 +9,7 @@ from vllm_qaic.graph import names
 
 
 class Workload(NamedTuple):
-    """One step, as a card would do it."""
+    """The arithmetic and the memory traffic of one step, as a card would do it."""
 
     # Multiply-adds: those that the real tokens need, and those that the shapes make a card do.
     useful: int
@@ -22,13 +22,17 @@ class Workload(NamedTuple):
 
 
 def workload(runs: Sequence[Run], spec: ProgramSpec, work: ModelWork) -> Workload:
-    useful = total = read = written = 0
+    """Count the work in a decoder's runs."""
+    useful = 0
+    total = 0
+    read = 0
+    written = 0
     for run in runs:
         context_len = spec.context_len(run.shape)
         for row in run.position_ids.tolist():
             tokens = len(row) - row.count(names.PADDING)
-            kept = min(tokens, run.num_logits) if run.wants_logits else 0
-            useful += _needed(work, row[0], tokens) + kept * work.head
+            num_logits = min(tokens, run.num_logits) if run.wants_logits else 0
+            useful += _needed(work, row[0], tokens) + num_logits * work.head
             total += len(row) * _computed(work, context_len) + run.num_logits * work.head
             read += context_len
             written += tokens
@@ -36,7 +40,9 @@ def workload(runs: Sequence[Run], spec: ProgramSpec, work: ModelWork) -> Workloa
 
 
 def pooling_workload(batches: Sequence[Batch], work: ModelWork) -> Workload:
-    useful = total = 0
+    """Count the work in a pooling program's batches."""
+    useful = 0
+    total = 0
     for mask in (batch[names.ATTENTION_MASK] for batch in batches):
         useful += sum(_needed(work, 0, tokens) for tokens in mask.sum(axis=1).tolist())
         total += mask.size * _computed(work, mask.shape[1])
@@ -44,7 +50,7 @@ def pooling_workload(batches: Sequence[Batch], work: ModelWork) -> Workload:
 
 
 def _needed(work: ModelWork, start: int, tokens: int) -> int:
-    """For consecutive tokens, from the position `start` on."""
+    """The multiply-adds that consecutive tokens need, from the position `start` on."""
     seen = 0
     for window, layers in work.windows:
         causal = _seen(start + tokens, window) - _seen(start, window)
@@ -59,7 +65,9 @@ def _seen(tokens: int, window: int) -> int:
 
 
 def _computed(work: ModelWork, context_len: int) -> int:
-    """For one token or its padding. A window is a mask, and saves a card nothing."""
-    return work.computed + context_len * work.per_position * sum(
-        layers for _, layers in work.windows
-    )
+    """The multiply-adds that a card does for one token, real or padded.
+
+    A sliding window is only a mask, and saves it nothing.
+    """
+    layers = sum(count for _, count in work.windows)
+    return work.computed + context_len * work.per_position * layers

@@ -9,10 +9,12 @@ from vllm_qaic.cost.padding import Workload
 
 
 def pack(work: Workload) -> CUDAGraphStat:
+    """Encode a workload as vLLM's CUDA graph statistics, with three counts in its text field."""
     others = f"{work.runs} {work.read} {work.written}"
     return CUDAGraphStat(work.useful, work.total, work.total - work.useful, others)
 
 
 def unpack(stat: CUDAGraphStat) -> Workload:
+    """Decode what `pack` made."""
     others = map(int, stat.runtime_mode.split())
     return Workload(stat.num_unpadded_tokens, stat.num_padded_tokens, *others)

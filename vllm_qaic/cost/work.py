@@ -20,7 +20,7 @@ from vllm_qaic.models.architectures import (
 
 @dataclasses.dataclass(frozen=True)
 class ModelWork:
-    """Only matmuls and attention count."""
+    """A model's multiply-adds for one token. Only matmuls and attention count."""
 
     # For each token. A card applies every expert, and so computes more than is needed.
     needed: int
@@ -35,13 +35,14 @@ class ModelWork:
 
     @classmethod
     def dense(cls, size: ModelSize) -> "ModelWork":
-        """For a decoder with no experts and no windows."""
+        """Count them for a decoder with no experts and no sliding windows."""
         head = size.vocab_size * size.hidden_size
         body = size.matmul_weights - head
         return cls(body, body, head, 2 * size.heads * size.head_size, ((0, size.layers),))
 
     @classmethod
     def of(cls, size: ModelSize, config: PreTrainedConfig, task: str = "generate") -> "ModelWork":
+        """Count them for any model, allowing for windows, experts and cross-attention."""
         text = text_config(native_config(config))
         work = dataclasses.replace(cls.dense(size), windows=_windows(text, size.layers))
         computed = work.computed
@@ -49,15 +50,15 @@ class ModelWork:
             # The encoder projects the keys and values of cross-attention, once for a clip.
             computed -= 2 * size.layers * size.hidden_size**2
             computed += size.layers * config.max_source_positions * work.per_position
-        chosen = getattr(text, "num_experts_per_tok", None)
+        chosen = getattr(text, "num_experts_per_tok", None) or 0
         if task == "generate" and not chosen:
             return dataclasses.replace(work, needed=computed, computed=computed)
 
         model = meta_model(config, task)
         experts = [w for m in filter(holds_experts, model.modules()) for w in m.parameters()]
-        unused = sum(
-            math.prod(w.shape[1:]) * (len(w) - (chosen or len(w))) for w in experts if w.ndim == 3
-        )
+        # Each is [experts, in, out], and a token needs only the chosen experts.
+        stacked = [weight for weight in experts if weight.ndim == 3] if chosen else []
+        unused = sum(math.prod(w.shape[1:]) * (len(w) - chosen) for w in stacked)
         if task != "generate":
             # What lies outside the layers, such as a classifier, runs once for a text at most.
             outside = (m for name, m in model.named_modules() if not re.search(r"\.\d+\.", name))
@@ -70,7 +71,7 @@ class ModelWork:
 
 
 def _router_weights(model: torch.nn.Module) -> int:
-    """A router sits beside its experts. ModelSize counts it only if it is a linear module."""
+    """The weights of the experts' routers that are no linear modules, which ModelSize omits."""
     blocks = (m for m in model.modules() if any(map(holds_experts, m.children())))
     parts = (part for block in blocks for part in block.children())
     routers = (part for part in parts if not isinstance(part, torch.nn.Linear))

@@ -1,4 +1,7 @@
-"""Checkpoint to program, doing only the steps that the cache does not hold."""
+"""Turn a checkpoint into a compiled program: export, apply the passes, compile.
+
+The export and the program are cached apart, so new shapes need no new export.
+"""
 
 import dataclasses
 import logging
@@ -35,18 +38,25 @@ _EXPORT_TOOLS = ("torch", "transformers", "onnx", "onnx-ir", "onnxscript")
 
 @dataclass(frozen=True)
 class Program:
+    """A compiled program's folder, and which steps had to run because the cache missed."""
+
     folder: Path
     exported: bool = False
     compiled: bool = False
 
 
 def exporter_identity() -> dict[str, JSON]:
+    """The versions of all that shapes an exported graph, as part of a cache key."""
     return {"revision": EXPORT_REVISION, "tools": {tool: version(tool) for tool in _EXPORT_TOOLS}}
 
 
 def build_program(
     checkpoint: Checkpoint, spec: Spec, backend: Backend, store: Store, label: str
 ) -> Program:
+    """Find the program for a checkpoint and a spec in the cache, or else build it there.
+
+    `label` names the model in the log and in `vllm-qaic cache list`.
+    """
     task = spec.task
     config = checkpoint.config
     positions = MAX_GRID_SIDE if task == "encode" else table_positions(config, spec.ctx_len)
@@ -88,6 +98,7 @@ def build_program(
 
 
 def _add_optional_inputs(model: ir.Model, spec: Spec, checkpoint: Checkpoint) -> None:
+    """Apply the passes that the spec asks for."""
     if isinstance(spec, EncoderSpec):
         if spec.pooling:
             add_pooling(model, spec.pooling)

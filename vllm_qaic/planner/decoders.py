@@ -11,7 +11,7 @@ from vllm_qaic.config import QaicConfig, parse_config
 from vllm_qaic.cost.memory import MemoryPlan
 from vllm_qaic.errors import ConfigError, UnsupportedError
 from vllm_qaic.graph.ops.recurrent import MAX_CHUNK
-from vllm_qaic.lora.plan import adapter_elements, check_precompiled_adapters, design_adapters
+from vllm_qaic.lora.plan import adapter_elements, check_precompiled_adapters, plan_adapters
 from vllm_qaic.models.architectures import ModelSize, check_positions, measure, recurrent_layers
 from vllm_qaic.multimodal.decoder import decoder_needs
 from vllm_qaic.program.description import describe
@@ -27,42 +27,49 @@ if TYPE_CHECKING:
     from vllm.config import ModelConfig, VllmConfig
 
 DEFAULT_MAX_TOP_K = 512
-_AUTO_FIT = -1
+_AUTO_FIT = -1  # vLLM's max_model_len for "the longest that fits".
 
 
 @dataclasses.dataclass(frozen=True)
 class DecoderPlan:
+    """One decoder's program: what to compile, for which back end, and the memory it takes."""
+
     config: QaicConfig
     backend: Backend
     size: ModelSize
     memory: MemoryPlan
     spec: ProgramSpec
     max_model_len: int
-    # Whether a stretch of a slot can be copied to the host and back.
+    # Whether a slice of a slot can be copied to the host and back.
     can_transfer: bool
 
 
 def plan_decoder(vllm_config: "VllmConfig", config: QaicConfig, backend: Backend) -> DecoderPlan:
+    """Plan the engine's main decoder, or check the one in qpc_path against the settings."""
     model = vllm_config.model_config
     slots = vllm_config.scheduler_config.max_num_seqs
     size = _measure(model, vllm_config)
     memory = MemoryPlan.of(size, backend.footprint(), backend.memory().total)
     if config.qpc_path:
-        plan = _adopt(config.qpc_path, vllm_config, config, backend, size, memory)
+        plan = _plan_precompiled(config.qpc_path, vllm_config, config, backend, size, memory)
         check_precompiled_drafts(vllm_config, config, plan.spec)
         check_precompiled_adapters(vllm_config, config, plan.spec.adapters)
         return plan
 
-    if adapters := design_adapters(vllm_config, config):
+    if adapters := plan_adapters(vllm_config, config):
         elements = adapter_elements(model.hf_config, adapters)
         memory = memory.with_weights(elements * backend.footprint().other_weight)
     ctx_len = _choose_context(model, memory, slots)
-    spec = _design(vllm_config, model, config, memory, ctx_len, draft_count(vllm_config))
+    spec = _choose_spec(vllm_config, model, config, memory, ctx_len, draft_count(vllm_config))
     spec = dataclasses.replace(spec, adapters=adapters)
     return DecoderPlan(config, backend, size, memory, spec, ctx_len, backend.can_transfer)
 
 
 def plan_draft(vllm_config: "VllmConfig", target: DecoderPlan) -> DecoderPlan:
+    """Plan the draft model's decoder, with the target's context.
+
+    On chips that the two share, it gets the memory that the target leaves.
+    """
     speculation = vllm_config.speculative_config
     model = speculation.draft_model_config
     context = target.max_model_len
@@ -85,12 +92,15 @@ def plan_draft(vllm_config: "VllmConfig", target: DecoderPlan) -> DecoderPlan:
         taken = target.memory.weights + target.memory.kv(target.spec.ctx_len, target.spec.slots)
         memory = dataclasses.replace(memory, capacity=memory.capacity - taken)
     if config.qpc_path:
-        return _adopt(config.qpc_path, vllm_config, config, backend, size, memory, context)
-    spec = _design(vllm_config, model, config, memory, context, drafts=0)
+        return _plan_precompiled(
+            config.qpc_path, vllm_config, config, backend, size, memory, context
+        )
+    spec = _choose_spec(vllm_config, model, config, memory, context, drafts=0)
     return DecoderPlan(config, backend, size, memory, spec, context, backend.can_transfer)
 
 
 def _measure(model: "ModelConfig", vllm_config: "VllmConfig") -> ModelSize:
+    """The model's size. Refuses a model that this engine could not generate with."""
     size = measure(model.hf_config)
     if not getattr(model.hf_config, "is_causal", True):
         raise UnsupportedError("A model with is_causal=False cannot generate text.")
@@ -104,7 +114,7 @@ def _measure(model: "ModelConfig", vllm_config: "VllmConfig") -> ModelSize:
     return size
 
 
-def _design(
+def _choose_spec(
     vllm_config: "VllmConfig",
     model: "ModelConfig",
     config: QaicConfig,
@@ -124,7 +134,7 @@ def _design(
         raise ConfigError(f"A hybrid model takes a prefill_seq_len of at most {MAX_CHUNK}.")
     mode = vllm_config.performance_mode
     shapes = choose_shapes(config, mode, ctx_len, slots, chunk, drafts, needs.short_chunk)
-    sampler = _design_sampler(config, model.get_vocab_size())
+    sampler = _choose_sampler(config, model.get_vocab_size())
     return ProgramSpec(
         ctx_len,
         slots,
@@ -136,7 +146,7 @@ def _design(
     )
 
 
-def _design_sampler(config: QaicConfig, vocab_size: int) -> SamplerSpec | None:
+def _choose_sampler(config: QaicConfig, vocab_size: int) -> SamplerSpec | None:
     if config.include_sampler:
         top_k = min(config.max_top_k or DEFAULT_MAX_TOP_K, vocab_size)
         return SamplerSpec(vocab_size, top_k, config.guided_sampler)
@@ -145,7 +155,7 @@ def _design_sampler(config: QaicConfig, vocab_size: int) -> SamplerSpec | None:
     return None
 
 
-def _adopt(
+def _plan_precompiled(
     folder: Path,
     vllm_config: "VllmConfig",
     config: QaicConfig,
@@ -154,6 +164,7 @@ def _adopt(
     memory: MemoryPlan,
     context: int | None = None,
 ) -> DecoderPlan:
+    """Plan for the program in `folder`. A draft model passes its target's `context`."""
     description = describe(folder, backend)
     model = vllm_config.model_config
     description.require_fit(folder, backend, size)
@@ -169,6 +180,7 @@ def _adopt(
 
 
 def _choose_context(model: "ModelConfig", memory: MemoryPlan, slots: int) -> int:
+    """The user's max_model_len, or else the longest that fits, up to a ceiling."""
     asked = model.original_max_model_len
     resolved = model.max_model_len
     if asked not in (None, _AUTO_FIT):

@@ -19,7 +19,7 @@ if TYPE_CHECKING:
 def plan_encoder_engine(
     model: "ModelConfig", given: QaicConfig, multimodal: MultimodalPlan
 ) -> PoolingPlan:
-    """To vLLM it is a pooling engine, whose one program is the encoder."""
+    """Plan an engine whose one program is the image encoder. To vLLM it is a pooling engine."""
     _refuse_to_pool_images(model, given)
     if multimodal.encoder is None or multimodal.encoder.config.qpc_path:
         raise ConfigError(

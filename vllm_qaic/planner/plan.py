@@ -31,7 +31,7 @@ _NO_PREFIX_CACHING = (
 
 @dataclass(frozen=True)
 class EnginePlan(DecoderPlan):
-    """All that an engine which generates will load and do."""
+    """The plan of an engine that generates: its main decoder, and each feature's share."""
 
     draft: DecoderPlan | None
     multimodal: MultimodalPlan | None
@@ -39,21 +39,23 @@ class EnginePlan(DecoderPlan):
     adapter_validator: AdapterValidator | BuiltInValidator | None
     prefix_caching: bool
     kv_blocks: int
-    # What was asked for, and is not to be had.
+    # A line for the start-up report on each setting that could not be honoured.
     notes: tuple[str, ...]
+    # How long the planning took.
     seconds: float
 
     @property
     def backends(self) -> list[Backend]:
+        """The back end of each of its programs: the decoder, the draft and the encoder."""
         plans = (self, self.draft, self.multimodal and self.multimodal.encoder)
         return [plan.backend for plan in plans if plan]
 
 
 @dataclass(frozen=True)
 class PoolingEnginePlan(PoolingPlan):
-    """All that an engine with runner="pooling" will load and do."""
+    """The plan of an engine with runner="pooling"."""
 
-    # If it has this, the engine only encodes images.
+    # Set for an engine that only encodes images.
     multimodal: MultimodalPlan | None
     adapter_validator: None = None
 
@@ -64,6 +66,7 @@ class PoolingEnginePlan(PoolingPlan):
 
 
 def plan_task(vllm_config: "VllmConfig") -> EnginePlan | PoolingEnginePlan:
+    """Plan an engine of either kind, by vLLM's runner type. Nothing is compiled or loaded yet."""
     model = vllm_config.model_config
     if model.runner_type == "generate":
         return plan_engine(vllm_config)
@@ -75,20 +78,20 @@ def plan_task(vllm_config: "VllmConfig") -> EnginePlan | PoolingEnginePlan:
         plan = plan_encoder_engine(model, config, multimodal)
     else:
         plan = plan_pooling(vllm_config, config, backend)
-    _check_repeated_keys(config, vllm_config, plan.max_model_len)
+    _check_duplicate_settings(config, vllm_config, plan.max_model_len)
     check_model(model, plan)
     return PoolingEnginePlan(**vars(plan), multimodal=multimodal)
 
 
 def plan_engine(vllm_config: "VllmConfig") -> EnginePlan:
-    """Raises a ConfigError for any setting that could not work."""
+    """Plan an engine that generates. Raises a ConfigError for any setting that could not work."""
     model = vllm_config.model_config
     speculation = vllm_config.speculative_config
     started = time.monotonic()
     config = _read_config(vllm_config)
     refuse_pooling_settings(config)
     main = plan_decoder(vllm_config, config, select_backend(config))
-    _check_repeated_keys(config, vllm_config, main.max_model_len)
+    _check_duplicate_settings(config, vllm_config, main.max_model_len)
     validator = make_validator(vllm_config, config, main.spec.adapters, main.backend)
     has_draft = speculation and speculation.method == "draft_model"
 
@@ -116,6 +119,7 @@ def plan_engine(vllm_config: "VllmConfig") -> EnginePlan:
 
 
 def _read_config(vllm_config: "VllmConfig") -> QaicConfig:
+    """The plugin's settings, adjusted for this process and for speculation."""
     speculation = vllm_config.speculative_config
     slots = vllm_config.scheduler_config.max_num_seqs
     if slots > MAX_SLOTS:
@@ -135,7 +139,7 @@ def _read_config(vllm_config: "VllmConfig") -> QaicConfig:
         # Such a plan is never carried out, so it needs no weights.
         config = replace(config, front_only=True, compile_only=False)
     if config.qpc_path and config.compile_only:
-        raise ConfigError("qpc_path names a ready program, so compile_only has nothing to do.")
+        raise ConfigError("qpc_path is precompiled, so compile_only has nothing to do.")
     if config.draft_settings and not (speculation and speculation.method == "draft_model"):
         raise ConfigError(f"{config.draft_settings[0]} is set, and there is no draft model.")
     if speculation is None:
@@ -145,7 +149,8 @@ def _read_config(vllm_config: "VllmConfig") -> QaicConfig:
     return as_target(config)
 
 
-def _check_repeated_keys(config: QaicConfig, vllm_config: "VllmConfig", ctx_len: int) -> None:
+def _check_duplicate_settings(config: QaicConfig, vllm_config: "VllmConfig", ctx_len: int) -> None:
+    """Some of the vendor's keys repeat an engine argument, and must agree with it."""
     slots = vllm_config.scheduler_config.max_num_seqs
     drafts = draft_count(vllm_config)
     for key, given, argument, values in (

@@ -1,4 +1,4 @@
-"""Get the programs that an engine's plan calls for."""
+"""Check the checkpoints that an engine's plan needs, and find or build their programs."""
 
 import logging
 from typing import TYPE_CHECKING, NoReturn
@@ -21,17 +21,21 @@ logger = logging.getLogger(f"vllm.{__name__}")
 
 
 def check_model(model: "ModelConfig", plan: DecoderPlan | PoolingPlan) -> None:
-    """Here an error reaches the caller; from the worker it would only reach the log."""
+    """Refuse an unlisted architecture unless a tiny model of it exports correctly.
+
+    This runs in the frontend, where an error reaches the caller. From the worker it would only
+    reach the log.
+    """
     if plan.config.qpc_path:
         return
     require_agreement(model.hf_config, plan.spec.task, plan.backend, default_store())
 
 
 def check_weights(vllm_config: "VllmConfig") -> None:
-    """Fetch each checkpoint and hold it to its config, while an error can reach the caller."""
+    """Fetch each checkpoint and check it against its config, while errors reach the caller."""
     plan = vllm_config.qaic_plan
     model = vllm_config.model_config
-    _check_side_files(model)
+    _check_auxiliary_files(model)
     wanted = [(model, plan)]
     if draft := getattr(plan, "draft", None):
         wanted.append((vllm_config.speculative_config.draft_model_config, draft))
@@ -40,8 +44,11 @@ def check_weights(vllm_config: "VllmConfig") -> None:
             _check_checkpoint(find_checkpoint(vllm_config, own_model), own_plan.spec.task)
 
 
-def _check_side_files(model: "ModelConfig") -> None:
-    """Once a file is cached, transformers cannot take a fault of the hub for its absence."""
+def _check_auxiliary_files(model: "ModelConfig") -> None:
+    """Fetch and check the files of the tokenizer, the processor and the generation config.
+
+    Once a file is cached, transformers cannot mistake a fault of the hub for its absence.
+    """
     names = ["generation_config.json"] if model.runner_type == "generate" else []
     names += model_files.PROCESSOR_FILES if model.multimodal_config else ()
     model_files.check_for_transformers(model.model, names, model.revision, model.hf_token)
@@ -52,6 +59,7 @@ def _check_side_files(model: "ModelConfig") -> None:
 
 
 def _check_checkpoint(checkpoint: Checkpoint, task: str) -> None:
+    """Load the checkpoint once, and note in the cache that this worked."""
     store = default_store()
     saved = checkpoint.saved_layers()
     layers = checkpoint.config.get_text_config().num_hidden_layers
@@ -72,20 +80,26 @@ def _check_checkpoint(checkpoint: Checkpoint, task: str) -> None:
 
 
 def obtain_program(vllm_config: "VllmConfig") -> Program:
+    """The engine's main program: from qpc_path, from the cache, or built now."""
     return _obtain(vllm_config, vllm_config.qaic_plan, vllm_config.model_config)
 
 
 def obtain_draft_program(vllm_config: "VllmConfig") -> Program:
+    """The draft model's program: from its qpc_path, from the cache, or built now."""
     model = vllm_config.speculative_config.draft_model_config
     return _obtain(vllm_config, vllm_config.qaic_plan.draft, model)
 
 
 def obtain_encoder_program(vllm_config: "VllmConfig") -> Program:
+    """The image or speech encoder's program: from the cache, or built now."""
     return _obtain(vllm_config, vllm_config.qaic_plan.multimodal.encoder, vllm_config.model_config)
 
 
 def compile_and_stop(vllm_config: "VllmConfig") -> NoReturn:
-    """In the caller's process, where a script can catch what this raises."""
+    """Build all the engine's programs for `compile_only`, and raise QaicCompilationComplete.
+
+    This runs in the caller's process, so that a script can catch the exception.
+    """
     if vllm_config.speculative_config and vllm_config.qaic_plan.draft:
         logger.info("The draft's program is in %s.", obtain_draft_program(vllm_config).folder)
     if (multimodal := vllm_config.qaic_plan.multimodal) and multimodal.encoder:

@@ -1,9 +1,9 @@
-"""Try an architecture that is not listed: a small copy of it must agree with transformers."""
+"""Try an architecture that is not listed: a tiny model of it must agree with transformers."""
 
 import logging
 import tempfile
 from pathlib import Path
-from typing import Any
+from typing import Literal
 
 import numpy as np
 import torch
@@ -26,27 +26,31 @@ logger = logging.getLogger(f"vllm.{__name__}")
 
 _TOLERANCE = 2e-3
 _CHUNK = 16
-# Where each run ends: a whole chunk, a padded one, then single tokens. The miniature has
+# Where each run ends: a whole chunk, a padded one, then single tokens. The tiny model has
 # lowered each length in its config to less than the first.
 _STOPS = (_CHUNK, 27, 28, 29, 30)
 _TOKENS = np.random.default_rng(0).integers(3, VOCABULARY, _STOPS[-1])
 
 
 def require_agreement(config: PreTrainedConfig, task: str, backend: Backend, store: Store) -> None:
-    """Raises UnsupportedError. A pass is remembered in `store`."""
+    """Raise an UnsupportedError unless the architecture is listed, or passes a trial.
+
+    The trial exports a tiny random model, runs it on the CPU and compares it with transformers. A
+    pass is remembered in `store`.
+    """
     if is_listed(config, task):
         return
     # The reference runs the graph that a card would get.
-    stand_in: Any = "sim" if backend.name == "sim" else "reference"
+    name: Literal["sim", "reference"] = "sim" if backend.name == "sim" else "reference"
 
     def attempt(_: Path) -> None:
         from vllm_qaic.export.exporter import one_thread
 
-        logger.info("%s is not listed, so a small copy of it is tried first.", config.model_type)
-        small = select_backend(QaicConfig(backend=stand_in, max_cpu_threads=1))
+        logger.info("%s is not listed, so a tiny model of it is tried first.", config.model_type)
+        on_cpu = select_backend(QaicConfig(backend=name, max_cpu_threads=1))
         try:
             with one_thread(), torch.no_grad(), tempfile.TemporaryDirectory() as scratch:
-                difference = _difference(config, task, small, Path(scratch))
+                difference = _difference(config, task, on_cpu, Path(scratch))
             problem = f"its results differ from transformers' by {difference:.2g}"
         except CacheError:
             raise
@@ -55,12 +59,12 @@ def require_agreement(config: PreTrainedConfig, task: str, backend: Backend, sto
             problem = _first_cause(error)
         if not difference <= _TOLERANCE:
             raise UnsupportedError(
-                f"The architecture {config.model_type!r} is not listed, and a trial with a small "
-                f"copy of it failed: {problem}"
+                f"The architecture {config.model_type!r} is not listed, and a trial with a tiny "
+                f"model of it failed: {problem}"
             )
 
     described = native_config(config).to_json_string(use_diff=False)
-    key = {"config": described, "task": task, "backend": stand_in, **exporter_identity()}
+    key = {"config": described, "task": task, "backend": name, **exporter_identity()}
     store.get_or_build("trials", key, attempt, label=config.model_type)
 
 
@@ -78,17 +82,20 @@ def _difference(config: PreTrainedConfig, task: str, backend: Backend, scratch: 
     expected = as_published(model, config, task)(input_ids=torch.from_numpy(_TOKENS)[None])
     if task == "generate":
         spec = ProgramSpec(POSITIONS, 2, (Shape(1, _CHUNK), Shape(1, 1)))
-        program = build_program(checkpoint, spec, backend, Store(scratch), "the small copy")
+        program = build_program(checkpoint, spec, backend, Store(scratch), "the tiny model")
         device = backend.load(program.folder, spec)
         # One at a time: the simulator would join them into one pass.
-        actual = np.concatenate([device.run([run])[0] for run in map(_run, (0, *_STOPS), _STOPS)])
-        return _gap(actual, expected.logits[0, np.array(_STOPS) - 1])
+        runs = map(_run, (0, *_STOPS), _STOPS)
+        actual = np.concatenate([device.run([run])[0] for run in runs])
+        return _relative_error(actual, expected.logits[0, np.array(_STOPS) - 1])
 
     encoder = EncoderSpec(task, (Shape(1, POSITIONS),), pooling="LAST")
-    program = build_program(checkpoint, encoder, backend, Store(scratch), "the small copy")
+    program = build_program(checkpoint, encoder, backend, Store(scratch), "the tiny model")
     _, batch = next(group([Text(_TOKENS.tolist())], encoder))
     (actual,) = backend.load_encoder(program.folder, encoder).run([batch])
-    return _gap(actual, expected.last_hidden_state[:, -1] if task == "embed" else expected.logits)
+    return _relative_error(
+        actual, expected.last_hidden_state[:, -1] if task == "embed" else expected.logits
+    )
 
 
 def _run(start: int, stop: int) -> Run:
@@ -97,6 +104,6 @@ def _run(start: int, stop: int) -> Run:
     return Run(np.pad(_TOKENS[start:stop], padding)[None], positions[None], np.ones((1, 1), int))
 
 
-def _gap(actual: np.ndarray, expected: torch.Tensor) -> float:
-    """In units of the results' own size, which some models scale down."""
+def _relative_error(actual: np.ndarray, expected: torch.Tensor) -> float:
+    """The largest difference over the largest expected value, as some models scale logits down."""
     return float(np.abs(actual - expected.numpy()).max() / expected.abs().max())

@@ -9,6 +9,7 @@ if TYPE_CHECKING:
 
 
 def find_checkpoint(vllm_config: "VllmConfig", model: "ModelConfig") -> Checkpoint:
+    """Locate or download the weights of the target or draft model, as the engine's config says."""
     return Checkpoint.find(
         model.model,
         model.hf_config,

@@ -28,18 +28,21 @@ _SHAPE_KEYS = ("batch_size", "seq_len", "keep", "context", "sampled")
 
 @dataclass(frozen=True)
 class Description:
+    """What an engine must know of a compiled program, as program.json records it."""
+
     backend: str
     spec: Spec
     # As much of the ModelSize as is known.
     size: dict[str, int]
     # None for a program from the vendor's tools, which does not say.
     chips: int | None
-    # The vendor keeps a sliding window as a ring, where a position has no fixed place.
+    # The vendor keeps a sliding window as a ring, where a position has no fixed index.
     has_rings: bool = False
     # The SHA-256 of each of the checkpoint's files, if known.
     weights: tuple[str, ...] = ()
 
     def save(self, folder: Path) -> None:
+        """Write program.json, with the size and hash of each file that is in `folder`."""
         fields = {"format_version": FORMAT_VERSION, **dataclasses.asdict(self)}
         fields["spec"]["shapes"] = [
             dict(zip(_SHAPE_KEYS, shape, strict=True)) for shape in self.spec.shapes
@@ -52,6 +55,7 @@ class Description:
         (folder / DESCRIPTION_FILE).write_text(json.dumps(fields, indent=1), encoding="utf-8")
 
     def require_fit(self, folder: Path, backend: Backend, size: ModelSize) -> None:
+        """Raise a ConfigError if the program is for another model or another number of chips."""
         if self.chips not in (None, backend.chips):
             raise ConfigError(
                 f"The program in {folder} is for {self.chips} chip(s), and the engine has "
@@ -92,7 +96,7 @@ def _require_backend(folder: Path, wanted: str, backend: Backend) -> None:
 
 
 def read_description(folder: Path) -> Description:
-    """Raises a ConfigError if it, or any file that it lists, is damaged."""
+    """Read program.json. Raises a ConfigError if it, or any file that it lists, is damaged."""
     file = folder / DESCRIPTION_FILE
     try:
         fields = json.loads(file.read_bytes())
@@ -128,7 +132,7 @@ def _damaged_files(folder: Path, sizes: dict[str, int], hashes: dict[str, str]) 
 
 
 def _read_fields(fields: dict[str, Any]) -> Description:
-    """msgspec checks each type, and raises a ValueError."""
+    """Convert the parsed JSON. msgspec raises a ValueError for a value of the wrong type."""
     given = fields["spec"] | {"shapes": list(map(_read_shape, fields["spec"]["shapes"]))}
     kind: type[Spec] = EncoderSpec if "task" in given else ProgramSpec
     spec: Any = msgspec.convert(msgspec.to_builtins(given), kind)

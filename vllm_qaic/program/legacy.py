@@ -39,7 +39,10 @@ def describe_vendor_program(folder: Path, card: Backend) -> Description:
 
 
 def _spec_from_compiler_inputs(folder: Path, layout: Layout) -> ProgramSpec:
-    """For a program that hides its state. QEfficient leaves these files in the folder above it."""
+    """Read the spec of a program that hides its state from the files that it was compiled with.
+
+    QEfficient leaves those in the folder above the program.
+    """
     inputs = folder if (folder / _SPECIALISATIONS).is_file() else folder.parent
     try:
         entries = json.loads((inputs / _SPECIALISATIONS).read_bytes())["specializations"]

@@ -1,4 +1,4 @@
-"""Hold a program that qpc_path names to the engine's settings."""
+"""Check a precompiled program, which qpc_path names, against the engine's settings."""
 
 from typing import TYPE_CHECKING
 
@@ -18,7 +18,7 @@ def check_precompiled(
     vllm_config: "VllmConfig",
     context: int,
 ) -> None:
-    """An engine may use less than its program offers."""
+    """Raise a ConfigError if the engine asks for more than the program has. It may use less."""
     batch = vllm_config.scheduler_config.max_num_seqs
     chunk = asked_chunk(config, vllm_config)
     # A program from the vendor's tools does not say what format its weights have.
@@ -42,6 +42,7 @@ def check_precompiled(
 
 
 def mismatch(config: QaicConfig, asked: str, compiled: str) -> ConfigError:
+    """The error for a setting that the precompiled program cannot meet."""
     return ConfigError(
         f"The engine asks for {asked}, but the program in {config.qpc_path} has "
         f"{compiled}. Leave that setting out, or compile again."
@@ -49,4 +50,5 @@ def mismatch(config: QaicConfig, asked: str, compiled: str) -> ConfigError:
 
 
 def asked_chunk(config: QaicConfig, vllm_config: "VllmConfig") -> int:
+    """The prefill chunk that the user set, by the plugin's key or by vLLM's. 0 if neither."""
     return config.prefill_seq_len or vllm_config.scheduler_config.long_prefill_token_threshold

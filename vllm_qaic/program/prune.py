@@ -26,6 +26,8 @@ from vllm_qaic.store import (
 
 @dataclass(frozen=True)
 class Item:
+    """One folder in the cache, with its size in bytes and its last use in Unix time."""
+
     kind: str
     digest: str
     path: Path
@@ -38,7 +40,7 @@ class Item:
 
 
 def list_items(store: Store) -> list[Item]:
-    """The most recently used come first."""
+    """List the cache's entries and unfinished builds, the most recently used first."""
     items = []
     for kind in KINDS:
         folder = store.root / kind
@@ -51,9 +53,10 @@ def list_items(store: Store) -> list[Item]:
 def prune(
     store: Store, max_age: float | None = None, max_size: int | None = None
 ) -> tuple[list[Item], list[Item]]:
-    """Remove what is of no use, then the oldest entries until both limits (seconds, bytes) hold.
+    """Remove damaged and unfinished items, then the oldest entries until both limits hold.
 
-    Gives the items that were removed, and those that stayed because a build needs them.
+    `max_age` is in seconds, and `max_size` in bytes. Returns the items that were removed, and those
+    that stayed because a build or an engine needs them.
     """
     items = sorted(list_items(store), key=lambda item: (item.state == "ok", item.last_used))
     total = sum(item.size for item in items)
@@ -74,7 +77,8 @@ def prune(
 
 
 def _read(kind: str, path: Path) -> Item:
-    label = backend = ""
+    label = ""
+    backend = ""
     with suppress(OSError, ValueError, KeyError, TypeError, AttributeError):
         manifest = json.loads((path / MANIFEST).read_bytes())
         label = str(manifest["label"])
@@ -88,6 +92,7 @@ def _read(kind: str, path: Path) -> Item:
 
 
 def _discard(store: Store, item: Item) -> bool:
+    """Remove an item, unless another process needs it. Returns whether it is gone."""
     folder = store.root / item.kind
     try:
         for name in (".locks", ".staging"):
@@ -111,7 +116,7 @@ def _discard(store: Store, item: Item) -> bool:
 
 
 def _is_compiling(store: Store) -> bool:
-    """A compile reads an export with no lock on it, and does not say which."""
+    """Whether any program is being built. It may be reading any export, with no lock on that."""
     folder = store.root / "programs"
     try:
         for lock in folder.glob(".locks/*"):
