@@ -1,4 +1,4 @@
-"""The shapes that a program is compiled for. A card pays for each padded row and position."""
+"""Choose the shapes that a program is compiled for. A card pays for all their padding."""
 
 import itertools
 import logging
@@ -18,7 +18,7 @@ DEFAULT_CONTEXT = 4096
 # Only sizes that a user lists take a program past the first limit.
 MAX_DEFAULT_SHAPES = 10
 MAX_SHAPES = 64
-# The vendor's tools compile no shorter context, and part two lengths by this step.
+# The vendor's tools compile no shorter context, and keep two lengths this far apart.
 _SHORTEST_CONTEXT = 1024
 _CONTEXT_STEP = 32
 # Attention over so many positions costs as much as the weights: 15k in Llama 3.2 1B, 27k in 3 8B.
@@ -26,7 +26,7 @@ _BREAK_EVEN_CONTEXT = 16384
 
 
 class _Mode(NamedTuple):
-    """How many decode batch sizes and context lengths there are to choose from, at most."""
+    """What a `performance_mode` allows: the most decode batch sizes, and context lengths."""
 
     batches: int
     contexts: int
@@ -46,6 +46,12 @@ def choose_shapes(
     drafts: int = 0,
     short_chunk: int = 0,
 ) -> tuple[Shape, ...]:
+    """Choose a decoder's shapes: buckets of batch size and context, for prefill and decode.
+
+    `chunk` is the prefill length, and `drafts` the number of speculative tokens to verify. A
+    `short_chunk` adds a prefill shape of that length. Buckets that the user did not list are pruned
+    to keep within MAX_DEFAULT_SHAPES.
+    """
     mode = _MODES[performance_mode]
     batches = _batches(config, mode, slots, drafts)
     prefill, decode = _contexts(config, mode, ctx_len, chunk)
@@ -87,7 +93,7 @@ def choose_shapes(
 
 
 def check_shape_count(count: int, setting: str) -> None:
-    """`setting` names the user's list of sizes."""
+    """Warn of many shapes, and refuse too many. `setting` names the list to shorten."""
     if count > MAX_SHAPES:
         raise ConfigError(
             f"These settings need {count} compiled shapes, and the limit is {MAX_SHAPES}. "
@@ -105,27 +111,28 @@ def check_shape_count(count: int, setting: str) -> None:
 
 
 def estimate_work(shape: Shape, ctx_len: int) -> int:
-    """In proportion to the multiply-adds of one run, for a typical model."""
+    """A number in proportion to the multiply-adds of one run, for a typical model."""
     return shape.batch_size * shape.seq_len * (_BREAK_EVEN_CONTEXT + (shape.context or ctx_len))
 
 
 def _prune(
     shapes: Sequence[Shape], required: Collection[Shape], runs: Mapping[Shape, float], ctx_len: int
 ) -> tuple[Shape, ...]:
-    """Drop the shape whose runs lose least by moving to the next that takes them, and repeat."""
+    """Drop shapes until few enough are left, each time the one whose loss adds the least work."""
     work = {shape: estimate_work(shape, ctx_len) for shape in shapes}
     kept = sorted(shapes, key=lambda shape: (work[shape], shape.cost))
     while len(kept) > MAX_DEFAULT_SHAPES:
         losses = {shape: 0.0 for shape in kept if shape not in required}
         for run, frequency in runs.items():
-            takers = (shape for shape in kept if _takes(shape, run))
-            if (cheapest := next(takers)) in losses:
-                losses[cheapest] += frequency * (work[next(takers)] - work[cheapest])
+            fitting = (shape for shape in kept if _can_run(shape, run))
+            cheapest = next(fitting)
+            if cheapest in losses:
+                losses[cheapest] += frequency * (work[next(fitting)] - work[cheapest])
         kept.remove(min(losses, key=losses.__getitem__))
     return tuple(shape for shape in shapes if shape in kept)
 
 
-def _takes(shape: Shape, run: Shape) -> bool:
+def _can_run(shape: Shape, run: Shape) -> bool:
     return (
         shape.batch_size >= run.batch_size
         and shape.seq_len >= run.seq_len
@@ -176,25 +183,22 @@ def _batches(config: QaicConfig, mode: _Mode, slots: int, drafts: int) -> list[i
 def _contexts(
     config: QaicConfig, mode: _Mode, ctx_len: int, chunk: int
 ) -> tuple[list[int], list[int]]:
-    """For prefill and for decode, shortest first. [0] means no compute context lengths."""
+    """The context lengths for prefill and for decode, shortest first. [0] is the whole context."""
     listed = config.prefill_contexts or config.decode_contexts
     if listed and config.ccl_enabled is False:
         raise ConfigError("ccl_enabled is off, but comp_ctx_lengths are listed. Remove one.")
     if listed:
-        prefill, decode = (
-            up_to(lengths, f"comp_ctx_lengths_{phase}", ctx_len, "max_model_len")
-            for phase, lengths in (
-                ("prefill", config.prefill_contexts),
-                ("decode", config.decode_contexts),
-            )
-        )
+        limit = (ctx_len, "max_model_len")
+        prefill = up_to(config.prefill_contexts, "comp_ctx_lengths_prefill", *limit)
+        decode = up_to(config.decode_contexts, "comp_ctx_lengths_decode", *limit)
     elif config.ccl_enabled is False or ctx_len <= _SHORTEST_CONTEXT:
         return [0], [0]
     else:
         steps = _buckets(
             _SHORTEST_CONTEXT // _CONTEXT_STEP, -(-ctx_len // _CONTEXT_STEP), mode.contexts
         )
-        prefill = decode = [min(step * _CONTEXT_STEP, ctx_len) for step in steps]
+        decode = [min(step * _CONTEXT_STEP, ctx_len) for step in steps]
+        prefill = decode
     if chunk == 1:
         return decode, decode
 
@@ -202,7 +206,7 @@ def _contexts(
 
 
 def _lowered(length: int, taken: Sequence[int]) -> int:
-    """The compiler cannot give one length to both phases."""
+    """Lower `length` until it is none of `taken`. Prefill and decode cannot share a length."""
     while length in taken:
         length -= _CONTEXT_STEP if length > 2 * _CONTEXT_STEP else 1
     if not length:
@@ -213,12 +217,16 @@ def _lowered(length: int, taken: Sequence[int]) -> int:
 
 
 def _buckets(lowest: int, highest: int, count: int) -> list[int]:
-    """Down from `highest` by equal factors."""
+    """Up to `count` sizes in a geometric series, from `lowest` to `highest`."""
     factor = (lowest / highest) ** (1 / max(1, count - 1))
     return sorted({round(highest * factor**step) for step in range(count)})
 
 
 def up_to(sizes: Sequence[int], key: str, largest: int, argument: str) -> list[int]:
+    """The user's sizes in order, ending in `largest`. A larger one is a ConfigError.
+
+    `key` and `argument` name the two settings in its message.
+    """
     if max(sizes, default=0) > largest:
         raise ConfigError(f"{key} has {max(sizes)}, which is above {argument}={largest}.")
     return sorted({*sizes, largest})

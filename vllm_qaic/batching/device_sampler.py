@@ -21,11 +21,11 @@ class DeviceSamplerProvider(InputProvider):
         self._unseeded = unseeded
 
     def waits_for_grammar(self, scheduled: "SchedulerOutput") -> bool:
-        """A mask is an input of the run."""
+        """True if the step has grammar masks and the program's sampler takes them as an input."""
         return self._spec.guided and scheduled.has_structured_output_requests
 
     def fill(self, row: RequestRow) -> None:
-        """Any other row gets its logits, and the host draws."""
+        """Add the sampler's inputs, if the device can sample the row. If not, the host does."""
         state = row.request.sampling
         if row.wants_logits and not row.every_token and suits_device(state, self._spec):
             mask = None if row.grammar_masks is None else row.grammar_masks[0]

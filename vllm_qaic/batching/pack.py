@@ -13,7 +13,11 @@ from vllm_qaic.graph import names
 
 
 def pack_rows(rows: Sequence[Row], spec: ProgramSpec) -> tuple[list[Work], list[int]]:
-    """The work, and for each row of the logits that it will give, its index in `rows`."""
+    """Turn rows into padded runs and transfers: decode batches first, then prefill chunks.
+
+    Returns that work in order, and for each row of logits that it will give, the index in `rows` of
+    the row that it belongs to.
+    """
     work: list[Work] = []
     owners: list[int] = []
 
@@ -21,15 +25,18 @@ def pack_rows(rows: Sequence[Row], spec: ProgramSpec) -> tuple[list[Work], list[
         run = _pad(pieces, spec)
         work.append(run)
         work.extend(save for piece in pieces for save in piece.saves.get(piece.stop, ()))
-        for index, piece in zip(indices, pieces, strict=True) if run.wants_logits else ():
-            owners.extend([index] * (len(piece.tokens) if run.num_logits > 1 else 1))
+        if run.wants_logits:
+            for index, piece in zip(indices, pieces, strict=True):
+                owners.extend([index] * (len(piece.tokens) if run.num_logits > 1 else 1))
 
     decoding: list[int] = []
     prefilling: list[int] = []
     for index, row in enumerate(rows):
-        joins = row.decodes(is_next=not prefilling)
-        (decoding if joins else prefilling).append(index)
-        work += (row.transfers or ()) if joins else ()
+        if row.decodes(is_next=not prefilling):
+            decoding.append(index)
+            work += row.transfers or ()
+        else:
+            prefilling.append(index)
     longest = max((len(rows[index].tokens) for index in decoding), default=1)
     widest = max(shape.batch_size for shape in spec.shapes if shape.num_logits >= longest)
     for first in range(0, len(decoding), widest):
@@ -43,7 +50,10 @@ def pack_rows(rows: Sequence[Row], spec: ProgramSpec) -> tuple[list[Work], list[
 
 
 def _chunks(row: Row, spec: ProgramSpec) -> Iterator[Row]:
-    """Where no shape takes a chunk, as at the very end of the context, tokens go one by one."""
+    """Cut a row into prefill chunks, which also end wherever its state must be saved.
+
+    Where no shape takes a chunk, as at the very end of the context, tokens go one by one.
+    """
     shapes = [shape for shape in spec.shapes if (shape.num_logits > 1) == row.every_token]
     done = 0
     while done < len(row.tokens):
@@ -79,6 +89,7 @@ def _cheapest_shape(rows: Sequence[Row], spec: ProgramSpec) -> Shape:
 
 
 def _pad(rows: Sequence[Row], spec: ProgramSpec) -> Run:
+    """One run of these rows, padded to the cheapest shape that holds them."""
     shape = _cheapest_shape(rows, spec)
     length = shape.seq_len
     idle = shape.batch_size - len(rows)
@@ -93,11 +104,12 @@ def _pad(rows: Sequence[Row], spec: ProgramSpec) -> Run:
     slots += sorted(set(range(shape.batch_size)).difference(slots))[:idle]
 
     extras = idle_extras(spec, shape)
-    for index, row in enumerate(rows) if extras else ():
-        for name in row.extras.keys() & extras.keys():
-            extras[name][index] = row.extras[name]
-        for name, array in row.per_token.items():
-            extras[name][index, : len(array)] = array
+    if extras:
+        for index, row in enumerate(rows):
+            for name in row.extras.keys() & extras.keys():
+                extras[name][index] = row.extras[name]
+            for name, array in row.per_token.items():
+                extras[name][index, : len(array)] = array
     return Run(
         np.array(ids + [0] * idle * length, np.int64).reshape(shape.grid),
         np.array(positions + [names.PADDING] * idle * length, np.int64).reshape(shape.grid),

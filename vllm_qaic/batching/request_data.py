@@ -13,7 +13,7 @@ ADAPTER_ARGUMENT = "qaic_adapter"
 
 
 def adapter_of(params: "SamplingParams") -> str | None:
-    """The checked copy of the request's adapter, or None for the base model."""
+    """The request's LoRA adapter, as the validator named it, or None for the base model."""
     return (params.extra_args or {}).get(ADAPTER_ARGUMENT)
 
 

@@ -8,7 +8,6 @@ import time
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
-from typing import Any
 
 logger = logging.getLogger(f"vllm.{__name__}")
 
@@ -18,11 +17,14 @@ MAX_EVENTS = 1_000_000
 
 
 class Timeline:
+    """Records spans of time on a "host" and a "device" track, between `start` and `stop`."""
+
     def __init__(self) -> None:
-        self._events: list[dict[str, Any]] | None = None
+        self._events: list[dict[str, object]] | None = None
         self._prefix = ""
 
     def start(self, prefix: str | None) -> None:
+        """Begin to record, unless that is under way. `prefix` begins the trace file's name."""
         if self._events is None:
             self._events = [
                 _event(track, "thread_name", ph="M", args={"name": track}) for track in _TRACKS
@@ -30,6 +32,7 @@ class Timeline:
             self._prefix = re.sub(r"[^\w.-]", "_", prefix or "qaic")
 
     def stop(self, folder: Path) -> None:
+        """Stop recording, and write the trace to a new file in `folder`."""
         events = self._events
         self._events = None
         if events is not None:
@@ -39,17 +42,18 @@ class Timeline:
             logger.info("Wrote the trace %s.", file)
 
     def add(self, track: str, name: str, start: float, end: float, **details: int) -> None:
-        """Times are those of `time.monotonic`."""
+        """Record a span. `start` and `end` are from `time.monotonic`."""
         if self._events is not None and len(self._events) < MAX_EVENTS:
             times = {"ts": start * 1e6, "dur": (end - start) * 1e6}
             self._events.append(_event(track, name, ph="X", args=details, **times))
 
     @contextmanager
     def span(self, track: str, name: str, **details: int) -> Iterator[None]:
+        """Record the `with` block as a span."""
         start = time.monotonic()
         yield
         self.add(track, name, start, time.monotonic(), **details)
 
 
-def _event(track: str, name: str, **fields: Any) -> dict[str, Any]:
+def _event(track: str, name: str, **fields: object) -> dict[str, object]:
     return {"name": name, "pid": os.getpid(), "tid": _TRACKS[track], **fields}

@@ -50,7 +50,10 @@ _TENSOR_NAME = re.compile(r"(?:base_model\.model\.)?(.+)\.lora_([AB])(?:\.defaul
 
 
 class Pair(NamedTuple):
-    """A module's output gains `scale * x @ a.T @ b.T`."""
+    """One module's LoRA matrices, `a` [rank, in] and `b` [out, rank].
+
+    The module's output gains `scale * x @ a.T @ b.T`.
+    """
 
     a: torch.Tensor
     b: torch.Tensor
@@ -58,6 +61,7 @@ class Pair(NamedTuple):
 
 
 def read_config(folder: Path) -> dict[str, Any]:
+    """Read adapter_config.json. Raises an AdapterError for a feature that is not supported."""
     try:
         config = dict(json.loads((folder / CONFIG_FILE).read_bytes()))
     except (OSError, ValueError, TypeError, RecursionError) as error:
@@ -73,7 +77,7 @@ def read_config(folder: Path) -> dict[str, Any]:
 
 
 def read_pairs(folder: Path, config: Mapping[str, Any]) -> dict[str, Pair]:
-    """By the name of the module in the transformers model."""
+    """Read an adapter's matrices, keyed by the module's name in the transformers model."""
     if not (folder / WEIGHTS_FILE).is_file():
         raise AdapterError(f"it has no {WEIGHTS_FILE}; weights are read from safetensors only")
     try:
@@ -110,6 +114,6 @@ def _pair(module: str, halves: Mapping[str, torch.Tensor], config: Mapping[str, 
 
 
 def _setting(module: str, patterns: Mapping[str, float] | None, default: float) -> float:
-    """As in PEFT, a key is a regular expression for the last parts of a module's name."""
+    """A module's rank or alpha. As in PEFT, a pattern matches the last parts of its name."""
     fits = (v for key, v in (patterns or {}).items() if re.fullmatch(rf"(.*\.)?({key})", module))
     return next(fits, default)

@@ -33,7 +33,11 @@ def spell_out_lora_modules(args: "EngineArgs", config: QaicConfig) -> None:
         args.additional_config = args.additional_config | {"lora_modules": modules}
 
 
-def design_adapters(vllm_config: "VllmConfig", config: QaicConfig) -> AdapterSpec | None:
+def plan_adapters(vllm_config: "VllmConfig", config: QaicConfig) -> AdapterSpec | None:
+    """Choose how many adapters the program holds, their rank, and the modules that they adapt.
+
+    None if LoRA is off.
+    """
     lora = vllm_config.lora_config
     if lora is None:
         if config.lora_modules:
@@ -77,7 +81,7 @@ def check_precompiled_adapters(
 def make_validator(
     vllm_config: "VllmConfig", config: QaicConfig, spec: AdapterSpec | None, backend: Backend
 ) -> AdapterValidator | BuiltInValidator | None:
-    """What checks each adapter for this engine, or None if LoRA is off."""
+    """Make the engine's validator, and check `lora_modules` with it. None if LoRA is off."""
     if spec and spec.max_loras and not backend.can_transfer:
         raise UnsupportedError(
             "enable_lora writes adapters to the card: install SDK 1.22 or newer."
@@ -113,6 +117,7 @@ def _rank_of(name: str, path: str) -> int:
 
 
 def _built_in_ids(program: Path) -> Mapping[str, int]:
+    """The LoRA index of each adapter that the vendor's tools compiled into a program, by name."""
     file = program / BUILT_IN_FILE
     try:
         ids = {str(name): int(id_) for name, id_ in json.loads(file.read_bytes()).items()}

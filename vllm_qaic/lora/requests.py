@@ -2,7 +2,7 @@
 
 import copy
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING
 
 from vllm.exceptions import VLLMValidationError
 
@@ -10,9 +10,14 @@ from vllm_qaic.batching.request_data import ADAPTER_ARGUMENT
 from vllm_qaic.errors import AdapterError
 from vllm_qaic.lora.validator import AdapterValidator, BuiltInValidator
 
+if TYPE_CHECKING:
+    from vllm.v1.engine import EngineCoreRequest
 
-def validate_adapter(request: Any, validator: AdapterValidator | BuiltInValidator) -> None:
-    """Point the request at the checked copy of its adapter, and salt its prefix with that."""
+
+def validate_adapter(
+    request: "EngineCoreRequest", validator: AdapterValidator | BuiltInValidator
+) -> None:
+    """Check a request's adapter, point the request at its snapshot, and salt its prefix cache."""
     if (lora := request.lora_request) is None:
         return
     try:
@@ -24,7 +29,8 @@ def validate_adapter(request: Any, validator: AdapterValidator | BuiltInValidato
         )
     except AdapterError as error:
         raise VLLMValidationError(str(error), parameter="lora_request") from None
-    params = request.sampling_params = copy.copy(request.sampling_params)
+    params = copy.copy(request.sampling_params)
     params.extra_args = (params.extra_args or {}) | {ADAPTER_ARGUMENT: adapter}
+    request.sampling_params = params
     # vLLM's own hash of a block has only the adapter's name, which a new adapter may reuse.
     request.cache_salt = f"{Path(adapter).name}:{request.cache_salt or ''}"

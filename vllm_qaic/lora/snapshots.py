@@ -1,4 +1,4 @@
-"""A checked adapter's copy in the cache. The worker reads only these, and nobody changes one."""
+"""Snapshots: copies of checked adapters in the cache. The worker reads only these."""
 
 from collections.abc import Mapping
 from pathlib import Path
@@ -15,7 +15,7 @@ _FILE = "matrices.safetensors"
 
 
 def write_snapshot(pairs: Mapping[str, Pair], folder: Path) -> None:
-    """Each matrix as [1, rank, width], with the scale applied."""
+    """Save an adapter's matrices, each as float32 [1, rank, width], with the scale applied."""
     arrays = {}
     for module, (a, b, scale) in pairs.items():
         arrays[LORA_A.name(module)] = a.float().numpy()[None]
@@ -24,7 +24,10 @@ def write_snapshot(pairs: Mapping[str, Pair], folder: Path) -> None:
 
 
 def read_snapshot(folder: Path | None, signature: Signature) -> dict[str, np.ndarray]:
-    """What one place of the device must hold: zeros, where the adapter has nothing."""
+    """Load the arrays for one LoRA index, padded with zeros to the program's rank and modules.
+
+    With no folder they are all zeros, which gives the base model.
+    """
     arrays = safetensors.numpy.load_file(folder / _FILE) if folder else {}
     for name, state in signature.states_with(Indexing.ADAPTER).items():
         shape, dtype = state.slice_of()

@@ -1,4 +1,4 @@
-"""Check an adapter before the worker hears of it, while a refusal is still harmless."""
+"""Check an adapter before it reaches the worker, while a refusal fails only one request."""
 
 import logging
 import os
@@ -6,7 +6,6 @@ import re
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 
@@ -14,7 +13,7 @@ from vllm_qaic import model_files
 from vllm_qaic.errors import AdapterError, CacheError, CheckpointError
 from vllm_qaic.lora import peft, snapshots
 from vllm_qaic.models.text_models import text_name
-from vllm_qaic.store import default_store, hash_json, is_intact
+from vllm_qaic.store import JSON, default_store, hash_json, is_intact
 
 logger = logging.getLogger(f"vllm.{__name__}")
 
@@ -41,23 +40,29 @@ class AdapterValidator:
     def validate(
         self, name: str, path: str, base_model: str | None = None, lora_id: int | None = None
     ) -> str:
-        """Gives what the worker loads. Its files are read again only for a new id, or for none."""
+        """Check an adapter, and return its snapshot's folder. Raises an AdapterError.
+
+        Its files are read again only if `lora_id` is new or None. A `base_model` is the user's word
+        that the adapter suits this model.
+        """
         snapshot, known_id = self._known.get((name, path), (None, None))
         try:
             is_known = snapshot and lora_id and known_id in (None, lora_id)
             if not (snapshot and is_known and is_intact(snapshot, snapshot.name)):
-                snapshot = self._snapshot(locate(path), name, vouched_for=base_model is not None)
+                snapshot = self._snapshot(
+                    locate(path), name, skip_base_check=base_model is not None
+                )
                 default_store().hold(snapshot)
         except (AdapterError, CacheError, OSError, ValueError) as error:
             raise AdapterError(f"The adapter {name!r} in {path} is refused: {error}.") from None
         self._known[name, path] = snapshot, lora_id
         return str(snapshot)
 
-    def _snapshot(self, folder: Path, name: str, vouched_for: bool) -> Path:
+    def _snapshot(self, folder: Path, name: str, skip_base_check: bool) -> Path:
         stamps = [(folder / file).stat() for file in _FILES if (folder / file).is_file()]
         if sum(stamp.st_size for stamp in stamps) > MAX_ADAPTER_BYTES:
             raise AdapterError(f"it is larger than {MAX_ADAPTER_BYTES} bytes, the limit")
-        key: dict[str, Any] = {
+        key: dict[str, JSON] = {
             "revision": snapshots.REVISION,
             "folder": str(folder),
             "files": [[s.st_ino, s.st_size, s.st_mtime_ns, s.st_ctime_ns] for s in stamps],
@@ -66,15 +71,16 @@ class AdapterValidator:
 
         def build(staging: Path) -> None:
             config = peft.read_config(folder)
-            if not vouched_for:
+            if not skip_base_check:
                 self._check_base(str(config.get("base_model_name_or_path") or ""))
             pairs: dict[str, peft.Pair] = {}
             for module, pair in peft.read_pairs(folder, config).items():
                 # With no images, an encoder's part of the adapter changes no answer.
                 if self.has_encoder or text_name(module):
-                    self._check_fit(module := self._own_name(module), pair)
-                    if pairs.setdefault(module, pair) is not pair:
-                        raise AdapterError(f"it adapts {module} twice")
+                    own_name = self._own_name(module)
+                    self._check_fit(own_name, pair)
+                    if pairs.setdefault(own_name, pair) is not pair:
+                        raise AdapterError(f"it adapts {own_name} twice")
             if not pairs:
                 raise AdapterError("it adapts only an encoder, which this engine does not run")
             snapshots.write_snapshot(pairs, staging)
@@ -82,13 +88,13 @@ class AdapterValidator:
         return default_store().get_or_build("adapters", key, build, label=name).path
 
     def _own_name(self, module: str) -> str:
-        """It may have been trained on a text model, or on any of the wrappers around that."""
+        """The module's name in this model. The adapter may be for its text model, or a wrapper."""
         if module in self.widths or not (plain := text_name(module)):
             return module
         return next((name for name in self.widths if text_name(name) == plain), module)
 
     def _check_base(self, base: str) -> None:
-        """Only names on the hub say which model they are. A folder can have any name."""
+        """Refuse an adapter that names another base model. Only hub names can be compared."""
         hub_names = [n for n in (base, self.model) if re.fullmatch(r"\w[\w.-]*/[\w.-]+", n)]
         if len(hub_names) < 2 or Path(self.model).exists():
             return
@@ -124,20 +130,21 @@ class AdapterValidator:
 
 @dataclass
 class BuiltInValidator:
-    """For a program from the vendor's tools, whose adapters are constants."""
+    """Checks adapters' names against those that the vendor's tools compiled into a program."""
 
     ids: Mapping[str, int]
 
     def validate(
         self, name: str, path: str, base_model: str | None = None, lora_id: int | None = None
     ) -> str:
-        """Gives the adapter's id in the program."""
+        """Return the adapter's LoRA index in the program, as text. Only its name is used."""
         if name not in self.ids:
             raise AdapterError(f"The program has no adapter {name!r}, only {', '.join(self.ids)}.")
         return str(self.ids[name])
 
 
 def locate(path: str) -> Path:
+    """The folder of an adapter, given as a path or as a name on the hub, which is downloaded."""
     # Path's own method would raise for a user who does not exist.
     folder = Path(os.path.expanduser(path))
     if folder.is_dir():

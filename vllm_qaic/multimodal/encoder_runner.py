@@ -1,4 +1,4 @@
-"""Run the encoder of images or speech, and keep its vectors for as long as vLLM says."""
+"""Run the image or speech encoder, and cache its outputs for as long as vLLM says."""
 
 from collections.abc import Mapping, Sequence
 from typing import TYPE_CHECKING
@@ -18,7 +18,7 @@ if TYPE_CHECKING:
 
 
 class EncoderRunner:
-    """Holds the encoder cache's vectors. vLLM's scheduler keeps the account of that cache."""
+    """Runs the encoder and holds the encoder cache. vLLM's scheduler decides what that keeps."""
 
     def __init__(self, plan: MultimodalPlan, encoder: Encoder | None, timeline: Timeline) -> None:
         self.plan = plan
@@ -33,7 +33,7 @@ class EncoderRunner:
         scheduled: "SchedulerOutput",
         features: Mapping[str, Sequence["MultiModalFeatureSpec"]],
     ) -> None:
-        """Free and encode what the step says. `features` are those of each scheduled request."""
+        """Free and encode the items that the scheduler names. `features` is keyed by request id."""
         for identifier in scheduled.free_encoder_mm_hashes:
             self._cache.pop(identifier, None)
         if self.plan.is_encoder_decoder:
@@ -43,11 +43,14 @@ class EncoderRunner:
                 self._cache[feature.identifier] = self.vectors(feature)
 
     def reset_cache(self) -> None:
-        """Drop every vector."""
+        """Empty the encoder cache."""
         self._cache.clear()
 
     def vectors(self, feature: "MultiModalFeatureSpec") -> np.ndarray:
-        """An image as [tokens, width], or a clip as [keys and values, tokens, width]."""
+        """One item's encoder output: from the cache, from the request itself, or computed now.
+
+        An image gives [tokens, width], and a clip [keys and values, tokens, width].
+        """
         if feature.identifier in self._cache:
             return self._cache[feature.identifier]
         item = item_of(feature)
@@ -59,7 +62,7 @@ class EncoderRunner:
             return self.plan.batcher.encode(item, self._encoder)
 
     def embeddings(self, images: Sequence["MultiModalFeatureSpec"]) -> torch.Tensor:
-        """A prompt's images as vLLM takes them: [tiles, tokens, width], or else [tokens, width]."""
+        """A prompt's images as `image_embeds`: [tiles, tokens, width], or else [tokens, width]."""
         joined = np.concatenate([self.vectors(image) for image in images])
         tokens = getattr(self.plan.batcher, "tokens_per_piece", None)
         return torch.from_numpy(joined.reshape(-1, tokens, joined.shape[1]) if tokens else joined)

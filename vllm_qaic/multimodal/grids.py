@@ -1,4 +1,8 @@
-"""Qwen's images between two engines. The vendor's scripts carry the vectors and not the grid."""
+"""Fix the sizes of Qwen's images when one engine encodes them and another decodes.
+
+The vendor's scripts pass on an image's embeddings without its grid. So the first engine resizes
+each image to one of a few grids, and the second tells which from the number of embeddings.
+"""
 
 import math
 from collections.abc import Sequence
@@ -11,13 +15,17 @@ from vllm.multimodal.image import convert_image_mode, normalize_image
 
 from vllm_qaic.multimodal.batchers import GRID
 
+# Each is a height and a width, in tokens.
 Grids = Sequence[tuple[int, int]]
 # Grey, RGB and RGBA.
 _CHANNELS = (1, 3, 4)
 
 
-def resize(images: Any, grids: Grids, side: int) -> Any:
-    """Give each image the grid, in tokens of `side` pixels, that is nearest to its own."""
+def resize(images: Any, grids: Grids, side: int) -> object:  # noqa: ANN401
+    """Resize each image to the nearest of the grids, at `side` pixels a token.
+
+    `images` is one or several, in any form that vLLM takes. What is no image is returned as it is.
+    """
     if isinstance(images, list | tuple) or getattr(images, "ndim", 0) == 4:
         return [resize(image, grids, side) for image in images]
     image = getattr(images, "media", images)
@@ -33,8 +41,8 @@ def resize(images: Any, grids: Grids, side: int) -> Any:
     return _nearest(convert_image_mode(normalize_image(image), "RGB"), grids, side)
 
 
-def _pixels(given: Any) -> np.ndarray | None:
-    """An image as [height, width, channels], in bytes if it holds bytes. None for vectors."""
+def _pixels(given: Any) -> np.ndarray | None:  # noqa: ANN401
+    """An array or tensor as [height, width, channels], in uint8 if it fits. None for embeddings."""
     is_tensor = isinstance(given, torch.Tensor)
     if given.ndim == 2 and not is_tensor:
         given = given[..., None]
@@ -59,7 +67,7 @@ def _nearest(image: Image.Image, grids: Grids, side: int) -> Image.Image:
     return image.resize((width * side, height * side), Image.Resampling.BICUBIC)
 
 
-def resolve(given: Any, grids: Grids, merge: int) -> Any:
+def resolve(given: object, grids: Grids, merge: int) -> object:
     """Replace a grid of -1s by the one that has as many tokens as there are vectors."""
     if not isinstance(given, dict) or GRID not in given or (given[GRID] != -1).any():
         return given

@@ -23,6 +23,7 @@ from vllm_qaic.multimodal.batchers import (
 
 if TYPE_CHECKING:
     from vllm.config import ModelConfig, VllmConfig
+    from vllm.engine.arg_utils import EngineArgs
 
 MULTIMODAL_KEYS = """height width processor_kwargs skip_vision skip_lang encoder_ctx_len
     encoder_device_group"""
@@ -37,6 +38,8 @@ _SPEECH_TOKENS_IN_A_STEP = 8192
 
 @dataclasses.dataclass(frozen=True)
 class EncoderPlan:
+    """The image or speech encoder's program: what to compile, and for which back end."""
+
     config: QaicConfig
     backend: Backend
     spec: EncoderSpec
@@ -44,17 +47,23 @@ class EncoderPlan:
 
 @dataclasses.dataclass(frozen=True)
 class MultimodalPlan:
+    """How an engine takes images or speech: its encoder, and what the decoder gets from it."""
+
     batcher: FixedSizeBatcher | PatchBatcher
     # None if the engine takes only vectors that were made elsewhere.
     encoder: EncoderPlan | None
+    # The decoder's further inputs for each token, with their widths.
     token_inputs: dict[str, int]
     is_encoder_decoder: bool
     # How many patches along a side become one token.
     merge: int
 
 
-def fill_multimodal_defaults(args: Any, model: "ModelConfig", config: QaicConfig) -> None:
-    """Before vLLM builds its processor."""
+def fill_multimodal_defaults(args: "EngineArgs", model: "ModelConfig", config: QaicConfig) -> None:
+    """Adjust vLLM's multimodal settings to a compiled encoder, before it builds its processor.
+
+    A model whose encoder is not supported is served for text only.
+    """
     multimodal = model.multimodal_config
     hf_config = model.hf_config
     if hf_config.model_type not in (*VISION_TYPES, WHISPER):
@@ -73,11 +82,10 @@ def fill_multimodal_defaults(args: Any, model: "ModelConfig", config: QaicConfig
     # vLLM rounds pixels to this type, and leaves their scaling to its own model if it may.
     model.dtype = torch.float32
     multimodal.mm_device_do_normalize = False
-    # An item that this cache has seen would reach the door with nothing to check.
+    # An item that this cache has seen would reach the frontend with nothing to check.
     multimodal.mm_processor_cache_gb = 0
-    multimodal.mm_processor_kwargs = (multimodal.mm_processor_kwargs or {}) | json.loads(
-        config.processor_kwargs
-    )
+    overrides = json.loads(config.processor_kwargs)
+    multimodal.mm_processor_kwargs = (multimodal.mm_processor_kwargs or {}) | overrides
     if config.skip_vision and hf_config.model_type != WHISPER:
         multimodal.limit_per_prompt["image"].count = 0
     if hf_config.model_type == WHISPER:
@@ -88,8 +96,10 @@ def fill_multimodal_defaults(args: Any, model: "ModelConfig", config: QaicConfig
 
 
 def with_multimodal_limits(limits: dict[str, Any]) -> dict[str, Any]:
+    """`limit_mm_per_prompt` with the plugin's defaults filled in. Video is refused."""
     video = limits.get("video", 0)
-    if video.get("count", 1) if isinstance(video, dict) else video:
+    videos = video.get("count", 1) if isinstance(video, dict) else video
+    if videos:
         raise UnsupportedError(
             "vllm-qaic does not support video: set its limit_mm_per_prompt to 0."
         )
@@ -97,11 +107,13 @@ def with_multimodal_limits(limits: dict[str, Any]) -> dict[str, Any]:
 
 
 def _token_side(model: "ModelConfig") -> int:
+    """How many pixels of an image one token covers, along a side."""
     vision = model.hf_config.vision_config
     return vision.patch_size * vision.spatial_merge_size
 
 
 def _bound_image_sizes(model: "ModelConfig", config: QaicConfig) -> None:
+    """Set the processor's least and most pixels, so that every image fits a compiled shape."""
     if importlib.util.find_spec("transformers.vision_utils") is None:
         raise UnsupportedError("Qwen's vision models need a newer transformers. Upgrade it.")
     if len(config.height) != len(config.width):
@@ -114,7 +126,7 @@ def _bound_image_sizes(model: "ModelConfig", config: QaicConfig) -> None:
         # Between two engines an image's grid is lost, so it must be one that both know.
         model.qaic_image_grids = grids or [(448 // side, 448 // side)]
     size = options.pop("size", None) or {}
-    own_least, own_most = _checkpoints_pixels(model)
+    own_least, own_most = _saved_pixel_limits(model)
     largest = max(map(math.prod, grids), default=0) * side**2
     largest = largest or min(own_most, DEFAULT_IMAGE_TOKENS * side**2)
     most = options.pop("max_pixels", size.get("longest_edge", largest))
@@ -122,7 +134,8 @@ def _bound_image_sizes(model: "ModelConfig", config: QaicConfig) -> None:
     if hasattr(model, "qaic_image_grids"):
         smallest = min(smallest, *(math.prod(grid) * side**2 for grid in model.qaic_image_grids))
     least = options.pop("min_pixels", size.get("shortest_edge", smallest))
-    if not (type(least) is type(most) is int and 0 < least <= most <= MAX_IMAGE_TOKENS * side**2):
+    are_integers = type(least) is int and type(most) is int
+    if not (are_integers and 0 < least <= most <= MAX_IMAGE_TOKENS * side**2):
         raise ConfigError(
             f"min_pixels={least!r} and max_pixels={most!r} must be whole numbers in that order, "
             f"and at most {MAX_IMAGE_TOKENS * side**2}."
@@ -130,7 +143,7 @@ def _bound_image_sizes(model: "ModelConfig", config: QaicConfig) -> None:
     options["size"] = {"shortest_edge": least, "longest_edge": most}
 
 
-def _checkpoints_pixels(model: "ModelConfig") -> tuple[int, int]:
+def _saved_pixel_limits(model: "ModelConfig") -> tuple[int, int]:
     saved = model.hf_image_processor_config or {}
     area = _token_side(model) ** 2
     size = saved.get("size") or {}
@@ -141,23 +154,27 @@ def _checkpoints_pixels(model: "ModelConfig") -> tuple[int, int]:
 
 
 def plan_multimodal(
-    vllm_config: "VllmConfig", config: QaicConfig, host: Backend | None
+    vllm_config: "VllmConfig", config: QaicConfig, decoder: Backend | None
 ) -> MultimodalPlan | None:
-    """`host` is the decoder's back end, if the engine has a decoder."""
+    """Plan the encoder, or return None for a model that takes only text.
+
+    `decoder` is the decoder's back end, whose chips the encoder may share. It is None in an engine
+    that only encodes.
+    """
     model = vllm_config.model_config
     kind = model.hf_config.model_type
     multimodal = model.multimodal_config
     if kind not in (*VISION_TYPES, WHISPER):
         return None
-    _refuse_unsupported(vllm_config, config, host)
+    _refuse_unsupported(vllm_config, config, decoder)
     batcher = _choose_batcher(model, config)
     encoder = None
     if multimodal.get_limit_per_prompt("audio" if kind == WHISPER else "image"):
-        own = _encoder_config(config) if host else dataclasses.replace(config, mxfp6=False)
+        own = _encoder_config(config) if decoder else dataclasses.replace(config, mxfp6=False)
         encoder = EncoderPlan(own, select_backend(own), EncoderSpec("encode", batcher.shapes()))
         try:
-            if host:
-                host.share_with(encoder.backend)
+            if decoder:
+                decoder.share_with(encoder.backend)
         except ConfigError:
             # The vendor's language engine takes every core, and only vectors.
             if not multimodal.enable_mm_embeds:
@@ -178,20 +195,20 @@ def why_no_prefix_caching(vllm_config: "VllmConfig") -> str | None:
 
 
 def _refuse_unsupported(
-    vllm_config: "VllmConfig", config: QaicConfig, host: Backend | None
+    vllm_config: "VllmConfig", config: QaicConfig, decoder: Backend | None
 ) -> None:
     model = vllm_config.model_config
     kind = model.hf_config.model_type
     for feature, asked in {
-        "enable_lora": vllm_config.lora_config and (kind == WHISPER or not host),
-        "runner='pooling'": kind == WHISPER and not host,
-        "an SDK before 1.22": kind == WHISPER and host and not host.can_transfer,
+        "enable_lora": vllm_config.lora_config and (kind == WHISPER or not decoder),
+        "runner='pooling'": kind == WHISPER and not decoder,
+        "an SDK before 1.22": kind == WHISPER and decoder and not decoder.can_transfer,
         "enable_mm_embeds": model.multimodal_config.enable_mm_embeds
         and kind not in ("llava", *PATCHED_TYPES),
         "skip_vision": config.skip_vision and kind == WHISPER,
         "encoder_ctx_len": config.encoder_ctx_len and kind in PATCHED_TYPES,
-        "skip_lang in an engine that generates": config.skip_lang and host,
-        "skip_vision with runner='pooling'": config.skip_vision and not host,
+        "skip_lang in an engine that generates": config.skip_lang and decoder,
+        "skip_vision with runner='pooling'": config.skip_vision and not decoder,
     }.items():
         if asked:
             raise UnsupportedError(f"For {kind}, vllm-qaic does not support {feature}.")
@@ -218,11 +235,12 @@ def _choose_batcher(model: "ModelConfig", config: QaicConfig) -> FixedSizeBatche
 
 
 def default_image_lengths(most: int) -> list[int]:
+    """The encoder's default buckets, in tokens: `most`, halved again and again."""
     return [most >> n for n in range(most.bit_length()) if most >> n >= _FEWEST_IMAGE_TOKENS]
 
 
 def _encoder_config(config: QaicConfig) -> QaicConfig:
-    """The formats and the files that name nodes or chips are the decoder's alone."""
+    """The encoder's settings: the decoder's, less its number formats, chips and compiler files."""
     group = config.encoder_device_group
     compiler = dataclasses.replace(
         config.compiler,

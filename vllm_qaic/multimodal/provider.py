@@ -19,7 +19,10 @@ if TYPE_CHECKING:
 
 
 class MultimodalProvider(InputProvider):
-    """Images become inputs for each token. Speech becomes the state of cross-attention."""
+    """Adds the encoder's outputs to the decoder's rows.
+
+    Images become inputs for each token. Speech becomes the slot's cross-attention keys and values.
+    """
 
     def __init__(self, encoder: EncoderRunner, signature: Signature) -> None:
         self._encoder = encoder
@@ -36,7 +39,7 @@ class MultimodalProvider(InputProvider):
         self._encoder.update(scheduled, features)
 
     def fill(self, row: RequestRow) -> None:
-        """A request with no image keeps the inputs' fill values."""
+        """Add the row's multimodal inputs. A request with no image keeps their fill values."""
         if self._plan.is_encoder_decoder:
             if row.has_new_slot:
                 row.transfers = [*(row.transfers or ()), self._cross_attention_state(row)]

@@ -1,6 +1,6 @@
-"""Refuse at the door the images and speech that the worker could not take."""
+"""Check a request's images or speech in the frontend, and refuse what the worker could not take."""
 
-from typing import Any
+from typing import TYPE_CHECKING
 
 from vllm.exceptions import VLLMValidationError
 
@@ -10,19 +10,26 @@ from vllm_qaic.multimodal.batchers import GRID
 from vllm_qaic.multimodal.layout import embed_positions
 from vllm_qaic.multimodal.plan import MultimodalPlan
 
+if TYPE_CHECKING:
+    from vllm.multimodal.inputs import MultiModalFeatureSpec
+    from vllm.v1.engine import EngineCoreRequest
 
-def check_multimodal_inputs(request: Any, plan: MultimodalPlan | None) -> None:
+
+def check_multimodal_inputs(request: "EngineCoreRequest", plan: MultimodalPlan | None) -> None:
+    """Raise a VLLMValidationError unless the engine can take each of the request's items.
+
+    This also adds each item's size to its identifier, which is its key in the encoder cache.
+    """
     features = request.mm_features or ()
     params = request.sampling_params
+    modality = "audio" if plan and plan.is_encoder_decoder else "image"
     try:
         if plan and (plan.is_encoder_decoder or params is None) and not features:
             raise ValueError("this engine needs one in every prompt")
         if features and params and params.prompt_logprobs is not None:
             params.skip_reading_prefix_cache = True
         for feature in features:
-            if plan is None or feature.modality != (
-                "audio" if plan.is_encoder_decoder else "image"
-            ):
+            if plan is None or feature.modality != modality:
                 raise ValueError(f"this engine takes no {feature.modality}")
             _check_item(feature, plan)
             # A client can choose the identifier, and the cached vectors must fit the prompt.
@@ -33,9 +40,9 @@ def check_multimodal_inputs(request: Any, plan: MultimodalPlan | None) -> None:
         raise VLLMValidationError(message, parameter="multi_modal_data") from None
 
 
-def _check_item(feature: Any, plan: MultimodalPlan) -> None:
+def _check_item(feature: "MultiModalFeatureSpec", plan: MultimodalPlan) -> None:
     item = item_of(feature)
-    places = len(embed_positions(feature))
+    placeholders = len(embed_positions(feature))
     if not item or not all(tensor.isfinite().all() for tensor in item.values()):
         raise ValueError("it is empty, or holds NaN or infinity")
     if (vectors := item.get(names.IMAGE_EMBEDS)) is not None:
@@ -51,5 +58,5 @@ def _check_item(feature: Any, plan: MultimodalPlan) -> None:
         raise ValueError("this engine has no encoder, and takes only embeddings")
     else:
         tokens = plan.batcher.count_tokens(item)
-    if tokens != places or not tokens:
-        raise ValueError(f"it makes {tokens} tokens, and the prompt has room for {places}")
+    if tokens != placeholders or not tokens:
+        raise ValueError(f"it makes {tokens} tokens, and the prompt has room for {placeholders}")

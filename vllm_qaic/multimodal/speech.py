@@ -2,15 +2,25 @@
 
 import dataclasses
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import TYPE_CHECKING
 
 from vllm.exceptions import VLLMValidationError
 from vllm.logprobs import Logprob
 
+if TYPE_CHECKING:
+    from vllm.config.speech_to_text import SpeechToTextParams
+    from vllm.inputs import PromptType
+    from vllm.logprobs import SampleLogprobs
+    from vllm.tokenizers import TokenizerLike
+
 SECONDS_PER_TIMESTAMP = 0.02
 
 
-def prompt_with_context(make_prompt: Callable[[Any], Any], tokenizer: Any, params: Any) -> Any:
+def prompt_with_context(
+    make_prompt: Callable[["SpeechToTextParams"], "PromptType"],
+    tokenizer: "TokenizerLike",
+    params: "SpeechToTextParams",
+) -> "PromptType":
     """vLLM's prompt for a clip, with the request's `prompt` before it as earlier speech."""
     prompt = make_prompt(dataclasses.replace(params, request_prompt=""))
     if text := (params.request_prompt or "").strip():
@@ -24,8 +34,8 @@ def prompt_with_context(make_prompt: Callable[[Any], Any], tokenizer: Any, param
 
 
 def close_last_segment(
-    tokens: Sequence[int], logprobs: Any, tokenizer: Any, seconds: float
-) -> tuple[tuple[int, ...], list[Any]]:
+    tokens: Sequence[int], logprobs: "SampleLogprobs", tokenizer: "TokenizerLike", seconds: float
+) -> tuple[tuple[int, ...], list[dict[int, Logprob]]]:
     """If a window of `seconds` ends in text, add the timestamp of its end, with a logprob of 0."""
     zero = tokenizer.convert_tokens_to_ids("<|0.00|>")
     kept = [token for token in tokens if token != tokenizer.eos_token_id]

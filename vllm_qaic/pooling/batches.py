@@ -10,23 +10,28 @@ from vllm_qaic.graph import names
 
 
 class Text(NamedTuple):
+    """One input of a pooling model: a text, or the two texts that a cross-encoder scores."""
+
     tokens: Sequence[int]
     # The tokens of a pair's second text.
     second: slice = slice(0)
 
 
 def group(texts: Sequence[Text], spec: EncoderSpec) -> Iterator[tuple[list[int], Batch]]:
-    """Each batch with the indices of its texts. Shorter texts fill the rows that longer leave."""
-    left = sorted(range(len(texts)), key=lambda index: -len(texts[index].tokens))
-    while left:
-        shape = _shape_for(len(texts[left[0]].tokens), len(left), spec)
-        chosen = left[: shape.batch_size]
-        left = left[shape.batch_size :]
+    """Pack texts into padded batches, longest first, and yield each with its texts' indices.
+
+    Shorter texts fill the rows that longer ones leave free.
+    """
+    remaining = sorted(range(len(texts)), key=lambda index: -len(texts[index].tokens))
+    while remaining:
+        shape = _shape_for(len(texts[remaining[0]].tokens), len(remaining), spec)
+        chosen = remaining[: shape.batch_size]
+        remaining = remaining[shape.batch_size :]
         yield chosen, _pad([texts[index] for index in chosen], shape)
 
 
 def _shape_for(longest: int, count: int, spec: EncoderSpec) -> Shape:
-    """A wide shape only if that would be more than a quarter full."""
+    """The shortest shape that holds `longest` tokens: a wide one if over a quarter full."""
     length = min(shape.seq_len for shape in spec.shapes if shape.seq_len >= longest)
     narrow, *wider = sorted(shape for shape in spec.shapes if shape.seq_len == length)
     return max((shape for shape in wider if shape.batch_size < 4 * count), default=narrow)

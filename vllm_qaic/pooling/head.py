@@ -1,4 +1,4 @@
-"""What the host does with one text's share of a program's output."""
+"""The host's part of pooling, which turns a program's output into a request's result."""
 
 from typing import TYPE_CHECKING
 
@@ -21,7 +21,7 @@ _POOLS = {
 
 
 class Head:
-    """Pools if the program has not, then applies the model's own modules and the request's."""
+    """Pools if the program has not, then applies any Dense layers and the request's options."""
 
     def __init__(self, model: "ModelConfig", task: str, method: str, modules: Modules) -> None:
         self._modules = modules
@@ -31,6 +31,11 @@ class Head:
         self._activation = get_act_fn(model.hf_config) if task == "classify" else None
 
     def finish(self, output: np.ndarray, length: int, params: "PoolingParams") -> torch.Tensor:
+        """Make one text's embedding or scores from its row of the program's output.
+
+        `output` is [width] if the program has pooled. Otherwise it is [tokens, width], of which the
+        first `length` are no padding.
+        """
         if output.ndim == 2:
             tokens = output[:length]
             output = tokens if params.task == "token_embed" else self._pool(tokens)

@@ -1,4 +1,4 @@
-"""What a model's sentence-transformers files say is to follow the transformer."""
+"""Read a model's sentence-transformers files, which list the modules after the transformer."""
 
 import contextlib
 import logging
@@ -66,13 +66,14 @@ FIELDS = {
 
 @dataclass(frozen=True)
 class Dense:
-    """A linear layer and its activation."""
+    """A Dense module of sentence-transformers: a linear layer and its activation."""
 
     # The bytes of a safetensors file, which can travel to the worker with the plan.
     weights: bytes
     activation: str
 
     def layer(self) -> torch.nn.Sequential:
+        """Build the torch module, with its weights."""
         tensors = safetensors.torch.load(self.weights)
         outputs, inputs = tensors["linear.weight"].shape
         linear = torch.nn.Linear(inputs, outputs, bias="linear.bias" in tensors)
@@ -82,7 +83,7 @@ class Dense:
 
 @dataclass(frozen=True)
 class Modules:
-    """What the host does to a pooled vector, or to a classifier's logits."""
+    """The steps that the host applies to a pooled vector, or to a classifier's logits."""
 
     dense: tuple[Dense, ...] = ()
     normalises: bool = False
@@ -108,13 +109,14 @@ class SavedModel:
             self.transformer: dict[str, Any] = next(filter(None, found), {})
 
     def activation(self) -> str | None:
-        """A cross-encoder's, by the name of its class."""
+        """The class name of a cross-encoder's activation, if its files give one."""
         name = self._general.get("activation_fn")
         if name and not str(name).startswith("torch.nn.modules."):
             raise UnsupportedError(f"The activation {name} is not one of torch's.")
         return name
 
     def method(self) -> str:
+        """The method of the Pooling module: CLS, MEAN, MAX or LAST."""
         with self._named_errors():
             settings = self._settings(1)
             prefix = "pooling_mode_"
@@ -126,7 +128,7 @@ class SavedModel:
         return _METHODS[name]
 
     def after_pooling(self, width: int) -> Modules:
-        """For an embedder whose transformer gives vectors of `width`."""
+        """The modules that follow Pooling, in an embedder whose hidden size is `width`."""
         normalises = self._kinds[-1] == "Normalize"
         layers = range(2, len(self._kinds) - normalises)
         self._require(["Pooling", *["Dense"] * len(layers), *["Normalize"] * normalises])
@@ -142,6 +144,7 @@ class SavedModel:
             )
 
     def after_classifier(self, labels: int) -> Modules:
+        """The modules that follow the classifier, in a cross-encoder with so many labels."""
         # sentence-transformers passes over an embedder's modules when it scores with its weights.
         is_embedders = self._general.get("model_type") != "CrossEncoder"
         if not self.listed or (is_embedders and {*self._kinds[1:]} <= {"Pooling", "Normalize"}):
@@ -181,7 +184,7 @@ class SavedModel:
             if (weights := read_bytes(self._model, name, self._revision)) is None:
                 raise CheckpointError(f"{self._model} lacks {name}, which modules.json calls for.")
             layers.append(Dense(weights, activation))
-            linear: Any = layers[-1].layer()[0]
+            linear = layers[-1].layer()[0]
             if (linear.in_features, linear.bias is not None) != (width, settings.get("bias", True)):
                 raise CheckpointError(f"{name} does not fit its config, or the layer before it.")
             width = linear.out_features
@@ -213,7 +216,7 @@ class SavedModel:
 
 
 def _require_output(settings: dict[str, Any], output: str) -> None:
-    """A module can read and write any of the model's outputs, and only one is computed here."""
+    """Refuse a module that reads or writes any output but this one, as no other is computed."""
     source = settings.get("module_input_name") or "sentence_embedding"
     names = {"module_input_name": source, "module_output_name": settings.get("module_output_name")}
     Fields("", dict.fromkeys(names, (output,))).check(names, "A module in modules.json")

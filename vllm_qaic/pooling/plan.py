@@ -33,12 +33,14 @@ _TOKENS_IN_A_RUN = 2048
 
 @dataclasses.dataclass(frozen=True)
 class PoolingPlan:
+    """A pooling model's program, and what the host does with its output."""
+
     config: QaicConfig
     backend: Backend
     memory: MemoryPlan
     spec: EncoderSpec
     max_model_len: int
-    # For the host, if the program gives a vector for every token.
+    # The pooling method, which the host applies if the program gives a vector for every token.
     method: str
     modules: Modules
     notes: tuple[str, ...]
@@ -66,8 +68,9 @@ def refuse_pooling_settings(config: QaicConfig) -> None:
 
 
 def plan_pooling(vllm_config: "VllmConfig", config: QaicConfig, backend: Backend) -> PoolingPlan:
+    """Choose the task, the pooling method and the shapes, or check those of qpc_path."""
     model = vllm_config.model_config
-    task = _choose_task(vllm_config.model_config, config)
+    task = _choose_task(model, config)
     size = measure(model.hf_config, task)
     _refuse_unsupported(vllm_config, size)
     saved = SavedModel(model.model, model.revision)
@@ -136,7 +139,10 @@ def _refuse_unsupported(vllm_config: "VllmConfig", size: ModelSize) -> None:
 def _resolve_head(
     model: "ModelConfig", config: QaicConfig, task: str, saved: SavedModel, size: ModelSize
 ) -> tuple[str, Modules]:
-    """The user's word beats the model's files, which beat vLLM's default."""
+    """Choose the pooling method and the modules after it.
+
+    The user's settings override the model's files, which override vLLM's default.
+    """
     pooler = model.pooler_config
     users = {name for name, source in model._pooler_config_sources.items() if source == "user"}
     chosen = pooler.seq_pooling_type if "seq_pooling_type" in users else None
@@ -170,7 +176,7 @@ def _resolve_head(
 
 
 def choose_pooling_shapes(config: QaicConfig, length: int, most_rows: int) -> tuple[Shape, ...]:
-    """A lone text, or as many as keep a run short."""
+    """Two shapes for each length: one for a single text, and one for a batch of them."""
     lengths = config.embed_seq_len or _default_lengths(length)
     shapes = dict.fromkeys(
         Shape(rows, tokens)

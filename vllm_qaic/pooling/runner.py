@@ -19,7 +19,7 @@ if TYPE_CHECKING:
 
 
 class PoolingRunner:
-    """Answers every request in the step in which it arrives."""
+    """The model runner of a pooling engine. Each request is done within one step."""
 
     def __init__(self, encoder: Encoder, head: Head, work: ModelWork, timeline: Timeline) -> None:
         self._encoder = encoder
