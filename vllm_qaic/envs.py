@@ -5,7 +5,6 @@ Each is read when it is asked for. The plugin itself takes its settings from `pa
 
 import os
 from collections.abc import Callable
-from typing import Any
 
 from vllm_qaic.config import values
 from vllm_qaic.errors import ConfigError
@@ -29,7 +28,7 @@ _PARSERS: dict[str, Callable[[str], object]] = {
 }
 
 
-def __getattr__(name: str) -> Any:
+def __getattr__(name: str) -> object:
     if name in _PARSERS:
         return _read(name)
     # Python's own questions, such as __path__, are not for vLLM, which is slow to import.

@@ -16,7 +16,7 @@ class UnsupportedError(ConfigError):
 
 
 class SlicesError(UnsupportedError):
-    """A feature copies part of a card's retained state, and that fails on this card."""
+    """A feature needs to copy slices of a card's retained state, and that fails on this card."""
 
     def __init__(self, feature: str, fault: str) -> None:
         super().__init__(feature, fault)
@@ -69,6 +69,7 @@ class PatchError(QaicError, RuntimeError):
 
 
 def explain(error: BaseException) -> str:
+    """The text to show a user for any error, with no traceback."""
     if isinstance(error, QaicError):
         return str(error)
     if callable(details := getattr(error, "errors", None)):

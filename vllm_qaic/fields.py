@@ -1,4 +1,4 @@
-"""Hold another library's config to the fields that the plugin implements."""
+"""Check another library's config against the fields that the plugin implements."""
 
 from collections.abc import Collection, Mapping
 from dataclasses import dataclass, field
@@ -8,7 +8,7 @@ from vllm_qaic.errors import UnsupportedError
 
 @dataclass(frozen=True)
 class Fields:
-    """The fields of one kind of config. Any other is refused, unless it is empty or off."""
+    """The known fields of one kind of config. Any other is refused, unless it is empty or off."""
 
     # These may have any value: they are implemented, or change no result. Separated by spaces.
     free: str
@@ -17,10 +17,11 @@ class Fields:
 
     @property
     def names(self) -> set[str]:
+        """The names of all the known fields."""
         return {*self.free.split(), *self.limited}
 
     def check(self, config: Mapping[str, object], where: str) -> None:
-        """Raises an UnsupportedError that names the field."""
+        """Raise an UnsupportedError for the first unsupported value. `where` names the config."""
         free = self.free.split()
         for name, value in config.items():
             allowed = self.limited.get(name, ())

@@ -1,7 +1,7 @@
 """The plugin's own entries on /metrics. vLLM loads this class by its entry point."""
 
 import functools
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import vllm.envs
 from prometheus_client import Counter, Gauge
@@ -11,9 +11,13 @@ from vllm.v1.metrics.perf import PerfStats
 from vllm_qaic.cost.padding import Workload
 from vllm_qaic.cost.stats import unpack
 
+if TYPE_CHECKING:
+    from vllm.config import VllmConfig
+    from vllm.v1.metrics.stats import SchedulerStats
+
 
 class _Metrics(NamedTuple):
-    """A process can register each name only once, so its engines share these."""
+    """The Prometheus collectors. A process registers each name once, so its engines share them."""
 
     total: Counter
     padded: Counter
@@ -38,7 +42,7 @@ def _metrics() -> _Metrics:
 class PaddingMetrics(StatLoggerBase):
     """Exports an engine's padding and use of slots, and corrects vLLM's MFU estimates."""
 
-    def __init__(self, vllm_config: Any, engine_index: int = 0) -> None:
+    def __init__(self, vllm_config: "VllmConfig", engine_index: int = 0) -> None:
         self._config = vllm_config
         self._plan: Any = getattr(vllm_config, "qaic_plan", None)
         self._total = _metrics().total.labels(engine_index)
@@ -47,7 +51,10 @@ class PaddingMetrics(StatLoggerBase):
         has_slots = self._plan and self._plan.spec.task == "generate"
         self._slot_usage = _metrics().slot_usage.labels(engine_index) if has_slots else None
 
-    def record(self, scheduler_stats: Any, *args: Any, **kwargs: Any) -> None:
+    def record(
+        self, scheduler_stats: "SchedulerStats | None", *args: object, **kwargs: object
+    ) -> None:
+        """Update the metrics after a step, and take the workload out of vLLM's statistics."""
         if not (self._plan and scheduler_stats):
             return
         if self._slot_usage:
@@ -63,15 +70,15 @@ class PaddingMetrics(StatLoggerBase):
             scheduler_stats.perf_stats = self._for_each_chip(work)
 
     def log_engine_initialized(self) -> None:
-        """The worker has logged all there is to say."""
+        """Do nothing, as the worker logs the start-up report."""
 
     def _usable_slots(self) -> int:
-        """Each running request holds one. A ready program may have more than may run."""
+        """How many requests may run at once. A precompiled program may have more slots."""
         scheduler = self._config.scheduler_config
         return getattr(scheduler, "max_num_active_seqs", None) or scheduler.max_num_seqs
 
     def _for_each_chip(self, work: Workload) -> PerfStats:
-        """vLLM's estimate knows nothing of the chips, the number formats or the experts."""
+        """One chip's FLOPs, bytes read and bytes written, in place of vLLM's estimate for a GPU."""
         memory = self._plan.memory
         chips = self._plan.backend.chips
         read = work.runs * memory.matmul_weights + work.read * memory.kv_per_token

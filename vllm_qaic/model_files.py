@@ -1,4 +1,7 @@
-"""Read a model's small files, from its folder or from the hub. A fault is never "no such file"."""
+"""Read a model's small files, from its folder or from the hub.
+
+A file that cannot be read or fetched is an error. It is never taken for one that is absent.
+"""
 
 import codecs
 import json
@@ -31,7 +34,7 @@ _NOT_PARSED = ("tokenizer.json", "chat_template.jinja")
 def read_bytes(
     model: str, name: str, revision: str | None = None, token: str | bool | None = None
 ) -> bytes | None:
-    """None only if the model has no such file."""
+    """The content of one of the model's files, or None if it has no such file."""
     file = Path(model, name) if Path(model).is_dir() else _fetch(model, name, revision, token)
     try:
         return file.read_bytes() if file and (file.is_symlink() or file.exists()) else None
@@ -41,7 +44,8 @@ def read_bytes(
 
 def read_json(
     model: str, name: str, revision: str | None = None, token: str | bool | None = None
-) -> Any:
+) -> Any:  # noqa: ANN401
+    """One of the model's JSON files, parsed, or None if it has no such file."""
     data = read_bytes(model, name, revision, token)
     try:
         return None if data is None else json.loads(data)
@@ -52,7 +56,7 @@ def read_json(
 def check_for_transformers(
     model: str, names: Iterable[str], revision: str | None = None, token: str | bool | None = None
 ) -> None:
-    """Fetch these files, and name any that transformers would fail on or pass over in silence."""
+    """Fetch these files, and raise for any that transformers would fail on or silently skip."""
     for name in names:
         if (data := read_bytes(model, name, revision, token)) is None:
             continue
@@ -112,7 +116,10 @@ def list_on_hub(model: str, revision: str | None, token: str | bool | None) -> l
 
 
 def _fetch(model: str, name: str, revision: str | None, token: str | bool | None) -> Path | None:
-    """vLLM has just read config.json, so the cache knows the newest commit."""
+    """A file from the hub's cache, or else from the hub.
+
+    vLLM has just read config.json, so the cache knows the newest commit.
+    """
     try:
         cached = huggingface_hub.try_to_load_from_cache(model, name, revision=revision)
     except ValueError as error:

@@ -22,7 +22,7 @@ from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, TypeAlias
+from typing import TypeAlias
 
 from filelock import FileLock, Timeout
 
@@ -47,16 +47,21 @@ _HELD: dict[Path, int] = {}
 
 @dataclass(frozen=True)
 class Entry:
+    """A cache entry's folder and name. `hit` is False if it has just been built."""
+
     path: Path
     digest: str
     hit: bool
 
 
 class Store:
+    """A cache of built folders, each named by the hash of its key. Processes may share one."""
+
     def __init__(self, root: Path) -> None:
         self.root = root.absolute()
 
     def digest(self, key: Mapping[str, JSON]) -> str:
+        """The name of the entry for a key."""
         return hash_json([FORMAT_VERSION, dict(key)])[:32]
 
     def find(self, kind: str, key: Mapping[str, JSON]) -> Entry | None:
@@ -72,7 +77,11 @@ class Store:
     def get_or_build(
         self, kind: str, key: Mapping[str, JSON], build: Callable[[Path], None], *, label: str
     ) -> Entry:
-        """The entry for key. On a miss build fills an empty folder, which is then renamed."""
+        """Find the entry for a key, or else build it, waiting for any process that is doing so.
+
+        `build` fills an empty folder, which becomes the entry by a rename. `label` describes the
+        entry to users.
+        """
         if entry := self.find(kind, key):
             return entry
         folder = self._folder(kind)
@@ -166,22 +175,27 @@ class Store:
 
 
 def default_store() -> Store:
+    """The cache that engines use, in $VLLM_CACHE_ROOT/qaic."""
     import vllm.envs
 
     return Store(Path(vllm.envs.VLLM_CACHE_ROOT) / "qaic")
 
 
 def entry_lock(folder: Path, digest: str) -> FileLock:
+    """The lock that a process holds while it builds or removes an entry."""
     return FileLock(folder / ".locks" / digest)
 
 
 def use_lock(folder: Path, digest: str) -> FileLock:
-    """Not the builder's lock, or no process could rebuild a damaged entry that another uses."""
+    """The lock that the processes which use an entry share, so that it is not pruned.
+
+    It is not the builder's lock, or no process could rebuild a damaged entry that another uses.
+    """
     return entry_lock(folder, f"{digest}.used")
 
 
 def _remove_stale_staging(folder: Path, held_digest: str) -> None:
-    """A staging folder is stale when no other process holds its entry's lock."""
+    """Remove what killed builds left: staging folders whose lock no other process holds."""
     for staging in list(folder.glob(".staging/*.*")):
         if staging.stem == held_digest:
             shutil.rmtree(staging, ignore_errors=True)
@@ -191,13 +205,14 @@ def _remove_stale_staging(folder: Path, held_digest: str) -> None:
 
 
 def remove(path: Path) -> None:
+    """Delete a folder with its contents, a file, or a link without what it points to."""
     if path.is_dir() and not path.is_symlink():
         shutil.rmtree(path)
     else:
         path.unlink()
 
 
-def _seal(staging: Path, description: dict[str, Any]) -> None:
+def _seal(staging: Path, description: Mapping[str, object]) -> None:
     """Record the built files in a manifest, and put everything on the disk."""
     files: dict[str, dict[str, int | str]] = {}
     paths = sorted(staging.rglob("*"))
@@ -221,13 +236,17 @@ def _seal(staging: Path, description: dict[str, Any]) -> None:
 
 
 def _backdate(path: Path) -> None:
-    """File clocks are coarse: without this, a write just after the build might keep the mtime."""
+    """Set a file's mtime back, so that even a coarse clock shows a write just after the build."""
     stat = path.lstat()
     if stat.st_nlink == 1 and not path.is_symlink():  # A linked file's mtime is not ours to change.
         os.utime(path, (stat.st_atime, int(stat.st_mtime) - 2))
 
 
 def is_intact(path: Path, digest: str) -> bool:
+    """Whether an entry's files match its manifest.
+
+    A large file is hashed only if its times changed.
+    """
     try:
         manifest = json.loads((path / MANIFEST).read_bytes())
         if manifest.pop("checksum") != hash_json(manifest) or manifest["digest"] != digest:
@@ -253,37 +272,43 @@ def is_intact(path: Path, digest: str) -> bool:
 
 
 def _times(stat: os.stat_result) -> dict[str, int]:
-    """No program can set ctime, so it also shows a write that kept the mtime."""
+    """A file's mtime and ctime.
+
+    No program can set ctime, so it shows a write that kept the mtime.
+    """
     return {"mtime_ns": stat.st_mtime_ns, "ctime_ns": stat.st_ctime_ns}
 
 
 def file_stamp(file: Path) -> list[str | int]:
-    """Changes whenever the file's content may have, and reads none of it."""
+    """A file's path, size and times, which change whenever its content may have."""
     stat = file.stat()
     return [str(file.resolve()), stat.st_size, *_times(stat).values()]
 
 
-def _write_manifest(folder: Path, manifest: dict[str, Any]) -> None:
-    draft = folder / f".{MANIFEST}.{uuid.uuid4().hex}"
+def _write_manifest(folder: Path, manifest: Mapping[str, object]) -> None:
+    temporary = folder / f".{MANIFEST}.{uuid.uuid4().hex}"
     # Hashed as it will be read back: JSON turns a nested dict's int keys into strings.
     manifest = json.loads(json.dumps(manifest))
     try:
-        draft.write_text(json.dumps({**manifest, "checksum": hash_json(manifest)}, indent=1))
-        _fsync(draft)
-        draft.replace(folder / MANIFEST)
+        temporary.write_text(json.dumps({**manifest, "checksum": hash_json(manifest)}, indent=1))
+        _fsync(temporary)
+        temporary.replace(folder / MANIFEST)
     finally:
-        draft.unlink(missing_ok=True)
+        temporary.unlink(missing_ok=True)
 
 
 def hash_json(value: object) -> str:
+    """The SHA-256 of a value as JSON, whatever the order of its keys."""
     return hashlib.sha256(json.dumps(value, sort_keys=True).encode()).hexdigest()
 
 
 def hash_file(path: Path) -> str:
+    """The SHA-256 of a file. The process reads a large one again only after it has changed."""
     return _hash_stamped(path, *file_stamp(path)) if _is_large(path) else _hash(path)
 
 
 def hash_files(paths: Sequence[Path]) -> list[str]:
+    """The SHA-256 of each file, computed in parallel."""
     with ThreadPoolExecutor(os.cpu_count()) as pool:
         return list(pool.map(hash_file, paths))
 
@@ -294,7 +319,7 @@ def _is_large(path: Path) -> bool:
 
 @functools.cache
 def _hash_stamped(path: Path, *stamp: object) -> str:
-    """A read-only cache cannot note that a file was checked, so the process does."""
+    """Remember a hash in the process, since a read-only cache cannot record it."""
     return _hash(path)
 
 

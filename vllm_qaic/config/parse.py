@@ -17,7 +17,8 @@ _T = TypeVar("_T")
 _PREFIX = "VLLM_QAIC_"
 _MXINT8_BY_KV_DTYPE = {"auto": False, "float16": False, "mxint8": True, "fp8": True}
 _short = reprlib.Repr()
-_short.maxstring = _short.maxother = 200
+_short.maxstring = 200
+_short.maxother = 200
 
 
 def parse_config(
@@ -28,9 +29,10 @@ def parse_config(
     environ: Mapping[str, str] = os.environ,
     role: Literal["target", "draft"] | None = None,
 ) -> QaicConfig:
-    """Variables beat override_qaic_config, which beats engine arguments and top-level keys.
+    """Parse and check all of the plugin's settings. Raises a ConfigError that names the fault.
 
-    Under speculation, `role` says which of the two programs the settings are for.
+    Environment variables override `override_qaic_config`, which overrides engine arguments and
+    top-level keys. Under speculation, `role` says which of the two programs the settings are for.
     """
     precision = _read_precision(quantization, kv_cache_dtype)
     top = _Layer()
@@ -55,7 +57,8 @@ def parse_config(
 
     fields = precision | top.fields | overrides.fields | variables.fields
     if group := fields.get("device_group"):
-        share, left = divmod(len(group), replicas := fields.get("replicas", 1))
+        replicas = fields.get("replicas", 1)
+        share, left = divmod(len(group), replicas)
         if left:
             raise ConfigError(
                 f"{replicas} replicas cannot share device_group {list(group)} evenly."
@@ -86,7 +89,7 @@ def with_top_key(additional_config: object, key: str, value: object) -> dict[str
 
 
 def with_override(additional_config: object, key: str, value: object) -> dict[str, object]:
-    """The same, with one more key in override_qaic_config."""
+    """A copy of additional_config, as a dict, with one more key in override_qaic_config."""
     top = dict(_items(additional_config, "additional_config", tables.TOP_KEYS))
     overrides = dict(_items(top.get(tables.OVERRIDES), tables.OVERRIDES, tables.OVERRIDE_KEYS))
     return top | {tables.OVERRIDES: overrides | {key: value}}
@@ -101,6 +104,7 @@ class _Layer:
         self._given_as: dict[str, str] = {}
 
     def add(self, name: str, value: object, within: str = "") -> None:
+        """Parse one key or variable into `fields`. `within` says in messages where it was given."""
         label = name + within
         if name in (tables.COMPILER_ARGS, tables.COMPILER_ARGS_VARIABLE):
             if not values.is_off(value):
@@ -222,7 +226,7 @@ def _read_variables(environ: Mapping[str, str], layer: _Layer) -> None:
 
 
 def _read_role_variables(environ: Mapping[str, str], role: str | None, layer: _Layer) -> None:
-    """They beat the plain variables that `layer` has."""
+    """Add the variables for the target or the draft alone, which override the plain ones."""
     own = _Layer()
     for name, plain in tables.ROLE_VARIABLES[role or "target"].items():
         if not environ.get(name, "").strip():
@@ -234,7 +238,7 @@ def _read_role_variables(environ: Mapping[str, str], role: str | None, layer: _L
 
 
 def _take_compiler_options(fields: dict[str, Any]) -> CompilerOptions:
-    """Move the compiler's share out of fields."""
+    """Remove the compiler's settings from `fields`, and return them."""
     flags = {name: fields.pop(name) for name in sorted(fields) if name.startswith(tables.FLAG)}
     extra_args = tuple(
         (name.removeprefix(tables.FLAG), None if value is True else value)

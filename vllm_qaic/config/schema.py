@@ -7,6 +7,8 @@ from typing import Literal
 
 @dataclass(frozen=True)
 class CompilerOptions:
+    """The settings that are passed to the card's compiler."""
+
     num_cores: int | None = None
     depth_first: bool = True
     mos: int | None = None
@@ -22,6 +24,8 @@ class CompilerOptions:
 
 @dataclass(frozen=True)
 class QaicConfig:
+    """All of the plugin's own settings. `tables.SETTINGS` has the user's names for each field."""
+
     backend: Literal["auto", "card", "sim", "reference"] = "auto"
     sdk_dir: Path = Path("/opt/qti-aic")
     device_group: tuple[int, ...] | None = None
@@ -76,5 +80,5 @@ class QaicConfig:
     notes: tuple[str, ...] = ()
 
     def given(self, fields: str) -> list[str]:
-        """Those of the fields that the user has set."""
+        """Those of the space-separated fields whose values are not the defaults."""
         return [name for name in fields.split() if getattr(self, name) != getattr(QaicConfig, name)]

@@ -2,7 +2,6 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any
 
 from vllm_qaic.config import values
 from vllm_qaic.config.values import choice, format_switch, integer, switch
@@ -21,13 +20,20 @@ CHECKPOINT_METHODS = ("awq", "gptq", "fp8", "compressed-tensors", "mxfp4")
 
 @dataclass(frozen=True)
 class Setting:
+    """A supported setting: the field that it sets, its parser, and the names that it goes by."""
+
     field: str  # Of QaicConfig or CompilerOptions, or FLAG and the name of a compiler flag.
-    parse: Callable[[object], Any]
+    parse: Callable[[object], object]
     names: str  # Keys in lower case, variables in upper case.
 
 
 @dataclass(frozen=True)
 class Unbuilt:
+    """A setting of the vendor's for a feature that is not supported.
+
+    It is refused, unless `is_idle` says that its value asks for nothing.
+    """
+
     feature: str
     names: str
     is_idle: Callable[[object], bool] = lambda value: (
@@ -37,6 +43,8 @@ class Unbuilt:
 
 @dataclass(frozen=True)
 class NoEffect:
+    """A setting of the vendor's that is accepted and ignored. Start-up logs the reason."""
+
     reason: str
     names: str
 
@@ -118,7 +126,7 @@ NO_EFFECT = (
     NoEffect("any number of adapters can be loaded", "VLLM_QAIC_LORA_MAX_ID_SUPPORTED"),
     NoEffect("logits come back whenever a request needs them", "aic_return_pdfs"),
     NoEffect(
-        "a hand-off moves just the prompt's slice",
+        "a KV transfer moves just the prompt's slice",
         "VLLM_QAIC_USE_LEGACY_SLICING_SPEC VLLM_QAIC_USE_FULL_KV_TRANSFER",
     ),
     NoEffect("the exported graph is always flat", "use_onnx_subfunctions"),

@@ -21,25 +21,30 @@ def _word(value: object) -> str:
 
 
 def is_on(value: object) -> bool:
+    """Whether the value spells true. So does empty text, as for a bare flag."""
     return _word(value) in _ON
 
 
 def is_off(value: object) -> bool:
+    """Whether the value spells false."""
     return _word(value) in _OFF
 
 
 def switch(value: object) -> bool:
+    """Parse a boolean, given as a bool or as a word such as "1", "yes" or "off"."""
     if not (is_on(value) or is_off(value)):
         raise ValueError("must be true or false")
     return is_on(value)
 
 
 def format_switch(name: str) -> Callable[[object], bool]:
-    """A switch that the format's own name also turns on."""
+    """Make a parser of a boolean that a number format's own name also turns on."""
     return lambda value: _word(value) == name or switch(value)
 
 
 def integer(low: int, high: int) -> Callable[[object], int]:
+    """Make a parser of a whole number from `low` to `high`, inclusive."""
+
     def parse(value: object) -> int:
         word = _word(value)
         if not (re.fullmatch(r"-?[0-9]{1,18}", word) and low <= int(word) <= high):
@@ -50,7 +55,7 @@ def integer(low: int, high: int) -> Callable[[object], int]:
 
 
 def numbers(value: object) -> tuple[int, ...]:
-    """One number, a list, or numbers separated by commas or spaces."""
+    """Parse positive integers: one, a list, or text with commas or spaces between them."""
     words = _word(value).strip("[]()").replace(",", " ").split()
     with suppress(ValueError):
         return tuple(map(integer(1, 2**24), words))
@@ -58,18 +63,19 @@ def numbers(value: object) -> tuple[int, ...]:
 
 
 def sizes(value: object) -> tuple[int, ...]:
+    """Parse positive integers as `numbers` does, and sort them with no repeats."""
     return tuple(sorted(set(numbers(value))))
 
 
 def options(value: object) -> str:
-    """A dict, as JSON so that it can be hashed."""
+    """Check that the value is a dict, and return it as JSON, which can be hashed."""
     if not isinstance(value, dict):
         raise ValueError("must be a dict")
     return json.dumps(value, default=str, skipkeys=True)
 
 
 def adapters(value: object) -> tuple[tuple[str, str], ...]:
-    """vLLM's LoRAModulePath objects, dicts with their fields, or "name=path" strings."""
+    """Parse (name, path) pairs from vLLM's LoRAModulePath objects, dicts or "name=path" strings."""
 
     def read(item: object) -> tuple[str, str]:
         if isinstance(item, str):
@@ -85,11 +91,12 @@ def adapters(value: object) -> tuple[tuple[str, str], ...]:
 
 
 def split_effort(value: object) -> int | None:
-    """A weight-splitting level, of which -1 leaves the choice to the compiler."""
+    """Parse a weight-splitting level. -1 gives None, which leaves the choice to the compiler."""
     return None if _word(value) == "-1" else integer(1, 1024)(value)
 
 
 def seconds(value: object) -> float:
+    """Parse a duration in seconds, above 0 and at most a day."""
     with suppress(ValueError):
         if 0 < (number := float(_word(value))) <= MAX_SECONDS:
             return number
@@ -97,6 +104,8 @@ def seconds(value: object) -> float:
 
 
 def choice(*names: str) -> Callable[[object], str]:
+    """Make a parser of one of these names, in upper or lower case."""
+
     def parse(value: object) -> str:
         if _word(value) not in names:
             raise ValueError(f"must be one of {', '.join(names)}")
@@ -106,16 +115,19 @@ def choice(*names: str) -> Callable[[object], str]:
 
 
 def text(value: object) -> str:
+    """Parse text that is not empty, and strip it."""
     if not isinstance(value, str | Path) or not str(value).strip() or "\0" in str(value):
         raise ValueError("must be a string that is not empty")
     return str(value).strip()
 
 
 def optional_text(value: object) -> str | None:
+    """Parse text, or return None if the value spells false."""
     return None if is_off(value) else text(value)
 
 
 def path(value: object) -> Path:
+    """Parse a path, expand any ~, and make it absolute."""
     try:
         # Absolute, because the compiler may run in another folder.
         return Path(text(value)).expanduser().absolute()
@@ -124,6 +136,7 @@ def path(value: object) -> Path:
 
 
 def input_file(value: object) -> Path | None:
+    """Parse the path of a file that exists, or return None if the value spells false."""
     if is_off(value):
         return None
     if is_on(value) or not path(value).is_file():
@@ -132,13 +145,14 @@ def input_file(value: object) -> Path | None:
 
 
 def float32_list(value: object) -> Path | Literal[False] | None:
-    """A file, or a switch for the list that some families get by default."""
+    """Parse `node_precision_info`: a file, None for the family's own list, or False for none."""
     if is_on(value):
         return None
     return input_file(value) or False
 
 
 def program_folder(value: object) -> Path | None:
+    """Parse `qpc_path`, which names a program's folder or the binary in it. None if it is off."""
     if is_off(value):
         return None
     given = path(value)
@@ -146,6 +160,7 @@ def program_folder(value: object) -> Path | None:
 
 
 def device_ids(value: object) -> tuple[int, ...]:
+    """Parse distinct device ids from a list, or from text such as "0,1" or "0..3"."""
     if isinstance(value, list | tuple | range):
         items = [_word(item) for item in value[: MAX_DEVICES + 1]]
     elif isinstance(value, str | Integral):

@@ -37,7 +37,8 @@ from vllm_qaic.program.description import describe
 from vllm_qaic.spec_decode.plan import check_speculation
 
 if TYPE_CHECKING:
-    from vllm.config import ModelConfig
+    from vllm.config import ModelConfig, ProfilerConfig
+    from vllm.engine.arg_utils import EngineArgs
 
 logger = logging.getLogger(f"vllm.{__name__}")
 
@@ -47,8 +48,8 @@ DEFAULT_MAX_NUM_SEQS = 16
 DEFAULT_BLOCK_SIZE = 16
 
 
-def refuse_unsupported(args: Any) -> None:
-    """Raises for an argument that would not be honoured, and logs those that do no harm."""
+def refuse_unsupported(args: "EngineArgs") -> None:
+    """Raise for any engine argument that would not be honoured, and log those with no effect."""
     from vllm.engine.arg_utils import AsyncEngineArgs
 
     # Not the fields of `args`: what a caller's own subclass adds is the caller's affair.
@@ -89,7 +90,7 @@ def refuse_unsupported(args: Any) -> None:
 
 @functools.cache
 def _command_line_defaults() -> dict[str, Any]:
-    """They may differ from the class's, and a new release must start when no flag is given."""
+    """The arguments that a command line with no flags gives. They may differ from the class's."""
     from vllm.engine.arg_utils import AsyncEngineArgs
     from vllm.utils.argparse_utils import FlexibleArgumentParser
 
@@ -97,7 +98,7 @@ def _command_line_defaults() -> dict[str, Any]:
     return vars(AsyncEngineArgs.from_cli_args(parser.parse_args([])))
 
 
-def _check_profiler(given: Any) -> None:
+def _check_profiler(given: "ProfilerConfig | dict[str, Any]") -> None:
     from vllm.config import ProfilerConfig
 
     options = given if isinstance(given, dict) else vars(given)
@@ -116,7 +117,7 @@ def _check_profiler(given: Any) -> None:
             )
 
 
-def fill_defaults(args: Any) -> QaicConfig:
+def fill_defaults(args: "EngineArgs") -> QaicConfig:
     """Fill in the arguments that were left out, and parse the plugin's settings from them.
 
     Only here can an argument that was left out be told from one set to vLLM's default.
@@ -135,7 +136,8 @@ def fill_defaults(args: Any) -> QaicConfig:
     # With replicas vLLM would choose another, which reads outputs in a thread of its own.
     args.distributed_executor_backend = "uni"
     local = args.data_parallel_size_local
-    if (replicas := args.data_parallel_size if local is None else local) > 1:
+    replicas = args.data_parallel_size if local is None else local
+    if replicas > 1:
         args.additional_config = with_top_key(
             args.additional_config, "data_parallel_size_local", replicas
         )
@@ -143,7 +145,7 @@ def fill_defaults(args: Any) -> QaicConfig:
     spell_out_lora_modules(args, config)
     only_consumes = getattr(args.kv_transfer_config, "kv_role", None) == "kv_consumer"
     if only_consumes and args.enable_prefix_caching is None and not args.kv_cache_memory_bytes:
-        # Its prompts come whole, and saving a slot's prefix would cost each arrival a run.
+        # Its prompts come whole, and saving a slot's prefix would cost each request a run.
         args.enable_prefix_caching = False
     convert_for_task(args, config)
     args.limit_mm_per_prompt = with_multimodal_limits(args.limit_mm_per_prompt or {})
@@ -154,8 +156,8 @@ def fill_defaults(args: Any) -> QaicConfig:
     return config
 
 
-def fill_model_defaults(args: Any, model: "ModelConfig", config: QaicConfig) -> None:
-    """Fill in the defaults that depend on the model, and hand the settings on to the planner."""
+def fill_model_defaults(args: "EngineArgs", model: "ModelConfig", config: QaicConfig) -> None:
+    """Fill in the defaults that depend on the model, and pass the settings on to the planner."""
     model.qaic_settings = config
     pools = model.runner_type == "pooling"
     method = (scheme_of(model.hf_config) or {}).get("quant_method")
@@ -179,8 +181,8 @@ def fill_model_defaults(args: Any, model: "ModelConfig", config: QaicConfig) -> 
         args.block_size = chunk if recurrent_layers(model.hf_config) else DEFAULT_BLOCK_SIZE
 
 
-def _lower_chunk(args: Any, config: QaicConfig, context: int) -> None:
-    """The plan lowers the chunk to the context, but vLLM would refuse its argument before that."""
+def _lower_chunk(args: "EngineArgs", config: QaicConfig, context: int) -> None:
+    """Lower vLLM's prefill chunk to the context. vLLM would refuse it before the planner could."""
     threshold = args.long_prefill_token_threshold or 0
     if (chunk := config.prefill_seq_len or threshold) > context:
         logger.info("The prefill chunk of %d is lowered to max_model_len=%d.", chunk, context)
@@ -188,7 +190,8 @@ def _lower_chunk(args: Any, config: QaicConfig, context: int) -> None:
         args.long_prefill_token_threshold = context
 
 
-def settings_of(args: Any) -> QaicConfig:
+def settings_of(args: "EngineArgs") -> QaicConfig:
+    """Parse the plugin's settings from the engine's arguments and the environment."""
     speculates = args.speculative_config or args.spec_method or args.spec_model
     return parse_config(
         args.additional_config,

@@ -8,9 +8,12 @@ import json
 import re
 from collections import defaultdict
 from collections.abc import Callable
-from typing import Any, NoReturn
+from typing import TYPE_CHECKING, NoReturn
 
 from vllm.exceptions import VLLMValidationError
+
+if TYPE_CHECKING:
+    from vllm.sampling_params import StructuredOutputsParams
 
 _RULE = re.compile(r"^(\S+) ::= \((.*)\)$", re.MULTILINE)
 _TERMINAL = re.compile(r'"(?:\\.|[^"\\])*"|\[(?:\\.|[^\]\\])*\]')
@@ -18,8 +21,8 @@ _TERMINAL = re.compile(r'"(?:\\.|[^"\\])*"|\[(?:\\.|[^\]\\])*\]')
 _REFERENCE = re.compile(r"([\w.-]+)(?:\{(\d+), -?\d+\})?")
 
 
-def check_schema(structured: Any) -> None:
-    """`structured` is a StructuredOutputsParams. Only a reference can make a schema endless."""
+def check_schema(structured: "StructuredOutputsParams") -> None:
+    """Refuse a JSON schema or a structural tag that refers to itself with no way out."""
     import xgrammar
 
     for given, parse in (
@@ -31,8 +34,8 @@ def check_schema(structured: Any) -> None:
             _check(parse, text)
 
 
-def check_grammar(structured: Any) -> None:
-    """Call this once vLLM has turned any Lark into EBNF."""
+def check_grammar(structured: "StructuredOutputsParams") -> None:
+    """Refuse an EBNF grammar that never ends. Call this once vLLM has converted any Lark."""
     import xgrammar
 
     if structured.grammar:
@@ -52,7 +55,7 @@ def _check(parse: Callable[[str], object], text: str) -> None:
 
 
 def _endless_rules(normal_form: str) -> set[str]:
-    """A rule can end if one of its alternatives needs only rules that can."""
+    """The rules that never end. A rule can end if one alternative needs only rules that can."""
     bodies = dict(_RULE.findall(normal_form))
     needed_by = defaultdict(list)
     ending = []

@@ -1,8 +1,8 @@
 """Check the body of each HTTP request before any of vLLM's routes reads it."""
 
 import json
-from typing import Any
 
+from fastapi import FastAPI
 from starlette.datastructures import Headers
 from starlette.middleware import Middleware
 from starlette.requests import ClientDisconnect, Request
@@ -21,14 +21,15 @@ class RequestChecks:
     name = "qaic"
     required_tasks = None
 
-    def attach_router(self, app: Any) -> None:
+    def attach_router(self, app: FastAPI) -> None:
+        """Install the middleware on vLLM's app."""
         # Last in the list is innermost, so no body is read before the API key is checked.
         app.user_middleware.append(Middleware(BodyMiddleware))
         # A string may hold JSON of its own, such as a schema or a tool call's arguments.
         app.add_exception_handler(RecursionError, _too_deep)
 
     async def init_state(self, engine_client: object, state: object, args: object) -> None:
-        """It has no state."""
+        """Do nothing, as the plugin has no state."""
 
 
 class BodyMiddleware:
@@ -38,6 +39,7 @@ class BodyMiddleware:
         self._app = app
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        """Handle one ASGI request, whose prompts share one limit on prompt logprobs."""
         if scope["type"] == "http" and not _is_upload(scope):
             try:
                 body = await Request(scope, receive).body()

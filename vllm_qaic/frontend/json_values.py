@@ -1,8 +1,8 @@
 """Refuse the JSON values that vLLM's parsers, tokenizers and encoders cannot take."""
 
 import re
+from collections.abc import Iterable
 from itertools import chain
-from typing import Any
 
 from vllm.exceptions import VLLMValidationError
 
@@ -15,7 +15,7 @@ _CONTAINERS = (dict, list, tuple)
 
 
 def check_value(field: str, value: object) -> None:
-    """Raises a VLLMValidationError that names `field`."""
+    """Refuse a value that nests too deeply or holds a lone surrogate. The error names `field`."""
     level = [value]
     for _ in range(MAX_NESTING):
         for item in level:
@@ -28,5 +28,5 @@ def check_value(field: str, value: object) -> None:
     raise VLLMValidationError(f"{field} {TOO_DEEP}.", parameter=field)
 
 
-def _parts(container: Any) -> Any:
+def _parts(container: Iterable[object]) -> Iterable[object]:
     return chain(container, container.values()) if isinstance(container, dict) else container

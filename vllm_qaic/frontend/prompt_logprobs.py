@@ -14,7 +14,7 @@ _asked: ContextVar[list[int]] = ContextVar("prompt_logprobs")
 
 @contextmanager
 def one_request() -> Iterator[None]:
-    """The prompts that are checked inside this block share one limit."""
+    """Make the prompts that are checked inside this block share one limit."""
     token = _asked.set([])
     try:
         yield
@@ -23,7 +23,10 @@ def one_request() -> Iterator[None]:
 
 
 def check_prompt_logprobs(count: int | None, n: int, tokens: int, vocab_size: int) -> None:
-    """Each of a prompt's `n` sequences gets logprobs of its own."""
+    """Add a prompt's logprobs to its HTTP request's total, and refuse a total over the limit.
+
+    `count` is the request's `prompt_logprobs`. Each of its `n` sequences gets logprobs of its own.
+    """
     if count is None:
         return
     asked = _asked.get([])

@@ -1,4 +1,7 @@
-"""vLLM asks its own model classes what a model can do, though the plugin never builds them."""
+"""Tell vLLM of architectures that it has no model class for.
+
+It asks its own classes what a model can do, though the plugin never builds them.
+"""
 
 from vllm import ModelRegistry
 
@@ -12,5 +15,6 @@ _ALIKE = {
 
 
 def register_architectures() -> None:
+    """Register each missing architecture as an alias of a similar one."""
     for name, alike in _ALIKE.items():
         ModelRegistry.models.setdefault(name, ModelRegistry.models[alike])

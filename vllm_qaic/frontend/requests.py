@@ -3,10 +3,10 @@
 import functools
 import math
 from collections.abc import Iterable
-from typing import Any, NoReturn
+from typing import TYPE_CHECKING, NoReturn
 
 import msgspec
-from vllm import PoolingParams
+from vllm import PoolingParams, SamplingParams
 from vllm.exceptions import VLLMValidationError
 from vllm.v1.serial_utils import MsgpackDecoder, MsgpackEncoder
 
@@ -14,6 +14,9 @@ from vllm_qaic.frontend.grammars import check_grammar, check_schema
 from vllm_qaic.frontend.json_values import check_value
 from vllm_qaic.frontend.prompt_logprobs import check_prompt_logprobs
 from vllm_qaic.pooling.requests import POOLING_PARAMS, check_extra_kwargs, check_token_types
+
+if TYPE_CHECKING:
+    from vllm.v1.engine import EngineCoreRequest
 
 # The fields of SamplingParams, in every release that was tested. Any other must keep its default.
 HONOURED_PARAMS = frozenset({
@@ -61,8 +64,11 @@ _INTEGERS = (
 )
 
 
-def check_params(params: Any, has_connector: bool = False) -> None:
-    """The checks that need no engine. They can run before vLLM has worked on `params`."""
+def check_params(params: SamplingParams | PoolingParams, has_connector: bool = False) -> None:
+    """Check a request's parameters as the caller gave them, before vLLM has worked on them.
+
+    Raises a VLLMValidationError that names the field.
+    """
     kind: type = type(params)
     for name, default in _unhonoured_fields(kind).items():
         value = getattr(params, name)
@@ -95,8 +101,8 @@ def check_params(params: Any, has_connector: bool = False) -> None:
 
 
 @functools.cache
-def _unhonoured_fields(params_type: Any) -> dict[str, Any]:
-    """With their defaults."""
+def _unhonoured_fields(params_type: type[msgspec.Struct]) -> dict[str, object]:
+    """The fields that must keep their defaults, with those defaults."""
     plain = params_type()
     return {
         name: getattr(plain, name)
@@ -105,8 +111,11 @@ def _unhonoured_fields(params_type: Any) -> dict[str, Any]:
     }
 
 
-def check_request(request: Any, vocab_size: int) -> None:
-    """`request` is vLLM's EngineCoreRequest, as it is about to be sent."""
+def check_request(request: "EngineCoreRequest", vocab_size: int) -> None:
+    """Check a tokenised request that is about to be sent to the engine.
+
+    Raises a VLLMValidationError that names the field.
+    """
     params = request.sampling_params
     if request.resumable:
         _refuse("prompt", "vllm-qaic does not support streaming input.")
@@ -119,10 +128,10 @@ def check_request(request: Any, vocab_size: int) -> None:
         check_token_types(request.pooling_params)
     else:
         _check_sampling(params, len(request.prompt_token_ids), vocab_size)
-    _check_travel(request)
+    _check_serialisable(request)
 
 
-def _check_sampling(params: Any, prompt_length: int, vocab_size: int) -> None:
+def _check_sampling(params: SamplingParams, prompt_length: int, vocab_size: int) -> None:
     for name in _NUMBERS:
         if not math.isfinite(getattr(params, name)):
             _refuse(name, f"{name} must be a finite number.")
@@ -153,8 +162,8 @@ def _check_sampling(params: Any, prompt_length: int, vocab_size: int) -> None:
     check_prompt_logprobs(params.prompt_logprobs, params.n, prompt_length, vocab_size)
 
 
-def _check_travel(request: Any) -> None:
-    """The engine checks a request again as it decodes it, and a failure there hangs it."""
+def _check_serialisable(request: "EngineCoreRequest") -> None:
+    """Encode and decode the request as the engine will. A failure there would hang it."""
     request = msgspec.structs.replace(request, mm_features=None)
     try:
         MsgpackDecoder(type(request)).decode(MsgpackEncoder().encode(request))

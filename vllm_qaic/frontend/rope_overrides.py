@@ -7,13 +7,20 @@ set an older field that nothing reads.
 import copy
 import functools
 from collections.abc import Callable
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
+from transformers import PreTrainedConfig
 from vllm.transformers_utils.config import get_config, patch_rope_parameters
 
 from vllm_qaic.errors import CheckpointError, ConfigError
 from vllm_qaic.model_files import read_json
 from vllm_qaic.models.rope_config import rope_sets
+
+if TYPE_CHECKING:
+    from vllm.engine.arg_utils import EngineArgs
+
+# The form of `hf_overrides` that is a function.
+_Edit = Callable[[PreTrainedConfig], PreTrainedConfig]
 
 _SCALINGS = ("rope_scaling", "rope_parameters")
 # Older fields, with the present name and the type of layer to which each applies.
@@ -28,14 +35,14 @@ _OLDER = {
 _KEPT = ("rope_theta", "partial_rotary_factor", "mrope_section", "mrope_interleaved")
 
 
-def complete_rope_overrides(args: Any) -> Any:
+def complete_rope_overrides(args: "EngineArgs") -> dict[str, Any] | _Edit:
     """The `hf_overrides` of the engine's arguments, with RoPE as one whole `rope_parameters`."""
     if callable(args.hf_overrides):
         return functools.partial(_call, args.hf_overrides, _complete(args, {}))
     return _complete(args, args.hf_overrides or {})
 
 
-def _call(function: Callable[[Any], Any], from_file: dict[str, Any], config: Any) -> Any:
+def _call(function: _Edit, from_file: dict[str, Any], config: PreTrainedConfig) -> PreTrainedConfig:
     """Call a user's function, and apply what it does to RoPE as a dict's overrides would be."""
     text = config.get_text_config()
     # vLLM also calls this with an empty config, to learn the model's type.
@@ -53,23 +60,22 @@ def _call(function: Callable[[Any], Any], from_file: dict[str, Any], config: Any
     return config
 
 
-def _edits_in_file(args: Any, given: dict[str, Any]) -> tuple[dict[str, Any], dict[str, Any]]:
+def _edits_in_file(
+    args: "EngineArgs", given: dict[str, Any]
+) -> tuple[dict[str, Any], dict[str, Any]]:
     """config.json's `rope_parameters`, and a `rope_scaling` that was added beside them.
 
     transformers would take that for the whole of RoPE, and pass over an older field's value.
     """
-    saved = (
-        read_json(
-            str(args.hf_config_path or args.model), "config.json", args.revision, args.hf_token
-        )
-        or {}
-    )
+    model = str(args.hf_config_path or args.model)
+    saved = read_json(model, "config.json", args.revision, args.hf_token) or {}
     saved = saved.get("text_config") or saved
     rope = saved.get("rope_parameters")
     if not (rope and isinstance(rope, dict)):
         return {}, {}
     for older, (name, layer) in _OLDER.items():
-        present = (rope.get(layer) or (rope if layer == "full_attention" else {})).get(name)
+        for_layer = rope.get(layer) or (rope if layer == "full_attention" else {})
+        present = for_layer.get(name)
         if older not in given and present is not None and saved.get(older) not in (None, present):
             raise CheckpointError(
                 f"config.json has {older}={saved[older]}, and {name}={present} in its "
@@ -79,7 +85,7 @@ def _edits_in_file(args: Any, given: dict[str, Any]) -> tuple[dict[str, Any], di
     return (rope, {"rope_scaling": scaling}) if scaling and scaling != rope else ({}, {})
 
 
-def _complete(args: Any, original: dict[str, Any]) -> dict[str, Any]:
+def _complete(args: "EngineArgs", original: dict[str, Any]) -> dict[str, Any]:
     overrides = copy.deepcopy(original)
     inner: dict[str, Any] = overrides.get("text_config") or {}
     given = {
@@ -114,7 +120,8 @@ def _complete(args: Any, original: dict[str, Any]) -> dict[str, Any]:
     return overrides
 
 
-def _apply(text: Any, given: dict[str, Any]) -> None:
+def _apply(text: PreTrainedConfig, given: dict[str, Any]) -> None:
+    """Merge the overrides into the text config's `rope_parameters`, for each type of layer."""
     for kind, rope in rope_sets(text).items():
         before = dict(rope)
         for scaling in (given[name] or {} for name in _SCALINGS if name in given):
