@@ -13,9 +13,10 @@ _INTERRUPTED = 130
 
 
 def main(argv: Sequence[str] | None = None) -> int:
+    """Run a subcommand and print its report. Returns 0, 1 for a failed check, or 2 for an error."""
     parser = argparse.ArgumentParser(
         prog="vllm-qaic",
-        description="Check a host, size a model, manage programs, and stand before servers.",
+        description="Check a host, size a model, manage programs, or run a proxy.",
     )
     commands = parser.add_subparsers(required=True, metavar="COMMAND")
     for command in (doctor, plan, compile, cache, serve, route):

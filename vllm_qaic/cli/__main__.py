@@ -1,3 +1,5 @@
+"""Runs the vllm-qaic command as `python -m vllm_qaic.cli`."""
+
 import sys
 
 from vllm_qaic.cli import main

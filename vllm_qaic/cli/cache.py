@@ -7,9 +7,8 @@ import re
 from collections.abc import Callable, Mapping, Sequence
 from datetime import datetime
 from pathlib import Path
-from typing import Any
 
-from vllm_qaic.cli.output import Report, add_command, table
+from vllm_qaic.cli.output import Report, Subparsers, add_command, table
 from vllm_qaic.program.prune import Item, list_items, prune
 from vllm_qaic.store import Store
 
@@ -17,7 +16,8 @@ _SECONDS = {"s": 1, "m": 60, "h": 3600, "d": 86400}
 _BYTES = {"B": 1, "K": 2**10, "M": 2**20, "G": 2**30, "T": 2**40}
 
 
-def add_parser(commands: Any) -> None:
+def add_parser(commands: Subparsers) -> None:
+    """Add `cache`, with its actions list, prune and clear."""
     parser = commands.add_parser("cache", help="list, prune or clear exports and programs")
     actions = parser.add_subparsers(required=True, metavar="ACTION")
     add_command(actions, "list", _list, "show every entry, the most recently used first")
@@ -39,7 +39,7 @@ def add_parser(commands: Any) -> None:
 
 
 def default_store() -> Store:
-    """The engine's store. Asking vllm.envs for the root would import torch."""
+    """The cache that engines use, found without vllm.envs, which would import torch."""
     caches = os.environ.get("XDG_CACHE_HOME", "~/.cache")
     root = os.environ.get("VLLM_CACHE_ROOT", os.path.join(caches, "vllm"))
     return Store(Path(root).expanduser() / "qaic")
@@ -79,7 +79,7 @@ def _prune(args: argparse.Namespace) -> Report:
     return Report({"root": store.root, "removed": _data(removed), "in_use": _data(busy)}, text)
 
 
-def _data(items: Sequence[Item]) -> list[dict[str, Any]]:
+def _data(items: Sequence[Item]) -> list[dict[str, object]]:
     return [dataclasses.asdict(item) for item in items]
 
 

@@ -8,13 +8,14 @@ from pathlib import Path
 from typing import Any
 
 from vllm_qaic.cli.engine_flags import add_model, engine_arguments
-from vllm_qaic.cli.output import Report, add_command
+from vllm_qaic.cli.output import Report, Subparsers, add_command
 from vllm_qaic.config.parse import with_override
 from vllm_qaic.errors import CompileError, ConfigError, QaicCompilationComplete
 from vllm_qaic.store import LAST_USED, MANIFEST
 
 
-def add_parser(commands: Any) -> None:
+def add_parser(commands: Subparsers) -> None:
+    """Add `compile` and its flags."""
     parser = add_command(commands, "compile", run, "build a movable program for qpc_path")
     add_model(parser)
     parser.add_argument(
@@ -23,16 +24,17 @@ def add_parser(commands: Any) -> None:
 
 
 def run(args: argparse.Namespace) -> Report:
+    """Build the program, and copy it to the output folder, which appears whole or not at all."""
     output = args.output.resolve()
     if output.exists() and (not output.is_dir() or any(output.iterdir())):
         raise ConfigError(f"{output} is not an empty folder. Give -o a new or an empty one.")
-    # Made before the work, so that a place which cannot be written to is found at once.
+    # Made before the work, so that a folder which cannot be written to is found at once.
     output.parent.mkdir(parents=True, exist_ok=True)
     with tempfile.TemporaryDirectory(prefix=f".{output.name}.", dir=output.parent) as beside:
-        draft = Path(beside) / "program"
+        staging = Path(beside) / "program"
         own_files = shutil.ignore_patterns(MANIFEST, f".{MANIFEST}.*", LAST_USED)
-        shutil.copytree(_build(args), draft, ignore=own_files)
-        draft.rename(output)
+        shutil.copytree(_build(args), staging, ignore=own_files)
+        staging.rename(output)
     return _report(output, args.model)
 
 

@@ -12,7 +12,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from vllm_qaic.cli.cache import default_store
-from vllm_qaic.cli.output import Check, Report, add_command, table
+from vllm_qaic.cli.output import Check, Report, Subparsers, add_command, table
 from vllm_qaic.config import QaicConfig, parse_config
 from vllm_qaic.config.tables import VARIABLES
 from vllm_qaic.errors import CacheError, ConfigError, explain
@@ -24,7 +24,8 @@ _PACKAGES = "vllm-qaic vllm torch transformers onnx onnx-ir onnxscript onnxrunti
 _GROUP = "qaic"
 
 
-def add_parser(commands: Any) -> None:
+def add_parser(commands: Subparsers) -> None:
+    """Add `doctor` and its flags."""
     parser = add_command(commands, "doctor", run, "check this host, and say what to fix")
     parser.add_argument(
         "--self-test",
@@ -34,6 +35,7 @@ def add_parser(commands: Any) -> None:
 
 
 def run(args: argparse.Namespace) -> Report:
+    """Report the versions, the variables, the host's checks and, if asked, the self-test."""
     versions = {"python": platform.python_version(), "system": platform.platform()}
     versions |= {name: _version(name) for name in _PACKAGES.split()}
     variables = {n: os.environ[n] for n in (*VARIABLES, "VLLM_PLUGINS") if n in os.environ}
@@ -72,7 +74,7 @@ def _version(package: str) -> str:
 
 
 def _guarded(name: str, checks: Iterator[Check]) -> Iterator[Check]:
-    """Whatever breaks is a finding, and the rest of the report still comes."""
+    """Yield the checks, and turn an error into a failed one so that the report goes on."""
     try:
         yield from checks
     except Exception as error:
@@ -182,7 +184,7 @@ def _chips(sdk: "Sdk") -> Iterator[Check]:
 
 
 def _group(needed: bool) -> Check:
-    """A ready chip shows that the user has access, by whatever means."""
+    """Check that the user is in the devices' group. If a chip is usable, that is not `needed`."""
     name = f"group {_GROUP}"
     if os.geteuid() == 0:
         return Check(name, "pass", "root needs no group")

@@ -4,7 +4,7 @@ import argparse
 import contextlib
 import dataclasses
 from collections.abc import Iterator
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import torch
 from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
@@ -23,13 +23,17 @@ from vllm_qaic.cost.memory import DoesNotFitError, MemoryPlan
 from vllm_qaic.frontend.arguments import settings_of
 from vllm_qaic.models.architectures import DECODER_TYPES
 
+if TYPE_CHECKING:
+    from vllm.config import ModelConfig, VllmConfig
+
 
 class DryRunCard(CardBackend):
     """The card back end with a product's published chips, and no SDK. It can only plan."""
 
     def __init__(self, product: Product, config: QaicConfig) -> None:
         self.product = product
-        self.config = self._config = config
+        self.config = config
+        self._config = config
         self.can_transfer = True
         self.chips = config.num_devices or 1
         # Whether an engine's second program takes its memory from these chips too.
@@ -45,34 +49,41 @@ class DryRunCard(CardBackend):
         self.target = self._target()
 
     def memory(self) -> DeviceMemory:
-        return DeviceMemory(*[self.product.memory * self.chips] * 2)
+        """The published memory of its chips, all of it free."""
+        total = self.product.memory * self.chips
+        return DeviceMemory(total, total)
 
     def share_with(self, guest: Backend) -> bool:
+        """Make room for a second program, and note whether that uses these chips."""
         self.is_shared = super().share_with(guest)
         return self.is_shared
 
 
 @dataclasses.dataclass(frozen=True)
 class DryRun:
-    """What an engine would do on a PaperCard, or the sizes that it would refuse."""
+    """The plan that an engine would make for a DryRunCard, or the sizes that it would refuse."""
 
     card: DryRunCard
-    model: Any
+    model: "ModelConfig"
     # With the draft model's, if that is on the same chips.
     memory: MemoryPlan
     context: int
     batch: int
-    # The engine's whole config, or else why it does not fit.
+    # The engine's VllmConfig, or else None and why the settings do not fit.
     vllm_config: Any = None
     problem: str | None = None
 
     @property
     def pools(self) -> bool:
+        """Whether it is a pooling engine."""
         return self.model.runner_type == "pooling"
 
 
 def dry_run(args: argparse.Namespace) -> DryRun:
-    """Settings that do not fit still give a plan. Any other bad setting raises."""
+    """Plan the command line's model for its card, with no weights and no SDK.
+
+    Settings that do not fit give a result with a `problem`. Any other bad setting raises.
+    """
     product = PRODUCTS[args.card]
     engine = engine_arguments(args, tensor_parallel_size=None)
     if engine.tensor_parallel_size is None:
@@ -99,7 +110,7 @@ def dry_run(args: argparse.Namespace) -> DryRun:
 
 @contextlib.contextmanager
 def _dry_run_cards(product: Product) -> Iterator[list[DryRunCard]]:
-    """Yields the back ends that the engine asks for, in order."""
+    """Have the planner use DryRunCards. Yields the list of those that it asks for, in order."""
     cards: list[DryRunCard] = []
 
     def make(config: QaicConfig) -> Backend:
@@ -114,17 +125,20 @@ def _dry_run_cards(product: Product) -> Iterator[list[DryRunCard]]:
 
 
 class _TextGenerator(torch.nn.Module):
-    """The signatures by which vLLM knows a model that generates text. It is never built."""
+    """A stub with the methods by which vLLM knows a model that generates text.
 
-    def __init__(self, vllm_config: Any, prefix: str = "") -> None: ...
-    def embed_input_ids(self, input_ids: Any) -> None: ...
-    def forward(self, input_ids: Any, positions: Any) -> None: ...
-    def compute_logits(self, hidden_states: Any) -> None: ...
+    It is never built.
+    """
+
+    def __init__(self, vllm_config: "VllmConfig", prefix: str = "") -> None: ...
+    def embed_input_ids(self, input_ids: torch.Tensor) -> None: ...
+    def forward(self, input_ids: torch.Tensor, positions: torch.Tensor) -> None: ...
+    def compute_logits(self, hidden_states: torch.Tensor) -> None: ...
 
 
 @contextlib.contextmanager
 def _no_inspection() -> Iterator[None]:
-    """vLLM would start a process to inspect its own model class, which the plugin never uses."""
+    """Register the stub for each decoder, so that vLLM starts no process to inspect its own."""
     stock = dict(ModelRegistry.models)
     try:
         for model_type in DECODER_TYPES:

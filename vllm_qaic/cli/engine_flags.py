@@ -1,12 +1,16 @@
 """vLLM's own engine flags, for the subcommands that take a model."""
 
 import argparse
-from typing import Any, NoReturn
+from typing import TYPE_CHECKING, NoReturn
 
 from vllm_qaic.errors import ConfigError
 
+if TYPE_CHECKING:
+    from vllm.engine.arg_utils import AsyncEngineArgs
+
 
 def add_model(parser: argparse.ArgumentParser) -> None:
+    """Add the MODEL argument, and let vLLM's engine flags follow it."""
     parser.add_argument("model", metavar="MODEL", help="a checkpoint's folder, or its hub name")
     parser.epilog = (
         "The engine flags of `vllm serve` may follow MODEL: --max-model-len, --max-num-seqs, "
@@ -15,7 +19,8 @@ def add_model(parser: argparse.ArgumentParser) -> None:
     parser.set_defaults(engine_flags=[])
 
 
-def engine_arguments(args: argparse.Namespace, **defaults: Any) -> Any:
+def engine_arguments(args: argparse.Namespace, **defaults: object) -> "AsyncEngineArgs":
+    """Parse the engine flags with vLLM's own parser. `defaults` override vLLM's."""
     from vllm.engine.arg_utils import AsyncEngineArgs
     from vllm.platforms import current_platform
     from vllm.utils.argparse_utils import FlexibleArgumentParser
@@ -23,6 +28,8 @@ def engine_arguments(args: argparse.Namespace, **defaults: Any) -> Any:
     from vllm_qaic.frontend.arguments import settings_of
 
     class Parser(FlexibleArgumentParser):
+        """vLLM's argument parser, which raises a ConfigError instead of exiting."""
+
         def error(self, message: str) -> NoReturn:
             raise ConfigError(f"{message}. Give MODEL first, then vLLM's engine flags.")
 
@@ -32,5 +39,5 @@ def engine_arguments(args: argparse.Namespace, **defaults: Any) -> Any:
     parser.set_defaults(model=args.model, **defaults)
     engine = AsyncEngineArgs.from_cli_args(parser.parse_args(args.engine_flags))
     if settings_of(engine).qpc_path:
-        raise ConfigError("qpc_path names a ready program, and this is for a new one. Unset it.")
+        raise ConfigError("qpc_path is precompiled, and this is for a new program. Unset it.")
     return engine

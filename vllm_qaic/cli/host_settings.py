@@ -17,9 +17,13 @@ NEWEST_PYTHON = (3, 12)
 
 
 def python_version(has_runtime: bool) -> Check:
-    """`has_runtime` says that qaicrt was imported, which a later SDK may allow on any Python."""
+    """Check that the SDK's bindings support this Python.
+
+    `has_runtime` says that qaicrt was imported, which a later SDK may allow on any Python.
+    """
     name = "Python"
-    ours, newest = (f"{v[0]}.{v[1]}" for v in (sys.version_info, NEWEST_PYTHON))
+    ours = ".".join(map(str, sys.version_info[:2]))
+    newest = ".".join(map(str, NEWEST_PYTHON))
     if has_runtime or sys.version_info[:2] <= NEWEST_PYTHON:
         return Check(name, "pass", ours)
     advice = f"Install the plugin in an environment with Python {newest}."
@@ -29,7 +33,7 @@ def python_version(has_runtime: bool) -> Check:
 
 
 def open_files() -> Check:
-    """A low limit is usual and most programs load under it, so it is no failure."""
+    """Check the limit on open files. A low one is no failure, as it is usual."""
     name = "open files"
     soft, hard = (
         sys.maxsize if limit == resource.RLIM_INFINITY else limit
@@ -47,6 +51,7 @@ def open_files() -> Check:
 
 
 def response_timeout(chips: Sequence[Chip]) -> Check:
+    """Check that the driver waits long enough for a program on several chips."""
     name = "response timeout"
     if len(chips) < 2:
         return Check(name, "skipped", "only a program for several chips needs it")
@@ -64,6 +69,7 @@ def response_timeout(chips: Sequence[Chip]) -> Check:
 
 
 def peer_to_peer(sdk: Sdk, chips: Sequence[Chip]) -> Check:
+    """Check that PCIe peer-to-peer transfers are on between the chips of an Ultra card."""
     name = "PCIe peer-to-peer"
     ultras = [board for board in boards_of(chips) if len(board) > 1]
     if not ultras:

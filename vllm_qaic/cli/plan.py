@@ -1,13 +1,13 @@
 """vllm-qaic plan: whether a model fits a card, from its config.json."""
 
 import argparse
-from typing import Any
 
 from vllm_qaic.cli.engine_flags import add_model
-from vllm_qaic.cli.output import Report, add_command, table
+from vllm_qaic.cli.output import Report, Subparsers, add_command, table
 
 
-def add_parser(commands: Any) -> None:
+def add_parser(commands: Subparsers) -> None:
+    """Add `plan` and its flags."""
     parser = add_command(commands, "plan", run, "tell from config.json whether a model fits a card")
     add_model(parser)
     parser.add_argument(
@@ -19,6 +19,7 @@ def add_parser(commands: Any) -> None:
 
 
 def run(args: argparse.Namespace) -> Report:
+    """Report a dry run: the memory, the largest settings, the concurrency and a bound on speed."""
     from vllm_qaic.cli.dry_run import dry_run
     from vllm_qaic.cli.sizing import concurrency_limits, largest_settings, speed_bound
     from vllm_qaic.cost.memory import gib

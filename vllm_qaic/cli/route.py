@@ -4,14 +4,14 @@ import argparse
 import asyncio
 import re
 import sys
-from typing import Any
 
-from vllm_qaic.cli.output import Report, add_command
+from vllm_qaic.cli.output import Report, Subparsers, add_command
 from vllm_qaic.errors import ConfigError
 
 
-def add_parser(commands: Any) -> None:
-    parser = add_command(commands, "route", run, "stand before a prefill and a decode server")
+def add_parser(commands: Subparsers) -> None:
+    """Add `route` and its flags."""
+    parser = add_command(commands, "route", run, "route to a prefill and a decode server")
     parser.add_argument("--prefill", metavar="URL", required=True, help="the kv_producer")
     parser.add_argument("--decode", metavar="URL", required=True, help="the kv_consumer")
     parser.add_argument("--host", default="127.0.0.1")
@@ -29,6 +29,7 @@ def add_parser(commands: Any) -> None:
 
 
 def run(args: argparse.Namespace) -> Report:
+    """Check the flags, and run the router until it is stopped."""
     for flag in ("prefill", "decode"):
         if not re.fullmatch(r"https?://[^/\s?#]+/?", getattr(args, flag)):
             raise ConfigError(f"--{flag} must be a URL with no path, as http://127.0.0.1:8100 is.")

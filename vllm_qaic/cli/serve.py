@@ -6,13 +6,13 @@ import sys
 import tempfile
 from collections.abc import Mapping
 from pathlib import Path
-from typing import Any
 
-from vllm_qaic.cli.output import Report, add_command
+from vllm_qaic.cli.output import Report, Subparsers, add_command
 from vllm_qaic.errors import ConfigError
 
 
-def add_parser(commands: Any) -> None:
+def add_parser(commands: Subparsers) -> None:
+    """Add `serve` and its flags."""
     parser = add_command(commands, "serve", run, "serve the models in a file, one at a time")
     parser.add_argument(
         "file", metavar="FILE", type=Path, help="YAML or JSON that lists the models"
@@ -25,6 +25,7 @@ def add_parser(commands: Any) -> None:
 
 
 def run(args: argparse.Namespace) -> Report:
+    """Check every model's arguments, and run the model switch until it is stopped."""
     from vllm_qaic.proxy.auth import api_keys
     from vllm_qaic.proxy.catalogue import read_catalogue
     from vllm_qaic.proxy.model_server import check_arguments

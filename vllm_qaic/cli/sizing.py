@@ -26,7 +26,7 @@ class Limit(NamedTuple):
 
 
 class Speed(NamedTuple):
-    """Tokens a second, in decoding."""
+    """Tokens a second in decoding: of one sequence alone, and of a full batch together."""
 
     each_sequence: float
     full_batch: float
@@ -57,6 +57,7 @@ def _longest_context(plan: DryRun) -> int:
 
 
 def concurrency_limits(plan: DryRun) -> list[Limit]:
+    """Each limit on how many sequences run at once: slots, memory, blocks and token budgets."""
     limits = [Limit("max_num_seqs", plan.batch, "max_num_seqs")]
     if not plan.pools:
         limits.append(Limit("card_memory", largest_settings(plan)[1], "the card's memory"))
@@ -96,7 +97,10 @@ def _block_limits(plan: DryRun) -> list[Limit]:
 
 
 def speed_bound(plan: DryRun) -> Speed:
-    """No run can be faster: it has a short context, and reads only the experts that it needs."""
+    """An upper bound on decoding speed, from the card's published bandwidth and arithmetic.
+
+    It assumes a short context, and that only the experts which a token needs are read.
+    """
     card = plan.card
     work = ModelWork.of(plan.vllm_config.qaic_plan.size, plan.model.hf_config)
     weights = work.needed + work.head

@@ -1,1 +1,1 @@
-"""Servers that stand before vLLM's: one switches models, and one routes to prefill and decode."""
+"""Two reverse proxies for vLLM's servers: a model switch, and a prefill and decode router."""

@@ -1,4 +1,4 @@
-"""The file that lists the models."""
+"""Read the YAML or JSON file that lists the models of `vllm-qaic serve`."""
 
 import os
 import re
@@ -10,7 +10,7 @@ from vllm_qaic.errors import ConfigError
 from vllm_qaic.proxy.documents import as_json, read_document
 
 FORMAT_VERSION = 1
-# These belong to the address, or would name files of another product.
+# These are the proxy's to set, or would name files of another product.
 _NOT_FOR_A_MODEL = ("host", "port", "uds", "api_key", "served_model_name", "quant_config")
 # vLLM reads these lists from one argument, as JSON.
 _JSON_LISTS = ("allowed_origins", "allowed_methods", "allowed_headers")
@@ -26,13 +26,14 @@ class Catalogue:
 
 
 def read_catalogue(file: Path) -> Catalogue:
+    """Read and check the file. Raises a ConfigError that names it."""
     try:
         return _read(read_document(file), file.parent)
     except (OSError, ValueError) as error:
         raise ConfigError(f"{file}: {error}") from None
 
 
-def _read(top: Any, folder: Path) -> Catalogue:
+def _read(top: object, folder: Path) -> Catalogue:
     if not (isinstance(top, dict) and isinstance(top.get("models"), dict) and top["models"]):
         raise ValueError("it needs `models`, which maps each alias to its arguments")
     if unknown := top.keys() - {"models", "default_model", "format_version"}:
@@ -51,7 +52,8 @@ def _read(top: Any, folder: Path) -> Catalogue:
     return Catalogue(models, str(default))
 
 
-def _arguments(alias: str, given: Any, folder: Path) -> list[str]:
+def _arguments(alias: str, given: object, folder: Path) -> list[str]:
+    """Turn one model's settings into a command line. Relative paths may start from `folder`."""
     if not (alias.strip() and alias.isprintable()):
         raise ValueError(f"the alias {alias!r} must be printable text")
     if not (isinstance(given, dict) and isinstance(given.get("model"), str) and given["model"]):
@@ -89,7 +91,7 @@ def _by_name(alias: str, given: dict[str, Any]) -> dict[str, Any]:
     return settings
 
 
-def _words(owner: str, values: list[Any]) -> list[str]:
+def _words(owner: str, values: list[object]) -> list[str]:
     words = [str(value) if isinstance(value, str) else as_json(value) for value in values]
     for word in words:
         if word.startswith("--"):

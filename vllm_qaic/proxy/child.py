@@ -18,7 +18,7 @@ from vllm_qaic.frontend.arguments import refuse_unsupported, settings_of
 
 
 class _Parser(FlexibleArgumentParser):
-    """Raises, where argparse would print its usage and exit."""
+    """vLLM's argument parser, which raises a ConfigError instead of exiting."""
 
     def error(self, message: str) -> NoReturn:
         raise ConfigError(message)
@@ -45,12 +45,12 @@ def _parse(arguments: Sequence[str]) -> argparse.Namespace:
 
 
 def check(models: Mapping[str, Sequence[str]], keys: Sequence[str], report: Connection) -> None:
-    """All that can be known of each model's arguments without loading it."""
+    """Check each model's arguments without loading it, and send the first error to `report`."""
     for alias, arguments in models.items():
         try:
             args = _parse(arguments)
             if not set(filter(None, args.api_key or ())) <= set(keys):
-                # By --config or an abbreviation, so that the front would stay open.
+                # By --config or an abbreviation, so that the proxy would stay open.
                 raise ConfigError("Give the key to `vllm-qaic serve`, as --api-key.")
             args.model = args.model_tag
             engine = AsyncEngineArgs.from_cli_args(args)
@@ -62,6 +62,7 @@ def check(models: Mapping[str, Sequence[str]], keys: Sequence[str], report: Conn
 
 
 def serve(arguments: Sequence[str], report: Connection) -> None:
+    """Run `vllm serve` in a process group of its own, and send any error to `report`."""
     os.setpgid(0, 0)
     threading.Thread(target=_end_with_parent, daemon=True).start()
     try:

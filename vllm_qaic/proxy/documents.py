@@ -6,7 +6,6 @@ import json
 import re
 from collections.abc import Iterable
 from pathlib import Path
-from typing import Any
 
 import yaml
 
@@ -25,6 +24,7 @@ class Number(str):
     """A number as it was typed. A flag's own parser knows whether 1.10 is a float or a name."""
 
     def value(self) -> int | float | str:
+        """The int or float that the text spells, or else the text."""
         with contextlib.suppress(ValueError):
             return int(self, 0)
         with contextlib.suppress(ValueError):
@@ -32,8 +32,8 @@ class Number(str):
         return str(self)
 
 
-def read_document(file: Path) -> Any:
-    """Dicts with text for keys, lists, text, Numbers, booleans and None. Raises a ValueError."""
+def read_document(file: Path) -> object:
+    """Parse a file into dicts, lists, text, Numbers, booleans and None. Raises a ValueError."""
     with file.open("rb") as stream:
         data = stream.read(_MAX_BYTES + 1)
     if len(data) > _MAX_BYTES:
@@ -50,11 +50,12 @@ def read_document(file: Path) -> Any:
         raise ValueError(str(error)) from None
 
 
-def as_json(value: Any) -> str:
+def as_json(value: object) -> str:
+    """Write part of a document as JSON, with its Numbers as numbers."""
     return json.dumps(_with_numbers(value, 0))
 
 
-def _with_numbers(value: Any, depth: int) -> Any:
+def _with_numbers(value: object, depth: int) -> object:
     if depth > _MAX_DEPTH:
         raise ValueError("it is nested too deeply")
     if isinstance(value, dict):
@@ -64,8 +65,8 @@ def _with_numbers(value: Any, depth: int) -> Any:
     return value.value() if isinstance(value, Number) else value
 
 
-def _unique(pairs: Iterable[tuple[str, Any]]) -> dict[str, Any]:
-    mapping: dict[str, Any] = {}
+def _unique(pairs: Iterable[tuple[str, object]]) -> dict[str, object]:
+    mapping: dict[str, object] = {}
     for key, value in pairs:
         if key in mapping:
             raise ValueError(f"{key} is given twice")
@@ -74,12 +75,13 @@ def _unique(pairs: Iterable[tuple[str, Any]]) -> dict[str, Any]:
 
 
 class _YamlReader:
-    """Takes the place of PyYAML's constructor, which turns 0123456 into 42798."""
+    """Builds values from YAML's nodes. PyYAML's own constructor would turn 0123456 into 42798."""
 
     def __init__(self) -> None:
         self._count = itertools.count()
 
-    def read(self, node: yaml.Node, depth: int) -> Any:
+    def read(self, node: yaml.Node, depth: int) -> object:
+        """The value of a node that is `depth` levels below the root."""
         line = f"line {node.start_mark.line + 1}"
         kind = node.tag.removeprefix(_TAG)
         if depth > _MAX_DEPTH or next(self._count) > _MAX_VALUES:
@@ -97,7 +99,7 @@ class _YamlReader:
                 return _number_or_text(node, kind)
         raise ValueError(f"{line} has the tag {kind}, which is not supported")
 
-    def _mapping(self, node: yaml.MappingNode, depth: int) -> dict[str, Any]:
+    def _mapping(self, node: yaml.MappingNode, depth: int) -> dict[str, object]:
         for key, _ in node.value:
             if not isinstance(key, yaml.ScalarNode):
                 raise ValueError(f"the key in line {key.start_mark.line + 1} must be text")

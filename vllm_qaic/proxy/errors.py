@@ -1,4 +1,4 @@
-"""The fronts' own error replies, in the form that OpenAI's clients read."""
+"""The proxies' own error replies, in the form that OpenAI's clients read."""
 
 import json
 
@@ -6,19 +6,19 @@ from aiohttp import ClientResponseError, web
 
 
 class HTTPLoopDetected(web.HTTPServerError):
-    """aiohttp has no class for this status."""
+    """Status 508, for which aiohttp has no class."""
 
     status_code = 508
 
 
 class HTTPContentTooLarge(web.HTTPClientError):
-    """aiohttp's class for this status takes other arguments than the rest."""
+    """Status 413. aiohttp's own class takes other arguments than `refusal` gives."""
 
     status_code = 413
 
 
 class HTTPMethodNotAllowed(web.HTTPClientError):
-    """aiohttp's class for this status takes other arguments than the rest."""
+    """Status 405. aiohttp's own class takes other arguments than `refusal` gives."""
 
     status_code = 405
 
@@ -26,12 +26,13 @@ class HTTPMethodNotAllowed(web.HTTPClientError):
 def refusal(
     kind: type[web.HTTPException], message: str, headers: dict[str, str] | None = None
 ) -> web.HTTPException:
+    """Make an HTTP error to raise, with the message in a JSON body."""
     text = json.dumps({"error": {"message": message, "code": kind.status_code}})
     return kind(text=text, content_type="application/json", headers=headers)
 
 
 def upstream_failure(error: BaseException) -> web.HTTPException:
-    """The reply for an error in asking the server behind the front."""
+    """The 502, 503 or 504 reply for a failed request to the upstream server."""
     if isinstance(error, TimeoutError):
         return refusal(web.HTTPGatewayTimeout, "The model's server does not answer.")
     if isinstance(error, ClientResponseError):

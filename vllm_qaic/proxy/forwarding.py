@@ -21,11 +21,12 @@ _HOP_BY_HOP = {
     "transfer-encoding",
     "upgrade",
 }
-# One front may stand before another, so each has its own name in Via.
+# Proxies may be chained, so each has its own name in Via.
 _NAME = f"vllm-qaic-{secrets.token_hex(4)}"
 
 
 def end_to_end(headers: Mapping[str, str], *also_dropped: str) -> list[tuple[str, str]]:
+    """The headers that a proxy passes on: all but the hop-by-hop ones and `also_dropped`."""
     dropped = _HOP_BY_HOP.union(also_dropped)
     for name, value in headers.items():
         if name.lower() == "connection":
@@ -34,7 +35,10 @@ def end_to_end(headers: Mapping[str, str], *also_dropped: str) -> list[tuple[str
 
 
 def onward_headers(request: web.Request, *also_dropped: str) -> list[tuple[str, str]]:
-    """The front has read the whole body, so the client library states its length anew."""
+    """The headers for the upstream request, with this hop in Via and Max-Forwards.
+
+    The proxy has read the whole body, so the client library sets Content-Length anew.
+    """
     own = [("Via", f"{request.version.major}.{request.version.minor} {_NAME}")]
     if (forwards := _forwards_left(request)) is not None:
         own.append(("Max-Forwards", str(forwards - 1)))
@@ -43,10 +47,10 @@ def onward_headers(request: web.Request, *also_dropped: str) -> list[tuple[str, 
 
 
 @web.middleware
-async def stop_circling(request: web.Request, handler: Handler) -> web.StreamResponse:
+async def stop_loops(request: web.Request, handler: Handler) -> web.StreamResponse:
     """Answer a request that has been here before, or that may go no further."""
     if any(_NAME in via for via in request.headers.getall("Via", ())):
-        raise refusal(HTTPLoopDetected, "This front's upstream address leads back to itself.")
+        raise refusal(HTTPLoopDetected, "This proxy's upstream address leads back to itself.")
     if _forwards_left(request) != 0:
         return await handler(request)
     allowed = {"Allow": "GET, HEAD, POST, DELETE, OPTIONS"}

@@ -12,7 +12,7 @@ PROBE_SECONDS = 60.0
 
 @contextlib.asynccontextmanager
 async def while_answering(client: aiohttp.ClientSession) -> AsyncIterator[None]:
-    """Ends the block with a TimeoutError once the server leaves a probe unanswered."""
+    """Probe the server while the block runs, and end it with a TimeoutError if a probe hangs."""
     async with asyncio.timeout(None) as deadline:
         prober = asyncio.create_task(_probe(client, deadline))
         try:

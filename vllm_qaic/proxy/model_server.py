@@ -7,8 +7,9 @@ import multiprocessing
 import os
 import signal
 from collections.abc import Mapping, Sequence
+from multiprocessing.connection import Connection
+from multiprocessing.process import BaseProcess
 from pathlib import Path
-from typing import Any
 
 import aiohttp
 import psutil
@@ -24,11 +25,12 @@ _STOP_SECONDS = 30
 _PROCESSES = multiprocessing.get_context("forkserver")
 
 
-def _call(name: str, *arguments: Any) -> None:
+def _call(name: str, *arguments: object) -> None:
     getattr(importlib.import_module(_CHILD), name)(*arguments)
 
 
-def _start(name: str, *arguments: object) -> tuple[Any, Any]:
+def _start(name: str, *arguments: object) -> tuple[BaseProcess, Connection]:
+    """Run a function of `child` in a new process. Returns that, and the pipe for its error."""
     _PROCESSES.set_forkserver_preload([_CHILD])
     problems, report = _PROCESSES.Pipe(duplex=False)
     process = _PROCESSES.Process(target=_call, args=(name, *arguments, report))
@@ -37,13 +39,14 @@ def _start(name: str, *arguments: object) -> tuple[Any, Any]:
     return process, problems
 
 
-def _problem(problems: Any) -> str | None:
+def _problem(problems: Connection) -> str | None:
     with contextlib.suppress(EOFError):
         return problems.recv_bytes().decode(errors="replace") if problems.poll() else None
     return None
 
 
 def check_arguments(models: Mapping[str, Sequence[str]], keys: Sequence[str]) -> None:
+    """Check every model's command line in a child process. Raises a ConfigError."""
     process, problems = _start("check", models, keys)
     process.join()
     if (problem := _problem(problems)) or process.exitcode:
@@ -51,7 +54,7 @@ def check_arguments(models: Mapping[str, Sequence[str]], keys: Sequence[str]) ->
 
 
 class ModelServer:
-    """A server behind a Unix socket, and the client that asks it."""
+    """A `vllm serve` process on a Unix socket, and an HTTP client for it."""
 
     def __init__(self, arguments: Sequence[str], socket: Path) -> None:
         socket.unlink(missing_ok=True)
@@ -59,9 +62,11 @@ class ModelServer:
         self.client = client_of("http://model", aiohttp.UnixConnector(str(socket), **POOL))
 
     def is_alive(self) -> bool:
+        """Whether the server's process is running."""
         return self._process.is_alive()
 
     async def wait_until_ready(self) -> None:
+        """Wait until /health succeeds. Raises a ConfigError if the process ends first."""
         while self._process.is_alive():
             with contextlib.suppress(aiohttp.ClientError, TimeoutError):
                 async with asyncio.timeout(1), self.client.get("/health") as reply:
@@ -71,19 +76,21 @@ class ModelServer:
         raise ConfigError(_problem(self._problems) or "Its server ended; see the log.")
 
     async def wait_until_lost(self) -> None:
-        """Until its process has ended, or answers nothing."""
+        """Wait until the process has ended, or has stopped answering."""
         with contextlib.suppress(TimeoutError):
             async with while_answering(self.client):
                 while self._process.is_alive():
                     await asyncio.sleep(_POLL_SECONDS)
 
     async def stop(self) -> None:
+        """Ask the server to end, and then kill whatever is left of its process group."""
         try:
             await self.client.close()
             self._process.terminate()
             await asyncio.to_thread(self._process.join, _STOP_SECONDS)
         finally:
             # The engine of a server that was killed is still there, and holds the chips.
+            assert self._process.pid is not None
             with contextlib.suppress(ProcessLookupError):
                 os.killpg(self._process.pid, signal.SIGKILL)
         await asyncio.to_thread(self._process.join)
@@ -92,7 +99,7 @@ class ModelServer:
 
 
 def memory_mb() -> float:
-    """Of this process and all that it has started. Shared pages count once."""
+    """The memory of this process and its descendants, in MiB. Shared pages count once."""
     total = 0
     own = psutil.Process()
     for process in (own, *own.children(recursive=True)):

@@ -42,7 +42,7 @@ async def listening(app: web.Application, host: str, port: int) -> AsyncIterator
 
 
 def client_of(url: str, connector: aiohttp.BaseConnector) -> aiohttp.ClientSession:
-    """It adds nothing to a request, and changes nothing in a reply."""
+    """Make a client for an upstream server that adds no headers, cookies or decompression."""
     return aiohttp.ClientSession(
         url,
         connector=connector,
@@ -54,7 +54,10 @@ def client_of(url: str, connector: aiohttp.BaseConnector) -> aiohttp.ClientSessi
 
 
 async def read_body(request: web.Request) -> bytes:
-    """All of it, so that no client can leave an upstream connection in the middle of a request."""
+    """Read a request's whole body, within the limits on its size and its pauses.
+
+    A client then cannot leave an upstream connection in the middle of a request.
+    """
     body = bytearray()
     try:
         while piece := await asyncio.wait_for(request.content.readany(), BODY_SECONDS):
@@ -71,6 +74,7 @@ async def read_body(request: web.Request) -> bytes:
 async def relay(
     request: web.Request, client: aiohttp.ClientSession, body: bytes
 ) -> web.StreamResponse:
+    """Send the request upstream with this body, and stream the reply back to the client."""
     # A server on the network may be found by its name. One on a socket has none of its own.
     dropped = [] if isinstance(client.connector, aiohttp.UnixConnector) else ["host"]
     response = web.StreamResponse()

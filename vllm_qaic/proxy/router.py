@@ -15,7 +15,7 @@ from aiohttp import web
 
 from vllm_qaic.proxy.auth import credentials, needs_key, require_key, unauthorized
 from vllm_qaic.proxy.errors import refusal, upstream_failure
-from vllm_qaic.proxy.forwarding import onward_headers, stop_circling
+from vllm_qaic.proxy.forwarding import onward_headers, stop_loops
 from vllm_qaic.proxy.liveness import while_answering
 from vllm_qaic.proxy.relay import read_body, relay
 
@@ -27,13 +27,13 @@ _BAD_JSON = (msgspec.DecodeError, UnicodeError, RecursionError)
 
 
 class _Produced(msgspec.Struct):
-    """What the router reads of the producer's reply."""
+    """The one field that the router reads from the producer's reply."""
 
     kv_transfer_params: dict[str, Any] | None = None
 
 
 class Router:
-    """One address for a producer and a consumer."""
+    """One address for disaggregated serving, with a KV producer and a KV consumer behind it."""
 
     def __init__(
         self,
@@ -48,13 +48,17 @@ class Router:
         self._keys = keys
 
     def app(self) -> web.Application:
-        app = web.Application(middlewares=[stop_circling, require_key(self._keys)])
+        """Make the aiohttp application.
+
+        All routes but the two for completions go to the consumer.
+        """
+        app = web.Application(middlewares=[stop_loops, require_key(self._keys)])
         app.router.add_post("/v1/completions", self._generate)
         app.router.add_post("/v1/chat/completions", self._generate)
-        app.router.add_route("*", "/{path:.*}", self._pass_on)
+        app.router.add_route("*", "/{path:.*}", self._forward)
         return app
 
-    async def _pass_on(self, request: web.Request) -> web.StreamResponse:
+    async def _forward(self, request: web.Request) -> web.StreamResponse:
         # The client library resolves dot segments, which can lead out of the guarded prefix.
         consumer_guards = request.path.startswith("/v1/") and ".." not in request.path
         if not self._keys and needs_key(request) and not consumer_guards:
@@ -62,7 +66,7 @@ class Router:
         return await relay(request, self._decode, await read_body(request))
 
     async def _require_consumers_key(self, request: web.Request) -> None:
-        """The consumer may have a key that the router was not given. A guarded route tells."""
+        """Ask the consumer whether it accepts the client's key, as the router was given none."""
         try:
             async with (
                 while_answering(self._decode),
@@ -80,12 +84,12 @@ class Router:
         # The consumer has the right words for a body that is not a JSON object.
         with contextlib.suppress(*_BAD_JSON):
             fields = msgspec.json.decode(body, type=dict[str, Any])
-            if promise := await self._produce(request, fields):
-                body = msgspec.json.encode(fields | {"kv_transfer_params": promise})
+            if transfer := await self._produce(request, fields):
+                body = msgspec.json.encode(fields | {"kv_transfer_params": transfer})
         return await relay(request, self._decode, body)
 
     async def _produce(self, request: web.Request, fields: dict[str, Any]) -> object:
-        """What tells the consumer that an entry is on its way, or None."""
+        """Have the producer prefill the prompt. Returns its `kv_transfer_params`, or None."""
         if _consumer_computes(fields):
             return None
         first = {name: value for name, value in fields.items() if name not in _OUTPUT_FIELDS}
@@ -112,7 +116,7 @@ class Router:
 
 
 def _consumer_computes(fields: dict[str, Any]) -> bool:
-    """A beam search takes no entry, and an entry has no logits to score its prompt with."""
+    """Whether transferred KV would be of no use: for beam search, or for the prompt's logprobs."""
     echoes_scores = fields.get("echo") and fields.get("logprobs") is not None
     scores = echoes_scores or fields.get("prompt_logprobs") is not None
     return bool(scores or fields.get("use_beam_search"))

@@ -1,4 +1,4 @@
-"""The server that stays up. It has the two routes about models, and passes on all others."""
+"""The model switch: a proxy that lists and switches models, and forwards every other route."""
 
 import asyncio
 import contextlib
@@ -15,7 +15,7 @@ from aiohttp import web
 from vllm_qaic.errors import ConfigError
 from vllm_qaic.proxy.auth import credentials, require_key
 from vllm_qaic.proxy.errors import refusal
-from vllm_qaic.proxy.forwarding import stop_circling
+from vllm_qaic.proxy.forwarding import stop_loops
 from vllm_qaic.proxy.liveness import while_answering
 from vllm_qaic.proxy.model_server import ModelServer, memory_mb
 from vllm_qaic.proxy.relay import read_body, relay
@@ -40,7 +40,10 @@ class _Models(msgspec.Struct):
 
 
 class Switchboard:
-    """Keeps one model's server running, and exchanges it on request."""
+    """Keeps one model's server running behind one address, and replaces it on request.
+
+    `models` gives the arguments of `vllm serve` for each alias.
+    """
 
     def __init__(
         self, models: Mapping[str, Sequence[str]], keys: Sequence[str], socket: Path
@@ -57,17 +60,20 @@ class Switchboard:
         self._watcher: asyncio.Task[None] | None = None
 
     def app(self) -> web.Application:
-        app = web.Application(middlewares=[stop_circling, require_key(self._keys)])
+        """Make the aiohttp application."""
+        app = web.Application(middlewares=[stop_loops, require_key(self._keys)])
         app.router.add_post("/v1/models/switch", self._switch)
         app.router.add_get("/v1/models", self._list)
-        app.router.add_route("*", "/{path:.*}", self._pass_on)
+        app.router.add_route("*", "/{path:.*}", self._forward)
         return app
 
     async def start(self, alias: str) -> None:
+        """Start the first model, and wait until it can serve."""
         async with self._switching:
             await self._load(alias)
 
     async def close(self) -> None:
+        """Stop the running model's server."""
         if watcher := self._watcher:
             watcher.cancel()
             await asyncio.wait([watcher])
@@ -88,7 +94,8 @@ class Switchboard:
         if self._watcher and self._watcher is not asyncio.current_task():
             self._watcher.cancel()
         server = self._server
-        self._server = self._alias = None
+        self._server = None
+        self._alias = None
         if server:
             await server.stop()
 
@@ -152,9 +159,11 @@ class Switchboard:
         return reply | {"duration_ms": _ms_since(started)} | dict.fromkeys(optional) | figures
 
     async def _exchange(self, asked: _Switch, previous: str | None) -> dict[str, float]:
+        """Drain and stop the old server, and start the new one. If that fails, restore the old."""
         if self._running:
-            for late in (await asyncio.wait(self._running, timeout=asked.drain_timeout))[1]:
-                late.cancel()
+            _, unfinished = await asyncio.wait(self._running, timeout=asked.drain_timeout)
+            for task in unfinished:
+                task.cancel()
         started = time.monotonic()
         before = memory_mb()
         await self._unload()
@@ -177,7 +186,7 @@ class Switchboard:
             "freed_memory_mb": round(before - after, 1),
         }
 
-    async def _pass_on(self, request: web.Request) -> web.StreamResponse:
+    async def _forward(self, request: web.Request) -> web.StreamResponse:
         body = await read_body(request)
         is_switching = self._switching.locked()
         if is_switching and not self._problem and request.path in _HEALTH:

@@ -46,7 +46,7 @@ PROBES: dict[str, Callable[[Bench], str]] = {
 
 
 def self_test(config: QaicConfig) -> Iterator[Check]:
-    """Every probe is tried, whatever came of the others."""
+    """Run every probe in order, whatever came of the others, and yield each one's result."""
     with (
         tempfile.TemporaryDirectory(prefix="vllm-qaic-") as folder,
         closing(Bench(Path(folder), config)) as bench,

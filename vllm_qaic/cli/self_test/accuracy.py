@@ -1,4 +1,4 @@
-"""Probes that hold a program's logits against transformers', for each format and kind of layer."""
+"""Probes that compare a program's logits with transformers', for each format and kind of layer."""
 
 import numpy as np
 
@@ -24,6 +24,7 @@ _RULES = {
 
 
 def compiles(bench: Bench) -> str:
+    """Check that a tiny Llama compiles."""
     bench.build()
     if bench.backend.name != "card":
         return f"for the {bench.backend.name} back end, so these results say nothing of a card"
@@ -31,20 +32,27 @@ def compiles(bench: Bench) -> str:
 
 
 def loads(bench: Bench) -> str:
+    """Check that its program loads, and that the device is healthy."""
     bench.device().check_health()
     return f"its arithmetic is {bench.backend.arithmetic}"
 
 
 def logits(bench: Bench) -> str:
+    """Compare the logits of a prefill and of each decode step with transformers'."""
     return compare(*whole_context(bench, PLAIN), bench.tolerance)
 
 
 def mxint8_logits(bench: Bench) -> str:
+    """Compare the logits with an MXINT8 KV cache, within a wider tolerance."""
     return compare(*whole_context(bench, plain_with(mxint8_kv=True)), _MXINT8_TOLERANCE)
 
 
 def mxfp6_rounding(bench: Bench) -> str:
-    """Another block axis, or weights left unrounded, would be no nearer one rule than float32."""
+    """Find which known rule the device rounds its MXFP6 weights by.
+
+    With another block axis, or no rounding, the logits would be no nearer either rule's than
+    float32's.
+    """
     tokens = bench.text(CONTEXT)
     actual = decode(bench.device(plain_with(mxfp6=True)), 0, tokens, CHUNK)
 
@@ -67,11 +75,15 @@ def mxfp6_rounding(bench: Bench) -> str:
 
 
 def hybrid(bench: Bench) -> str:
+    """Compare the logits of a model that has recurrent layers."""
     return compare(*whole_context(bench, Program(model_type="qwen3_5_text")), bench.tolerance)
 
 
 def experts(bench: Bench) -> str:
-    """In fp16 a near tie can send a token to another expert, so the worst few are left out."""
+    """Compare the logits of a mixture of experts.
+
+    In fp16 a near tie can send a token to another expert, so the worst quarter are left out.
+    """
     actual, expected = whole_context(bench, Program(model_type="mixtral"))
     if np.isnan(actual).any():
         raise Mismatch("some logits are not numbers")

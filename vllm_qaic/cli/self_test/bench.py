@@ -1,4 +1,4 @@
-"""Tiny random models, on the back end and in transformers."""
+"""What the probes share: tiny random models, on the back end and in transformers."""
 
 import copy
 import dataclasses
@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 import torch
-from transformers import AutoConfig
+from transformers import AutoConfig, PreTrainedModel
 
 from vllm_qaic.backends import select_backend
 from vllm_qaic.backends.card import CardBackend
@@ -32,15 +32,15 @@ _FP16_TOLERANCE = 5e-2
 
 
 class Skipped(Exception):
-    """The probe does not apply here."""
+    """Raised by a probe that does not apply to this host or back end."""
 
 
 class Mismatch(QaicError):
-    """The device gave a wrong answer."""
+    """Raised by a probe when the device gives a wrong answer."""
 
 
 class Program(NamedTuple):
-    """What a probe runs on."""
+    """The program that a probe needs: its spec, its model's family, and its chips."""
 
     spec: ProgramSpec = PLAIN_SPEC
     model_type: str = "llama"
@@ -53,6 +53,7 @@ PLAIN = Program()
 
 
 def plain_with(**changes: Any) -> Program:
+    """The default program, with these fields of its spec changed."""
     return Program(dataclasses.replace(PLAIN_SPEC, **changes))
 
 
@@ -66,12 +67,13 @@ class Bench:
         self.tolerance = _FP16_TOLERANCE if in_fp16 else _FLOAT32_TOLERANCE
         self._folder = folder
         self._store = Store(folder / "cache")
-        self._models: dict[str, Any] = {}
+        self._models: dict[str, PreTrainedModel] = {}
         self._loaded: tuple[Program, Device] | None = None
         self._broken: set[Program] = set()
         self._random = np.random.default_rng(0)
 
     def backend_for(self, program: Program) -> Backend:
+        """A back end with the program's number formats, chips and stages."""
         spec = program.spec
         config = dataclasses.replace(self.config, mxfp6=spec.mxfp6, mxint8_kv=spec.mxint8_kv)
         if program.chips:
@@ -84,7 +86,10 @@ class Bench:
         return select_backend(config)
 
     def build(self, program: Program = PLAIN) -> Path:
-        """This frees the chips, as each program takes all their cores."""
+        """Compile the program, and return its folder.
+
+        This first unloads the last one, as each program takes all the chips' cores.
+        """
         self.close()
         if program in self._broken:
             raise Skipped("its program has already failed to compile or to load")
@@ -98,6 +103,7 @@ class Bench:
         return built.folder
 
     def device(self, program: Program = PLAIN) -> Device:
+        """Build and load the program, unless it is the one that is loaded already."""
         if self._loaded is None or self._loaded[0] != program:
             folder = self.build(program)
             backend = self.backend_for(program)
@@ -109,12 +115,16 @@ class Bench:
         return self._loaded[1]
 
     def close(self) -> None:
+        """Unload the loaded program, which frees the chips."""
         if self._loaded is not None:
             self._loaded[1].close()
             self._loaded = None
 
     def text(self, length: int) -> list[int]:
-        """Other tokens at every call, so that no probe can pass on what an earlier one left."""
+        """Random token ids.
+
+        They differ at every call, so no probe passes on state that another left.
+        """
         return self._random.integers(0, VOCAB, length).tolist()
 
     @torch.no_grad()
@@ -124,7 +134,10 @@ class Bench:
         model_type: str = "llama",
         change: Callable[[str, np.ndarray], np.ndarray] | None = None,
     ) -> np.ndarray:
-        """The logits after each token. `change` gets each linear layer's name and weight."""
+        """The logits from transformers after each token, [tokens, vocabulary].
+
+        `change` maps each linear layer's name and weight to the weight to use instead.
+        """
         model = self._model(model_type)
         if change:
             model = copy.deepcopy(model)
@@ -134,7 +147,7 @@ class Bench:
                     module.weight.copy_(torch.from_numpy(weight))
         return model(torch.tensor([tokens]), use_cache=False).logits[0].numpy()
 
-    def _model(self, model_type: str) -> Any:
+    def _model(self, model_type: str) -> PreTrainedModel:
         if model_type not in self._models:
             self._models[model_type] = random_model(model_type)
             self._models[model_type].save_pretrained(self._folder / model_type)
@@ -163,6 +176,10 @@ def whole_context(bench: Bench, program: Program) -> tuple[np.ndarray, np.ndarra
 
 
 def compare(actual: np.ndarray, expected: np.ndarray, tolerance: float) -> str:
+    """Describe the largest difference between two arrays of logits.
+
+    Raises Mismatch if too large.
+    """
     error = float(np.abs(actual - expected).max())
     finding = f"logits differ by up to {error:.2g}, and {tolerance:g} is allowed"
     if not error <= tolerance:  # Also true of NaN.

@@ -11,11 +11,12 @@ _EVEN = 0.8
 
 
 def retained(bench: Bench) -> str:
+    """Check that a program on several chips retains its state from run to run."""
     return state.retained(bench, _on_several(bench))
 
 
 def even_memory(bench: Bench) -> str:
-    """The memory plan takes a program to be divided evenly."""
+    """Check that each chip holds about the same share of a program, as the planner assumes."""
     program = _on_several(bench)
     assert isinstance(bench.backend, CardBackend)
     bench.build(program)
@@ -32,10 +33,12 @@ def even_memory(bench: Bench) -> str:
 
 
 def slices_between_chips(bench: Bench) -> str:
-    return state.hand_over(bench, _on_several(bench), Program(chips=1))
+    """Check that KV from a program on several chips serves a program on one."""
+    return state.transfer_between(bench, _on_several(bench), Program(chips=1))
 
 
 def stages(bench: Bench) -> str:
+    """Compare the logits of a program that is split into two pipeline stages."""
     program = _on_several(bench)._replace(chips=2, stages=2)
     return compare(*whole_context(bench, program), bench.tolerance)
 

@@ -32,7 +32,10 @@ _LEAST_AGREEMENT = 0.9
 
 
 def lora(bench: Bench) -> str:
-    """The matrices are state that runs only pass through. Place 0 is the base model."""
+    """Check that uploaded LoRA matrices last from run to run, and that `lora_ids` selects them.
+
+    Index 0 holds zeros, and must give the base model.
+    """
     program = plain_with(adapters=AdapterSpec(max_loras=1, rank=8, kinds=("q_proj", "down_proj")))
     device = sliced_device(bench, program)
     random = np.random.default_rng(0)
@@ -54,8 +57,8 @@ def lora(bench: Bench) -> str:
     actual = []
     for start, stop in ((0, CHUNK), (CHUNK, CHUNK + 1)):
         rows = [
-            Row(place, start, tokens[start:stop], True, extras={names.LORA_IDS: place})
-            for place in (0, 1)
+            Row(index, start, tokens[start:stop], True, extras={names.LORA_IDS: index})
+            for index in (0, 1)
         ]
         actual.append(np.concatenate(device.run(pack_rows(rows, program.spec)[0])))
     expected = [bench.expected(tokens, change=change)[-2:] for change in (None, merged)]
@@ -63,7 +66,7 @@ def lora(bench: Bench) -> str:
 
 
 def sampler(bench: Bench) -> str:
-    """Given the random numbers, the token follows from the logits of the same run."""
+    """Check that the program's sampler draws as the host does, given the same random numbers."""
     program = plain_with(
         sampler=SamplerSpec(VOCAB, _CANDIDATES),
         shapes=(*PLAIN.spec.shapes, Shape(SLOTS, 1, sampled=True)),

@@ -20,14 +20,14 @@ _TELLING_WAIT_SECONDS = 5e-4
 
 
 class _WatchedSession(Session):
-    """Notes whether another thread got a turn during a wait."""
+    """A session that notes whether another thread ran while it waited for the runtime."""
 
     ticks = 0
     released = False
     longest_wait = 0.0
 
-    def wait(self, execution: Any) -> None:
-        def watched() -> Any:
+    def wait(self, execution: Any) -> None:  # noqa: ANN401
+        def watched() -> object:
             ticks = self.ticks
             start = time.perf_counter()
             status = execution.waitForCompletion()
@@ -39,6 +39,7 @@ class _WatchedSession(Session):
 
 
 def waiting_releases_the_gil(bench: Bench) -> str:
+    """Check that a second thread runs during the SDK's waitForCompletion."""
     backend = bench.backend
     group = bench.config.device_group
     if not isinstance(backend, CardBackend):

@@ -1,9 +1,7 @@
 """Tiny random models, one for each kind of layer that a card's compiler must take."""
 
-from typing import Any
-
 import torch
-from transformers import AutoConfig, AutoModelForCausalLM
+from transformers import AutoConfig, AutoModelForCausalLM, PreTrainedModel
 
 from vllm_qaic.batching.buckets import DEFAULT_CONTEXT
 
@@ -18,7 +16,7 @@ _SIZES = {
     "head_dim": 64,
     "max_position_embeddings": DEFAULT_CONTEXT,
 }
-_OWN_SIZES: dict[str, dict[str, Any]] = {
+_OWN_SIZES: dict[str, dict[str, object]] = {
     "llama": {},
     "mixtral": {"num_local_experts": 4, "num_experts_per_tok": 2},
     "qwen3_5_text": {
@@ -31,7 +29,8 @@ _OWN_SIZES: dict[str, dict[str, Any]] = {
 }
 
 
-def random_model(model_type: str) -> Any:
+def random_model(model_type: str) -> PreTrainedModel:
+    """A two-layer transformers model of this family, with seeded random weights."""
     config = AutoConfig.for_model(model_type, **_SIZES | _OWN_SIZES[model_type])
     model = AutoModelForCausalLM.from_config(config)
     generator = torch.Generator().manual_seed(0)

@@ -28,18 +28,23 @@ _MANY = (
 
 
 def default_shapes(bench: Bench) -> str:
+    """Run each shape that an engine with default settings would compile."""
     sizes = DEFAULT_CONTEXT, DEFAULT_MAX_NUM_SEQS
     shapes = choose_shapes(QaicConfig(), "balanced", *sizes, DEFAULT_CHUNK)
     return _run_each(bench, Program(ProgramSpec(*sizes, shapes)))
 
 
 def draft_shapes(bench: Bench) -> str:
+    """Run each shape of a program that verifies speculative tokens."""
     shapes = choose_shapes(as_target(QaicConfig()), "balanced", CONTEXT, SLOTS, CHUNK, _DRAFTS)
     return _run_each(bench, plain_with(shapes=shapes))
 
 
 def many_shapes(bench: Bench) -> str:
-    """No default needs so many, so a refusal is a finding. Only wrong logits are a failure."""
+    """Try a program with more than 10 shapes.
+
+    No default needs so many, so the compiler may refuse it. Only wrong logits are a failure.
+    """
     program = plain_with(shapes=_MANY)
     bench.build()
     try:
@@ -50,7 +55,10 @@ def many_shapes(bench: Bench) -> str:
 
 
 def _run_each(bench: Bench, program: Program) -> str:
-    """Each shape's first row ends at the last position in its reach. Its other rows start at 0."""
+    """Run every shape once, and compare its logits with transformers'.
+
+    The first row ends at the last position of the shape's context. The others start at 0.
+    """
     spec = program.spec
     device = bench.device(program)
     tokens = bench.text(spec.ctx_len)

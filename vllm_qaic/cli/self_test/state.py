@@ -29,11 +29,12 @@ _REPEAT_TOLERANCE = 2e-3
 
 
 def fresh_state(bench: Bench) -> str:
+    """Check that whatever the KV cache holds just after loading does not affect the logits."""
     return _short_prompts(bench)
 
 
 def retained(bench: Bench, program: Program = PLAIN) -> str:
-    """A token in a run of its own must give what it gave in one run with its prompt."""
+    """Check that a token in a run of its own gives what it gave in one run with its prompt."""
     device = bench.device(program)
     tokens = bench.text(CHUNK)
     together = feed(device, [(0, 0, tokens)])
@@ -41,13 +42,13 @@ def retained(bench: Bench, program: Program = PLAIN) -> str:
 
 
 def skipped_reads(bench: Bench) -> str:
-    """Short sequences, in slots that are full of what longer ones left."""
+    """Check that short sequences ignore the KV that longer ones left in their slots."""
     _fill(bench, bench.device())
     return _short_prompts(bench)
 
 
 def padded_writes(bench: Bench) -> str:
-    """Writing a sequence's first tokens again, with padding after them, must change nothing."""
+    """Check that padding writes nothing, by running each sequence's first tokens again."""
     device = bench.device()
     texts = _fill(bench, device)
     before = _last_logits(device, texts)
@@ -56,6 +57,7 @@ def padded_writes(bench: Bench) -> str:
 
 
 def idle_rows(bench: Bench) -> str:
+    """Check that the idle rows of a decode batch leave the slots that they name unchanged."""
     device = bench.device()
     texts = _fill(bench, device)
     before = _last_logits(device, texts)
@@ -65,7 +67,7 @@ def idle_rows(bench: Bench) -> str:
 
 
 def queued_runs(bench: Bench) -> str:
-    """Every run needs the one before it, and all are handed over at once."""
+    """Check that runs which are queued together, and each need the last, finish in order."""
     tokens = bench.text(CONTEXT)
     runs = []
     ends = []
@@ -78,6 +80,7 @@ def queued_runs(bench: Bench) -> str:
 
 
 def slices(bench: Bench, program: Program = PLAIN) -> str:
+    """Check that a slot's KV can be copied through the host to another slot, in two slices."""
     device = sliced_device(bench, program)
     source = 1
     target = 3
@@ -92,16 +95,18 @@ def slices(bench: Bench, program: Program = PLAIN) -> str:
 
 
 def mxint8_slices(bench: Bench) -> str:
+    """Check the same copy as `slices`, with an MXINT8 KV cache."""
     return slices(bench, plain_with(mxint8_kv=True))
 
 
 def slices_between_shapes(bench: Bench) -> str:
+    """Check that KV from one program serves another with a different context and shapes."""
     other = plain_with(ctx_len=2 * CONTEXT, slots=2, shapes=(Shape(1, 2 * CHUNK), Shape(2, 1)))
-    return hand_over(bench, other, PLAIN)
+    return transfer_between(bench, other, PLAIN)
 
 
-def hand_over(bench: Bench, source: Program, target: Program) -> str:
-    """One program prefills and another decodes, as with a KV connector."""
+def transfer_between(bench: Bench, source: Program, target: Program) -> str:
+    """Prefill in one program, copy the KV to another and decode there, as a KV connector does."""
     tokens = bench.text(CHUNK + 1)
     device = sliced_device(bench, source)
     feed(device, [(0, 0, tokens[:CHUNK])])
@@ -113,7 +118,7 @@ def hand_over(bench: Bench, source: Program, target: Program) -> str:
 
 
 def check_at_load(bench: Bench) -> str:
-    """What an engine would find when it starts."""
+    """Run the check of retained state that an engine makes when it loads a program."""
     if not isinstance(bench.backend, CardBackend):
         raise Skipped("only the card back end checks a program that it loads")
     with closing(bench.backend_for(PLAIN).load(bench.build(), PLAIN.spec)) as device:
@@ -127,6 +132,7 @@ def check_at_load(bench: Bench) -> str:
 
 
 def sliced_device(bench: Bench, program: Program) -> Device:
+    """Load a program whose state can be copied in slices, or else skip or fail the probe."""
     if not bench.backend.can_transfer:
         raise Skipped("slices need SDK 1.22 or newer")
     device = bench.device(program)
@@ -143,7 +149,7 @@ def _download(device: Device, slot: int, start: int, length: int) -> dict[str, n
 
 
 def _short_prompts(bench: Bench) -> str:
-    """Of unequal lengths, and then decoded together, so that each row has reads to skip."""
+    """Prefill unequal prompts and decode them together, so that each row has reads to skip."""
     device = bench.device()
     texts = [bench.text(2 + 3 * slot) for slot in range(SLOTS)]
     prefilled = feed(device, [(slot, 0, text[:-1]) for slot, text in enumerate(texts)])
@@ -152,7 +158,7 @@ def _short_prompts(bench: Bench) -> str:
 
 
 def _fill(bench: Bench, device: Device) -> list[list[int]]:
-    """Whole chunks, so that this itself has no padding."""
+    """Fill every slot with a random text, in whole chunks so that there is no padding."""
     texts = [bench.text(CONTEXT) for _ in range(SLOTS)]
     feed(device, [(slot, 0, text) for slot, text in enumerate(texts)])
     return texts
