@@ -13,7 +13,7 @@ os.environ.update(VLLM_NO_USAGE_STATS="1", VLLM_HOST_IP="127.0.0.1")
 
 
 def sentences(count):
-    """Stretches of the licence, of 3 to 150 words with a median of 18."""
+    """Cut sentences of 3 to 150 words, with a median of 18, from the licence's text."""
     words = re.findall(r"\w\S*", (Path(__file__).parent.parent / "LICENSE").read_text())
     rng = np.random.default_rng(0)
     lengths = rng.lognormal(np.log(18), 0.7, count).clip(3, 150).astype(int)
@@ -22,15 +22,18 @@ def sentences(count):
 
 
 def main():
+    """Time both libraries in turns, and compare their vectors."""
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--model", default="sentence-transformers/all-MiniLM-L6-v2")
     parser.add_argument("--rounds", type=int, default=5)
-    args, texts = parser.parse_args(), sentences(1000)
+    args = parser.parse_args()
+    texts = sentences(1000)
 
     from sentence_transformers import SentenceTransformer
     from vllm import LLM
 
-    llm, peer = LLM(args.model), SentenceTransformer(args.model, device="cpu")
+    llm = LLM(args.model)
+    peer = SentenceTransformer(args.model, device="cpu")
     runs = {
         "vllm-qaic": lambda: [r.outputs.embedding for r in llm.embed(texts, use_tqdm=False)],
         "sentence-transformers": lambda: peer.encode(texts),

@@ -18,15 +18,18 @@ RANDOM = np.random.default_rng(0)
 
 
 def start(model=MODEL, **arguments):
+    """Start an engine, by default with MXFP6 weights and an MXINT8 KV cache."""
     settings = dict(quantization="mxfp6", kv_cache_dtype="mxint8", max_model_len=2048)
     return LLM(model, **settings | arguments)
 
 
 def tokens(count):
+    """A prompt of random token ids."""
     return RANDOM.integers(10, 10_000, count).tolist()
 
 
 def seconds(llm, prompts, count):
+    """The time to generate `count` tokens greedily for each prompt."""
     params = SamplingParams(temperature=0, max_tokens=count, ignore_eos=True)
     started = time.perf_counter()
     llm.generate([{"prompt_token_ids": prompt} for prompt in prompts], params, use_tqdm=False)
@@ -34,6 +37,7 @@ def seconds(llm, prompts, count):
 
 
 def start_up(rounds):
+    """Time the plugin's share of a start, with an empty cache and with a full one."""
     with tempfile.TemporaryDirectory() as cache:
         before = os.environ.copy()
         os.environ["VLLM_CACHE_ROOT"] = cache
@@ -49,6 +53,7 @@ def start_up(rounds):
 
 
 def prefix(rounds):
+    """Time the first token after a prefix hit, in a slot or the pool, and the cost of misses."""
     on, off = (
         start(max_num_seqs=2, enable_prefix_caching=c, **more)
         for c, more in ((True, dict(kv_cache_memory_bytes=2**30)), (False, {}))
@@ -66,12 +71,13 @@ def prefix(rounds):
             times[name].append(seconds(llm, [tokens(128) for _ in range(4)], 64))
     median = {name: statistics.median(values) for name, values in times.items()}
     print(json.dumps({name: f"{1000 * value:.0f} ms" for name, value in median.items()}))
-    for place in ("slot", "pool"):
-        print(f"First token on a hit in a {place}: {median['off'] / median[place]:.1f}x sooner")
+    for source in ("slot", "pool"):
+        print(f"First token on a hit in a {source}: {median['off'] / median[source]:.1f}x sooner")
     print(f"Throughput with no hits: {median['misses off'] / median['misses on']:.3f}x")
 
 
 def scaling(rounds):
+    """Show the time and memory for ten times the tokens, and for ten times the requests."""
     llm = start(enable_prefix_caching=False)
 
     def report(name, requests, length, count):
@@ -87,6 +93,7 @@ def scaling(rounds):
 
 
 def main():
+    """Run the part that the command line names."""
     parts = {part.__name__: part for part in (start_up, prefix, scaling)}
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("part", choices=parts)

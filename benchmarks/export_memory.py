@@ -17,6 +17,7 @@ LLAMA_3_2 = dict(
 
 
 def make(folder, shape):
+    """Save a random checkpoint of this shape."""
     import torch
     from transformers import AutoModelForCausalLM, LlamaConfig
 
@@ -30,6 +31,7 @@ def make(folder, shape):
 
 
 def build(folder, shape):
+    """Export and compile the checkpoint, and print the peak memory."""
     from transformers import AutoConfig
 
     from vllm_qaic.backends.protocol import ProgramSpec, Shape
@@ -39,7 +41,8 @@ def build(folder, shape):
     from vllm_qaic.planner.build import build_program
     from vllm_qaic.store import Store
 
-    model, started = str(folder / "model"), time.perf_counter()
+    model = str(folder / "model")
+    started = time.perf_counter()
     checkpoint = Checkpoint.find(model, AutoConfig.from_pretrained(model))
     spec = ProgramSpec(1024, 4, (Shape(1, 128), Shape(4, 1)), mxfp6=True)
     build_program(checkpoint, spec, SimBackend(QaicConfig(mxfp6=True)), Store(folder), shape)
@@ -52,6 +55,7 @@ def build(folder, shape):
 
 
 def main():
+    """Run each step in a process of its own, so that the peak is the build's alone."""
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--shape", choices=SHAPES, default="1B")
     shape = parser.parse_args().shape

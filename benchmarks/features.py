@@ -24,12 +24,14 @@ TASKS = {
 
 
 def timed(action):
+    """The seconds that a call takes, and its result."""
     started = time.perf_counter()
     result = action()
     return time.perf_counter() - started, result
 
 
 def speculation(rounds):
+    """Compare n-gram and draft-model speculation with plain decoding, on two tasks."""
     methods = {
         "plain": None,
         "ngram": dict(method="ngram", num_speculative_tokens=10),
@@ -39,7 +41,8 @@ def speculation(rounds):
     engines = {k: start(TARGET, speculative_config=v, **settings) for k, v in methods.items()}
     params = SamplingParams(temperature=0, max_tokens=128)
     for task, question in TASKS.items():
-        rates, chat = {name: [] for name in engines}, [{"role": "user", "content": question}]
+        rates = {name: [] for name in engines}
+        chat = [{"role": "user", "content": question}]
         for _ in range(rounds):
             for name, llm in engines.items():
                 seconds, (result,) = timed(lambda: llm.chat(chat, params, use_tqdm=False))  # noqa: B023
@@ -50,6 +53,7 @@ def speculation(rounds):
 
 
 def lora(rounds):
+    """Time the loading of an adapter, and a batch over four adapters beside the base model."""
     engines = start(), start(enable_lora=True, max_loras=4)
     params = SamplingParams(temperature=0, max_tokens=64, ignore_eos=True)
 

@@ -16,8 +16,12 @@ from vllm import LLM, SamplingParams
 from tests import stand_in
 from tests.families import make_checkpoint, random_tokens
 
-ROWS, VOCABULARY, RUN_MS, STEPS = 16, 128_256, 12, 200
-GREEDY, TOP_P = dict(temperature=0), dict(top_p=0.9)
+ROWS = 16
+VOCABULARY = 128_256
+RUN_MS = 12
+STEPS = 200
+GREEDY = dict(temperature=0)
+TOP_P = dict(top_p=0.9)
 ON_DEVICE = dict(additional_config={"override_qaic_config": {"aic_include_sampler": True}})
 # An engine's arguments, and how its requests sample. The device's sampler needs a top-k.
 ENGINES = {
@@ -28,6 +32,7 @@ ENGINES = {
 
 
 def measure(llm, sdk, traces, settings):
+    """Decode a full batch, and describe the runner's time a step and how busy the device was."""
     prompts = [{"prompt_token_ids": random_tokens(8, seed)} for seed in range(ROWS)]
     params = SamplingParams(max_tokens=STEPS, ignore_eos=True, **settings)
     before = len(sdk.events())
@@ -47,6 +52,7 @@ def measure(llm, sdk, traces, settings):
 
 
 def main():
+    """Measure each engine with each way of sampling."""
     with tempfile.TemporaryDirectory() as scratch:
         folder = Path(scratch)
         model = make_checkpoint(folder / "model", vocab_size=VOCABULARY, num_hidden_layers=2)

@@ -11,13 +11,15 @@ from tests import speech
 from tests.models.vision import Oracle, picture, prompt
 from vllm_qaic.backends.memory import usable_cores
 
-SMOLVLM, TOKENS = "HuggingFaceTB/SmolVLM-256M-Instruct", 32
+SMOLVLM = "HuggingFaceTB/SmolVLM-256M-Instruct"
+TOKENS = 32
 PARAMS = SamplingParams(temperature=0, max_tokens=TOKENS, ignore_eos=True)
 EXACTLY = dict(min_new_tokens=TOKENS, max_new_tokens=TOKENS, do_sample=False)
 SENTENCE = "Clip number {} says that the river runs past the mill, under the bridge and to the sea."
 
 
-def race(runs, rounds):
+def time_in_turns(runs, rounds):
+    """Time each run in turns after one round to warm up, and print it beside transformers."""
     times = [[timeit.timeit(run, number=1) for run in runs.values()] for _ in range(rounds + 1)]
     medians = dict(zip(runs, map(statistics.median, zip(*times[1:], strict=True)), strict=True))
     for name, seconds in medians.items():
@@ -25,6 +27,7 @@ def race(runs, rounds):
 
 
 def engines(model, **settings):
+    """Two engines for a model, by name: one unquantised and one in MXFP6."""
     plain = dict(quantization=None, kv_cache_dtype="auto")
     return {
         "vllm-qaic": start(model, **settings | plain),
@@ -33,6 +36,7 @@ def engines(model, **settings):
 
 
 def whisper(rounds):
+    """Time the transcription of eight clips."""
     clips = [speech.speak(SENTENCE.format(number)) for number in range(8)]
     prompts = [speech.audio_prompt(clip) for clip in clips]
     runs = {
@@ -47,11 +51,11 @@ def whisper(rounds):
             runs[f"faster-whisper, {kind}"] = _faster_whisper(clips, kind)
     except ImportError:
         print("faster-whisper is not installed, so it is left out.")
-    race(runs, rounds)
+    time_in_turns(runs, rounds)
 
 
 def _faster_whisper(clips, kind):
-    """Its own batched call, held to the same number of tokens."""
+    """Make a run of faster-whisper's batched call, for the same number of tokens."""
     from ctranslate2.converters import TransformersConverter
     from faster_whisper import WhisperModel
 
@@ -73,7 +77,9 @@ def _faster_whisper(clips, kind):
 
 
 def vision(rounds):
-    size, seeds = dict(size={"longest_edge": 512}), itertools.count()
+    """Time the description of four images."""
+    size = dict(size={"longest_edge": 512})
+    seeds = itertools.count()
     peer = Oracle(SMOLVLM)
     peer.lm.set_attn_implementation("sdpa")
 
@@ -97,7 +103,7 @@ def vision(rounds):
             SMOLVLM, max_model_len=512, max_num_seqs=4, mm_processor_kwargs=size
         ).items()
     }
-    race(runs | {"transformers": transformers}, rounds)
+    time_in_turns(runs | {"transformers": transformers}, rounds)
 
 
 if __name__ == "__main__":

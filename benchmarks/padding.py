@@ -11,17 +11,25 @@ from vllm_qaic.cost.padding import workload
 from vllm_qaic.cost.work import ModelWork
 from vllm_qaic.models.architectures import ModelSize
 
-CONTEXT, SLOTS, CHUNK, REQUESTS = 4096, 16, 128, 200
+CONTEXT = 4096
+SLOTS = 16
+CHUNK = 128
+REQUESTS = 200
 LLAMA_3_8B = ModelSize(32, 4096, 32, 8, 128, 128_256, 7_504_658_432, 525_602_816)
 
 
 def steps():
-    """Quiet spells and bursts, with prompts around 300 tokens and answers around 150."""
+    """Yield the rows of each step of a simulated server.
+
+    Its traffic has quiet spells and bursts, with prompts around 300 tokens and answers around 150.
+    """
     rng = np.random.default_rng(0)
     prompts = rng.lognormal(np.log(300), 1, REQUESTS).astype(int).clip(1, 3000)
     answers = rng.lognormal(np.log(150), 0.7, REQUESTS).astype(int).clip(1, 1000)
     gaps = rng.exponential(np.where(np.arange(REQUESTS) // 25 % 2, 8, 100))
-    waiting, running, step = list(zip(gaps.cumsum(), prompts, answers, strict=True)), {}, 0
+    waiting = list(zip(gaps.cumsum(), prompts, answers, strict=True))
+    running = {}
+    step = 0
     while waiting or running:
         step += 1
         while waiting and waiting[0][0] <= step and len(running) < SLOTS:
@@ -38,6 +46,7 @@ def steps():
 
 
 def padded_share(shapes):
+    """The share of the multiply-adds that is padding, in a program with these shapes."""
     spec = ProgramSpec(CONTEXT, SLOTS, shapes)
     runs = [run for rows in steps() for run in pack_rows(rows, spec)[0]]
     work = workload(runs, spec, ModelWork.dense(LLAMA_3_8B))
@@ -45,6 +54,7 @@ def padded_share(shapes):
 
 
 def main():
+    """Print the share with no buckets, and with those of each performance mode."""
     choices = {"no buckets": (Shape(1, CHUNK), Shape(SLOTS, 1))}
     for mode in ("throughput", "balanced", "interactivity"):
         choices[mode] = choose_shapes(QaicConfig(), mode, CONTEXT, SLOTS, CHUNK)

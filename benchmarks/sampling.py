@@ -16,12 +16,14 @@ from vllm.v1.sample.ops import topk_topp_sampler
 
 from vllm_qaic.sampling import Sampler, SamplingState
 
-ROWS, VOCAB = 16, 128_256
+ROWS = 16
+VOCAB = 128_256
 # The standard deviation of normally distributed logits.
 SPREADS = {"peaked": 6.0, "flat": 0.5}
 
 
 def median_ms(sample: Callable[[np.ndarray], object], logits: np.ndarray, repeats: int) -> float:
+    """The median time of one call, in milliseconds."""
     sample(logits.copy())  # compiles
     seconds = []
     for _ in range(repeats):
@@ -33,6 +35,7 @@ def median_ms(sample: Callable[[np.ndarray], object], logits: np.ndarray, repeat
 
 
 def main() -> None:
+    """Time both samplers on peaked and on flat logits."""
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--top-p", type=float, default=0.9)
     parser.add_argument("--repeats", type=int, default=15)

@@ -27,11 +27,13 @@ from tests.families import make_checkpoint, random_tokens
 from tests.servers import FORK, serve
 from tests.services import free_port, listening
 
-RUN_MS, CONTEXT = 25, 2048
+RUN_MS = 25
+CONTEXT = 2048
 SEEDS = itertools.count()
 
 
 def timed_card(folder):
+    """Make a tiny model, and the environment for a stand-in SDK whose runs only take time."""
     from transformers import AutoTokenizer
 
     model = make_checkpoint(folder / "model", max_position_embeddings=CONTEXT, vocab_size=49152)
@@ -42,7 +44,10 @@ def timed_card(folder):
 
 
 def traffic(url, clients, rounds, tokens_in, tokens_out):
-    """The seconds that it took, and every gap between two tokens of a request."""
+    """Stream completions from many clients.
+
+    Returns the seconds, and each gap between two tokens.
+    """
     gaps = []
 
     async def client(session, number):
@@ -79,6 +84,7 @@ def finished(server):
 
 
 def replicas(folder):
+    """Compare the throughput of two data-parallel replicas with that of one."""
     model, environ = timed_card(folder)
     took = []
     for count in (1, 2):
@@ -94,6 +100,7 @@ def replicas(folder):
 
 
 def disaggregation(folder):
+    """Compare the p99 gap between tokens in one engine, and with prefill in a second."""
     model, environ = timed_card(folder)
 
     def p99(url):
@@ -103,7 +110,9 @@ def disaggregation(folder):
     with serve(model, [], environ) as server:
         alone = p99(server.url)
     with contextlib.ExitStack() as stack:
-        urls, channel, port = [], free_port(), free_port()
+        urls = []
+        channel = free_port()
+        port = free_port()
         for role in ("kv_producer", "kv_consumer"):
             transfer = json.dumps(dict(kv_connector="QaicConnector", kv_role=role, kv_port=channel))
             urls.append(
@@ -117,6 +126,7 @@ def disaggregation(folder):
 
 
 def sleep(folder):
+    """Show the memory that each level of sleep frees, and the time to a token after waking."""
     os.environ["VLLM_ENABLE_V1_MULTIPROCESSING"] = "0"
     from vllm_qaic.worker.worker import QaicWorkerAoT
 
@@ -124,16 +134,19 @@ def sleep(folder):
         return psutil.Process().memory_info().rss / 2**20
 
     # A first engine fills the cache and loads the libraries, which are not the model's memory.
-    seconds(first := start(), [tokens(8)], 2)
+    first = start()
+    seconds(first, [tokens(8)], 2)
     first.sleep()
-    stock, without = QaicWorkerAoT.load_model, []
+    stock = QaicWorkerAoT.load_model
+    without = []
     QaicWorkerAoT.load_model = lambda worker: (without.append(resident()), stock(worker))
     llm = start(enable_sleep_mode=True)
     for level in (1, 2):
         seconds(llm, [tokens(256) for _ in range(16)], 8)
         awake = resident()
         llm.sleep(level)
-        freed, started = awake - resident(), time.perf_counter()
+        freed = awake - resident()
+        started = time.perf_counter()
         llm.wake_up()
         seconds(llm, [tokens(8)], 1)
         print(
@@ -143,24 +156,28 @@ def sleep(folder):
 
 
 def switch(folder):
+    """Time switches among three models, and look for leaks of memory, processes and files."""
     names = {
         "chat": MODEL,
         "gpt2": "openai-community/gpt2",
         "embed": "sentence-transformers/all-MiniLM-L6-v2",
     }
     models = {alias: dict(model=name, max_model_len=256) for alias, name in names.items()}
-    (file := folder / "models.json").write_text(json.dumps({"models": models}))
+    file = folder / "models.json"
+    file.write_text(json.dumps({"models": models}))
     with (
         serve(file, command=[sys.executable, "-m", "vllm_qaic.cli"]) as server,
         server.client() as http,
     ):
-        front, replies, held = psutil.Process(server.process.pid), [], []
+        proxy = psutil.Process(server.process.pid)
+        replies = []
+        held = []
         for alias in itertools.islice(itertools.cycle(models), 1, 22):
             replies.append(
                 http.post("/v1/models/switch", json={"model": alias}).raise_for_status().json()
             )
             if alias == "chat":
-                held.append((len(front.children(recursive=True)), front.num_fds()))
+                held.append((len(proxy.children(recursive=True)), proxy.num_fds()))
     median = statistics.median(reply["duration_ms"] for reply in replies) / 1000
     left = [reply["memory_after_unload_mb"] for reply in replies]
     print(f"{len(replies)} switches, median {median:.1f} s")

@@ -78,14 +78,20 @@ def plan(count, rng):
 
 
 class Load:
+    """The clients' requests, with counts of what was sent and what went wrong."""
+
     def __init__(self, server, count, seed):
-        self.server, self.rng = server, random.Random(seed)
+        self.server = server
+        self.rng = random.Random(seed)
         self.pending = iter(list(plan(count, self.rng)))
-        self.sent, self.faults, self.memory = Counter(), Counter(), []
+        self.sent = Counter()
+        self.faults = Counter()
+        self.memory = []
         # The latest time to a first token, from which a client guesses when its prefill runs.
         self.wait = 0.1
 
     async def run(self, clients, seconds):
+        """Send all the requests from so many clients. Raises a TimeoutError after `seconds`."""
         timeout = aiohttp.ClientTimeout(total=HANG_SECONDS)
         connector = aiohttp.TCPConnector(limit=0, force_close=True)
         async with (
@@ -95,6 +101,7 @@ class Load:
             await asyncio.gather(*(self.client(http) for _ in range(clients)))
 
     async def client(self, http):
+        """Send requests one after another until none is left, and sample the server's memory."""
         for kind, path, body in self.pending:
             try:
                 await self.send(http, kind, path, body)
@@ -105,6 +112,7 @@ class Load:
                 self.memory.append(resident_mib(self.server))
 
     async def send(self, http, kind, path, body):
+        """Send one request and check its answer, or leave at the stage that `kind` names."""
         started = time.monotonic()
         async with http.post(path, json=body) as answer:
             if answer.status != (400 if kind == "invalid" else 200):
@@ -124,11 +132,13 @@ class Load:
 
 
 def resident_mib(server):
+    """The resident memory of all the server's processes."""
     parent = psutil.Process(server.process.pid)
     return sum(p.memory_info().rss for p in [parent, *parent.children(recursive=True)]) / 2**20
 
 
 def probe(http):
+    """The greedy completion of a fixed prompt."""
     body = dict(model=NAME, prompt="The river runs past the mill. " * 6, temperature=0)
     return http.post("/v1/completions", json=body).raise_for_status().json()["choices"][0]["text"]
 
@@ -150,10 +160,12 @@ def soak(server, args, drops_file):
     """Yields each check's figures, and whether it passed."""
     load = Load(server, args.requests, args.seed)
     with server.client(HANG_SECONDS) as http:
-        before, started = probe(http), time.monotonic()
+        before = probe(http)
+        started = time.monotonic()
         with contextlib.suppress(TimeoutError):
             asyncio.run(load.run(args.clients, args.seconds))
-        done, seconds = load.sent.total(), time.monotonic() - started
+        done = load.sent.total()
+        seconds = time.monotonic() - started
         yield f"{done} requests in {seconds:.0f} s: {dict(load.sent)}", done == args.requests
         yield f"errors and hangs: {dict(load.faults) or 'none'}", not load.faults
         held = still_held(http)
@@ -168,15 +180,18 @@ def soak(server, args, drops_file):
 
 
 def main():
+    """Start the server, run the soak, and print each check."""
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--requests", type=int, default=2000)
     parser.add_argument("--clients", type=int, default=50)
     parser.add_argument("--seconds", type=float, default=900, help="fail if it takes longer")
     parser.add_argument("--seed", type=int, default=0)
     parser.add_argument("--log", type=Path, help="keep the server's log in this file")
-    args, passed = parser.parse_args(), True
+    args = parser.parse_args()
+    passed = True
     with tempfile.TemporaryDirectory() as folder:
-        model, drops_file = make_chat_model(Path(folder, "model")), Path(folder, "drops")
+        model = make_chat_model(Path(folder, "model"))
+        drops_file = Path(folder, "drops")
         drops_file.touch()
         flags = [*FLAGS, "--scheduler-cls=benchmarks.soak_scheduler.NotingScheduler"]
         environ = dict(

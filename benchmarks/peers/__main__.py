@@ -14,7 +14,7 @@ from cpuinfo import get_cpu_info
 from scipy.special import log_softmax
 from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer
 
-from benchmarks.peers.contestant import Contestant
+from benchmarks.peers.contestant import EngineProcess
 from benchmarks.peers.engines import ENGINES
 from benchmarks.peers.report import OURS, plot, tables
 from vllm_qaic.graph.microscaling import MXFP6_BYTES
@@ -27,14 +27,15 @@ RANDOM = np.random.default_rng(0)
 
 
 def prompts(requests, length):
-    """New ones each time, so that no engine gains from a prefix cache."""
+    """Random prompts. They are new each time, so that no engine gains from a prefix cache."""
     return RANDOM.integers(10, 10_000, (requests, length)).tolist()
 
 
-def race(contestants, requests, work, top_p, rounds):
+def time_in_turns(processes, requests, work, top_p, rounds):
+    """Time one case in each engine: its rate, its first token, and each later token."""
     tokens_in, tokens_out = map(int, work.split("/"))
-    figures = {name: defaultdict(list) for name in contestants}
-    for _, (name, engine) in itertools.product(range(rounds), contestants.items()):
+    figures = {name: defaultdict(list) for name in processes}
+    for _, (name, engine) in itertools.product(range(rounds), processes.items()):
         batch = prompts(requests, tokens_in)
         first, last, whole = engine.ask(prompts=batch, count=tokens_out, top_p=top_p)
         figures[name]["rate"].append(requests * tokens_out / whole)
@@ -43,27 +44,30 @@ def race(contestants, requests, work, top_p, rounds):
     return figures
 
 
-def divergences(contestants, model, file):
+def divergences(processes, model, file):
     """The mean KL divergence from float32 transformers, over some of the licence's text."""
     text = " ".join((ROOT / "LICENSE").read_text().split())
     tokens = AutoTokenizer.from_pretrained(model).encode(text)[400 : 400 + KL_TOKENS]
     lm = AutoModelForCausalLM.from_pretrained(model, dtype=torch.float32).requires_grad_(False)
     exact = lm(torch.tensor([tokens])).logits[0].log_softmax(-1).numpy()
-    for engine in contestants.values():
+    for engine in processes.values():
         engine.ask(tokens=tokens, file=str(file))
         yield float((np.exp(exact) * (exact - log_softmax(np.load(file), -1))).sum(-1).mean())
 
 
 def bandwidth():
+    """The bytes a second at which this host reads its memory."""
     data = torch.ones(2**28)
     return data.nbytes / min(timeit.repeat(data.sum, number=1, repeat=5))
 
 
 def compare(model, args):
+    """Start every engine for one model, and measure its speed, memory and accuracy."""
     with contextlib.ExitStack() as stack:
-        contestants = {}
+        processes = {}
         for name in dict.fromkeys([OURS, *args.peers]):
-            engine = contestants[name] = Contestant(name, model, args.folder)
+            engine = EngineProcess(name, model, args.folder)
+            processes[name] = engine
             stack.callback(engine.close)
             for requests, top_p in itertools.product(args.requests, SAMPLING.values()):
                 engine.ask(prompts=prompts(requests, 8), count=4, top_p=top_p)
@@ -71,20 +75,22 @@ def compare(model, args):
         for work, requests, kind in itertools.product(args.work, args.requests, args.sampling):
             case = f"{requests} x {work}, {kind}"
             if case not in args.skip:
-                cases[case] = race(contestants, requests, work, SAMPLING[kind], args.rounds)
+                cases[case] = time_in_turns(processes, requests, work, SAMPLING[kind], args.rounds)
                 print(case, json.dumps(cases[case]), flush=True)
         engines = {
             name: dict(description=engine.description, peak_mib=engine.peak_mib())
-            for name, engine in contestants.items()
+            for name, engine in processes.items()
         }
-        found = divergences(contestants, model, args.folder / "logprobs.npy")
+        found = divergences(processes, model, args.folder / "logprobs.npy")
         for facts, kl in zip(engines.values(), found, strict=True):
             facts["kl"] = kl
-    speed, weights = bandwidth(), measure(AutoConfig.from_pretrained(model)).matmul_weights
+    speed = bandwidth()
+    weights = measure(AutoConfig.from_pretrained(model)).matmul_weights
     return dict(cases=cases, engines=engines, bandwidth=speed, bound=speed / weights / MXFP6_BYTES)
 
 
 def main():
+    """Compare the engines at each model size, and save the tables and a plot."""
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--sizes", nargs="+", default=["135M", "360M"], help="of SmolLM2")
     parser.add_argument("--work", nargs="+", default=["128/64", "1024/128"], help="tokens in/out")

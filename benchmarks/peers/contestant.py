@@ -13,9 +13,12 @@ from benchmarks.peers.environments import model_for, python_of
 _QUIET = dict(VLLM_NO_USAGE_STATS="1", VLLM_HOST_IP="127.0.0.1", ORT_DISABLE_TELEMETRY="1")
 
 
-class Contestant:
+class EngineProcess:
+    """Runs engines.py for one engine, and talks to it in JSON lines."""
+
     def __init__(self, name: str, model: str, root: Path) -> None:
-        self.log, python = root / f"{name}.log", python_of(name, root)
+        self.log = root / f"{name}.log"
+        python = python_of(name, root)
         command = [
             python,
             Path(__file__).with_name("engines.py"),
@@ -29,8 +32,11 @@ class Contestant:
         self.description = self._reply()
 
     def ask(self, **request) -> list[float]:
-        """Gives the seconds to the mean first token, to the mean last one, and to the end."""
-        for process in self._family():
+        """Send a request.
+
+        Returns the seconds to the mean first token, the mean last, and the end.
+        """
+        for process in self._processes():
             process.resume()
         print(json.dumps(request), file=self._process.stdin)
         return self._reply()
@@ -38,25 +44,26 @@ class Contestant:
     def peak_mib(self) -> float:
         """Each process's peak, less the pages that it only shares with the others."""
         total = 0
-        for process in self._family():
+        for process in self._processes():
             status = Path(f"/proc/{process.pid}/status").read_text()
             now = process.memory_full_info()
             total += int(status.split("VmHWM:")[1].split()[0]) * 1024 - (now.rss - now.pss)
         return total / 2**20
 
     def close(self) -> None:
-        for process in self._family():
+        """Kill the engine's processes."""
+        for process in self._processes():
             with contextlib.suppress(psutil.NoSuchProcess):
                 process.kill()
         self._process.wait()
 
-    def _family(self) -> list[psutil.Process]:
+    def _processes(self) -> list[psutil.Process]:
         return [self._process, *self._process.children(recursive=True)]
 
     def _reply(self):
         line = self._process.stdout.readline()
         if not line:
             raise RuntimeError(f"An engine has stopped. See {self.log}.")
-        for process in self._family():
+        for process in self._processes():
             process.suspend()
         return json.loads(line)

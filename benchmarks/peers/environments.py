@@ -23,9 +23,11 @@ _NATIVE = "-DGGML_NATIVE=ON -DLLAVA_BUILD=OFF"
 
 
 def python_of(peer: str, root: Path) -> Path:
+    """The Python of the peer's virtual environment, which is made on first use."""
     if peer not in PACKAGES:
         return Path(sys.executable)
-    python, stamp = root / peer / "bin/python", root / peer / "ready"
+    python = root / peer / "bin/python"
+    stamp = root / peer / "ready"
     if not stamp.exists():
         uv = shutil.which("uv") or Path(sys.executable).with_name("uv")
         _run(uv, "venv", "--clear", "--seed", "--python", sys.executable, root / peer)
@@ -42,13 +44,15 @@ def _download(model: str) -> Path:
 
 
 def model_for(peer: str, model: str, root: Path) -> Path:
+    """The model's path in the peer's format, which it is converted to on first use."""
     source = _download(model)
     converted = root / "models" / peer / model.split("/")[-1]
     if peer not in ("llama.cpp", "onnxruntime-genai"):
         return source
     if not converted.exists():
         converted.parent.mkdir(parents=True, exist_ok=True)
-        staged, python = converted.with_suffix(".part"), python_of(peer, root)
+        staged = converted.with_suffix(".part")
+        python = python_of(peer, root)
         if peer == "llama.cpp":
             converter = _gguf_converter(python, root / "llama.cpp-source")
             _run(sys.executable, converter, source, "--outtype=q8_0", "--outfile", staged)

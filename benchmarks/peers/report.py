@@ -19,8 +19,11 @@ def _rate(rates) -> str:
 
 
 def tables(results: dict) -> str:
-    cases, engines = results["cases"], results["engines"]
-    speed, latency = [], []
+    """Markdown tables of each engine's throughput, latency, memory and accuracy."""
+    cases = results["cases"]
+    engines = results["engines"]
+    speed = []
+    latency = []
     for case, figures in cases.items():
         rates = {name: median(figures[name]["rate"]) for name in engines}
         ratio = rates.pop(OURS) / max(rates.values(), default=float("nan"))
@@ -41,6 +44,7 @@ def tables(results: dict) -> str:
 
 
 def plot(results: dict, file: Path) -> None:
+    """Save a bar chart of the throughput in each case."""
     cases = results["cases"]
     figure = Figure(figsize=(7, 1.5 * len(cases)), layout="constrained")
     for axes, case in zip(figure.subplots(len(cases), squeeze=False)[:, 0], cases, strict=True):
