@@ -1,11 +1,47 @@
+import ast
 import pkgutil
 import subprocess
 import sys
 from importlib.metadata import entry_points
+from pathlib import Path
 
 import pytest
 
 HEAVY = {"vllm", "torch", "transformers", "numpy", "numba", "onnx", "onnxruntime"}
+SOURCE = Path(__file__).resolve().parents[1] / "vllm_qaic"
+
+
+@pytest.fixture(scope="module")
+def nodes():
+    """Each node of the source's syntax trees, with its file."""
+    files = sorted(SOURCE.rglob("*.py"))
+    assert files
+    return [
+        (file.relative_to(SOURCE), node)
+        for file in files
+        for node in ast.walk(ast.parse(file.read_bytes()))
+    ]
+
+
+def test_no_tuple_is_assigned_to_a_tuple(nodes):
+    found = [
+        f"{file}:{node.lineno}"
+        for file, node in nodes
+        if isinstance(node, ast.Assign)
+        and isinstance(node.value, ast.Tuple)
+        and any(isinstance(target, ast.Tuple) for target in node.targets)
+    ]
+    assert not found, f"Write one assignment a line in {', '.join(found)}"
+
+
+def test_every_class_has_a_docstring(nodes):
+    # Ruff asks this only of public classes.
+    found = [
+        f"{file}:{node.name}"
+        for file, node in nodes
+        if isinstance(node, ast.ClassDef) and not ast.get_docstring(node)
+    ]
+    assert not found, f"Write a docstring for {', '.join(found)}"
 
 
 def modules_after(code):
