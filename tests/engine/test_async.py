@@ -93,7 +93,7 @@ def test_a_reset_in_mid_flight_loses_no_token(llm):
 @pytest.mark.parametrize("backend", ["card"], indirect=True)
 def test_a_card_gets_the_cheapest_shape_and_keeps_its_logits(llm, exact_sdk):
     before = len(exact_sdk.events())
-    generate(llm, [random_tokens(19, seed=9)], max_tokens=3)
+    generate(llm, [random_tokens(19, seed=90 + row) for row in range(SLOTS)], max_tokens=3)
     runs = [event["shapes"] for event in exact_sdk.events()[before:] if not event["slices"]]
     shapes = [(*run["input_ids"], *run["comp_ctx_lengths"], *run["host_logits"]) for run in runs]
     assert shapes[-3:] == [(1, 16, 19, 1), (SLOTS, 1, 20, 1), (SLOTS, 1, 33, 1)]

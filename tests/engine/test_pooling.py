@@ -159,10 +159,11 @@ def test_a_compiled_classifier_is_served_from_its_folder(tiny, sdk):
         (512, [8, 16, 32, 64, 128], [8, 16, 32, 64, 128, 512]),
     ],
 )
-def test_only_a_list_gives_more_than_five_lengths(tiny, logged, length, listed, lengths):
-    settings = dict(max_model_len=length, hf_overrides=dict(max_position_embeddings=length))
+def test_only_a_list_gives_more_than_five_lengths(tmp_path, logged, length, listed, lengths):
+    settings = dict(max_model_len=length)
     settings |= keys(embed_seq_len=listed) if listed else {}
-    config = EngineArgs(tiny("bert", "embed"), **settings).create_engine_config()
+    model = make_checkpoint(tmp_path, "bert", task="embed", max_position_embeddings=length)
+    config = EngineArgs(model, **settings).create_engine_config()
     shapes = config.qaic_plan.spec.shapes
     assert sorted({shape.seq_len for shape in shapes}) == lengths
     assert len(shapes) <= 2 * len(lengths)

@@ -52,6 +52,7 @@ def test_compile_only_gives_a_program_that_needs_no_weights(tiny, config_only, t
 
 def test_a_ready_program_may_have_more_shapes_than_a_default_one(sdk, tiny, config_only):
     lengths = dict(comp_ctx_lengths_prefill=[20, 40], comp_ctx_lengths_decode=[24, 48])
+    sdk.configure(max_specializations=None)
     listed = overrides(compile_only=True, decode_batch_sizes=[1, 2], **lengths)
     with (
         pytest.raises(QaicCompilationComplete) as done,

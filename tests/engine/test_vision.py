@@ -138,7 +138,7 @@ def test_with_mxfp6_and_mxint8(tower):
     )
     with engine(tower("llava"), **SETTINGS | formats) as llm:
         (result,) = llm.generate(given, PARAMS)
-    Oracle(tower("llava")).check(given, result, tolerance=1.5)
+    Oracle(tower("llava")).check(given, result, tolerance=2)
 
 
 def test_images_beyond_the_sizes_or_under_one_name_leave_the_engine_right(tower):

@@ -49,7 +49,7 @@ class BodyMiddleware:
                 return
             receive = _replaying(body, receive)
         with one_request():
-            await self._app(scope, receive, send)
+            await self._app(scope, receive, _blaming_the_client(send))
 
 
 def _is_upload(scope: Scope) -> bool:
@@ -76,6 +76,22 @@ def _replaying(body: bytes, receive: Receive) -> Receive:
         return unread.pop() if unread else await receive()
 
     return replay
+
+
+def _blaming_the_client(send: Send) -> Send:
+    """vLLM answers a request for what it lacks with a 501, on which clients would retry."""
+    is_unsupported = False
+
+    async def relabel(message: Message) -> None:
+        nonlocal is_unsupported
+        if message.get("status") == 501:
+            is_unsupported = True
+            message["status"] = 400
+        elif is_unsupported and "body" in message:
+            message["body"] = message["body"].replace(b'"code":501', b'"code":400')
+        await send(message)
+
+    return relabel
 
 
 async def _too_deep(request: Request, error: Exception) -> JSONResponse:

@@ -9,6 +9,7 @@ from vllm_qaic.engine.media import EncoderPlan
 from vllm_qaic.engine.pooling import PoolingPlan
 from vllm_qaic.errors import CacheError, QaicCompilationComplete
 from vllm_qaic.export.checkpoint import Checkpoint
+from vllm_qaic.export.quiet import quiet_libraries
 from vllm_qaic.program.build import Program, build_program, exporter_identity
 from vllm_qaic.program.trial import require_agreement
 from vllm_qaic.store import JSON, default_store
@@ -58,7 +59,7 @@ def _check_checkpoint(checkpoint: Checkpoint, task: str) -> None:
     def load(_: object = None) -> None:
         from vllm_qaic.export.exporter import one_thread
 
-        with one_thread():
+        with one_thread(), quiet_libraries():
             checkpoint.load(task)
 
     key: dict[str, JSON] = {"weights": checkpoint.identity(store), "task": task, "layers": saved}
