@@ -1,5 +1,6 @@
 """RoPE follows every field of its config, in every spelling, or refuses it by name."""
 
+import copy
 import functools
 import json
 import shutil
@@ -103,7 +104,7 @@ def test_an_override_is_the_same_as_an_edit(family, saved, override, tiny, tmp_p
 
 
 def set_fields(fields, config):
-    config.update(fields)
+    config.update(copy.deepcopy(fields))
     return config
 
 

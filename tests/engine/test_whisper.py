@@ -119,7 +119,7 @@ def test_a_prompt_is_earlier_speech(audio, prompt):
     assert text.strip() == transcribe([clip], prompt=prompt)[0].strip()
 
 
-@pytest.mark.parametrize("most_tokens", [None, 5], ids=["whole", "no last timestamp"])
+@pytest.mark.parametrize("most_tokens", [None, 2], ids=["whole", "no last timestamp"])
 def test_segments_hold_all_the_text(audio, most_tokens):
     clip = speak(" ".join(SENTENCES))
     reply = audio.transcriptions.create(
@@ -137,6 +137,7 @@ def test_segments_hold_all_the_text(audio, most_tokens):
     (expected,) = transcribe([clip], return_timestamps=True, **more)
     assert "".join(segment.text for segment in reply.segments).split() == expected.split()
     assert reply.text.split() == expected.split()
+    assert len(reply.segments) == (1 if most_tokens else 2)
     assert 0 <= reply.segments[-1].start < reply.segments[-1].end <= 30
 
 

@@ -47,11 +47,16 @@ def test_a_grammar_may_refer_to_itself_if_it_has_a_way_out(http, constraint):
 
 
 @pytest.mark.parametrize("stream", [False, True])
-def test_a_stop_token_that_the_grammar_needs(http, tokenizer, stream):
+def test_a_dead_end_gives_its_reason(http, stream):
+    """The tokenizer has no token for this byte."""
+    reply = complete(http, structured_outputs=dict(choice=["a\x04b"]), stream=stream)
+    assert "no token fits" in reply.text and reply.status_code == (200 if stream else 400)
+
+
+def test_a_stop_token_that_the_grammar_needs_ends_the_text(http, tokenizer):
     stops = [token for text, token in tokenizer.get_vocab().items() if text.startswith("~")]
-    fields = dict(structured_outputs=dict(choice=["~"]), stop_token_ids=stops, stream=stream)
-    reply = complete(http, **fields)
-    assert "stop_token_ids" in reply.text and reply.status_code == (200 if stream else 400)
+    reply = complete(http, structured_outputs=dict(choice=["~"]), stop_token_ids=stops)
+    assert reply.json()["choices"][0]["stop_reason"] in stops
 
 
 @pytest.mark.parametrize("text", ["a\nb", "\ta\r", 'a"\\', "a\x0cb"])

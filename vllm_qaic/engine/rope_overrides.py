@@ -4,6 +4,7 @@ transformers keeps all of RoPE in one dict. vLLM would replace that dict and los
 set an older field that nothing reads.
 """
 
+import contextlib
 import copy
 import functools
 from collections.abc import Callable
@@ -39,6 +40,10 @@ def _call(function: Callable[[Any], Any], from_file: dict[str, Any], config: Any
     """Call a user's function, and apply what it does to RoPE as a dict's overrides would be."""
     text = config.get_text_config()
     # vLLM also calls this with an empty config, to learn the model's type.
+    if config.model_type.startswith("dummy_"):
+        with contextlib.suppress(AttributeError):
+            return function(config)
+        return config
     if not rope_sets(text):
         return function(config)
     text.update(copy.deepcopy(from_file.get("text_config", from_file)))
@@ -122,7 +127,8 @@ def _apply(text: Any, given: dict[str, Any]) -> None:
             if kind in scaling or (not by_layer and kind in (None, "full_attention")):
                 rope.clear()
                 rope.update({name: before[name] for name in _KEPT if name in before})
-                rope.update(scaling.get(kind, scaling))
+                # transformers writes None for a `rope_theta` that it was not given.
+                rope.update({n: v for n, v in scaling.get(kind, scaling).items() if v is not None})
             elif by_layer and kind is None:
                 raise ValueError("this model has one RoPE for all its layers")
         for older, (name, layer) in _OLDER.items():

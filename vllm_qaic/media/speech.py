@@ -1,11 +1,14 @@
 """Whisper's prompts and timestamps, as transformers has them."""
 
+import copy
 import dataclasses
 from collections.abc import Callable, Sequence
 from typing import Any
 
 from vllm.exceptions import VLLMValidationError
 from vllm.logprobs import Logprob
+
+from vllm_qaic.sampling.timestamps import TIMESTAMPS_ARGUMENT
 
 SECONDS_PER_TIMESTAMP = 0.02
 
@@ -21,6 +24,21 @@ def prompt_with_context(make_prompt: Callable[[Any], Any], tokenizer: Any, param
         decoder = prompt["decoder_prompt"]
         decoder["prompt"] = f"<|startofprev|> {text}{decoder['prompt']}"
     return prompt
+
+
+def decode_as_transformers(request: Any, tokenizer: Any) -> None:
+    """Mend the start of an EngineCoreRequest's prompt, and switch on the rules for timestamps."""
+    start, earlier, zero = tokenizer.convert_tokens_to_ids(
+        ["<|startoftranscript|>", "<|startofprev|>", "<|0.00|>"]
+    )
+    prompt = request.prompt_token_ids
+    # vLLM puts the start token before any prompt. Earlier speech must come before that token.
+    if list(prompt[:2]) == [start, earlier]:
+        request.prompt_token_ids = prompt[1:]
+    if prompt[-1] == zero != tokenizer.unk_token_id:
+        params = request.sampling_params = copy.copy(request.sampling_params)
+        rule = {TIMESTAMPS_ARGUMENT: [tokenizer.eos_token_id, zero]}
+        params.extra_args = (params.extra_args or {}) | rule
 
 
 def close_last_segment(

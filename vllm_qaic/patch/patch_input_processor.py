@@ -23,6 +23,10 @@ def _build(input_processor: ModuleType) -> dict[str, object]:
         check_request(decodable_request(request), self.model_config.get_vocab_size())
         check_media(request, self.vllm_config.qaic_plan.media)
         admit_adapter(request, self.vllm_config.qaic_plan)
+        if self.model_config.is_encoder_decoder:
+            from vllm_qaic.media.speech import decode_as_transformers
+
+            decode_as_transformers(request, self.tokenizer)
         return request
 
     return {"InputProcessor.process_inputs": process_inputs}

@@ -5,6 +5,7 @@ from typing import TYPE_CHECKING, Protocol
 from vllm_qaic.sampling.kernel import Floats
 from vllm_qaic.sampling.penalties import Penalties
 from vllm_qaic.sampling.seeds import seed_key
+from vllm_qaic.sampling.timestamps import TIMESTAMPS_ARGUMENT, Timestamps
 from vllm_qaic.sampling.token_rules import AllowedTokens, BadWords, LogitBias, MinTokens
 
 if TYPE_CHECKING:
@@ -52,4 +53,6 @@ def _rules_in_order(params: "SamplingParams", prompt_token_ids: list[int]) -> li
         rules.append(LogitBias(params.logit_bias))
     if Penalties.wanted(params):
         rules.append(Penalties(params, prompt_token_ids))
+    if ids := (params.extra_args or {}).get(TIMESTAMPS_ARGUMENT):
+        rules.append(Timestamps(*ids))
     return rules

@@ -1,0 +1,36 @@
+"""Whisper's rules for timestamps (Radford et al., 2022), which transformers applies too."""
+
+import numpy as np
+
+from vllm_qaic.sampling.kernel import MASKED, Floats
+
+# The key in extra_args under which the frontend asks for this rule. No caller may set it.
+TIMESTAMPS_ARGUMENT = "qaic_timestamps"
+
+
+class Timestamps:
+    """Makes each segment text between two timestamps, in order. The prompt has opened the first."""
+
+    def __init__(self, end_token: int, first_timestamp: int) -> None:
+        """Text has the ids below `end_token`. Timestamps have those from `first_timestamp` up."""
+        self._end = end_token
+        self._zero = first_timestamp
+
+    def apply(self, row: Floats, output_token_ids: list[int]) -> None:
+        """Mask the tokens that may not come next."""
+        zero = self._zero
+        tokens = [zero, zero, *output_token_ids]
+        latest = next(token for token in reversed(tokens) if token >= zero)
+        # This id is <|notimestamps|>.
+        row[zero - 1] = MASKED
+        if tokens[-1] < zero:
+            row[zero : latest + 1] = MASKED
+        elif tokens[-2] < zero:
+            # A segment has closed. The next may open at the same moment.
+            row[: self._end] = MASKED
+            row[zero:latest] = MASKED
+        else:
+            row[zero:] = MASKED
+        # The chance of a timestamp is spread over many tokens, so they compete as one.
+        if np.logaddexp.reduce(row[zero:]) > row[:zero].max():
+            row[:zero] = MASKED
