@@ -24,6 +24,10 @@ def _build(input_processor: ModuleType) -> dict[str, object]:
         check_request(decodable_request(request), self.model_config.get_vocab_size())
         check_multimodal_inputs(request, self.vllm_config.qaic_plan.multimodal)
         validate_adapter(request, self.vllm_config.qaic_plan.adapter_validator)
+        if self.model_config.is_encoder_decoder:
+            from vllm_qaic.multimodal.speech import decode_as_transformers
+
+            decode_as_transformers(request, self.tokenizer)
         return request
 
     return {"InputProcessor.process_inputs": process_inputs}

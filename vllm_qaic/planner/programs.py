@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING, NoReturn
 from vllm_qaic import model_files
 from vllm_qaic.errors import CacheError, QaicCompilationComplete
 from vllm_qaic.export.checkpoint import Checkpoint
+from vllm_qaic.models.quiet import quiet_libraries
 from vllm_qaic.multimodal.plan import EncoderPlan
 from vllm_qaic.planner.build import Program, build_program, exporter_identity
 from vllm_qaic.planner.decoders import DecoderPlan
@@ -69,7 +70,7 @@ def _check_checkpoint(checkpoint: Checkpoint, task: str) -> None:
     def load(_: object = None) -> None:
         from vllm_qaic.export.exporter import one_thread
 
-        with one_thread():
+        with one_thread(), quiet_libraries():
             checkpoint.load(task)
 
     key: dict[str, JSON] = {"weights": checkpoint.identity(store), "task": task, "layers": saved}
