@@ -74,6 +74,7 @@ CUT_LOGITS = "CutLogits"
 
 CACHE_DOMAIN = "com.qualcomm.cloud"
 SCATTER = "CtxScatterCB"
+GATHER = "CtxGatherCB"
 NORM_DOMAIN = "com.qti.aisw.onnx"
 RMS_NORM = "CustomRMSNorm"
 

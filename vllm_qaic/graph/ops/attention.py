@@ -1,108 +1,106 @@
-"""The bodies of the functions that attend."""
+"""The bodies of self-attention. Queries, keys and values are [batch, heads, tokens, head size]."""
+
+import math
+from typing import TYPE_CHECKING
+
+import onnx_ir as ir
 
 from vllm_qaic.graph import names
+from vllm_qaic.graph.ops.builder import Tensors, float_attribute, make_function
+from vllm_qaic.graph.ops.cache import gather, scatter
 
-_CAP = """
-    cap = Constant<value_float: float = @cap>()
-    share = Div(scores, cap)
-    squashed = Tanh(share)
-    capped = Mul(squashed, cap)
-"""
-
-# A sink is one more score for each head, which takes weight and adds no value.
-_WEIGH_WITH_SINKS = """
-    start = Constant<value_ints = [0]>()
-    one = Constant<value_ints = [1]>()
-    sink_axes = Constant<value_ints = [1, 2]>()
-    sink_shape = Concat<axis = 0>(by_token, one)
-    head_sinks = Unsqueeze(sinks, sink_axes)
-    sink_scores = Expand(head_sinks, sink_shape)
-    all_scores = Concat<axis = 3>(visible_scores, sink_scores)
-    all_weights = Softmax<axis = -1>(all_scores)
-    weights = Slice(all_weights, start, length, rest)
-"""
-
-
-def cached(capped: bool, sinks: bool) -> str:
-    """query, key and value are [batch, heads, tokens, head size].
-
-    The query heads that share a KV head are stacked as extra rows, so the cache is never repeated.
-    `window` is already part of `hidden`: it is for the back ends that swap this for a kernel.
-    """
-    return f"""
-CachedAttention <scale, window, cap> (
-    query, key, value, past_key, past_value,
-    batch_index, write_at, read_at, read_count, unread, hidden{", sinks" if sinks else ""}
-) => (attended, new_key, new_value) {{
-    new_key = {names.CACHE_DOMAIN}.CtxScatterCB(past_key, batch_index, write_at, key)
-    new_value = {names.CACHE_DOMAIN}.CtxScatterCB(past_value, batch_index, write_at, value)
-    keys = {names.CACHE_DOMAIN}.CtxGatherCB(new_key, batch_index, read_at, read_count)
-    raw_values = {names.CACHE_DOMAIN}.CtxGatherCB(new_value, batch_index, read_at, read_count)
-    zero = Constant<value_float = 0.0>()
-    values = Where(unread, zero, raw_values)
-
-    by_kv_head = Shape<end = 2>(key)
-    by_token = Shape<end = 3>(query)
-    head_size = Shape<start = 3>(query)
-    length = Shape<start = 2, end = 3>(keys)
-    rest = Constant<value_ints = [-1]>()
-    stacked_shape = Concat<axis = 0>(by_kv_head, rest, head_size)
-    scores_shape = Concat<axis = 0>(by_token, length)
-    weights_shape = Concat<axis = 0>(by_kv_head, rest, length)
-    query_shape = Shape(query)
-
-    scale = Constant<value_float: float = @scale>()
-    scaled = Mul(query, scale)
-    stacked = Reshape(scaled, stacked_shape)
-    keys_across = Transpose<perm = [0, 1, 3, 2]>(keys)
-    stacked_scores = MatMul(stacked, keys_across)
-    scores = Reshape(stacked_scores, scores_shape)
-    minus_infinity = Constant<value_float = -inf>()
-    {_CAP if capped else ""}
-    visible_scores = Where(hidden, minus_infinity, {"capped" if capped else "scores"})
-    {_WEIGH_WITH_SINKS if sinks else "weights = Softmax<axis = -1>(visible_scores)"}
-    stacked_weights = Reshape(weights, weights_shape)
-    mixed = MatMul(stacked_weights, values)
-    attended = Reshape(mixed, query_shape)
-}}"""
-
-
-def whole(biased: bool) -> str:
-    return f"""
-WholeAttention <scale> (query, key, value{", bias" if biased else ""}) => (attended) {{
-    scale = Constant<value_float: float = @scale>()
-    scaled = Mul(query, scale)
-    keys_across = Transpose<perm = [0, 1, 3, 2]>(key)
-    scores = MatMul(scaled, keys_across)
-    {"biased = Add(scores, bias)" if biased else ""}
-    weights = Softmax<axis = -1>({"biased" if biased else "scores"})
-    attended = MatMul(weights, value)
-}}"""
-
-
-# The host writes each slot's keys and values, from the encoder's output.
-CROSS = f"""
-CrossAttention <scale> (query, all_keys, all_values, batch_index) => (attended) {{
-    zero = Constant<value_int = 0>()
-    one = Constant<value_int = 1>()
-    two = Constant<value_int = 2>()
-    ones = Constant<value_ints = [1, 1]>()
-    state_shape = Shape(all_keys)
-    count = Gather(state_shape, two)
-    places = Range(zero, count, one)
-    rows = Shape<end = 1>(query)
-    grid = Concat<axis = 0>(rows, ones)
-    read_at = Expand(places, grid)
-    keys = {names.CACHE_DOMAIN}.CtxGatherCB(all_keys, batch_index, read_at, count)
-    values = {names.CACHE_DOMAIN}.CtxGatherCB(all_values, batch_index, read_at, count)
-    scale = Constant<value_float: float = @scale>()
-    scaled = Mul(query, scale)
-    keys_across = Transpose<perm = [0, 1, 3, 2]>(keys)
-    scores = MatMul(scaled, keys_across)
-    weights = Softmax<axis = -1>(scores)
-    attended = MatMul(weights, values)
-}}"""
+if TYPE_CHECKING:
+    from onnxscript import TapeBuilder
 
 
 def overload(capped: bool, sinks: bool) -> str:
+    """The name of the overload of CachedAttention that has these features."""
     return "_".join([names.CAPPED] * capped + [names.SINKS] * sinks)
+
+
+def cached(op: "TapeBuilder", capped: bool, sinks: bool) -> ir.Function:
+    """Build CachedAttention, which writes the KV cache and then attends over it.
+
+    The query heads that share a KV head are stacked as extra rows, so the cache is never repeated.
+    `window` is already part of the mask `hidden`: it is for the back ends that swap in a kernel.
+    """
+    t = Tensors(
+        *("query", "key", "value", "past_key", "past_value"),
+        *("batch_index", "write_at", "read_at", "read_count", "unread", "hidden"),
+        *(["sinks"] if sinks else []),
+    )
+    t.new_key = scatter(op, t.past_key, t.batch_index, t.write_at, t.key)
+    t.new_value = scatter(op, t.past_value, t.batch_index, t.write_at, t.value)
+    t.keys = gather(op, t.new_key, t.batch_index, t.read_at, t.read_count)
+    t.raw_values = gather(op, t.new_value, t.batch_index, t.read_at, t.read_count)
+    t.zero = op.Constant(value_float=0.0)
+    t.values = op.Where(t.unread, t.zero, t.raw_values)
+
+    t.by_kv_head = op.Shape(t.key, end=2)
+    t.by_token = op.Shape(t.query, end=3)
+    t.head_size = op.Shape(t.query, start=3)
+    t.length = op.Shape(t.keys, start=2, end=3)
+    t.rest = op.Constant(value_ints=[-1])
+    t.stacked_shape = op.Concat(t.by_kv_head, t.rest, t.head_size, axis=0)
+    t.scores_shape = op.Concat(t.by_token, t.length, axis=0)
+    t.weights_shape = op.Concat(t.by_kv_head, t.rest, t.length, axis=0)
+    t.query_shape = op.Shape(t.query)
+
+    t.scale = float_attribute(op, "scale")
+    t.scaled = op.Mul(t.query, t.scale)
+    t.stacked = op.Reshape(t.scaled, t.stacked_shape)
+    t.keys_across = op.Transpose(t.keys, perm=[0, 1, 3, 2])
+    t.stacked_scores = op.MatMul(t.stacked, t.keys_across)
+    t.scores = op.Reshape(t.stacked_scores, t.scores_shape)
+    t.minus_infinity = op.Constant(value_float=-math.inf)
+    if capped:
+        t.cap = float_attribute(op, "cap")
+        t.share = op.Div(t.scores, t.cap)
+        t.squashed = op.Tanh(t.share)
+        t.capped = op.Mul(t.squashed, t.cap)
+    t.visible_scores = op.Where(t.hidden, t.minus_infinity, t.capped if capped else t.scores)
+    if sinks:
+        _softmax_with_sinks(op, t)
+    else:
+        t.weights = op.Softmax(t.visible_scores, axis=-1)
+    t.stacked_weights = op.Reshape(t.weights, t.weights_shape)
+    t.mixed = op.MatMul(t.stacked_weights, t.values)
+    t.attended = op.Reshape(t.mixed, t.query_shape)
+    return make_function(
+        op,
+        t,
+        names.ATTENTION,
+        [t.attended, t.new_key, t.new_value],
+        overload=overload(capped, sinks),
+        attributes=["scale", "window", "cap"],
+    )
+
+
+def _softmax_with_sinks(op: "TapeBuilder", t: Tensors) -> None:
+    """Set `t.weights`. A sink is one more score for each head, with no value to add."""
+    t.start = op.Constant(value_ints=[0])
+    t.one = op.Constant(value_ints=[1])
+    t.sink_axes = op.Constant(value_ints=[1, 2])
+    t.sink_shape = op.Concat(t.by_token, t.one, axis=0)
+    t.head_sinks = op.Unsqueeze(t.sinks, t.sink_axes)
+    t.sink_scores = op.Expand(t.head_sinks, t.sink_shape)
+    t.all_scores = op.Concat(t.visible_scores, t.sink_scores, axis=3)
+    t.all_weights = op.Softmax(t.all_scores, axis=-1)
+    t.weights = op.Slice(t.all_weights, t.start, t.length, t.rest)
+
+
+def whole(op: "TapeBuilder", biased: bool) -> ir.Function:
+    """Build WholeAttention, an encoder's attention: it has no cache, and sees every token."""
+    t = Tensors("query", "key", "value", *(["bias"] if biased else []))
+    t.scale = float_attribute(op, "scale")
+    t.scaled = op.Mul(t.query, t.scale)
+    t.keys_across = op.Transpose(t.key, perm=[0, 1, 3, 2])
+    t.scores = op.MatMul(t.scaled, t.keys_across)
+    if biased:
+        t.biased = op.Add(t.scores, t.bias)
+    t.weights = op.Softmax(t.biased if biased else t.scores, axis=-1)
+    t.attended = op.MatMul(t.weights, t.value)
+    variant = names.BIASED if biased else ""
+    return make_function(
+        op, t, names.WHOLE_ATTENTION, [t.attended], overload=variant, attributes=["scale"]
+    )
