@@ -3,12 +3,12 @@
 import contextlib
 from collections.abc import Callable, Iterator
 from typing import Any
-from unittest import mock
 
 import torch
 from transformers import AttentionInterface, AttentionMaskInterface, masking_utils
 
 from vllm_qaic.export.markers import mark, refuse_arguments
+from vllm_qaic.export.swap import swapped
 from vllm_qaic.graph import names
 
 
@@ -18,7 +18,7 @@ def cached_attention(lm: Any) -> Iterator[None]:
     AttentionMaskInterface.register(names.OWN_DOMAIN, _mask)
     lm.set_attn_implementation(names.OWN_DOMAIN)
     # Positions that do not start at 0 would be taken for several sequences in one row.
-    with mock.patch.object(masking_utils, "find_packed_sequence_indices", lambda _: None):
+    with swapped(masking_utils, find_packed_sequence_indices=lambda _: None):
         yield
 
 

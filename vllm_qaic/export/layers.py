@@ -4,6 +4,7 @@ Tracing costs over a second a layer. Two layers are of one kind when a dry run s
 the same operations on the same arguments, so nothing here knows any architecture.
 """
 
+import contextlib
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -13,6 +14,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
 from vllm_qaic.export.markers import mark
+from vllm_qaic.export.swap import swapped
 from vllm_qaic.graph.editor import Editor, inputs_of
 
 _ENTER = "EnterLayer"
@@ -57,11 +59,10 @@ class LayerStack:
         self._prefix = next((name for name, part in model.named_modules() if part is layers), "")
         forwards = [layer.forward for layer in layers]
         recorders: list[_Recorder] = []
-        for layer, forward in zip(layers, forwards, strict=True):
-            layer.forward = _recorded(layer, forward, recorders)
-        dry_run()
-        for layer, forward in zip(layers, forwards, strict=True):
-            layer.forward = forward
+        with contextlib.ExitStack() as swaps:
+            for layer, forward in zip(layers, forwards, strict=True):
+                swaps.enter_context(swapped(layer, forward=_recorded(layer, forward, recorders)))
+            dry_run()
         if len(recorders) != len(layers):
             return  # A layer is used twice, or not at all.
         first_of_kind: dict[tuple[str, ...], int] = {}

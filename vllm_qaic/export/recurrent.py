@@ -5,27 +5,25 @@ transformers names them alike in every model that has them, so that kernels can 
 
 import contextlib
 import sys
-from collections.abc import Iterator
 from typing import Any
-from unittest import mock
 
 import torch
 from transformers.activations import ACT2FN
 
 from vllm_qaic.export.markers import mark, refuse_arguments
+from vllm_qaic.export.swap import swapped
 from vllm_qaic.graph import names
 
 
-@contextlib.contextmanager
-def retained_recurrences(decoder: torch.nn.Module) -> Iterator[None]:
-    source = vars(sys.modules[type(decoder).__module__])
-    stand_ins = {
-        "causal_conv1d_fn": _convolve,
-        "torch_chunk_gated_delta_rule": _gated_delta,
-        "mamba2_chunk_scan": _mamba2,
-    }
-    with mock.patch.dict(source, {name: stand_ins[name] for name in stand_ins.keys() & source}):
-        yield
+def retained_recurrences(decoder: torch.nn.Module) -> contextlib.AbstractContextManager[None]:
+    """Within this context, the decoder's convolutions and scans are traced as marker nodes."""
+    return swapped(
+        sys.modules[type(decoder).__module__],
+        missing_ok=True,
+        causal_conv1d_fn=_convolve,
+        torch_chunk_gated_delta_rule=_gated_delta,
+        mamba2_chunk_scan=_mamba2,
+    )
 
 
 def _convolve(

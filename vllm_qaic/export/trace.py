@@ -6,7 +6,6 @@ import warnings
 from collections.abc import Iterator, Mapping, Sequence
 from importlib.metadata import version
 from typing import Any, NamedTuple
-from unittest import mock
 
 import onnx_ir as ir
 import onnxscript.optimizer
@@ -17,6 +16,7 @@ from vllm_qaic.export.fusions import name_norms_and_rotations
 from vllm_qaic.export.layers import LayerStack
 from vllm_qaic.export.lazy import on_meta
 from vllm_qaic.export.lowering import TRACED_OPSET, lower_operators
+from vllm_qaic.export.swap import swapped
 from vllm_qaic.graph import names
 from vllm_qaic.graph.editor import Editor
 
@@ -114,7 +114,7 @@ def _declare(graph: ir.Graph, name: str, like: ir.Value) -> ir.Value:
     return known
 
 
-def _scalars_kept() -> contextlib.AbstractContextManager[Any]:
+def _scalars_kept() -> contextlib.AbstractContextManager[None]:
     """A number that a model makes a tensor of would lose its value on the meta device."""
     stock = torch.tensor
 
@@ -122,7 +122,7 @@ def _scalars_kept() -> contextlib.AbstractContextManager[Any]:
         is_number = isinstance(data, int | float) and not args
         return torch.full((), data, **kwargs) if is_number else stock(data, *args, **kwargs)
 
-    return mock.patch.object(torch, "tensor", tensor)
+    return swapped(torch, tensor=tensor)
 
 
 @contextlib.contextmanager

@@ -2,13 +2,13 @@
 
 import sys
 from typing import Any
-from unittest import mock
 
 import onnx_ir as ir
 import torch
 from transformers import AttentionInterface, AttentionMaskInterface
 
 from vllm_qaic.export.markers import mark, refuse_arguments
+from vllm_qaic.export.swap import swapped
 from vllm_qaic.export.trace import Input, Traced, trace
 from vllm_qaic.graph import names
 from vllm_qaic.graph.ops.functions import add_functions
@@ -63,12 +63,16 @@ def _fix_positions(embeddings: Any, shape: tuple[int, ...]) -> None:
     side = embeddings.num_patches_per_side
     patches = embeddings.patch_embedding
     positions = embeddings.position_embedding
+
+    def record(position_ids: torch.Tensor) -> int:
+        embeddings.register_buffer("whole_tile", position_ids)
+        return 0
+
     with (
-        mock.patch.object(patches, "forward", return_value=torch.zeros(1, 1, side, side)),
-        mock.patch.object(positions, "forward", return_value=0) as asked,
+        swapped(patches, forward=lambda _: torch.zeros(1, 1, side, side)),
+        swapped(positions, forward=record),
     ):
         embeddings(torch.zeros(1, *shape), torch.ones(1, side, side, dtype=torch.bool))
-    embeddings.register_buffer("whole_tile", asked.call_args.args[0])
 
     def forward(pixel_values: torch.Tensor, **_: Any) -> torch.Tensor:
         return patches(pixel_values).flatten(2).transpose(1, 2) + positions(embeddings.whole_tile)
@@ -117,12 +121,16 @@ class _Patches(_Encoder):
         given |= dict(zip(("interp_indices", "interp_weights"), grid, strict=False))
         if hasattr(visual, "window_size"):
             given |= dict(window_index=positions, cu_window_seqlens=windows)
-        stand_ins: dict[str, Any] = dict(
-            is_flash_attention_requested=lambda _: True, get_max_seqlen=lambda *_, **__: 0
-        )
         with (
-            mock.patch.dict(vars(sys.modules[type(visual).__module__]), stand_ins),
-            mock.patch.object(torch, "argsort", lambda _: slice(None)),
+            # On flash attention's path, the model passes the masks on and does not split by them.
+            swapped(
+                sys.modules[type(visual).__module__],
+                missing_ok=True,
+                is_flash_attention_requested=lambda _: True,
+                get_max_seqlen=lambda *_, **__: 0,
+            ),
+            # The patches were never sorted into windows, so there is no order to undo.
+            swapped(torch, argsort=lambda _: slice(None)),
         ):
             result = visual(pixels, None, **given)
         return torch.cat([result.pooler_output, *result.get("deepstack_features", ())], -1)[None]

@@ -1,11 +1,11 @@
 """The graph of a model that embeds or classifies. With no state, attention is the model's own."""
 
 from typing import Any
-from unittest import mock
 
 import onnx_ir as ir
 from transformers import masking_utils
 
+from vllm_qaic.export.swap import swapped
 from vllm_qaic.export.trace import Input, Traced, trace
 from vllm_qaic.graph import names
 from vllm_qaic.graph.ops.functions import add_functions
@@ -34,9 +34,7 @@ def trace_pooling(lm: Any, task: str) -> ir.Model:
     lm.config.use_cache = False
     lm.set_attn_implementation("eager")
     # It would look at the mask's values, which the meta device does not have.
-    with mock.patch.object(
-        masking_utils, "_ignore_bidirectional_mask_sdpa", lambda *_, **__: False
-    ):
+    with swapped(masking_utils, _ignore_bidirectional_mask_sdpa=lambda *_, **__: False):
         model = trace(_Pooled(lm, task), lm.base_model)
     add_functions(model)
     return model
