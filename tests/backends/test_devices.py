@@ -80,7 +80,7 @@ def test_random_mixed_steps_keep_slots_apart(device, oracle):
 
 
 @pytest.mark.parametrize("mxint8_kv", [False, True])
-def test_a_stretch_of_a_slot_moves_to_another(backend, tiny, store, mxint8_kv, oracle):
+def test_a_slice_of_a_slot_moves_to_another(backend, tiny, store, mxint8_kv, oracle):
     spec, tokens = tiny_spec(mxint8_kv=mxint8_kv), random_tokens(30)
     if not backend_for(backend, spec).can_transfer:
         pytest.skip("This SDK has no slices.")

@@ -11,7 +11,10 @@ DRY_RUN_CARD: ContextVar[Callable[[QaicConfig], Backend] | None] = ContextVar("c
 
 
 def select_backend(config: QaicConfig) -> Backend:
-    """With an SDK installed, `auto` means the card or an error, and never the CPU."""
+    """Make the back end that the config asks for.
+
+    With an SDK installed, `auto` means the card or an error, and never the CPU.
+    """
     if config.front_only and (dry_run_card := DRY_RUN_CARD.get()):
         return dry_run_card(config)
     name = config.backend

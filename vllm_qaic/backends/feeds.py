@@ -1,4 +1,4 @@
-"""A run as the exported graph takes it, padding and all."""
+"""Convert between runs and the exported graph's padded inputs and outputs."""
 
 from collections.abc import Mapping, Sequence
 
@@ -9,7 +9,7 @@ from vllm_qaic.graph import names
 
 
 def graph_inputs(run: Run) -> dict[str, np.ndarray]:
-    """The inputs that hold data. Each device takes those that its program has."""
+    """A run's inputs that hold data, by name. A device takes those that its program has."""
     return {
         names.INPUT_IDS: run.input_ids,
         names.POSITION_IDS: run.position_ids,
@@ -21,25 +21,26 @@ def graph_inputs(run: Run) -> dict[str, np.ndarray]:
 def length_inputs(shape: Shape) -> dict[str, np.ndarray]:
     """The inputs of which only the length counts."""
     return {
-        names.KEEP: np.zeros((shape.num_logits, 1), np.int64),
+        names.NUM_LOGITS: np.zeros((shape.num_logits, 1), np.int64),
         names.CONTEXT: np.zeros(shape.context, np.int64),
         names.HOST_LOGITS: np.zeros(1 if shape.sampled else 2, np.int64),
     }
 
 
 def idle_extras(spec: ProgramSpec, shape: Shape) -> dict[str, np.ndarray]:
-    """The program's other inputs, for a run that has no use for them."""
+    """The program's optional inputs at one shape, holding only their fill values."""
     return {given.name: given.filled(*shape.grid) for given in spec.inputs}
 
 
 def live_rows(run: Run) -> slice | np.ndarray:
-    """The rows of logits that the caller wants: a slice, which copies none, if they come first."""
+    """Index the wanted rows of a run's flattened logits: by a slice if it can, to save a copy."""
     live = (run.position_ids[:, : run.num_logits] >= 0).ravel() & run.wants_logits
     count = int(live.sum())
     return slice(count) if live[:count].all() else live
 
 
 def result_of(outputs: Mapping[str, np.ndarray], rows: slice | np.ndarray) -> Result:
+    """Take `rows` of a run's logits and sampled tokens from the graph's outputs."""
     logits = outputs[names.LOGITS]
     logits = logits.reshape(-1, logits.shape[-1])
     tokens = outputs.get(names.NEXT_TOKENS, np.zeros(len(logits), np.int64)).ravel()

@@ -1,4 +1,4 @@
-"""The cores, and the device's memory, which is the host's until a back end says otherwise."""
+"""How many cores the host has, and how much memory the device has."""
 
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -13,7 +13,7 @@ _CGROUP = Path("/sys/fs/cgroup")
 
 @dataclass(frozen=True)
 class DeviceMemory:
-    """Sizes in bytes."""
+    """A device's total and free memory, in bytes."""
 
     total: int
     free: int
@@ -34,11 +34,13 @@ def host_memory() -> DeviceMemory:
 
 
 def usable_cores() -> int:
+    """The number of physical cores, or of the CPUs that this process may use if that is less."""
     allowed = len(psutil.Process().cpu_affinity())
     return min(allowed, psutil.cpu_count(logical=False) or allowed)
 
 
 def threads_for(config: QaicConfig) -> int:
+    """How many threads one replica's onnxruntime session gets."""
     return config.max_cpu_threads or max(1, usable_cores() // config.replicas)
 
 
@@ -52,5 +54,5 @@ def use_memory_source(source: Callable[[], DeviceMemory]) -> None:
 
 
 def device_memory() -> DeviceMemory:
-    """The device's memory at this moment."""
+    """The device's memory at this moment: the host's, unless `use_memory_source` was called."""
     return _source()

@@ -12,7 +12,10 @@ _HUGE_FROM_BYTES = 2**22
 
 
 def mapped_zeros(shape: Sequence[int], dtype: DTypeLike) -> np.ndarray:
-    """It takes memory only as it is written, and gives all of it back, which malloc may not."""
+    """An array of zeros in an anonymous memory map.
+
+    It takes memory only as it is written, and gives all of it back, which malloc may not.
+    """
     size = math.prod(shape) * np.dtype(dtype).itemsize
     pages = mmap.mmap(-1, max(size, 1), flags=mmap.MAP_PRIVATE)
     if size >= _HUGE_FROM_BYTES:

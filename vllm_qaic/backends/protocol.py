@@ -4,7 +4,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, ClassVar, NamedTuple, Protocol
+from typing import TYPE_CHECKING, ClassVar, NamedTuple, Protocol
 
 import numpy as np
 
@@ -12,6 +12,7 @@ from vllm_qaic.backends.memory import DeviceMemory
 from vllm_qaic.graph import inputs, names
 from vllm_qaic.graph.inputs import TensorSpec
 from vllm_qaic.graph.signature import Signature
+from vllm_qaic.store import JSON
 
 if TYPE_CHECKING:
     import onnx_ir as ir
@@ -31,11 +32,12 @@ class Shape(NamedTuple):
 
     @property
     def grid(self) -> tuple[int, int]:
+        """The shape of `input_ids`."""
         return self.batch_size, self.seq_len
 
     @property
     def cost(self) -> tuple[int, ...]:
-        """Orders shapes by the work that a card does for them."""
+        """A key that sorts shapes by the work that a card does for them."""
         return self.batch_size * self.seq_len, self.context, self.num_logits, not self.sampled
 
 
@@ -49,7 +51,7 @@ class SamplerSpec(NamedTuple):
 
 
 class AdapterSpec(NamedTuple):
-    """Room for LoRA adapters. With `max_loras` 0, the program has its adapters built in."""
+    """A program's capacity for LoRA adapters. With `max_loras` 0, its adapters are built in."""
 
     max_loras: int = 0
     rank: int = 0
@@ -59,7 +61,7 @@ class AdapterSpec(NamedTuple):
 
 @dataclass(frozen=True)
 class ProgramSpec:
-    """All that turns an exported graph into one program."""
+    """The sizes and options with which a decoder's exported graph is compiled."""
 
     ctx_len: int
     slots: int
@@ -74,6 +76,7 @@ class ProgramSpec:
 
     @property
     def chunk(self) -> int:
+        """The most tokens that one row of a run can have."""
         return max(shape.seq_len for shape in self.shapes)
 
     @cached_property
@@ -86,6 +89,7 @@ class ProgramSpec:
         )
 
     def context_len(self, shape: Shape) -> int:
+        """How many positions attention covers at one shape."""
         return shape.context or self.ctx_len
 
     def symbols(self, shape: Shape) -> dict[str, int]:
@@ -93,7 +97,7 @@ class ProgramSpec:
         symbols = {
             names.BATCH_SIZE: shape.batch_size,
             names.SEQ_LEN: shape.seq_len,
-            names.KEEP: shape.num_logits,
+            names.NUM_LOGITS: shape.num_logits,
             names.CTX_LEN: self.ctx_len,
             names.FULL_BATCH_SIZE: self.slots,
             names.TAG: 1 + self.shapes.index(shape),
@@ -108,7 +112,7 @@ class ProgramSpec:
 
 @dataclass(frozen=True)
 class EncoderSpec:
-    """A program that keeps no state: each run takes whole inputs, and gives one tensor."""
+    """The sizes and options of a program with no state, whose runs each give one tensor."""
 
     task: str
     shapes: tuple[Shape, ...]
@@ -118,13 +122,16 @@ class EncoderSpec:
 
     @property
     def ctx_len(self) -> int:
+        """The most tokens that one input can have."""
         return max(shape.seq_len for shape in self.shapes)
 
     @property
     def slots(self) -> int:
+        """The most inputs that one run can have."""
         return max(shape.batch_size for shape in self.shapes)
 
     def symbols(self, shape: Shape) -> dict[str, int]:
+        """The graph's symbolic dimensions in one specialisation."""
         return {
             names.BATCH_SIZE: shape.batch_size,
             names.SEQ_LEN: shape.seq_len,
@@ -146,7 +153,10 @@ Batch = Mapping[str, np.ndarray]
 
 @dataclass(frozen=True)
 class Run:
-    """The int64 inputs of one run, at a compiled shape. Rows are padded on the right."""
+    """The inputs of one run of a decoder, at a compiled shape.
+
+    Ids and positions are int64 [batch, tokens], padded on the right. Slots are int64 [batch, 1].
+    """
 
     input_ids: np.ndarray
     position_ids: np.ndarray
@@ -160,6 +170,7 @@ class Run:
 
     @property
     def shape(self) -> Shape:
+        """The specialisation that takes this run."""
         rows, length = self.input_ids.shape
         return Shape(rows, length, self.num_logits, self.context, self.sampled)
 
@@ -171,7 +182,7 @@ class Run:
 
 @dataclass(frozen=True)
 class Transfer:
-    """Copy a stretch of one slot's retained state to the device, or from it.
+    """A copy of a slice of one slot's state to the device, or from it.
 
     Each array is [heads, tokens, width], of the type and width that its state has in the device's
     signature. Only the device that filled an array knows what the elements mean.
@@ -181,13 +192,15 @@ class Transfer:
     start: int
     arrays: Mapping[str, np.ndarray]
     upload: bool
-    # Where each token of the stretch is in the arrays. None: they are the stretch itself.
+    # Where each token of the slice is in the arrays. None: they are the slice itself.
     slot_mapping: np.ndarray | None = None
 
     def index(self) -> tuple[slice, slice | np.ndarray]:
+        """The index of the slice's tokens in each of `arrays`."""
         return slice(None), slice(None) if self.slot_mapping is None else self.slot_mapping
 
     def length(self, name: str) -> int:
+        """How many positions of the state `name` are copied."""
         return self.arrays[name].shape[1] if self.slot_mapping is None else len(self.slot_mapping)
 
     def apply(self, state: Mapping[str, np.ndarray]) -> None:
@@ -204,7 +217,7 @@ Work = Run | Transfer
 
 
 class Result(NamedTuple):
-    """For each kept token of a run that is not padding; for none, if the run wants no logits."""
+    """A run's outputs, with an entry for each real token that gets logits."""
 
     # float32 [tokens, vocabulary]
     logits: np.ndarray
@@ -221,6 +234,8 @@ class Footprint(NamedTuple):
 
 
 class Loaded(Protocol):
+    """A program that is loaded on a device."""
+
     def check_health(self) -> None:
         """Raise DeviceError if the device can no longer run."""
 
@@ -229,10 +244,12 @@ class Loaded(Protocol):
 
 
 class Encoder(Loaded, Protocol):
+    """A loaded program that retains no state."""
+
     spec: EncoderSpec
 
     def run(self, batches: Sequence[Batch]) -> list[np.ndarray]:
-        """Each batch's output, in float32. What stands in the places of padding means nothing."""
+        """Run each batch, and give its output in float32. The padding's entries mean nothing."""
 
 
 class Device(Loaded, Protocol):
@@ -260,6 +277,8 @@ class Device(Loaded, Protocol):
 
 
 class Backend(Protocol):
+    """Compiles exported graphs into programs, and loads those."""
+
     name: str
     # The number format of its arithmetic, for the start-up report.
     arithmetic: str
@@ -274,20 +293,23 @@ class Backend(Protocol):
     def summary(self) -> str:
         """What runs its programs, for the start-up report."""
 
-    def identity(self) -> dict[str, Any]:
+    def identity(self) -> dict[str, JSON]:
         """The tools and options that shape its programs, as part of their cache key."""
 
-    def footprint(self) -> Footprint: ...
+    def footprint(self) -> Footprint:
+        """The bytes that a weight and an element of KV cache take on its device."""
 
-    def memory(self) -> DeviceMemory: ...
+    def memory(self) -> DeviceMemory:
+        """The device's total and free memory."""
 
     def share_with(self, guest: "Backend") -> bool:
-        """Make room for an engine's second program, unless that has chips of its own."""
+        """Make room for an engine's second program. False if that has chips of its own."""
 
     def compile(self, model: "ir.Model", spec: Spec, folder: Path) -> None:
         """Fill the empty `folder` with a program. This may change `model`."""
 
     def load(self, folder: Path, spec: ProgramSpec, transfers: bool = True) -> Device:
-        """`transfers` is False if the caller will submit no Transfer."""
+        """Load a decoder's program. `transfers` is False if the caller will submit no Transfer."""
 
-    def load_encoder(self, folder: Path, spec: EncoderSpec) -> Encoder: ...
+    def load_encoder(self, folder: Path, spec: EncoderSpec) -> Encoder:
+        """Load a program that retains no state."""

@@ -10,6 +10,7 @@ from vllm_qaic.graph import names
 
 
 def check_work(work: Sequence[Work], device: Device, vocab_size: int) -> None:
+    """Raise a DeviceError for a run or a transfer that the device's program cannot take."""
     for item in work:
         if isinstance(item, Run):
             _check_run(item, device.spec, vocab_size)
@@ -18,7 +19,9 @@ def check_work(work: Sequence[Work], device: Device, vocab_size: int) -> None:
 
 
 def check_batches(batches: Sequence[Batch], spec: EncoderSpec) -> None:
-    for mask in (batch[names.ATTENTION_MASK] for batch in batches if names.ATTENTION_MASK in batch):
+    """Raise a DeviceError unless each batch of text has a compiled shape and right padding."""
+    masks = (batch[names.ATTENTION_MASK] for batch in batches if names.ATTENTION_MASK in batch)
+    for mask in masks:
         if mask.shape not in (shape.grid for shape in spec.shapes):
             raise DeviceError(f"No compiled shape takes {mask.shape}. There are {spec.shapes}.")
         if (np.diff(mask) > 0).any():
@@ -72,8 +75,8 @@ def _check_run(run: Run, spec: ProgramSpec, vocab_size: int) -> None:
     if min(tokens) < 0 or max(tokens) >= vocab_size:
         raise DeviceError(f"A token id is outside the vocabulary of {vocab_size}.")
     if spec.adapters and spec.adapters.max_loras:
-        places = run.extras[names.LORA_IDS]
-        if places.min() < 0 or places.max() > spec.adapters.max_loras:
-            raise DeviceError(f"lora_ids has {places.ravel()}, and no such place exists.")
+        lora_ids = run.extras[names.LORA_IDS]
+        if lora_ids.min() < 0 or lora_ids.max() > spec.adapters.max_loras:
+            raise DeviceError(f"lora_ids has {lora_ids.ravel()}, and no such LoRA index exists.")
     if min(used) < 0 or max(used) >= spec.slots or len(set(used)) < len(used):
         raise DeviceError(f"Live rows need distinct slots below {spec.slots}, and have {used}.")

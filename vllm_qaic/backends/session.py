@@ -12,7 +12,10 @@ _ERRORS_ONLY = 3
 def open_session(
     graph: Path, threads: int | None, optimise: bool = True, kernels: Path | None = None
 ) -> onnxruntime.InferenceSession:
-    """Call this in the worker: a session's threads do not survive a fork."""
+    """Load a graph on the CPU, with the custom operators of the library `kernels`.
+
+    Call this in the worker: a session's threads do not survive a fork.
+    """
     options = onnxruntime.SessionOptions()
     options.intra_op_num_threads = threads or usable_cores()
     options.log_severity_level = _ERRORS_ONLY

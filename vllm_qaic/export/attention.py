@@ -2,10 +2,9 @@
 
 import contextlib
 from collections.abc import Callable, Iterator
-from typing import Any
 
 import torch
-from transformers import AttentionInterface, AttentionMaskInterface, masking_utils
+from transformers import AttentionInterface, AttentionMaskInterface, PreTrainedModel, masking_utils
 
 from vllm_qaic.export.markers import mark, refuse_arguments
 from vllm_qaic.export.swap import swapped
@@ -13,7 +12,8 @@ from vllm_qaic.graph import names
 
 
 @contextlib.contextmanager
-def cached_attention(lm: Any) -> Iterator[None]:
+def cached_attention(lm: PreTrainedModel) -> Iterator[None]:
+    """Within this context, the model's attention is traced as marker nodes."""
     AttentionInterface.register(names.OWN_DOMAIN, attention)
     AttentionMaskInterface.register(names.OWN_DOMAIN, _mask)
     lm.set_attn_implementation(names.OWN_DOMAIN)
@@ -33,9 +33,13 @@ def attention(
     softcap: float | None = None,
     s_aux: torch.Tensor | None = None,
     is_causal: bool | None = None,
-    **others: Any,
+    **others: object,
 ) -> tuple[torch.Tensor, None]:
-    """The cache is wired in after the trace."""
+    """Emit an attention marker, for transformers' AttentionInterface.
+
+    The inputs are [batch, heads, tokens, size], and the result [batch, tokens, heads, size]. The
+    cache is wired in after the trace.
+    """
     if length := getattr(module, "encoder_length", None):
         refuse_arguments("Cross-attention", others | {"a mask": attention_mask})
         attended = mark(names.CROSS_ATTENTION, [query], scale=float(scaling or 0), length=length)
@@ -59,16 +63,21 @@ def attention(
     return attended.transpose(1, 2), None
 
 
-def _mask(mask_function: Callable[..., Any], local_size: int | None = None, **_: Any) -> Any:
-    """A token that names the window. Whatever a model makes from it has no such name."""
-    token: Any = torch.zeros(1, 1, 1, 1, device="meta")
+def _mask(
+    mask_function: Callable[..., torch.Tensor], local_size: int | None = None, **_: object
+) -> torch.Tensor:
+    """Make a placeholder mask whose attribute `window` is the sliding window, or 0 for none.
+
+    A mask that the model derives from it lacks the attribute, and so is refused.
+    """
+    mask = torch.zeros(1, 1, 1, 1, device="meta")
     # The dry run before the export has looked at every mask that is used.
     if torch.compiler.is_exporting() or _is_causal(mask_function, local_size or 0):
-        token.window = local_size or 0
-    return token
+        mask.window = local_size or 0
+    return mask
 
 
-def _is_causal(mask_function: Callable[..., Any], window: int) -> bool:
+def _is_causal(mask_function: Callable[..., torch.Tensor], window: int) -> bool:
     keys = torch.tensor([0, 1, 2, window, window + 1, 2 * window, 2 * window + 1, 2**16])
     queries = keys[:, None]
     zero = torch.tensor(0)

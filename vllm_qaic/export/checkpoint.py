@@ -3,7 +3,7 @@
 import json
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING
 
 import torch
 from transformers import PreTrainedConfig
@@ -17,12 +17,15 @@ from vllm_qaic.export.unused_tensors import unexplained
 from vllm_qaic.model_files import read_json
 from vllm_qaic.models.architectures import meta_model, serves_text_only
 from vllm_qaic.models.text_models import text_name
-from vllm_qaic.store import Store, file_stamp
+from vllm_qaic.store import JSON, Store, file_stamp
+
+if TYPE_CHECKING:
+    from transformers import PreTrainedModel
 
 
 @dataclass(frozen=True)
 class Checkpoint:
-    """Weight files, and the config to read them by. `hf_overrides` may have changed that."""
+    """A model's weight files, with its config after any `hf_overrides`."""
 
     folder: Path
     files: tuple[Path, ...]
@@ -38,16 +41,16 @@ class Checkpoint:
         download_dir: str | None = None,
         token: str | bool | None = None,
     ) -> "Checkpoint":
-        """Take a folder as it is, and fetch a hub name."""
+        """Locate the weights of a local folder, or download those of a model on the hub."""
         folder = Path(model)
         named = getattr(config, "transformers_weights", None)
         if not folder.is_dir():
             folder = weight_files.fetch(model, named, revision, download_dir, token)
         return cls(folder, weight_files.find(folder, named), config)
 
-    def identity(self, store: Store) -> dict[str, Any]:
-        """Differs whenever the weights or the config may differ."""
-        files: dict[str, Any]
+    def identity(self, store: Store) -> dict[str, JSON]:
+        """The checkpoint's part of a cache key, which changes with the weights or the config."""
+        files: dict[str, JSON]
         if all("blobs" in file.resolve().parts[-3:-1] for file in self.files):
             # The hub's cache is often copied. A blob's name would not do: it can be written over.
             files = dict(zip(self._names(), self.digests(store), strict=True))
@@ -56,7 +59,7 @@ class Checkpoint:
         return {"config": describe_config(self.config), "files": files}
 
     def digests(self, store: Store) -> list[str]:
-        """The same on every host."""
+        """The hashes of the files' contents, which are the same on every host."""
         return store.file_digests(self.files, label=str(self.folder))
 
     def saved_layers(self) -> int:
@@ -66,8 +69,8 @@ class Checkpoint:
         field = text.attribute_map.get("num_hidden_layers", "num_hidden_layers")
         return (saved.get("text_config") or saved).get(field) or 0
 
-    def load(self, task: str = "generate") -> Any:
-        """The unmodified transformers model, in float32. Its weights are `Lazy`."""
+    def load(self, task: str = "generate") -> "PreTrainedModel":
+        """Load the unmodified transformers model in float32, with `Lazy` weights."""
         empty = meta_model(self.config, task)
         tensors = self._tensors(empty.base_model_prefix)
         try:
@@ -84,11 +87,12 @@ class Checkpoint:
         # transformers fills these with random numbers. An embedding does not use BERT's pooler.
         absent = sorted(name for name in report["missing_keys"] if not name.startswith("pooler."))
         unused = report["unexpected_keys"]
-        for problem, found in {
+        problems = {
             "missing": absent,
             "of the wrong shape": sorted(entry[0] for entry in report["mismatched_keys"]),
             "not used": unexplained(unused, tensors, empty.config, task, self.saved_layers()),
-        }.items():
+        }
+        for problem, found in problems.items():
             if found:
                 raise CheckpointError(
                     f"The weights in {self.folder} do not match config.json: "
@@ -121,7 +125,8 @@ class Checkpoint:
         return {str(text_name(n)): t for n, t in tensors.items()} if text_only else tensors
 
 
-def describe_config(config: PreTrainedConfig) -> dict[str, Any]:
+def describe_config(config: PreTrainedConfig) -> dict[str, JSON]:
+    """A config as JSON, without the fields that have no bearing on the graph."""
     described = json.loads(config.to_json_string(use_diff=False))
     for incidental in ("_name_or_path", "transformers_version", "dtype"):
         described.pop(incidental, None)

@@ -1,11 +1,11 @@
 """The graph of a model that generates text."""
 
 import contextlib
-from typing import Any
 
 import numpy as np
 import onnx_ir as ir
 import torch
+from transformers import PreTrainedModel
 
 from vllm_qaic.errors import UnsupportedError
 from vllm_qaic.export.attention import cached_attention
@@ -19,17 +19,21 @@ from vllm_qaic.models.architectures import WHISPER, text_config, token_inputs
 
 
 class _Logits(Traced):
+    """Gives a decoder's logits, from token ids, positions and any inputs for images."""
+
     output = names.LOGITS
 
-    def __init__(self, lm: Any) -> None:
+    def __init__(self, lm: PreTrainedModel) -> None:
         super().__init__(lm)
-        self.inputs = {names.INPUT_IDS: Input(), names.POSITION_IDS: Input()} | {
-            name: Input((*Input().shape, width), _torch_type(token_input(name, width).dtype))
-            for name, width in token_inputs(lm.config).items()
-        }
+        self.inputs = {names.INPUT_IDS: Input(), names.POSITION_IDS: Input()}
+        for name, width in token_inputs(lm.config).items():
+            dtype = _torch_type(token_input(name, width).dtype)
+            self.inputs[name] = Input((names.BATCH_SIZE, names.SEQ_LEN, width), dtype)
 
-    def forward(self, input_ids: torch.Tensor, position_ids: torch.Tensor, *more: Any) -> Any:
-        lm: Any = self.lm
+    def forward(
+        self, input_ids: torch.Tensor, position_ids: torch.Tensor, *more: torch.Tensor
+    ) -> torch.Tensor:
+        lm = self.lm
         positions = torch.where(position_ids < 0, 0, position_ids)
         if more:
             by_name = dict(zip([*self.inputs][2:], more, strict=True))
@@ -41,8 +45,10 @@ class _Logits(Traced):
         given = dict(input_ids=input_ids, position_ids=positions, encoder_hidden_states=unused)
         return lm.get_output_embeddings()(lm.get_decoder()(**given, use_cache=False)[0])
 
-    def _with_images(self, input_ids: Any, positions: Any, given: dict[str, Any]) -> Any:
-        lm: Any = self.lm
+    def _with_images(
+        self, input_ids: torch.Tensor, positions: torch.Tensor, given: dict[str, torch.Tensor]
+    ) -> torch.Tensor:
+        lm = self.lm
         text = lm.get_input_embeddings()(input_ids)
         image, *deeper = given[names.IMAGE_EMBEDS].split(text.shape[-1], dim=-1)
         if names.ROPE_OFFSETS in given:
@@ -54,10 +60,12 @@ class _Logits(Traced):
             return lm(inputs_embeds=embeds, position_ids=positions, use_cache=False).logits
 
 
-def trace_decoder(lm: Any) -> ir.Model:
+def trace_decoder(lm: PreTrainedModel) -> ir.Model:
+    """Trace a causal LM, and wire its state to the graph's inputs and outputs."""
     lm.get_output_embeddings().register_forward_pre_hook(select_tokens)
-    for layer in lm.get_decoder().layers if lm.config.model_type == WHISPER else ():
-        layer.encoder_attn.encoder_length = lm.config.max_source_positions
+    if lm.config.model_type == WHISPER:
+        for layer in lm.get_decoder().layers:
+            layer.encoder_attn.encoder_length = lm.config.max_source_positions
     with cached_attention(lm), retained_recurrences(lm.get_decoder()):
         model = trace(_Logits(lm), lm.get_decoder())
     kinds = [node.op_type for node in model.graph]

@@ -1,7 +1,6 @@
 """A mixture of experts with no shape that depends on the routing."""
 
 import functools
-from typing import Any
 
 import torch
 
@@ -11,14 +10,20 @@ from vllm_qaic.models.architectures import holds_experts
 
 
 def mark_experts(model: torch.nn.Module) -> None:
+    """Make each module of experts emit ExpertMatMul nodes when it is traced."""
     for module in filter(holds_experts, model.modules()):
         unmet = {"a norm after each expert": getattr(module, "has_post_expert_norm", False)}
         refuse_arguments(type(module).__name__, unmet)
         module.forward = functools.partial(_forward, module)
 
 
-def _forward(module: Any, states: Any, chosen: torch.Tensor, shares: torch.Tensor) -> torch.Tensor:
-    """`chosen` and `shares` are [tokens, experts of a token]. The model's own gate is traced."""
+def _forward(
+    module: torch.nn.Module, states: torch.Tensor, chosen: torch.Tensor, shares: torch.Tensor
+) -> torch.Tensor:
+    """Run the experts on `states` [tokens, width], and sum their results by `shares`.
+
+    `chosen` and `shares` are [tokens, experts of a token]. The model's own gate is traced.
+    """
 
     def project(rows: torch.Tensor, name: str) -> torch.Tensor:
         weight = getattr(module, name)

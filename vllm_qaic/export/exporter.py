@@ -1,10 +1,9 @@
-"""The export, start to end."""
+"""Export a checkpoint: load it, trace it, and save the graph with its weights."""
 
 import contextlib
 import itertools
 from collections.abc import Callable, Iterator
 from pathlib import Path
-from typing import Any
 
 import onnx_ir as ir
 import torch
@@ -20,7 +19,10 @@ from vllm_qaic.models.quiet import quiet_libraries
 
 @contextlib.contextmanager
 def one_thread() -> Iterator[None]:
-    """OpenMP hangs in a forked process whose parent has used it, and vLLM forks its engine."""
+    """Keep torch to one thread.
+
+    OpenMP hangs in a forked process whose parent has used it, and vLLM forks its engine.
+    """
     threads = torch.get_num_threads()
     torch.set_num_threads(1)
     try:
@@ -36,12 +38,13 @@ def export(
     positions: int,
     folder: Path,
     task: str = "generate",
-    trace: Callable[[Any], ir.Model] = trace_decoder,
-    wrap: Callable[[Any], Any] = lambda lm: lm,
+    trace: Callable[[torch.nn.Module], ir.Model] = trace_decoder,
+    wrap: Callable[[torch.nn.Module], torch.nn.Module] = lambda lm: lm,
 ) -> None:
     """Write a graph that serves any batch, any chunk and any context up to `positions`.
 
-    `wrap` makes of the transformers model what `trace` takes, and may add buffers to it.
+    `wrap` turns the transformers model into the module that `trace` takes, and may add buffers to
+    it.
     """
     lm = checkpoint.load(task)
     tabulate_rotary(lm.get_decoder() if task == "generate" else lm, positions)

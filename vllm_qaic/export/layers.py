@@ -6,7 +6,7 @@ the same operations on the same arguments, so nothing here knows any architectur
 
 import contextlib
 from collections.abc import Callable, Iterator
-from typing import Any
+from typing import TypeAlias
 
 import onnx_ir as ir
 import torch
@@ -21,21 +21,31 @@ _ENTER = "EnterLayer"
 _LEAVE = "LeaveLayer"
 _REPEAT = "RepeatLayer"
 
+# A layer gives its hidden states, alone or first in a tuple.
+_Output: TypeAlias = torch.Tensor | tuple[torch.Tensor | None, ...]
+_Forward = Callable[..., _Output]
+
 
 class _Recorder(TorchDispatchMode):
-    """Writes down what one call of a layer does, in terms that do not name the layer."""
+    """Records the operators that one call of a layer runs, in terms that do not name the layer."""
 
     def __init__(self, layer: torch.nn.Module, states: torch.Tensor) -> None:
         super().__init__()
         own = [("states", states), *layer.named_parameters(), *layer.named_buffers()]
         self._labels = {id(tensor): (name, tensor.shape) for name, tensor in own}
         # Holding every tensor keeps its id from being reused.
-        self.held: list[Any] = []
+        self.held: list[object] = []
         self.steps: list[str] = []
-        # Some layers give a tuple, whose other entries are of no use here.
+        # How many entries follow the hidden states, if the layer gives a tuple.
         self.others: int | None = None
 
-    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+    def __torch_dispatch__(
+        self,
+        func: torch._ops.OpOverload,
+        types: object,
+        args: tuple[object, ...] = (),
+        kwargs: dict[str, object] | None = None,
+    ) -> object:
         result = func(*args, **(kwargs or {}))
         arguments = [
             self._labels.get(id(leaf), id(leaf)) if isinstance(leaf, torch.Tensor) else leaf
@@ -52,7 +62,7 @@ class LayerStack:
     """A model's layers, set up so that a trace enters only the first of each kind."""
 
     def __init__(
-        self, model: torch.nn.Module, layered: torch.nn.Module, dry_run: Callable[[], Any]
+        self, model: torch.nn.Module, layered: torch.nn.Module, dry_run: Callable[[], object]
     ) -> None:
         lists = (part for part in layered.modules() if isinstance(part, torch.nn.ModuleList))
         layers = next(lists, torch.nn.ModuleList())
@@ -71,7 +81,10 @@ class LayerStack:
             layer.forward = _marked(forwards[index], index, like, recorder.others)
 
     def expand(self, editor: Editor, weight: Callable[[str, ir.Value], ir.Value]) -> None:
-        """Fill in the untraced layers. `weight(name, like)` declares a weight of theirs."""
+        """Copy a traced layer's nodes to each layer like it, and remove the markers.
+
+        `weight(name, like)` declares one of the copy's weights.
+        """
         entries = {_index(node): node for node in editor.nodes(_ENTER)}
         exits = {_index(node): node for node in editor.nodes(_LEAVE)}
         bodies = {index: list(self._body(editor, entries[index], exits[index])) for index in exits}
@@ -95,17 +108,19 @@ class LayerStack:
 
     def _body(self, editor: Editor, entry: ir.Node, leave: ir.Node) -> Iterator[ir.Node]:
         """The nodes up to `leave` that depend on a layer's input or on its weights."""
-        reached = set(entry.outputs)
+        dependent = set(entry.outputs)
         for node in editor.graph:
             if node is leave:
                 return
-            if any(v in reached or self._is_weight(v, _index(entry)) for v in inputs_of(node)):
-                reached.update(node.outputs)
+            if any(v in dependent or self._is_weight(v, _index(entry)) for v in inputs_of(node)):
+                dependent.update(node.outputs)
                 yield node
 
 
-def _recorded(layer: torch.nn.Module, forward: Any, recorders: list[_Recorder]) -> Any:
-    def record(hidden_states: torch.Tensor, *args: Any, **kwargs: Any) -> Any:
+def _recorded(layer: torch.nn.Module, forward: _Forward, recorders: list[_Recorder]) -> _Forward:
+    """Wrap a layer's `forward`, so that each call appends a recorder."""
+
+    def record(hidden_states: torch.Tensor, *args: object, **kwargs: object) -> _Output:
         with _Recorder(layer, hidden_states) as recorder:
             result = forward(hidden_states, *args, **kwargs)
         recorder.others = None if isinstance(result, torch.Tensor) else len(result) - 1
@@ -115,8 +130,10 @@ def _recorded(layer: torch.nn.Module, forward: Any, recorders: list[_Recorder]) 
     return record
 
 
-def _marked(forward: Any, index: int, like: int, others: int | None) -> Any:
-    def trace(hidden_states: torch.Tensor, *args: Any, **kwargs: Any) -> Any:
+def _marked(forward: _Forward, index: int, like: int, others: int | None) -> _Forward:
+    """Wrap a layer's `forward` between two markers, or skip it if it repeats layer `like`."""
+
+    def trace(hidden_states: torch.Tensor, *args: object, **kwargs: object) -> _Output:
         if like != index:
             states = mark(_REPEAT, [hidden_states], index=index, like=like)
         else:

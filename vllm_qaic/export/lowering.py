@@ -107,7 +107,7 @@ def _for_integers(editor: Editor, node: ir.Node) -> ir.Value | None:
 
 
 def _sum_by_cumsum(editor: Editor, node: ir.Node, rank: int) -> ir.Value:
-    """A sum in fp16 would be wrong above 2048. CumSum has no limits on axis 0."""
+    """Sum integers with CumSum, which has no limits on axis 0. fp16 would fail above 2048."""
     data, axes = inputs_of(node)
     axis = constant_numbers(axes)[0] % rank
     axis_first = editor.op("Transpose", data, perm=[axis, *(a for a in range(rank) if a != axis)])
@@ -129,7 +129,7 @@ def _for_booleans(editor: Editor, node: ir.Node) -> ir.Value | None:
 
 
 def _split_gemm(editor: Editor, node: ir.Node) -> ir.Value | None:
-    """MXFP6 and adapters apply to a MatMul."""
+    """Rewrite Gemm as MatMul and Add, since MXFP6 and LoRA apply only to a MatMul."""
     attribute = node.attributes
     if attribute.get_float("alpha", 1) != 1 or attribute.get_float("beta", 1) != 1:
         return None

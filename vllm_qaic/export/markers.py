@@ -1,7 +1,6 @@
 """How Python code leaves a node of our own in the traced graph."""
 
 from collections.abc import Mapping, Sequence
-from typing import Any
 
 import torch
 
@@ -9,16 +8,16 @@ from vllm_qaic.errors import UnsupportedError
 from vllm_qaic.graph import names
 
 # Arguments that transformers passes down, and that have no bearing on a result.
-_BYSTANDERS = {"dropout", "position_ids", "cache_position", "use_cache", "return_dict"}
+_HARMLESS_ARGUMENTS = {"dropout", "position_ids", "cache_position", "use_cache", "return_dict"}
 
 
 def mark(
     op_type: str,
     inputs: Sequence[torch.Tensor],
-    shape: Sequence[Any] | None = None,
+    shape: Sequence[int | torch.SymInt] | None = None,
     **attributes: int | float,
 ) -> torch.Tensor:
-    """One node whose result is like its first input, or has the given shape."""
+    """Emit a node of the plugin's domain. Its result is like its first input, or has `shape`."""
     first = inputs[0]
     result = torch.onnx.ops.symbolic(
         f"{names.OWN_DOMAIN}::{op_type}",
@@ -31,14 +30,14 @@ def mark(
     return result.to(first.device)
 
 
-def refuse_arguments(caller: str, arguments: Mapping[str, Any]) -> None:
-    """For those that a stand-in of ours was given and does not use."""
+def refuse_arguments(caller: str, arguments: Mapping[str, object]) -> None:
+    """Raise an UnsupportedError for an argument that is set, and that a marker would ignore."""
     for name, given in arguments.items():
-        if name not in _BYSTANDERS and given is not None and given is not False:
+        if name not in _HARMLESS_ARGUMENTS and given is not None and given is not False:
             raise UnsupportedError(f"{caller} has {name}, which is not implemented.")
 
 
 def select_tokens(head: torch.nn.Module, args: tuple[torch.Tensor]) -> torch.Tensor:
-    """A hook before the LM head, so that it runs on one token of each row."""
+    """Emit a SelectTokens node, as a hook before the LM head: the result is [batch, 1, width]."""
     (states,) = args
     return mark(names.SELECT_TOKENS, [states], (states.shape[0], 1, states.shape[2]))

@@ -72,8 +72,8 @@ _SPARSITY_FIELDS = Fields(
 
 
 def scheme_of(config: PreTrainedConfig) -> dict[str, Any] | None:
-    """How the checkpoint is quantised. Raises unless it can be unpacked."""
-    # These are the places in which vLLM looks, in its order.
+    """The checkpoint's quantization_config, if any. Raises unless the plugin can unpack it."""
+    # vLLM looks for these, in this order.
     scheme = (
         getattr(config, "quantization_config", None)
         or getattr(config.get_text_config(), "quantization_config", None)

@@ -6,12 +6,15 @@ Scales that round activations or the KV cache are left aside: those keep the bac
 import functools
 import re
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import torch
 
 from vllm_qaic.errors import CheckpointError, QaicError, UnsupportedError
 from vllm_qaic.export.lazy import Lazy, read
+
+if TYPE_CHECKING:
+    from compressed_tensors.quantization import QuantizationArgs
 
 # Each method removes the tensors that it uses, so that what it leaves can be accounted for.
 Tensors = dict[str, torch.Tensor]
@@ -19,7 +22,7 @@ Tensors = dict[str, torch.Tensor]
 _Unpacked = Iterator[tuple[str, tuple[int, ...], Callable[[], torch.Tensor]]]
 
 # Where AWQ keeps each of 8 columns in a word.
-_AWQ_PLACES = [0, 4, 1, 5, 2, 6, 3, 7]
+_AWQ_ORDER = [0, 4, 1, 5, 2, 6, 3, 7]
 _MLP_OUTPUTS = ("c_proj", "dense_4h_to_h", "down_proj", "fc_out", "fc2")
 _GPTQ_PARTS = ("qweight", "qzeros", "scales")
 # Its later source lowers each zero point on its own, as AutoGPTQ's readers expect.
@@ -27,7 +30,7 @@ _LAST_GPTQMODEL_THAT_BORROWS = (7, 7)
 
 
 def unpack(tensors: Mapping[str, torch.Tensor], scheme: Mapping[str, Any]) -> Tensors:
-    """The tensors that an unquantised checkpoint would have."""
+    """Replace quantised tensors with the `Lazy` float32 weights that they stand for."""
     left = dict(tensors)
     try:
         weights = list(METHODS[scheme["quant_method"]](left, scheme))
@@ -46,9 +49,11 @@ def unpack(tensors: Mapping[str, torch.Tensor], scheme: Mapping[str, Any]) -> Te
 
 def _awq(tensors: Tensors, scheme: Mapping[str, Any]) -> _Unpacked:
     def columns(packed: torch.Tensor) -> torch.Tensor:
-        return _fields(packed, 4)[..., _AWQ_PLACES].flatten(1)
+        return _fields(packed, 4)[..., _AWQ_ORDER].flatten(1)
 
-    def weight(words: Any, zeros: Any, scales: Any, divisors: Any) -> torch.Tensor:
+    def weight(
+        words: torch.Tensor, zeros: torch.Tensor, scales: torch.Tensor, divisors: torch.Tensor
+    ) -> torch.Tensor:
         by_group = columns(words).unflatten(0, (len(scales), -1))
         return ((by_group - columns(zeros)[:, None]) * scales[:, None]).flatten(0, 1).T / divisors
 
@@ -60,12 +65,15 @@ def _awq(tensors: Tensors, scheme: Mapping[str, Any]) -> _Unpacked:
         groups = -(-depth // size) if size > 0 else 1
         _require_shape(f"{module}.scales", scales, (groups, words.shape[1] * 8))
         _require_shape(f"{module}.qzeros", zeros, (groups, words.shape[1]))
-        make = _later(weight, words, zeros, scales, divisors.get(module, torch.ones(1)))
+        make = _deferred(weight, words, zeros, scales, divisors.get(module, torch.ones(1)))
         yield f"{module}.weight", (scales.shape[1], depth), make
 
 
 def _awq_divisors(tensors: Tensors) -> Tensors:
-    """In an MLP with no gate, AWQ divides the activation. The next weight can take that over."""
+    """Take out the scales that divide an activation, by the module that reads that activation.
+
+    AWQ has them in an MLP with no gate. The next weight can do the division instead.
+    """
     packed = set(_modules(tensors, ".qweight"))
     divisors = {}
     for activation in set(_modules(tensors, ".scales")) - packed:
@@ -78,7 +86,13 @@ def _awq_divisors(tensors: Tensors) -> Tensors:
 
 
 def _gptq(tensors: Tensors, scheme: Mapping[str, Any]) -> _Unpacked:
-    def weight(own: Mapping[str, Any], words: Any, zeros: Any, scales: Any, groups: Any) -> Any:
+    def weight(
+        own: Mapping[str, Any],
+        words: torch.Tensor,
+        zeros: torch.Tensor,
+        scales: torch.Tensor,
+        groups: torch.Tensor,
+    ) -> torch.Tensor:
         values = _fields(words.T, own["bits"]).flatten(1)
         groups = groups.long()
         return (values - _gptq_zeros(zeros, own).T[:, groups]) * scales.T[:, groups]
@@ -94,12 +108,15 @@ def _gptq(tensors: Tensors, scheme: Mapping[str, Any]) -> _Unpacked:
         groups = torch.arange(depth) // size
         if own.get("desc_act") or f"{module}.g_idx" in tensors:
             groups = tensors.pop(f"{module}.g_idx")
-        make = _later(functools.partial(weight, own), words, zeros, scales, groups)
+        make = _deferred(functools.partial(weight, own), words, zeros, scales, groups)
         yield f"{module}.weight", (width, depth), make
 
 
 def _gptq_changes(module: str, dynamic: Mapping[str, Any]) -> Mapping[str, Any]:
-    """The first pattern that fits counts. One that starts with "-:" leaves a module as it was."""
+    """The overrides in `dynamic` for a module: those of the first pattern that matches.
+
+    A pattern that starts with "-:" leaves the module as it was.
+    """
     for pattern, changes in dynamic.items():
         if re.match(re.sub(r"^[+-]:", "", pattern), module):
             return changes or {}
@@ -107,7 +124,7 @@ def _gptq_changes(module: str, dynamic: Mapping[str, Any]) -> Mapping[str, Any]:
 
 
 def _gptq_zeros(words: torch.Tensor, scheme: Mapping[str, Any]) -> torch.Tensor:
-    """The first format stores each zero point less one, and its writers differ for a 0."""
+    """Unpack the zero points. The first format stores each less one, and writers differ for 0."""
     bits = scheme["bits"]
     if str(scheme.get("checkpoint_format") or scheme.get("format")).lower() == "gptq_v2":
         return _fields(words, bits).flatten(1)
@@ -132,11 +149,8 @@ def _fp8(tensors: Tensors, scheme: Mapping[str, Any]) -> _Unpacked:
             by_row = scales.numel() > values.shape[:-2].numel()
             block = scheme.get("weight_block_size") or (1 if by_row else rows, columns)
             _require_scales(name + suffix, scales, values.shape, block)
-            yield (
-                name,
-                tuple(values.shape),
-                _later(functools.partial(weight, block), values, scales),
-            )
+            make = _deferred(functools.partial(weight, block), values, scales)
+            yield name, tuple(values.shape), make
 
 
 def _mxfp4(tensors: Tensors, scheme: Mapping[str, Any]) -> _Unpacked:
@@ -148,7 +162,7 @@ def _mxfp4(tensors: Tensors, scheme: Mapping[str, Any]) -> _Unpacked:
         scales = tensors.pop(f"{name}_scales")
         experts, outputs, count, width = blocks.shape
         _require_shape(f"{name}_scales", scales, (experts, outputs, count))
-        yield name, (experts, count * width * 2, outputs), _later(weight, blocks, scales)
+        yield name, (experts, count * width * 2, outputs), _deferred(weight, blocks, scales)
 
 
 def _compressed(tensors: Tensors, scheme: Mapping[str, Any]) -> _Unpacked:
@@ -172,9 +186,9 @@ def _compressed(tensors: Tensors, scheme: Mapping[str, Any]) -> _Unpacked:
 
 
 def _compressed_weight(
-    tensors: Tensors, name: str, args: Any
+    tensors: Tensors, name: str, args: "QuantizationArgs"
 ) -> tuple[str, tuple[int, ...], Callable[[], torch.Tensor]]:
-    """The library's own decompression would guess the block from the shapes."""
+    """Unpack one weight. The library's own code would guess the block from the shapes."""
     from compressed_tensors.compressors import unpack_from_int32
 
     packed = f"{name}_packed" in tensors
@@ -227,7 +241,7 @@ def _require_scales(
 
 
 def _require_shape(name: str, tensor: torch.Tensor, shape: Sequence[int]) -> None:
-    """Axes of length 1 may be left out."""
+    """Raise a CheckpointError unless `tensor` has `shape`, axes of length 1 aside."""
     if [size for size in tensor.shape if size != 1] != [size for size in shape if size != 1]:
         raise CheckpointError(
             f"{name} has the shape {list(tensor.shape)}, and the quantization_config calls for "
@@ -239,7 +253,9 @@ def _modules(tensors: Tensors, suffix: str) -> list[str]:
     return [name.removesuffix(suffix) for name in tensors if name.endswith(suffix)]
 
 
-def _later(function: Callable[..., torch.Tensor], *parts: torch.Tensor) -> Callable[[], Any]:
+def _deferred(
+    function: Callable[..., torch.Tensor], *parts: torch.Tensor
+) -> Callable[[], torch.Tensor]:
     return lambda: function(*map(read, parts))
 
 

@@ -1,11 +1,10 @@
-"""Stand-ins for the three functions through which a hybrid's layers see earlier tokens.
+"""Replacements for the three functions through which a hybrid's layers see earlier tokens.
 
-transformers names them alike in every model that has them, so that kernels can take their place.
+transformers names them alike in every model that has them, so that kernels can replace them.
 """
 
 import contextlib
 import sys
-from typing import Any
 
 import torch
 from transformers.activations import ACT2FN
@@ -27,9 +26,13 @@ def retained_recurrences(decoder: torch.nn.Module) -> contextlib.AbstractContext
 
 
 def _convolve(
-    states: Any, weight: Any, bias: Any = None, activation: str | None = None, **others: Any
+    states: torch.Tensor,
+    weight: torch.Tensor,
+    bias: torch.Tensor | None = None,
+    activation: str | None = None,
+    **others: object,
 ) -> torch.Tensor:
-    """`states` is [batch, channels, tokens]."""
+    """Emit a CausalConv marker for `states` [batch, channels, tokens]."""
     refuse_arguments("The convolution", others)
     result = mark(names.CONVOLUTION, [states.transpose(1, 2), weight.T])
     result = result if bias is None else result + bias
@@ -37,14 +40,15 @@ def _convolve(
 
 
 def _gated_delta(
-    query: Any,
-    key: Any,
-    value: Any,
-    g: Any,
-    beta: Any,
+    query: torch.Tensor,
+    key: torch.Tensor,
+    value: torch.Tensor,
+    g: torch.Tensor,
+    beta: torch.Tensor,
     use_qk_l2norm_in_kernel: bool = False,
-    **others: Any,
+    **others: object,
 ) -> tuple[torch.Tensor, None]:
+    """Emit a Recurrence marker with the delta rule. Inputs are [batch, tokens, heads, ...]."""
     refuse_arguments("The gated delta rule", others)
     if use_qk_l2norm_in_kernel:
         query = _unit_length(query)
@@ -55,26 +59,26 @@ def _gated_delta(
 
 
 def _unit_length(x: torch.Tensor) -> torch.Tensor:
-    """Written as an RMS norm, which a card has as one node. Its steps would underflow fp16."""
+    """L2-normalise the last axis as an RMS norm: one node, whose steps would underflow fp16."""
     width = x.shape[-1]
     weight = torch.full((width,), width**-0.5, device=x.device)
     return weight * (x * (x.pow(2).mean(-1, keepdim=True) + 1e-6 / width).rsqrt())
 
 
 def _mamba2(
-    states: Any,
-    dt: Any,
-    A: Any,
-    B: Any,
-    C: Any,
+    states: torch.Tensor,
+    dt: torch.Tensor,
+    A: torch.Tensor,
+    B: torch.Tensor,
+    C: torch.Tensor,
     chunk_size: int,
-    D: Any,
-    dt_bias: Any,
+    D: torch.Tensor,
+    dt_bias: torch.Tensor,
     dt_softplus: bool,
     dt_limit: tuple[float, float] = (0.0, torch.inf),
-    **others: Any,
+    **others: object,
 ) -> torch.Tensor:
-    """The same recurrence, with C for queries, B for keys and no correction of the values."""
+    """Emit a Recurrence marker for Mamba 2: C is the query, B the key, and no delta rule."""
     refuse_arguments("The Mamba 2 scan", others)
     step = torch.nn.functional.softplus(dt + dt_bias) if dt_softplus else dt + dt_bias
     step = step.clamp(dt_limit[0], None if dt_limit[1] == torch.inf else dt_limit[1])[..., None]
@@ -83,5 +87,6 @@ def _mamba2(
 
 
 def _for_each_head(shared: torch.Tensor, values: torch.Tensor) -> torch.Tensor:
+    """Repeat [batch, tokens, groups, width] along axis 2, for each head of `values`."""
     repeats = values.shape[2] // shared.shape[2]
     return shared[:, :, :, None].expand(-1, -1, -1, repeats, -1).flatten(2, 3)

@@ -1,7 +1,6 @@
 """RoPE as constant tables. In the card's fp16, an angle past position 2048 would be wrong."""
 
 import inspect
-from typing import Any
 
 import torch
 
@@ -9,25 +8,30 @@ from vllm_qaic.models.rope_config import follow_vllm, rotary_modules
 
 
 class RotaryTable(torch.nn.Module):
-    """Holds what a model's own rotary module gives for every position and type of layer.
+    """Replaces a rotary module with tables of its cos and sin, by position and type of layer.
 
     With several axes of position, as in M-RoPE, each column of a table follows one of them.
     """
 
-    def __init__(self, rotary: Any, positions: int) -> None:
+    def __init__(self, rotary: torch.nn.Module, positions: int) -> None:
         super().__init__()
         by_layer = "layer_type" in inspect.signature(rotary.forward).parameters
-        # A vision tower gives [tokens, 2] positions, and M-RoPE [3, batch, tokens].
+        # A vision encoder gives [tokens, 2] positions, and M-RoPE [3, batch, tokens].
         self.axial = getattr(rotary, "rope_type", None) == "axial"
-        axes = 2 if self.axial else 3 if hasattr(rotary, "mrope_section") else 1
+        text_axes = 3 if hasattr(rotary, "mrope_section") else 1
+        axes = 2 if self.axial else text_axes
 
         def evaluate(by_axis: torch.Tensor, *more: str | None) -> list[torch.Tensor]:
-            given = by_axis.T if self.axial else by_axis[:, None] if axes > 1 else by_axis
+            given = by_axis
+            if axes > 1:
+                given = by_axis.T if self.axial else by_axis[:, None]
             return [t.reshape(-1, t.shape[-1]) for t in rotary(torch.empty(0), given, *more)]
 
-        for layer_type in sorted(set(rotary.config.layer_types)) if by_layer else [None]:
+        layer_types = sorted(set(rotary.config.layer_types)) if by_layer else [None]
+        for layer_type in layer_types:
             every = torch.arange(positions).expand(axes, -1)
-            for number, table in enumerate(evaluate(every, *[layer_type] * by_layer)):
+            tables = evaluate(every, layer_type) if by_layer else evaluate(every)
+            for number, table in enumerate(tables):
                 self.register_buffer(f"{layer_type or 'table'}_{number}", table)
         if axes > 1:
             sines = evaluate(torch.eye(axes, dtype=torch.int64))[1]
@@ -36,6 +40,8 @@ class RotaryTable(torch.nn.Module):
     def forward(
         self, x: torch.Tensor, position_ids: torch.Tensor, layer_type: str | None = None
     ) -> tuple[torch.Tensor, ...]:
+        """Look up cos and sin for `position_ids`. `x` is unused."""
+
         def look_up(table: torch.Tensor) -> torch.Tensor:
             if not self.axial and position_ids.ndim == 2:
                 return torch.nn.functional.embedding(position_ids, table)
@@ -46,6 +52,7 @@ class RotaryTable(torch.nn.Module):
 
 
 def tabulate_rotary(model: torch.nn.Module, positions: int) -> None:
+    """Replace each rotary module of a model with a `RotaryTable` of `positions` rows."""
     for name, module in rotary_modules(model):
         follow_vllm(module, positions)
         model.set_submodule(name, RotaryTable(module, positions))

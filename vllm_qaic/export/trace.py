@@ -3,9 +3,9 @@
 import contextlib
 import logging
 import warnings
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Sequence
 from importlib.metadata import version
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import onnx_ir as ir
 import onnxscript.optimizer
@@ -27,14 +27,19 @@ _EXAMPLE_SIZES = {names.BATCH_SIZE: 2, names.SEQ_LEN: 3}
 
 
 class Input(NamedTuple):
+    """The shape and type of a graph input. A string in the shape is a symbolic dimension."""
+
     shape: Sequence[int | str] = (names.BATCH_SIZE, names.SEQ_LEN)
     dtype: torch.dtype = torch.int64
 
 
 class Traced(torch.nn.Module):
-    """What a graph computes. `forward` takes the inputs in their order, and gives one tensor."""
+    """A wrapper round a transformers model that defines a graph's inputs and its one output.
 
-    inputs: Mapping[str, Input]
+    `forward` takes the inputs in the order of `inputs`.
+    """
+
+    inputs: dict[str, Input]
     output: str
 
     def __init__(self, lm: torch.nn.Module) -> None:
@@ -43,15 +48,12 @@ class Traced(torch.nn.Module):
 
 
 def trace(module: Traced, layered: torch.nn.Module) -> ir.Model:
-    """Give a graph whose weights are inputs. `layered` is the part of `module` with the layers.
+    """Trace `module` into a graph whose weights are inputs, and move it to the meta device.
 
-    This empties the module that it is given.
+    `layered` is the submodule that holds the layers.
     """
-    _empty(module)
-    example = tuple(
-        torch.zeros([_EXAMPLE_SIZES.get(n, n) for n in shape], dtype=dtype, device="meta")  # type: ignore[arg-type]
-        for shape, dtype in module.inputs.values()
-    )
+    _move_to_meta(module)
+    example = tuple(map(_example, module.inputs.values()))
     try:
         stack = LayerStack(module, layered, lambda: module(*example))
     except RuntimeError as error:
@@ -88,7 +90,12 @@ def trace(module: Traced, layered: torch.nn.Module) -> ir.Model:
     return model
 
 
-def _empty(module: torch.nn.Module) -> None:
+def _example(given: Input) -> torch.Tensor:
+    sizes = [_EXAMPLE_SIZES[size] if isinstance(size, str) else size for size in given.shape]
+    return torch.zeros(sizes, dtype=given.dtype, device="meta")
+
+
+def _move_to_meta(module: torch.nn.Module) -> None:
     for part in module.eval().modules():
         # It would read the values of the inputs.
         part.warn_if_padding_and_no_attention_mask = lambda *_: None
@@ -99,7 +106,10 @@ def _empty(module: torch.nn.Module) -> None:
 
 
 def _make_weights_inputs(graph: ir.Graph) -> None:
-    """The optimiser reads initializers, and meta tensors have nothing to read."""
+    """Turn the weights into graph inputs.
+
+    The optimiser reads initializers, and meta tensors have nothing to read.
+    """
     for name in [name for name in graph.initializers if name.startswith(WEIGHT_PREFIX)]:
         weight = graph.initializers.pop(name)
         weight.const_value = None
@@ -115,10 +125,10 @@ def _declare(graph: ir.Graph, name: str, like: ir.Value) -> ir.Value:
 
 
 def _scalars_kept() -> contextlib.AbstractContextManager[None]:
-    """A number that a model makes a tensor of would lose its value on the meta device."""
+    """Make `torch.tensor(number)` keep its value, which it would lose on the meta device."""
     stock = torch.tensor
 
-    def tensor(data: Any, *args: Any, **kwargs: Any) -> torch.Tensor:
+    def tensor(data: object, *args: object, **kwargs: object) -> torch.Tensor:
         is_number = isinstance(data, int | float) and not args
         return torch.full((), data, **kwargs) if is_number else stock(data, *args, **kwargs)
 
@@ -127,7 +137,7 @@ def _scalars_kept() -> contextlib.AbstractContextManager[None]:
 
 @contextlib.contextmanager
 def _quiet() -> Iterator[None]:
-    """The exporter's warnings are about its own internals, and users can act on none."""
+    """Silence torch's exporter, whose warnings are about its own internals."""
     before = logging.root.manager.disable
     logging.disable(logging.WARNING)
     try:

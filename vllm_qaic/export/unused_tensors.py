@@ -1,4 +1,4 @@
-"""The tensors of a checkpoint that the model has no place for, and which of them are harmless."""
+"""The tensors of a checkpoint that the model does not load, and which of them are harmless."""
 
 import re
 from collections.abc import Iterable, Mapping
@@ -34,10 +34,13 @@ def unexplained(
     task: str,
     saved_layers: int,
 ) -> list[str]:
-    """Those of `unused` that may change an answer. `saved_layers` is config.json's own count."""
+    """The names in `unused` whose tensors may change an answer.
+
+    `saved_layers` is the number of layers in config.json, before any override.
+    """
     text = config.get_text_config()
     layers = text.num_hidden_layers
-    # After those come the layers that predict further tokens, which only a drafter runs.
+    # After those come the layers that predict further tokens, which only a proposer runs.
     drafting = getattr(text, "num_nextn_predict_layers", None) or 0
     spare = range(layers, max(layers, saved_layers) + drafting)
 
@@ -56,12 +59,13 @@ def unexplained(
 
 
 def _is_zero_bias(name: str, tensors: Mapping[str, torch.Tensor]) -> bool:
-    """AutoGPTQ gives every projection a bias. transformers may have changed the name's start."""
+    """Whether a tensor is a bias of zeros, which AutoGPTQ gives to every projection.
+
+    transformers may have changed the start of the name.
+    """
     if not name.endswith(".bias"):
         return False
     layer = _LAYER.search(name)
     tail = name[layer.start() :] if layer else name
-    found = (
-        [tensors[name]] if name in tensors else [tensors[n] for n in tensors if n.endswith(tail)]
-    )
-    return bool(found) and not any(read(tensor).any() for tensor in found)
+    found = [name] if name in tensors else [n for n in tensors if n.endswith(tail)]
+    return bool(found) and not any(read(tensors[n]).any() for n in found)

@@ -62,7 +62,7 @@ def fetch(
 
 
 def find(folder: Path, named: str | None = None) -> tuple[Path, ...]:
-    """`named` is a weight file or an index, if config.json names one."""
+    """List a folder's weight files. `named` is the file or index that config.json names, if any."""
     if index := _index(folder, named):
         files = [folder / shard for shard in sorted(set(_weight_map(index).values()))]
     elif named or (folder / _SINGLE_FILE).is_file():
@@ -82,7 +82,10 @@ def find(folder: Path, named: str | None = None) -> tuple[Path, ...]:
 
 
 def list_tensors(files: Iterable[Path]) -> dict[str, torch.Tensor]:
-    """This reads only each file's header, which shows whether it is cut short."""
+    """The files' tensors as `Lazy` ones, by name.
+
+    Only each file's header is read, which shows whether the file is cut short.
+    """
     tensors: dict[str, torch.Tensor] = {}
     homes: dict[str, Path] = {}
     for file in files:
@@ -123,7 +126,7 @@ def _own_files(folder: Path, pattern: str) -> list[Path]:
 
 
 def _is_own(name: str) -> bool:
-    """macOS leaves a hidden twin of each file in an archive."""
+    """Whether a file may hold the model's weights. macOS leaves hidden twins in an archive."""
     return "/" not in name and not name.startswith((".", *_OTHER_FILES))
 
 

@@ -17,6 +17,7 @@ from vllm_qaic.graph.weight_file import WeightFile, row_pieces
 
 
 def attach_weights(model: ir.Model, tensors: Mapping[str, torch.Tensor], folder: Path) -> None:
+    """Write `tensors` into `folder`, and turn the graph's weight inputs into initializers."""
     editor = Editor(model, "weights")
     file = WeightFile(folder)
 
@@ -48,7 +49,7 @@ def attach_weights(model: ir.Model, tensors: Mapping[str, torch.Tensor], folder:
 
 
 def _finite_pieces(name: str, tensor: torch.Tensor, peaks: list[float]) -> Iterator[np.ndarray]:
-    """Adds each piece's largest magnitude to `peaks`."""
+    """Yield a tensor in pieces, and append each one's largest magnitude to `peaks`."""
     for rows in row_pieces(tensor.shape):
         piece = tensor[rows].contiguous().numpy()
         peaks.append(max(float(piece.max(initial=0)), -float(piece.min(initial=0))))

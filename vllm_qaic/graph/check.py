@@ -16,12 +16,15 @@ Specialisations = Sequence[Mapping[str, int]]
 
 
 def check_graph(model: ir.Model, specialisations: Specialisations) -> None:
-    """Raises a CompileError that lists what is wrong. Our own functions may still be calls."""
+    """Raise a CompileError that lists each rule of the card's that the graph breaks.
+
+    The plugin's own functions need not be inlined yet.
+    """
     _raise(_graph_problems(model, specialisations))
 
 
 def check_for_compiler(model: ir.Model, specialisations: Specialisations) -> None:
-    """The same for the graph that the compiler gets, with the rules that only it must keep."""
+    """Check a finalised graph as `check_graph` does, and against the compiler's further rules."""
     problems = _graph_problems(model, specialisations)
     if model.ir_version > names.IR_VERSION:
         problems.append(f"IR version {model.ir_version} is newer than {names.IR_VERSION}")
@@ -58,15 +61,16 @@ def _raise(problems: Sequence[str]) -> None:
 
 
 class _Walk:
-    """Follows which values depend on the data of a run, into the bodies of functions too."""
+    """Checks each node, in function bodies too, and tracks which values depend on a run's data."""
 
     def __init__(self, model: ir.Model) -> None:
         self._functions = model.functions
         self._calls: dict[tuple[object, ...], list[bool]] = {}
-        # One for each kind, since every layer repeats it.
+        # One for each operator, since every layer repeats it.
         self.problems: dict[str, str] = {}
 
     def visit(self, nodes: Iterable[ir.Node], varying: set[ir.Value]) -> None:
+        """Check `nodes`, and add to `varying` their outputs that depend on a value in it."""
         for node in nodes:
             inputs = [value in varying for value in node.inputs]
             if function := self._functions.get(node.op_identifier()):

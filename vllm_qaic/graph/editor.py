@@ -1,33 +1,39 @@
-"""A few short verbs for rewriting an ONNX graph."""
+"""Helpers for reading and rewriting an ONNX graph."""
 
 import itertools
 from collections.abc import Sequence
-from typing import Any
 
 import numpy as np
 import onnx_ir as ir
+from numpy.typing import ArrayLike
 from onnx_ir.passes import common as passes
 
 from vllm_qaic.graph import names
 from vllm_qaic.graph.inputs import TensorSpec
 from vllm_qaic.graph.signature import StateKind, retained_output, retained_states
 
+Attribute = int | float | str | Sequence[int] | ir.Attr
+
 
 class Editor:
-    """Adds nodes in any order; `finish` sorts them and drops what is no longer used."""
+    """Adds nodes, constants and inputs to a model, with names that begin with `scope`.
+
+    Nodes may be added in any order: `finish` sorts them.
+    """
 
     def __init__(self, model: ir.Model, scope: str) -> None:
         self.model = model
         self.graph = model.graph
         self._names = (f"{scope}/{number}" for number in itertools.count())
 
-    def op(self, op_type: str, *inputs: ir.Value | None, **attributes: Any) -> ir.Value:
+    def op(self, op_type: str, *inputs: ir.Value | None, **attributes: Attribute) -> ir.Value:
         """Add a node with one output. `op_type` may be `domain::name`."""
         return self.multi_op(op_type, inputs, 1, **attributes)[0]
 
     def multi_op(
-        self, op_type: str, inputs: Sequence[ir.Value | None], outputs: int, **attributes: Any
+        self, op_type: str, inputs: Sequence[ir.Value | None], outputs: int, **attributes: Attribute
     ) -> Sequence[ir.Value]:
+        """Add a node with `outputs` outputs."""
         domain, _, name = op_type.rpartition("::")
         node = ir.node(name, inputs, attributes, domain=domain, num_outputs=outputs)
         node.name = f"{next(self._names)}/{name}"
@@ -45,15 +51,18 @@ class Editor:
             return self.op(op_type, data, self.constant(axes), keepdims=keepdims)
         return self.op(op_type, data, axes=list(axes), keepdims=keepdims)
 
-    def constant(self, value: Any, dtype: type = np.int64) -> ir.Value:
+    def constant(self, value: ArrayLike, dtype: type = np.int64) -> ir.Value:
+        """Add an initializer that holds a number or an array."""
         return self.initializer(ir.tensor(np.asarray(value, dtype), name=next(self._names)))
 
     def initializer(self, tensor: ir.TensorProtocol) -> ir.Value:
+        """Add a named tensor as an initializer."""
         value = ir.val(tensor.name, tensor.dtype, tensor.shape.numpy(), const_value=tensor)
         self.graph.register_initializer(value)
         return value
 
     def add_input(self, name: str, dtype: ir.DataType, shape: Sequence[int | str]) -> ir.Value:
+        """Add a graph input. A string in `shape` is a symbolic dimension."""
         value = ir.val(name, dtype, list(shape))
         self.graph.inputs.append(value)
         return value
@@ -64,26 +73,28 @@ class Editor:
         return self.add_input(spec.name, dtype, [names.BATCH_SIZE, spec.width])
 
     def add_state(self, name: str, shape: Sequence[int | str]) -> ir.Value:
-        """A retained tensor that only the host writes."""
+        """Add a retained state that the host writes and runs only read."""
         state = self.add_input(name, ir.DataType.FLOAT, shape)
         self.retain(state, self.op("Identity", state))
         return state
 
     def retain(self, state: ir.Value, new: ir.Value) -> None:
-        """Let `new` be the input `state` of the next run."""
+        """Make `new` the output that becomes the input `state` of the next run."""
         new.name = retained_output(str(state.name))
         new.type = state.type
         new.shape = state.shape
         self.graph.outputs.append(new)
 
     def input(self, name: str) -> ir.Value:
+        """The graph input that has this name."""
         return next(value for value in self.graph.inputs if value.name == name)
 
     def nodes(self, op_type: str) -> list[ir.Node]:
+        """The main graph's nodes of one operator, in order."""
         return [node for node in self.graph if node.op_type == op_type]
 
     def replace(self, old: ir.Value, new: ir.Value) -> None:
-        """Let `new` stand wherever `old` did. A graph output keeps its name."""
+        """Replace every use of `old` with `new`. A graph output keeps its name."""
         new.type = old.type
         new.shape = old.shape
         if old.is_graph_output():
@@ -92,6 +103,7 @@ class Editor:
         old.replace_all_uses_with(new, replace_graph_outputs=True)
 
     def finish(self) -> None:
+        """Sort the nodes, and remove the unused nodes, functions and opsets."""
         self.graph.sort()
         passes.RemoveUnusedNodesPass()(self.model)
         passes.RemoveUnusedFunctionsPass()(self.model)
@@ -99,16 +111,18 @@ class Editor:
 
 
 def inputs_of(node: ir.Node) -> list[ir.Value]:
-    """The inputs of a node that has no absent ones."""
+    """A node's inputs, without the optional ones that it omits."""
     return [value for value in node.inputs if value is not None]
 
 
 def made_by(value: ir.Value | None, op_type: str) -> ir.Node | None:
+    """The node that produces `value`, if its operator is `op_type`."""
     node = value.producer() if value is not None else None
     return node if node is not None and node.op_type == op_type else None
 
 
 def static_dim(value: ir.Value, axis: int) -> int:
+    """The size of one axis of a value. Raises a ValueError unless it is fixed."""
     size = value.shape[axis] if value.shape is not None else None
     if not isinstance(size, int):
         raise ValueError(f"axis {axis} of {value.name} has no fixed size: {value.shape}")

@@ -38,7 +38,7 @@ def _steps(blocks: np.ndarray, steps_to_largest: int) -> np.ndarray:
 
 
 def encode_mxfp6(values: np.ndarray, rule: str = "card") -> tuple[np.ndarray, np.ndarray]:
-    """Integers [..., blocks, 32] and steps [..., blocks] whose product is the MXFP6 value.
+    """Encode as MXFP6: integers [..., blocks, 32], and the steps [..., blocks] that scale them.
 
     An element is a multiple of 1/8 up to 7.5, so int8 holds it exactly, counted in eighths.
     """
@@ -51,6 +51,7 @@ def encode_mxfp6(values: np.ndarray, rule: str = "card") -> tuple[np.ndarray, np
 
 
 def round_mxfp6(values: np.ndarray, rule: str = "card") -> np.ndarray:
+    """Round to the nearest MXFP6 values, in blocks along the last axis."""
     return _unblock(*encode_mxfp6(values, rule), values.shape[-1])
 
 

@@ -9,7 +9,7 @@ POSITION_IDS = "position_ids"
 BATCH_INDEX = "batch_index"
 LORA_IDS = "lora_ids"
 # Each is both a dimension and an input, of which only the length counts.
-KEEP = "num_logits_to_keep"
+NUM_LOGITS = "num_logits_to_keep"
 CONTEXT = "comp_ctx_lengths"
 # The same. Its length is 1 if the logits stay on the device, and 2 if they come back.
 HOST_LOGITS = "host_logits"
@@ -21,14 +21,14 @@ OUTPUT = "output"
 # For each token of a vision-language decoder. All are zeros for text with no image before it.
 IMAGE_EMBEDS = "image_embeds"
 IS_IMAGE = "is_image"
-# M-RoPE's three positions, less the token's place in its slot.
+# M-RoPE's three positions, less the token's position in its slot.
 ROPE_OFFSETS = "rope_offsets"
 # How many later tokens it sees: Gemma 3 attends both ways within an image.
 LOOKAHEAD = "lookahead"
 TOKEN_INPUTS = frozenset({IMAGE_EMBEDS, IS_IMAGE, ROPE_OFFSETS, LOOKAHEAD})
 PIXEL_VALUES = "pixel_values"
 INPUT_FEATURES = "input_features"
-# For a tower that takes any number of patches.
+# For a vision encoder that takes any number of patches.
 PATCH_POSITIONS = "patch_positions"
 SEGMENTS = "segments"
 GRID_INDICES = "grid_indices"
@@ -54,7 +54,7 @@ PADDING = -1
 # The index at which the card drops a write and skips a read.
 INVALID = 2**31 - 1
 
-# Our own functions mark the places where a back end may swap in a kernel.
+# The plugin's own functions. A back end may swap a call of one for a kernel.
 OWN_DOMAIN = "vllm_qaic"
 ATTENTION = "CachedAttention"
 # Words in the overload of an attention node.
@@ -85,5 +85,5 @@ FLOAT32_NODES = "FP32NodeInstanceNames"
 
 
 def module_of(weight: str) -> str:
-    """The module of the transformers model that a weight of the graph is from."""
+    """The name of the transformers module that owns one of the graph's weights."""
     return weight.removesuffix(".T").removesuffix(".weight")

@@ -50,13 +50,16 @@ CONSTANT_INPUTS = {
 
 
 def data_of(node: ir.Node) -> ir.Value | None:
-    """The input whose type the table limits."""
+    """The input of a node whose element type `DATA_TYPES` limits."""
     inputs = node.inputs[1:] if node.op_type == "Where" else node.inputs
     return inputs[0] if inputs else None
 
 
 def broken_limit(node: ir.Node) -> str | None:
-    """What a listed operator does that the card lacks. An unknown type or rank is passed over."""
+    """Describe the card's limit that a node of a listed operator breaks, if there is one.
+
+    An unknown type or rank breaks none.
+    """
     data = data_of(node)
     if data is None:
         return None
@@ -73,7 +76,7 @@ def broken_limit(node: ir.Node) -> str | None:
             return "works on the last axis only"
         case "ScatterElements" if rank != 2 or _input(node, 1).dtype == ir.DataType.INT32:
             return "takes two dimensions only, with int64 indices"
-        case "ScatterND" if len(_input(node, 1).shape or "..") not in (2, 3):
+        case "ScatterND" if (indices := _input(node, 1).shape) and len(indices) not in (2, 3):
             return "takes indices of two or three dimensions only"
         case "Pad" if attributes.get_string("mode", "constant") != "constant":
             return "has the constant mode only"

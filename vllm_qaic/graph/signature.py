@@ -87,7 +87,7 @@ class Signature:
 
     @classmethod
     def read(cls, inputs: tuple[TensorSpec, ...], retained: Mapping[str, Tensor]) -> "Signature":
-        """From the retained tensors, as a runtime lists them."""
+        """Make a signature from the retained tensors, as a runtime lists them."""
         return cls(inputs, {n: StateSpec(kind_of(n), *tensor) for n, tensor in retained.items()})
 
     def states_with(self, *indexings: Indexing) -> dict[str, StateSpec]:

@@ -26,10 +26,10 @@ class WeightFile:
     def add(
         self, name: str, dtype: DTypeLike, shape: Sequence[int], pieces: Iterable[np.ndarray]
     ) -> ir.ExternalTensor:
-        """Store a tensor that arrives as consecutive runs of rows."""
+        """Append a tensor, given as consecutive slices of its first axis."""
         length = math.prod(shape) * np.dtype(dtype).itemsize
         if self._size and self._size + length > MAX_FILE_BYTES:
-            self._number = self._number + 1
+            self._number += 1
             self._size = 0
         location = f"model_{self._number}.onnx.data"
         # Page-aligned tensors can be memory-mapped by their readers.
@@ -66,13 +66,13 @@ class WeightFile:
 
 
 def row_pieces(shape: Sequence[int]) -> list[slice]:
-    """Cut the first axis into runs of rows of a bounded size."""
+    """Cut the first axis into slices of about `PIECE_ELEMENTS` elements."""
     step = max(1, PIECE_ELEMENTS // max(1, math.prod(shape[1:])))
     return [slice(start, start + step) for start in range(0, shape[0], step)]
 
 
 def read_weight(value: ir.Value) -> np.ndarray:
-    """An initializer's data. A stored one is mapped by itself, and unmapped with the array."""
+    """An initializer's data. External data is memory-mapped for as long as the array lives."""
     tensor = value.const_value
     if tensor is None:
         raise ValueError(f"{value.name} is not a constant")

@@ -12,7 +12,10 @@ from vllm_qaic.lora.plan import adapter_widths
 
 
 def add_adapters(model: ir.Model, spec: AdapterSpec, hf_config: PreTrainedConfig) -> None:
-    """Give each adaptable module two matrices at every LoRA index. `lora_ids` picks for a row."""
+    """Add LoRA's A and B matrices as states of each target module, and the input `lora_ids`.
+
+    Each state is [max_loras + 1, 1, rank, width], and `lora_ids` gives each row's index into it.
+    """
     modules = adapter_widths(hf_config, spec)
     editor = Editor(model, "lora")
     ids = editor.add_row_input(inputs.LORA_IDS)

@@ -3,7 +3,7 @@
 import copy
 import math
 from dataclasses import dataclass
-from typing import Any
+from typing import TYPE_CHECKING
 
 import torch
 import transformers
@@ -16,6 +16,9 @@ from vllm_qaic.graph import names
 from vllm_qaic.models.quiet import quiet_libraries
 from vllm_qaic.models.rope_config import check_rope, rope_sets
 from vllm_qaic.models.text_models import text_part
+
+if TYPE_CHECKING:
+    from transformers import PreTrainedModel
 
 # Each has a row in tests/families.py. Any other is tried first: see planner/trial.py.
 DECODER_TYPES = frozenset(
@@ -59,7 +62,9 @@ _STATE_FIELDS = (
 
 @dataclass(frozen=True)
 class ModelSize:
-    # Those with attention.
+    """The dimensions and weight counts of a model, for planning its memory."""
+
+    # Only the layers with attention.
     layers: int
     hidden_size: int
     heads: int
@@ -74,11 +79,12 @@ class ModelSize:
 
     @property
     def kv_per_token(self) -> int:
+        """The elements of KV cache that one token takes, over all layers."""
         return 2 * self.layers * self.kv_heads * self.head_size
 
 
 def native_config(config: PreTrainedConfig) -> PreTrainedConfig:
-    """A copy, of transformers' own class. vLLM and remote code have others for some models."""
+    """Copy a config into transformers' own class. vLLM and remote code may use others."""
     # Not AutoConfig, in which vLLM registers some of its own.
     name = CONFIG_MAPPING_NAMES.get(config.model_type)
     if name is None or type(config) is (native := getattr(transformers, name)):
@@ -87,7 +93,7 @@ def native_config(config: PreTrainedConfig) -> PreTrainedConfig:
 
 
 def text_config(config: PreTrainedConfig) -> PreTrainedConfig:
-    """The decoder's. Whisper's own names for layers and heads stand for its encoder's."""
+    """The decoder's config. In Whisper's own, the usual names mean the encoder's sizes."""
     if config.model_type != WHISPER:
         return config.get_text_config()
     text = copy.copy(config)
@@ -98,7 +104,7 @@ def text_config(config: PreTrainedConfig) -> PreTrainedConfig:
 
 
 def token_inputs(config: PreTrainedConfig) -> dict[str, int]:
-    """What the decoder takes for each token beside its id and position, with the widths."""
+    """The decoder's inputs for each token beside its id and position, with their widths."""
     if config.model_type not in VISION_TYPES:
         return {}
     # Qwen3-VL adds further features to its first layers.
@@ -110,6 +116,7 @@ def token_inputs(config: PreTrainedConfig) -> dict[str, int]:
 
 
 def is_listed(config: PreTrainedConfig, task: str = "generate") -> bool:
+    """Whether the tests cover this architecture for the task, so that it needs no trial."""
     listed = DECODER_TYPES if task == "generate" else POOLING_TYPES
     text = config.get_text_config()
     if config.model_type in _AUTO_CLASSES_BY_TYPE:
@@ -126,13 +133,14 @@ def serves_text_only(config: PreTrainedConfig) -> bool:
 
 
 def recurrent_layers(config: PreTrainedConfig) -> int:
+    """How many layers have a recurrent state in place of a KV cache."""
     kinds = getattr(config.get_text_config(), "layer_types", None) or ()
     return sum(kind in _RECURRENT_LAYERS for kind in kinds)
 
 
 @quiet_libraries()
-def meta_model(config: PreTrainedConfig, task: str = "generate") -> Any:
-    """The transformers model, on the meta device."""
+def meta_model(config: PreTrainedConfig, task: str = "generate") -> "PreTrainedModel":
+    """Build the transformers model for a task on the meta device, with no weights."""
     config = native_config(config)
     if serves_text_only(config):
         config = text_part(config)
@@ -162,7 +170,7 @@ def meta_model(config: PreTrainedConfig, task: str = "generate") -> Any:
 
 
 def measure(config: PreTrainedConfig, task: str = "generate") -> ModelSize:
-    """Count weights on the meta device, so that only config.json is needed."""
+    """Work out a model's size from its config alone."""
     model = meta_model(config, task)
     text = text_config(model.config)
     # An encoder beside the decoder is never rounded to MXFP6.
@@ -191,7 +199,7 @@ def measure(config: PreTrainedConfig, task: str = "generate") -> ModelSize:
 
 
 def holds_experts(module: torch.nn.Module) -> bool:
-    """transformers gives these attributes to every module that keeps experts in 3-D weights."""
+    """Whether a module keeps experts in 3-D weights, by the attributes that transformers sets."""
     return hasattr(module, "is_transposed") and hasattr(module, "_apply_gate")
 
 
@@ -203,13 +211,13 @@ def projections(config: PreTrainedConfig) -> dict[str, tuple[int, int]]:
 
 
 def _linears(model: torch.nn.Module) -> dict[str, tuple[int, int]]:
-    return {
-        name: (part.nx, part.nf)
-        if isinstance(part, Conv1D)
-        else (part.in_features, part.out_features)
-        for name, part in model.named_modules()
-        if isinstance(part, torch.nn.Linear | Conv1D)
-    }
+    widths = {}
+    for name, part in model.named_modules():
+        if isinstance(part, Conv1D):
+            widths[name] = (part.nx, part.nf)
+        elif isinstance(part, torch.nn.Linear):
+            widths[name] = (part.in_features, part.out_features)
+    return widths
 
 
 def _kv_heads(config: PreTrainedConfig) -> int | None:
@@ -225,12 +233,15 @@ def _kv_heads(config: PreTrainedConfig) -> int | None:
 def _state_per_slot(model: torch.nn.Module, config: PreTrainedConfig, layers: int) -> int:
     convolutions = (part for part in model.modules() if isinstance(part, torch.nn.Conv1d))
     windows = sum(part.in_channels * (part.kernel_size[0] - 1) for part in convolutions)
-    states = (math.prod(getattr(config, name, 0) for name in names) for names in _STATE_FIELDS)
+    states = (math.prod(getattr(config, name, 0) for name in fields) for fields in _STATE_FIELDS)
     return windows + layers * max(states)
 
 
 def longest_input(config: PreTrainedConfig, task: str) -> int | None:
-    """RoBERTa and MPNet count their positions from past the id of the padding token."""
+    """How many tokens a model's learnt positions cover, or None if it has none.
+
+    RoBERTa and MPNet count their positions from past the id of the padding token.
+    """
     embeddings = getattr(meta_model(config, task).base_model, "embeddings", None)
     table = getattr(embeddings, "position_embeddings", None)
     if not isinstance(table, torch.nn.Embedding):
@@ -239,7 +250,7 @@ def longest_input(config: PreTrainedConfig, task: str) -> int | None:
 
 
 def check_positions(config: PreTrainedConfig, task: str, ctx_len: int) -> None:
-    """Raises unless every position up to `ctx_len` would be encoded as the config says."""
+    """Raise unless every position up to `ctx_len` would be encoded as the config says."""
     check_rope(meta_model(config, task), ctx_len)
     table_positions(config, ctx_len)
 

@@ -10,7 +10,10 @@ from transformers.utils import logging as transformers_logging
 
 @contextlib.contextmanager
 def quiet_libraries() -> Iterator[None]:
-    """Their bars and warnings are about weights that are never read and kernels that never run."""
+    """Silence warnings, and transformers' log and progress bars.
+
+    They are about weights that are never read and kernels that never run.
+    """
     with contextlib.ExitStack() as stack:
         stack.enter_context(warnings.catch_warnings(action="ignore"))
         # Any other level is the user's own choice.

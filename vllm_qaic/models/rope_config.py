@@ -36,14 +36,17 @@ _OWN_FIELDS = {"hunyuan_v1_dense": ["alpha"], "hunyuan_v1_moe": ["alpha"]}
 
 
 def rope_sets(config: PreTrainedConfig | None) -> dict[str | None, dict[str, Any]]:
-    """By type of layer, or under None if all layers share one."""
+    """A config's RoPE parameters by type of layer, or under None if all layers share them."""
     given = getattr(config, "rope_parameters", None) or {}
     by_layer = {kind: rope for kind, rope in given.items() if isinstance(rope, dict)}
     return by_layer or ({None: given} if any(given.values()) else {})
 
 
-def check_rope(model: Any, context: int) -> None:
-    """`model` may be on the meta device. Raises for a field that it would pass over."""
+def check_rope(model: torch.nn.Module, context: int) -> None:
+    """Raise an UnsupportedError for a RoPE field that the model would ignore.
+
+    `model` may be on the meta device.
+    """
     config = model.config.get_text_config()
     own = [*(getattr(config, "ignore_keys_at_rope_validation", None) or ())]
     own += _OWN_FIELDS.get(config.model_type, [])
@@ -65,12 +68,12 @@ def check_rope(model: Any, context: int) -> None:
             raise _unsupported(config, f"dual_chunk_attention_config past max_model_len={chunk}")
 
 
-def follow_vllm(rotary: Any, positions: int) -> None:
+def follow_vllm(rotary: torch.nn.Module, positions: int) -> None:
     """Change a rotary module by the fields that vLLM reads and transformers does not."""
     for kind, rope in rope_sets(getattr(rotary, "config", None)).items():
-        scale, frequencies = (
-            f"{kind}_{name}" if kind else name for name in ("attention_scaling", "inv_freq")
-        )
+        prefix = f"{kind}_" if kind else ""
+        scale = f"{prefix}attention_scaling"
+        frequencies = f"{prefix}inv_freq"
         if not hasattr(rotary, scale):
             continue
         if rope["rope_type"] == "longrope":
@@ -89,14 +92,15 @@ def follow_vllm(rotary: Any, positions: int) -> None:
             setattr(rotary, frequencies, slowed.lerp(yarn, given["extrapolation_factor"]))
 
 
-def rotary_modules(model: torch.nn.Module) -> Iterator[tuple[str, Any]]:
+def rotary_modules(model: torch.nn.Module) -> Iterator[tuple[str, torch.nn.Module]]:
+    """Yield the name and module of each rotary embedding in a model."""
     for name, module in list(model.named_modules()):
         if type(module).__name__.endswith("RotaryEmbedding"):
             yield name, module
 
 
-def _require_partial_rotation(rotary: Any, kind: str | None) -> None:
-    """vLLM rotates part of a head in any model. In transformers, only some models do."""
+def _require_partial_rotation(rotary: torch.nn.Module, kind: str | None) -> None:
+    """Raise unless the module honours partial_rotary_factor, as vLLM does for any model."""
     name = f"{kind}_inv_freq" if kind else "inv_freq"
     whole = copy.deepcopy(rotary.config)
     rope_sets(whole)[kind].update(partial_rotary_factor=1.0, rope_type="default")

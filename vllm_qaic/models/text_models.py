@@ -22,7 +22,7 @@ def text_part(config: PreTrainedConfig) -> PreTrainedConfig:
 
 
 def text_name(name: str) -> str | None:
-    """A wrapper's name for a tensor or module, as the text model has it. None for an encoder's."""
+    """Rename a multimodal model's tensor or module for its text model. An encoder's gives None."""
     if ENCODER_PARTS.match(name):
         return None
     if not (prefix := _LANGUAGE_MODEL.match(name)):

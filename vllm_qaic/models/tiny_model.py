@@ -1,7 +1,7 @@
 """A small copy of a model, with random weights. It keeps each kind of layer, and a head's size."""
 
 import re
-from typing import Any
+from typing import TYPE_CHECKING
 
 import torch
 from transformers import AutoModelForImageTextToText, PreTrainedConfig
@@ -9,6 +9,9 @@ from transformers import AutoModelForImageTextToText, PreTrainedConfig
 from vllm_qaic.errors import UnsupportedError
 from vllm_qaic.models.architectures import measure, meta_model, native_config, serves_text_only
 from vllm_qaic.models.rope_config import follow_vllm, rope_sets, rotary_modules
+
+if TYPE_CHECKING:
+    from transformers import PreTrainedModel
 
 VOCABULARY = 256
 MAX_BYTES = 200 * 10**6
@@ -26,13 +29,16 @@ _AT_MOST = {
     **dict.fromkeys(("num_experts", "num_local_experts", "n_routed_experts"), 16),
     "linear_num_value_heads": 4,
     "linear_num_key_heads": 2,
-    # Learnt positions may start a few places in.
+    # Learnt positions may start a few rows into their table.
     "max_position_embeddings": 2 * POSITIONS,
 }
 
 
-def tiny_model(config: PreTrainedConfig, task: str) -> Any:
-    """Raises an UnsupportedError if no copy would be under MAX_BYTES."""
+def tiny_model(config: PreTrainedConfig, task: str) -> "PreTrainedModel":
+    """Build a small model of the same architecture, with seeded random weights.
+
+    Raises an UnsupportedError if none would be under MAX_BYTES.
+    """
     small = _shrunk(meta_model(config, task).config, task)
     empty = meta_model(small, task)
     generator = torch.Generator().manual_seed(0)
@@ -48,8 +54,10 @@ def tiny_model(config: PreTrainedConfig, task: str) -> Any:
     return model.eval()
 
 
-def as_published(model: Any, config: PreTrainedConfig, task: str) -> Any:
-    """The miniature within its multimodal wrapper, if any, which may compute otherwise."""
+def as_published(
+    model: "PreTrainedModel", config: PreTrainedConfig, task: str
+) -> "PreTrainedModel":
+    """Put a tiny text model in its multimodal wrapper, if any, which may compute otherwise."""
     if not serves_text_only(config) or task != "generate":
         return model
     config = native_config(config)
@@ -84,7 +92,8 @@ def _shrunk(config: PreTrainedConfig, task: str) -> PreTrainedConfig:
     limits["hidden_size"] = min(heads * size.head_size, size.hidden_size)
     if hasattr(text, "mamba_d_head"):
         # A Mamba layer's heads must go on filling a multiple of the hidden size.
-        inner = limits["mamba_d_ssm"] = int(text.mamba_expand * limits["hidden_size"])
+        inner = int(text.mamba_expand * limits["hidden_size"])
+        limits["mamba_d_ssm"] = inner
         limits |= {"mamba_n_heads": inner // text.mamba_d_head, "mamba_n_groups": 2}
     for name, most in limits.items():
         if type(value := getattr(text, name, None)) is int and value > most:
@@ -103,7 +112,7 @@ def _bytes(config: PreTrainedConfig, task: str) -> int:
 
 
 def _drop_layers(config: PreTrainedConfig) -> None:
-    """Drop about a quarter, from the end, but keep the first of each kind that the config lists."""
+    """Drop about the last quarter of the layers, but keep the first of each kind."""
     count = config.num_hidden_layers
     lists = {n: v for n, v in vars(config).items() if isinstance(v, list) and len(v) == count}
     lists.pop("architectures", None)

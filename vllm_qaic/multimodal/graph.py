@@ -1,11 +1,10 @@
-"""The graphs of the encoders that stand before a decoder: of images, and of speech."""
+"""Trace the vision and speech encoders that feed a decoder."""
 
 import sys
-from typing import Any
 
 import onnx_ir as ir
 import torch
-from transformers import AttentionInterface, AttentionMaskInterface
+from transformers import AttentionInterface, AttentionMaskInterface, PreTrainedModel
 
 from vllm_qaic.export.markers import mark, refuse_arguments
 from vllm_qaic.export.swap import swapped
@@ -18,17 +17,22 @@ _WHOLE = f"{names.OWN_DOMAIN}_whole"
 
 
 class _Encoder(Traced):
+    """The encoder of a multimodal model, with the projection that follows it."""
+
     output = names.OUTPUT
-    lm: Any
 
     def layered(self) -> torch.nn.Module:
+        """The submodule that holds the encoder's layers."""
         return self.lm.get_encoder("image")
 
 
 class _Tiles(_Encoder):
-    """Squares of one size. Each gives the same number of tokens."""
+    """A vision encoder for square tiles of one size: [batch, channels, side, side].
 
-    def __init__(self, lm: Any) -> None:
+    It gives [batch, tokens, width].
+    """
+
+    def __init__(self, lm: PreTrainedModel) -> None:
         super().__init__(lm)
         vision = lm.config.vision_config
         model = lm.model
@@ -51,15 +55,17 @@ class _Tiles(_Encoder):
             return model.multi_modal_projector(model.vision_tower(pixel_values).last_hidden_state)
         states = model.vision_tower(pixel_values, output_hidden_states=True).hidden_states
         layers = config.vision_feature_layer
-        chosen = torch.cat(
-            [states[n] for n in ([layers] if isinstance(layers, int) else layers)], -1
-        )
+        layers = [layers] if isinstance(layers, int) else layers
+        chosen = torch.cat([states[n] for n in layers], -1)
         drops_class_token = config.vision_feature_select_strategy == "default"
         return model.multi_modal_projector(chosen[:, int(drops_class_token) :])
 
 
-def _fix_positions(embeddings: Any, shape: tuple[int, ...]) -> None:
-    """Idefics3 works them out from a mask. A tile is always whole, so one real call finds them."""
+def _fix_positions(embeddings: torch.nn.Module, shape: tuple[int, ...]) -> None:
+    """Make Idefics3's position ids a constant.
+
+    It works them out from a mask. A tile is always whole, so one real call finds them.
+    """
     side = embeddings.num_patches_per_side
     patches = embeddings.patch_embedding
     positions = embeddings.position_embedding
@@ -74,20 +80,20 @@ def _fix_positions(embeddings: Any, shape: tuple[int, ...]) -> None:
     ):
         embeddings(torch.zeros(1, *shape), torch.ones(1, side, side, dtype=torch.bool))
 
-    def forward(pixel_values: torch.Tensor, **_: Any) -> torch.Tensor:
+    def forward(pixel_values: torch.Tensor, **_: object) -> torch.Tensor:
         return patches(pixel_values).flatten(2).transpose(1, 2) + positions(embeddings.whole_tile)
 
     embeddings.forward = forward
 
 
 class _Patches(_Encoder):
-    """One image of any shape, as the tokens that its patches will be merged into.
+    """A vision encoder for one image of any shape: [1, tokens, patches of a token, pixels].
 
-    What transformers works out from the image's grid, the host gives as inputs. Padding and
-    windows are a mask, so the patches keep their order.
+    What transformers works out from the image's grid, the host gives as inputs. Padding and windows
+    are a mask, so the patches keep their order.
     """
 
-    def __init__(self, lm: Any) -> None:
+    def __init__(self, lm: PreTrainedModel) -> None:
         super().__init__(lm)
         visual = lm.model.visual
         embed = lm.model.visual.patch_embed
@@ -112,7 +118,7 @@ class _Patches(_Encoder):
     def forward(self, *inputs: torch.Tensor) -> torch.Tensor:
         visual = self.lm.model.visual
         pixels, positions, segments, *grid = (tensor.flatten(0, 2) for tensor in inputs)
-        # These go where the lengths of packed sequences would, and so reach the attention.
+        # These go where the lengths of packed sequences would, which attention is given.
         whole, windows = (
             torch.where(ids[:, None] == ids, 0.0, -torch.inf)[None, None]
             for ids in segments.unbind(1)
@@ -137,9 +143,9 @@ class _Patches(_Encoder):
 
 
 class _Speech(_Encoder):
-    """Gives each layer's keys and values for cross-attention: [batch, tensors, tokens, width]."""
+    """Whisper's encoder, which gives the cross-attention KV: [batch, 2 * layers, tokens, width]."""
 
-    def __init__(self, lm: Any) -> None:
+    def __init__(self, lm: PreTrainedModel) -> None:
         super().__init__(lm)
         shape = (names.BATCH_SIZE, lm.config.num_mel_bins, 2 * lm.config.max_source_positions)
         self.inputs = {names.INPUT_FEATURES: Input(shape, torch.float32)}
@@ -153,12 +159,16 @@ class _Speech(_Encoder):
         return torch.stack([f(states) for layer in layers for f in (layer.k_proj, layer.v_proj)], 1)
 
 
-def encoder_module(lm: Any) -> _Encoder:
+def encoder_module(lm: PreTrainedModel) -> _Encoder:
+    """Wrap a multimodal model in the module that runs its encoder alone."""
     kind = lm.config.model_type
-    return _Speech(lm) if kind == WHISPER else _Patches(lm) if kind in PATCHED_TYPES else _Tiles(lm)
+    if kind == WHISPER:
+        return _Speech(lm)
+    return _Patches(lm) if kind in PATCHED_TYPES else _Tiles(lm)
 
 
 def trace_encoder(encoder: _Encoder) -> ir.Model:
+    """Trace what `encoder_module` gave, with a WholeAttention node for each attention."""
     AttentionInterface.register(_WHOLE, _attention)
     AttentionMaskInterface.register(_WHOLE, lambda **_: None)
     encoder.lm.set_attn_implementation(_WHOLE)
@@ -177,7 +187,7 @@ def _attention(
     value: torch.Tensor,
     attention_mask: torch.Tensor | None,
     scaling: float,
-    **others: Any,
+    **others: object,
 ) -> tuple[torch.Tensor, None]:
     bias = [others["cu_seq_lens_q"]] if "cu_seq_lens_q" in others else []
     rest = {

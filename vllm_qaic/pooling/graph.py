@@ -8,13 +8,14 @@ from vllm_qaic.graph.editor import Editor, static_dim
 
 
 def add_pooling(model: ir.Model, method: str) -> None:
+    """Reduce the output from [batch, tokens, width] to [batch, width]: CLS, LAST, MAX or MEAN."""
     if len(model.graph.outputs[0].shape or ()) < 3:
         return  # The model's head has pooled already.
     editor = Editor(model, "pooling")
     op = editor.op
     constant = editor.constant
     states = model.graph.outputs[0]
-    tokens = constant([1])
+    token_axis = constant([1])
     mask = editor.input(names.ATTENTION_MASK)
     # The card has no ReduceSum of integers. An idle row counts as one token.
     running_count = op("CumSum", mask, constant(1))
@@ -33,8 +34,8 @@ def add_pooling(model: ir.Model, method: str) -> None:
         root = op("Sqrt", op("Cast", count, to=ir.DataType.FLOAT))
         shares = op("Div", op("Cast", mask, to=ir.DataType.FLOAT), root)
         kept = op("Where", real, states, constant(0, np.float32))
-        total = op("MatMul", op("Unsqueeze", shares, tokens), kept)
-        pooled = op("Div", op("Squeeze", total, tokens), root)
+        total = op("MatMul", op("Unsqueeze", shares, token_axis), kept)
+        pooled = op("Div", op("Squeeze", total, token_axis), root)
     pooled.type = states.type
     pooled.shape = ir.Shape([names.BATCH_SIZE, static_dim(states, 2)])
     name = states.name

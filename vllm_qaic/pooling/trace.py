@@ -1,9 +1,8 @@
 """The graph of a model that embeds or classifies. With no state, attention is the model's own."""
 
-from typing import Any
-
 import onnx_ir as ir
-from transformers import masking_utils
+import torch
+from transformers import PreTrainedModel, masking_utils
 
 from vllm_qaic.export.swap import swapped
 from vllm_qaic.export.trace import Input, Traced, trace
@@ -12,16 +11,24 @@ from vllm_qaic.graph.ops.functions import add_functions
 
 
 class _Pooled(Traced):
-    def __init__(self, lm: Any, task: str) -> None:
+    """Gives a pooling model's last hidden states, or its classifier's logits."""
+
+    def __init__(self, lm: PreTrainedModel, task: str) -> None:
         super().__init__(lm)
         types = [names.TOKEN_TYPE_IDS] if getattr(lm.config, "type_vocab_size", 0) > 1 else []
         self.inputs = dict.fromkeys([names.INPUT_IDS, names.ATTENTION_MASK, *types], Input())
         self.output = names.LOGITS if task == "classify" else names.OUTPUT
 
-    def forward(self, input_ids: Any, attention_mask: Any, token_type_ids: Any = None) -> Any:
-        lm: Any = self.lm
+    def forward(
+        self,
+        input_ids: torch.Tensor,
+        attention_mask: torch.Tensor,
+        token_type_ids: torch.Tensor | None = None,
+    ) -> torch.Tensor:
+        lm = self.lm
         given = dict(input_ids=input_ids, attention_mask=attention_mask)
-        given |= {} if token_type_ids is None else dict(token_type_ids=token_type_ids)
+        if token_type_ids is not None:
+            given["token_type_ids"] = token_type_ids
         if self.output == names.OUTPUT:
             return lm(**given).last_hidden_state
         # A decoder scores each token. An encoder's head picks its own.
@@ -30,7 +37,8 @@ class _Pooled(Traced):
         return lm(**given).logits
 
 
-def trace_pooling(lm: Any, task: str) -> ir.Model:
+def trace_pooling(lm: PreTrainedModel, task: str) -> ir.Model:
+    """Trace a model for the task "embed" or "classify"."""
     lm.config.use_cache = False
     lm.set_attn_implementation("eager")
     # It would look at the mask's values, which the meta device does not have.

@@ -6,7 +6,7 @@ import logging
 import os
 import tempfile
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 from filelock import FileLock
 
@@ -30,6 +30,7 @@ from vllm_qaic.backends.protocol import (
 )
 from vllm_qaic.config import QaicConfig
 from vllm_qaic.errors import ChipsTakenError, ConfigError, DeviceError
+from vllm_qaic.store import JSON
 
 if TYPE_CHECKING:
     import onnx_ir as ir
@@ -41,6 +42,8 @@ REVISION = 2
 
 
 class CardBackend:
+    """The back end for Cloud AI 100 cards. It chooses the chips, and drives the SDK."""
+
     name = "card"
     arithmetic = "fp16"
     replica = 0
@@ -57,6 +60,7 @@ class CardBackend:
         else:
             chips = list_chips(self.sdk)
             self._chosen = self._choose(chips)
+            # These raise now if the other replicas would find no chips.
             if config.device_group:
                 named_chips(chips, config.device_group, self.chips)
             elif len([chip for chip in chips if chip.idle]) < self.chips * config.replicas:
@@ -65,17 +69,17 @@ class CardBackend:
 
     @property
     def summary(self) -> str:
+        """The SDK, chips and cores, for the start-up report."""
         ids = ", ".join(str(chip.id) for chip in self._chosen) or "none"
         return f"SDK {self.sdk.release}, QID {ids}, {self.target.cores} cores a chip"
 
-    def identity(self) -> dict[str, Any]:
-        options = {
-            name: hashlib.sha256(value.read_bytes()).hexdigest()
-            if isinstance(value, Path)
-            else value
-            for name, value in vars(self._config.compiler).items()
-            if name != "num_cores"
-        }
+    def identity(self) -> dict[str, JSON]:
+        """The SDK, target and compiler options that key its programs in the cache."""
+        options = dict(vars(self._config.compiler))
+        del options["num_cores"]
+        for name, value in options.items():
+            if isinstance(value, Path):
+                options[name] = hashlib.sha256(value.read_bytes()).hexdigest()
         target = dataclasses.asdict(self.target)
         return {
             "revision": REVISION,
@@ -85,12 +89,14 @@ class CardBackend:
         }
 
     def footprint(self) -> Footprint:
+        """Bytes for each element: fp16, or the MX formats where they are on."""
         return card_footprint(self._config.mxfp6, self._config.mxint8_kv)
 
     def memory(self) -> DeviceMemory:
-        """A program is divided evenly, so the smallest chip sets the limit."""
+        """The memory of the chosen chips. A program is divided evenly, so the smallest counts."""
         if not self._chosen:
-            return DeviceMemory(*[PRODUCTS["pro"].memory * self.chips] * 2)
+            published = PRODUCTS["pro"].memory * self.chips
+            return DeviceMemory(total=published, free=published)
         now = {chip.id: chip for chip in list_chips(self.sdk)}
         chips = [now.get(chip.id, chip) for chip in self._chosen]
         total = min(c.memory for c in chips)
@@ -98,6 +104,7 @@ class CardBackend:
         return DeviceMemory(total * self.chips, free * self.chips)
 
     def share_with(self, guest: Backend) -> bool:
+        """Divide each chip's cores with a second program. False if that has its own chips."""
         assert isinstance(guest, CardBackend)
         ours = self._config.device_group
         theirs = guest._config.device_group
@@ -122,15 +129,19 @@ class CardBackend:
         return True
 
     def compile(self, model: "ir.Model", spec: Spec, folder: Path) -> None:
+        """Run the SDK's compiler, which leaves the program in `folder`."""
         compile_program(model, spec, folder, self.sdk, self.target, self._config.compiler)
 
     def load(self, folder: Path, spec: ProgramSpec, transfers: bool = True) -> Device:
+        """Load a decoder's program, and probe that it retains and copies its state."""
         return load_probed(lambda: self.load_unprobed(folder, spec), transfers)
 
     def load_unprobed(self, folder: Path, spec: ProgramSpec) -> CardDevice:
+        """Load a decoder's program with no probe."""
         return CardDevice(self._activate(folder), spec)
 
     def load_encoder(self, folder: Path, spec: EncoderSpec) -> Encoder:
+        """Load a program with no state."""
         return CardEncoder(self._activate(folder), spec)
 
     def _activate(self, folder: Path) -> Session:
@@ -167,7 +178,7 @@ class CardBackend:
         return named_chips(chips, group, self.chips) if group else idle_chips(chips, self.chips)
 
     def _to_build_for(self) -> list[Chip]:
-        """A host that only builds programs needs no card, and any that it has may be busy."""
+        """The chips to compile for, which may be busy, or none on a host with no card."""
         try:
             ready = [chip for chip in list_chips(self.sdk) if chip.ready]
         except DeviceError:

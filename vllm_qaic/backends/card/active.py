@@ -1,4 +1,4 @@
-"""What every kind of program needs on a card: lanes taken in turn, failure and release."""
+"""What every program on a card needs: execution objects used in turn, failure and release."""
 
 import contextlib
 import gc
@@ -6,20 +6,21 @@ import itertools
 import weakref
 from collections import deque
 from collections.abc import Callable
-from typing import Any
 
 from vllm_qaic.backends.card.execution import ExecutionObject
 from vllm_qaic.backends.card.session import Session
-from vllm_qaic.backends.protocol import Spec
+from vllm_qaic.backends.protocol import Run, Spec
 from vllm_qaic.errors import DeviceError
 
 
 class ActiveProgram:
+    """A program that is active on its chips, with an execution object for each queued run."""
+
     def __init__(self, session: Session, spec: Spec) -> None:
         self._session = session
         self._executions: list[ExecutionObject] = []
-        # Each with what its subclass needs to know of the run.
-        self._under_way: deque[tuple[ExecutionObject, Any]] = deque()
+        # Each with its run, if a decoder's caller waits for the result.
+        self._under_way: deque[tuple[ExecutionObject, Run | None]] = deque()
         self._failure: str | None = None
         # Also at exit, and when an engine is dropped with no shutdown.
         self._release = weakref.finalize(self, _release, session, self._executions, self._under_way)
@@ -38,14 +39,17 @@ class ActiveProgram:
             raise
 
     def check_health(self) -> None:
+        """Raise a DeviceError if the program is closed, or a chip does not answer."""
         self._require_open()
         self._session.check_chips()
 
     def close(self) -> None:
+        """Wait for the queued runs, and release the chips."""
         self._release()
 
     @property
     def is_closed(self) -> bool:
+        """Whether the chips have been released, by `close` or after a failure."""
         return not self._release.alive
 
     def _require_open(self) -> None:
@@ -53,6 +57,7 @@ class ActiveProgram:
             raise DeviceError(self._failure or "The card has been closed.")
 
     def _guarded(self, action: Callable[[], None]) -> None:
+        """Call `action`. If it raises a DeviceError, release the chips first."""
         try:
             return action()
         except DeviceError as error:
@@ -68,7 +73,7 @@ class ActiveProgram:
 def _release(
     session: Session,
     executions: list[ExecutionObject],
-    under_way: deque[tuple[ExecutionObject, Any]],
+    under_way: deque[tuple[ExecutionObject, Run | None]],
 ) -> None:
     with contextlib.suppress(DeviceError):
         while under_way:

@@ -16,6 +16,8 @@ GROUP_ADVICE = "A chip also shows an error to a user who is not in the group `qa
 
 @dataclass(frozen=True)
 class Chip:
+    """One device in qaic-util's report. Memory is in bytes."""
+
     id: int
     status: str
     cores: int
@@ -29,10 +31,12 @@ class Chip:
 
     @property
     def ready(self) -> bool:
+        """Whether the SDK reports the chip as working."""
         return self.status == "Ready"
 
     @property
     def idle(self) -> bool:
+        """Whether the chip works, and no program uses any of its cores."""
         return self.ready and self.free_cores == self.cores
 
     def __str__(self) -> str:
@@ -41,7 +45,10 @@ class Chip:
 
 
 def list_chips(sdk: Sdk) -> list[Chip]:
-    """This asks another process, so it loads no driver into one that vLLM is about to fork."""
+    """Ask qaic-util for the host's chips.
+
+    It is another process, so no driver is loaded into one that vLLM is about to fork.
+    """
     try:
         done = _ask(sdk, "-q")
     except (OSError, subprocess.TimeoutExpired) as error:
@@ -70,6 +77,7 @@ def _ask(sdk: Sdk, *flags: str) -> subprocess.CompletedProcess[str]:
 
 
 def parse_chips(report: str) -> list[Chip]:
+    """Read the output of `qaic-util -q`."""
     parts = re.split(r"^\s*QID\s+(\d+)\s*$", report, flags=re.MULTILINE)[1:]
     return [_chip(int(qid), text) for qid, text in zip(parts[::2], parts[1::2], strict=True)]
 
@@ -107,9 +115,10 @@ def boards_of(chips: Sequence[Chip]) -> list[list[Chip]]:
 
 
 def named_chips(chips: Sequence[Chip], group: Sequence[int], together: int = 0) -> list[Chip]:
-    """A named chip need not be idle: programs may share its cores.
+    """The chips of a device_group. Raises a DeviceError if one cannot be used.
 
-    `together` is how many of them one program takes, if not all.
+    They need not be idle: programs may share a chip's cores. `together` is how many of them one
+    program takes, if not all.
     """
     by_id = {chip.id: chip for chip in chips}
     for qid in group:
@@ -125,7 +134,7 @@ def named_chips(chips: Sequence[Chip], group: Sequence[int], together: int = 0) 
 
 
 def idle_chips(chips: Sequence[Chip], count: int) -> list[Chip]:
-    """The chips of one board if that is enough, since they talk to each other fastest."""
+    """Choose `count` idle chips, from one board if it can: those talk to each other fastest."""
     idle = [chip for chip in chips if chip.idle and (count == 1 or chip.multi_device)]
     if len(idle) < count:
         kind = "idle chip" if count == 1 else "idle chips with MDP+"

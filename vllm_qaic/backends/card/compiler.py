@@ -7,7 +7,6 @@ import subprocess
 import tempfile
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
 
 import onnx_ir as ir
 import yaml
@@ -41,6 +40,8 @@ _LOG_LINES_SHOWN = 40
 
 @dataclass(frozen=True)
 class Target:
+    """What a program is compiled for: how many chips, the cores of each, and their version."""
+
     chips: int
     cores: int
     hardware: str
@@ -54,7 +55,7 @@ def compile_program(
     target: Target,
     options: CompilerOptions,
 ) -> None:
-    """Leaves the binary in `folder`, with the files and the log that tell how it was built."""
+    """Compile a graph into `folder`, and leave the compiler's settings and log beside it."""
     finalise(model, specialisations(spec))
     float32_list = _write_float32_list(model, options, folder)
     partition = None
@@ -65,7 +66,8 @@ def compile_program(
     has_state = isinstance(spec, ProgramSpec)
     work = folder / "work"
     work.mkdir()
-    flags: dict[str, Any] = {
+    custom_io = _write_custom_io(model, spec, folder) if isinstance(spec, ProgramSpec) else None
+    flags: dict[str, object] = {
         **{flag: value or True for flag, value in options.extra_args},
         "aic-hw": True,
         "aic-hw-version": target.hardware,
@@ -77,8 +79,7 @@ def compile_program(
         # Every program of the vendor's whose state is sliced has this.
         "split-retained-state-io": has_state and options.split_retained_state_io,
         "network-specialization-config": _write_specialisations(spec, sdk, folder),
-        "custom-IO-list-file": isinstance(spec, ProgramSpec)
-        and _write_custom_io(model, spec, folder),
+        "custom-IO-list-file": custom_io,
         "mdp-load-partition-config": partition,
         "aic-enable-depth-first": options.depth_first,
         "mos": options.mos,
@@ -107,13 +108,13 @@ def _write_float32_list(model: ir.Model, options: CompilerOptions, folder: Path)
     outputs = float32_outputs(model, listed, with_marked=given is not False)
     if not (outputs or given):
         return None
-    # Any other key in the user's file is for the compiler to judge.
+    # object other key in the user's file is for the compiler to judge.
     lists = (yaml.safe_load(given.read_bytes()) if given else {}) | {names.FLOAT32_NODES: outputs}
     return _write(folder / "node_precision.yaml", yaml.safe_dump(lists))
 
 
 def _copy_partition(model: ir.Model, file: Path, folder: Path) -> Path:
-    """The copy is plain JSON, however an editor has saved the file."""
+    """Check a user's partition file, and copy it as plain JSON whatever its encoding."""
     try:
         partition = json.loads(file.read_bytes())
         check_stages(model, [part.get("nodeList", []) for part in partition["partitions"]])
@@ -125,7 +126,7 @@ def _copy_partition(model: ir.Model, file: Path, folder: Path) -> Path:
 
 
 def _write_specialisations(spec: Spec, sdk: Sdk, folder: Path) -> Path:
-    entries: list[dict[str, Any]] = [
+    entries: list[dict[str, object]] = [
         {symbol: str(size) for symbol, size in symbols.items()} for symbols in specialisations(spec)
     ]
     if sdk.is_modern:
@@ -154,13 +155,13 @@ def _write_partition(model: ir.Model, target: Target, stages: int, folder: Path)
     ids = list(range(target.chips))
     size = target.chips // stages
     devices = [{"deviceId": number, "numCores": target.cores} for number in ids]
-    parts: list[dict[str, Any]] = [
+    parts: list[dict[str, object]] = [
         {"name": f"Partition{n}", "devices": devices[n * size :][:size]} for n in range(stages)
     ]
     if stages > 1:
         for part, nodes in zip(parts, cut_into_stages(model, stages), strict=True):
             part["nodeList"] = nodes
-    partition: dict[str, Any] = {"partitions": parts}
+    partition: dict[str, object] = {"partitions": parts}
     if target.chips <= _MAX_PEER_TO_PEER:
         partition["connections"] = [{"devices": ids, "type": "p2p"}]
     return _write(folder / "partition.json", json.dumps(partition))

@@ -15,7 +15,10 @@ from vllm_qaic.graph.signature import Signature
 
 
 class _Launch(NamedTuple):
-    """Slices move only with a run: an upload before it, a download after it."""
+    """One run on the card, with the transfer that goes with it. No `run` means one of padding.
+
+    Slices move only with a run: an upload before it, a download after it.
+    """
 
     run: Run | None
     transfer: Transfer | None
@@ -42,11 +45,13 @@ class CardDevice(ActiveProgram, Device):
             )
 
     def submit(self, work: Sequence[Work]) -> None:
+        """Queue work on the card. This waits only while every execution object is in use."""
         self._require_open()
         check_work(work, self, self.vocab_size)
         self._guarded(lambda: self._launch(_pair_up(work)))
 
     def collect(self, runs: int) -> list[Result]:
+        """Wait for the oldest `runs` runs, and for the transfers before the next."""
         self._require_open()
         self._guarded(lambda: self._wait_for(runs))
         return [self._results.popleft() for _ in range(runs)]
@@ -54,14 +59,13 @@ class CardDevice(ActiveProgram, Device):
     def _launch(self, launches: list[_Launch]) -> None:
         under_way = self._under_way
         for run, transfer in launches:
-            if transfer and transfer.upload and transfer.start and not self.takes_offsets:
-                transfer = self._from_position_zero(transfer)
-            # An upload may send what a download has yet to bring.
-            while len(under_way) == len(self._executions) or (
-                transfer
-                and transfer.upload
-                and any(execution.downloading for execution, _ in under_way)
-            ):
+            if transfer and transfer.upload:
+                if transfer.start and not self.takes_offsets:
+                    transfer = self._from_position_zero(transfer)
+                # An upload may send what a download has yet to bring.
+                while any(execution.downloading for execution, _ in under_way):
+                    self._finish_oldest(is_reused=True)
+            if len(under_way) == len(self._executions):
                 self._finish_oldest(is_reused=True)
             execution = next(self._turns)
             carrier = run or self._idle
@@ -98,7 +102,7 @@ class CardDevice(ActiveProgram, Device):
 
 
 def _pair_up(work: Sequence[Work]) -> list[_Launch]:
-    """A transfer rides with the run beside it where it can, and else with a run of padding."""
+    """Attach each transfer to the run beside it where it can, and else to a run of padding."""
     launches: list[_Launch] = []
     for item in work:
         last = launches[-1] if launches else _Launch(None, None)

@@ -12,11 +12,14 @@ from vllm_qaic.graph import names
 
 
 class CardEncoder(ActiveProgram, Encoder):
+    """A program with no state on its chips."""
+
     def __init__(self, session: Session, spec: EncoderSpec) -> None:
         super().__init__(session, spec)
         self.spec = spec
 
     def run(self, batches: Sequence[Batch]) -> list[np.ndarray]:
+        """Run each batch, and give its output in float32."""
         self._require_open()
         check_batches(batches, self.spec)
         outputs: list[np.ndarray] = []

@@ -1,8 +1,7 @@
-"""A lane carries one run at a time: an ExecObj, and buffers that are allocated once."""
+"""The runtime's execution objects, each of which carries one run at a time."""
 
 import json
 from collections.abc import Mapping
-from typing import Any
 
 import numpy as np
 
@@ -16,6 +15,8 @@ _START = "ctx_start"
 
 
 class ExecutionObject:
+    """An ExecObj of the runtime, with buffers for each shape that are allocated once."""
+
     def __init__(self, session: Session) -> None:
         self._session = session
         self._execution = session.new_execution()
@@ -24,17 +25,21 @@ class ExecutionObject:
             shape: {name: np.zeros(*tensor) for name, tensor in tensors.items()}
             for shape, tensors in session.layout.passed.items()
         }
-        self._slicing: Any = None
+        self._slicing: object = None
         self.downloading: Transfer | None = None
         # The runtime uses these until the run ends.
         self._parts: dict[str, np.ndarray] = {}
-        self._slices: Any = None
+        self._slices: object = None
 
     def start(
         self, shape: Shape, inputs: Batch, transfer: Transfer | None = None, offsets: bool = False
     ) -> None:
-        """With no `offsets`, a download also fetches the positions before its own."""
-        buffers = self._current = self._buffers[shape]
+        """Bind a run's inputs and the slices of a transfer, and queue the run.
+
+        With no `offsets`, a download also fetches the positions before its own.
+        """
+        buffers = self._buffers[shape]
+        self._current = buffers
         for name, array in inputs.items():
             if name in buffers:
                 buffers[name][...] = array
@@ -47,7 +52,7 @@ class ExecutionObject:
         self._session.enqueue(self._execution)
 
     def finish(self) -> Mapping[str, np.ndarray]:
-        """The outputs, in buffers that the lane's next run of this shape overwrites."""
+        """Wait for the run. Its outputs are in buffers that the next run of its shape reuses."""
         session = self._session
         current = self._current
         session.wait(self._execution)
@@ -67,15 +72,18 @@ class ExecutionObject:
         return current
 
     def close(self) -> None:
-        self._execution = self._slicing = self._slices = None
+        """Drop the runtime's objects, which must be gone before the program is released."""
+        self._execution = None
+        self._slicing = None
+        self._slices = None
 
     def _bind_in_place(self, buffers: Mapping[str, np.ndarray]) -> None:
-        """The shapes of the arrays, the output's too, choose the specialisation."""
+        """Bind with no copy. The arrays' shapes, the output's too, choose the specialisation."""
         pairs = [(self._index[name], array) for name, array in buffers.items()]
         self._session.do("take a run's inputs", self._execution.setData, pairs)
 
     def _bind_copies(self, buffers: Mapping[str, np.ndarray]) -> None:
-        """Before 1.22 every binding is given, and an empty one keeps the chip's own copy."""
+        """Bind as SDK 1.21 needs: every binding, and an empty one keeps the chip's own copy."""
         runtime = self._session.runtime
         arrays = [
             buffers[name] if name in buffers else np.empty(0, tensor.dtype)
@@ -92,14 +100,13 @@ class ExecutionObject:
             create = session.program.createSlicingSpecHandle
             self._slicing = session.get("slice its state", create, self._slicing_spec())
         self.downloading = None if transfer.upload else transfer
-        self._parts = {
-            name: np.ascontiguousarray(array[transfer.index()][None])
-            if transfer.upload
-            else np.empty(
-                (1, len(array), extra + transfer.length(name), array.shape[2]), array.dtype
-            )
-            for name, array in transfer.arrays.items()
-        }
+        self._parts = {}
+        for name, array in transfer.arrays.items():
+            if transfer.upload:
+                self._parts[name] = np.ascontiguousarray(array[transfer.index()][None])
+            else:
+                shape = (1, len(array), extra + transfer.length(name), array.shape[2])
+                self._parts[name] = np.empty(shape, array.dtype)
         pairs = [
             (self._index[name if transfer.upload else retained_output(name)], array)
             for name, array in self._parts.items()

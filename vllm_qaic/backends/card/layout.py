@@ -27,7 +27,7 @@ _DTYPES = {
 }
 _REQUIRED = {names.INPUT_IDS, names.POSITION_IDS, names.LOGITS}
 _ENCODER = {names.INPUT_IDS, names.ATTENTION_MASK}
-_KNOWN = _REQUIRED | {names.BATCH_INDEX, names.KEEP, names.CONTEXT, names.LORA_IDS}
+_KNOWN = _REQUIRED | {names.BATCH_INDEX, names.NUM_LOGITS, names.CONTEXT, names.LORA_IDS}
 _KNOWN |= {names.TAG, *names.TOKEN_INPUTS}
 _ENCODER_INPUTS = {names.PIXEL_VALUES, names.INPUT_FEATURES}
 _SAMPLER = {names.HOST_LOGITS, names.NEXT_TOKENS, names.RANDOM_NUMBERS, names.TOKEN_BITMASKS}
@@ -47,6 +47,7 @@ class Layout:
 
     @property
     def vocab_size(self) -> int:
+        """The width of the logits, in the shapes that return all of them."""
         return max(tensors[names.LOGITS].shape[-1] for tensors in self.passed.values())
 
     @property
@@ -56,16 +57,21 @@ class Layout:
 
     @property
     def hides_state(self) -> bool:
+        """Whether the program is a decoder whose state is not among its bindings."""
         return not self.retained and names.POSITION_IDS in self.bindings
 
     def shape_taking(self, batch: Batch) -> Shape:
+        """The specialisation whose inputs have the shapes of a batch's."""
         for shape, tensors in self.passed.items():
             if all(batch[n].shape == t.shape for n, t in tensors.items() if n in batch):
                 return shape
         raise DeviceError(f"No compiled shape takes {[array.shape for array in batch.values()]}.")
 
     def contradicts(self, spec: Spec) -> bool:
-        """How an MXINT8 cache looks to the host is not documented, so that proves nothing."""
+        """Whether the program's shapes, context or slots differ from `spec`.
+
+        How an MXINT8 cache looks to the host is not documented, so its shape proves nothing.
+        """
         if sorted(self.passed) != sorted(spec.shapes):
             return True
         if isinstance(spec, EncoderSpec) or spec.mxint8_kv or self.hides_state:
@@ -74,7 +80,7 @@ class Layout:
         return (found.ctx_len, found.slots) != (spec.ctx_len, spec.slots)
 
     def spec(self) -> Spec:
-        """The weights' format cannot be told from outside."""
+        """The spec that the bindings imply. They do not show the weights' format."""
         if not self.retained:
             task = "classify" if names.LOGITS in self.bindings else "embed"
             pools = task == "embed" and len(self.bindings[names.OUTPUT].shape) == 2
@@ -92,8 +98,11 @@ class Layout:
         return ProgramSpec(ctx_len, slots, tuple(self.passed), False, mxint8_kv, adapters=adapters)
 
 
-def open_program(sdk: Sdk, folder: Path) -> tuple[Any, Layout]:
-    """The runtime's Qpc object and its layout. This needs no chip."""
+def open_program(sdk: Sdk, folder: Path) -> tuple[object, Layout]:
+    """Read a compiled program, and give the runtime's Qpc object and the layout.
+
+    This needs no chip. Raises an UnsupportedError if the runner cannot serve the program.
+    """
     runtime = sdk.runtime()
     messages = sdk.messages()
     try:
@@ -107,7 +116,7 @@ def open_program(sdk: Sdk, folder: Path) -> tuple[Any, Layout]:
     description.ParseFromString(bytes(data))
     dtypes = {getattr(messages, n): t for n, t in _DTYPES.items() if hasattr(messages, n)}
 
-    def tensor(entry: Any) -> Tensor:
+    def tensor(entry: Any) -> Tensor:  # noqa: ANN401
         # A type that is not listed can only be moved about, as bytes.
         return Tensor(tuple(entry.dims), np.dtype(dtypes.get(entry.type, np.uint8)))
 

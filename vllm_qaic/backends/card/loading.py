@@ -12,7 +12,10 @@ logger = logging.getLogger(f"vllm.{__name__}")
 
 
 def load_probed(load: Callable[[], CardDevice], transfers: bool) -> CardDevice:
-    """Raises unless the program retains its state. `transfers`: whether to try slices too."""
+    """Call `load`, and raise unless the program retains its state.
+
+    With `transfers`, also find out whether slices of the state can be copied.
+    """
     device = load()
     try:
         fault, takes_offsets = _probe(device, transfers)
@@ -28,6 +31,7 @@ def load_probed(load: Callable[[], CardDevice], transfers: bool) -> CardDevice:
 
 
 def _probe(device: CardDevice, transfers: bool) -> tuple[str | None, bool]:
+    """Give the reason why transfers fail, if they do, and whether a slice may start past 0."""
     probe = Probe(device, device.vocab_size)
     spec = device.spec
     # With these, the program cannot even run unless the host has written its part of the state.

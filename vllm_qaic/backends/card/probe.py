@@ -21,11 +21,11 @@ _Arrays = dict[str, np.ndarray]
 
 
 class LostState(DeviceError):
-    """The program forgets some of its state, so no feature can do without slices and be right."""
+    """The program loses part of its state, so it is wrong even with no transfers."""
 
 
 class Probe:
-    """Each check raises a DeviceError. Call them in the order in which they stand here."""
+    """Checks of a loaded program, which raise DeviceError. Call them in their order here."""
 
     def __init__(self, device: Device, vocab_size: int) -> None:
         spec = device.spec
@@ -50,7 +50,7 @@ class Probe:
         self._device.run([Transfer(last, 0, zeros, True)])
 
     def check_retention(self) -> None:
-        """A prompt and then one more token must give what both give in one run."""
+        """Check that a prompt and then one more token give what both give in one run."""
         if not self._length:
             return
         slot = self._source
@@ -75,7 +75,7 @@ class Probe:
             )
 
     def check_slices(self) -> None:
-        """A prompt's state, copied to another slot through the host, must give the same logits."""
+        """Check that a prompt's state, copied to another slot, gives the same logits."""
         if not self._prompt_counts():
             return
         source = self._source
@@ -88,7 +88,9 @@ class Probe:
         # That run wrote just these positions, so a slice from elsewhere shows as one unchanged.
         stale = [n for n in caches if (_bytes(state[n]) == _bytes(earlier[n])).all((0, 2)).any()]
         if stale == caches:
-            raise DeviceError(f"a slice of {stale[0]} did not come from the place asked for")
+            raise DeviceError(
+                f"a slice of {stale[0]} did not come from the slot and position asked for"
+            )
         if stale:
             raise LostState(f"The program failed its check on the card: it loses {stale[0]}.")
         self._feed(0, 0, self._prompts[1])
@@ -102,7 +104,7 @@ class Probe:
             _require_equal(self._download(slot, 0, self._arrays(caches, self._length)), held)
 
     def check_offsets(self) -> None:
-        """Slices that start at position 1 must agree with one that starts at 0."""
+        """Check that slices which start at position 1 agree with one that starts at 0."""
         if self._length < _PROMPT_LENGTH or not self._prompt_counts():
             raise DeviceError("the probe's prompts cannot show where a slice starts")
         caches = self._states(Indexing.POSITION)
@@ -140,7 +142,7 @@ class Probe:
 
 
 def _distance(first: np.ndarray, second: np.ndarray) -> float:
-    """NaN if either has one. A model may rule a token out with an infinite logit."""
+    """The mean difference of two rows of logits, which may be infinite. NaN if either has one."""
     return float(np.abs(first.clip(-1e4, 1e4) - second.clip(-1e4, 1e4)).mean())
 
 

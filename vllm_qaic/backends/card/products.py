@@ -7,7 +7,7 @@ from vllm_qaic.graph.microscaling import MXFP6_BYTES, MXINT8_BYTES
 
 
 class Product(NamedTuple):
-    """Cores, memory (bytes) and bandwidth (bytes a second) are those of one chip."""
+    """A model of card. Cores, memory (bytes) and bandwidth (bytes a second) are one chip's."""
 
     title: str
     chips: int
@@ -30,4 +30,5 @@ def titles_for(cores: int, chips: int) -> list[str]:
 
 
 def card_footprint(mxfp6: bool, mxint8_kv: bool) -> Footprint:
+    """The bytes that a weight and an element of KV cache take on a card."""
     return Footprint(MXFP6_BYTES if mxfp6 else 2, 2, MXINT8_BYTES if mxint8_kv else 2)

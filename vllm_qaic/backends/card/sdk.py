@@ -16,12 +16,17 @@ OLDEST = (1, 21)
 
 @dataclass(frozen=True)
 class Sdk:
+    """An installed Cloud AI SDK: its folder and its version."""
+
     root: Path
     version: tuple[int, ...]
 
     @classmethod
     def find(cls, root: Path) -> "Sdk":
-        """The Apps SDK has the compiler; a host that only serves may lack it."""
+        """Read the version of the SDK in `root`. Raises a ConfigError if it is missing or old.
+
+        A host that only serves may lack the Apps SDK, which has the compiler.
+        """
         files = [root / "versions" / name for name in ("apps.xml", "platform.xml")]
         file = next(filter(Path.is_file, files), None)
         if file is None:
@@ -43,28 +48,33 @@ class Sdk:
 
     @property
     def release(self) -> str:
+        """The version as text, such as "1.22.0"."""
         return ".".join(map(str, self.version))
 
     @property
     def is_modern(self) -> bool:
-        """1.22 brought named specialisations, runs with no copies, and slices."""
+        """Whether this is 1.22 or newer, with named specialisations, no copies, and slices."""
         return self.version >= (1, 22)
 
     @property
     def compiler(self) -> list[str]:
         """The start of the compiler's command."""
-        new, old = (self.root / "exec" / name for name in ("qaic-compile", "qaic-exec"))
+        new = self.root / "exec" / "qaic-compile"
+        old = self.root / "exec" / "qaic-exec"
         # base_version may leave out the third number, so the files decide.
         return [str(old), "-compile-only"] if old.is_file() and not new.is_file() else [str(new)]
 
     @property
     def util(self) -> Path:
+        """The path of qaic-util."""
         return self.root / "tools" / "qaic-util"
 
     def runtime(self) -> ModuleType:
+        """Import the runtime's Python module, qaicrt."""
         return self._import("qaicrt", self.root / "dev" / "lib" / platform.machine())
 
     def messages(self) -> ModuleType:
+        """Import the protobuf messages in which a program describes its tensors."""
         return self._import("QAicApi_pb2", self.root / "dev" / "python")
 
     def _import(self, name: str, folder: Path) -> ModuleType:

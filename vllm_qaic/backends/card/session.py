@@ -30,11 +30,14 @@ _TAKEN = ("QS_BUSY", "QS_NOSPC", "QS_NOMEM")
 # The runtime should report a timeout itself. We stop waiting for it this much later.
 _GRACE_SECONDS = 2
 
-# Each with the place for its status. A queue wakes its reader sooner than a Future does.
-_Calls = queue.SimpleQueue[tuple[Callable[[], Any], queue.SimpleQueue[Any]] | None]
+_Function = Callable[..., object]
+# Each with a queue for its status. A queue wakes its reader sooner than a Future does.
+_Calls = queue.SimpleQueue[tuple[Callable[[], object], queue.SimpleQueue[object]] | None]
 
 
 class Session:
+    """The runtime's context, queue and program for some chips. Its failures become DeviceErrors."""
+
     def __init__(self, sdk: Sdk, folder: Path, ids: Sequence[int], config: QaicConfig) -> None:
         self.sdk = sdk
         self.config = config
@@ -81,15 +84,18 @@ class Session:
         self.do("activate the program", self.program.activate)
         self._active = True
 
-    def new_execution(self) -> Any:
+    def new_execution(self) -> Any:  # noqa: ANN401
+        """Create an ExecObj for the program."""
         return self.call("prepare a run", self.runtime.ExecObj, self._context, self.program)
 
-    def enqueue(self, execution: Any) -> None:
+    def enqueue(self, execution: object) -> None:
+        """Queue the run that is bound to an ExecObj."""
         self.do("queue a run", self._queue.enqueue, execution)
 
-    def wait(self, execution: Any) -> None:
+    def wait(self, execution: Any) -> None:  # noqa: ANN401
+        """Wait for an ExecObj's run, on another thread so that a hang can time out."""
         seconds = self.config.run_timeout_s
-        status = queue.SimpleQueue[Any]()
+        status = queue.SimpleQueue[object]()
         self._calls.put((execution.waitForCompletion, status))
         try:
             self.check("finish a run", status.get(timeout=seconds + _GRACE_SECONDS))
@@ -97,12 +103,13 @@ class Session:
             raise self._error("finish a run", f"the run timed out after {seconds:g} s") from None
 
     def check_chips(self) -> None:
+        """Raise a DeviceError unless every chip answers."""
         util = self.call("look at the chips", self.runtime.Util)
         for qid in self._ids:
             self.get("look at the chips", util.getResourceInfo, qid)
 
     def close(self) -> None:
-        """Call this after dropping every ExecObj. A wait that hangs still holds one."""
+        """Release the chips. Drop every ExecObj first; a wait that hangs still holds one."""
         self._calls.put((self._deactivate, queue.SimpleQueue()))
         self._calls.put(None)
         self._waiter.join(_GRACE_SECONDS)
@@ -118,27 +125,32 @@ class Session:
                 self.do("release the program", self.program.deactivate)
             except DeviceError as error:
                 logger.warning("%s", error)
-        self.program = self._queue = self._context = self._qpc = None
+        self.program = None
+        self._queue = None
+        self._context = None
+        self._qpc = None
 
-    def call(self, action: str, function: Any, *arguments: Any) -> Any:
+    def call(self, action: str, function: _Function, *arguments: object) -> Any:  # noqa: ANN401
+        """Call a function of the runtime. `action` ends the message "could not ..."."""
         try:
             return function(*arguments)
         except Exception as error:  # The runtime's exception types are not documented.
             raise self._error(action, f"{type(error).__name__}: {error}") from None
 
-    def do(self, action: str, function: Any, *arguments: Any) -> None:
+    def do(self, action: str, function: _Function, *arguments: object) -> None:
         """Call a function that gives a status. A few are not known to give anything."""
         status = self.call(action, function, *arguments)
         if status is not None:
             self.check(action, status)
 
-    def get(self, action: str, function: Any, *arguments: Any) -> Any:
+    def get(self, action: str, function: _Function, *arguments: object) -> Any:  # noqa: ANN401
         """Call a function that gives a status and a value."""
         status, value = self.call(action, function, *arguments)
         self.check(action, status)
         return value
 
-    def check(self, action: str, status: Any) -> None:
+    def check(self, action: str, status: object) -> None:
+        """Raise a DeviceError that explains a QStatus, unless it is success."""
         statuses = self.runtime.QStatus
         if status == statuses.QS_SUCCESS:
             return

@@ -2,7 +2,7 @@
 
 from importlib.metadata import version
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 from vllm_qaic.backends.memory import DeviceMemory, host_memory, threads_for
 from vllm_qaic.backends.protocol import (
@@ -18,6 +18,7 @@ from vllm_qaic.backends.protocol import (
 from vllm_qaic.config import QaicConfig
 from vllm_qaic.graph.passes.precision import float32_outputs, read_float32_list
 from vllm_qaic.graph.signature import Indexing
+from vllm_qaic.store import JSON
 
 if TYPE_CHECKING:
     import onnx_ir as ir
@@ -27,6 +28,8 @@ REVISION = 2
 
 
 class ReferenceBackend:
+    """The back end that checks the card's graph: slow, padded, and strict about unset state."""
+
     name = "reference"
     summary = "the CPU runs the card's graph, padding included"
     chips = 1
@@ -40,7 +43,8 @@ class ReferenceBackend:
         self._float32_nodes = read_float32_list(listing) if listing else []
         self._with_marked = listing is not False
 
-    def identity(self) -> dict[str, Any]:
+    def identity(self) -> dict[str, JSON]:
+        """The versions and precision options that key its programs in the cache."""
         return {
             "revision": REVISION,
             "onnxruntime": version("onnxruntime"),
@@ -49,16 +53,20 @@ class ReferenceBackend:
         }
 
     def footprint(self) -> Footprint:
+        """Bytes for each element: all is float32."""
         # A run makes a new cache while it holds the old one.
         return Footprint(matmul_weight=4, other_weight=4, kv=8)
 
     def memory(self) -> DeviceMemory:
+        """The host's memory."""
         return host_memory()
 
     def share_with(self, guest: Backend) -> bool:
+        """A second program always shares the host."""
         return True
 
     def compile(self, model: "ir.Model", spec: Spec, folder: Path) -> None:
+        """Finalise the graph as for a card, and write it with the card's number formats."""
         from vllm_qaic.backends.reference.semantics import Numerics, write_executable
         from vllm_qaic.graph.editor import states_of
         from vllm_qaic.graph.passes.finalise import finalise
@@ -75,11 +83,13 @@ class ReferenceBackend:
         write_executable(model, numerics, folder)
 
     def load(self, folder: Path, spec: ProgramSpec, transfers: bool = True) -> Device:
+        """Load a decoder's program on onnxruntime."""
         from vllm_qaic.backends.reference.device import ReferenceDevice
 
         return ReferenceDevice(folder, spec, threads_for(self._config))
 
     def load_encoder(self, folder: Path, spec: EncoderSpec) -> Encoder:
+        """Load a program with no state on onnxruntime."""
         from vllm_qaic.backends.reference.device import ReferenceEncoder
 
         return ReferenceEncoder(folder, spec, threads_for(self._config))

@@ -30,6 +30,8 @@ logger = logging.getLogger(f"vllm.{__name__}")
 
 
 class _Interpreted:
+    """Holds the interpreter of a loaded program, and logs the values that overflow fp16."""
+
     def __init__(self, folder: Path, spec: Spec, threads: int | None) -> None:
         interpreter = Interpreter(folder, spec.symbols(spec.shapes[0]), threads)
         self._interpreter: Interpreter | None = interpreter
@@ -61,6 +63,8 @@ class _Interpreted:
 
 
 class ReferenceDevice(_Interpreted, Device):
+    """A decoder's program on the reference back end."""
+
     def __init__(self, folder: Path, spec: ProgramSpec, threads: int | None) -> None:
         super().__init__(folder, spec, threads)
         self.spec = spec
@@ -71,6 +75,7 @@ class ReferenceDevice(_Interpreted, Device):
         self.signature = Signature.read(spec.inputs, retained)
 
     def submit(self, work: Sequence[Work]) -> None:
+        """Do the work at once, and hold its results for `collect`."""
         state = self._open().state
         check_work(work, self, self._vocab_size)
         for item in work:
@@ -81,14 +86,18 @@ class ReferenceDevice(_Interpreted, Device):
                 item.apply(state)
 
     def collect(self, runs: int) -> list[Result]:
+        """The results of the oldest `runs` runs."""
         return [self._results.popleft() for _ in range(runs)]
 
 
 class ReferenceEncoder(_Interpreted, Encoder):
+    """A program with no state on the reference back end."""
+
     def __init__(self, folder: Path, spec: EncoderSpec, threads: int | None) -> None:
         super().__init__(folder, spec, threads)
         self.spec = spec
 
     def run(self, batches: Sequence[Batch]) -> list[np.ndarray]:
+        """Run each batch, and give its output."""
         check_batches(batches, self.spec)
         return [output for batch in batches for output in self._compute(batch).values()]

@@ -15,7 +15,10 @@ _MOVERS |= {"Concat", "Where", "Neg", "Identity"}
 
 
 def round_to_fp16(editor: Editor, float32_nodes: frozenset[str]) -> None:
-    """An element that overflows keeps its value, so that one run finds every such node."""
+    """Round each float result but `float32_nodes` to fp16, and add an output for its overflow.
+
+    An element that overflows keeps its value, so that one run finds every such node.
+    """
     op = editor.op
     nodes = list(editor.graph)
     zero = editor.constant(0, np.float32)

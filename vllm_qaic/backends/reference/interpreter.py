@@ -18,7 +18,9 @@ _DTYPES = {"tensor(float)": np.float32, "tensor(bool)": np.bool_}
 class Interpreter:
     """Runs what `write_executable` wrote. `symbols` fixes the sizes of the retained tensors."""
 
-    def __init__(self, folder: Path, symbols: Mapping[str, int], threads: int | None = None):
+    def __init__(
+        self, folder: Path, symbols: Mapping[str, int], threads: int | None = None
+    ) -> None:
         self._session = open_session(folder / names.GRAPH_FILE, threads, optimise=False)
         self.input_names = {tensor.name for tensor in self._session.get_inputs()}
         self.output_shapes = {output.name: output.shape for output in self._session.get_outputs()}
@@ -35,7 +37,7 @@ class Interpreter:
         self.overflows: list[str] = []
 
     def run(self, inputs: Mapping[str, np.ndarray]) -> dict[str, np.ndarray]:
-        """Give the outputs that are not retained."""
+        """Run the graph once, update `state`, and give the other outputs."""
         try:
             arrays = self._session.run(None, {**inputs, **self.state})
         except (ort_errors.Fail, ort_errors.InvalidArgument) as error:
@@ -44,7 +46,8 @@ class Interpreter:
         for name, array in zip(self.output_shapes, arrays, strict=True):
             if name.startswith(OVERFLOW_PREFIX):
                 value = name.removeprefix(OVERFLOW_PREFIX)
-                self.overflows += [value] if array and value not in self.overflows else []
+                if array and value not in self.overflows:
+                    self.overflows.append(value)
             elif name in self._next_state:
                 self.state[self._next_state[name]] = array
             else:

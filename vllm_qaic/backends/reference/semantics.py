@@ -16,6 +16,8 @@ from vllm_qaic.graph.weight_file import PIECE_ELEMENTS, WeightFile, read_weight
 
 @dataclass(frozen=True)
 class Numerics:
+    """Which of the card's number formats a reference program imitates."""
+
     mxfp6: bool = False
     # The retained inputs that are kept as MXINT8.
     mxint8: frozenset[str] = frozenset()
@@ -40,9 +42,10 @@ def write_executable(model: ir.Model, numerics: Numerics, folder: Path) -> None:
     passes.InlinePass()(model)
     for node in editor.nodes("ScatterND"):
         _drop_invalid_writes(editor, node)
-    for node in editor.nodes("GatherND") if states_of(model.graph) else ():
+    has_state = bool(states_of(model.graph))
+    for node in editor.nodes("GatherND"):
         # The card's own gathers, whose indices name a slot.
-        if not node.attributes.get_int("batch_dims", 0):
+        if has_state and not node.attributes.get_int("batch_dims", 0):
             _spoil_invalid_reads(editor, node)
     editor.finish()
     file.adopt(model.graph)

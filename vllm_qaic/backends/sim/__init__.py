@@ -2,7 +2,7 @@
 
 from importlib.metadata import version
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 from vllm_qaic.backends.memory import DeviceMemory, host_memory, threads_for
 from vllm_qaic.backends.protocol import (
@@ -17,6 +17,7 @@ from vllm_qaic.backends.protocol import (
 from vllm_qaic.backends.sim import kernels
 from vllm_qaic.config import QaicConfig
 from vllm_qaic.graph.microscaling import MXFP6_BYTES
+from vllm_qaic.store import JSON
 
 if TYPE_CHECKING:
     import onnx_ir as ir
@@ -26,6 +27,8 @@ REVISION = 4
 
 
 class SimBackend:
+    """The back end that serves on the CPU, with C kernels and no padding."""
+
     name = "sim"
     arithmetic = "float32 (int8 in MXFP6 matmuls)"
     chips = 1
@@ -38,20 +41,25 @@ class SimBackend:
         why = f"no SDK in {config.sdk_dir}, so " if config.backend == "auto" else ""
         self.summary = f"{why}the CPU simulates the card"
 
-    def identity(self) -> dict[str, Any]:
+    def identity(self) -> dict[str, JSON]:
+        """The versions that key its programs in the cache."""
         return {"revision": REVISION, "onnxruntime": version("onnxruntime")}
 
     def footprint(self) -> Footprint:
+        """Bytes for each element: float32, packed MXFP6, or bfloat16 for an MXINT8 cache."""
         config = self._config
         return Footprint(MXFP6_BYTES if config.mxfp6 else 4, 4, 2 if config.mxint8_kv else 4)
 
     def memory(self) -> DeviceMemory:
+        """The host's memory."""
         return host_memory()
 
     def share_with(self, guest: Backend) -> bool:
+        """A second program always shares the host."""
         return True
 
     def compile(self, model: "ir.Model", spec: Spec, folder: Path) -> None:
+        """Rewrite the graph for the kernels, and save it in `folder`."""
         from vllm_qaic.backends.sim.compiler import compile_encoder, compile_program
 
         if isinstance(spec, EncoderSpec):
@@ -60,11 +68,13 @@ class SimBackend:
             compile_program(model, spec, folder)
 
     def load(self, folder: Path, spec: ProgramSpec, transfers: bool = True) -> Device:
+        """Load a decoder's program on onnxruntime."""
         from vllm_qaic.backends.sim.device import SimDevice
 
         return SimDevice(folder, spec, threads_for(self._config))
 
     def load_encoder(self, folder: Path, spec: EncoderSpec) -> Encoder:
+        """Load a program with no state on onnxruntime."""
         from vllm_qaic.backends.sim.encoder import SimEncoder
 
         return SimEncoder(folder, spec, threads_for(self._config))

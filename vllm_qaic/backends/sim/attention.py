@@ -16,28 +16,32 @@ _SWAP_HEADS_AND_TOKENS = (0, 2, 1, 3)
 
 
 class InPlaceAttention:
+    """Replaces attention nodes with kernels, and collects their caches' layouts in `caches`."""
+
     def __init__(self, editor: Editor, spec: ProgramSpec) -> None:
         self._editor = editor
         self._spec = spec
         slots = editor.add_input(TOKEN_SLOTS, ir.DataType.INT64, [names.SEQ_LEN])
-        self._lasts = editor.input(names.POSITION_IDS)
-        self.places = (slots, self._lasts)
+        self._last_visible = editor.input(names.POSITION_IDS)
+        self.slots_and_positions = (slots, self._last_visible)
         if names.LOOKAHEAD in dict(spec.token_inputs):
             ahead = editor.op("Squeeze", editor.input(names.LOOKAHEAD), editor.constant([2]))
-            self._lasts = editor.op("Add", self._lasts, ahead)
+            self._last_visible = editor.op("Add", self._last_visible, ahead)
         self.caches: dict[str, Cache] = {}
 
     def swap_cross(self, node: ir.Node) -> None:
+        """Replace a CrossAttention node with the kernel, which only reads the cache."""
         editor = self._editor
         query, *caches, _ = inputs_of(node)
         heads, length, size = (static_dim(caches[0], axis) for axis in (1, 2, 3))
         self._take_over(caches, Cache(heads, length, size, narrow=False))
-        grid = editor.op("Shape", self._lasts)
+        grid = editor.op("Shape", self._last_visible)
         attended = editor.op(
             f"{DOMAIN}::CrossAttention",
+            # The kernel reads only the widths of the key and the value.
             *[_by_token(editor, query)] * 3,
             *caches,
-            *self.places,
+            *self.slots_and_positions,
             editor.op("Expand", editor.constant(length - 1), grid),
             editor.constant([-np.inf] * heads, np.float32),
             scale=node.attributes["scale"].as_float(),
@@ -47,6 +51,7 @@ class InPlaceAttention:
         _replace_output(editor, node.outputs[0], attended, heads, size)
 
     def _take_over(self, caches: Sequence[ir.Value], layout: Cache) -> None:
+        """Make a layer's keys and values plain inputs, which the kernel updates in place."""
         outputs = self._editor.graph.outputs
         for cache, rank in zip(caches, (5, 4), strict=True):
             self.caches[str(cache.name)] = layout
@@ -55,6 +60,7 @@ class InPlaceAttention:
             cache.shape = ir.Shape([None] * rank)
 
     def swap(self, node: ir.Node) -> None:
+        """Replace a CachedAttention node, and the Rotary nodes before it, with the kernel."""
         editor = self._editor
         spec = self._spec
         query, key, value, *caches = inputs_of(node)[:5]
@@ -68,14 +74,14 @@ class InPlaceAttention:
         first = made_by(query, names.ROTARY)
         second = made_by(key, names.ROTARY)
         if first and second and first.inputs[1:] == second.inputs[1:]:
-            (query, *angles) = inputs_of(first)
+            query, *angles = inputs_of(first)
             key = inputs_of(second)[0]
         attended = editor.op(
             f"{DOMAIN}::Attention",
             *(_by_token(editor, tensor) for tensor in (query, key, value)),
             *caches,
-            *self.places,
-            self._lasts,
+            *self.slots_and_positions,
+            self._last_visible,
             sinks,
             *angles,
             scale=node.attributes["scale"].as_float(),
@@ -86,7 +92,7 @@ class InPlaceAttention:
 
 
 def fuse_whole_attention(editor: Editor, node: ir.Node) -> None:
-    """onnxruntime's own kernel works in blocks, and never holds all the scores."""
+    """Replace a WholeAttention node with onnxruntime's kernel, which never holds all scores."""
     query, key, value, *bias = inputs_of(node)
     heads = static_dim(query, 1)
     size = static_dim(query, 3)

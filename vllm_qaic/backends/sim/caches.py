@@ -14,6 +14,8 @@ _INTERLEAVED = np.arange(_STRIP) % 8 * 2 + np.arange(_STRIP) // 8
 
 
 class Cache(NamedTuple):
+    """The sizes of one slot of a layer's keys or values. `size` is the head size."""
+
     heads: int
     length: int
     size: int
@@ -22,7 +24,7 @@ class Cache(NamedTuple):
 
 
 class Caches:
-    """The system gives these arrays memory only as they are written."""
+    """The arrays that hold a program's state. They take memory only as they are written."""
 
     def __init__(
         self, caches: Mapping[str, Cache], others: Mapping[str, Sequence[int]], slots: int
@@ -44,6 +46,7 @@ class Caches:
             self.retained[name] = Tensor(tuple(shape), np.dtype(np.float32))
 
     def apply(self, transfer: Transfer) -> None:
+        """Do a transfer, converting keys between the host's layout and the kernel's."""
         for name, array in transfer.arrays.items():
             cache = self.arrays[name][transfer.slot]
             start = transfer.start

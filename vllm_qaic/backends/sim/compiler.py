@@ -18,6 +18,7 @@ from vllm_qaic.graph.weight_file import WeightFile
 
 
 def compile_program(model: ir.Model, spec: ProgramSpec, folder: Path) -> None:
+    """Write a decoder's program, which takes packed tokens and updates its state in place."""
     editor = Editor(model, "sim")
     attention = InPlaceAttention(editor, spec)
     for node in editor.nodes(names.ATTENTION):
@@ -27,7 +28,9 @@ def compile_program(model: ir.Model, spec: ProgramSpec, folder: Path) -> None:
     _select_packed_tokens(editor)
     for node in (*editor.nodes(names.CONVOLUTION), *editor.nodes(names.RECURRENCE)):
         state, _, _, *inputs = inputs_of(node)
-        result = editor.op(f"{DOMAIN}::{node.op_type}", state, *attention.places, *inputs)
+        result = editor.op(
+            f"{DOMAIN}::{node.op_type}", state, *attention.slots_and_positions, *inputs
+        )
         editor.replace(node.outputs[0], result)
     for node in editor.nodes(names.LOW_RANK):
         editor.replace(node.outputs[0], editor.op(f"{DOMAIN}::LowRank", *node.inputs))
@@ -41,6 +44,7 @@ def compile_program(model: ir.Model, spec: ProgramSpec, folder: Path) -> None:
 
 
 def compile_encoder(model: ir.Model, spec: EncoderSpec, folder: Path) -> None:
+    """Write a program with no state."""
     editor = Editor(model, "sim")
     for node in editor.nodes(names.WHOLE_ATTENTION):
         fuse_whole_attention(editor, node)
@@ -70,7 +74,7 @@ def _use_kernels(editor: Editor, mxfp6: bool, folder: Path) -> None:
 
 
 def _keep_in_place(editor: Editor, spec: ProgramSpec) -> dict[str, list[int]]:
-    """The device holds the other retained tensors too, so no run copies them. Gives shapes."""
+    """Remove the outputs of the remaining states, so that no run copies them. Gives shapes."""
     symbols = spec.symbols(spec.shapes[0])
     shapes = {}
     for name in states_of(editor.graph):
@@ -81,10 +85,10 @@ def _keep_in_place(editor: Editor, spec: ProgramSpec) -> dict[str, list[int]]:
 
 
 def _select_packed_tokens(editor: Editor) -> None:
-    kept = editor.add_input(LOGIT_TOKENS, ir.DataType.INT64, ["kept", 1])
+    logit_tokens = editor.add_input(LOGIT_TOKENS, ir.DataType.INT64, ["kept", 1])
     for node in editor.nodes(names.SELECT_TOKENS):
         tokens = editor.op("Squeeze", inputs_of(node)[0], editor.constant([0]))
-        editor.replace(node.outputs[0], editor.op("Gather", tokens, kept))
+        editor.replace(node.outputs[0], editor.op("Gather", tokens, logit_tokens))
     # There is no bus to spare, so the device cuts the logits after the run.
     for node in editor.nodes(names.CUT_LOGITS):
         whole = inputs_of(node)[0]
@@ -106,9 +110,12 @@ def _use_pointwise_kernels(editor: Editor) -> None:
     for node in editor.nodes("Mul"):
         activated, up = inputs_of(node)
         silu = made_by(activated, "Mul")
-        sigmoid = silu and made_by(silu.inputs[1], "Sigmoid")
-        if silu and sigmoid and sigmoid.inputs[0] is silu.inputs[0] and _alike(activated, up):
-            editor.replace(node.outputs[0], editor.op(f"{DOMAIN}::SwiGlu", silu.inputs[0], up))
+        if silu is None or not _alike(activated, up):
+            continue
+        gate, factor = inputs_of(silu)
+        sigmoid = made_by(factor, "Sigmoid")
+        if sigmoid and sigmoid.inputs[0] is gate:
+            editor.replace(node.outputs[0], editor.op(f"{DOMAIN}::SwiGlu", gate, up))
 
 
 def _alike(first: ir.Value, second: ir.Value) -> bool:
@@ -116,9 +123,10 @@ def _alike(first: ir.Value, second: ir.Value) -> bool:
 
 
 def _forget_shapes(graph: ir.Graph) -> None:
-    """The traced shapes are those of padded runs, and onnxruntime would plan memory by them."""
+    """Clear the traced shapes: they are of padded runs, and onnxruntime would plan by them."""
     for value in (value for node in graph for value in node.outputs):
         if not value.is_graph_output():
-            value.shape = value.type = None
+            value.shape = None
+            value.type = None
     for value in (*graph.inputs, *graph.outputs):
         value.shape = ir.Shape([None] * len(value.shape or ()))

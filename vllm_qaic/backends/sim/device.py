@@ -22,7 +22,10 @@ _TOKENS_IN_A_PASS = 256
 
 
 class SimDevice(Device):
-    """It shares the host's cores, so it works only while the host waits for it."""
+    """A decoder's program on the simulator.
+
+    It shares the host's cores, so it works only while the host waits for it.
+    """
 
     def __init__(self, folder: Path, spec: ProgramSpec, threads: int | None) -> None:
         self.spec = spec
@@ -34,10 +37,11 @@ class SimDevice(Device):
         self.signature = Signature.read(spec.inputs, self._caches.retained)
         self._binding = self._session.io_binding()
         for name, cache in self._caches.arrays.items():
-            self._binding.bind_input(name, *_place(cache))
+            self._binding.bind_input(name, *_memory_of(cache))
         self._queue: deque[Work] = deque()
 
     def submit(self, work: Sequence[Work]) -> None:
+        """Queue work. No run is computed until `collect`."""
         self.check_health()
         check_work(work, self, self._vocab_size)
         self._queue += work
@@ -45,6 +49,7 @@ class SimDevice(Device):
         self.collect(0)
 
     def collect(self, runs: int) -> list[Result]:
+        """Compute the oldest `runs` runs, joined into few passes, and the transfers among them."""
         self.check_health()
         results: list[Result] = []
         while self._queue and (len(results) < runs or isinstance(self._queue[0], Transfer)):
@@ -55,15 +60,21 @@ class SimDevice(Device):
         return results
 
     def check_health(self) -> None:
+        """Raise a DeviceError if the simulator has been closed."""
         if self._session is None:
             raise DeviceError("The simulator has been closed.")
 
     def close(self) -> None:
-        self._session = self._binding = None
+        """Free the session and the state."""
+        self._session = None
+        self._binding = None
         self._caches.arrays.clear()
 
     def _take_runs(self, most: int) -> list[Run]:
-        """A pass writes the cache before it reads, so a slot may only go on from where it was."""
+        """Take from the queue up to `most` runs that one pass can compute.
+
+        A pass writes the cache before it reads, so a slot may only go on from where it was.
+        """
         joined: list[Run] = []
         ends: dict[int, int] = {}
         tokens = 0
@@ -99,7 +110,7 @@ class SimDevice(Device):
                 self._binding.bind_cpu_input(name, array)
             outputs: list[np.ndarray] = [logits, tokens]
             for name, array in zip(self._outputs, outputs, strict=False):
-                self._binding.bind_output(name, *_place(array))
+                self._binding.bind_output(name, *_memory_of(array))
             self._session.run_with_iobinding(self._binding)
         results = []
         start = 0
@@ -111,6 +122,6 @@ class SimDevice(Device):
         return results
 
 
-def _place(array: np.ndarray) -> tuple[object, ...]:
+def _memory_of(array: np.ndarray) -> tuple[object, ...]:
     """An array's own memory, as onnxruntime binds it."""
     return "cpu", 0, array.dtype, array.shape, array.ctypes.data

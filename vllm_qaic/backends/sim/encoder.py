@@ -17,22 +17,27 @@ _TOKENS_IN_A_PASS = 384
 
 
 class SimEncoder(Encoder):
+    """A program with no state on the simulator."""
+
     def __init__(self, folder: Path, spec: EncoderSpec, threads: int | None) -> None:
         self.spec = spec
         self._session = open_session(folder / names.GRAPH_FILE, threads, kernels=kernels.library())
         self._inputs = [tensor.name for tensor in self._session.get_inputs()]
 
     def run(self, batches: Sequence[Batch]) -> list[np.ndarray]:
+        """Run each batch, and give its output. Texts of like length run together, trimmed."""
         self.check_health()
         check_batches(batches, self.spec)
         whole = names.ATTENTION_MASK not in self._inputs
         return [self._compute(batch) if whole else self._trimmed(batch) for batch in batches]
 
     def check_health(self) -> None:
+        """Raise a DeviceError if the simulator has been closed."""
         if self._session is None:
             raise DeviceError("The simulator has been closed.")
 
     def close(self) -> None:
+        """Free the session."""
         self._session = None
 
     def _compute(self, batch: Batch) -> np.ndarray:

@@ -24,7 +24,10 @@ _PIECE_ELEMENTS = 2**16
 
 
 def use_mxfp6_kernel(editor: Editor, file: WeightFile) -> None:
-    """Matmuls with one input (Q, K and V; gate and up) become one node, which rounds it once."""
+    """Replace each matmul by a constant with the Linear kernel, and pack its weight.
+
+    Matmuls with one input (Q, K and V; gate and up) become one node, which rounds it once.
+    """
     groups: dict[ir.Value, list[list[ir.Node]]] = defaultdict(lambda: [[]])
     for node in constant_matmuls(editor):
         sharing = groups[inputs_of(node)[0]]
@@ -44,7 +47,7 @@ def use_mxfp6_kernel(editor: Editor, file: WeightFile) -> None:
 
 
 def pack_weight(weight: ir.Value, file: WeightFile) -> ir.ExternalTensor:
-    """One matrix, or one for each expert."""
+    """Write a [depth, columns] weight, or one for each expert, in the kernel's layout."""
     exact = read_weight(weight)
     *experts, depth, columns = exact.shape
     step = max(1, _PIECE_ELEMENTS // depth // _PANEL) * _PANEL

@@ -14,28 +14,30 @@ from vllm_qaic.graph.inputs import Per
 from vllm_qaic.graph.signature import Signature
 
 TOKEN_SLOTS = "token_slots"
-# [kept, 1]: the tokens that go on to the LM head, where each becomes a row of its own.
+# [logits, 1]: the tokens that go on to the LM head, where each becomes a row of its own.
 LOGIT_TOKENS = "logit_tokens"
 
 
 def pack(runs: Sequence[Run], signature: Signature) -> tuple[dict[str, np.ndarray], list[int]]:
-    """The inputs of one pass over the weights, and how many rows of logits each run gets."""
+    """Join runs into the inputs of one pass, and count the rows of logits that each run gets."""
     pieces: list[dict[str, np.ndarray]] = []
     before = 0
     for run in runs:
         rows, columns = np.nonzero(run.position_ids >= 0)
-        kept = np.flatnonzero(run.wants_logits & (columns >= run.lengths[rows] - run.num_logits))
+        with_logits = np.flatnonzero(
+            run.wants_logits & (columns >= run.lengths[rows] - run.num_logits)
+        )
         wanted: dict[Per, tuple[np.ndarray, ...]] = {
             Per.TOKEN: (rows, columns),
             Per.ROW: (rows,),
-            Per.LOGIT: (rows[kept],),
+            Per.LOGIT: (rows[with_logits],),
         }
         pieces.append(
             {
                 names.INPUT_IDS: run.input_ids[rows, columns],
                 names.POSITION_IDS: run.position_ids[rows, columns],
                 TOKEN_SLOTS: run.batch_index[rows, 0],
-                LOGIT_TOKENS: before + kept[:, None],
+                LOGIT_TOKENS: before + with_logits[:, None],
                 **{spec.name: run.extras[spec.name][wanted[spec.per]] for spec in signature.inputs},
             }
         )

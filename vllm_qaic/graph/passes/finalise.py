@@ -10,7 +10,10 @@ from vllm_qaic.graph.ops.functions import inline_own_functions
 
 
 def finalise(model: ir.Model, specialisations: Specialisations) -> None:
-    """Raises a CompileError if the result breaks a rule that cards have shown."""
+    """Turn a graph into what the card's compiler takes, with our functions inlined.
+
+    Raises a CompileError if the result breaks one of the compiler's known rules.
+    """
     if not has_identifying_input(model.graph, specialisations):
         _add_tag(model)
     inline_own_functions(model)
@@ -41,7 +44,10 @@ def _add_tag(model: ir.Model) -> None:
 
 
 def _lower_ir_version(model: ir.Model) -> None:
-    """Metadata on nodes, values and graphs came with version 10. A weight's stays in memory."""
+    """Set the IR version, and clear the metadata that needs version 10.
+
+    A weight's metadata moves to `meta`, which is not saved.
+    """
     model.ir_version = names.IR_VERSION
     graph = model.graph
     graph.metadata_props.clear()

@@ -21,7 +21,10 @@ _NORMS = (names.RMS_NORM, "LayerNormalization")
 
 
 def keep_residuals_in_float32(model: ir.Model) -> None:
-    """Mark the norms, and the sums that lead to them, as the vendor's own lists do."""
+    """Mark the norms, and the residual sums that feed them, to be computed in float32.
+
+    The vendor's own lists do the same.
+    """
     pending = [node for node in model.graph if node.op_type in _NORMS]
     while pending:
         node = pending.pop()
@@ -37,10 +40,11 @@ def _data_source(norm: ir.Node) -> list[ir.Node]:
 
 
 def float32_outputs(model: ir.Model, listed: Sequence[str], with_marked: bool) -> list[str]:
-    """The names for the compiler's list: the user's, the marked nodes', and those that need it.
+    """The names of the values to compute in float32, for the compiler's node_precision_info.
 
-    A node needs it if it reads a constant that fp16 cannot hold. So do the nodes after it, since
-    its result may be just as small or as large.
+    They are the `listed` ones, those of the marked nodes if `with_marked`, and those of each node
+    that reads a constant which fp16 cannot hold. That node's successors count too, since its result
+    may be just as small or as large.
     """
     chosen = {node for node in model.graph if with_marked and node.meta.get(_MARK)}
     for node in model.graph:
@@ -64,7 +68,7 @@ def _fp16_cannot_hold(value: ir.Value) -> bool:
 
 
 def read_float32_list(file: Path) -> list[str]:
-    """The names in a user's node_precision_info file."""
+    """Read the list of values in a user's node_precision_info file."""
     try:
         nodes = yaml.safe_load(file.read_bytes())[names.FLOAT32_NODES]
         if isinstance(nodes, list):

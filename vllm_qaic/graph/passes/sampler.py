@@ -17,6 +17,10 @@ from vllm_qaic.graph.passes.precision import LARGEST_FP16
 
 
 def add_sampler(model: ir.Model, max_top_k: int, guided: bool) -> None:
+    """Add the sampler's inputs and the output `next_tokens`, [batch, num_logits, 1].
+
+    It draws among the `max_top_k` likeliest tokens. With `guided`, it takes a grammar's mask.
+    """
     editor = Editor(model, "sampler")
     op = editor.op
     constant = editor.constant
@@ -48,9 +52,8 @@ def add_sampler(model: ir.Model, max_top_k: int, guided: bool) -> None:
     # Exp(scores) would be flushed to zero for tokens that add up to a few percent. So each weight
     # is the square of a root, which is scaled as far as the weights' sum can bear in fp16.
     top = 2.0 ** math.floor(math.log2(LARGEST_FP16 / max_top_k) / 2)
-    roots = op(
-        "Mul", op("Exp", op("Mul", scores, constant(0.5, np.float32))), constant(top, np.float32)
-    )
+    unscaled_roots = op("Exp", op("Mul", scores, constant(0.5, np.float32)))
+    roots = op("Mul", unscaled_roots, constant(top, np.float32))
     weights = op("Mul", roots, roots)
     ranks = constant(np.arange(max_top_k), np.int32)
     likely = op("GreaterOrEqual", scores, op("Log", per_row(names.MIN_PS)))
@@ -61,6 +64,7 @@ def add_sampler(model: ir.Model, max_top_k: int, guided: bool) -> None:
     nucleus = op("Mul", editor.reduce("ReduceSum", weights, [2]), per_row(names.TOP_PS))
     kept = op("And", kept, op("LessOrEqual", ahead, nucleus))
 
+    # Gumbel noise turns the largest score into a draw.
     uniform = per_row(names.RANDOM_NUMBERS)
     noisy = op("Sub", scores, op("Log", op("Neg", op("Log", uniform))))
     rank = op("ArgMax", op("Where", kept, noisy, lowest), axis=2)

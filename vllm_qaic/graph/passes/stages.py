@@ -14,7 +14,10 @@ _NORMS = (names.RMS_NORM, "LayerNormalization")
 
 
 def cut_into_stages(model: ir.Model, stages: int) -> list[list[str]]:
-    """The compiler's names for each stage's nodes, in topological order."""
+    """Divide the layers evenly among `stages`, and list each stage's nodes in order.
+
+    The names are those that the nodes have after the compiler has inlined the functions.
+    """
     nodes = list(model.graph)
     after_residual = 0
     starts: list[int] = []
@@ -35,20 +38,23 @@ def cut_into_stages(model: ir.Model, stages: int) -> list[list[str]]:
 
 
 def check_stages(model: ir.Model, stages: Sequence[Sequence[str]]) -> None:
-    """Hold a user's lists to the compiler's rules. It ignores a name that it does not know."""
+    """Raise a CompileError if a user's partition is out of order, or lists an inlined call.
+
+    A name that the graph lacks is ignored, as the compiler ignores it.
+    """
     order = {name: at for at, name in enumerate(itertools.chain(*stages))}
     last: dict[ir.Node, int] = {}
     for node in model.graph:
         own = _compiler_names(model, node)
-        places = [order[name] for name in own if name in order]
-        if not places and node.name in order:
+        indices = [order[name] for name in own if name in order]
+        if not indices and node.name in order:
             raise CompileError(
                 f"mdp_load_partition_config lists {node.name}, a call that the compiler inlines. "
                 f"List the nodes of its body, such as {own[0]}."
             )
-        if not places:
+        if not indices:
             continue
-        last[node] = max(places)
+        last[node] = max(indices)
         for source in node.predecessors():
             if last.get(source, -1) > last[node]:
                 raise CompileError(
@@ -58,7 +64,7 @@ def check_stages(model: ir.Model, stages: Sequence[Sequence[str]]) -> None:
 
 
 def _compiler_names(model: ir.Model, node: ir.Node) -> list[str]:
-    """The compiler inlines each function but those that it knows by name."""
+    """The names that the compiler has for a node. It inlines every function but the norm."""
     function = model.functions.get(node.op_identifier())
     if function is None or node.op_type == names.RMS_NORM:
         return [str(node.name)]

@@ -5,7 +5,7 @@ import onnx_ir as ir
 from vllm_qaic.graph import names
 from vllm_qaic.graph.editor import Editor, inputs_of
 
-# The place of `read_count` among the inputs of an attention node.
+# The index of `read_count` among the inputs of an attention node.
 _READ_COUNT = 8
 
 
@@ -15,16 +15,17 @@ def keep_several_logits(model: ir.Model) -> None:
     op = editor.op
     zero = editor.constant(0)
     one = editor.constant(1)
-    wanted = editor.add_input(names.KEEP, ir.DataType.INT64, [names.KEEP, 1])
+    wanted = editor.add_input(names.NUM_LOGITS, ir.DataType.INT64, [names.NUM_LOGITS, 1])
     count = op("Gather", op("Shape", wanted), zero)
     (select,) = editor.nodes(names.SELECT_TOKENS)
     first = op("Max", op("Sub", op("Add", inputs_of(select)[1], one), count), zero)
     select.replace_input_with(1, op("Add", first, op("Range", zero, count, one)))
 
+    # Every value from here on has that many tokens. The list grows as it is walked.
     after = list(select.outputs)
     for value in after:
         if value.shape is not None:
-            value.shape = ir.Shape([names.BATCH_SIZE, names.KEEP, *value.shape[2:]])
+            value.shape = ir.Shape([names.BATCH_SIZE, names.NUM_LOGITS, *value.shape[2:]])
         after += (output for node in value.consumers() for output in node.outputs)
     editor.finish()
 

@@ -12,6 +12,7 @@ from vllm_qaic.graph.ops.functions import add_functions
 
 
 def wire(model: ir.Model) -> None:
+    """Add `batch_index` and each layer's state to a traced decoder, and connect its markers."""
     editor = Editor(model, "cache")
     positions = editor.input(names.POSITION_IDS)
     slots = editor.add_input(names.BATCH_INDEX, ir.DataType.INT64, [names.BATCH_SIZE, 1])
@@ -42,6 +43,7 @@ def wire(model: ir.Model) -> None:
 
 
 def _wire_attention(editor: Editor, slots: ir.Value, positions: ir.Value) -> None:
+    """Give each attention node its KV cache, the positions to write and read, and its mask."""
     op = editor.op
     constant = editor.constant
     layers = editor.nodes(names.ATTENTION)
@@ -53,10 +55,10 @@ def _wire_attention(editor: Editor, slots: ir.Value, positions: ir.Value) -> Non
     write_at = op("Where", padded, invalid, positions)
 
     read_count = op("Gather", op("Shape", caches[0][0]), constant(2))
-    places = op("Range", zero, read_count, constant(1))
+    key_positions = op("Range", zero, read_count, constant(1))
     newest = op("Unsqueeze", editor.reduce("ReduceMax", positions, [1]), constant([2]))
-    beyond = op("Greater", places, newest)
-    read_at = op("Where", beyond, invalid, places)
+    beyond = op("Greater", key_positions, newest)
+    read_at = op("Where", beyond, invalid, key_positions)
     unread = op("Unsqueeze", beyond, constant([3]))
 
     # A padded token sees key 0, so that its softmax is not NaN.
@@ -67,10 +69,12 @@ def _wire_attention(editor: Editor, slots: ir.Value, positions: ir.Value) -> Non
 
     @functools.cache
     def hidden(window: int) -> ir.Value:
-        later = op("Greater", places, last)
+        later = op("Greater", key_positions, last)
         if not window:
             return later
-        return op("Or", later, op("GreaterOrEqual", op("Sub", own, constant(window)), places))
+        return op(
+            "Or", later, op("GreaterOrEqual", op("Sub", own, constant(window)), key_positions)
+        )
 
     for node, pair in zip(layers, caches, strict=True):
         mask = hidden(node.attributes["window"].as_int())
@@ -87,13 +91,8 @@ def _wire_recurrences(editor: Editor, slots: ir.Value, positions: ir.Value) -> N
 
     for index, node in enumerate(editor.nodes(names.CONVOLUTION)):
         weight = inputs_of(node)[1]
-        connect(
-            node,
-            signature.CONVOLUTION.name(index),
-            1,
-            static_dim(weight, 0) - 1,
-            static_dim(weight, 1),
-        )
+        taps = static_dim(weight, 0)
+        connect(node, signature.CONVOLUTION.name(index), 1, taps - 1, static_dim(weight, 1))
     for index, node in enumerate(editor.nodes(names.RECURRENCE)):
         _, key, value, _, *beta = inputs_of(node)
         node.overload = names.DELTA if beta else ""
@@ -104,6 +103,7 @@ def _wire_recurrences(editor: Editor, slots: ir.Value, positions: ir.Value) -> N
 def _connect(
     editor: Editor, node: ir.Node, inputs: Sequence[ir.Value], states: Sequence[ir.Value]
 ) -> None:
+    """Replace a marker's inputs, and give it an output that retains each of `states`."""
     node.resize_inputs(len(inputs))
     for index, value in enumerate(inputs):
         node.replace_input_with(index, value)
@@ -113,13 +113,12 @@ def _connect(
 
 
 def _declare_caches(editor: Editor, layer: int, attention: ir.Node) -> list[ir.Value]:
+    _, key, value, *_ = inputs_of(attention)
     return [
         editor.add_input(
             kind.name(layer),
             ir.DataType.FLOAT,
             [names.FULL_BATCH_SIZE, static_dim(new, 1), names.CTX_LEN, static_dim(new, 3)],
         )
-        for kind, new in zip(
-            (signature.KEY, signature.VALUE), inputs_of(attention)[1:3], strict=True
-        )
+        for kind, new in ((signature.KEY, key), (signature.VALUE, value))
     ]

@@ -19,7 +19,10 @@ _CHOICES = ("-O", "-march=", "-std=", "-fvisibility=")
 
 
 def compiler() -> tuple[str, ...]:
-    """All of CC comes first, as it may begin with a launcher such as ccache."""
+    """The C compiler's command, with its flags. Raises a ConfigError if there is no compiler.
+
+    All of CC comes first, as it may begin with a launcher such as ccache.
+    """
     try:
         words = shlex.split(os.environ.get("CC", "")) or ["cc"]
     except ValueError as error:
@@ -35,6 +38,7 @@ def compiler() -> tuple[str, ...]:
 
 
 def library() -> Path:
+    """The path of the kernels' shared library, which is built unless the cache has it."""
     command = compiler()
     sources = sorted(_SOURCES.glob("*.[ch]"))
     text = _macros(command) + b"".join(file.read_bytes() for file in sources)
@@ -55,7 +59,7 @@ def library() -> Path:
 
 @functools.cache
 def _macros(command: tuple[str, ...]) -> bytes:
-    """They name the compiler and the instructions, and hosts that differ may share a cache."""
+    """The compiler's predefined macros, which tell apart the hosts that share a cache."""
     return _run(*command, "-dM", "-E", "-x", "c", os.devnull)
 
 
