@@ -16,6 +16,7 @@ enum { TOKENS_TO_WRITE = 8 };
 // Some query rows of one slot. Row r is token r / group, for head r % group of those that share keys.
 typedef struct { int64_t first, count; } Tile;
 
+// What the tasks of one call share. `group` is the number of query heads for each KV head.
 typedef struct {
     const Call *call;
     const int64_t *slots, *positions, *lasts;
@@ -33,13 +34,15 @@ static void *head_cache(const Job *job, int which, int64_t token, int64_t head) 
 
 static void read_head(const Job *job, int which, int64_t token, int64_t head, float *restrict to) {
     const Tensor *in = job->call->in;
-    int64_t size = job->size, half = size / 2;
+    int64_t size = job->size;
+    int64_t half = size / 2;
     const float *x = (float *)in[which].data + token * in[which].width + head * size;
     if (which == VALUE || job->call->inputs <= COS) {
         memcpy(to, x, size * sizeof *x);
         return;
     }
-    const float *cos = (float *)in[COS].data + token * size, *sin = (float *)in[SIN].data + token * size;
+    const float *cos = (float *)in[COS].data + token * size;
+    const float *sin = (float *)in[SIN].data + token * size;
     for (int64_t i = 0; i < half; i++) to[i] = x[i] * cos[i] - x[i + half] * sin[i];
     for (int64_t i = half; i < size; i++) to[i] = x[i] * cos[i] + x[i - half] * sin[i];
 }
@@ -65,14 +68,19 @@ INLINE void put(const Job *job, void *cache, int64_t strip, int column, float va
 
 static void write_tokens(void *data, size_t task) {
     const Job *job = data;
-    int64_t size = job->size, stop = MIN(job->tokens, (int64_t)(task + 1) * TOKENS_TO_WRITE);
+    int64_t size = job->size;
+    int64_t stop = MIN(job->tokens, (int64_t)(task + 1) * TOKENS_TO_WRITE);
     float key[size], value[size];
     for (int64_t token = task * TOKENS_TO_WRITE; token < stop; token++)
         for (int64_t head = 0; head < job->kv_heads; head++) {
             read_head(job, KEY, token, head, key);
             read_head(job, VALUE, token, head, value);
-            if (job->narrow) round_to_mxint8(key, size), round_to_mxint8(value, size);
-            void *keys = head_cache(job, KEYS, token, head), *values = head_cache(job, VALUES, token, head);
+            if (job->narrow) {
+                round_to_mxint8(key, size);
+                round_to_mxint8(value, size);
+            }
+            void *keys = head_cache(job, KEYS, token, head);
+            void *values = head_cache(job, VALUES, token, head);
             uint64_t at = job->positions[token];
             for (uint64_t i = 0; i < size; i++) {
                 put(job, keys, at / STRIP * size + i, at % STRIP, key[i]);
@@ -88,8 +96,11 @@ static int64_t first_visible(const Job *job, int64_t token) {
 
 // Turns scores [start, stop) into weights, and all others into 0. Gives their sum, with the sink's.
 static float weigh(const Call *call, float *scores, int64_t start, int64_t stop, int64_t count, float sink) {
-    Floats *vectors = (Floats *)scores, peaks = splat(sink), sums = {0};
-    float scale = call->attributes[SCALE], cap = call->attributes[CAP];
+    Floats *vectors = (Floats *)scores;
+    Floats peaks = splat(sink);
+    Floats sums = {0};
+    float scale = call->attributes[SCALE];
+    float cap = call->attributes[CAP];
     for (int64_t i = 0; i < count / LANES; i++) {
         vectors[i] *= scale;
         if (cap) vectors[i] = cap - 2 * cap / (1 + exponential(vectors[i] * (2 / cap)));
@@ -98,17 +109,25 @@ static float weigh(const Call *call, float *scores, int64_t start, int64_t stop,
     for (int64_t at = stop; at < count; at++) scores[at] = -INFINITY;
     for (int64_t i = 0; i < count / LANES; i++) peaks = larger(peaks, vectors[i]);
     float peak = lane_max(peaks);
-    for (int64_t i = 0; i < count / LANES; i++) sums += vectors[i] = exponential(vectors[i] - peak);
+    for (int64_t i = 0; i < count / LANES; i++) {
+        vectors[i] = exponential(vectors[i] - peak);
+        sums += vectors[i];
+    }
     return lane_sum(sums) + exponential(splat(sink - peak))[0];
 }
 
 static void attend(void *data, size_t task) {
     const Job *job = data;
     Tile tile = job->tiles[task % job->tile_count];
-    int64_t head = task / job->tile_count, group = job->group, size = job->size, padded = job->padded_size;
-    int64_t first_token = tile.first / group, last_token = (tile.first + tile.count - 1) / group;
+    int64_t head = task / job->tile_count;
+    int64_t group = job->group;
+    int64_t size = job->size;
+    int64_t padded = job->padded_size;
+    int64_t first_token = tile.first / group;
+    int64_t last_token = (tile.first + tile.count - 1) / group;
     int64_t base = first_visible(job, first_token) / STRIP * STRIP;
-    int64_t seen = job->lasts[last_token] + 1 - base, count = CEIL_DIV(seen, STRIP) * STRIP;
+    int64_t seen = job->lasts[last_token] + 1 - base;
+    int64_t count = CEIL_DIV(seen, STRIP) * STRIP;
     int element = job->narrow ? 2 : 4;
 
     float rows[STRIP_ROWS][padded], totals[STRIP_ROWS];

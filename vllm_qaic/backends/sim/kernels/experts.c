@@ -15,18 +15,22 @@ typedef struct {
 
 static void multiply_columns(void *data, size_t task) {
     const Job *job = data;
-    int64_t first = task * TASK_COLUMNS, count = MIN(TASK_COLUMNS, job->width - first);
+    int64_t first = task * TASK_COLUMNS;
+    int64_t count = MIN(TASK_COLUMNS, job->width - first);
     for (int64_t k = 0; k < job->depth; k++)
         for (int64_t row = 0; row < job->rows; row++) {
-            const float x = job->x[row * job->depth + k], *weight = job->weight + k * job->width + first;
+            const float x = job->x[row * job->depth + k];
+            const float *weight = job->weight + k * job->width + first;
             float *restrict out = job->out + row * job->width + first;
             for (int64_t i = 0; i < count; i++) out[i] += x * weight[i];
         }
 }
 
 static void multiply(const Call *call, int64_t expert, float *x, int64_t rows, float *out) {
-    const Tensor *in = call->in, *weights = &in[WEIGHTS];
-    int64_t depth = in[ROWS].width, width = *(int64_t *)in[WIDTH].data;
+    const Tensor *in = call->in;
+    const Tensor *weights = &in[WEIGHTS];
+    int64_t depth = in[ROWS].width;
+    int64_t width = *(int64_t *)in[WIDTH].data;
     int64_t offset = expert * (weights->rows / weights->dims[0]) * weights->width;
     if (weights->type == FLOAT_TENSOR) {
         memset(out, 0, rows * width * sizeof *out);
@@ -42,9 +46,12 @@ static void multiply(const Call *call, int64_t expert, float *x, int64_t rows, f
 static void run(const Call *call) {
     const Tensor *in = call->in;
     const int64_t *chosen = in[CHOSEN].data;
-    int64_t rows = in[ROWS].rows, depth = in[ROWS].width, width = *(int64_t *)in[WIDTH].data;
+    int64_t rows = in[ROWS].rows;
+    int64_t depth = in[ROWS].width;
+    int64_t width = *(int64_t *)in[WIDTH].data;
     float *out = output(call, 0, &in[ROWS], width);
-    float *x = scratch(FOR_EXPERTS, rows * (depth + width) * sizeof *x), *y = x + rows * depth;
+    float *x = scratch(FOR_EXPERTS, rows * (depth + width) * sizeof *x);
+    float *y = x + rows * depth;
     for (int64_t expert = 0; expert < in[WEIGHTS].dims[0]; expert++) {
         int64_t count = 0;
         for (int64_t row = 0; row < rows; row++)

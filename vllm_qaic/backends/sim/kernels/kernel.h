@@ -16,6 +16,7 @@ enum { MAX_RANK = 6, MAX_INPUTS = 12, MAX_ATTRIBUTES = 4, FLOAT_TENSOR = 1 };
 // Elements that share a scale in the card's formats.
 enum { BLOCK = 32 };
 
+// A view of an input's memory. `type` is an ONNX element type.
 typedef struct {
     void *data;
     int type, rank;
@@ -24,6 +25,7 @@ typedef struct {
     int64_t width, rows;
 } Tensor;
 
+// One execution of a node: its inputs, its attributes, and onnxruntime's OrtKernelContext.
 typedef struct {
     Tensor in[MAX_INPUTS];
     size_t inputs;
@@ -31,6 +33,7 @@ typedef struct {
     void *context;
 } Call;
 
+// An operator that runtime.c registers.
 typedef struct {
     const char *name;
     void (*run)(const Call *);

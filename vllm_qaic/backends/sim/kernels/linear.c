@@ -13,6 +13,7 @@ typedef struct {
     uint8_t exponents[PANEL];
 } Packed;
 
+// The same block with a byte for each weight, for a panel that several rows read.
 typedef struct {
     Bytes parts[4][4];
     Floats scales[2];
@@ -34,7 +35,8 @@ static void round_rows(void *data, size_t task) {
         for (int64_t block = 0; block < job->blocks; block++) {
             const float *from = (float *)states->data + row * states->width + block * BLOCK;
             Activations *a = &job->activations[row * job->blocks + block];
-            Floats values[4], peaks = {0};
+            Floats values[4];
+            Floats peaks = {0};
             UNROLL for (int i = 0; i < 4; i++) {
                 values[i] = load_part(from + i * LANES, states->width - block * BLOCK - i * LANES);
                 peaks = larger(peaks, magnitude(values[i]));
@@ -74,7 +76,8 @@ static void multiply_row(const Packed *panel, const Activations *a, int64_t bloc
             totals[half] += to_floats(sums[half]) * scales;
         }
     }
-    out[0] = totals[0], out[1] = totals[1];
+    out[0] = totals[0];
+    out[1] = totals[1];
 }
 
 static void unpack_panel(const Packed *panel, int64_t blocks, Unpacked *to) {
@@ -91,8 +94,10 @@ INLINE void multiply_tile(const int rows, const Unpacked *panel, const Activatio
     for (const Unpacked *block = panel; block < panel + blocks; block++, a++) {
         for (int line = 0; line < lines; line++, ahead += LINE) __builtin_prefetch(ahead, 0, 2);
         Ints sums[TILE_ROWS][2];
-        UNROLL for (int row = 0; row < rows; row++)
-            sums[row][0] = sums[row][1] = first_sum(a + row * blocks);
+        UNROLL for (int row = 0; row < rows; row++) {
+            sums[row][1] = first_sum(a + row * blocks);
+            sums[row][0] = sums[row][1];
+        }
         UNROLL for (int part = 0; part < 4; part++) {
             const Bytes *w = block->parts[part];
             UNROLL for (int row = 0; row < rows; row++)
@@ -107,7 +112,8 @@ INLINE void multiply_tile(const int rows, const Unpacked *panel, const Activatio
 
 static void multiply_panel(const Job *job, const Packed *panel, int64_t first_row, float *out,
                            int64_t width, int64_t columns) {
-    int64_t rows = MIN(TASK_ROWS, job->rows - first_row), blocks = job->blocks;
+    int64_t rows = MIN(TASK_ROWS, job->rows - first_row);
+    int64_t blocks = job->blocks;
     Unpacked *unpacked = rows > 1 ? scratch(FOR_TASK, blocks * sizeof *unpacked) : NULL;
     if (unpacked) unpack_panel(panel, blocks, unpacked);
     int lines = CEIL_DIV(CEIL_DIV(sizeof *panel, LINE), CEIL_DIV(rows, TILE_ROWS));
@@ -130,14 +136,16 @@ static void multiply_panel(const Job *job, const Packed *panel, int64_t first_ro
 static void multiply_task(void *data, size_t task) {
     const Job *job = data;
     const int64_t *widths = job->call->in[1].data;
-    int64_t first = task % job->column_tasks * job->task_panels, stop = first + job->task_panels;
+    int64_t first = task % job->column_tasks * job->task_panels;
+    int64_t stop = first + job->task_panels;
     for (int index = 0; index < job->weights; index++) {
         const Tensor *weight = &job->call->in[2 + index];
         for (int64_t panel = MAX(first, 0); panel < MIN(stop, weight->dims[0]); panel++)
             multiply_panel(job, (const Packed *)weight->data + panel * job->blocks,
                            task / job->column_tasks * TASK_ROWS, job->outputs[index] + panel * PANEL,
                            widths[index], widths[index] - panel * PANEL);
-        first -= weight->dims[0], stop -= weight->dims[0];
+        first -= weight->dims[0];
+        stop -= weight->dims[0];
     }
 }
 

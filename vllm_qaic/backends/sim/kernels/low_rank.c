@@ -1,13 +1,13 @@
-// LowRank(states, base, down, up, places): base + states @ down[place].T @ up[place].
+// LowRank(states, base, down, up, lora_ids): base + states @ down[id].T @ up[id].
 //
-// Each token has its own place, and place 0 adds nothing. Both matrices are [places, 1, rank, width].
+// Each token has its own LoRA index, and 0 adds nothing. Both matrices are [adapters, 1, rank, width].
 #include "kernel.h"
 
-enum { STATES, BASE, DOWN, UP, PLACES };
+enum { STATES, BASE, DOWN, UP, LORA_IDS };
 enum { TILE_ROWS = 4 };
 
-// Tokens that share a place, and so one pass over its matrices.
-typedef struct { int64_t place, count, tokens[TILE_ROWS]; } Tile;
+// Tokens that share an adapter, and so one pass over its matrices.
+typedef struct { int64_t lora_id, count, tokens[TILE_ROWS]; } Tile;
 
 typedef struct {
     const Tensor *in;
@@ -17,8 +17,10 @@ typedef struct {
 
 // A tile that is not full repeats its first token, so these loops have one size.
 static void shrink(const Job *job, const Tile *tile, int64_t rank, float inner[][TILE_ROWS]) {
-    int64_t width = job->in[STATES].width, whole = width / LANES * LANES;
-    const float *down = (float *)job->in[DOWN].data + tile->place * rank * width, *x[TILE_ROWS];
+    int64_t width = job->in[STATES].width;
+    int64_t whole = width / LANES * LANES;
+    const float *down = (float *)job->in[DOWN].data + tile->lora_id * rank * width;
+    const float *x[TILE_ROWS];
     UNROLL for (int row = 0; row < TILE_ROWS; row++) x[row] = (float *)job->in[STATES].data + tile->tokens[row] * width;
     for (int64_t k = 0; k < rank; k += 2) {
         const float *a[2] = {down + k * width, down + MIN(k + 1, rank - 1) * width};
@@ -38,7 +40,7 @@ static void shrink(const Job *job, const Tile *tile, int64_t rank, float inner[]
 INLINE void widen(const Job *job, const Tile *tile, int64_t rank, float inner[][TILE_ROWS], int64_t at,
                   const int64_t count) {
     int64_t width = job->in[BASE].width;
-    const float *up = (float *)job->in[UP].data + tile->place * rank * width + at;
+    const float *up = (float *)job->in[UP].data + tile->lora_id * rank * width + at;
     Floats sums[TILE_ROWS][2] = {0};
     for (int64_t k = 0; k < rank; k++, up += width) {
         __builtin_prefetch(up + 8 * LANES);
@@ -49,7 +51,8 @@ INLINE void widen(const Job *job, const Tile *tile, int64_t rank, float inner[][
     }
     UNROLL for (int row = 0; row < TILE_ROWS; row++)
         UNROLL for (int half = 0; half < 2; half++) {
-            int64_t offset = tile->tokens[row] * width + at + half * LANES, left = count - half * LANES;
+            int64_t offset = tile->tokens[row] * width + at + half * LANES;
+            int64_t left = count - half * LANES;
             Floats base = load_part((float *)job->in[BASE].data + offset, left);
             store_part(job->out + offset, base + sums[row][half], left);
         }
@@ -58,8 +61,10 @@ INLINE void widen(const Job *job, const Tile *tile, int64_t rank, float inner[][
 static void do_tile(void *data, size_t task) {
     const Job *job = data;
     const Tile *tile = &job->tiles[task];
-    int64_t width = job->in[BASE].width, rank = job->in[DOWN].dims[2], at = 0;
-    if (!tile->place) {
+    int64_t width = job->in[BASE].width;
+    int64_t rank = job->in[DOWN].dims[2];
+    int64_t at = 0;
+    if (!tile->lora_id) {
         for (const int64_t *token = tile->tokens; token < tile->tokens + tile->count; token++)
             memcpy(job->out + *token * width, (float *)job->in[BASE].data + *token * width, width * sizeof(float));
         return;
@@ -77,10 +82,14 @@ static void run(const Call *call) {
     memset(filling, 0, sizeof filling);
     size_t count = 0;
     for (int64_t token = 0; token < in[BASE].rows; token++) {
-        int64_t place = ((int64_t *)in[PLACES].data)[token];
-        Tile *tile = filling[place];
-        if (tile && tile->count < TILE_ROWS) tile->tokens[tile->count++] = token;
-        else *(filling[place] = &job.tiles[count++]) = (Tile){place, 1, {token, token, token, token}};
+        int64_t lora_id = ((int64_t *)in[LORA_IDS].data)[token];
+        Tile *tile = filling[lora_id];
+        if (tile && tile->count < TILE_ROWS) {
+            tile->tokens[tile->count++] = token;
+        } else {
+            filling[lora_id] = &job.tiles[count++];
+            *filling[lora_id] = (Tile){lora_id, 1, {token, token, token, token}};
+        }
     }
     parallel(call, do_tile, &job, count);
 }

@@ -43,18 +43,21 @@ static void norm_row(const Call *call, int64_t offset, float *out) {
 }
 
 static void layer_norm_row(const Call *call, int64_t offset, float *out) {
-    const float *states = (float *)call->in[0].data + offset, *bias = call->in[2].data;
+    const float *states = (float *)call->in[0].data + offset;
+    const float *bias = call->in[2].data;
     int64_t width = call->in[0].width;
     Floats sums = {0};
     for (int64_t at = 0; at < width; at += LANES) sums += load_part(states + at, width - at);
-    float mean = lane_sum(sums) / width, centred[width];
+    float mean = lane_sum(sums) / width;
+    float centred[width];
     for (int64_t at = 0; at < width; at++) centred[at] = states[at] - mean;
     scale_row(call, centred, out);
     for (int64_t at = 0; at < width; at++) out[at] += bias[at];
 }
 
 static void swiglu_row(const Call *call, int64_t offset, float *out) {
-    const float *gates = (float *)call->in[0].data + offset, *ups = (float *)call->in[1].data + offset;
+    const float *gates = (float *)call->in[0].data + offset;
+    const float *ups = (float *)call->in[1].data + offset;
     for (int64_t at = 0, left = call->in[0].width; left > 0; at += LANES, left -= LANES) {
         Floats gate = load_part(gates + at, left);
         store_part(out + at, gate / (1 + exponential(-gate)) * load_part(ups + at, left), left);

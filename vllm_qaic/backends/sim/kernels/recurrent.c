@@ -16,7 +16,8 @@ typedef struct {
 } Job;
 
 static float *state_of(const Tensor *in, int64_t token, int64_t head) {
-    const int64_t *dims = in[STATE].dims, slot = ((int64_t *)in[SLOTS].data)[token];
+    const int64_t *dims = in[STATE].dims;
+    const int64_t slot = ((int64_t *)in[SLOTS].data)[token];
     return (float *)in[STATE].data + (slot * dims[1] + head) * dims[2] * dims[3];
 }
 
@@ -25,10 +26,14 @@ static bool starts(const Tensor *in, int64_t token) { return !((int64_t *)in[POS
 static void convolve_channels(void *data, size_t task) {
     const Job *job = data;
     const Tensor *in = job->call->in;
-    int64_t width = in[X].width, held = in[STATE].dims[2], first = task * TASK_CHANNELS;
-    size_t count = MIN(TASK_CHANNELS, width - first), bytes = count * sizeof(float);
+    int64_t width = in[X].width;
+    int64_t held = in[STATE].dims[2];
+    int64_t first = task * TASK_CHANNELS;
+    size_t count = MIN(TASK_CHANNELS, width - first);
+    size_t bytes = count * sizeof(float);
     for (int64_t token = 0; token < in[X].rows; token++) {
-        float *state = state_of(in, token, 0) + first, *restrict out = job->out + token * width + first;
+        float *state = state_of(in, token, 0) + first;
+        float *restrict out = job->out + token * width + first;
         const float *x = (float *)in[X].data + token * width + first;
         memset(out, 0, bytes);
         for (int64_t tap = 0; tap <= held; tap++) {
@@ -44,11 +49,15 @@ static void convolve_channels(void *data, size_t task) {
 static void recur_head(void *data, size_t head) {
     const Job *job = data;
     const Tensor *in = job->call->in;
-    int64_t heads = in[STATE].dims[1], depth = in[KEY].width, width = in[VALUE].width;
+    int64_t heads = in[STATE].dims[1];
+    int64_t depth = in[KEY].width;
+    int64_t width = in[VALUE].width;
     float written[width];
     for (int64_t token = 0, row = head; row < in[VALUE].rows; token++, row += heads) {
-        float *restrict state = state_of(in, token, head), *restrict out = job->out + row * width;
-        const float *query = (float *)in[QUERY].data + row * depth, *key = (float *)in[KEY].data + row * depth;
+        float *restrict state = state_of(in, token, head);
+        float *restrict out = job->out + row * width;
+        const float *query = (float *)in[QUERY].data + row * depth;
+        const float *key = (float *)in[KEY].data + row * depth;
         float fade = expf(((float *)in[DECAY].data)[row]);
         if (starts(in, token)) memset(state, 0, depth * width * sizeof *state);
         memcpy(written, (float *)in[VALUE].data + row * width, sizeof written);

@@ -18,6 +18,7 @@ INLINE Floats widen(const void *strip, int vector) {
 #endif
 }
 
+// The operands of out = left @ right, where left is [rows, depth] and right [depth, STRIP].
 typedef struct {
     const float *left;
     ptrdiff_t left_stride;
