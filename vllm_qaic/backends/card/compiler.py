@@ -108,7 +108,7 @@ def _write_float32_list(model: ir.Model, options: CompilerOptions, folder: Path)
     outputs = float32_outputs(model, listed, with_marked=given is not False)
     if not (outputs or given):
         return None
-    # object other key in the user's file is for the compiler to judge.
+    # Any other key in the user's file is for the compiler to judge.
     lists = (yaml.safe_load(given.read_bytes()) if given else {}) | {names.FLOAT32_NODES: outputs}
     return _write(folder / "node_precision.yaml", yaml.safe_dump(lists))
 

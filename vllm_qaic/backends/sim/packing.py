@@ -24,9 +24,8 @@ def pack(runs: Sequence[Run], signature: Signature) -> tuple[dict[str, np.ndarra
     before = 0
     for run in runs:
         rows, columns = np.nonzero(run.position_ids >= 0)
-        with_logits = np.flatnonzero(
-            run.wants_logits & (columns >= run.lengths[rows] - run.num_logits)
-        )
+        is_last = columns >= run.lengths[rows] - run.num_logits
+        with_logits = np.flatnonzero(run.wants_logits & is_last)
         wanted: dict[Per, tuple[np.ndarray, ...]] = {
             Per.TOKEN: (rows, columns),
             Per.ROW: (rows,),
