@@ -14,6 +14,7 @@ from tests.engine.test_pooling import assert_close, embed, keys, stacked
 from tests.engines import engine
 from tests.families import make_checkpoint
 from vllm_qaic.errors import CheckpointError, UnsupportedError
+from vllm_qaic.pooling.modules import SavedModel
 
 TEXTS = ["A cat sleeps.", "It rains."]
 GENERAL = "config_sentence_transformers.json"
@@ -57,6 +58,13 @@ def test_a_field_that_is_not_applied_is_refused(file, changes, model):
     set_config(model, file, **changes)
     with pytest.raises(UnsupportedError, match=next(iter(changes))):
         configure(model)
+
+
+@pytest.mark.parametrize("change", [dict(max_seq_length="64"), dict(do_lower_case="false")])
+def test_a_value_of_the_wrong_type_is_named(change, model):
+    set_config(model, "sentence_bert_config.json", **change)
+    with pytest.raises((CheckpointError, UnsupportedError), match=next(iter(change))):
+        SavedModel(str(model), None)
 
 
 def test_the_older_names_of_the_transformers_file(model):

@@ -41,8 +41,9 @@ FIELDS = {
     ),
     "entry": Fields("idx name path type"),
     "Transformer": Fields(
-        "max_seq_length do_lower_case unpad_inputs",
+        "max_seq_length unpad_inputs",
         {
+            "do_lower_case": [True, False],
             "transformer_task": ["feature-extraction", "sequence-classification"],
             "module_output_name": ["token_embeddings", "scores"],
             "modality_config": [
@@ -107,6 +108,9 @@ class SavedModel:
             self._general = self._read("model", _GENERAL_FILE)
             found = (self._read("Transformer", name) for name in _TRANSFORMER_FILES if self.listed)
             self.transformer: dict[str, Any] = next(filter(None, found), {})
+        length = self.transformer.get("max_seq_length")
+        if length is not None and not (type(length) is int and length > 0):
+            raise CheckpointError(f"{model} has max_seq_length={length!r}. Give a whole number.")
 
     def activation(self) -> str | None:
         """The class name of a cross-encoder's activation, if its files give one."""
