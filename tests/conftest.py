@@ -1,12 +1,17 @@
+"""Settings, tiers and fixtures that all tests share."""
+
 import functools
 import logging
 import os
 import runpy
+import sys
 from pathlib import Path
 from unittest import mock
 
 import hypothesis
 import pytest
+
+from tests.tiers import quick_modules
 
 # Set before vLLM is imported, and inherited by every process that a test starts.
 os.environ.update(VLLM_NO_USAGE_STATS="1", VLLM_HOST_IP="127.0.0.1", HF_HUB_DISABLE_TELEMETRY="1")
@@ -15,7 +20,6 @@ os.environ.update(LMCACHE_TRACK_USAGE="false", RAY_USAGE_STATS_ENABLED="0")
 if "PYTEST_XDIST_WORKER" in os.environ:
     os.environ["OMP_NUM_THREADS"] = "1"
 STARTUP = Path(__file__).with_name("startup")
-runpy.run_path(str(STARTUP / "sitecustomize.py"))
 os.environ["PYTHONPATH"] = os.pathsep.join(filter(None, [str(STARTUP), os.getenv("PYTHONPATH")]))
 
 # The quick examples are always the same. `--hypothesis-seed` fixes those of the long profile.
@@ -40,21 +44,45 @@ SERVED = (
 )
 
 
+def pytest_addoption(parser):
+    parser.addoption("--quick", action="store_true", help="only tests/tiers.py's list; no engines")
+
+
+def pytest_configure(config):
+    """Set this process up as sitecustomize.py does those that tests start."""
+    if config.getoption("quick"):
+        os.environ["QUICK_TESTS"] = "1"
+    with mock.patch.object(sys, "path", [str(STARTUP), *sys.path]):
+        runpy.run_path(str(STARTUP / "sitecustomize.py"))
+
+
+def pytest_ignore_collect(collection_path, config):
+    """pytest does not ask about a module that the command line names."""
+    if config.getoption("quick") and collection_path.match("test_*.py"):
+        return collection_path not in quick_modules()
+    return None
+
+
+def _rank(item):
+    """The index in LONGEST of the test's module or folder. All others come after those."""
+    names = item.path.stem, item.path.parent.name
+    return min((LONGEST.index(name) for name in names if name in LONGEST), default=len(LONGEST))
+
+
 @pytest.hookimpl(tryfirst=True)
-def pytest_collection_modifyitems(items):
+def pytest_collection_modifyitems(config, items):
     """Tests that share an engine or a server stay in one of pytest's processes."""
-    items.sort(
-        key=lambda item: [not {item.path.stem, item.path.parent.name} & {n} for n in LONGEST]
-    )
+    items.sort(key=_rank)
     for item in items:
         group = "server" if item.path.parent.name == "server" else item.path.stem
         item.add_marker(pytest.mark.xdist_group(group))
-        if {item.path.stem, item.path.parent.name} & {*LONGEST}:
+        if _rank(item) < len(LONGEST) and not config.getoption("quick"):
             item.fixturenames.insert(0, "inspected")
 
 
 @pytest.fixture(scope="session", autouse=True)
 def cache_root(tmp_path_factory, pytestconfig):
+    """An empty VLLM_CACHE_ROOT, so that no test reads or fills the user's cache."""
     root = tmp_path_factory.mktemp("cache")
     # vLLM starts a process to inspect each architecture, unless it has its notes from before.
     (root / "modelinfos").symlink_to(pytestconfig.cache.mkdir("modelinfos"))
@@ -64,7 +92,7 @@ def cache_root(tmp_path_factory, pytestconfig):
 
 @pytest.fixture(scope="session", autouse=True)
 def quick_inspection():
-    """Starting that process takes ten seconds, and only keeps CUDA out of this one."""
+    """Inspect architectures in this process. vLLM's own process for that takes ten seconds."""
     with mock.patch("vllm.model_executor.models.registry._run_in_subprocess", lambda call: call()):
         yield
 
@@ -82,7 +110,7 @@ def inspected(cache_root, quick_inspection):
 
 @pytest.fixture(scope="session", autouse=True)
 def quick_exports():
-    """Torch would parse the same library of operators again for each export."""
+    """Parse torch's library of ONNX operators once, and not again for each export."""
     from torch.onnx._internal._lazy_import import onnxscript_apis as apis
 
     with mock.patch.object(apis, "get_torchlib_ops", functools.cache(apis.get_torchlib_ops)):

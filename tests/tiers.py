@@ -1,0 +1,33 @@
+"""The modules of the quick tier, which `pytest --quick` runs. None of them starts an engine."""
+
+from pathlib import Path
+
+TESTS = Path(__file__).parent
+# The tier must stay under 3 minutes on 2 cores, and needs no download and no other program.
+QUICK = (
+    "backends/test_devices.py",
+    "backends/test_graph_check.py",
+    "backends/test_reference.py",
+    "checkpoints/test_library_fields.py",
+    "cli/test_cache.py",
+    "cli/test_host_settings.py",
+    "docs/test_*.py",
+    "engine/test_buckets.py",
+    "engine/test_fields.py",
+    "export/test_export.py",
+    "multimodal/test_grids.py",
+    "patch/test_base.py",
+    "program/test_store.py",
+    "sampling/test_rejection.py",
+    "sampling/test_sampler.py",
+    "scale/test_catalogue.py",
+    "test_compat.py",
+    "test_config.py",
+    "test_envs.py",
+    "test_proposers.py",
+    "test_tiers.py",
+)
+
+
+def quick_modules():
+    return {path for pattern in QUICK for path in TESTS.glob(pattern)}
