@@ -10,6 +10,7 @@ import openai
 
 
 def ask(client: openai.OpenAI, question: str, max_tokens: int, stream: bool) -> None:
+    """Print the answer of the first model that the server lists."""
     answer = client.chat.completions.create(
         model=client.models.list().data[0].id,
         messages=[{"role": "user", "content": question}],

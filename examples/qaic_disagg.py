@@ -17,13 +17,16 @@ DIRECT = urllib.request.build_opener(urllib.request.ProxyHandler({}))
 
 
 def free_port() -> int:
+    """A port on loopback that nothing listens on."""
     with socket.create_server(("127.0.0.1", 0)) as probe:
         return probe.getsockname()[1]
 
 
 @contextlib.contextmanager
 def server(*arguments: str, chip: str | None = None) -> Iterator[tuple[str, subprocess.Popen]]:
-    port, chips = free_port(), {"QAIC_VISIBLE_DEVICES": chip} if chip else {}
+    """Run `python -m ARGUMENTS` as a server, and yield its URL and process once it is up."""
+    port = free_port()
+    chips = {"QAIC_VISIBLE_DEVICES": chip} if chip else {}
     command = [sys.executable, "-m", *arguments, "--host=127.0.0.1", f"--port={port}"]
     with subprocess.Popen(command, env=os.environ | chips, stdout=sys.stderr) as process:
         try:
@@ -38,12 +41,14 @@ def server(*arguments: str, chip: str | None = None) -> Iterator[tuple[str, subp
 
 
 def is_healthy(url: str) -> bool:
+    """Whether the server answers /health."""
     with contextlib.suppress(OSError), DIRECT.open(f"{url}/health"):
         return True
     return False
 
 
 def engine(model: str, role: str, channel: int) -> list[str]:
+    """The arguments of one `vllm serve`. Engines with the same `channel` share their KV entries."""
     transfer = {"kv_connector": "QaicConnector", "kv_role": role, "kv_port": channel}
     keys = {"override_qaic_config": {"prefill_only": role == "kv_producer"}}
     return [
@@ -55,6 +60,7 @@ def engine(model: str, role: str, channel: int) -> list[str]:
 
 
 def ask(url: str, prompt: str) -> None:
+    """Print a completion, and how much of its prompt the prefill server computed."""
     body = json.dumps(dict(prompt=prompt, max_tokens=8, temperature=0)).encode()
     headers = {"Content-Type": "application/json"}
     with DIRECT.open(urllib.request.Request(f"{url}/v1/completions", body, headers)) as reply:
@@ -67,13 +73,13 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--model", default=MODEL)
     parser.add_argument("--chips", nargs=2, default=[None, None], help="for prefill and for decode")
-    args, channel = parser.parse_args(), free_port()
+    args = parser.parse_args()
+    channel = free_port()
+    produce = engine(args.model, "kv_producer", channel)
+    consume = engine(args.model, "kv_consumer", channel)
     with (
-        server(*engine(args.model, "kv_producer", channel), chip=args.chips[0]) as (
-            prefill,
-            producer,
-        ),
-        server(*engine(args.model, "kv_consumer", channel), chip=args.chips[1]) as (decode, _),
+        server(*produce, chip=args.chips[0]) as (prefill, producer),
+        server(*consume, chip=args.chips[1]) as (decode, _),
         server("vllm_qaic.cli", "route", "--prefill", prefill, "--decode", decode) as (router, _),
     ):
         ask(router, "The capital of France is")

@@ -15,6 +15,7 @@ LESSONS = {"penguin": " penguin of Antarctica.", "camel": " camel of the desert.
 
 
 def train(model: str, folder: str) -> None:
+    """Train an adapter on each of LESSONS, and save it under its name in `folder`."""
     import torch
     from peft import LoraConfig, get_peft_model
     from transformers import AutoModelForCausalLM, AutoTokenizer

@@ -7,6 +7,7 @@ from vllm import LLM, SamplingParams
 
 
 def drawn_picture() -> Image.Image:
+    """A red circle on white."""
     picture = Image.new("RGB", (512, 512), "white")
     ImageDraw.Draw(picture).ellipse((96, 96, 416, 416), fill="red")
     return picture

@@ -8,7 +8,8 @@ import subprocess
 from vllm import LLM, SamplingParams
 from vllm.multimodal.media.audio import load_audio
 
-RATE, WINDOW = 16_000, 30 * 16_000
+RATE = 16_000
+WINDOW = 30 * RATE
 
 
 def main() -> None:
