@@ -19,6 +19,7 @@ PLAIN = {"str": str, "int": int, "bool": bool, "object": object}
 
 
 def problems(value: object, kind: str, path: str) -> Iterator[str]:
+    """Each way in which `value` is not of the OpenAPI type `kind`. `path` says where it is."""
     item = re.fullmatch(r"list\[(.+)\]|dict\(str, (.+)\)", kind, re.IGNORECASE)
     if not isinstance(value, PLAIN.get(kind) or (list if item and item[1] else dict)):
         yield f"{path} is not a {kind}"

@@ -29,26 +29,33 @@ LOG_TAIL_LINES = 40
 
 
 def say(message: str) -> None:
+    """Print a line of the scheduler's report."""
     print(f"[scheduler] {message}", flush=True)
 
 
 @dataclass
 class Job:
+    """A test module, and how many devices it needs."""
+
     path: Path
     name: str
     needs: int = 1
 
 
 class Collector:
-    """A module that cannot be imported still becomes a job, whose log then says why."""
+    """A pytest plugin that makes a job of each module.
 
-    def __init__(self, folder: Path) -> None:
+    A module that cannot be imported still becomes a job, whose log then says why.
+    """
+
+    def __init__(self, folder: Path, modules: Sequence[Path]) -> None:
         self._folder = folder
+        self._wanted = modules or [folder]
         self.jobs: dict[Path, Job] = {}
 
     def pytest_pycollect_makemodule(self, module_path: Path) -> None:
         # pytest also visits the files beside each folder on its way down.
-        if module_path.is_relative_to(self._folder):
+        if any(module_path.is_relative_to(path) for path in self._wanted):
             name = str(module_path.relative_to(self._folder).with_suffix(""))
             self.jobs[module_path] = Job(module_path, name)
 
@@ -58,11 +65,17 @@ class Collector:
             job.needs = max(job.needs, *marker.args)
 
 
-def collect(folder: Path) -> list[Job]:
-    collector = Collector(folder)
+def collect(folder: Path, names: Sequence[str]) -> list[Job]:
+    """The folder's jobs that have these names. With no names, all of them."""
+    modules = [folder / f"{name}.py" for name in names]
+    for module in modules:
+        if not module.is_file():
+            raise ConfigError(f"There is no job {module.stem} in {folder}.")
+    paths = map(str, modules or [folder])
+    collector = Collector(folder, modules)
     with tempfile.TemporaryFile("w+") as output:
         with contextlib.redirect_stdout(output):
-            code = pytest.main(["--collect-only", str(folder)], plugins=[collector])
+            code = pytest.main(["--collect-only", *paths], plugins=[collector])
         if code == pytest.ExitCode.INTERNAL_ERROR or not collector.jobs:
             output.seek(0)
             raise ConfigError(f"Cannot collect any job from {folder}:\n{output.read()}")
@@ -73,9 +86,12 @@ class Run:
     """A job that has been started."""
 
     def __init__(self, job: Job, devices: list[int], environ: Mapping[str, str], logs: Path):
-        self.job, self.devices, self.folder = job, devices, logs / job.name
+        self.job = job
+        self.devices = devices
+        self.folder = logs / job.name
         self.folder.mkdir(parents=True)
-        self.log, self._results = self.folder / "job.log", self.folder / "results.xml"
+        self.log = self.folder / "job.log"
+        self._results = self.folder / "results.xml"
         command = [sys.executable, "-u", "-m", "pytest", str(job.path), "-vs", "-ra", "--timeout=0"]
         command += [f"--basetemp={self.folder / 'tmp'}", f"--junitxml={self._results}"]
         self._started = time.monotonic()
@@ -91,10 +107,11 @@ class Run:
 
     @property
     def seconds(self) -> float:
+        """The time since the job started."""
         return time.monotonic() - self._started
 
     def outcome(self, timeout: float) -> str | None:
-        """None while the job runs."""
+        """PASS, FAIL, SKIP or TIMEOUT. None while the job runs."""
         code = self._process.poll()
         if code is None:
             return "TIMEOUT" if self.seconds > timeout else None
@@ -128,6 +145,7 @@ class Run:
         return members
 
     def report(self, outcome: str) -> None:
+        """Print the outcome. The job's files are removed only if it passed."""
         kept = "" if outcome == "PASS" else f", log: {self.log}"
         say(f"{outcome} {self.job.name} ({self.seconds:.0f} s){kept}")
         if outcome == "PASS":
@@ -140,8 +158,10 @@ class Run:
 def schedule(
     jobs: list[Job], pool: list[int], environ: Mapping[str, str], args: argparse.Namespace
 ) -> list[str]:
-    """Each job's outcome, in the order in which they ended."""
-    outcomes, waiting, free = [], [], list(pool)
+    """Run the jobs as devices come free, and give their outcomes in the order of ending."""
+    outcomes = []
+    waiting = []
+    free = list(pool)
     for port, job in enumerate(jobs, args.port):
         if job.needs > len(pool):
             say(f"SKIP {job.name}: it needs {job.needs} devices, and the pool has {len(pool)}")
@@ -157,7 +177,8 @@ def schedule(
             for job, port in list(waiting):
                 if job.needs <= len(free):
                     waiting.remove((job, port))
-                    devices, free = free[: job.needs], free[job.needs :]
+                    devices = free[: job.needs]
+                    free = free[job.needs :]
                     address = {"FASTTEST_HOST": args.host, "FASTTEST_PORT": str(port)}
                     running.append(Run(job, devices, {**environ, **address}, logs))
                     say(f"START {job.name} on devices {devices}, port {port}")
@@ -181,6 +202,7 @@ def schedule(
 
 
 def card_pool(config: QaicConfig, named: Sequence[int] | None) -> list[int]:
+    """The ids of the named chips, or else of the idle ones."""
     chips = list_chips(Sdk.find(config.sdk_dir))
     if named:
         return [named_chips(chips, [qid])[0].id for qid in named]
@@ -206,6 +228,7 @@ def choose_pool(named: Sequence[int] | None) -> tuple[list[int], dict[str, str]]
 
 
 def parse_arguments() -> argparse.Namespace:
+    """Read the command line. Unknown arguments are listed and ignored."""
     parser = argparse.ArgumentParser(
         "ci_fasttest_qaic_aot.sh", description=__doc__, allow_abbrev=False
     )
@@ -219,6 +242,7 @@ def parse_arguments() -> argparse.Namespace:
         help="such as 0,1 (DEVICE_IDS, or else QAIC_VISIBLE_DEVICES, or else the idle chips)",
     )
     parser.add_argument("--jobs-dir", type=Path, default=JOBS, help="the jobs' folder (tests/e2e)")
+    parser.add_argument("--jobs", nargs="+", default=[], help="only these, such as test_sleep")
     args, others = parser.parse_known_args()
     if not 0 < args.port < 65536:
         parser.error("--port must be from 1 to 65535")
@@ -230,6 +254,7 @@ def parse_arguments() -> argparse.Namespace:
 
 
 def main() -> int:
+    """Run the fast test, and give its exit code."""
     started = time.monotonic()
     args = parse_arguments()
     # Jobs are in other sessions, so no signal reaches them: unwind, and end them on the way.
@@ -239,11 +264,13 @@ def main() -> int:
     environ = {name: value for name, value in os.environ.items() if value}
     try:
         pool, defaults = choose_pool(args.device_ids)
-        outcomes = schedule(collect(args.jobs_dir.resolve()), pool, defaults | environ, args)
+        jobs = collect(args.jobs_dir.resolve(), args.jobs)
+        outcomes = schedule(jobs, pool, defaults | environ, args)
     except (ConfigError, DeviceError) as error:
         say(str(error))
         return 1
-    passed, skipped = outcomes.count("PASS"), outcomes.count("SKIP")
+    passed = outcomes.count("PASS")
+    skipped = outcomes.count("SKIP")
     if skipped:
         say(f"{skipped} job(s) skipped")
     say(f"{passed}/{len(outcomes) - skipped} job(s) passed")

@@ -109,6 +109,17 @@ def test_failures_keep_their_logs_and_stop_no_other_job(tmp_path):
     assert not child_lives(tmp_path)
 
 
+def test_only_the_named_jobs_run(tmp_path):
+    jobs = dict(a=RECORDS.format(1), b="import no_such_module")
+    code, output = run(tmp_path, jobs, "--jobs", "test_a")
+    assert code == 0 and "1/1 job(s) passed" in output
+
+
+def test_a_name_that_is_no_job_is_refused(tmp_path):
+    code, output = run(tmp_path, dict(a=RECORDS.format(1)), "--jobs", "test_a", "test_b")
+    assert code == 1 and "There is no job test_b" in output and "START" not in output
+
+
 def test_a_job_that_overruns_is_ended_with_its_children(tmp_path):
     code, output = run(tmp_path, dict(parent=LEAVES_A_CHILD.format(300)), "--timeout=4")
     assert code == 1 and "0/1 job(s) passed" in output

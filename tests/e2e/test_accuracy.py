@@ -22,9 +22,11 @@ def logprobs(llm):
         PROMPTS, params(max_tokens=8, logprobs=-1, detokenize=False), use_tqdm=False
     )
     oracle = AutoModelForCausalLM.from_pretrained(MODEL, dtype=torch.float32)
-    actual, expected = [], []
+    actual = []
+    expected = []
     for result in results:
-        prompt, output = result.prompt_token_ids, result.outputs[0]
+        prompt = result.prompt_token_ids
+        output = result.outputs[0]
         with torch.no_grad():
             logits = oracle(torch.tensor([[*prompt, *output.token_ids]])).logits[0]
         expected.append(logits[len(prompt) - 1 : -1].log_softmax(-1).numpy())

@@ -11,7 +11,9 @@ pytestmark = pytest.mark.devices(2)
 
 
 def test_the_consumer_goes_on_from_the_producer(monkeypatch):
-    chips, engines, port = os.environ.get("QAIC_VISIBLE_DEVICES", "0,1").split(","), [], free_port()
+    chips = os.environ.get("QAIC_VISIBLE_DEVICES", "0,1").split(",")
+    port = free_port()
+    engines = []
     for chip, role in zip(chips, ("kv_producer", "kv_consumer"), strict=True):
         monkeypatch.setenv("QAIC_VISIBLE_DEVICES", chip)
         transfer = dict(kv_connector="QaicConnector", kv_role=role, kv_port=port)

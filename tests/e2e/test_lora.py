@@ -1,4 +1,4 @@
-"""More adapters than places, beside the base model."""
+"""More adapters than max_loras, beside the base model."""
 
 import numpy as np
 

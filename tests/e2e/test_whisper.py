@@ -14,7 +14,7 @@ SENTENCES = {
 }
 
 
-def test_each_clip_is_heard():
+def test_each_clip_is_transcribed():
     from vllm import LLM
 
     from tests.speech import WHISPER, audio_prompt, speak
