@@ -1,0 +1,73 @@
+"""The docs' generated tables. To rewrite them: python -m tests.docs.test_tables
+
+A page holds each between `<!-- table: NAME -->` and `<!-- end of table -->`.
+"""
+
+import re
+from pathlib import Path
+
+import pytest
+
+from tests.docs.options import OPTIONS, option_tables
+from tests.engine import test_combinations
+from tests.families import FAMILIES, POOLING_FAMILIES
+from tests.models.vision import VISION_FAMILIES
+from vllm_qaic.config.tables import SETTINGS
+
+DOCS = Path(__file__).parents[2] / "docs"
+_TABLE = re.compile(r"<!-- table: (.+?) -->\n.*?<!-- end of table -->", re.DOTALL)
+
+
+def _families(families):
+    rows = [
+        [
+            family.title,
+            f"`{getattr(family, 'model_type', key)}`",
+            family.covers,
+            family.real_weights,
+        ]
+        for key, family in families.items()
+    ]
+    return [["Family", "`model_type`", "The check includes", "Also run with"], *rows]
+
+
+# For each page, a function that gives its tables by name.
+PAGES = {
+    "combinations.md": lambda: {"combinations": test_combinations.table()},
+    "configuration.md": option_tables,
+    "models.md": lambda: {
+        "decoders": _families(FAMILIES),
+        "vision-language": _families(VISION_FAMILIES),
+        "pooling": _families(POOLING_FAMILIES),
+    },
+}
+
+
+def rewritten(page):
+    """The page's text, with its tables as the code now gives them."""
+    text = (DOCS / page).read_text(encoding="utf-8")
+    tables = PAGES[page]()
+    assert sorted(_TABLE.findall(text)) == sorted(tables), f"{page} must mark each table once."
+
+    def render(match):
+        heading, *rows = tables[match[1]]
+        lines = [f"| {' | '.join(row)} |\n" for row in (heading, ["---"] * len(heading), *rows)]
+        return f"<!-- table: {match[1]} -->\n\n{''.join(lines)}\n<!-- end of table -->"
+
+    return _TABLE.sub(render, text)
+
+
+@pytest.mark.parametrize("page", PAGES)
+def test_the_tables_are_up_to_date(page):
+    text = (DOCS / page).read_text(encoding="utf-8")
+    assert text == rewritten(page), "Run: python -m tests.docs.test_tables"
+
+
+def test_each_setting_is_described_once():
+    described = [name for options in OPTIONS.values() for name in options]
+    assert sorted(described) == sorted(setting.names.split()[0] for setting in SETTINGS)
+
+
+if __name__ == "__main__":
+    for page in PAGES:
+        (DOCS / page).write_text(rewritten(page), encoding="utf-8")
