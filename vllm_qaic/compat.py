@@ -5,9 +5,11 @@ Each function asks the installed vLLM what it has. Only the warning reads a vers
 
 import dataclasses
 import functools
+import importlib
+import inspect
 import logging
-from collections.abc import Sequence
-from types import ModuleType
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from types import MappingProxyType, ModuleType
 from typing import TYPE_CHECKING, Any, Literal, get_args, get_origin
 
 import msgspec
@@ -24,7 +26,12 @@ from vllm.v1.outputs import ModelRunnerOutput
 from vllm_qaic.errors import PatchError
 
 if TYPE_CHECKING:
+    from vllm import PoolingParams
+    from vllm.config import KVTransferConfig
+    from vllm.multimodal.inputs import MultiModalKwargsItem
     from vllm.v1.core.sched.output import SchedulerOutput
+    from vllm.v1.core.sched.scheduler import Scheduler
+    from vllm.v1.worker.block_table import BlockTable
 
 logger = logging.getLogger(f"vllm.{__name__}")
 
@@ -50,14 +57,56 @@ def warn_if_untested() -> None:
         )
 
 
+def import_if_present(name: str) -> ModuleType | None:
+    """Import a module, or give None if the installed vLLM has none of that name."""
+    try:
+        return importlib.import_module(name)
+    except ModuleNotFoundError as error:
+        if f"{name}.".startswith(f"{error.name}."):
+            return None
+        raise  # The module is there, and one of its own imports is broken.
+
+
+def new_block_table(block_size: int, max_blocks: int) -> "BlockTable | None":
+    """A BlockTable with one row, on the host. None in later releases, which lack the class."""
+    module = import_if_present("vllm.v1.worker.block_table")
+    if module is None:
+        return None
+    can_split = "kernel_block_size" in inspect.signature(module.BlockTable).parameters
+    return module.BlockTable(
+        block_size=block_size,
+        max_num_reqs=1,
+        max_num_blocks_per_req=max_blocks,
+        max_num_batched_tokens=max_blocks * block_size,
+        pin_memory=False,
+        device=torch.device("cpu"),
+        cp_kv_cache_interleave_size=1,
+        **({"kernel_block_size": block_size} if can_split else {}),
+    )
+
+
+def find_rejection_sample() -> Callable[..., torch.Tensor] | None:
+    """vLLM's `rejection_sample`. None in later releases, which lack it."""
+    module = import_if_present("vllm.v1.sample.rejection_sampler")
+    return module.rejection_sample if module else None
+
+
+def finish_with_error(scheduler: "Scheduler", request_ids: Iterable[str]) -> None:
+    """Make the scheduler's next `update_from_output` end these requests with "error"."""
+    # It ends whichever are listed here: in a set, or in later releases in a dict.
+    scheduler.grammar_compile_error_reqs.update(dict.fromkeys(request_ids))
+
+
 def add_kv_cache_dtype(name: str, dtype: torch.dtype) -> None:
     """Make CacheConfig accept `name`, a format whose elements have the type `dtype`."""
 
     class Handler:
+        """What `register_kv_cache_dtype` asks about a format."""
+
         def torch_dtype(self) -> torch.dtype:
             return dtype
 
-        def quant_mode(self) -> Any:
+        def quant_mode(self) -> "kv_cache_interface.KVQuantMode":
             return kv_cache_interface.KVQuantMode.CUSTOM
 
     if hasattr(cache, "register_kv_cache_dtype"):
@@ -67,7 +116,7 @@ def add_kv_cache_dtype(name: str, dtype: torch.dtype) -> None:
         STR_DTYPE_TO_TORCH_DTYPE[name] = dtype
 
 
-def _widen_literal(cache_config: Any, name: str) -> None:
+def _widen_literal(cache_config: type[cache.CacheConfig], name: str) -> None:
     # In place: a subclass would have to be rebound in every module that has imported the class.
     field = cache_config.__dataclass_fields__["cache_dtype"]
     if get_origin(field.type) is not Literal:
@@ -76,7 +125,8 @@ def _widen_literal(cache_config: Any, name: str) -> None:
             f"{field.type}. Install a vLLM release that vllm-qaic supports."
         )
     widened: Any = Literal[(*get_args(field.type), name)]
-    field.type = cache_config.__annotations__["cache_dtype"] = widened
+    field.type = widened
+    cache_config.__annotations__["cache_dtype"] = widened
     cache_config.__pydantic_fields__["cache_dtype"].annotation = widened
     rebuild_dataclass(cache_config, force=True)
 
@@ -93,71 +143,85 @@ def kernel_references(module: ModuleType, name: str) -> list[str]:
 
 
 class _ListPromptRequest(EngineCoreRequest):
+    """An EngineCoreRequest whose prompt is declared as a list in every release."""
+
     prompt_token_ids: list[int] | None
 
 
 def decodable_request(request: EngineCoreRequest) -> EngineCoreRequest:
-    """A copy that can be encoded, and decoded again as its own type.
+    """Copy a request, so that it can be encoded and then decoded as its own type.
 
     Later releases declare the prompt an array, and leave it a list until the moment of sending.
     """
     return _ListPromptRequest(*msgspec.structs.astuple(request))
 
 
-def full_attention_spec(**shape: Any) -> Any:
-    """Describe the blocks of a layer that keeps every token."""
+def full_attention_spec(**shape: object) -> kv_cache_interface.AttentionSpec:
+    """The KV cache spec of a layer that attends to every earlier token."""
     if hasattr(kv_cache_interface, "FullAttentionSpec"):
         return kv_cache_interface.FullAttentionSpec(**shape)
     return kv_cache_interface.AttentionSpec(**shape)
 
 
-class CacheQuestions:
-    """Answers, for a worker that has `get_kv_cache_spec`, what later releases ask as well."""
+class KVCacheConfigMixin:
+    """Derives from a worker's `get_kv_cache_spec` the methods that later releases call instead."""
 
-    def get_kv_cache_spec(self) -> dict[str, Any]:
+    def get_kv_cache_spec(self) -> dict[str, kv_cache_interface.AttentionSpec]:
+        """The shape of one KV block, by layer name."""
         raise NotImplementedError
 
-    def get_kv_cache_layer_configs(self) -> dict[str, Any]:
+    def get_kv_cache_layer_configs(self) -> dict[str, object]:
+        """The same specs, as layer configs."""
         from vllm.v1.core.single_type_kv_cache_manager import FullAttentionManager
 
         specs = self.get_kv_cache_spec()
         return {name: FullAttentionManager.layer_config(spec) for name, spec in specs.items()}
 
     def get_supported_kv_cache_layouts(self) -> list[str]:
-        """vLLM's blocks are only an account, so any layout serves."""
+        """Every layout, since the worker allocates no tensors for vLLM's blocks."""
         from vllm.v1.kv_cache_layout import KVCacheLayout
 
         return [layout.name for layout in KVCacheLayout]
 
 
-class OutputQuestions:
-    """Answers, for an output that is made later, what later releases ask when that fails."""
+class AsyncOutputMixin:
+    """Adds to an asynchronous output the method that later releases call if it fails."""
 
     def get_kv_connector_output(self) -> None:
         """The connector has no transfers to report."""
 
 
-def runner_output(req_ids: list[str], **fields: Any) -> ModelRunnerOutput:
+class RunnerOutput(ModelRunnerOutput):
+    """vLLM's output of a step, with the requests that the worker could not serve."""
+
+    # The reasons, by request id. `patch_failed_requests` ends those requests.
+    errors: Mapping[str, str] = MappingProxyType({})
+
+
+def runner_output(req_ids: list[str], **fields: object) -> RunnerOutput:
     """A step's output, whose rows are in the order of `req_ids`."""
     if "req_id_to_index" in _OUTPUT_FIELDS:
         fields["req_id_to_index"] = {request_id: row for row, request_id in enumerate(req_ids)}
-    return ModelRunnerOutput(req_ids=req_ids, **fields)
+    return RunnerOutput(req_ids=req_ids, **fields)
 
 
-def second_text(params: Any) -> slice:
+def second_text(params: "PoolingParams") -> slice:
     """Which tokens of a scored pair have type 1. Earlier releases give only where they start."""
     given = (params.extra_kwargs or {}).get(TOKEN_TYPES, (0, 0))
     return slice(given, None) if isinstance(given, int) else slice(*given)
 
 
-def resent_mm_features(step: "SchedulerOutput") -> list[tuple[str, int, Any]]:
-    """Later releases leave out an image that a cached prefix covers, until it is needed."""
+def resent_mm_features(step: "SchedulerOutput") -> list[tuple[str, int, "MultiModalKwargsItem"]]:
+    """The (request id, index, data) of each multimodal item that this step sends late.
+
+    Later releases leave out an image that a cached prefix covers, until it is needed.
+    """
     updates = getattr(step, "encoder_input_updates", {})
     return [(id_, at, item) for id_, items in updates.items() for at, item in items.items() if item]
 
 
-def older_transfer_fields(config: Any) -> dict[str, Any]:
-    """What earlier releases have in a KVTransferConfig, and later ones leave to the connector."""
+def older_transfer_fields(config: "KVTransferConfig") -> dict[str, Any]:
+    """The fields that only earlier releases have in KVTransferConfig, or else their defaults."""
     defaults = dict(kv_buffer_size=1e9, kv_ip="127.0.0.1", kv_rank=None, kv_parallel_size=1)
     return {name: getattr(config, name, default) for name, default in defaults.items()}
 

@@ -1,6 +1,7 @@
 """vLLM's view of the card: a platform whose worker runs a compiled program."""
 
-from typing import TYPE_CHECKING, Any
+import argparse
+from typing import TYPE_CHECKING
 
 import torch
 from vllm.platforms.interface import Platform, PlatformEnum
@@ -14,7 +15,10 @@ VISION_WORKER = "vllm_qaic.worker.vision_worker.VisionWorker"
 
 
 class QaicPlatform(Platform):
-    """vLLM imports this while it is half imported itself, so methods import what they need."""
+    """The platform that vLLM selects when the plugin is installed.
+
+    vLLM imports this while it is half imported itself, so methods import what they need.
+    """
 
     _enum = PlatformEnum.OOT
     device_name = "qaic"
@@ -29,39 +33,44 @@ class QaicPlatform(Platform):
 
     @property
     def supported_dtypes(self) -> list[torch.dtype]:
+        """The values that `dtype` may have. None of them changes the back end's arithmetic."""
         return [torch.float16, torch.float32, torch.bfloat16]
 
     @classmethod
     def is_aot_inference(cls) -> bool:
-        """Scripts for the vendor's plugin ask this. There is no eager mode."""
+        """Always true: models are compiled ahead of time. The vendor's scripts ask this."""
         return True
 
     @classmethod
     def get_device_name(cls, device_id: int = 0) -> str:
+        """The platform's name, for every device."""
         return cls.device_name
 
     @classmethod
     def device_id_to_physical_device_id(cls, device_id: int) -> int:
-        """The back end divides the chips among the replicas."""
+        """Leave the id as it is, since the back end divides the chips among the replicas."""
         return device_id
 
     def is_sleep_mode_available(self) -> bool:
+        """Always true: a sleeping worker closes its programs."""
         return True
 
     @classmethod
     def is_pin_memory_available(cls) -> bool:
+        """Always false: torch pins memory only for an accelerator of its own."""
         return False
 
     @classmethod
     def manual_seed_all(cls, seed: int) -> None:
-        """The device draws no random numbers of its own."""
+        """Do nothing, since the device draws no random numbers of its own."""
 
     @classmethod
     def import_kernels(cls) -> None:
-        """vLLM's own kernels are not used."""
+        """Do nothing, since vLLM's own kernels are not used."""
 
     @classmethod
-    def pre_register_and_update(cls, parser: Any = None) -> None:
+    def pre_register_and_update(cls, parser: argparse.ArgumentParser | None = None) -> None:
+        """Make vLLM accept `quantization="mxfp6"` and `--kv-cache-dtype mxint8`."""
         from vllm_qaic.frontend.quantization import register_methods
         from vllm_qaic.patch.patch_kv_cache_dtype import add_cli_choice
 
@@ -71,12 +80,14 @@ class QaicPlatform(Platform):
 
     @classmethod
     def apply_config_platform_defaults(cls, vllm_config: "VllmConfig") -> None:
+        """Switch off torch.compile, since no torch model runs."""
         from vllm.config import CompilationMode
 
         vllm_config.compilation_config.mode = CompilationMode.NONE
 
     @classmethod
     def check_and_update_config(cls, vllm_config: "VllmConfig") -> None:
+        """Plan the engine, attach the plan as `qaic_plan`, and choose the worker."""
         from vllm_qaic.compat import warn_if_untested
         from vllm_qaic.planner.plan import EnginePlan, plan_task
         from vllm_qaic.planner.programs import check_weights, compile_and_stop
@@ -85,7 +96,8 @@ class QaicPlatform(Platform):
         if vllm_config.model_config is None or hasattr(vllm_config, "qaic_plan"):
             return
         warn_if_untested()
-        plan = vllm_config.qaic_plan = plan_task(vllm_config)
+        plan = plan_task(vllm_config)
+        vllm_config.qaic_plan = plan
         check_weights(vllm_config)
 
         if plan.config.compile_only:

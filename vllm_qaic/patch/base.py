@@ -1,19 +1,29 @@
 """What a patch declares, and the one routine that checks and applies it."""
 
-import importlib
 import inspect
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from operator import attrgetter
 from types import ModuleType
-from typing import Any
+from typing import Any, NamedTuple
 
 import vllm_qaic
+from vllm_qaic.compat import import_if_present
 from vllm_qaic.errors import PatchError
 
-# Set on a patched module: the objects that were replaced, by name, and the patches that did so.
-STOCK_ATTRIBUTE = "_qaic_stock"
-_APPLIED_ATTRIBUTE = "_qaic_applied"
+_ADVICE = "Install a vLLM release that vllm-qaic supports."
+
+
+class Swap(NamedTuple):
+    """An attribute of a module or class that a patch has replaced, with vLLM's own value."""
+
+    owner: object
+    name: str
+    stock: object
+
+
+# What each patch has replaced in this process, by the patch's name.
+SWAPS: dict[str, list[Swap]] = {}
 
 
 @dataclass(frozen=True)
@@ -27,56 +37,82 @@ class PatchState:
 
 @dataclass(frozen=True)
 class Patch:
-    """A change to one module of vLLM."""
+    """A change to vLLM: what it replaces, why, and when it can be deleted.
+
+    A path is a dotted name in `module`, or "other.module:dotted.name".
+    """
 
     name: str
     module: str
-    # Dotted names in the module, each with the parameters that it must have (None: any).
+    # The paths that it relies on, each with the parameters that it must have (None: any).
     targets: Mapping[str, str | None]
     why: str
     remove_when: str
-    # Given the module, returns the replacements by dotted name.
+    # Given the module, returns the replacements by path.
     build: Callable[[ModuleType], Mapping[str, object]]
+    # Without it, an engine would stop, skip a check or give a wrong answer with no error.
+    required: bool = False
 
     def apply(self) -> PatchState:
-        """Put the patch in force, once. Raises PatchError if a target's signature has changed."""
+        """Put the patch in force, once.
+
+        Raises PatchError if a target's parameters have changed, or a required patch lacks a target.
+        """
         if not _platform_is_ours():
             return PatchState(self.name, False, "vLLM is running on another platform")
-        module = _import_if_present(self.module)
-        if module is None:
-            return PatchState(self.name, False, f"this vLLM has no {self.module}")
-        applied = vars(module).setdefault(_APPLIED_ATTRIBUTE, set())
-        if self.name not in applied:
+        if self.name not in SWAPS:
+            module = import_if_present(self.module)
+            if module is None:
+                return self._without(self.module)
             for path, parameters in self.targets.items():
                 try:
-                    target = attrgetter(path)(module)
+                    target = getattr(*self._locate(path))
                 except AttributeError:
-                    return PatchState(self.name, False, f"this vLLM has no {self.module}.{path}")
+                    return self._without(self._full_name(path))
                 if parameters is not None:
                     self._check_signature(path, target, parameters.split())
-            stock = {path: _swap(module, path, new) for path, new in self.build(module).items()}
-            vars(module).setdefault(STOCK_ATTRIBUTE, {}).update(stock)
-            applied.add(self.name)
+            SWAPS[self.name] = [self._swap(*item) for item in self.build(module).items()]
         return PatchState(self.name, True, self.why)
 
-    def _check_signature(self, path: str, target: Any, expected: list[str]) -> None:
+    def _without(self, target: str) -> PatchState:
+        if self.required:
+            raise PatchError(f"{self.name} is required, and this vLLM has no {target}. {_ADVICE}")
+        return PatchState(self.name, False, f"this vLLM has no {target}")
+
+    def _full_name(self, path: str) -> str:
+        return path if ":" in path else f"{self.module}:{path}"
+
+    def _locate(self, path: str) -> tuple[object, str]:
+        """The module or class that holds the path's last name, and that name."""
+        module_name, _, dotted = self._full_name(path).partition(":")
+        module = import_if_present(module_name)
+        parent, _, name = dotted.rpartition(".")
+        return attrgetter(parent)(module) if parent else module, name
+
+    def _swap(self, path: str, new: object) -> Swap:
+        owner, name = self._locate(path)
+        swap = Swap(owner, name, inspect.getattr_static(owner, name))
+        setattr(owner, name, new)
+        return swap
+
+    def _check_signature(self, path: str, target: Callable, expected: list[str]) -> None:
         # Triton keeps a kernel's Python function in `fn`.
         found = list(inspect.signature(getattr(target, "fn", target)).parameters)
         if found != expected:
             raise PatchError(
-                f"{self.name} expects {self.module}.{path}({', '.join(expected)}), but this vLLM "
-                f"has ({', '.join(found)}). Install a vLLM release that vllm-qaic supports."
+                f"{self.name} expects {self._full_name(path)}({', '.join(expected)}), but this "
+                f"vLLM has ({', '.join(found)}). {_ADVICE}"
             )
 
 
 class Overlay:
-    """An object with some attributes replaced: changes what one module sees, and no other."""
+    """An object with some attributes replaced. It changes what one module sees, and no other."""
 
     def __init__(self, base: object, **replaced: object) -> None:
         self._base = base
         vars(self).update(replaced)
 
-    def __getattr__(self, name: str) -> Any:
+    def __getattr__(self, name: str) -> Any:  # noqa: ANN401
         return getattr(self._base, name)
 
 
@@ -85,20 +121,3 @@ def _platform_is_ours() -> bool:
 
     classes = type(current_platform).__mro__
     return vllm_qaic.register() in (f"{cls.__module__}.{cls.__name__}" for cls in classes)
-
-
-def _import_if_present(name: str) -> ModuleType | None:
-    try:
-        return importlib.import_module(name)
-    except ModuleNotFoundError as error:
-        if f"{name}.".startswith(f"{error.name}."):
-            return None
-        raise  # The target is there, and one of its own imports is broken.
-
-
-def _swap(module: ModuleType, path: str, new: object) -> object:
-    parent, _, name = path.rpartition(".")
-    owner = attrgetter(parent)(module) if parent else module
-    old = getattr(owner, name)
-    setattr(owner, name, new)
-    return old

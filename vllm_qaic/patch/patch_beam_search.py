@@ -2,13 +2,22 @@
 
 import functools
 import inspect
+from collections.abc import Callable
 from types import ModuleType
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from vllm.exceptions import VLLMValidationError
 
 from vllm_qaic.patch.base import Patch
 
+if TYPE_CHECKING:
+    from vllm.entrypoints.openai.chat_completion.protocol import ChatCompletionRequest
+    from vllm.entrypoints.openai.completion.protocol import CompletionRequest
+    from vllm.sampling_params import BeamSearchParams
+
+_CHAT = "ChatCompletionRequest.to_beam_search_params"
+_COMPLETION = "vllm.entrypoints.openai.completion.protocol:CompletionRequest.to_beam_search_params"
+_SCORE = "vllm.entrypoints.generate.beam_search.utils:get_beam_search_score"
 _DROPPED = """allowed_token_ids bad_words frequency_penalty logit_bias min_tokens presence_penalty
     stop stop_token_ids structured_outputs"""
 # A beam's score has its length to this power, which fits in a float up to a million tokens.
@@ -16,19 +25,21 @@ MAX_LENGTH_PENALTY = 50
 
 
 def _build(chat: ModuleType) -> dict[str, object]:
-    from vllm.entrypoints.generate.beam_search import utils
+    from vllm.entrypoints.generate.beam_search.utils import get_beam_search_score
     from vllm.entrypoints.openai.completion.protocol import CompletionRequest
 
-    # Set here, since a patch swaps names in one module only.
-    CompletionRequest.to_beam_search_params = _checked(CompletionRequest.to_beam_search_params)
-    utils.get_beam_search_score = _checked_score(utils.get_beam_search_score)
-    stock = chat.ChatCompletionRequest.to_beam_search_params
-    return {"ChatCompletionRequest.to_beam_search_params": _checked(stock)}
+    return {
+        _CHAT: _checked(chat.ChatCompletionRequest.to_beam_search_params),
+        _COMPLETION: _checked(CompletionRequest.to_beam_search_params),
+        _SCORE: _checked_score(get_beam_search_score),
+    }
 
 
-def _checked(stock: Any) -> Any:
+def _checked(stock: Callable[..., "BeamSearchParams"]) -> Callable[..., "BeamSearchParams"]:
     @functools.wraps(stock)
-    def to_beam_search_params(self: Any, *args: Any, **kwargs: Any) -> Any:
+    def to_beam_search_params(
+        self: "ChatCompletionRequest | CompletionRequest", *args: Any, **kwargs: Any
+    ) -> "BeamSearchParams":
         params = stock(self, *args, **kwargs)
         given = [name for name in _DROPPED.split() if getattr(self, name, None)]
         if getattr(self.response_format, "type", "text") != "text":
@@ -48,7 +59,7 @@ def _checked(stock: Any) -> Any:
     return to_beam_search_params
 
 
-def _checked_score(stock: Any) -> Any:
+def _checked_score(stock: Callable[..., float]) -> Callable[..., float]:
     @functools.wraps(stock)
     def get_beam_search_score(*args: Any, **kwargs: Any) -> float:
         try:
@@ -72,8 +83,9 @@ def _check_length_penalty(penalty: float) -> None:
 PATCH = Patch(
     name="patch_beam_search",
     module="vllm.entrypoints.openai.chat_completion.protocol",
-    targets={"ChatCompletionRequest.to_beam_search_params": None},
+    targets=dict.fromkeys([_CHAT, _COMPLETION, _SCORE]),
     why="the server's beam search ignores grammars and rules about tokens, and says nothing",
     remove_when="vLLM honours or refuses them",
     build=_build,
+    required=True,
 )

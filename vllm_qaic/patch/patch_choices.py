@@ -18,7 +18,7 @@ PATCH = Patch(
     name="patch_choices",
     module="vllm.v1.structured_output.backend_xgrammar",
     targets={"choice_as_grammar": "choice"},
-    why="vLLM 0.28 writes control characters into the grammar as they are, which breaks it",
+    why="vLLM 0.28 does not escape the control characters in a choice, which breaks its grammar",
     remove_when="every supported vLLM escapes them",
     build=_build,
 )

@@ -1,15 +1,19 @@
-"""Defaults that suit a compiled program, and errors that keep their type."""
+"""Check the engine arguments, and fill in defaults that suit a compiled program."""
 
 import functools
 from contextvars import ContextVar
 from types import ModuleType
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from pydantic import ValidationError
 
 from vllm_qaic.config import QaicConfig
 from vllm_qaic.errors import QaicError
 from vllm_qaic.patch.base import Patch
+
+if TYPE_CHECKING:
+    from vllm import EngineArgs
+    from vllm.config import ModelConfig, VllmConfig
 
 # The parsed settings, while `create_engine_config` runs. It calls `create_model_config`.
 _settings: ContextVar[QaicConfig | None] = ContextVar("settings", default=None)
@@ -19,7 +23,7 @@ def _build(arg_utils: ModuleType) -> dict[str, object]:
     stock = arg_utils.EngineArgs.create_engine_config
 
     @functools.wraps(stock)
-    def create_engine_config(self: Any, *args: Any, **kwargs: Any) -> Any:
+    def create_engine_config(self: "EngineArgs", *args: Any, **kwargs: Any) -> "VllmConfig":
         from vllm_qaic.frontend import arguments
 
         arguments.refuse_unsupported(self)
@@ -38,7 +42,7 @@ def _build(arg_utils: ModuleType) -> dict[str, object]:
     stock_model = arg_utils.EngineArgs.create_model_config
 
     @functools.wraps(stock_model)
-    def create_model_config(self: Any) -> Any:
+    def create_model_config(self: "EngineArgs") -> "ModelConfig":
         from vllm_qaic.frontend import arguments
 
         model = stock_model(self)
@@ -59,4 +63,5 @@ PATCH = Patch(
     why="a platform sees the config only after vLLM has filled in defaults meant for GPUs",
     remove_when="vLLM asks the platform for its default engine arguments",
     build=_build,
+    required=True,
 )

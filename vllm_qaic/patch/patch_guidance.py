@@ -2,16 +2,19 @@
 
 import functools
 from types import ModuleType
-from typing import Any
+from typing import TYPE_CHECKING
 
 from vllm_qaic.patch.base import Patch
+
+if TYPE_CHECKING:
+    from vllm.v1.structured_output.backend_guidance import GuidanceGrammar
 
 
 def _build(backend: ModuleType) -> dict[str, object]:
     stock = backend.GuidanceGrammar.accept_tokens
 
     @functools.wraps(stock)
-    def accept_tokens(self: Any, request_id: str, tokens: list[int]) -> bool:
+    def accept_tokens(self: "GuidanceGrammar", request_id: str, tokens: list[int]) -> bool:
         # A failed matcher allows only the end token, so that is the one to reject.
         if self.ll_tokenizer.eos_token in tokens and self.ll_matcher.is_error():
             return False
@@ -24,7 +27,8 @@ PATCH = Patch(
     name="patch_guidance",
     module="vllm.v1.structured_output.backend_guidance",
     targets={"GuidanceGrammar.accept_tokens": "self request_id tokens"},
-    why="at a dead end, vLLM 0.28 reports the text so far as complete",
+    why="when no token fits an llguidance grammar, vLLM 0.28 reports the text so far as complete",
     remove_when="every supported vLLM fails the request",
     build=_build,
+    required=True,
 )

@@ -3,9 +3,12 @@
 import functools
 import logging
 from types import ModuleType
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from vllm_qaic.patch.base import Patch
+
+if TYPE_CHECKING:
+    from vllm.v1.engine.async_llm import AsyncLLM
 
 logger = logging.getLogger(f"vllm.{__name__}")
 
@@ -14,7 +17,7 @@ def _build(async_llm: ModuleType) -> dict[str, object]:
     stock = async_llm.AsyncLLM.check_health
 
     @functools.wraps(stock)
-    async def check_health(self: Any, *args: Any, **kwargs: Any) -> None:
+    async def check_health(self: "AsyncLLM", *args: Any, **kwargs: Any) -> None:
         await stock(self, *args, **kwargs)
         try:
             await self.collective_rpc("check_health")

@@ -2,16 +2,19 @@
 
 import functools
 from types import ModuleType
-from typing import Any
+from typing import TYPE_CHECKING
 
 from vllm_qaic.patch.base import Patch
+
+if TYPE_CHECKING:
+    from vllm.multimodal.media.image import ImageMediaIO
 
 
 def _build(image: ModuleType) -> dict[str, object]:
     stock = image.ImageMediaIO.load_bytes
 
     @functools.wraps(stock)
-    def load_bytes(self: Any, data: bytes) -> Any:
+    def load_bytes(self: "ImageMediaIO", data: bytes) -> object:
         try:
             return stock(self, data)
         except image.Image.DecompressionBombError as error:
@@ -24,7 +27,7 @@ PATCH = Patch(
     name="patch_huge_images",
     module="vllm.multimodal.media.image",
     targets={"ImageMediaIO.load_bytes": "self data", "Image": None},
-    why="vLLM 0.28 reports Pillow's refusal as a fault of the server",
+    why="vLLM 0.28 answers an image with too many pixels with a 500",
     remove_when="every supported vLLM catches it",
     build=_build,
 )

@@ -2,10 +2,15 @@
 
 import functools
 from types import ModuleType
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from vllm_qaic.compat import decodable_request
 from vllm_qaic.patch.base import Patch
+
+if TYPE_CHECKING:
+    from vllm import PoolingParams, SamplingParams
+    from vllm.v1.engine import EngineCoreRequest
+    from vllm.v1.engine.input_processor import InputProcessor
 
 
 def _build(input_processor: ModuleType) -> dict[str, object]:
@@ -13,8 +18,13 @@ def _build(input_processor: ModuleType) -> dict[str, object]:
 
     @functools.wraps(stock)
     def process_inputs(
-        self: Any, request_id: str, prompt: Any, params: Any, *args: Any, **kwargs: Any
-    ) -> Any:
+        self: "InputProcessor",
+        request_id: str,
+        prompt: object,
+        params: "SamplingParams | PoolingParams",
+        *args: Any,
+        **kwargs: Any,
+    ) -> "EngineCoreRequest":
         from vllm_qaic.frontend.requests import check_params, check_request
         from vllm_qaic.lora.requests import validate_adapter
         from vllm_qaic.multimodal.requests import check_multimodal_inputs
@@ -37,4 +47,5 @@ PATCH = Patch(
     why="Platform.validate_request is not told which engine, and so which vocabulary, is meant",
     remove_when="Platform.validate_request receives the engine's config",
     build=_build,
+    required=True,
 )

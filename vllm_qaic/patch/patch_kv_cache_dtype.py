@@ -1,4 +1,4 @@
-"""Makes vLLM accept `kv_cache_dtype="mxint8"`."""
+"""Make vLLM accept `kv_cache_dtype="mxint8"`."""
 
 import argparse
 from types import ModuleType

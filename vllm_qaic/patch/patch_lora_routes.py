@@ -3,17 +3,26 @@
 import asyncio
 import functools
 from types import ModuleType
-from typing import Any
+from typing import TYPE_CHECKING
 
 from vllm_qaic.errors import AdapterError
 from vllm_qaic.patch.base import Patch
+
+if TYPE_CHECKING:
+    from vllm.entrypoints.openai.engine.protocol import ErrorResponse
+    from vllm.entrypoints.openai.models.serving import OpenAIServingModels
+    from vllm.entrypoints.serve.lora.protocol import LoadLoRAAdapterRequest
 
 
 def _build(serving: ModuleType) -> dict[str, object]:
     stock = serving.OpenAIServingModels.load_lora_adapter
 
     @functools.wraps(stock)
-    async def load_lora_adapter(self: Any, request: Any, base_model_name: Any = None) -> Any:
+    async def load_lora_adapter(
+        self: "OpenAIServingModels",
+        request: "LoadLoRAAdapterRequest",
+        base_model_name: str | None = None,
+    ) -> "ErrorResponse | str":
         validator = self.engine_client.vllm_config.qaic_plan.adapter_validator
         try:
             if validator is None:

@@ -2,16 +2,23 @@
 
 import functools
 from types import ModuleType
-from typing import Any
+from typing import TYPE_CHECKING
 
 from vllm_qaic.patch.base import Patch
+
+if TYPE_CHECKING:
+    from vllm.inputs import MultiModalDataDict
+    from vllm.multimodal.parse import AudioProcessorItems, MultiModalDataItems
+    from vllm.multimodal.processing.context import BaseProcessingInfo
 
 
 def _build(context: ModuleType) -> dict[str, object]:
     stock = context.BaseProcessingInfo.parse_mm_data
 
     @functools.wraps(stock)
-    def parse_mm_data(self: Any, mm_data: Any, *, validate: bool = True) -> Any:
+    def parse_mm_data(
+        self: "BaseProcessingInfo", mm_data: "MultiModalDataDict", *, validate: bool = True
+    ) -> "MultiModalDataItems":
         model = self.ctx.model_config
         if validate and "image" in mm_data:
             _require_images(mm_data["image"])
@@ -31,19 +38,19 @@ def _build(context: ModuleType) -> dict[str, object]:
     return {"BaseProcessingInfo.parse_mm_data": parse_mm_data}
 
 
-def _require_images(images: Any) -> None:
-    """vLLM would look in its processor's cache, which is off, or say that the uuid is missing."""
+def _require_images(images: object) -> None:
+    """Refuse an image that is given by uuid alone, since the processor's cache is off."""
     if any(image is None for image in (images if isinstance(images, list) else [images])):
         raise ValueError("vllm-qaic keeps no images by uuid. Send the image with each request.")
 
 
-def _check_clips(clips: Any, most: int) -> None:
+def _check_clips(clips: "AudioProcessorItems", max_samples: int) -> None:
     for length in map(clips.get_audio_length, range(len(clips))):
         # Resampling may add a few samples.
-        if not 0 < length <= most * 1.001:
+        if not 0 < length <= max_samples * 1.001:
             raise ValueError(
-                f"The audio has {length} samples, and a prompt takes 1 to {most}. Cut a longer "
-                "clip with vllm.multimodal.audio.split_audio, as the server does."
+                f"The audio has {length} samples, and a prompt takes 1 to {max_samples}. Cut a "
+                "longer clip with vllm.multimodal.audio.split_audio, as the server does."
             )
 
 
@@ -51,7 +58,8 @@ PATCH = Patch(
     name="patch_media_inputs",
     module="vllm.multimodal.processing.context",
     targets={"BaseProcessingInfo.parse_mm_data": "self mm_data validate"},
-    why="the vendor's scripts give -1 for an image's grid, and long audio is cut in silence",
-    remove_when="a platform can check and change media before the processor",
+    why="the vendor's scripts give -1 for an image's grid, and long audio is cut with no error",
+    remove_when="a platform can check and change multimodal inputs before the processor",
     build=_build,
+    required=True,
 )

@@ -1,9 +1,12 @@
 """Mend vLLM's checks of a model's config, where they fail on an ordinary config.json."""
 
 from types import ModuleType
-from typing import Any
+from typing import TYPE_CHECKING
 
 from vllm_qaic.patch.base import Patch
+
+if TYPE_CHECKING:
+    from vllm.config import ModelConfig
 
 _CHECK = "JinaRobertaModelConfig.verify_and_update_model_config"
 
@@ -11,7 +14,7 @@ _CHECK = "JinaRobertaModelConfig.verify_and_update_model_config"
 def _build(checks: ModuleType) -> dict[str, object]:
     stock = checks.JinaRobertaModelConfig.verify_and_update_model_config
 
-    def verify(model_config: Any) -> None:
+    def verify(model_config: "ModelConfig") -> None:
         # vLLM runs this for every XLM-RoBERTa, and transformers 5 no longer writes the field.
         if hasattr(model_config.hf_config, "position_embedding_type"):
             stock(model_config)

@@ -1,13 +1,15 @@
-"""Make vLLM read a model's side files as the plugin does."""
+"""Make vLLM read a model's JSON files, such as modules.json, as the plugin does."""
 
+from pathlib import Path
 from types import ModuleType
-from typing import Any
 
 from vllm_qaic.patch.base import Patch
 
 
 def _build(config: ModuleType) -> dict[str, object]:
-    def get_hf_file_to_dict(file_name: str, model: Any, revision: str | None = "main") -> Any:
+    def get_hf_file_to_dict(
+        file_name: str, model: str | Path, revision: str | None = "main"
+    ) -> object:
         from vllm_qaic.model_files import read_json
 
         return read_json(str(model), file_name, revision)
@@ -22,4 +24,5 @@ PATCH = Patch(
     why="vLLM takes a fault of the hub for a missing file, and fails on a byte-order mark",
     remove_when="no supported vLLM has these faults",
     build=_build,
+    required=True,
 )

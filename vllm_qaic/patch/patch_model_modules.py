@@ -3,9 +3,13 @@
 import functools
 import sys
 from types import ModuleType
-from typing import Any
+from typing import TYPE_CHECKING
 
 from vllm_qaic.patch.base import Patch
+
+if TYPE_CHECKING:
+    from vllm.model_executor.models.idefics3 import Idefics3ProcessingInfo
+    from vllm.model_executor.models.registry import _LazyRegisteredModel
 
 # Only vLLM's own Pixtral model would use them, and the plugin never builds that.
 _REMOVED = ("PixtralRotaryEmbedding", "position_ids_in_meshgrid")
@@ -15,7 +19,7 @@ def _build(registry: ModuleType) -> dict[str, object]:
     stock = registry._LazyRegisteredModel.load_model_cls
 
     @functools.wraps(stock)
-    def load_model_cls(self: Any) -> Any:
+    def load_model_cls(self: "_LazyRegisteredModel") -> type:
         try:
             model_class = stock(self)
         except ImportError as error:
@@ -32,7 +36,8 @@ def _build(registry: ModuleType) -> dict[str, object]:
 
 
 @functools.cache
-def _count_the_whole_image(info: Any) -> None:
+def _count_the_whole_image(info: type["Idefics3ProcessingInfo"]) -> None:
+    """Count an image that is not split into tiles as one patch, where vLLM counts none."""
     stock = info.get_num_patches
     info.get_num_patches = lambda *args, **kwargs: max(1, stock(*args, **kwargs))
 

@@ -1,12 +1,15 @@
-"""Process groups and their clean-up, with no torch accelerator."""
+"""Let vLLM make process groups, and clean up at shutdown, with no torch accelerator."""
 
 import functools
 from types import ModuleType
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import torch
 
 from vllm_qaic.patch.base import Overlay, Patch
+
+if TYPE_CHECKING:
+    from vllm.distributed.parallel_state import GroupCoordinator
 
 
 def _nothing_cached() -> None:
@@ -19,16 +22,15 @@ def _build(parallel_state: ModuleType) -> dict[str, object]:
     stock = parallel_state.GroupCoordinator.__init__
 
     @functools.wraps(stock)
-    def init_on_host(self: Any, *args: Any, **kwargs: Any) -> None:
+    def init_on_host(self: "GroupCoordinator", *args: Any, **kwargs: Any) -> None:
         # vLLM turns the platform's name into a torch device. A group's tensors are the host's.
         current_platform.device_name = current_platform.device_type
         try:
             stock(self, *args, **kwargs)
         finally:
             del current_platform.device_name  # Uncovers the class's own value.
-        self.device = torch.device(current_platform.device_type)
 
-    # Changing what clean-up sees also reaches the modules that have imported it by name.
+    # Changing what clean-up sees also serves the modules that have imported it by name.
     accelerator = Overlay(
         torch.accelerator, empty_cache=_nothing_cached, empty_host_cache=_nothing_cached
     )
@@ -43,7 +45,8 @@ PATCH = Patch(
     module="vllm.distributed.parallel_state",
     # The arguments pass through untouched, so any signature serves.
     targets={"GroupCoordinator.__init__": None, "cleanup_dist_env_and_memory": None, "torch": None},
-    why="vLLM's groups ask torch for a qaic device, and its clean-up for an accelerator's caches",
+    why="a KV connector's process groups, and the clean-up at shutdown, need a torch device",
     remove_when="groups use the platform's device_type, and clean-up checks for an accelerator",
     build=_build,
+    required=True,
 )

@@ -1,7 +1,4 @@
-"""Runs vLLM's RejectionSampler with no Triton, by swapping its four kernels for NumPy.
-
-vLLM still draws the random numbers, so seeds and `use_fp64_gumbel` keep their meaning.
-"""
+"""Run vLLM's `rejection_sample` with no Triton, by swapping its three kernels for NumPy."""
 
 from collections.abc import Callable, Iterator
 from itertools import pairwise
@@ -16,7 +13,7 @@ from vllm_qaic.patch.base import Patch
 
 
 class _Kernel:
-    """Launched as Triton's are, `kernel[grid](...)`. The function sees tensors as arrays."""
+    """A NumPy function that is launched as a Triton kernel is: `kernel[grid](...)`."""
 
     def __init__(self, function: Callable[..., None], parameters: str) -> None:
         self._function = function
@@ -86,21 +83,12 @@ def _recover(*args: Any, **_constants: object) -> None:
         )
 
 
-def _expand(*args: Any, **_constants: object) -> None:
-    out, values, ends, old, new = args
-    out[:] = np.repeat(np.where(values == old, new, values), np.diff(ends, prepend=0))
-
-
 def _build(rejection_sampler: ModuleType) -> dict[str, object]:
-    from vllm.v1.sample.ops.topk_topp_sampler import apply_top_k_top_p_pytorch
-
-    # The stock function hands host tensors to Triton wherever Triton looks usable.
-    replacements: dict[str, object] = {"apply_top_k_top_p": apply_top_k_top_p_pytorch}
+    replacements: dict[str, object] = {}
     for name, function in (
         ("rejection_greedy_sample_kernel", _greedy),
         ("rejection_random_sample_kernel", _random),
         ("sample_recovered_tokens_kernel", _recover),
-        ("expand_kernel", _expand),
     ):
         kernel = _Kernel(function, PATCH.targets[name] or "")
         replacements |= dict.fromkeys(kernel_references(rejection_sampler, name), kernel)
@@ -126,12 +114,8 @@ PATCH = Patch(
             "output_token_ids_ptr cu_num_draft_tokens_ptr draft_token_ids_ptr draft_probs_ptr "
             "target_probs_ptr inv_q_ptr vocab_size BLOCK_SIZE NO_DRAFT_PROBS USE_FP64_GUMBEL"
         ),
-        "expand_kernel": (
-            "output_ptr input_ptr cu_num_tokens_ptr replace_from replace_to MAX_NUM_TOKENS"
-        ),
-        "apply_top_k_top_p": None,
     },
-    why="vLLM verifies draft tokens in Triton kernels",
+    why="sampled drafts and synthetic acceptance use rejection_sample, whose kernels need Triton",
     remove_when="no supported vLLM has this module (it went in 0.34.0)",
     build=_build,
 )

@@ -11,7 +11,7 @@ def _build(plugins: ModuleType) -> dict[str, object]:
     stock = plugins.load_endpoint_plugins
 
     @functools.wraps(stock)
-    def load_endpoint_plugins(*args: Any, **kwargs: Any) -> list[Any]:
+    def load_endpoint_plugins(*args: Any, **kwargs: Any) -> list[object]:
         from vllm_qaic.frontend.http_requests import RequestChecks
 
         return [*stock(*args, **kwargs), RequestChecks()]
@@ -26,4 +26,5 @@ PATCH = Patch(
     why="deep nesting or a lone surrogate gives a 500, and no limit spans a request's prompts",
     remove_when="a platform can add an endpoint plugin that VLLM_PLUGINS does not name",
     build=_build,
+    required=True,
 )

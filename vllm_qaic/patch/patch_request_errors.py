@@ -4,11 +4,15 @@ import functools
 from collections.abc import AsyncIterator
 from contextlib import aclosing
 from types import ModuleType
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from vllm.exceptions import VLLMValidationError
 
 from vllm_qaic.patch.base import Patch
+
+if TYPE_CHECKING:
+    from vllm import RequestOutput, SamplingParams
+    from vllm.v1.engine.async_llm import AsyncLLM
 
 _DEAD_END = (
     "The grammar of structured_outputs (or of response_format or tools) could not be compiled, or "
@@ -24,8 +28,12 @@ def _build(async_llm: ModuleType) -> dict[str, object]:
 
     @functools.wraps(stock)
     async def generate(
-        self: Any, prompt: Any, sampling_params: Any, *args: Any, **kwargs: Any
-    ) -> AsyncIterator[Any]:
+        self: "AsyncLLM",
+        prompt: object,
+        sampling_params: "SamplingParams",
+        *args: Any,
+        **kwargs: Any,
+    ) -> AsyncIterator["RequestOutput"]:
         try:
             # Closing vLLM's generator is what aborts the request of a client that has left.
             async with aclosing(stock(self, prompt, sampling_params, *args, **kwargs)) as results:
@@ -40,8 +48,11 @@ def _build(async_llm: ModuleType) -> dict[str, object]:
     return {"AsyncLLM.generate": generate}
 
 
-def _check_result(result: Any, params: Any) -> None:
+def _check_result(result: "RequestOutput", params: "SamplingParams") -> None:
     for output in result.outputs:
+        if output.finish_reason == "error" and isinstance(output.stop_reason, str):
+            # The worker's reason, from `patch_failed_requests`.
+            raise VLLMValidationError(output.stop_reason)
         if output.finish_reason == "error" and params.structured_outputs:
             raise VLLMValidationError(_DEAD_END, parameter="structured_outputs")
         if output.finish_reason == "abort" and result.prompt_logprobs == [None]:
@@ -53,7 +64,7 @@ PATCH = Patch(
     name="patch_request_errors",
     module="vllm.v1.engine.async_llm",
     targets={"AsyncLLM.generate": None, "EngineGenerateError": None},
-    why="a grammar's dead end, or a ValueError from checking a request, gives a 500 with no reason",
-    remove_when="vLLM reports both as errors of the client",
+    why="a request that fails on its grammar, its adapter or a check gets a 500 with no reason",
+    remove_when="vLLM reports these as errors of the client",
     build=_build,
 )

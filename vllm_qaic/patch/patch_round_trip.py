@@ -2,16 +2,19 @@
 
 import functools
 from types import ModuleType
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from vllm_qaic.patch.base import Patch
+
+if TYPE_CHECKING:
+    from vllm import LLM
 
 
 def _build(llm: ModuleType) -> dict[str, object]:
     stock = llm.LLM.__init__
 
     @functools.wraps(stock)
-    def init(self: Any, *args: Any, **kwargs: Any) -> None:
+    def init(self: "LLM", *args: Any, **kwargs: Any) -> None:
         from vllm_qaic.frontend.defaults import without_dumped_defaults
 
         stock(self, *args, **without_dumped_defaults(kwargs))
@@ -24,7 +27,7 @@ PATCH = Patch(
     module="vllm.entrypoints.llm",
     # The other arguments pass through untouched, so any signature serves.
     targets={"LLM.__init__": None},
-    why="once asdict has made a dict of a default config, vLLM refuses it or takes it as set",
+    why="LLM refuses the default configs in dataclasses.asdict(EngineArgs), or takes them as set",
     remove_when="LLM takes the dict of any EngineArgs",
     build=_build,
 )

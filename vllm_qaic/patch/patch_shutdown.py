@@ -3,9 +3,12 @@
 import contextlib
 import functools
 from types import ModuleType
-from typing import Any
+from typing import TYPE_CHECKING
 
 from vllm_qaic.patch.base import Patch
+
+if TYPE_CHECKING:
+    from vllm.v1.engine.async_llm import AsyncLLM
 
 _RELEASE_SECONDS = 10
 
@@ -14,7 +17,7 @@ def _build(async_llm: ModuleType) -> dict[str, object]:
     stock = async_llm.AsyncLLM.shutdown
 
     @functools.wraps(stock)
-    def shutdown(self: Any, timeout: float | None = None) -> None:
+    def shutdown(self: "AsyncLLM", timeout: float | None = None) -> None:
         # The engine still aborts its requests at once: it reads its own copy of the timeout.
         stock(self, _RELEASE_SECONDS if timeout == 0 else timeout)
         if handler := getattr(self, "output_handler", None):

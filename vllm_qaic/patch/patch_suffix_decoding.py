@@ -6,7 +6,7 @@ PATCH = Patch(
     name="patch_suffix_decoding",
     module="vllm.config.speculative",
     targets={"has_arctic_inference": ""},
-    why="vLLM demands a package for suffix decoding, and the runner has a drafter of its own",
-    remove_when="no supported vLLM asks for Arctic Inference",
+    why="vLLM demands a package for suffix decoding, and the plugin has a proposer of its own",
+    remove_when="no supported vLLM asks for Arctic Inference (0.34.0 does not)",
     build=lambda speculative: {"has_arctic_inference": lambda: True},
 )

@@ -3,11 +3,16 @@
 import functools
 from contextvars import ContextVar
 from types import ModuleType
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from vllm.exceptions import VLLMValidationError
 
 from vllm_qaic.patch.base import Overlay, Patch
+
+if TYPE_CHECKING:
+    from vllm.entrypoints.serve.engine.typing import SpeechToTextRequest
+    from vllm.entrypoints.speech_to_text.base.serving import SpeechToTextBaseServing
+    from vllm.logprobs import SampleLogprobs
 
 # How many seconds each window of this request's audio lasts, by the second at which it starts.
 _windows: ContextVar[dict[float, float]] = ContextVar("windows")
@@ -19,7 +24,9 @@ def _build(serving: ModuleType) -> dict[str, object]:
     stock_segments = base._get_verbose_segments
 
     @functools.wraps(stock_preprocess)
-    async def preprocess(self: Any, request: Any, *args: Any, **kwargs: Any) -> Any:
+    async def preprocess(
+        self: "SpeechToTextBaseServing", request: "SpeechToTextRequest", *args: Any, **kwargs: Any
+    ) -> tuple[list[object], float, list[float]]:
         from vllm_qaic.multimodal.speech import prompt_with_context
 
         if request.use_beam_search and request.response_format == "verbose_json":
@@ -36,8 +43,13 @@ def _build(serving: ModuleType) -> dict[str, object]:
 
     @functools.wraps(stock_segments)
     def segments(
-        self: Any, tokens: Any, log_probs: Any, request: Any, segment_class: Any, start_time: float
-    ) -> list[Any]:
+        self: "SpeechToTextBaseServing",
+        tokens: tuple[int, ...],
+        log_probs: "SampleLogprobs",
+        request: "SpeechToTextRequest",
+        segment_class: type,
+        start_time: float,
+    ) -> list[object]:
         from vllm_qaic.multimodal.speech import close_last_segment
 
         seconds = _windows.get()[start_time]
@@ -64,4 +76,5 @@ PATCH = Patch(
     why="vLLM 0.28 misspells the token before a prompt, and text after the last timestamp is lost",
     remove_when="no supported vLLM has these faults",
     build=_build,
+    required=True,
 )
