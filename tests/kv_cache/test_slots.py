@@ -23,6 +23,7 @@ from vllm_qaic.backends.protocol import Result, Run
 from vllm_qaic.batching.timeline import Timeline
 from vllm_qaic.cost.work import ModelWork
 from vllm_qaic.graph.signature import Signature, Tensor
+from vllm_qaic.kv_cache.slot_mapping import SlotMapper
 from vllm_qaic.kv_cache.slots import SlotManager, host_pool
 from vllm_qaic.models.architectures import ModelSize
 from vllm_qaic.sampling import Sampler
@@ -100,7 +101,7 @@ def make_scheduler(config, blocks):
 def test_random_traffic_always_finds_the_right_prefix(config, seed):
     rng, blocks = random.Random(seed), (18, 30, 120)[seed % 3]
     scheduler, device = make_scheduler(config, blocks), HashDevice()
-    slots = SlotManager(SLOTS, BLOCK, host_pool(device.signature, blocks * BLOCK))
+    slots = SlotManager(SLOTS, CONTEXT, BLOCK, host_pool(device.signature, blocks * BLOCK))
     runner = ModelRunner(device, slots, [], RowSampler(Sampler(VOCAB, 0)), SIZE, Timeline())
     init_none_hash(sha256)
     texts = [rng.choices(range(VOCAB), k=rng.randint(1, 40)) for _ in range(7)]
@@ -152,7 +153,7 @@ def owner(tokens, blocks):
 
 
 def test_a_free_slot_that_holds_the_prefix_is_reused_with_no_copy():
-    slots, text = SlotManager(3, BLOCK, {}), list(range(12))
+    slots, text = SlotManager(3, CONTEXT, BLOCK, {}), list(range(12))
     slots.take(owner([9], [9]), 0)
     first = slots.take(owner(text, [1, 2, 3]), 0).slot
     slots.record(first, 12)
@@ -162,6 +163,15 @@ def test_a_free_slot_that_holds_the_prefix_is_reused_with_no_copy():
 
 
 def test_a_hit_on_a_block_that_holds_other_tokens_is_computed_again():
-    slots = SlotManager(2, BLOCK, {})
+    slots = SlotManager(2, CONTEXT, BLOCK, {})
     slots.record(slots.take(owner(list(range(8)), [1, 2]), 0).slot, 8)
     assert slots.take(owner([0, 1, 2, 3, 7, 7, 7, 7, 7], [1, 2, 3]), 8).held == 4
+
+
+@pytest.mark.parametrize("has_block_table", [True, False])
+def test_a_slot_mapping_outlasts_the_next_and_passes_int32(has_block_table, monkeypatch):
+    if not has_block_table:
+        monkeypatch.setattr("vllm_qaic.compat.import_if_present", lambda name: None)
+    mapper = SlotMapper(2, context_len=5)
+    mappings = [mapper.slot_mapping(blocks) for blocks in ([5, 2, 3], [2**30])]
+    assert [m.tolist() for m in mappings] == [[10, 11, 4, 5, 6, 7], [2**31, 2**31 + 1]]

@@ -13,15 +13,17 @@ _DEFAULT_HOST_SHARE = 0.25
 
 
 def blocks_for_one_request(vllm_config: "VllmConfig", context: int) -> int:
+    """How many KV blocks hold `context` tokens."""
     return -(-context // vllm_config.cache_config.block_size)
 
 
 def blocks_for_every_slot(vllm_config: "VllmConfig", context: int) -> int:
+    """How many KV blocks let `max_num_seqs` requests each fill the context."""
     return blocks_for_one_request(vllm_config, context) * vllm_config.scheduler_config.max_num_seqs
 
 
 def count_blocks(vllm_config: "VllmConfig", memory: MemoryPlan, context: int, pooled: bool) -> int:
-    """How many blocks vLLM may hand out. Each has a place in the pool, if there is a pool."""
+    """How many blocks vLLM may allocate. With `pooled`, the host pool has room for each."""
     every_slot = blocks_for_every_slot(vllm_config, context)
     is_sized = vllm_config.cache_config.kv_cache_memory_bytes is not None
     if not pooled:
@@ -36,7 +38,7 @@ def count_blocks(vllm_config: "VllmConfig", memory: MemoryPlan, context: int, po
 
 
 def affordable_blocks(vllm_config: "VllmConfig", memory: MemoryPlan, context: int) -> int:
-    """The most that the pool may hold. Running requests count against it too."""
+    """The most blocks that the host pool may hold. Running requests count against it too."""
     cache = vllm_config.cache_config
     host = host_memory().total
     one_request = blocks_for_one_request(vllm_config, context)

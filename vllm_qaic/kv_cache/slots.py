@@ -17,7 +17,7 @@ from vllm_qaic.backends.protocol import Transfer
 from vllm_qaic.batching.protocols import StateManager
 from vllm_qaic.batching.row import RequestRow
 from vllm_qaic.graph.signature import Indexing, Signature
-from vllm_qaic.kv_cache.slot_mapping import compute_slot_mapping
+from vllm_qaic.kv_cache.slot_mapping import SlotMapper
 
 
 class Owner(Protocol):
@@ -27,7 +27,8 @@ class Owner(Protocol):
     # All but the tokens that its KV depends on.
     salt: int
 
-    def content(self, start: int, stop: int) -> Sequence[Hashable]: ...
+    def content(self, start: int, stop: int) -> Sequence[Hashable]:
+        """What the KV at these positions depends on."""
 
 
 @dataclass(eq=False)
@@ -45,11 +46,15 @@ class _Content:
 
 @dataclass
 class _Slot:
+    """One sequence's state on the device: its request, and the full blocks that it holds."""
+
     owner: Owner | None = None
     contents: list[_Content] = field(default_factory=list)
 
 
 class Allocation(NamedTuple):
+    """The slot that a request gets, and the copies that restore its cached prefix there."""
+
     slot: int
     # The tokens that the slot holds once the transfers are done.
     held: int
@@ -57,7 +62,7 @@ class Allocation(NamedTuple):
 
 
 def host_pool(signature: Signature, tokens: int) -> dict[str, np.ndarray]:
-    """The system gives these arrays memory only as they are written."""
+    """An array [heads, tokens, width] for each KV cache. It takes memory only as it is written."""
     caches = signature.states_with(Indexing.POSITION)
     return {name: mapped_zeros(*cache.slice_of(tokens)) for name, cache in caches.items()}
 
@@ -68,23 +73,26 @@ class SlotManager(StateManager):
     def __init__(
         self,
         count: int,
+        context_len: int,
         block_size: int,
         pool: Mapping[str, np.ndarray] | None,
         signature: Signature | None = None,
     ) -> None:
-        """With no pool there is no prefix caching."""
+        """Manage `count` slots of `context_len` tokens. With no pool, no prefix is cached."""
         self._recurrent = signature.states_with(Indexing.RECURRENT) if signature else {}
         self._slots = [_Slot() for _ in range(count)]
         self._block_size = block_size
         self._pool = pool
+        self._mapper = SlotMapper(block_size, context_len)
         self._current: dict[int, _Content] = {}
 
     @property
     def taken(self) -> int:
+        """How many slots are in use."""
         return sum(slot.owner is not None for slot in self._slots)
 
     def place(self, row: RequestRow) -> None:
-        """A request that has no slot takes one, and starts after its cached prefix."""
+        """Set the row's slot. A request that has none takes one, and skips its cached prefix."""
         request = row.request
         if request.slot is None:
             allocation = self.take(request, 0 if row.loaded_state else row.reusable_tokens)
@@ -105,11 +113,13 @@ class SlotManager(StateManager):
         # The slot that has most of the prefix already, and of those the one with least to lose.
         number = min(free, key=lambda n: (-self._shared(n, prefix), len(self._slots[n].contents)))
         slot = self._slots[number]
-        kept = self._shared(number, prefix)
+        shared = self._shared(number, prefix)
 
-        transfers = self._save([*enumerate(prefix)][kept:] + [*enumerate(slot.contents)][kept:])
-        if prefix[kept:]:
-            transfers.append(self._transfer(number, kept, prefix[kept:], upload=True))
+        needed = list(enumerate(prefix))[shared:]
+        overwritten = list(enumerate(slot.contents))[shared:]
+        transfers = self._save(needed + overwritten)
+        if prefix[shared:]:
+            transfers.append(self._transfer(number, shared, prefix[shared:], upload=True))
         if prefix and self._recurrent:
             transfers.append(Transfer(number, 0, prefix[-1].state, upload=True))
         slot.owner = owner
@@ -117,10 +127,10 @@ class SlotManager(StateManager):
         return Allocation(number, len(prefix) * self._block_size, transfers)
 
     def record(self, number: int, tokens: int, start: int = 0) -> dict[int, list[Transfer]]:
-        """The slot holds its owner's first `tokens`, or will after the work planned so far.
+        """Note that the slot holds its owner's first `tokens`, once the planned work is done.
 
-        Gives what must be copied out on the way, by the number of tokens after which to do it.
-        The states before `start` were another engine's, and are not to be had.
+        Returns the downloads of recurrent state, by the number of tokens after which each is due.
+        The states before `start` were computed by another engine, so they cannot be saved.
         """
         slot = self._slots[number]
         saves: dict[int, list[Transfer]] = {}
@@ -138,6 +148,7 @@ class SlotManager(StateManager):
         return saves
 
     def release(self, slot: int) -> None:
+        """Free a slot. Its blocks stay there as a cached prefix until they are overwritten."""
         self._slots[slot].owner = None
 
     def _key(self, owner: Owner, before: Sequence[_Content]) -> int:
@@ -146,7 +157,10 @@ class SlotManager(StateManager):
         return hash((before[-1].key if before else owner.salt, *tokens))
 
     def _find(self, owner: Owner, blocks: int) -> list[_Content]:
-        """vLLM counts a block as cached once it plans to fill it, even if it drops that plan."""
+        """The first of the owner's blocks that do hold its tokens.
+
+        vLLM counts a block as cached once it plans to fill it, even if it drops that plan.
+        """
         found: list[_Content] = []
         for block in owner.blocks[:blocks]:
             content = self._current.get(block)
@@ -161,10 +175,10 @@ class SlotManager(StateManager):
         pairs = list(zip(self._slots[number].contents, prefix, strict=False))
         return next((at for at, (held, want) in enumerate(pairs) if held is not want), len(pairs))
 
-    def _save(self, placed: Sequence[tuple[int, _Content]]) -> list[Transfer]:
-        """Downloads, of as few stretches as can be, for the contents that the pool lacks."""
+    def _save(self, indexed: Sequence[tuple[int, _Content]]) -> list[Transfer]:
+        """Downloads for the contents that the pool lacks, one for each slice of adjacent blocks."""
         slices: list[tuple[int, int, list[_Content]]] = []
-        for index, content in placed:
+        for index, content in indexed:
             if content.only_in is None or self._current[content.block] is not content:
                 continue
             number, first, run = slices[-1] if slices else (-1, 0, [])
@@ -178,7 +192,5 @@ class SlotManager(StateManager):
     def _transfer(
         self, number: int, first: int, contents: Sequence[_Content], upload: bool
     ) -> Transfer:
-        table = np.array([[content.block for content in contents]])
-        offsets = np.arange(len(contents) * self._block_size)
-        places = compute_slot_mapping(table, np.zeros_like(offsets), offsets, self._block_size)
-        return Transfer(number, first * self._block_size, self._pool or {}, upload, places)
+        slot_mapping = self._mapper.slot_mapping([content.block for content in contents])
+        return Transfer(number, first * self._block_size, self._pool or {}, upload, slot_mapping)
