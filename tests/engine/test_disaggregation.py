@@ -5,21 +5,26 @@ import json
 import random
 import shutil
 import time
+from pathlib import Path
 from unittest import mock
 
 import numpy as np
+import psutil
 import pytest
+import torch
 from vllm import EngineArgs, SamplingParams
 from vllm.config import KVTransferConfig
+from vllm.distributed import kv_transfer, parallel_state
 
 from tests.adapters import adapted_oracle, make_adapter
 from tests.devices import CHUNK, CONTEXT
-from tests.engines import assert_logprobs_match, engine, generate
+from tests.engines import TINY_ENGINE, assert_logprobs_match, engine, generate
 from tests.families import TOLERANCE, load_oracle, oracle_logprobs, random_tokens
 from tests.models import vision
 from tests.services import free_port, redis_server
 from vllm_qaic.errors import ConfigError
 from vllm_qaic.kv_transfer.stores import SHARED_MEMORY
+from vllm_qaic.kv_transfer.worker_connector import start_worker_connector
 from vllm_qaic.planner.programs import obtain_program
 
 LENGTHS = (2, CHUNK - 1, CHUNK, CHUNK + 1, CHUNK + 2, CONTEXT - 4)
@@ -60,7 +65,7 @@ def consume(llm, prompts, tokens=3, loras=None, promised=True):
     return generate(llm, prompts, params, loras)
 
 
-def handed_over(result):
+def was_transferred(result):
     return result.num_cached_tokens == len(result.prompt_token_ids) - 1
 
 
@@ -74,13 +79,13 @@ def test_shuffled_parallel_requests(family, name, tiny, exact_sdk):
         generate(producer, prompts, max_tokens=1)
         shuffled = random.Random(0).sample(prompts, len(prompts))
         for result in consume(consumer, shuffled[:4], tokens=1) + consume(consumer, shuffled[4:]):
-            assert handed_over(result)
+            assert was_transferred(result)
             assert_logprobs_match(result, oracle)
         # What came from the producer serves as a prefix too.
         assert_logprobs_match(consume(consumer, [[*prompts[5][:40], 7]], promised=False)[0], oracle)
 
 
-def test_an_arrival_costs_the_consumer_no_run(tiny, sdk):
+def test_a_loaded_entry_costs_the_consumer_no_run(tiny, sdk):
     sdk.configure(exact_state=True, log_runs=True)
     oracle, prompts = load_oracle(tiny("llama")), [random_tokens(40, seed) for seed in range(12)]
     with pair(tiny("llama"), sdk.environ) as (producer, consumer, files):
@@ -93,7 +98,7 @@ def test_an_arrival_costs_the_consumer_no_run(tiny, sdk):
             results = consume(consumer, prompts, tokens=6)
         assert sum("shapes" in event for event in sdk.events()[before:]) == step.call_count
     for result in results:
-        assert handed_over(result)
+        assert was_transferred(result)
         assert_logprobs_match(result, oracle)
 
 
@@ -101,7 +106,7 @@ def test_mxint8_gives_one_engines_logprobs(tiny):
     with pair(tiny("llama"), kv_cache_dtype="mxint8") as (producer, consumer, _):
         alone = consume(producer, PROMPTS[:6])
         for one, two in zip(alone, consume(consumer, PROMPTS[:6]), strict=True):
-            assert handed_over(two) and one.outputs[0].token_ids == two.outputs[0].token_ids
+            assert was_transferred(two) and one.outputs[0].token_ids == two.outputs[0].token_ids
             sums = (result.outputs[0].cumulative_logprob for result in (one, two))
             np.testing.assert_allclose(*sums, atol=TOLERANCE)
 
@@ -119,11 +124,49 @@ def test_an_entry_that_is_missing_damaged_or_anothers_is_computed(tiny, tmp_path
         third.unlink()
         generate(producer, prompts[3:], loras=lora, max_tokens=1)
         (adapted,) = consume(consumer, prompts[4:], loras=lora)
-        assert handed_over(adapted)
+        assert was_transferred(adapted)
         assert_logprobs_match(adapted, adapted_oracle(model, lora))
         for result in consume(consumer, prompts[:4], promised=False):
             assert result.num_cached_tokens == 0
             assert_logprobs_match(result, oracle)
+
+
+def test_a_request_that_has_lost_its_adapter_sends_nothing(tiny, tmp_path):
+    model, lora = tiny("llama"), make_adapter(tmp_path, tiny("llama"))
+    with pair(model, enable_lora=True) as (producer, _, files):
+        core = producer.llm_engine
+        core.add_request("a", {"prompt_token_ids": PROMPTS[1]}, SamplingParams(), None, lora)
+        validator = core.vllm_config.qaic_plan.adapter_validator
+        Path(validator.validate(lora.lora_name, lora.lora_path), "manifest.json").write_text("[")
+        shutil.rmtree(tmp_path)
+        results = []
+        while core.has_unfinished_requests():
+            results += core.step()
+        assert [result.outputs[0].finish_reason for result in results] == ["error"]
+        generate(producer, PROMPTS[1:2], max_tokens=1)
+        core.engine_core.shutdown()
+        assert len(files()) == 1
+
+
+def test_the_process_groups_stay_on_loopback_and_end_with_the_engine(tiny, monkeypatch):
+    def addresses():
+        return {socket.laddr for socket in psutil.Process().net_connections()}
+
+    monkeypatch.setenv("GLOO_SOCKET_IFNAME", "no-such-device")
+    before = addresses()
+    with pair(tiny("llama")):
+        assert {address.ip for address in addresses() - before} in ({"127.0.0.1"}, {"::1"})
+    assert not torch.distributed.is_initialized()
+
+
+def test_a_replica_makes_groups_of_its_own(tiny):
+    config = EngineArgs(tiny("llama"), **role("kv_both"), **TINY_ENGINE).create_engine_config()
+    config.parallel_config.data_parallel_size = 2
+    config.parallel_config.data_parallel_rank = 1
+    assert start_worker_connector(config, None).role.name == "WORKER"
+    assert parallel_state.get_dp_group().world_size == 1
+    kv_transfer.ensure_kv_transfer_shutdown()
+    parallel_state.cleanup_dist_env_and_memory()
 
 
 def test_a_prompt_that_is_scored_is_computed(tiny):
@@ -151,7 +194,7 @@ def test_one_image_is_never_taken_for_another(tmp_path, byte_tokenizer):
             time.sleep(0.01)
         for given in (second, first):
             (result,) = consumer.generate(given, params)
-            assert handed_over(result) == (given is first)
+            assert was_transferred(result) == (given is first)
             vision.Oracle(model).check(given, result)
 
 
@@ -172,7 +215,7 @@ def test_killing_the_store_loses_no_answer(tiny):
         consumer.llm_engine.step = step_and_kill
         results = consume(consumer, PROMPTS[:60])
         generate(producer, PROMPTS[60:64], max_tokens=1)
-    assert 0 < sum(map(handed_over, results)) < 60
+    assert 0 < sum(map(was_transferred, results)) < 60
     for result in results:
         assert_logprobs_match(result, load_oracle(tiny("llama")))
 

@@ -1,57 +1,77 @@
-"""QaicConnector: the scheduler's half of disaggregated serving. The other is provider.py.
+"""QaicConnector, which vLLM makes twice: for the scheduler, and for the worker.
 
 An entry holds the state after all of a prompt but its last token. It is fetched and checked before
-vLLM hears of it, so no load can fail later.
+the scheduler counts on it, so no load can fail later.
 """
 
 import logging
 import time
 from concurrent.futures import Future
 from dataclasses import dataclass, field
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 from vllm.distributed.kv_transfer.kv_connector.v1.base import (
     KVConnectorBase_V1,
     KVConnectorMetadata,
+    KVConnectorRole,
     SupportsHMA,
 )
 
+from vllm_qaic.graph.signature import Signature
 from vllm_qaic.kv_transfer.exchange import MAX_PENDING, Arrays, close_exchange, shared_exchange
 from vllm_qaic.kv_transfer.keys import engine_key, request_key
+from vllm_qaic.kv_transfer.provider import KVTransferProvider
+
+if TYPE_CHECKING:
+    from vllm.config import VllmConfig
+    from vllm.v1.core.sched.output import SchedulerOutput
+    from vllm.v1.kv_cache_interface import KVCacheConfig
+    from vllm.v1.request import Request
 
 logger = logging.getLogger(f"vllm.{__name__}")
 
 
 @dataclass
 class QaicConnectorMetadata(KVConnectorMetadata):
-    """For one step, by request."""
+    """The entries to load in one step, and the keys of those to save, by request id."""
 
     loads: dict[str, Arrays] = field(default_factory=dict)
     save_keys: dict[str, str] = field(default_factory=dict)
 
 
 class _Fetch(NamedTuple):
+    """A request's entry on its way from the store, and how long the request waits for it."""
+
     key: str
     arrays: Future[Arrays | None]
     deadline: float
 
 
 class QaicConnector(KVConnectorBase_V1, SupportsHMA):
-    def __init__(self, vllm_config: Any, role: Any, kv_cache_config: Any) -> None:
+    """A KV connector that moves a prompt's whole state as one entry in a store."""
+
+    def __init__(
+        self, vllm_config: "VllmConfig", role: KVConnectorRole, kv_cache_config: "KVCacheConfig"
+    ) -> None:
         super().__init__(vllm_config, role, kv_cache_config)
         self._settings = vllm_config.qaic_plan.kv_transfer
-        self._engine = engine_key(vllm_config)
+        self._engine = engine_key(vllm_config) if role is KVConnectorRole.SCHEDULER else ""
         self._fetches: dict[str, _Fetch] = {}
         self._metadata = QaicConnectorMetadata()
 
+    def input_provider(self, signature: Signature) -> KVTransferProvider:
+        """The worker's side: it copies entries to and from a program with this signature."""
+        return KVTransferProvider(shared_exchange(self._settings), signature)
+
     @property
     def requires_kv_delivery(self) -> bool:
+        """Always false: a consumer computes any prompt whose entry is lost."""
         return False
 
     def get_num_new_matched_tokens(
-        self, request: Any, num_computed_tokens: int
+        self, request: "Request", num_computed_tokens: int
     ) -> tuple[int | None, bool]:
-        """None makes the scheduler pass the request over, and ask again."""
+        """How many more tokens the request's entry covers. None makes the scheduler ask again."""
         settings = self._settings
         lacking = request.num_prompt_tokens - 1 - num_computed_tokens
         params = request.sampling_params
@@ -70,13 +90,17 @@ class QaicConnector(KVConnectorBase_V1, SupportsHMA):
             self._fetches[request.request_id] = _Fetch(key, arrays, deadline)
         _, arrays, deadline = self._fetches[request.request_id]
         if not arrays.done():
-            return None if time.monotonic() < deadline else 0, False
+            can_wait = time.monotonic() < deadline
+            return (None if can_wait else 0), False
         if arrays.result() is None:
             return 0, False
         # A step's decode run carries one entry. A second would cost every request another run.
-        return None if self._metadata.loads else lacking, False
+        return (None if self._metadata.loads else lacking), False
 
-    def update_state_after_alloc(self, request: Any, blocks: Any, num_external_tokens: int) -> None:
+    def update_state_after_alloc(
+        self, request: "Request", blocks: object, num_external_tokens: int
+    ) -> None:
+        """Note in the step's metadata that the request's entry is to be loaded, or saved."""
         fetch = self._fetches.pop(request.request_id, None)
         if num_external_tokens and fetch and (arrays := fetch.arrays.result()):
             self._metadata.loads[request.request_id] = arrays
@@ -84,25 +108,36 @@ class QaicConnector(KVConnectorBase_V1, SupportsHMA):
             key = fetch.key if fetch else request_key(self._engine, request)
             self._metadata.save_keys[request.request_id] = key
 
-    def build_connector_meta(self, scheduler_output: Any) -> QaicConnectorMetadata:
+    def build_connector_meta(self, scheduler_output: "SchedulerOutput") -> QaicConnectorMetadata:
+        """Give the worker this step's metadata, and start the next step's."""
         metadata = self._metadata
         self._metadata = QaicConnectorMetadata()
         return metadata
 
-    def request_finished(self, request: Any, block_ids: Any) -> tuple[bool, dict[str, Any] | None]:
+    def request_finished(
+        self, request: "Request", block_ids: object
+    ) -> tuple[bool, dict[str, bool] | None]:
+        """Let vLLM free the blocks, and tell a router that asked that an entry is on its way."""
         self._fetches.pop(request.request_id, None)
         asked = (request.kv_transfer_params or {}).get("do_remote_decode")
-        return False, {"do_remote_prefill": True} if asked and self._settings.produces else None
+        reply = {"do_remote_prefill": True} if asked and self._settings.produces else None
+        return False, reply
 
     request_finished_all_groups = request_finished
 
     def reset_cache(self) -> None:
+        """Leave the store as it is, and say so."""
         logger.info("The store keeps its entries: their keys cover the weights, so none is stale.")
 
     def _in_a_torch_model(self, *args: Any, **kwargs: Any) -> None:
         raise NotImplementedError("QaicConnector works only with vllm-qaic's worker.")
 
-    start_load_kv = wait_for_layer_load = save_kv_layer = wait_for_save = _in_a_torch_model
+    start_load_kv = _in_a_torch_model
+    wait_for_layer_load = _in_a_torch_model
+    save_kv_layer = _in_a_torch_model
+    wait_for_save = _in_a_torch_model
 
     def shutdown(self) -> None:
-        close_exchange(self._settings)
+        """Close the store, unless this is the worker's connector, which another may displace."""
+        if self.role is KVConnectorRole.SCHEDULER:
+            close_exchange(self._settings)

@@ -15,6 +15,7 @@ _CHECKSUM_BYTES = 32
 
 
 def encode(key: str, arrays: Mapping[str, np.ndarray], ttl_seconds: float) -> bytes:
+    """The bytes of an entry that holds `arrays`, and expires after `ttl_seconds`."""
     header = _HEADER.pack(FORMAT_VERSION, bytes.fromhex(key), time.time() + ttl_seconds)
     tensors = safetensors.numpy.save(dict(arrays))
     checksum = hashlib.sha256(header)
@@ -23,7 +24,10 @@ def encode(key: str, arrays: Mapping[str, np.ndarray], ttl_seconds: float) -> by
 
 
 def decode(key: str, entry: bytes) -> dict[str, np.ndarray] | None:
-    """None if it has expired. Raises ValueError if it is damaged, or is not this key's."""
+    """An entry's arrays, or None if it has expired.
+
+    Raises ValueError if it is damaged, or is not this key's.
+    """
     body = memoryview(entry)[_CHECKSUM_BYTES:]
     if hashlib.sha256(body).digest() != entry[:_CHECKSUM_BYTES]:
         raise ValueError("its checksum is wrong")

@@ -22,6 +22,8 @@ _LONGEST_PAUSE = 0.1
 
 
 class Exchange:
+    """An engine's connection to the store, with the threads that write and read entries."""
+
     def __init__(self, settings: KVTransferSettings) -> None:
         self.settings = settings
         self._store = open_store(settings)
@@ -32,6 +34,7 @@ class Exchange:
         self._writes: deque[tuple[Future[None], int]] = deque()
 
     def store(self, key: str, arrays: Arrays) -> None:
+        """Queue an entry to be written. It is dropped if too many are waiting."""
         while self._writes and self._writes[0][0].done():
             self._writes.popleft()
         held = sum(size for _, size in self._writes)
@@ -43,10 +46,11 @@ class Exchange:
             logger.warning("The store is too slow, so a prompt's entry is dropped.")
 
     def fetch(self, key: str, until: float) -> Future[Arrays | None]:
-        """If the entry is not there yet, this asks again until that moment."""
+        """Start to read an entry. One that is absent is asked for again, up to the time `until`."""
         return self._readers.submit(self._get, key, until)
 
     def close(self) -> None:
+        """Finish the queued writes, cancel the queued reads, and close the store."""
         self._readers.shutdown(cancel_futures=True)
         self._writer.shutdown()
         self._store.close()
@@ -86,6 +90,6 @@ def shared_exchange(settings: KVTransferSettings) -> Exchange:
 
 
 def close_exchange(settings: KVTransferSettings | None) -> None:
-    """Close that exchange, if it was opened."""
+    """Close the exchange of the engine that has these settings, if it was opened."""
     if exchange := _SHARED.pop(id(settings), None):
         exchange.close()

@@ -4,7 +4,7 @@ import hashlib
 import json
 import uuid
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 from vllm_qaic.batching.request_data import adapter_of, item_of
 from vllm_qaic.export.checkpoint import describe_config
@@ -15,10 +15,12 @@ from vllm_qaic.store import MANIFEST, default_store, hash_json
 
 if TYPE_CHECKING:
     from vllm.config import VllmConfig
+    from vllm.multimodal.inputs import MultiModalFeatureSpec
+    from vllm.v1.request import Request
 
 
 def engine_key(vllm_config: "VllmConfig") -> str:
-    """Alike for two engines, on any hosts, only if one can go on from the other's state."""
+    """A hash that two engines share only if one can go on from the other's state."""
     model = vllm_config.model_config
     plan = vllm_config.qaic_plan
     if plan.config.qpc_path:
@@ -34,22 +36,30 @@ def engine_key(vllm_config: "VllmConfig") -> str:
     return hash_json([weights, describe_config(model.hf_config), formats, positions])
 
 
-def request_key(engine: str, request: Any) -> str:
-    """`request` is the scheduler's."""
+def request_key(engine: str, request: "Request") -> str:
+    """The key of a request's entry: a hash of the engine's key, prompt, adapter and images."""
     salt = request.cache_salt or ""
     adapter = None
     if snapshot := adapter_of(request.sampling_params):
         # The name of an adapter's copy holds on this host only.
         salt = salt.partition(":")[2]
-        manifest = Path(snapshot) / MANIFEST
-        files = json.loads(manifest.read_bytes())["files"] if Path(snapshot).is_absolute() else {}
-        adapter = [file["sha256"] for file in files.values()] or request.lora_request.lora_name
+        is_built_in = not Path(snapshot).is_absolute()
+        adapter = request.lora_request.lora_name if is_built_in else _digests(Path(snapshot))
     images = list(map(_content, request.mm_features))
     return hash_json([engine, salt, adapter, images, list(map(int, request.prompt_token_ids))])
 
 
-def _content(feature: Any) -> object:
-    """Its identifier would not do: with prefix caching off, that is only a count."""
+def _digests(snapshot: Path) -> list[str]:
+    """The SHA-256 of an adapter's matrices. With a damaged manifest, it must match no entry."""
+    try:
+        files = json.loads((snapshot / MANIFEST).read_bytes())["files"]
+        return [file["sha256"] for file in files.values()] or [uuid.uuid4().hex]
+    except (OSError, ValueError, LookupError, TypeError, AttributeError):
+        return [uuid.uuid4().hex]
+
+
+def _content(feature: "MultiModalFeatureSpec") -> object:
+    """An image's offset and hashes. With prefix caching off, its identifier is only a count."""
     tensors = {
         name: [*tensor.shape, hashlib.sha256(tensor.float().contiguous().numpy()).hexdigest()]
         for name, tensor in item_of(feature).items()

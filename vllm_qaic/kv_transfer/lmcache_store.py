@@ -13,6 +13,8 @@ _LENGTH_BYTES = 8
 
 
 class LMCacheStore(EntryStore):
+    """Stores each entry in LMCache, as pieces of a fixed size."""
+
     def __init__(self) -> None:
         os.environ.setdefault("LMCACHE_TRACK_USAGE", "false")
         from lmcache.inprocess.integration.vllm.utils import lmcache_get_or_create_config
@@ -36,6 +38,7 @@ class LMCacheStore(EntryStore):
         self._manager = StorageManager(config, self._metadata, EventManager())
 
     def put(self, key: str, entry: bytes) -> None:
+        """Replace the key's pieces. Raises MemoryError if LMCache has no room."""
         # LMCache keeps the first value of a key, and the new entry has a later expiry.
         for index in itertools.count():
             if not self._manager.remove(self._name(key, index)):
@@ -56,6 +59,7 @@ class LMCacheStore(EntryStore):
             self._manager.batched_put([self._name(key, index)], [piece])
 
     def get(self, key: str) -> bytes | None:
+        """Join the key's pieces. None if any is missing."""
         data = bytearray()
         for index in itertools.count():
             if (piece := self._manager.get(self._name(key, index))) is None:
@@ -67,6 +71,7 @@ class LMCacheStore(EntryStore):
         return None
 
     def close(self) -> None:
+        """Close LMCache's storage manager."""
         self._manager.close()
 
     def _name(self, key: str, index: int) -> object:

@@ -12,11 +12,14 @@ from vllm_qaic.kv_transfer.settings import KVTransferSettings
 from vllm_qaic.kv_transfer.stores import EntryStore
 
 # An entry's address and length. The producer's own description follows.
-_PLACE = struct.Struct("<QQ")
+_LOCATION = struct.Struct("<QQ")
 
 
 class NixlStore(EntryStore):
-    """`directory` holds only each entry's place. One that is overwritten fails its checksum."""
+    """Holds entries in a ring buffer that other engines read with NIXL.
+
+    `directory` holds only each entry's address. An entry that is overwritten fails its checksum.
+    """
 
     def __init__(self, directory: EntryStore, settings: KVTransferSettings) -> None:
         if settings.host in ("localhost", "::1") or settings.host.startswith("127."):
@@ -39,19 +42,21 @@ class NixlStore(EntryStore):
         self._peers: dict[bytes, str] = {}
 
     def put(self, key: str, entry: bytes) -> None:
+        """Write the entry into the ring, and its address into the directory."""
         if len(entry) > self._settings.capacity:
             raise ValueError(f"its {len(entry)} bytes are more than kv_buffer_size")
         start = self._next if self._next + len(entry) <= self._settings.capacity else 0
         self._next = start + len(entry)
         self._memory[0, start : self._next] = np.frombuffer(entry, np.uint8)
-        place = _PLACE.pack(self._memory.ctypes.data + start, len(entry))
-        self._directory.put(key, place + self._description)
+        location = _LOCATION.pack(self._memory.ctypes.data + start, len(entry))
+        self._directory.put(key, location + self._description)
 
     def get(self, key: str) -> bytes | None:
+        """Look the entry up in the directory, and read it from its producer's memory."""
         if (listed := self._directory.get(key)) is None:
             return None
-        (address, length) = _PLACE.unpack_from(listed)
-        description = listed[_PLACE.size :]
+        address, length = _LOCATION.unpack_from(listed)
+        description = listed[_LOCATION.size :]
         if length > self._settings.capacity:
             raise ValueError(f"its {length} bytes are more than kv_buffer_size")
         with self._lock:
@@ -62,6 +67,7 @@ class NixlStore(EntryStore):
             return self._memory[-1, :length].tobytes()
 
     def close(self) -> None:
+        """Close the directory."""
         self._directory.close()
 
     def _read(self, description: bytes, address: int, length: int) -> None:

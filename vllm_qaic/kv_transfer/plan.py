@@ -14,6 +14,7 @@ if TYPE_CHECKING:
 def plan_kv_transfer(
     vllm_config: "VllmConfig", config: QaicConfig, can_transfer: bool
 ) -> KVTransferSettings | None:
+    """The checked settings of the engine's connector, or None if it has none."""
     given = vllm_config.kv_transfer_config
     prefill_only = config.prefill_only
     if given is None or given.kv_connector is None:

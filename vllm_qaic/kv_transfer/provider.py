@@ -1,4 +1,4 @@
-"""The worker's half of disaggregated serving: entries become transfers, and transfers entries."""
+"""The worker's side of the connector: it uploads fetched entries, and downloads new ones."""
 
 import logging
 from collections.abc import Mapping, Sequence

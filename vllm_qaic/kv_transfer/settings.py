@@ -1,13 +1,16 @@
-"""What kv_transfer_config says."""
+"""Read and check `kv_transfer_config`."""
 
 import importlib.util
 from dataclasses import dataclass
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from vllm.logger import init_logger
 
 from vllm_qaic.config import values
 from vllm_qaic.errors import ConfigError, UnsupportedError
+
+if TYPE_CHECKING:
+    from vllm.config import KVTransferConfig
 
 logger = init_logger(f"vllm.{__name__}")
 
@@ -26,6 +29,8 @@ _OPTIONS = {
 
 @dataclass(frozen=True)
 class KVTransferSettings:
+    """An engine's role in KV transfer, and the store that it uses. `capacity` is in bytes."""
+
     produces: bool
     consumes: bool
     host: str
@@ -39,8 +44,8 @@ class KVTransferSettings:
     wait_seconds: float = 2
 
 
-def read_settings(given: Any, older: dict[str, Any]) -> KVTransferSettings:
-    """`given` is vLLM's KVTransferConfig, and `older` the fields that not every release has."""
+def read_settings(given: "KVTransferConfig", older: dict[str, Any]) -> KVTransferSettings:
+    """Check vLLM's config. `older` holds the fields that not every release has in it."""
     if given.kv_connector not in CONNECTORS:
         raise UnsupportedError(
             f"kv_connector={given.kv_connector!r} needs KV in a GPU's blocks. Use QaicConnector, "
@@ -56,7 +61,8 @@ def read_settings(given: Any, older: dict[str, Any]) -> KVTransferSettings:
             options[key] = _OPTIONS[key](value)
         except (TypeError, ValueError) as error:
             raise ConfigError(f"kv_connector_extra_config's {key}: {error}.") from None
-    host, capacity = (options.pop(key, older[key]) for key in ("kv_ip", "kv_buffer_size"))
+    host = options.pop("kv_ip", older["kv_ip"])
+    capacity = options.pop("kv_buffer_size", older["kv_buffer_size"])
     if not 2**20 <= capacity <= 2**44:
         raise ConfigError(f"kv_buffer_size is in bytes, and must be from {2**20} to {2**44}.")
     if given.kv_buffer_device != "cpu":

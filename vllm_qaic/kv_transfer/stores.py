@@ -14,15 +14,20 @@ SHARED_MEMORY = Path("/dev/shm")
 
 
 class EntryStore(Protocol):
-    def put(self, key: str, entry: bytes) -> None: ...
+    """A map from keys to entries that several engines share."""
 
-    def get(self, key: str) -> bytes | None: ...
+    def put(self, key: str, entry: bytes) -> None:
+        """Store an entry, in place of any that has this key."""
+
+    def get(self, key: str) -> bytes | None:
+        """The key's entry, or None if there is none."""
 
     def close(self) -> None:
         """Release what the process holds. The entries stay."""
 
 
 def open_store(settings: KVTransferSettings) -> EntryStore:
+    """Connect to the store that the settings name."""
     store: EntryStore
     if settings.store == "lmcache":
         from vllm_qaic.kv_transfer.lmcache_store import LMCacheStore
@@ -38,7 +43,7 @@ def open_store(settings: KVTransferSettings) -> EntryStore:
 
 
 class SharedMemoryStore(EntryStore):
-    """A file for each entry, whose time is that of its expiry."""
+    """Stores each entry as a file in /dev/shm, whose mtime is the moment of its expiry."""
 
     def __init__(self, settings: KVTransferSettings) -> None:
         self._settings = settings
@@ -51,24 +56,27 @@ class SharedMemoryStore(EntryStore):
             )
 
     def put(self, key: str, entry: bytes) -> None:
+        """Write the entry's file, after deleting the oldest ones to make room."""
         if len(entry) > self._settings.capacity:
             raise ValueError(f"its {len(entry)} bytes are more than kv_buffer_size")
         self._sweep(self._settings.capacity - len(entry))
-        draft = self.folder / f".{uuid.uuid4().hex}"
+        partial = self.folder / f".{uuid.uuid4().hex}"
         expiry = time.time() + self._settings.ttl_seconds
         try:
-            draft.write_bytes(entry)
-            os.utime(draft, (expiry, expiry))
-            draft.replace(self.folder / key)
+            partial.write_bytes(entry)
+            os.utime(partial, (expiry, expiry))
+            partial.replace(self.folder / key)
         finally:
-            draft.unlink(missing_ok=True)
+            partial.unlink(missing_ok=True)
 
     def get(self, key: str) -> bytes | None:
+        """Read the entry's file, if there is one."""
         with contextlib.suppress(FileNotFoundError):
             return (self.folder / key).read_bytes()
         return None
 
     def close(self) -> None:
+        """Delete the files that have expired."""
         self._sweep(self._settings.capacity)
 
     def _sweep(self, room: int) -> None:
@@ -76,7 +84,7 @@ class SharedMemoryStore(EntryStore):
         for file in self.folder.iterdir():
             with contextlib.suppress(FileNotFoundError):
                 status = file.stat()
-                # Another engine may be writing a draft.
+                # Another engine may be writing this one.
                 grace = self._settings.ttl_seconds if file.name.startswith(".") else 0
                 files.append((status.st_mtime + grace, status.st_size, file))
         for expiry, size, file in sorted(files, reverse=True):
@@ -86,7 +94,7 @@ class SharedMemoryStore(EntryStore):
 
 
 class RedisStore(EntryStore):
-    """Also for Valkey."""
+    """Stores entries in Redis or Valkey."""
 
     def __init__(self, settings: KVTransferSettings) -> None:
         import redis
@@ -98,11 +106,14 @@ class RedisStore(EntryStore):
         self._client = redis.Redis.from_url(settings.store, retry=Retry(NoBackoff(), 1), **waits)
 
     def put(self, key: str, entry: bytes) -> None:
+        """Set the key, to expire after `ttl_seconds`."""
         self._client.set(f"vllm-qaic:{key}", entry, px=self._ttl_ms)
 
     def get(self, key: str) -> bytes | None:
+        """The key's value, if it has one."""
         entry = self._client.get(f"vllm-qaic:{key}")
         return entry if isinstance(entry, bytes) else None
 
     def close(self) -> None:
+        """Close the connections."""
         self._client.close()
