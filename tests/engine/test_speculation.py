@@ -1,10 +1,12 @@
-"""Drafts change how soon tokens come, and never which."""
+"""Drafts change how soon tokens come, and never their distribution unless that is asked for."""
 
+import re
 from collections import Counter
 
 import numpy as np
 import pytest
 import torch
+from scipy.special import softmax
 from scipy.stats import chisquare
 from vllm import EngineArgs, SamplingParams
 from vllm.sampling_params import StructuredOutputsParams
@@ -45,9 +47,9 @@ def shaky_draft(model, tmp_path_factory):
     return str(folder)
 
 
-def speculation(method, draft=None):
+def speculation(method, draft=None, **more):
     extra = {"ngram": dict(prompt_lookup_min=1, prompt_lookup_max=3), "suffix": {}}
-    settings = extra.get(method, dict(model=draft))
+    settings = extra.get(method, dict(model=draft)) | more
     return dict(speculative_config=dict(method=method, num_speculative_tokens=DRAFTS, **settings))
 
 
@@ -103,25 +105,85 @@ def test_a_perfect_draft_shares_the_chip_and_the_metrics_are_true(model, exact_s
         assert exact_sdk.held() == {0, 2}
 
 
-def test_a_bad_draft_leaves_the_distribution_alone(model, shaky_draft):
-    """The second token is the one that is drafted, and a greedy draft of it is often wrong."""
+SAMPLED = dict(draft_sample_method="probabilistic")
+
+
+@pytest.fixture(params=["vLLM", "NumPy"])
+def rejection_sample(request, monkeypatch):
+    """Later releases lack vLLM's function, and the worker then calls the NumPy ones directly."""
+    if request.param == "NumPy":
+        monkeypatch.setattr("vllm_qaic.compat.import_if_present", lambda name: None)
+
+
+def assert_the_targets_distribution(llm, model, penalty=0.0):
+    """Of the first two tokens, of which the second is drafted. Returns the rate of acceptance."""
     prompt, count, oracle = [5, 6], 1200, load_oracle(model)
 
-    def chances(tokens):
-        weights = np.exp(oracle_logprobs(oracle, tokens)[-1].astype(float))
-        top = np.argsort(-weights)[:3]
-        return dict(zip(top.tolist(), weights[top] / weights[top].sum(), strict=True))
+    def chances(*output):
+        logits = oracle_logprobs(oracle, [*prompt, *output])[-1].astype(float)
+        logits[list(output)] -= penalty
+        top = np.argsort(-logits)[:3]
+        return dict(zip(top.tolist(), softmax(logits[top] / 0.8), strict=True))
 
-    pairs = {
-        (a, b): p * q for a, p in chances(prompt).items() for b, q in chances([*prompt, a]).items()
-    }
-    settings = speculation("draft_model", shaky_draft) | dict(disable_log_stats=False)
-    with engine(model, **settings) as llm:
-        (result,) = generate(llm, [prompt], temperature=1, top_k=3, n=count, max_tokens=3)
-        assert 0.05 < counter(llm, "spec_decode_num_accepted_tokens") / count < 0.6
+    pairs = {(a, b): p * q for a, p in chances().items() for b, q in chances(a).items()}
+    params = dict(temperature=0.8, top_k=3, presence_penalty=penalty, n=count, max_tokens=3)
+    (result,) = generate(llm, [prompt], **params)
     drawn = Counter(tuple(output.token_ids[:2]) for output in result.outputs)
     assert set(drawn) <= set(pairs)
     assert chisquare([drawn[pair] for pair in pairs], [count * p for p in pairs.values()])[1] > 1e-3
+    return counter(llm, "spec_decode_num_accepted_tokens") / count
+
+
+def test_a_bad_draft_leaves_the_distribution_alone(model, shaky_draft):
+    with engine(model, **speculation("draft_model", shaky_draft), disable_log_stats=False) as llm:
+        assert 0.05 < assert_the_targets_distribution(llm, model) < 0.6
+
+
+def test_sampled_drafts_leave_the_distribution_alone(
+    plain, model, shaky_draft, byte_tokenizer, rejection_sample
+):
+    with start(model, byte_tokenizer, **speculation("draft_model", shaky_draft, **SAMPLED)) as llm:
+        # A reward for repeating a token, of which the draft model knows nothing.
+        assert 0.1 < assert_the_targets_distribution(llm, model, penalty=-2.0) < 0.9
+        # Greedy and seeded requests get the very tokens of plain decoding.
+        assert [result.outputs[0].token_ids for result in answers(llm)] == plain
+        params = dict(temperature=1, top_p=0.9, repetition_penalty=1.3, max_tokens=20, logprobs=3)
+        for result in generate(llm, PROMPTS[:4], **params):
+            assert_logprobs_match(result, load_oracle(model))
+        grammar = StructuredOutputsParams(regex="[a-z]{9}")
+        (result,) = generate(llm, [[5]], SamplingParams(structured_outputs=grammar))
+        assert re.fullmatch("[a-z]{9}", result.outputs[0].text)
+
+
+def test_sampled_drafts_of_the_model_itself_are_accepted(model):
+    settings = speculation("draft_model", model, **SAMPLED)
+    with engine(model, **settings, disable_log_stats=False) as llm:
+        for seed in (None, 3):
+            generate(llm, PROMPTS[:4], temperature=1.5, top_k=20, seed=seed, max_tokens=30)
+        accepted = counter(llm, "spec_decode_num_accepted_tokens")
+        assert accepted > 0.97 * counter(llm, "spec_decode_num_draft_tokens")
+
+
+def test_synthetic_rates_decide_acceptance(model, shaky_draft, byte_tokenizer, rejection_sample):
+    rates = [0.9, 0.45, 0.45]
+    synthetic = dict(rejection_sample_method="synthetic", synthetic_acceptance_rates=rates)
+    settings = speculation("draft_model", shaky_draft, **synthetic)
+    with start(model, byte_tokenizer, **settings) as llm:
+        for temperature in (0, 1):
+            results = generate(llm, [[5]] * 8, temperature=temperature, max_tokens=60, logprobs=2)
+            assert_logprobs_match(results[0], load_oracle(model))
+        name = "vllm:spec_decode_num_accepted_tokens_per_pos"
+        accepted = next(metric.values for metric in llm.get_metrics() if metric.name == name)
+        drafts = counter(llm, "spec_decode_num_drafts")
+        assert np.divide(accepted, drafts) == pytest.approx(rates, abs=0.1)
+
+        seeded = [generate(llm, [[5]], temperature=1, seed=2, max_tokens=12) for _ in range(2)]
+        assert len({tuple(result.outputs[0].token_ids) for (result,) in seeded}) == 1
+        # No rate makes it accept a token that the request forbids.
+        results = answers(llm)
+        assert set(results[1].outputs[0].token_ids) <= set(FEW)
+        text = llm.get_tokenizer().decode(results[4].outputs[0].token_ids, skip_special_tokens=True)
+        assert re.fullmatch("(ab){6}[0-9]{3}(cd){4}", text)
 
 
 @pytest.mark.parametrize(
@@ -129,7 +191,8 @@ def test_a_bad_draft_leaves_the_distribution_alone(model, shaky_draft):
     [
         (dict(method="eagle", model="a/b"), "'eagle' is not supported"),
         (dict(method="medusa", model="a/b"), "'medusa' is not supported"),
-        (dict(method="ngram", rejection_sample_method="synthetic"), "rejection_sample_method"),
+        (dict(method="ngram", rejection_sample_method="block"), "rejection_sample_method"),
+        (dict(method="ngram", **SAMPLED), "draft_sample_method"),
         (dict(method="ngram", num_speculative_tokens=CHUNK), "below the prefill chunk"),
     ],
 )

@@ -12,6 +12,7 @@ from vllm_qaic.sampling.top_p import is_ahead, mask_outside_nucleus, mass_ahead
 
 
 def greedy_token(row: Floats) -> int:
+    """The id of the largest logit in a row [vocabulary]. A NaN is never chosen."""
     token = row.argmax()
     # Any NaN or +inf wins the first search.
     if not math.isfinite(row[token]):
@@ -61,7 +62,10 @@ def random_token(
     position: int,
     process_row: bool,
 ) -> int:
-    """Draw a token. With `process_row`, leave in `row` the logits that it was drawn from."""
+    """Draw a token from a row [vocabulary].
+
+    With `process_row`, leave in `row` the logits that it was drawn from.
+    """
     # Numba dispatches on three arrays much faster than on a tuple of them.
     work = Workspace(weights, peaks, masses)
     peak = find_peaks(row, peaks)

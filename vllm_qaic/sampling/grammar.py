@@ -5,7 +5,7 @@ from vllm_qaic.sampling.kernel import MASKED, Floats, Ints, kernel
 
 @kernel
 def apply_bitmask(row: Floats, allowed: Ints) -> None:
-    """Bit i of the packed words allows token i."""
+    """Mask the logits that a grammar forbids. Bit i of the packed words allows token i."""
     for word in range((len(row) + 31) // 32):
         bits = allowed[word] if word < len(allowed) else 0
         if bits != -1:

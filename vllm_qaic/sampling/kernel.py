@@ -4,6 +4,7 @@ Numba's cache watches only a kernel's own file. After editing a kernel that othe
 delete this package's `__pycache__`.
 """
 
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
@@ -21,20 +22,22 @@ kernel = njit(cache=True, nogil=True, error_model="numpy")
 summing_kernel = njit(cache=True, nogil=True, error_model="numpy", fastmath={"reassoc", "contract"})
 
 
-def _bit_cast(source: Any, target: Any) -> Any:
-    def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
+def _bit_cast(source: types.Type, target: types.Type) -> tuple[object, Callable]:
+    """The signature and the code generator of an intrinsic that reinterprets bits."""
+
+    def generate(context: Any, builder: Any, signature: object, arguments: list) -> object:  # noqa: ANN401
         return builder.bitcast(arguments[0], context.get_value_type(target))
 
     return target(source), generate
 
 
 @intrinsic
-def _bits_of(typing_context: Any, value: Any) -> Any:
+def _bits_of(typing_context: object, value: types.Type) -> tuple[object, Callable]:
     return _bit_cast(types.float32, types.int32)
 
 
 @intrinsic
-def _float_of(typing_context: Any, bits: Any) -> Any:
+def _float_of(typing_context: object, bits: types.Type) -> tuple[object, Callable]:
     return _bit_cast(types.int32, types.float32)
 
 
@@ -47,6 +50,7 @@ def to_ordinal(value: np.float32) -> np.int32:
 
 @kernel
 def from_ordinal(ordinal: int) -> np.float32:
+    """The float that `to_ordinal` gives this number."""
     return _float_of(np.int32(ordinal ^ ((ordinal >> 31) & 0x7FFFFFFF)))
 
 

@@ -15,7 +15,10 @@ _MODES = ("raw_logprobs", "raw_logits", "processed_logprobs", "processed_logits"
 
 
 class TokenLogprobs(NamedTuple):
-    """The chosen token first, then the others. `rank` counts the tokens at least as likely."""
+    """The logprobs at one position: the chosen token's first, and then the others'.
+
+    `rank` counts the tokens that are at least as likely as the chosen one.
+    """
 
     token_ids: Ints
     logprobs: Floats
@@ -23,6 +26,7 @@ class TokenLogprobs(NamedTuple):
 
 
 def check_mode(mode: str) -> None:
+    """Raise unless `mode` is a `logprobs_mode` that the sampler implements."""
     if mode not in _MODES:
         raise ConfigError(f"logprobs_mode is {mode!r}; use one of {', '.join(_MODES)}.")
 

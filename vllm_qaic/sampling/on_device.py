@@ -27,7 +27,7 @@ def suits_device(state: SamplingState, spec: SamplerSpec) -> bool:
 def device_inputs(
     state: SamplingState, spec: SamplerSpec, unseeded: np.random.Generator, mask: np.ndarray | None
 ) -> dict[str, Any]:
-    """Whatever is left out keeps its idle value, and together those are greedy."""
+    """One row's sampler inputs, by name. The fill values of those left out are greedy."""
     inputs: dict[str, Any] = {}
     if mask is not None:
         bits = np.unpackbits(mask.view(np.uint8), count=spec.vocab_size, bitorder="little")

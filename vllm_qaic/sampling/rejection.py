@@ -1,7 +1,7 @@
-"""Verifies one request's draft tokens (Leviathan et al., 2023, arXiv:2211.17192).
+"""Verify one request's draft tokens (Leviathan et al., 2023, arXiv:2211.17192).
 
 Arrays have one row for each draft. A negative draft is padding, and is always rejected. With no
-`draft_probs`, the drafter is taken to be certain of each token. The caller supplies the random
+`draft_probs`, the proposer is taken to be certain of each token. The caller supplies the random
 numbers, so that it owns the seeds.
 
 `synthetic_rates` is for benchmarks: draft i is then accepted with chance `synthetic_rates[i]`,
@@ -54,7 +54,10 @@ def verify_random(
     uniform: np.ndarray,
     synthetic_rates: np.ndarray | None = None,
 ) -> list[int]:
-    """Tokens distributed as the model's own. `recovered` comes from `recover_tokens`."""
+    """The accepted drafts and one more token, all distributed as the model's own.
+
+    The probabilities are [drafts, vocabulary]. `recovered` comes from `recover_tokens`.
+    """
     if synthetic_rates is None:
         chosen = np.arange(len(drafts)), drafts
         proposed = 1.0 if draft_probs is None else draft_probs[chosen]

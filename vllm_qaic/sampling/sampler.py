@@ -15,7 +15,7 @@ from vllm_qaic.sampling.state import SamplingState
 
 
 class SampleResult(NamedTuple):
-    """One entry a row. A row's logprobs are None if its request asked for none."""
+    """Each row's token and logprobs. The logprobs are None if its request asked for none."""
 
     token_ids: list[int]
     logprobs: list[TokenLogprobs | None]
@@ -61,35 +61,38 @@ class Sampler:
         return result
 
     def draw(self, row: Floats, state: SamplingState) -> tuple[int, TokenLogprobs | None]:
-        """The same, for one row."""
+        """Draw a token from one row [vocabulary], and append it to `state`. Overwrites `row`."""
         # The kernels check no bounds.
         if row.shape != (self._vocab_size,) or row.dtype != np.float32:
             raise ValueError(f"Expected {self._vocab_size} float32, got {row.shape} {row.dtype}.")
         if not row.flags.carray:
             row = row.copy()
-        token_id, logprobs = self._sample_row(row, state)
+        is_scored = state.logprob_count is not None
+        raw = row
+        if state.rules:
+            if is_scored and self._scores_raw:
+                raw = self._raw_row
+                raw[:] = row
+            self.apply_rules(row, state)
+        process_row = is_scored and not self._scores_raw
+        token_id = self.choose(row, state, len(state.output_token_ids), process_row)
         state.output_token_ids.append(token_id)
-        return token_id, logprobs
+        return token_id, self.logprobs(token_id, raw, row, state)
 
-    def _sample_row(self, row: Floats, state: SamplingState) -> tuple[int, TokenLogprobs | None]:
-        count = state.logprob_count
-        if count is None:
-            return self._choose(row, state, process_row=False), None
-        scored = row
-        if self._scores_raw and state.rules:
-            scored = self._raw_row
-            scored[:] = row
-        token_id = self._choose(row, state, process_row=not self._scores_raw)
-        named = state.logprob_token_ids
-        return token_id, score(scored, self._work, token_id, count, named, self._mode)
-
-    def _choose(self, row: Floats, state: SamplingState, process_row: bool) -> int:
+    def apply_rules(self, row: Floats, state: SamplingState) -> None:
+        """Apply the request's penalties and rules about tokens to a row, in place."""
         by_grammar = row.copy() if state.has_grammar and state.rules else None
         for rule in state.rules:
             rule.apply(row, state.output_token_ids)
         # vLLM fails a request whose token breaks its grammar, so the other rules give way.
         if by_grammar is not None and row.max() == MASKED:
             row[:] = by_grammar
+
+    def choose(self, row: Floats, state: SamplingState, position: int, process_row: bool) -> int:
+        """Choose the output's token at `position`, by temperature, min-p, top-k and top-p.
+
+        With `process_row`, leave in `row` the logits that it was drawn from.
+        """
         if state.greedy:
             return greedy_token(row)
         key = self._unseeded_keys.getrandbits(63) if state.key is None else state.key
@@ -101,6 +104,16 @@ class Sampler:
             state.top_k,
             state.top_p,
             key,
-            len(state.output_token_ids),
+            position,
             process_row,
         )
+
+    def logprobs(
+        self, token_id: int, raw: Floats, processed: Floats, state: SamplingState
+    ) -> TokenLogprobs | None:
+        """The logprobs that the request asks for, from the row that `logprobs_mode` names."""
+        if state.logprob_count is None:
+            return None
+        row = raw if self._scores_raw else processed
+        named = state.logprob_token_ids
+        return score(row, self._work, token_id, state.logprob_count, named, self._mode)

@@ -30,12 +30,14 @@ class Workspace(NamedTuple):
 
     @classmethod
     def for_vocabulary(cls, size: int) -> "Workspace":
+        """Buffers for rows of `size` logits."""
         blocks = math.ceil(size / BLOCK)
         return cls(*(np.empty(length, np.float32) for length in (size, blocks, blocks)))
 
 
 @kernel
 def block_of(values: Floats, block: int) -> Floats:
+    """A view of the entries in one block of the vocabulary."""
     return values[block * BLOCK : (block + 1) * BLOCK]
 
 

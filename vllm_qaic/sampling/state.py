@@ -15,6 +15,8 @@ _GREEDY_BELOW = 1e-5
 
 
 class Rule(Protocol):
+    """A logits processor for one request."""
+
     def apply(self, row: Floats, output_token_ids: list[int]) -> None:
         """Change a row of logits in place, given what the request has generated."""
 

@@ -35,10 +35,13 @@ def _add(row: Floats, tokens: Ints, amounts: NDArray[np.float64]) -> None:
 
 
 class AllowedTokens:
+    """The rule for `allowed_token_ids`."""
+
     def __init__(self, token_ids: Iterable[int]) -> None:
         self._tokens = _id_array(token_ids)
 
     def apply(self, row: Floats, output_token_ids: list[int]) -> None:
+        """Mask every token that is not listed."""
         tokens = self._tokens[self._tokens < len(row)]
         logits = row[tokens]
         row.fill(MASKED)
@@ -46,7 +49,7 @@ class AllowedTokens:
 
 
 class BadWords:
-    """Masks a word's last token whenever the output ends with the rest of the word."""
+    """The rule for `bad_words`."""
 
     def __init__(self, words: Iterable[list[int]]) -> None:
         endings: dict[tuple[int, ...], list[int]] = {}
@@ -56,6 +59,7 @@ class BadWords:
         self._prefix_lengths = {len(prefix) for prefix in endings}
 
     def apply(self, row: Floats, output_token_ids: list[int]) -> None:
+        """Mask a word's last token if the output ends with the rest of the word."""
         for length in self._prefix_lengths:
             start = len(output_token_ids) - length
             if start >= 0 and (prefix := tuple(output_token_ids[start:])) in self._endings:
@@ -63,19 +67,25 @@ class BadWords:
 
 
 class LogitBias:
+    """The rule for `logit_bias`."""
+
     def __init__(self, biases: dict[int, float]) -> None:
         self._tokens = _id_array(biases)
         self._amounts = np.array(list(biases.values()), np.float64)
 
     def apply(self, row: Floats, output_token_ids: list[int]) -> None:
+        """Add each listed token's bias to its logit."""
         _add(row, self._tokens, self._amounts)
 
 
 class MinTokens:
+    """The rule for `min_tokens`."""
+
     def __init__(self, count: int, stop_token_ids: Iterable[int]) -> None:
         self._count = count
         self._stop_tokens = _id_array(stop_token_ids)
 
     def apply(self, row: Floats, output_token_ids: list[int]) -> None:
+        """Mask the stop tokens while the output is too short."""
         if len(output_token_ids) < self._count:
             _mask(row, self._stop_tokens)

@@ -19,6 +19,7 @@ from vllm_qaic.sampling.softmax import BLOCK, Workspace, block_of
 
 @kernel
 def is_ahead(logit: np.float32, token: int, other_logit: np.float32, other_token: int) -> bool:
+    """Whether a token comes before another: by a larger logit, or else by a lower id."""
     return (logit > other_logit) | ((logit == other_logit) & (token < other_token))
 
 

@@ -1,1 +1,1 @@
-"""Speculative decoding: proposers guess tokens, and the model verifies them in one run."""
+"""Speculative decoding: proposers draft tokens, and the model verifies them in one run."""

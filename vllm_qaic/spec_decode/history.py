@@ -9,6 +9,8 @@ _BREAK = -1
 
 
 class History:
+    """Tokens, with an index from each n-gram to the positions at which it ends."""
+
     def __init__(self, *key_lengths: int) -> None:
         """A phrase is found if it is at least as long as one of `key_lengths`."""
         self.tokens: list[int] = []
@@ -17,6 +19,7 @@ class History:
         self._ends: dict[tuple[int, ...], list[int]] = defaultdict(list)
 
     def extend(self, tokens: Iterable[int]) -> None:
+        """Append tokens, and index the n-grams that they follow."""
         for token in tokens:
             end = len(self.tokens)
             for length in self._key_lengths if token != _BREAK else ():
@@ -25,11 +28,11 @@ class History:
             self.tokens.append(token)
 
     def add_text(self, tokens: Iterable[int]) -> None:
-        """No phrase or continuation runs on into the next text."""
+        """Append a whole text. No match or continuation runs on into the next one."""
         self.extend([*tokens, _BREAK])
 
     def matches(self, tail: Sequence[int]) -> Iterator[tuple[int, int]]:
-        """Each place where an ending of `tail` occurs: that ending's length, and where it ends."""
+        """The length and the end position of each earlier occurrence of a suffix of `tail`."""
         for key_length in self._key_lengths:
             ends = self._ends.get(tuple(tail[-key_length:])) if key_length <= len(tail) else None
             for end in ends[-_CANDIDATES:] if ends else ():
@@ -42,5 +45,6 @@ class History:
                 return
 
     def after(self, end: int, count: int) -> list[int]:
+        """Up to `count` tokens from the position `end` on, within one text."""
         tokens = self.tokens[end : end + count]
         return tokens[: tokens.index(_BREAK)] if _BREAK in tokens else tokens

@@ -1,26 +1,28 @@
-"""Prompt lookup: guess that a request's latest tokens go on as they did before."""
+"""Prompt lookup: draft what followed a request's latest tokens when they came before."""
 
 from collections import defaultdict
 from collections.abc import Sequence
 
+from vllm_qaic.batching.request import Request
 from vllm_qaic.spec_decode.history import History
-from vllm_qaic.spec_decode.proposer import ProposerRequest
 
 
 class NgramProposer:
+    """Drafts what followed the longest earlier match of a request's last tokens."""
+
     def __init__(self, shortest: int, longest: int) -> None:
         self._longest = longest
         self._histories: dict[str, History] = defaultdict(lambda: History(shortest))
 
-    def propose(
-        self, requests: Sequence[ProposerRequest], limits: Sequence[int]
-    ) -> list[list[int]]:
-        return list(map(self._guess, requests, limits))
+    def propose(self, requests: Sequence[Request], limits: Sequence[int]) -> list[list[int]]:
+        """Each request's drafts, which are empty if its last tokens are new."""
+        return list(map(self._draft, requests, limits))
 
     def forget(self, request_id: str) -> None:
+        """Drop the request's index."""
         self._histories.pop(request_id, None)
 
-    def _guess(self, request: ProposerRequest, limit: int) -> list[int]:
+    def _draft(self, request: Request, limit: int) -> list[int]:
         history = self._histories[request.id]
         history.extend(request.tokens(len(history.tokens), len(request)))
         # Of the longest matches the earliest, which has the most tokens after it.

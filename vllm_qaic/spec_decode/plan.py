@@ -2,7 +2,7 @@
 
 import dataclasses
 import logging
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 from vllm_qaic.backends.protocol import ProgramSpec
 from vllm_qaic.config import QaicConfig
@@ -10,6 +10,7 @@ from vllm_qaic.errors import ConfigError, UnsupportedError
 from vllm_qaic.program.precompiled import mismatch
 
 if TYPE_CHECKING:
+    from vllm import EngineArgs
     from vllm.config import VllmConfig
 
 logger = logging.getLogger(f"vllm.{__name__}")
@@ -21,28 +22,45 @@ _KEYS = {
     "suffix": tuple(f"suffix_decoding_{key}" for key in _SUFFIX_KEYS),
     "draft_model": ("revision", "code_revision", "quantization", "kv_cache_dtype"),
 }
-_DEFAULTS = {
-    "draft_sample_method": "greedy",
-    "rejection_sample_method": "standard",
-    "draft_tensor_parallel_size": 1,
+_SYNTHETIC_KEYS = ("synthetic_acceptance_rates", "synthetic_acceptance_length")
+# Keys that are honoured with these values only.
+_CHOICES = {
+    "draft_sample_method": ("greedy", "probabilistic"),
+    "rejection_sample_method": ("standard", "synthetic"),
+    "draft_tensor_parallel_size": (1,),
 }
 
 
-def check_speculation(args: Any) -> None:
-    """`args` are the engine's arguments, before vLLM has fetched any draft model."""
+def check_speculation(args: "EngineArgs") -> None:
+    """Refuse unsupported speculative settings, before vLLM has fetched any draft model.
+
+    It also switches off async scheduling in `args`.
+    """
     flags = dict(method="spec_method", model="spec_model", num_speculative_tokens="spec_tokens")
     given = {key: getattr(args, flag, None) for key, flag in flags.items()}
-    given = {k: v for k, v in (given | (args.speculative_config or {})).items() if v is not None}
+    given |= args.speculative_config or {}
+    given = {key: value for key, value in given.items() if value is not None}
     if not given:
         return
     method = given.get("method") or ("ngram" if given.get("model") == "ngram" else "draft_model")
     require_built(method)
+    taken = (*flags, *_KEYS[method], *_SYNTHETIC_KEYS)
     for key, value in given.items():
-        if key not in (*flags, *_KEYS[method]) and value and value != _DEFAULTS.get(key):
+        if key not in taken and value and value not in _CHOICES.get(key, ()):
             raise UnsupportedError(
                 f"speculative_config has {key}={value!r}, which vllm-qaic's {method} does not "
-                f"support. It takes {', '.join([*flags, *_KEYS[method]])}."
+                f"support. It takes {', '.join(map(str, _CHOICES.get(key, taken)))}."
             )
+    if given.get("draft_sample_method") == "probabilistic" and method != "draft_model":
+        raise UnsupportedError(
+            f"draft_sample_method='probabilistic' needs a draft model: {method} has no "
+            "probabilities to sample from."
+        )
+    if given.get("rejection_sample_method") == "synthetic":
+        logger.warning(
+            "rejection_sample_method='synthetic' accepts drafts at random, so the output is not "
+            "the model's. Use it only to measure speed."
+        )
     if method == "draft_model" and "model" not in given:
         raise ConfigError("speculative_config needs a method, or the draft's name in `model`.")
     if args.async_scheduling is not False:
@@ -53,6 +71,7 @@ def check_speculation(args: Any) -> None:
 
 
 def require_built(method: str) -> None:
+    """Raise unless the plugin implements this speculative method."""
     if method not in _KEYS:
         raise UnsupportedError(
             f"The speculative method {method!r} is not supported. Use one of {', '.join(_KEYS)}."
@@ -60,7 +79,7 @@ def require_built(method: str) -> None:
 
 
 def as_target(config: QaicConfig) -> QaicConfig:
-    """Switches off what the vendor's tools never compile into a program that verifies drafts."""
+    """The settings without what the vendor's tools never compile beside speculation."""
     notes = list(config.notes)
     if config.ccl_enabled or config.prefill_contexts or config.decode_contexts:
         notes.append("compute context lengths are off: a card does not take them with speculation")
@@ -76,10 +95,12 @@ def as_target(config: QaicConfig) -> QaicConfig:
 
 
 def without_sampler(config: QaicConfig) -> QaicConfig:
+    """The settings with the device's sampler switched off."""
     return dataclasses.replace(config, include_sampler=False, guided_sampler=False, max_top_k=None)
 
 
 def check_draft_count(drafts: int, chunk: int) -> None:
+    """Raise unless one run of at most `chunk` tokens can verify so many drafts."""
     most = min(MAX_DRAFTS, chunk - 1)
     if drafts > most:
         raise ConfigError(
@@ -89,6 +110,7 @@ def check_draft_count(drafts: int, chunk: int) -> None:
 
 
 def draft_count(vllm_config: "VllmConfig") -> int:
+    """The engine's `num_speculative_tokens`, or 0 with no speculation."""
     speculation = vllm_config.speculative_config
     return speculation.num_speculative_tokens if speculation else 0
 

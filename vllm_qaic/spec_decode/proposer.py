@@ -1,26 +1,16 @@
-"""Drafters: each guesses a request's next tokens, which the model then verifies in one run."""
+"""What speculative decoding asks of each method of drafting."""
 
 from collections.abc import Sequence
 from typing import Protocol
 
-
-class ProposerRequest(Protocol):
-    """What a drafter needs to know of a request."""
-
-    id: str
-    prompt: list[int]
-    slot: int | None
-
-    def __len__(self) -> int: ...
-
-    def tokens(self, start: int, stop: int) -> list[int]: ...
+from vllm_qaic.batching.request import Request
 
 
 class Proposer(Protocol):
-    def propose(
-        self, requests: Sequence[ProposerRequest], limits: Sequence[int]
-    ) -> list[list[int]]:
-        """For each request, at most its limit of tokens. A guess may be empty."""
+    """Drafts the next tokens of requests, which the model then verifies in one run."""
+
+    def propose(self, requests: Sequence[Request], limits: Sequence[int]) -> list[list[int]]:
+        """Each request's draft tokens: at most its limit of them, and perhaps none."""
 
     def forget(self, request_id: str) -> None:
-        """The request has ended."""
+        """Take note that a request has ended."""

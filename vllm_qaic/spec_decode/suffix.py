@@ -1,20 +1,22 @@
 """Suffix decoding (Oliaro et al., 2024, arXiv:2411.04975), on an index in place of a tree.
 
 It looks in the request itself and in earlier answers, follows the most frequent continuation, and
-guesses further the longer the match is.
+drafts further the longer the match is.
 """
 
 from collections import Counter, deque
 from collections.abc import Sequence
 
+from vllm_qaic.batching.request import Request
 from vllm_qaic.spec_decode.history import History
-from vllm_qaic.spec_decode.proposer import ProposerRequest
 
 # Earlier answers are kept in two halves, and the older half is dropped whole.
 _TOKENS_IN_A_HALF = 2**18
 
 
 class SuffixProposer:
+    """Drafts the commonest continuation of the longest match, in a request or earlier answers."""
+
     def __init__(self, depth: int, answers: int, factor: float, least_chance: float) -> None:
         self._depth = depth
         self._factor = factor
@@ -25,12 +27,12 @@ class SuffixProposer:
         # Each running request's tokens, and how many of them are its prompt.
         self._running: dict[str, tuple[History, int]] = {}
 
-    def propose(
-        self, requests: Sequence[ProposerRequest], limits: Sequence[int]
-    ) -> list[list[int]]:
-        return list(map(self._guess, requests, limits))
+    def propose(self, requests: Sequence[Request], limits: Sequence[int]) -> list[list[int]]:
+        """Each request's drafts, which are empty if nothing matches."""
+        return list(map(self._draft, requests, limits))
 
     def forget(self, request_id: str) -> None:
+        """Move the request's output to the earlier answers."""
         ended = self._running.pop(request_id, None)
         if ended is None or not self._answers_in_a_half:
             return
@@ -45,7 +47,7 @@ class SuffixProposer:
     def _new_history(self) -> History:
         return History(min(3, self._depth), 1)
 
-    def _guess(self, request: ProposerRequest, limit: int) -> list[int]:
+    def _draft(self, request: Request, limit: int) -> list[int]:
         if request.id not in self._running:
             self._running[request.id] = self._new_history(), len(request.prompt)
         own, _ = self._running[request.id]
@@ -57,13 +59,13 @@ class SuffixProposer:
         return self._vote([text.after(end, count) for n, end, text in found if n == longest])
 
     def _vote(self, continuations: list[list[int]]) -> list[int]:
-        guess: list[int] = []
+        drafts: list[int] = []
         chance = 1.0
         while continuations := [tokens for tokens in continuations if tokens]:
             [(token, votes)] = Counter(tokens[0] for tokens in continuations).most_common(1)
             chance *= votes / len(continuations)
             if chance < self._least_chance:
                 break
-            guess.append(token)
+            drafts.append(token)
             continuations = [tokens[1:] for tokens in continuations if tokens[0] == token]
-        return guess
+        return drafts
