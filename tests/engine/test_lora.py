@@ -1,9 +1,11 @@
 """Adapters give peft's logprobs, however they are mixed, swapped and cached."""
 
+import errno
 import fcntl
 import json
 import shutil
 from pathlib import Path
+from unittest import mock
 
 import numpy as np
 import onnx_ir as ir
@@ -29,7 +31,7 @@ from vllm_qaic.planner.build import build_program
 from vllm_qaic.program import prune
 from vllm_qaic.store import is_intact, use_lock
 
-PLACES = 4
+MAX_LORAS = 4
 only_sim = pytest.mark.parametrize("backend", ["sim"], indirect=True)
 
 
@@ -45,7 +47,7 @@ def adapters(model, tmp_path_factory):
 
 @pytest.fixture(scope="module")
 def llm(model, backend):
-    with engine(model, backend, enable_lora=True, max_loras=PLACES, max_num_seqs=6) as llm:
+    with engine(model, backend, enable_lora=True, max_loras=MAX_LORAS, max_num_seqs=6) as llm:
         yield llm
 
 
@@ -57,15 +59,15 @@ def check(llm, model, loras, prompts=None):
     return results
 
 
-def test_adapters_rotate_through_the_places_in_mixed_batches(llm, model, adapters, backend):
+def test_adapters_rotate_through_the_lora_indices_in_mixed_batches(llm, model, adapters, backend):
     count = 64 if backend["VLLM_QAIC_BACKEND"] == "sim" else 9
     check(llm, model, [lora for n in range(count) for lora in [adapters[n], None][: 1 + n % 2]])
     check(llm, model, [adapters[0], adapters[1], adapters[0]])
 
 
-def test_pinned_adapters_stay_and_leave_the_others_a_place(llm, model, adapters, monkeypatch):
+def test_pinned_adapters_stay_and_leave_the_others_an_index(llm, model, adapters, monkeypatch):
     core = llm.llm_engine
-    for lora in adapters[:PLACES]:
+    for lora in adapters[:MAX_LORAS]:
         assert core.add_lora(lora)
     assert core.list_loras() >= {1, 2, 3, 4} and all(map(core.pin_lora, (1, 2, 3)))
     with pytest.raises(AdapterError, match="one must stay free"):
@@ -148,12 +150,12 @@ def test_a_bad_adapter_is_refused_by_name(llm, model, tmp_path, settings, damage
     check(llm, model, [None])
 
 
-def door_for(model, name):
+def validator_for(model, name):
     return AdapterValidator(name, projections(checkpoint_of(model).config), 16)
 
 
 def test_an_adapter_for_another_base_model_is_refused(model, tmp_path):
-    validator = door_for(model, "meta-llama/Meta-Llama-3-8B-Instruct")
+    validator = validator_for(model, "meta-llama/Meta-Llama-3-8B-Instruct")
     wide = make_adapter(tmp_path / "wide", make_checkpoint(tmp_path / "base", hidden_size=96))
     with pytest.raises(AdapterError, match="another base model"):
         validator.validate("wide", wide.lora_path)
@@ -172,17 +174,17 @@ def test_an_adapter_for_another_base_model_is_refused(model, tmp_path):
 
 def test_the_home_of_nobody_is_no_folder(model):
     with pytest.raises(AdapterError, match="no such folder"):
-        door_for(model, model).validate("a", "~nouser/x")
+        validator_for(model, model).validate("a", "~nouser/x")
 
 
 @only_sim
-@pytest.mark.parametrize("is_admitted", [False, True])
-def test_a_damaged_copy_of_an_adapter_is_made_again(llm, model, adapters, is_admitted):
+@pytest.mark.parametrize("is_waiting", [False, True])
+def test_a_damaged_copy_of_an_adapter_is_made_again(llm, model, adapters, is_waiting):
     lora, core = adapters[20], llm.llm_engine
     check(llm, model, [lora])
     snapshot = core.vllm_config.qaic_plan.adapter_validator.validate(lora.lora_name, lora.lora_path)
-    check(llm, model, adapters[30 : 30 + PLACES])
-    if is_admitted:
+    check(llm, model, adapters[30 : 30 + MAX_LORAS])
+    if is_waiting:
         params = SamplingParams(temperature=0, max_tokens=2, logprobs=5)
         core.add_request("a", {"prompt_token_ids": random_tokens(9)}, params, lora_request=lora)
     Path(snapshot, "matrices.safetensors").write_bytes(b"cut")
@@ -192,13 +194,62 @@ def test_a_damaged_copy_of_an_adapter_is_made_again(llm, model, adapters, is_adm
     check(llm, model, [lora])
 
 
+def finish(core):
+    """The finished requests, by id."""
+    results = {}
+    while core.has_unfinished_requests():
+        results |= {result.request_id: result for result in core.step() if result.finished}
+    return results
+
+
+@pytest.mark.parametrize("fate", ["touched", "changed", "removed", "disk full"])
+def test_an_adapter_that_is_lost_fails_its_own_requests_only(
+    llm, model, adapters, tmp_path, monkeypatch, fate
+):
+    core, number = llm.llm_engine, 400 + len(fate) + ord(fate[0])
+    lora, prompt = make_adapter(tmp_path, model, number), random_tokens(40, seed=number)
+    params = SamplingParams(temperature=0, max_tokens=4, ignore_eos=True, logprobs=5)
+    oracle, others = adapted_oracle(model, lora), dict(base=None, other=adapters[1])
+    for name, used in dict(first=lora, second=lora, **others).items():
+        core.add_request(name, {"prompt_token_ids": prompt}, params, lora_request=used)
+    validator = core.vllm_config.qaic_plan.adapter_validator
+    snapshot = validator.validate(lora.lora_name, lora.lora_path, lora_id=number)
+    matrices = Path(snapshot, "matrices.safetensors")
+    matrices.write_bytes(b"cut")
+    with monkeypatch.context() as patch:
+        if fate == "touched":
+            (tmp_path / "adapter_model.safetensors").touch()
+        elif fate == "changed":
+            make_adapter(tmp_path, model, number + 6)
+        elif fate == "removed":
+            shutil.rmtree(tmp_path)
+        else:
+            full = mock.Mock(side_effect=OSError(errno.ENOSPC, "No space left on device"))
+            patch.setattr("vllm_qaic.lora.snapshots.write_snapshot", full)
+        results = finish(core)
+    for name, used in others.items():
+        assert_logprobs_match(results[name], adapted_oracle(model, used))
+    for name in ("first", "second"):
+        (output,) = results[name].outputs
+        if fate == "touched":
+            assert len(output.token_ids) == 4
+            assert_logprobs_match(results[name], oracle)
+        else:
+            assert output.finish_reason == "error" and not output.token_ids
+            assert lora.lora_name in output.stop_reason
+    if fate == "disk full":
+        # With room again it has the same snapshot, and so would match the failed prefix.
+        assert check(llm, model, [lora], [prompt])[0].num_cached_tokens == 0
+    check(llm, model, adapters[2 : 3 + MAX_LORAS])
+
+
 def test_a_copy_that_another_process_uses_can_be_made_again(model, adapters):
     names = adapters[0].lora_name, adapters[0].lora_path
-    snapshot = Path(door_for(model, model).validate(*names))
+    snapshot = Path(validator_for(model, model).validate(*names))
     with open(use_lock(snapshot.parent, snapshot.name).lock_file) as other:
         fcntl.flock(other, fcntl.LOCK_SH)
         shutil.rmtree(snapshot)
-        assert door_for(model, model).validate(*names) == str(snapshot)
+        assert validator_for(model, model).validate(*names) == str(snapshot)
     assert is_intact(snapshot, snapshot.name)
 
 
@@ -213,8 +264,8 @@ def test_the_vendors_list_of_adapters_raises_the_rank(model, tmp_path):
 def test_a_vendors_program_with_built_in_adapters(model, adapters, exact_sdk, store, tmp_path):
     """It is made from our graph, with constants where ours has retained matrices."""
     spec = tiny_spec(adapters=AdapterSpec(2, 16, (*ATTENTION, "down_proj", "gate_proj", "up_proj")))
-    validator, backend = door_for(model, model), backend_for(card(exact_sdk), spec)
-    places = [None, *(Path(validator.validate("", lora.lora_path)) for lora in adapters[:2])]
+    validator, backend = validator_for(model, model), backend_for(card(exact_sdk), spec)
+    snapshots = [None, *(Path(validator.validate("", lora.lora_path)) for lora in adapters[:2])]
     stock = backend.compile
 
     def compile_with_constants(graph_model, *others):
@@ -225,7 +276,7 @@ def test_a_vendors_program_with_built_in_adapters(model, adapters, exact_sdk, st
             if value.name.startswith(("lora_a.", "lora_b."))
         }
         tensors = {n: Tensor(v.shape.numpy(), np.dtype(np.float32)) for n, v in states.items()}
-        contents = [read_snapshot(place, Signature.read((), tensors)) for place in places]
+        contents = [read_snapshot(folder, Signature.read((), tensors)) for folder in snapshots]
         for output in [value for value in graph.outputs if value.name.startswith("lora_")]:
             graph.outputs.remove(output)
         for name, value in states.items():

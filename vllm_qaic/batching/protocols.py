@@ -22,7 +22,7 @@ class StateManager(Protocol):
         """Give the row its slot, the position at which it starts, and the copies that it needs."""
 
     def release(self, slot: int) -> None:
-        """The slot's request has finished, or was preempted."""
+        """Free a slot whose request has finished, or was preempted."""
 
 
 class InputProvider:
@@ -43,10 +43,13 @@ class InputProvider:
         return len(rows)
 
     def prepare(self, rows: Sequence[RequestRow]) -> None:
-        """Get ready for rows that will be queued together, and that are not yet placed."""
+        """Do what rows that will be queued together need before they get their slots.
+
+        To fail one row alone, set its request's `error`. The runner then leaves it out.
+        """
 
     def fill(self, row: RequestRow) -> None:
         """Add to a row that has its slot and its tokens."""
 
     def finish(self, rows: Sequence[RequestRow]) -> None:
-        """The device has done a step's rows, and their transfers."""
+        """Take note that the device has done a step's rows, and their transfers."""

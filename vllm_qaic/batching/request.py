@@ -2,7 +2,7 @@
 
 import dataclasses
 from collections.abc import Hashable, Sequence
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 from vllm_qaic.batching.prompt_logprobs import PromptLogprobs
 from vllm_qaic.batching.protocols import StateManager
@@ -10,6 +10,7 @@ from vllm_qaic.compat import resent_mm_features
 from vllm_qaic.sampling import SamplingState
 
 if TYPE_CHECKING:
+    from vllm.multimodal.inputs import MultiModalFeatureSpec
     from vllm.v1.core.sched.output import NewRequestData, SchedulerOutput
 
 
@@ -21,11 +22,11 @@ class Request:
         self.params = params
         self.id: str = data.req_id
         self.prompt: list[int] = list(data.prompt_token_ids)
-        self.most_tokens: int = len(self.prompt) + params.max_tokens
+        self.max_len: int = len(self.prompt) + params.max_tokens
         # A hash of whatever its KV cache depends on, apart from its tokens and features.
         self.salt = 0
         # Its images or its speech.
-        self.features: list[Any] = list(data.mm_features)
+        self.features: list[MultiModalFeatureSpec] = list(data.mm_features)
         self.sampling = SamplingState(params, self.prompt)
         self.prompt_logprobs: PromptLogprobs | None = None
         if params.prompt_logprobs is not None:
@@ -36,28 +37,31 @@ class Request:
         self.computed = 0
         self.blocks: list[int] = []
         self.slot: int | None = None
+        # Why it cannot be served. The runner then runs it no more, and tells the scheduler.
+        self.error: str | None = None
 
     def __len__(self) -> int:
         return len(self.prompt) + len(self.sampling.output_token_ids)
 
     @property
     def is_prefilling(self) -> bool:
-        """Its next tokens are known, whatever the last step draws."""
+        """Whether it has a slot and is within its prompt, so that its next tokens are known."""
         return self.slot is not None and self.computed < len(self.prompt)
 
     def tokens(self, start: int, stop: int) -> list[int]:
+        """The token ids at these positions of the prompt and the output together."""
         skip = len(self.prompt)
         output = self.sampling.output_token_ids[max(0, start - skip) : max(0, stop - skip)]
         return self.prompt[start:stop] + output
 
     def content(self, start: int, stop: int) -> list[Hashable]:
-        """The tokens, and the images for which some of them stand."""
+        """What the KV at these positions depends on: the tokens, and the ids of their images."""
         spans = ((feature.identifier, feature.mm_position) for feature in self.features)
         images = [name for name, span in spans if start - span.length < span.offset < stop]
         return [*self.tokens(start, stop), *images]
 
     def resume_from(self, token_ids: Sequence[int]) -> None:
-        """The scheduler's tokens win: it may have dropped one that was sampled here."""
+        """Take the scheduler's tokens, which may lack one that was sampled here."""
         output = list(token_ids[len(self.prompt) :])
         # The prompt's logprobs travel with the first token, and are dropped with it.
         self.pending_prompt_logprobs = None if output else self.prompt_logprobs
@@ -68,7 +72,7 @@ class Request:
 
 
 class RequestTable(dict[str, Request]):
-    """The requests by id. A preempted one gives up its slot, and keeps its tokens."""
+    """The requests by id. A preempted one gives up its slot, but not its tokens."""
 
     def follow(self, step: "SchedulerOutput", states: StateManager) -> None:
         """Add, advance and remove requests as the scheduler has, and release their slots."""
@@ -91,10 +95,10 @@ class RequestTable(dict[str, Request]):
             features = self[request_id].features
             features[index] = dataclasses.replace(features[index], data=item)
         cached = step.scheduled_cached_reqs
-        for news in zip(
+        for progress in zip(
             cached.req_ids, cached.num_computed_tokens, cached.new_block_ids, strict=True
         ):
-            self._advance(*news)
+            self._advance(*progress)
 
     def _advance(self, request_id: str, computed: int, new_blocks: tuple[list[int]] | None) -> None:
         request = self[request_id]

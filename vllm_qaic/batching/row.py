@@ -45,10 +45,13 @@ class Row:
         return self.start + len(self.tokens)
 
     def decodes(self, is_next: bool) -> bool:
-        """Whether it can join the decode batch, which runs before every other row."""
-        # The next in order can, unless it must first copy out what that batch may write.
-        is_ready = self.transfers is None or (is_next and all(t.upload for t in self.transfers))
-        return len(self.tokens) == 1 + self.drafts and is_ready
+        """Whether it can join the decode batch, which runs before every other row.
+
+        `is_next` says that every earlier row has joined.
+        """
+        # A row with transfers must stay in order, and not copy out what that batch may write.
+        can_join = self.transfers is None or (is_next and all(t.upload for t in self.transfers))
+        return len(self.tokens) == 1 + self.drafts and can_join
 
     def chunk(self, start: int, stop: int) -> "Row":
         """The row of `tokens[start:stop]`."""
@@ -89,7 +92,7 @@ class RequestRow(Row):
 
     @property
     def reusable_tokens(self) -> int:
-        """How many cached tokens it may start from. One that still needs a logprob is run again."""
+        """How many cached tokens it may skip. One that still needs a logprob is run again."""
         pending = self.request.pending_prompt_logprobs
         return min(self.start, pending.next_position) if pending else self.start
 

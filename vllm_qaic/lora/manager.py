@@ -1,9 +1,14 @@
 """Load adapters into the device's retained state, and point each row at its own."""
 
+import json
+import logging
 from collections import OrderedDict
 from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, NamedTuple
+
+import numpy as np
+from safetensors import SafetensorError
 
 from vllm_qaic.backends.protocol import Device, Transfer
 from vllm_qaic.batching.protocols import InputProvider
@@ -14,11 +19,20 @@ from vllm_qaic.errors import AdapterError
 from vllm_qaic.graph import names
 from vllm_qaic.lora.snapshots import read_snapshot
 from vllm_qaic.lora.validator import AdapterValidator, BuiltInValidator
-from vllm_qaic.store import is_intact
+from vllm_qaic.store import MANIFEST, is_intact
 
 if TYPE_CHECKING:
     from vllm.lora.request import LoRARequest
     from vllm.v1.core.sched.output import SchedulerOutput
+
+logger = logging.getLogger(f"vllm.{__name__}")
+
+
+class _Source(NamedTuple):
+    """What is needed to make an adapter's snapshot again, and to know that it is the same."""
+
+    lora_request: "LoRARequest"
+    digests: list[str] | None
 
 
 class LoraManager(InputProvider):
@@ -42,21 +56,20 @@ class LoraManager(InputProvider):
         # By vLLM's ids.
         self.loaded: dict[int, str] = before_sleep.loaded if before_sleep else {}
         self._pinned: set[int] = before_sleep._pinned if before_sleep else set()
-        # The request that named each adapter, from which a damaged snapshot is made again.
-        self._sources: dict[str, LoRARequest] = before_sleep._sources if before_sleep else {}
+        self._sources: dict[str, _Source] = before_sleep._sources if before_sleep else {}
         if self._max_loras:
-            self._write(0, None)
+            self._write(0, read_snapshot(None, device.signature))
             self._load(self._pinned_adapters())
 
     def update(self, scheduled: "SchedulerOutput", requests: Mapping[str, Request]) -> None:
-        """A request's adapter counts as loaded, and keeps its prefixes apart from others'."""
+        """Count each new request's adapter as loaded, and salt the request's prefixes with it."""
         for new in scheduled.scheduled_new_reqs:
             if adapter := adapter_of(new.sampling_params):
                 self._remember(adapter, new.lora_request)
                 requests[new.req_id].salt = hash(adapter)
 
     def capacity(self, rows: Sequence[RequestRow]) -> int:
-        """The rows' adapters must all be on the device at once, beside the pinned ones."""
+        """How many of the first rows have adapters that fit beside the pinned ones."""
         needed = self._pinned_adapters()
         for count, row in enumerate(rows if self._max_loras else ()):
             if adapter := adapter_of(row.request.params):
@@ -66,8 +79,11 @@ class LoraManager(InputProvider):
         return len(rows)
 
     def prepare(self, rows: Sequence[RequestRow]) -> None:
-        """Queue a write for each adapter that the device lacks."""
-        self._load(adapter_of(row.request.params) for row in rows)
+        """Queue a write for each adapter that the device lacks, or else fail its requests."""
+        errors = self._load(adapter_of(row.request.params) for row in rows)
+        for row in rows if errors else ():
+            if adapter := adapter_of(row.request.params):
+                row.request.error = errors.get(adapter, row.request.error)
 
     def fill(self, row: RequestRow) -> None:
         """Set the row's `lora_ids`."""
@@ -78,7 +94,7 @@ class LoraManager(InputProvider):
         """Check an adapter, and write it to the device."""
         adapter = self._validate(lora_request)
         self._remember(adapter, lora_request)
-        self._load([adapter])
+        self._require(adapter)
 
     def remove(self, lora_id: int) -> bool:
         """Make an adapter the first to be overwritten. False if none has this id."""
@@ -96,25 +112,43 @@ class LoraManager(InputProvider):
             raise AdapterError(
                 f"Of max_loras={self._max_loras}, one must stay free for other adapters."
             )
+        self._require(self.loaded[lora_id])
         self._pinned.add(lora_id)
-        self._load([self.loaded[lora_id]])
 
     def _remember(self, adapter: str, lora_request: "LoRARequest") -> None:
         self.loaded[lora_request.lora_int_id] = adapter
-        self._sources[adapter] = lora_request
+        if self._max_loras:
+            known = self._sources.get(adapter)
+            digests = known.digests if known and known.digests else _recorded_digests(Path(adapter))
+            self._sources[adapter] = _Source(lora_request, digests)
 
-    def _load(self, adapters: Iterable[str | None]) -> None:
+    def _require(self, adapter: str) -> None:
+        if errors := self._load([adapter]):
+            raise AdapterError(errors[adapter])
+
+    def _load(self, adapters: Iterable[str | None]) -> dict[str, str]:
+        """Put adapters on the device. Returns the reason for each that could not be read."""
         wanted = dict.fromkeys(filter(None, adapters))
+        errors = {}
         for adapter in wanted if self._max_loras else ():
             if adapter not in self._indices:
-                index = len(self._indices) + 1
-                if index > self._max_loras:
-                    staying = self._pinned_adapters() | wanted.keys()
-                    evicted = next(old for old in self._indices if old not in staying)
-                    index = self._indices.pop(evicted)
-                self._write(index, Path(adapter))
-                self._indices[adapter] = index
+                try:
+                    arrays = self._read(adapter)
+                except (AdapterError, OSError, SafetensorError) as error:
+                    name = self._sources[adapter].lora_request.lora_name
+                    errors[adapter] = f"The cached copy of the adapter {name!r} is damaged. {error}"
+                    logger.warning("%s", errors[adapter])
+                    continue
+                self._indices[adapter] = self._free_index(wanted.keys() | self._pinned_adapters())
+                self._write(self._indices[adapter], arrays)
             self._indices.move_to_end(adapter)
+        return errors
+
+    def _free_index(self, staying: set[str]) -> int:
+        if len(self._indices) < self._max_loras:
+            return len(self._indices) + 1
+        evicted = next(adapter for adapter in self._indices if adapter not in staying)
+        return self._indices.pop(evicted)
 
     def _pinned_adapters(self) -> set[str]:
         return {self.loaded[lora_id] for lora_id in self._pinned}
@@ -124,10 +158,26 @@ class LoraManager(InputProvider):
             raise AdapterError("LoRA is not enabled. Set enable_lora=True.")
         return self._validator.validate(lora.lora_name, lora.lora_path, lora.base_model_name)
 
-    def _write(self, index: int, snapshot: Path | None) -> None:
-        if snapshot and not is_intact(snapshot, snapshot.name):
-            source = self._sources[str(snapshot)]
-            if self._validate(source) != str(snapshot):
-                raise AdapterError(f"{snapshot} is damaged, and {source.lora_path} has changed.")
-        arrays = read_snapshot(snapshot, self._device.signature)
+    def _read(self, adapter: str) -> dict[str, np.ndarray]:
+        """An adapter's matrices, from a new snapshot if its own is damaged."""
+        snapshot = Path(adapter)
+        if not is_intact(snapshot, snapshot.name):
+            lora_request, digests = self._sources[adapter]
+            snapshot = Path(self._validate(lora_request))
+            # Files that were only touched give the same matrices in another folder.
+            has_same_matrices = digests is not None and digests == _recorded_digests(snapshot)
+            if str(snapshot) != adapter and not has_same_matrices:
+                raise AdapterError(f"{lora_request.lora_path} has changed. Send the request again.")
+        return read_snapshot(snapshot, self._device.signature)
+
+    def _write(self, index: int, arrays: Mapping[str, np.ndarray]) -> None:
         self._device.submit([Transfer(index, 0, arrays, upload=True)])
+
+
+def _recorded_digests(snapshot: Path) -> list[str] | None:
+    """The SHA-256 of a snapshot's files as they were written. None if its manifest is damaged."""
+    try:
+        files = json.loads((snapshot / MANIFEST).read_bytes())["files"]
+        return [file["sha256"] for file in files.values()]
+    except (OSError, ValueError, LookupError, TypeError, AttributeError):
+        return None
