@@ -1,3 +1,5 @@
+import re
+
 import numpy as np
 import psutil
 import pytest
@@ -58,6 +60,15 @@ def test_sleep_leaves_requests_and_random_numbers_to_go_on(tiny):
             results += core.step()
         assert len(results[-1].outputs[0].token_ids) == 12
         assert_logprobs_match(results[-1], load_oracle(tiny("llama")))
+
+
+def test_loading_and_sleep_report_the_bytes_that_the_chip_shows(tiny, exact_sdk, logged):
+    with engine(tiny("llama"), exact_sdk.environ, enable_sleep_mode=True) as llm:
+        backend = llm.llm_engine.vllm_config.qaic_plan.backend
+        awake = backend.memory().free
+        llm.sleep()
+        assert llm.collective_rpc("loaded_bytes") == [backend.memory().free - awake] != [0]
+    assert re.search(r"of KV planned, [\d.]+ GiB measured.*Sleep freed", "".join(logged()), re.S)
 
 
 def test_an_array_of_state_gives_its_memory_back():

@@ -2,39 +2,49 @@
 
 import ctypes
 import gc
+import logging
+from collections.abc import Callable
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import TYPE_CHECKING, Any, TypeVar
 
 import torch
 from vllm.v1.worker.worker_base import CompilationTimes, WorkerBase
 
-from vllm_qaic.backends.memory import use_memory_source
 from vllm_qaic.backends.protocol import Loaded
 from vllm_qaic.batching.timeline import Timeline
-from vllm_qaic.compat import CacheQuestions
+from vllm_qaic.compat import KVCacheConfigMixin
+from vllm_qaic.cost.memory import gib
 from vllm_qaic.errors import ConfigError
 from vllm_qaic.multimodal.encoder_runner import EncoderRunner
-from vllm_qaic.multimodal.plan import MultimodalPlan
-from vllm_qaic.planner.build import Program
-from vllm_qaic.planner.programs import obtain_encoder_program
+from vllm_qaic.worker.memory import bytes_in_use, profile_load
+
+if TYPE_CHECKING:
+    from vllm.v1.core.sched.output import SchedulerOutput
+    from vllm.v1.kv_cache_interface import AttentionSpec, KVCacheConfig
+
+logger = logging.getLogger(f"vllm.{__name__}")
 
 _L = TypeVar("_L", bound=Loaded)
 
 
-class BaseWorker(CacheQuestions, WorkerBase):
+class BaseWorker(KVCacheConfigMixin, WorkerBase):
+    """A worker's life cycle: it loads compiled programs, sleeps, wakes and closes them."""
+
     _loaded: tuple[Loaded, ...] = ()
     _load_seconds = 0.0
+    _loaded_bytes = 0
     _encoder_runner: EncoderRunner | None = None
 
     def init_device(self) -> None:
+        """Take the plan from vLLM's config, and tell its back ends which replica they serve."""
         self._plan: Any = self.vllm_config.qaic_plan
         self.device = torch.device("cpu")
         self._timeline = Timeline()
-        use_memory_source(self._plan.backend.memory)
         for backend in self._plan.backends:
             backend.replica = self.parallel_config.data_parallel_rank_local or 0
 
     def load_model(self) -> None:
+        """Compile each program unless it is cached, and load it on its device."""
         try:
             self._load()
         except BaseException:
@@ -48,12 +58,15 @@ class BaseWorker(CacheQuestions, WorkerBase):
         raise NotImplementedError
 
     def update_max_model_len(self, max_model_len: int) -> None:
+        """Take the context length that vLLM has settled on."""
         self.model_config.max_model_len = max_model_len
 
     def compile_or_warm_up_model(self) -> CompilationTimes:
+        """Report the time that `load_model` took. Nothing is left to compile."""
         return CompilationTimes(language_model=self._load_seconds, encoder=0.0)
 
     def profile(self, is_start: bool = True, profile_prefix: str | None = None) -> None:
+        """Start a trace of host and device time, or stop it and write its file."""
         folder = self.vllm_config.profiler_config.torch_profiler_dir
         if not folder:
             raise ConfigError("To profile, give profiler_config a torch_profiler_dir.")
@@ -63,25 +76,41 @@ class BaseWorker(CacheQuestions, WorkerBase):
             self._timeline.stop(Path(folder))
 
     def load_seconds(self) -> float:
+        """How long the last load took, with any export and compile."""
         return self._load_seconds
 
+    def loaded_bytes(self) -> int:
+        """How much of the device's memory the main program took as it loaded."""
+        return self._loaded_bytes
+
     def reset_encoder_cache(self) -> None:
+        """Drop the cached outputs of the multimodal encoder."""
         if self._encoder_runner:
             self._encoder_runner.reset_cache()
 
     def items_encoded(self) -> int:
+        """How many images or clips the multimodal encoder has run on."""
         return self._encoder_runner.encoded if self._encoder_runner else 0
 
     def check_health(self) -> None:
+        """Raise DeviceError if any program can no longer run."""
         for program in self._loaded:
             program.check_health()
 
     def shutdown(self) -> None:
+        """Close the programs, which releases their chips."""
         for program in self._loaded:
             program.close()
 
     def sleep(self, level: int = 1) -> None:
-        """The program is on disk, so both levels release everything."""
+        """Close the programs, and log what that freed. They are on disk, so both levels agree."""
+        before = bytes_in_use(self._plan.backend)
+        self._release()
+        after = bytes_in_use(self._plan.backend)
+        if before is not None and after is not None:
+            logger.info("Sleep freed %s of the device's memory.", gib(max(0, before - after)))
+
+    def _release(self) -> None:
         for program in self._loaded:
             program.close()
         self._loaded = ()
@@ -97,35 +126,29 @@ class BaseWorker(CacheQuestions, WorkerBase):
         ctypes.CDLL(None).malloc_trim(0)
 
     def wake_up(self, tags: list[str] | None = None) -> None:
-        """Weights and cache are one program, so the first tag brings both."""
+        """Load the programs again. Weights and cache are one program, so any tag brings both."""
         if not self._loaded:
             try:
                 self.load_model()
             except BaseException:
-                self.sleep()
+                self._release()
                 raise
             self._forget_state()
 
     def reload_weights(self) -> None:
-        """Scripts call this after a sleep of level 2. Waking has read the weights already."""
+        """Do nothing, since waking has read the weights. Scripts call this after a deep sleep."""
 
-    def _wake_for(self, scheduler_output: Any) -> None:
-        """vLLM's /resume restarts the scheduler and does not wake the worker."""
+    def _wake_for(self, scheduler_output: "SchedulerOutput") -> None:
+        """Wake if the step has work: vLLM's /resume restarts only the scheduler."""
         if scheduler_output.total_num_scheduled_tokens:
             self.wake_up()
 
     def _forget_state(self) -> None:
         """Drop all that the host knows of the device's retained state."""
 
-    def _load_encoder(self, plan: MultimodalPlan) -> Program | None:
-        program = None
-        encoder = None
-        if plan.encoder:
-            program = obtain_encoder_program(self.vllm_config)
-            encoder = self._hold(
-                plan.encoder.backend.load_encoder(program.folder, plan.encoder.spec)
-            )
-        self._encoder_runner = EncoderRunner(plan, encoder, self._timeline)
+    def _hold_measured(self, load: Callable[[], _L]) -> _L:
+        """Load and hold the main program, and note how much memory it takes."""
+        program, self._loaded_bytes = profile_load(self._plan.backend, lambda: self._hold(load()))
         return program
 
     def _hold(self, program: _L) -> _L:
@@ -134,8 +157,11 @@ class BaseWorker(CacheQuestions, WorkerBase):
 
 
 class StatelessWorker(BaseWorker):
-    def get_kv_cache_spec(self) -> dict[str, Any]:
+    """A worker whose program retains nothing from one run to the next."""
+
+    def get_kv_cache_spec(self) -> dict[str, "AttentionSpec"]:
+        """No layers, which tells vLLM that there is no KV cache."""
         return {}
 
-    def initialize_from_config(self, kv_cache_config: Any) -> None:
-        """There is no cache."""
+    def initialize_from_config(self, kv_cache_config: "KVCacheConfig") -> None:
+        """Do nothing, since there is no KV cache."""

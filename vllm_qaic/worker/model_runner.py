@@ -1,6 +1,6 @@
 """Generation: update the requests, plan the runs, queue them on the device, sample.
 
-With async scheduling, vLLM hands over a step before it has read the last one's output. So between
+With async scheduling, vLLM sends a step before it has read the last one's output. So between
 two runs the host does only what the second needs of the first: it samples. The reporting and the
 scheduling happen while the device works.
 """
@@ -73,6 +73,7 @@ class ModelRunner:
             with self._timeline.span("host", "prepare"):
                 for provider in self._providers:
                     provider.prepare(group)
+                group = [row for row in group if not row.request.error]
                 for row in group:
                     self._states.place(row)
                     row.read_tokens()

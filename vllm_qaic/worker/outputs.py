@@ -13,22 +13,29 @@ from vllm_qaic.cost.stats import pack
 
 
 def step_output(rows: Mapping[str, RequestRow], work: Workload) -> ModelRunnerOutput:
+    """The tokens, logprobs and errors of a step's rows, which are given by request id."""
     scored = any(row.logprobs for row in rows.values())
     prompt_logprobs = {}
-    for request, row in ((row.request, row) for row in rows.values()):
+    errors = {}
+    for row in rows.values():
+        request = row.request
+        if request.error:
+            errors[request.id] = request.error
         if request.prompt_logprobs and row.reports_prompt_logprobs:
             prompt_logprobs[request.id] = request.prompt_logprobs.tensors()
-    return runner_output(
+    output = runner_output(
         list(rows),
         sampled_token_ids=[row.token_ids for row in rows.values()],
         logprobs=_table(list(rows.values())) if scored else None,
         prompt_logprobs_dict=prompt_logprobs,
         cudagraph_stats=pack(work),
     )
+    output.errors = errors
+    return output
 
 
 def _table(rows: Sequence[RequestRow]) -> LogprobsLists:
-    """vLLM wants one width for all rows, and reads of each only what its request asked for."""
+    """The rows' logprobs, padded to one width. vLLM reads of each only what its request asked."""
     scores = [score for row in rows for score in row.logprobs]
     width = max(len(score.token_ids) for score in scores)
     token_ids = np.zeros((len(scores), width), np.int32)

@@ -30,20 +30,22 @@ class PoolingWorker(StatelessWorker):
         started = time.monotonic()
         plan = self._plan
         program = obtain_program(self.vllm_config)
-        encoder = self._hold(plan.backend.load_encoder(program.folder, plan.spec))
+        encoder = self._hold_measured(lambda: plan.backend.load_encoder(program.folder, plan.spec))
         head = Head(self.model_config, plan.spec.task, plan.method, plan.modules)
         config = self.model_config.hf_config
         task = plan.spec.task
         work = ModelWork.of(measure(config, task), config, task)
         self.model_runner = PoolingRunner(encoder, head, work, self._timeline)
         self._load_seconds = time.monotonic() - started
-        logger.info("%s", pooling_report(plan, program, self._load_seconds))
+        logger.info("%s", pooling_report(plan, program, self._load_seconds, self._loaded_bytes))
 
     def get_supported_tasks(self) -> tuple[str, ...]:
+        """The program's task, and `token_embed` too if it returns every token's vector."""
         spec = self._plan.spec
         by_token = spec.task == "embed" and spec.pooling is None
         return (spec.task, "token_embed") if by_token else (spec.task,)
 
     def execute_model(self, scheduler_output: "SchedulerOutput") -> ModelRunnerOutput:
+        """Run the step's requests, and return their pooled outputs."""
         self._wake_for(scheduler_output)
         return self.model_runner.execute(scheduler_output)

@@ -12,7 +12,10 @@ from vllm_qaic.pooling.plan import PoolingPlan
 _Plan = EnginePlan | PoolingPlan
 
 
-def startup_report(plan: EnginePlan, program: Program, block_size: int, seconds: float) -> str:
+def startup_report(
+    plan: EnginePlan, program: Program, block_size: int, seconds: float, loaded_bytes: int
+) -> str:
+    """The message that an engine which generates logs once it has loaded."""
     spec = plan.spec
     memory = plan.memory
     encoder = plan.multimodal and plan.multimodal.encoder
@@ -22,7 +25,8 @@ def startup_report(plan: EnginePlan, program: Program, block_size: int, seconds:
     main = (
         _precision(plan, f"KV cache {'MXINT8' if spec.mxint8_kv else 'unquantised'}"),
         f"shapes {_shapes(spec)}, context {spec.ctx_len}, {spec.slots} slots",
-        f"memory {gib(memory.weights)} of weights and {kv_size} of KV, in {gib(memory.capacity)}",
+        f"memory {gib(memory.weights)} of weights and {kv_size} of KV planned, "
+        f"{gib(loaded_bytes)} measured, in {gib(memory.capacity)}",
     )
     lines = {
         "contexts": ", ".join(map(str, contexts)),
@@ -35,14 +39,16 @@ def startup_report(plan: EnginePlan, program: Program, block_size: int, seconds:
     return _block(plan, program, seconds, main, lines)
 
 
-def pooling_report(plan: PoolingPlan, program: Program, seconds: float) -> str:
+def pooling_report(plan: PoolingPlan, program: Program, seconds: float, loaded_bytes: int) -> str:
+    """The message that a pooling engine logs once it has loaded."""
     spec = plan.spec
     memory = plan.memory
     pooling = f"{spec.pooling} on the device" if spec.pooling else f"{plan.method} on the host"
     main = (
         _precision(plan),
         f"shapes {_shapes(spec)}",
-        f"memory {gib(memory.weights)} of weights, in {gib(memory.capacity)}",
+        f"memory {gib(memory.weights)} of weights planned, "
+        f"{gib(loaded_bytes)} measured, in {gib(memory.capacity)}",
     )
     task = f"embed, pooling {pooling}" if spec.task == "embed" else spec.task
     return _block(plan, program, seconds, main, {"task": task})
@@ -51,9 +57,8 @@ def pooling_report(plan: PoolingPlan, program: Program, seconds: float) -> str:
 def _block(
     plan: _Plan, program: Program, seconds: float, main: Sequence[str], own: Mapping[str, object]
 ) -> str:
-    export, compiled = (
-        "miss" if built else "hit" for built in (program.exported, program.compiled)
-    )
+    export = "miss" if program.exported else "hit"
+    compiled = "miss" if program.compiled else "hit"
     source = "qpc_path" if plan.config.qpc_path else f"export {export}, program {compiled}"
     lines = [
         *own.items(),
@@ -79,7 +84,7 @@ def _shapes(spec: Spec) -> str:
 def _adapters(spec: AdapterSpec) -> str:
     if not spec.max_loras:
         return "built into the program"
-    return f"{spec.max_loras} place(s) of rank {spec.rank}, for {', '.join(spec.kinds)}"
+    return f"up to {spec.max_loras} at once, of rank {spec.rank}, for {', '.join(spec.kinds)}"
 
 
 def _notes(plan: _Plan) -> list[str]:

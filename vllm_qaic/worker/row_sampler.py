@@ -4,13 +4,19 @@ from vllm_qaic.batching.row import RequestRow
 from vllm_qaic.sampling import Sampler
 from vllm_qaic.sampling.grammar import apply_bitmask
 from vllm_qaic.sampling.rejection import accept_drafts
+from vllm_qaic.spec_decode.rejection_sampler import RejectionSampler
 
 
 class RowSampler:
-    """Draws each token just as plain decoding would, so that a draft changes none."""
+    """Draws a row's tokens, and verifies its drafts.
 
-    def __init__(self, sampler: Sampler) -> None:
+    A draft is accepted if plain decoding draws the same token, so drafts change no output. The
+    rejection sampler decides instead for the requests that it claims.
+    """
+
+    def __init__(self, sampler: Sampler, rejection_sampler: RejectionSampler | None = None) -> None:
         self._sampler = sampler
+        self._rejection_sampler = rejection_sampler
 
     def sample(self, row: RequestRow) -> None:
         """Fill in the row's results from its logits."""
@@ -28,11 +34,18 @@ class RowSampler:
             row.token_ids = accept_drafts(row.drafts, lambda index: self._draw(row, index))
 
     def _draw(self, row: RequestRow, index: int) -> tuple[int, bool]:
-        """The token after `index` accepted drafts, and whether it equals the next draft."""
+        """The token after `index` accepted drafts, and whether that accepts the next draft."""
         logits = row.logits[index - row.drafts - 1]
         if row.grammar_masks is not None:
             apply_bitmask(logits, row.grammar_masks[index])
-        token_id, logprobs = self._sampler.draw(logits, row.request.sampling)
+        request = row.request
+        draft = row.draft_token_ids[index] if index < row.drafts else None
+        verifier = self._rejection_sampler
+        if draft is not None and verifier and verifier.verifies(request):
+            token_id, accepted, logprobs = verifier.verify(request, index, draft, logits)
+        else:
+            token_id, logprobs = self._sampler.draw(logits, request.sampling)
+            accepted = token_id == draft
         if logprobs is not None:
             row.logprobs.append(logprobs)
-        return token_id, index < row.drafts and token_id == row.draft_token_ids[index]
+        return token_id, accepted

@@ -10,7 +10,7 @@ from vllm.v1.outputs import AsyncModelRunnerOutput, ModelRunnerOutput
 from vllm_qaic.backends.protocol import Run
 from vllm_qaic.batching.request import Request
 from vllm_qaic.batching.row import RequestRow
-from vllm_qaic.compat import OutputQuestions
+from vllm_qaic.compat import AsyncOutputMixin
 
 if TYPE_CHECKING:
     from vllm.v1.core.sched.output import GrammarOutput, SchedulerOutput
@@ -54,7 +54,7 @@ class Step:
             start = stop
 
 
-class AsyncOutput(OutputQuestions, AsyncModelRunnerOutput):
+class AsyncOutput(AsyncOutputMixin, AsyncModelRunnerOutput):
     """A step's output, which vLLM asks for once it has scheduled the next step."""
 
     def __init__(self, make: Callable[[], ModelRunnerOutput]) -> None:

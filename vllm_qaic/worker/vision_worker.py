@@ -7,6 +7,8 @@ from typing import TYPE_CHECKING
 from vllm.v1.outputs import ModelRunnerOutput
 
 from vllm_qaic.compat import runner_output
+from vllm_qaic.multimodal.encoder_runner import EncoderRunner
+from vllm_qaic.planner.programs import obtain_encoder_program
 from vllm_qaic.worker.base import StatelessWorker
 from vllm_qaic.worker.report import pooling_report
 
@@ -17,17 +19,23 @@ logger = logging.getLogger(f"vllm.{__name__}")
 
 
 class VisionWorker(StatelessWorker):
+    """Holds only the vision encoder of a vision-language model."""
+
     def _load(self) -> None:
         started = time.monotonic()
-        program = self._load_encoder(self._plan.multimodal)
-        assert program is not None
+        plan = self._plan
+        program = obtain_encoder_program(self.vllm_config)
+        encoder = self._hold_measured(lambda: plan.backend.load_encoder(program.folder, plan.spec))
+        self._encoder_runner = EncoderRunner(plan.multimodal, encoder, self._timeline)
         self._load_seconds = time.monotonic() - started
-        logger.info("%s", pooling_report(self._plan, program, self._load_seconds))
+        logger.info("%s", pooling_report(plan, program, self._load_seconds, self._loaded_bytes))
 
     def get_supported_tasks(self) -> tuple[str, ...]:
+        """Only `embed`, whose output is the embeddings of a prompt's images."""
         return ("embed",)
 
     def execute_model(self, scheduler_output: "SchedulerOutput") -> ModelRunnerOutput:
+        """Encode the images of the step's requests."""
         self._wake_for(scheduler_output)
         assert self._encoder_runner is not None
         features = {new.req_id: new.mm_features for new in scheduler_output.scheduled_new_reqs}

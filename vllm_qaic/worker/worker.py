@@ -4,9 +4,10 @@ import dataclasses
 import logging
 import time
 from collections.abc import Iterator
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 import torch
+from vllm.distributed.kv_transfer import ensure_kv_transfer_shutdown
 
 from vllm_qaic.batching.device_sampler import DeviceSamplerProvider
 from vllm_qaic.batching.protocols import InputProvider
@@ -15,12 +16,14 @@ from vllm_qaic.cost.work import ModelWork
 from vllm_qaic.errors import AdapterError, SlicesError
 from vllm_qaic.kv_cache.plan import blocks_for_every_slot
 from vllm_qaic.kv_cache.slots import SlotManager, host_pool
-from vllm_qaic.kv_transfer.exchange import close_exchange, shared_exchange
-from vllm_qaic.kv_transfer.provider import KVTransferProvider
+from vllm_qaic.kv_transfer.connector import QaicConnector
+from vllm_qaic.kv_transfer.exchange import close_exchange
+from vllm_qaic.kv_transfer.worker_connector import start_worker_connector
 from vllm_qaic.lora.manager import LoraManager
+from vllm_qaic.multimodal.encoder_runner import EncoderRunner
 from vllm_qaic.multimodal.provider import MultimodalProvider
 from vllm_qaic.planner.plan import EnginePlan
-from vllm_qaic.planner.programs import obtain_draft_program, obtain_program
+from vllm_qaic.planner.programs import obtain_draft_program, obtain_encoder_program, obtain_program
 from vllm_qaic.sampling import Sampler
 from vllm_qaic.spec_decode.speculator import Speculator
 from vllm_qaic.worker.base import BaseWorker
@@ -30,7 +33,9 @@ from vllm_qaic.worker.row_sampler import RowSampler
 from vllm_qaic.worker.step import AsyncOutput
 
 if TYPE_CHECKING:
+    from vllm.lora.request import LoRARequest
     from vllm.v1.core.sched.output import GrammarOutput, SchedulerOutput
+    from vllm.v1.kv_cache_interface import AttentionSpec, KVCacheConfig
     from vllm.v1.outputs import DraftTokenIds, ModelRunnerOutput
 
 logger = logging.getLogger(f"vllm.{__name__}")
@@ -41,6 +46,7 @@ class QaicWorkerAoT(BaseWorker):
 
     _plan: EnginePlan
     _speculator: Speculator | None = None
+    _connector: QaicConnector | None = None
 
     def _load(self) -> None:
         started = time.monotonic()
@@ -52,7 +58,9 @@ class QaicWorkerAoT(BaseWorker):
             or plan.kv_transfer
             or (plan.multimodal and plan.multimodal.is_encoder_decoder)
         )
-        self._device = self._hold(plan.backend.load(program.folder, plan.spec, transfers))
+        self._device = self._hold_measured(
+            lambda: plan.backend.load(program.folder, plan.spec, transfers)
+        )
         if transfers and self._device.transfer_fault:
             plan = self._do_without_transfers(self._device.transfer_fault)
         draft_device = None
@@ -62,20 +70,28 @@ class QaicWorkerAoT(BaseWorker):
             folder = obtain_draft_program(self.vllm_config).folder
             draft_device = self._hold(draft.backend.load(folder, draft.spec, transfers=False))
         if plan.multimodal:
-            self._load_encoder(plan.multimodal)
-        if speculation := self.vllm_config.speculative_config:
-            self._speculator = Speculator(speculation, draft_device, plan.max_model_len)
+            encoder = None
+            if part := plan.multimodal.encoder:
+                folder = obtain_encoder_program(self.vllm_config).folder
+                encoder = self._hold(part.backend.load_encoder(folder, part.spec))
+            self._encoder_runner = EncoderRunner(plan.multimodal, encoder, self._timeline)
 
         # Made again on waking, it would repeat its random numbers.
         if not hasattr(self, "_sampler"):
             self._sampler = Sampler(plan.size.vocab_size, model.seed, model.logprobs_mode)
             self._sampler.warm_up()
+        if settings := self.vllm_config.speculative_config:
+            self._speculator = Speculator(settings, draft_device, plan.max_model_len, self._sampler)
         self._load_seconds = time.monotonic() - started
-        report = startup_report(plan, program, self.cache_config.block_size, self._load_seconds)
+        block_size = self.cache_config.block_size
+        report = startup_report(plan, program, block_size, self._load_seconds, self._loaded_bytes)
         logger.info("%s", report)
 
     def _do_without_transfers(self, fault: str) -> EnginePlan:
-        """vLLM makes its scheduler after the model has loaded, so that sees this change."""
+        """Switch prefix caching off, or raise if the engine cannot do without transfers.
+
+        vLLM makes its scheduler after the model has loaded, so that sees this change.
+        """
         plan = self._plan
         if plan.kv_transfer:
             raise SlicesError("kv_transfer_config", fault)
@@ -90,8 +106,8 @@ class QaicWorkerAoT(BaseWorker):
         self.vllm_config.qaic_plan = self._plan
         return self._plan
 
-    def get_kv_cache_spec(self) -> dict[str, Any]:
-        """vLLM's blocks are only an account, so one entry stands for every layer."""
+    def get_kv_cache_spec(self) -> dict[str, "AttentionSpec"]:
+        """The shape of one KV block. One entry stands for all layers: vLLM only counts blocks."""
         size = self._plan.size
         spec = full_attention_spec(
             block_size=self.cache_config.block_size,
@@ -102,43 +118,48 @@ class QaicWorkerAoT(BaseWorker):
         return {"layers": spec}
 
     def determine_available_memory(self) -> int:
-        """The planned blocks, and the one that vLLM keeps for itself."""
+        """The bytes of the planned blocks, and of the null block that vLLM reserves."""
         (page,) = self.get_kv_cache_spec().values()
         return (self._plan.kv_blocks + 1) * page.page_size_bytes
 
-    def initialize_from_config(self, kv_cache_config: Any) -> None:
-        """The program brought its own cache, so vLLM's blocks need room only on the host."""
+    def initialize_from_config(self, kv_cache_config: "KVCacheConfig") -> None:
+        """Make the connector, the host pool and the runner. The program brought its own cache."""
         self._pool_tokens = kv_cache_config.num_blocks * self.cache_config.block_size
+        if self._plan.kv_transfer:
+            self._connector = start_worker_connector(self.vllm_config, kv_cache_config)
         self.model_runner = self._new_runner()
 
     def _new_runner(self) -> ModelRunner:
         plan = self._plan
         signature = self._device.signature
         pool = host_pool(signature, self._pool_tokens) if plan.prefix_caching else None
+        block_size = self.cache_config.block_size
+        rejection_sampler = self._speculator.rejection_sampler if self._speculator else None
         return ModelRunner(
             self._device,
-            SlotManager(plan.spec.slots, self.cache_config.block_size, pool, signature),
+            SlotManager(plan.spec.slots, plan.spec.ctx_len, block_size, pool, signature),
             list(self._providers()),
-            RowSampler(self._sampler),
+            RowSampler(self._sampler, rejection_sampler),
             ModelWork.of(plan.size, self.model_config.hf_config),
             self._timeline,
         )
 
     def _providers(self) -> Iterator[InputProvider]:
-        """In the order in which they fill a row. Multimodal inputs can lengthen it."""
+        """The engine's features, in the order in which they fill a row. Images can lengthen it."""
         plan = self._plan
         if plan.spec.adapters:
             yield self.lora_manager
         if self._encoder_runner:
             yield MultimodalProvider(self._encoder_runner, self._device.signature)
-        if plan.kv_transfer:
-            yield KVTransferProvider(shared_exchange(plan.kv_transfer), self._device.signature)
+        if self._connector:
+            yield self._connector.input_provider(self._device.signature)
         if plan.spec.sampler:
             yield DeviceSamplerProvider(plan.spec.sampler, self._sampler.unseeded)
         if self._speculator:
             yield self._speculator
 
     def sleep(self, level: int = 1) -> None:
+        """Finish the step that is under way, and then close the programs."""
         self.model_runner.finish_step()
         super().sleep(level)
 
@@ -149,50 +170,57 @@ class QaicWorkerAoT(BaseWorker):
         self.model_runner.requests = requests
 
     def get_kv_connector_handshake_metadata(self) -> None:
-        """Engines find each other's entries by their keys alone."""
+        """None, since engines find each other's entries by their keys alone."""
 
     def shutdown(self) -> None:
+        """Close the programs, and the connector's store."""
         super().shutdown()
-        if hasattr(self, "_plan"):
+        if self._connector:
+            ensure_kv_transfer_shutdown()
             close_exchange(self._plan.kv_transfer)
 
     def get_supported_tasks(self) -> tuple[str, ...]:
-        return (
-            ("transcription",)
-            if self._plan.multimodal and self._plan.multimodal.is_encoder_decoder
-            else ("generate",)
-        )
+        """`transcription` for Whisper, and `generate` for every other model."""
+        multimodal = self._plan.multimodal
+        return ("transcription",) if multimodal and multimodal.is_encoder_decoder else ("generate",)
 
     def execute_model(self, scheduler_output: "SchedulerOutput") -> "ModelRunnerOutput | None":
+        """Start a step. None means that `sample_tokens` must follow."""
         self._wake_for(scheduler_output)
         return self.model_runner.execute(scheduler_output)
 
     def sample_tokens(
         self, grammar_output: "GrammarOutput | None"
     ) -> "ModelRunnerOutput | AsyncOutput":
+        """The step's output, or with async scheduling an object that will give it."""
         output = self.model_runner.sample(grammar_output)
         return output if self.scheduler_config.async_scheduling else output.get_output()
 
     def take_draft_token_ids(self) -> "DraftTokenIds | None":
+        """Draft the next tokens of each request that has just drawn one."""
+        if self._speculator is None:
+            return None
         with self._timeline.span("host", "draft"):
-            return (
-                self._speculator.propose(self.model_runner.decoding()) if self._speculator else None
-            )
+            return self._speculator.propose(self.model_runner.decoding())
 
-    def add_lora(self, lora_request: Any) -> bool:
+    def add_lora(self, lora_request: "LoRARequest") -> bool:
+        """Check an adapter, and write it to the device."""
         if not self._loaded:
             raise AdapterError("The engine is asleep. Wake it first.")
         self.lora_manager.add(lora_request)
         return True
 
     def remove_lora(self, lora_id: int) -> bool:
+        """Unload an adapter. False if none has this id."""
         return self.lora_manager.remove(lora_id)
 
     def pin_lora(self, lora_id: int) -> bool:
+        """Protect an adapter from eviction until it is removed."""
         self.lora_manager.pin(lora_id)
         return True
 
     def list_loras(self) -> set[int]:
+        """The ids of the adapters that are loaded."""
         return set(self.lora_manager.loaded)
 
     def occupancy(self) -> dict[str, int]:
