@@ -10,7 +10,7 @@ from vllm.platforms.interface import UnspecifiedPlatform
 
 import vllm_qaic.patch
 from vllm_qaic.errors import PatchError
-from vllm_qaic.patch.base import Patch
+from vllm_qaic.patch.base import SWAPS, Patch
 
 
 def add_one(module):
@@ -26,7 +26,8 @@ def toy(monkeypatch):
     module = types.ModuleType("toy_target")
     module.double = lambda x: 2 * x
     monkeypatch.setitem(sys.modules, "toy_target", module)
-    return module
+    yield module
+    SWAPS.pop(PATCH.name, None)
 
 
 def test_every_patch_whose_module_exists_is_active():
@@ -44,9 +45,16 @@ def test_applying_twice_wraps_once(toy):
 
 
 @pytest.mark.parametrize(
-    "change", [{"module": "vllm.gone.gone"}, {"targets": {"double": "x", "gone": None}}]
+    "change",
+    [
+        {"module": "vllm.gone.gone"},
+        {"targets": {"double": "x", "gone": None}},
+        {"targets": {"vllm.gone:double": None}},
+    ],
 )
-def test_absent_target_is_inactive(toy, change):
+def test_an_absent_target_is_an_error_only_if_the_patch_is_required(toy, change):
+    with pytest.raises(PatchError, match=r"patch_toy is required.*gone"):
+        dataclasses.replace(PATCH, required=True, **change).apply()
     state = dataclasses.replace(PATCH, **change).apply()
     assert not state.active and "gone" in state.reason
     assert toy.double(5) == 10

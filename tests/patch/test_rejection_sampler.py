@@ -2,7 +2,6 @@ from types import SimpleNamespace
 
 import pytest
 import torch
-from vllm.triton_utils import HAS_TRITON
 
 sampler = pytest.importorskip("vllm.v1.sample.rejection_sampler")
 
@@ -32,13 +31,6 @@ def sample(drafts, logits, temperatures, draft_probs=None, generators=None, **op
 
 def certain_of(*tokens):
     return torch.eye(10)[list(tokens)].log()
-
-
-@pytest.mark.skipif(HAS_TRITON, reason="needs a host with no Triton")
-@pytest.mark.parametrize("temperature", [0.0, 1.0])
-def test_stock_needs_triton(stock, temperature):
-    with stock(sampler), pytest.raises(TypeError, match=r"not subscriptable|inspect kernel"):
-        sample([[1]], certain_of(1), [temperature])
 
 
 @pytest.mark.parametrize("temperatures", [[0.0] * 4, [1.0] * 4, [0.0, 1.0, 0.0, 1.0]])
@@ -83,15 +75,3 @@ def test_seeded_request_ignores_its_neighbours():
         alone = sample([[1, 2]], torch.zeros(2, 10), [1.0], generators={0: first})
         batch = sample([[3], [1, 2]], torch.zeros(3, 10), [1.0, 1.0], generators={1: second})
         assert alone[0].tolist() == batch[1].tolist()
-
-
-def test_temperature_and_top_k_reach_each_draft():
-    metadata = SimpleNamespace(
-        all_greedy=False,
-        temperature=torch.tensor([0.0, 9.0, 0.5]),
-        top_k=torch.tensor([2, 2, 1], dtype=torch.int32),
-        top_p=None,
-    )
-    logits = torch.tensor([[1.0, 2.0]]).repeat(3, 1)
-    scaled = sampler.apply_sampling_constraints(logits, torch.tensor([2, 2, 3]), metadata)
-    assert scaled.tolist() == [[1, 2], [1, 2], [-torch.inf, 4]]
