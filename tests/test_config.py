@@ -171,7 +171,7 @@ def test_other_number_formats_are_unsupported():
         parse(kv_cache_dtype="fp8_e5m2")
 
 
-@pytest.mark.parametrize("row", tables.UNBUILT, ids=lambda row: row.feature)
+@pytest.mark.parametrize("row", tables.UNSUPPORTED, ids=lambda row: row.feature)
 def test_unbuilt_feature_is_refused_by_name(row):
     for name in row.names.split():
         with pytest.raises(UnsupportedError) as refusal:

@@ -13,7 +13,7 @@ from transformers import AutoTokenizer
 
 from tests.adapters import make_adapter
 from tests.families import SMOLLM, make_checkpoint
-from tests.models.vision import make_tower
+from tests.models.vision import make_vision_model
 from tests.servers import FORK
 from tests.speech import WHISPER
 
@@ -79,7 +79,7 @@ def classifier(byte_tokenizer, tmp_path_factory):
 @pytest.fixture(scope="module")
 def llava(byte_tokenizer, tmp_path_factory):
     folder = tmp_path_factory.mktemp("llava")
-    make_tower(folder, "llava", byte_tokenizer)
+    make_vision_model(folder, "llava", byte_tokenizer)
     config = json.loads((folder / "config.json").read_text())
     config["text_config"]["max_position_embeddings"] = 2048
     (folder / "config.json").write_text(json.dumps(config))

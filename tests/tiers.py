@@ -17,6 +17,7 @@ QUICK = (
     "export/test_export.py",
     "multimodal/test_grids.py",
     "patch/test_base.py",
+    "patch/test_docs.py",
     "program/test_store.py",
     "sampling/test_rejection.py",
     "sampling/test_sampler.py",

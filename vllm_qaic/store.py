@@ -271,6 +271,15 @@ def is_intact(path: Path, digest: str) -> bool:
     return True
 
 
+def recorded_digests(path: Path) -> list[str] | None:
+    """The SHA-256 of an entry's files as they were written. None if its manifest is damaged."""
+    try:
+        files = json.loads((path / MANIFEST).read_bytes())["files"]
+        return [file["sha256"] for file in files.values()]
+    except (OSError, ValueError, LookupError, TypeError, AttributeError):
+        return None
+
+
 def _times(stat: os.stat_result) -> dict[str, int]:
     """A file's mtime and ctime.
 

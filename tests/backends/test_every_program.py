@@ -9,7 +9,7 @@ from vllm import EngineArgs
 
 from tests.devices import build, card, tiny_spec
 from tests.families import FAMILIES, POOLING_FAMILIES
-from tests.models.vision import CONTEXT, VISION_FAMILIES, make_tower
+from tests.models.vision import CONTEXT, VISION_FAMILIES, make_vision_model
 from tests.stand_in import compiler as stand_in_compiler
 from vllm_qaic.backends.card import compiler
 from vllm_qaic.config import CompilerOptions
@@ -105,7 +105,7 @@ def test_each_way_to_pool(method, tiny, compile_engine):
 
 @pytest.mark.parametrize("kind", VISION_FAMILIES)
 def test_each_vision_model(kind, tmp_path, byte_tokenizer, compile_engine):
-    model = make_tower(tmp_path / "model", kind, byte_tokenizer)
+    model = make_vision_model(tmp_path / "model", kind, byte_tokenizer)
     sizes = dict(mm_processor_kwargs=dict(max_pixels=128 * 128)) if "qwen" in kind else {}
     compile_engine(model, programs=2, skip_tokenizer_init=False, max_model_len=CONTEXT, **sizes)
 

@@ -180,7 +180,7 @@ def option_tables():
         ["Setting", "What it asks for", "Refused when"],
         *(
             [_names(row), _sentence(row.feature), "off" if row.is_idle(True) else "set"]
-            for row in tables.UNBUILT
+            for row in tables.UNSUPPORTED
         ),
     ]
     return made

@@ -16,7 +16,7 @@ from vllm.sampling_params import StructuredOutputsParams
 from tests.adapters import make_adapter
 from tests.engines import TINY_ENGINE, counter, engine
 from tests.families import random_tokens
-from tests.models.vision import CONTEXT, Oracle, make_tower, picture, prompt
+from tests.models.vision import CONTEXT, Oracle, make_vision_model, picture, prompt
 from tests.speech import WHISPER, audio_prompt, speak
 from vllm_qaic.errors import UnsupportedError
 
@@ -117,7 +117,7 @@ def traffic(tiny, byte_tokenizer, tmp_path_factory):
         return Traffic(model, prompts, adapters, settings=dict(tokenizer=byte_tokenizer))
 
     def images():
-        model = make_tower(folder("qwen"), "qwen2_vl", byte_tokenizer)
+        model = make_vision_model(folder("qwen"), "qwen2_vl", byte_tokenizer)
         prompts = [prompt("qwen2_vl", "abab", picture(24, 48), end) for end in ("ab", "ababab")]
         style = dict(r=4, target_modules=["q_proj", "down_proj"])
         adapter = make_adapter(folder("lora"), Oracle(model).lm, **style)

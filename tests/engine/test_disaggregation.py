@@ -184,7 +184,7 @@ def test_a_prompt_that_is_scored_is_computed(tiny):
 
 
 def test_one_image_is_never_taken_for_another(tmp_path, byte_tokenizer):
-    model = vision.make_tower(tmp_path, "llava", byte_tokenizer)
+    model = vision.make_vision_model(tmp_path, "llava", byte_tokenizer)
     first, second = (vision.prompt("llava", vision.picture(24, 48, n), "Well?") for n in (0, 1))
     params = SamplingParams(temperature=0, max_tokens=2, logprobs=5, allowed_token_ids=[5, 6])
     settings = dict(skip_tokenizer_init=False, max_model_len=128, enable_prefix_caching=False)

@@ -12,7 +12,7 @@ from vllm.sampling_params import StructuredOutputsParams
 from tests.adapters import make_adapter
 from tests.engines import engine
 from tests.families import SMOLLM
-from tests.models.vision import CONTEXT, VISION_FAMILIES, Oracle, make_tower, picture, prompt
+from tests.models.vision import CONTEXT, VISION_FAMILIES, Oracle, make_vision_model, picture, prompt
 from vllm_qaic.errors import ConfigError
 from vllm_qaic.models.architectures import VISION_TYPES
 
@@ -25,9 +25,9 @@ SIZES = dict(mm_processor_kwargs=dict(max_pixels=64 * 64))
 
 
 @pytest.fixture(scope="module")
-def tower(tmp_path_factory, byte_tokenizer):
+def vision_model(tmp_path_factory, byte_tokenizer):
     return functools.cache(
-        lambda kind: make_tower(tmp_path_factory.mktemp(kind), kind, byte_tokenizer)
+        lambda kind: make_vision_model(tmp_path_factory.mktemp(kind), kind, byte_tokenizer)
     )
 
 
@@ -49,8 +49,12 @@ def run(llm, oracle, prompts, **more):
         (dict(height=[8 * n for n in range(1, 12)], width=[16] * 11), 11),
     ],
 )
-def test_only_listed_sizes_give_a_tower_more_than_ten_shapes(tower, logged, overrides, count):
-    config = EngineArgs(tower("qwen2_vl"), **SETTINGS, **keys(**overrides)).create_engine_config()
+def test_only_listed_sizes_give_a_tower_more_than_ten_shapes(
+    vision_model, logged, overrides, count
+):
+    config = EngineArgs(
+        vision_model("qwen2_vl"), **SETTINGS, **keys(**overrides)
+    ).create_engine_config()
     assert len(config.qaic_plan.multimodal.encoder.spec.shapes) == count
     assert any("fewer sizes in height and width" in line for line in logged()) == (count > 10)
 
@@ -66,10 +70,10 @@ def test_every_listed_architecture_has_a_family():
         ("qwen3_vl", "card"),
     ],
 )
-def test_family_matches_transformers(kind, name, tower, exact_sdk):
-    oracle, ask = Oracle(tower(kind)), functools.partial(prompt, kind)
+def test_family_matches_transformers(kind, name, vision_model, exact_sdk):
+    oracle, ask = Oracle(vision_model(kind)), functools.partial(prompt, kind)
     environ = exact_sdk.environ | {"VLLM_QAIC_BACKEND": name}
-    with engine(tower(kind), environ, **SETTINGS | (SIZES if "qwen" in kind else {})) as llm:
+    with engine(vision_model(kind), environ, **SETTINGS | (SIZES if "qwen" in kind else {})) as llm:
         run(
             llm,
             oracle,
@@ -82,13 +86,13 @@ def test_family_matches_transformers(kind, name, tower, exact_sdk):
         assert llm.collective_rpc("items_encoded") == [3]
 
 
-def test_the_encoder_on_a_chip_of_its_own(tower, exact_sdk):
+def test_the_encoder_on_a_chip_of_its_own(vision_model, exact_sdk):
     environ = exact_sdk.environ | {"VLLM_QAIC_BACKEND": "card"}
     chips = keys(device_group=[1], encoder_device_group=[3])
-    with engine(tower("llava"), environ, **SETTINGS | chips) as llm:
+    with engine(vision_model("llava"), environ, **SETTINGS | chips) as llm:
         assert exact_sdk.held() == {1, 3}
         before = len(exact_sdk.events())
-        run(llm, Oracle(tower("llava")), [prompt("llava", "See ", WIDE)])
+        run(llm, Oracle(vision_model("llava")), [prompt("llava", "See ", WIDE)])
         runs = [event for event in exact_sdk.events()[before:] if event["event"] == "run"]
         assert {(*event["chips"], "pixel_values" in event["shapes"]) for event in runs} == {
             (3, True),
@@ -97,8 +101,8 @@ def test_the_encoder_on_a_chip_of_its_own(tower, exact_sdk):
 
 
 @pytest.mark.parametrize("method", [None, "ngram", "suffix"])
-def test_with_the_other_features(method, tower, tmp_path):
-    model, ask = tower("qwen2_vl"), functools.partial(prompt, "qwen2_vl")
+def test_with_the_other_features(method, vision_model, tmp_path):
+    model, ask = vision_model("qwen2_vl"), functools.partial(prompt, "qwen2_vl")
     plain, adapted = Oracle(model), Oracle(model)
     lora = make_adapter(tmp_path, Oracle(model).lm, r=4, target_modules=["q_proj", "down_proj"])
     adapted.lm = PeftModel.from_pretrained(adapted.lm, lora.lora_path)
@@ -115,10 +119,10 @@ def test_with_the_other_features(method, tower, tmp_path):
 
 
 @pytest.mark.parametrize("kind", ["llava", "qwen3_vl"])
-def test_the_vendors_two_engines(kind, tower):
+def test_the_vendors_two_engines(kind, vision_model):
     settings = SETTINGS | (keys(height=[24, 40], width=[48, 16]) if "qwen" in kind else {})
     given = prompt(kind, "See ", WIDE, " and ", OTHER, ".")
-    with engine(tower(kind), runner="pooling", **settings) as vision:
+    with engine(vision_model(kind), runner="pooling", **settings) as vision:
         vectors = vision.encode([given], pooling_task="embed", use_tqdm=False)[0].outputs.data
         with pytest.raises(VLLMValidationError, match="needs one"):
             vision.encode("Only text.", pooling_task="embed")
@@ -127,35 +131,35 @@ def test_the_vendors_two_engines(kind, tower):
         grid = dict(image_embeds=vectors, image_grid_thw=torch.full((2, 3), -1))
         return given | {"multi_modal_data": {"image": grid if "qwen" in kind else vectors}}
 
-    with engine(tower(kind), enable_mm_embeds=True, **settings) as language:
+    with engine(vision_model(kind), enable_mm_embeds=True, **settings) as language:
         for bad in (vectors * torch.nan, vectors[..., :5]):
             with pytest.raises((VLLMValidationError, ValueError)):
                 language.generate(carrying(bad), PARAMS)
-        Oracle(tower(kind)).check(given, language.generate(carrying(vectors), PARAMS)[0])
+        Oracle(vision_model(kind)).check(given, language.generate(carrying(vectors), PARAMS)[0])
 
 
-def test_with_mxfp6_and_mxint8(tower):
+def test_with_mxfp6_and_mxint8(vision_model):
     given, formats = (
         prompt("llava", "See ", WIDE),
         dict(quantization="mxfp6", kv_cache_dtype="mxint8"),
     )
-    with engine(tower("llava"), **SETTINGS | formats) as llm:
+    with engine(vision_model("llava"), **SETTINGS | formats) as llm:
         (result,) = llm.generate(given, PARAMS)
-    Oracle(tower("llava")).check(given, result, tolerance=2)
+    Oracle(vision_model("llava")).check(given, result, tolerance=2)
 
 
-def test_images_beyond_the_sizes_or_under_one_name_leave_the_engine_right(tower):
-    with engine(tower("qwen2_vl"), **SETTINGS | SIZES) as llm:
+def test_images_beyond_the_sizes_or_under_one_name_leave_the_engine_right(vision_model):
+    with engine(vision_model("qwen2_vl"), **SETTINGS | SIZES) as llm:
         large = prompt("qwen2_vl", picture(72, 72))
         with pytest.raises(VLLMValidationError, match="max_pixels"):
             llm.generate(
                 large | dict(mm_processor_kwargs=dict(max_pixels=10**6, min_pixels=256)), PARAMS
             )
         # The small one is enlarged to the checkpoint's min_pixels.
-        run(llm, Oracle(tower("qwen2_vl")), [large, prompt("qwen2_vl", picture(16, 16))])
+        run(llm, Oracle(vision_model("qwen2_vl")), [large, prompt("qwen2_vl", picture(16, 16))])
         for image in (WIDE, picture(48, 24), picture(56, 56)):
             named = prompt("qwen2_vl", image) | {"multi_modal_uuids": {"image": ["photo"]}}
-            Oracle(tower("qwen2_vl")).check(named, llm.generate(named, PARAMS)[0])
+            Oracle(vision_model("qwen2_vl")).check(named, llm.generate(named, PARAMS)[0])
 
 
 @pytest.mark.parametrize(
@@ -171,9 +175,9 @@ def test_images_beyond_the_sizes_or_under_one_name_leave_the_engine_right(tower)
         ("llava", keys(kv_offload=False), "kv_offload"),
     ],
 )
-def test_a_bad_setting_is_named(kind, arguments, named, tower):
+def test_a_bad_setting_is_named(kind, arguments, named, vision_model):
     with pytest.raises(ConfigError, match=named):
-        EngineArgs(tower(kind), **arguments).create_engine_config()
+        EngineArgs(vision_model(kind), **arguments).create_engine_config()
 
 
 def test_smolvlm_matches_transformers():

@@ -78,7 +78,7 @@ def _qwen(name, family, videos, **vision):
     return make
 
 
-class FixedSizeBatcher(NamedTuple):
+class VisionFamily(NamedTuple):
     title: str
     covers: str
     make: Callable
@@ -90,25 +90,25 @@ class FixedSizeBatcher(NamedTuple):
 
 _WIDTHS = dict(hidden_size=32, intermediate_size=48, out_hidden_size=64)
 VISION_FAMILIES = {
-    "idefics3": FixedSizeBatcher(
+    "idefics3": VisionFamily(
         "Idefics3, SmolVLM", "tiles", _idefics3, "<image>", {}, "SmolVLM-256M-Instruct"
     ),
-    "llava": FixedSizeBatcher("LLaVA-1.5", "", _llava, "<image>"),
-    "gemma3": FixedSizeBatcher(
+    "llava": VisionFamily("LLaVA-1.5", "", _llava, "<image>"),
+    "gemma3": VisionFamily(
         "Gemma 3",
         "attention both ways within an image",
         _gemma3,
         "<boi>",
         dict(boi_token="<boi>", eoi_token="<eoi>", image_token="<soft>"),
     ),
-    "qwen2_vl": FixedSizeBatcher(
+    "qwen2_vl": VisionFamily(
         "Qwen2-VL",
         "M-RoPE, padded images",
         _qwen("Qwen2VL", "qwen2", "Qwen2VLVideoProcessor", embed_dim=32, hidden_size=64),
         _QWEN_PROMPT,
         _QWEN_TOKENS,
     ),
-    "qwen2_5_vl": FixedSizeBatcher(
+    "qwen2_5_vl": VisionFamily(
         "Qwen2.5-VL",
         "windows in the encoder",
         _qwen(
@@ -122,7 +122,7 @@ VISION_FAMILIES = {
         _QWEN_PROMPT,
         _QWEN_TOKENS,
     ),
-    "qwen3_vl": FixedSizeBatcher(
+    "qwen3_vl": VisionFamily(
         "Qwen3-VL",
         "deepstack features",
         _qwen(
@@ -139,7 +139,7 @@ VISION_FAMILIES = {
 }
 
 
-def make_tower(folder, kind, byte_tokenizer):
+def make_vision_model(folder, kind, byte_tokenizer):
     tokenizer = hf.AutoTokenizer.from_pretrained(
         byte_tokenizer, extra_special_tokens=VISION_FAMILIES[kind].tokens
     )

@@ -115,7 +115,7 @@ def test_patch_model_files_reads_a_byte_order_mark(off, tmp_path):
 
 
 def test_patch_model_modules_imports_llava(off, byte_tokenizer, tmp_path, monkeypatch):
-    arguments = EngineArgs(vision.make_tower(tmp_path, "llava", byte_tokenizer))
+    arguments = EngineArgs(vision.make_vision_model(tmp_path, "llava", byte_tokenizer))
     arguments.create_model_config()
     registry.ModelRegistry.models["LlavaForConditionalGeneration"].load_model_cls()
     # Forget that the modules were ever imported, mended or inspected.
@@ -245,7 +245,7 @@ def test_patch_guidance_fails_a_text_that_is_cut_short(off, tmp_path):
 
 @pytest.fixture(scope="module")
 def qwen(tmp_path_factory, byte_tokenizer):
-    return vision.make_tower(tmp_path_factory.mktemp("qwen"), "qwen3_vl", byte_tokenizer)
+    return vision.make_vision_model(tmp_path_factory.mktemp("qwen"), "qwen3_vl", byte_tokenizer)
 
 
 @pytest.fixture(scope="module")

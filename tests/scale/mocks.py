@@ -103,7 +103,7 @@ async def front_of(kind, keys=()):
             await stack.enter_async_context(server.listening())
         if kind == "switch":
             stack.enter_context(mock.patch.object(switch, "ModelServer", Child))
-            owner = switch.Switchboard({"a": ["a"], "b": ["b"]}, keys, Path("unused"))
+            owner = switch.ModelSwitch({"a": ["a"], "b": ["b"]}, keys, Path("unused"))
             await owner.start("a")
             stack.push_async_callback(owner.close)
         else:

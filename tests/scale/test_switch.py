@@ -108,7 +108,7 @@ def test_a_switch_during_the_start_waits_for_it(monkeypatch, tmp_path):
             events.append(f"stop {self.name}")
 
     async def scene():
-        board = proxy.Switchboard({"a": ["a"], "b": ["b"]}, [], tmp_path)
+        board = proxy.ModelSwitch({"a": ["a"], "b": ["b"]}, [], tmp_path)
         async with TestClient(TestServer(board.app())) as http:
             starting = asyncio.create_task(board.start("a"))
             asked = asyncio.ensure_future(http.post("/v1/models/switch", json={"model": "b"}))

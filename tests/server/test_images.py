@@ -6,7 +6,7 @@ import io
 import pytest
 from PIL import Image
 
-from tests.models.vision import Oracle, make_tower, picture
+from tests.models.vision import Oracle, make_vision_model, picture
 from tests.servers import FORK, serve
 
 TEMPLATE = (
@@ -22,7 +22,7 @@ def encoded(image):
 
 
 def test_images_are_answered_and_bad_ones_refused(tmp_path, byte_tokenizer):
-    model, image = make_tower(tmp_path, "llava", byte_tokenizer), picture(30, 50)
+    model, image = make_vision_model(tmp_path, "llava", byte_tokenizer), picture(30, 50)
     (tmp_path / "chat_template.jinja").write_text(TEMPLATE)
     oracle, good = Oracle(model), encoded(image)
     inputs = oracle.processor(text="Well?<image>", images=image, return_tensors="pt")

@@ -142,7 +142,7 @@ def test_a_hybrid_with_a_prefix_hit(tiny):
 
 
 def test_an_image_with_a_prefix_hit(tmp_path, byte_tokenizer):
-    model = vision.make_tower(tmp_path, "idefics3", byte_tokenizer)
+    model = vision.make_vision_model(tmp_path, "idefics3", byte_tokenizer)
     params = SamplingParams(temperature=0, max_tokens=2, logprobs=5, allowed_token_ids=[5, 6])
     with engine(model, skip_tokenizer_init=False, max_model_len=128) as llm:
         for question in (" What is this a picture of?", " What is this a picture of, then?"):

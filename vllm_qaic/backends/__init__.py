@@ -15,7 +15,7 @@ def select_backend(config: QaicConfig) -> Backend:
 
     With an SDK installed, `auto` means the card or an error, and never the CPU.
     """
-    if config.front_only and (dry_run_card := DRY_RUN_CARD.get()):
+    if config.frontend_only and (dry_run_card := DRY_RUN_CARD.get()):
         return dry_run_card(config)
     name = config.backend
     if name == "auto":

@@ -50,9 +50,9 @@ async def _serve(
     models: Mapping[str, list[str]], first: str, args: argparse.Namespace, socket: Path
 ) -> None:
     from vllm_qaic.proxy.relay import listening
-    from vllm_qaic.proxy.switch import Switchboard
+    from vllm_qaic.proxy.switch import ModelSwitch
 
-    board = Switchboard(models, args.api_key, socket)
+    board = ModelSwitch(models, args.api_key, socket)
     try:
         async with listening(board.app(), args.host, args.port):
             await board.start(first)

@@ -114,7 +114,7 @@ class _Layer:
         match tables.ROWS[name]:
             case tables.Setting(field, parse):
                 self._set(field, _parse(parse, label, value), label, value)
-            case tables.Unbuilt(feature, _, is_idle) if not is_idle(value):
+            case tables.Unsupported(feature, _, is_idle) if not is_idle(value):
                 raise UnsupportedError(
                     f"{label} asks for {feature}, which vllm-qaic does not support. Remove it."
                 )

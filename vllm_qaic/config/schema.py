@@ -34,7 +34,7 @@ class QaicConfig:
     # On this host.
     replicas: int = 1
     # This process plans for workers that others start, so their chips may be taken or elsewhere.
-    front_only: bool = False
+    frontend_only: bool = False
     prefill_only: bool | None = None
     mxfp6: bool = False
     mxint8_kv: bool = False

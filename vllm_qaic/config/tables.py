@@ -28,7 +28,7 @@ class Setting:
 
 
 @dataclass(frozen=True)
-class Unbuilt:
+class Unsupported:
     """A setting of the vendor's for a feature that is not supported.
 
     It is refused, unless `is_idle` says that its value asks for nothing.
@@ -112,14 +112,14 @@ SETTINGS = (
     Setting("-aic-hw-version", choice("ai100", "ai200", "2.0"), "aic_hw_version"),
 )
 
-UNBUILT = (
-    Unbuilt("InternVL", "num_patches"),
-    Unbuilt("one program for both vision and language", "kv_offload", is_idle=values.is_on),
-    Unbuilt("the vendor's router", "decode_override_qaic_config"),
-    Unbuilt("a pipeline from the compiler's list of nodes", "mdp_compiler_dump_path"),
-    Unbuilt("encrypted inputs and outputs", "io_encrypt"),
-    Unbuilt("QEfficient's model options", "qaic_config pretrained_extra_args"),
-    Unbuilt("static batching", "continuous_batching", is_idle=values.is_on),
+UNSUPPORTED = (
+    Unsupported("InternVL", "num_patches"),
+    Unsupported("one program for both vision and language", "kv_offload", is_idle=values.is_on),
+    Unsupported("the vendor's router", "decode_override_qaic_config"),
+    Unsupported("a pipeline from the compiler's list of nodes", "mdp_compiler_dump_path"),
+    Unsupported("encrypted inputs and outputs", "io_encrypt"),
+    Unsupported("QEfficient's model options", "qaic_config pretrained_extra_args"),
+    Unsupported("static batching", "continuous_batching", is_idle=values.is_on),
 )
 
 NO_EFFECT = (
@@ -143,7 +143,7 @@ NO_EFFECT = (
     ),
 )
 
-_ALL: tuple[Setting | Unbuilt | NoEffect, ...] = (*SETTINGS, *UNBUILT, *NO_EFFECT)
+_ALL: tuple[Setting | Unsupported | NoEffect, ...] = (*SETTINGS, *UNSUPPORTED, *NO_EFFECT)
 ROWS = {name: row for row in _ALL for name in row.names.split()}
 
 VARIABLES = (*(name for name in ROWS if name.isupper()), COMPILER_ARGS_VARIABLE)

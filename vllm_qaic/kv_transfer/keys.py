@@ -1,7 +1,6 @@
 """The keys under which two engines find the same entry."""
 
 import hashlib
-import json
 import uuid
 from pathlib import Path
 from typing import TYPE_CHECKING
@@ -11,7 +10,7 @@ from vllm_qaic.export.checkpoint import describe_config
 from vllm_qaic.models.architectures import table_positions
 from vllm_qaic.program.checkpoints import find_checkpoint
 from vllm_qaic.program.description import describe
-from vllm_qaic.store import MANIFEST, default_store, hash_json
+from vllm_qaic.store import default_store, hash_json, recorded_digests
 
 if TYPE_CHECKING:
     from vllm.config import VllmConfig
@@ -51,11 +50,7 @@ def request_key(engine: str, request: "Request") -> str:
 
 def _digests(snapshot: Path) -> list[str]:
     """The SHA-256 of an adapter's matrices. With a damaged manifest, it must match no entry."""
-    try:
-        files = json.loads((snapshot / MANIFEST).read_bytes())["files"]
-        return [file["sha256"] for file in files.values()] or [uuid.uuid4().hex]
-    except (OSError, ValueError, LookupError, TypeError, AttributeError):
-        return [uuid.uuid4().hex]
+    return recorded_digests(snapshot) or [uuid.uuid4().hex]
 
 
 def _content(feature: "MultiModalFeatureSpec") -> object:

@@ -1,6 +1,5 @@
 """Load adapters into the device's retained state, and point each row at its own."""
 
-import json
 import logging
 from collections import OrderedDict
 from collections.abc import Iterable, Mapping, Sequence
@@ -19,7 +18,7 @@ from vllm_qaic.errors import AdapterError
 from vllm_qaic.graph import names
 from vllm_qaic.lora.snapshots import read_snapshot
 from vllm_qaic.lora.validator import AdapterValidator, BuiltInValidator
-from vllm_qaic.store import MANIFEST, is_intact
+from vllm_qaic.store import is_intact, recorded_digests
 
 if TYPE_CHECKING:
     from vllm.lora.request import LoRARequest
@@ -119,7 +118,7 @@ class LoraManager(InputProvider):
         self.loaded[lora_request.lora_int_id] = adapter
         if self._max_loras:
             known = self._sources.get(adapter)
-            digests = known.digests if known and known.digests else _recorded_digests(Path(adapter))
+            digests = known.digests if known and known.digests else recorded_digests(Path(adapter))
             self._sources[adapter] = _Source(lora_request, digests)
 
     def _require(self, adapter: str) -> None:
@@ -165,19 +164,10 @@ class LoraManager(InputProvider):
             lora_request, digests = self._sources[adapter]
             snapshot = Path(self._validate(lora_request))
             # Files that were only touched give the same matrices in another folder.
-            has_same_matrices = digests is not None and digests == _recorded_digests(snapshot)
+            has_same_matrices = digests is not None and digests == recorded_digests(snapshot)
             if str(snapshot) != adapter and not has_same_matrices:
                 raise AdapterError(f"{lora_request.lora_path} has changed. Send the request again.")
         return read_snapshot(snapshot, self._device.signature)
 
     def _write(self, index: int, arrays: Mapping[str, np.ndarray]) -> None:
         self._device.submit([Transfer(index, 0, arrays, upload=True)])
-
-
-def _recorded_digests(snapshot: Path) -> list[str] | None:
-    """The SHA-256 of a snapshot's files as they were written. None if its manifest is damaged."""
-    try:
-        files = json.loads((snapshot / MANIFEST).read_bytes())["files"]
-        return [file["sha256"] for file in files.values()]
-    except (OSError, ValueError, LookupError, TypeError, AttributeError):
-        return None

@@ -79,7 +79,7 @@ def plan_draft(vllm_config: "VllmConfig", target: DecoderPlan) -> DecoderPlan:
         kv_cache_dtype=speculation.kv_cache_dtype or vllm_config.cache_config.cache_dtype,
         role="draft",
     )
-    config = dataclasses.replace(without_sampler(config), front_only=target.config.front_only)
+    config = dataclasses.replace(without_sampler(config), frontend_only=target.config.frontend_only)
     backend = select_backend(config)
     size = _measure(model, vllm_config)
     if size.vocab_size != target.size.vocab_size:

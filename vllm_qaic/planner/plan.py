@@ -18,7 +18,7 @@ from vllm_qaic.planner.decoders import DecoderPlan, plan_decoder, plan_draft
 from vllm_qaic.planner.encoder_engine import plan_encoder_engine
 from vllm_qaic.planner.programs import check_model
 from vllm_qaic.pooling.plan import PoolingPlan, plan_pooling, refuse_pooling_settings
-from vllm_qaic.spec_decode.plan import as_target, draft_count, require_built
+from vllm_qaic.spec_decode.plan import as_target, draft_count, require_supported_method
 
 if TYPE_CHECKING:
     from vllm.config import VllmConfig
@@ -134,10 +134,10 @@ def _read_config(vllm_config: "VllmConfig") -> QaicConfig:
     parallel = vllm_config.parallel_config
     is_extra_server = parallel._api_process_count > 1 and parallel._api_process_rank >= 0
     if is_extra_server or not parallel.data_parallel_size_local:
-        config = replace(config, front_only=True)
+        config = replace(config, frontend_only=True)
     if DRY_RUN_CARD.get():
         # Such a plan is never carried out, so it needs no weights.
-        config = replace(config, front_only=True, compile_only=False)
+        config = replace(config, frontend_only=True, compile_only=False)
     if config.qpc_path and config.compile_only:
         raise ConfigError("qpc_path is precompiled, so compile_only has nothing to do.")
     if config.draft_settings and not (speculation and speculation.method == "draft_model"):
@@ -145,7 +145,7 @@ def _read_config(vllm_config: "VllmConfig") -> QaicConfig:
     if speculation is None:
         return config
     # vLLM changes the method when it recognises the draft's architecture.
-    require_built(speculation.method)
+    require_supported_method(speculation.method)
     return as_target(config)
 
 

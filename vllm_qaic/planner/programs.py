@@ -41,7 +41,7 @@ def check_weights(vllm_config: "VllmConfig") -> None:
     if draft := getattr(plan, "draft", None):
         wanted.append((vllm_config.speculative_config.draft_model_config, draft))
     for own_model, own_plan in wanted:
-        if not (own_plan.config.qpc_path or own_plan.config.front_only):
+        if not (own_plan.config.qpc_path or own_plan.config.frontend_only):
             _check_checkpoint(find_checkpoint(vllm_config, own_model), own_plan.spec.task)
 
 

@@ -39,7 +39,7 @@ class _Models(msgspec.Struct):
     data: list[dict[str, Any]]
 
 
-class Switchboard:
+class ModelSwitch:
     """Keeps one model's server running behind one address, and replaces it on request.
 
     `models` gives the arguments of `vllm serve` for each alias.

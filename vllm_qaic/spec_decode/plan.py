@@ -43,7 +43,7 @@ def check_speculation(args: "EngineArgs") -> None:
     if not given:
         return
     method = given.get("method") or ("ngram" if given.get("model") == "ngram" else "draft_model")
-    require_built(method)
+    require_supported_method(method)
     taken = (*flags, *_KEYS[method], *_SYNTHETIC_KEYS)
     for key, value in given.items():
         if key not in taken and value and value not in _CHOICES.get(key, ()):
@@ -70,7 +70,7 @@ def check_speculation(args: "EngineArgs") -> None:
     args.async_scheduling = False
 
 
-def require_built(method: str) -> None:
+def require_supported_method(method: str) -> None:
     """Raise unless the plugin implements this speculative method."""
     if method not in _KEYS:
         raise UnsupportedError(

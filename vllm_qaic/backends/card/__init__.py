@@ -55,7 +55,7 @@ class CardBackend:
         self.chips = config.num_devices or 1
         self._host: CardBackend | None = None
         self._check_compiler()
-        if config.compile_only or config.front_only:
+        if config.compile_only or config.frontend_only:
             self._chosen = self._to_build_for()
         else:
             chips = list_chips(self.sdk)
