@@ -91,6 +91,15 @@ def find_rejection_sample() -> Callable[..., torch.Tensor] | None:
     return module.rejection_sample if module else None
 
 
+def require_error_list(scheduler_module: ModuleType) -> None:
+    """Raise unless `finish_with_error` can work. Its attribute exists only on an instance."""
+    if "self.grammar_compile_error_reqs" not in inspect.getsource(scheduler_module):
+        raise PatchError(
+            "This vLLM's scheduler has no grammar_compile_error_reqs. Install a vLLM release that "
+            "vllm-qaic supports."
+        )
+
+
 def finish_with_error(scheduler: "Scheduler", request_ids: Iterable[str]) -> None:
     """Make the scheduler's next `update_from_output` end these requests with "error"."""
     # It ends whichever are listed here: in a set, or in later releases in a dict.

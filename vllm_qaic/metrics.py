@@ -1,7 +1,7 @@
 """The plugin's own entries on /metrics. vLLM loads this class by its entry point."""
 
 import functools
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import TYPE_CHECKING, NamedTuple
 
 import vllm.envs
 from prometheus_client import Counter, Gauge
@@ -14,6 +14,8 @@ from vllm_qaic.cost.stats import unpack
 if TYPE_CHECKING:
     from vllm.config import VllmConfig
     from vllm.v1.metrics.stats import SchedulerStats
+
+    from vllm_qaic.planner.plan import EnginePlan, PoolingEnginePlan
 
 
 class _Metrics(NamedTuple):
@@ -44,7 +46,7 @@ class PaddingMetrics(StatLoggerBase):
 
     def __init__(self, vllm_config: "VllmConfig", engine_index: int = 0) -> None:
         self._config = vllm_config
-        self._plan: Any = getattr(vllm_config, "qaic_plan", None)
+        self._plan: EnginePlan | PoolingEnginePlan | None = getattr(vllm_config, "qaic_plan", None)
         self._total = _metrics().total.labels(engine_index)
         self._padded = _metrics().padded.labels(engine_index)
         # A pooled text holds no slot, and a gauge that stays at 0 would say that all is idle.
@@ -79,6 +81,7 @@ class PaddingMetrics(StatLoggerBase):
 
     def _for_each_chip(self, work: Workload) -> PerfStats:
         """One chip's FLOPs, bytes read and bytes written, in place of vLLM's estimate for a GPU."""
+        assert self._plan is not None
         memory = self._plan.memory
         chips = self._plan.backend.chips
         read = work.runs * memory.matmul_weights + work.read * memory.kv_per_token

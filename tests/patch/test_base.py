@@ -39,6 +39,14 @@ def test_every_patch_whose_module_exists_is_active():
         assert patch.apply() == state
 
 
+def test_an_optional_module_may_be_gone_and_its_targets_may_not(toy):
+    patch = dataclasses.replace(PATCH, required=True, module_is_optional=True)
+    assert not dataclasses.replace(patch, module="vllm.gone").apply().active
+    del toy.double
+    with pytest.raises(PatchError, match="required"):
+        patch.apply()
+
+
 def test_applying_twice_wraps_once(toy):
     assert PATCH.apply().active and PATCH.apply().active
     assert toy.double(5) == 11

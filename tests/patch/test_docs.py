@@ -13,6 +13,7 @@ def with_table(text):
     for patch in PATCHES:
         module = patch.module.removeprefix("vllm.")
         required = "yes" if patch.required else "no"
+        required += ", if vLLM has the module" * patch.module_is_optional
         rows.append((f"`{patch.name}`", f"`{module}`", patch.why, required, patch.remove_when))
     table = "".join(f"| {' | '.join(row)} |\n" for row in rows)
     text, count = re.subn(r"^\| Patch \| Module.*\n(\|.*\n)*", lambda _: table, text, flags=re.M)

@@ -2,6 +2,7 @@
 
 import json
 
+import openai
 import pytest
 
 from tests.server.bodies import assert_no_server_error
@@ -51,6 +52,12 @@ def test_a_dead_end_gives_its_reason(http, stream):
     """The tokenizer has no token for this byte."""
     reply = complete(http, structured_outputs=dict(choice=["a\x04b"]), stream=stream)
     assert "no token fits" in reply.text and reply.status_code == (200 if stream else 400)
+
+
+def test_a_stream_of_responses_ends_with_the_reason_for_its_refusal(client):
+    with pytest.raises(openai.APIError, match="vllm_xargs"):
+        body = dict(vllm_xargs={"unknown": 1})
+        list(client.responses.create(model=NAME, input="Hi", stream=True, extra_body=body))
 
 
 def test_a_stop_token_that_the_grammar_needs_ends_the_text(http, tokenizer):

@@ -51,7 +51,13 @@ class BodyMiddleware:
                 return
             receive = _replaying(body, receive)
         with one_request():
-            await self._app(scope, receive, _blaming_the_client(send))
+            try:
+                await self._app(scope, receive, _blaming_the_client(send))
+            except RuntimeError as error:
+                # Starlette raises this for a refusal that comes after a stream's headers.
+                if not isinstance(error.__cause__, VLLMValidationError):
+                    raise
+                await send({"type": "http.response.body", "body": _error_event(error.__cause__)})
 
 
 def _is_upload(scope: Scope) -> bool:
@@ -98,6 +104,13 @@ def _blaming_the_client(send: Send) -> Send:
 
 async def _too_deep(request: Request, error: Exception) -> JSONResponse:
     return _refusal(VLLMValidationError(f"A value in the body {TOO_DEEP}.", parameter="body"))
+
+
+def _error_event(error: VLLMValidationError) -> bytes:
+    """The last event of a stream whose route does not report its own errors, as /v1/responses."""
+    refusal = create_error_response(error).model_dump()
+    event = {**refusal["error"], "type": "error", **refusal}
+    return f"event: error\ndata: {json.dumps(event)}\n\n".encode()
 
 
 def _refusal(error: VLLMValidationError) -> JSONResponse:

@@ -52,6 +52,8 @@ class Patch:
     build: Callable[[ModuleType], Mapping[str, object]]
     # Without it, an engine would stop, skip a check or give a wrong answer with no error.
     required: bool = False
+    # The plugin has another way where vLLM lacks the whole module, even if the patch is required.
+    module_is_optional: bool = False
 
     def apply(self) -> PatchState:
         """Put the patch in force, once.
@@ -63,19 +65,19 @@ class Patch:
         if self.name not in SWAPS:
             module = import_if_present(self.module)
             if module is None:
-                return self._without(self.module)
+                return self._without(self.module, self.required and not self.module_is_optional)
             for path, parameters in self.targets.items():
                 try:
                     target = getattr(*self._locate(path))
                 except AttributeError:
-                    return self._without(self._full_name(path))
+                    return self._without(self._full_name(path), self.required)
                 if parameters is not None:
                     self._check_signature(path, target, parameters.split())
             SWAPS[self.name] = [self._swap(*item) for item in self.build(module).items()]
         return PatchState(self.name, True, self.why)
 
-    def _without(self, target: str) -> PatchState:
-        if self.required:
+    def _without(self, target: str, is_fatal: bool) -> PatchState:
+        if is_fatal:
             raise PatchError(f"{self.name} is required, and this vLLM has no {target}. {_ADVICE}")
         return PatchState(self.name, False, f"this vLLM has no {target}")
 

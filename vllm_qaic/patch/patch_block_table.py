@@ -39,4 +39,6 @@ PATCH = Patch(
     why="the prefix cache maps tokens to KV blocks with BlockTable, whose kernel needs Triton",
     remove_when="no supported vLLM has BlockTable (it went in 0.34.0)",
     build=_build,
+    required=True,
+    module_is_optional=True,
 )

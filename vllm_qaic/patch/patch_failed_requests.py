@@ -4,7 +4,7 @@ import functools
 from types import ModuleType
 from typing import TYPE_CHECKING
 
-from vllm_qaic.compat import finish_with_error
+from vllm_qaic.compat import finish_with_error, require_error_list
 from vllm_qaic.patch.base import Patch
 
 if TYPE_CHECKING:
@@ -15,6 +15,9 @@ if TYPE_CHECKING:
 
 
 def _build(scheduler: ModuleType) -> dict[str, object]:
+    from vllm.v1.engine import FinishReason
+
+    require_error_list(scheduler)
     stock = scheduler.Scheduler.update_from_output
 
     @functools.wraps(stock)
@@ -35,7 +38,7 @@ def _build(scheduler: ModuleType) -> dict[str, object]:
         by_client = stock(self, scheduler_output, model_runner_output)
         for batch in by_client.values():
             for output in batch.outputs:
-                if output.request_id in failed:
+                if output.request_id in failed and output.finish_reason == FinishReason.ERROR:
                     output.stop_reason = errors[output.request_id]
         return by_client
 

@@ -118,4 +118,6 @@ PATCH = Patch(
     why="sampled drafts and synthetic acceptance use rejection_sample, whose kernels need Triton",
     remove_when="no supported vLLM has this module (it went in 0.34.0)",
     build=_build,
+    required=True,
+    module_is_optional=True,
 )

@@ -5,7 +5,7 @@ import gc
 import logging
 from collections.abc import Callable
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, TypeVar
+from typing import TYPE_CHECKING, TypeVar
 
 import torch
 from vllm.v1.worker.worker_base import CompilationTimes, WorkerBase
@@ -16,6 +16,7 @@ from vllm_qaic.compat import KVCacheConfigMixin
 from vllm_qaic.cost.memory import gib
 from vllm_qaic.errors import ConfigError
 from vllm_qaic.multimodal.encoder_runner import EncoderRunner
+from vllm_qaic.planner.plan import EnginePlan, PoolingEnginePlan
 from vllm_qaic.worker.memory import bytes_in_use, profile_load
 
 if TYPE_CHECKING:
@@ -30,6 +31,7 @@ _L = TypeVar("_L", bound=Loaded)
 class BaseWorker(KVCacheConfigMixin, WorkerBase):
     """A worker's life cycle: it loads compiled programs, sleeps, wakes and closes them."""
 
+    _plan: EnginePlan | PoolingEnginePlan
     _loaded: tuple[Loaded, ...] = ()
     _load_seconds = 0.0
     _loaded_bytes = 0
@@ -37,7 +39,7 @@ class BaseWorker(KVCacheConfigMixin, WorkerBase):
 
     def init_device(self) -> None:
         """Take the plan from vLLM's config, and tell its back ends which replica they serve."""
-        self._plan: Any = self.vllm_config.qaic_plan
+        self._plan = self.vllm_config.qaic_plan
         self.device = torch.device("cpu")
         self._timeline = Timeline()
         for backend in self._plan.backends:

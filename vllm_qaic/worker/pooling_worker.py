@@ -8,9 +8,9 @@ from vllm.v1.outputs import ModelRunnerOutput
 
 from vllm_qaic.cost.work import ModelWork
 from vllm_qaic.models.architectures import measure
+from vllm_qaic.planner.plan import PoolingEnginePlan
 from vllm_qaic.planner.programs import obtain_program
 from vllm_qaic.pooling.head import Head
-from vllm_qaic.pooling.plan import PoolingPlan
 from vllm_qaic.pooling.runner import PoolingRunner
 from vllm_qaic.worker.base import StatelessWorker
 from vllm_qaic.worker.report import pooling_report
@@ -24,7 +24,7 @@ logger = logging.getLogger(f"vllm.{__name__}")
 class PoolingWorker(StatelessWorker):
     """Holds an encoder, and the head that finishes its outputs on the host."""
 
-    _plan: PoolingPlan
+    _plan: PoolingEnginePlan
 
     def _load(self) -> None:
         started = time.monotonic()

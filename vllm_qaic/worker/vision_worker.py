@@ -8,6 +8,7 @@ from vllm.v1.outputs import ModelRunnerOutput
 
 from vllm_qaic.compat import runner_output
 from vllm_qaic.multimodal.encoder_runner import EncoderRunner
+from vllm_qaic.planner.plan import PoolingEnginePlan
 from vllm_qaic.planner.programs import obtain_encoder_program
 from vllm_qaic.worker.base import StatelessWorker
 from vllm_qaic.worker.report import pooling_report
@@ -20,6 +21,8 @@ logger = logging.getLogger(f"vllm.{__name__}")
 
 class VisionWorker(StatelessWorker):
     """Holds only the vision encoder of a vision-language model."""
+
+    _plan: PoolingEnginePlan
 
     def _load(self) -> None:
         started = time.monotonic()
