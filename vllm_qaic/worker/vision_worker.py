@@ -27,6 +27,7 @@ class VisionWorker(StatelessWorker):
     def _load(self) -> None:
         started = time.monotonic()
         plan = self._plan
+        assert plan.multimodal is not None
         program = obtain_encoder_program(self.vllm_config)
         encoder = self._hold_measured(lambda: plan.backend.load_encoder(program.folder, plan.spec))
         self._encoder_runner = EncoderRunner(plan.multimodal, encoder, self._timeline)
