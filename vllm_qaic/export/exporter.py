@@ -7,14 +7,17 @@ from pathlib import Path
 
 import onnx_ir as ir
 import torch
+from transformers import PreTrainedConfig
 
 from vllm_qaic.export.checkpoint import Checkpoint
 from vllm_qaic.export.decoder import trace_decoder
 from vllm_qaic.export.experts import mark_experts
 from vllm_qaic.export.rotary import tabulate_rotary
-from vllm_qaic.export.weights import attach_weights
+from vllm_qaic.export.weights import attach_weights, declare_weights
 from vllm_qaic.graph import names
+from vllm_qaic.models.architectures import meta_model
 from vllm_qaic.models.quiet import quiet_libraries
+from vllm_qaic.models.rope_config import rotary_modules
 
 
 @contextlib.contextmanager
@@ -50,9 +53,31 @@ def export(
     tabulate_rotary(lm.get_decoder() if task == "generate" else lm, positions)
     mark_experts(lm)
     wrapped = wrap(lm)
-    named = (lm.named_parameters(remove_duplicate=False), lm.named_buffers(remove_duplicate=False))
-    tensors = dict(itertools.chain(*named))
-
+    tensors = _named_tensors(lm)
     model = trace(wrapped)
     attach_weights(model, tensors, folder)
     ir.save(model, folder / names.GRAPH_FILE)
+
+
+@one_thread()
+@quiet_libraries()
+def trace_without_weights(config: PreTrainedConfig) -> ir.Model:
+    """A decoder's exported graph, from its config alone. It can be measured, and not run."""
+    lm = meta_model(config).float().eval()
+    decoder = lm.get_decoder()
+    for _, rotary in rotary_modules(decoder):
+        # Its table is computed from its frequencies, whose values do not matter here.
+        for frequencies in rotary.to_empty(device="cpu").buffers():
+            frequencies.fill_(1)
+    # A run reads only its tokens' rows, so the table's length does not matter.
+    tabulate_rotary(decoder, positions=2)
+    mark_experts(lm)
+    tensors = _named_tensors(lm)
+    model = trace_decoder(lm)
+    declare_weights(model, tensors)
+    return model
+
+
+def _named_tensors(lm: torch.nn.Module) -> dict[str, torch.Tensor]:
+    named = (lm.named_parameters(remove_duplicate=False), lm.named_buffers(remove_duplicate=False))
+    return dict(itertools.chain(*named))

@@ -1,6 +1,6 @@
 """Attach the checkpoint's tensors to a traced graph, as float32 external data."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
 
 import numpy as np
@@ -30,6 +30,29 @@ def attach_weights(model: ir.Model, tensors: Mapping[str, torch.Tensor], folder:
             value.metadata_props[BEYOND_FP16] = "true"
         return value
 
+    _make_initializers(editor, tensors, store)
+
+
+def declare_weights(model: ir.Model, tensors: Mapping[str, torch.Tensor]) -> None:
+    """Turn the graph's weight inputs into initializers that have a shape and no data."""
+    editor = Editor(model, "weights")
+
+    def declare(name: str, tensor: torch.Tensor) -> ir.Value:
+        dtype = ir.DataType.FLOAT if tensor.is_floating_point() else ir.DataType.INT64
+        absent = ir.ExternalTensor(
+            "absent", 0, None, dtype, shape=ir.Shape(tensor.shape), name=name
+        )
+        return editor.initializer(absent)
+
+    _make_initializers(editor, tensors, declare)
+
+
+def _make_initializers(
+    editor: Editor,
+    tensors: Mapping[str, torch.Tensor],
+    store: Callable[[str, torch.Tensor], ir.Value],
+) -> None:
+    model = editor.model
     declared = [value for value in model.graph.inputs if str(value.name).startswith(WEIGHT_PREFIX)]
     for weight in tqdm(declared, desc="Exporting weights", unit="tensor", delay=2):
         model.graph.inputs.remove(weight)

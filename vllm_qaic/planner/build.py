@@ -10,6 +10,7 @@ from importlib.metadata import version
 from pathlib import Path
 
 import onnx_ir as ir
+from transformers import PreTrainedConfig
 
 from vllm_qaic.backends.protocol import Backend, EncoderSpec, Spec, specialisations
 from vllm_qaic.export.checkpoint import Checkpoint
@@ -84,7 +85,7 @@ def build_program(
     def write_program(folder: Path) -> None:
         logger.info("Compiling %s for the %s back end.", label, backend.name)
         model = ir.load(graph.path / names.GRAPH_FILE)
-        _add_optional_inputs(model, spec, checkpoint)
+        add_optional_inputs(model, spec, config)
         if config.get_text_config().model_type in OVERFLOWING_TYPES:
             keep_residuals_in_float32(model)
         check_graph(model, specialisations(spec))
@@ -97,14 +98,14 @@ def build_program(
     return Program(program.path, exported=not graph.hit, compiled=not program.hit)
 
 
-def _add_optional_inputs(model: ir.Model, spec: Spec, checkpoint: Checkpoint) -> None:
+def add_optional_inputs(model: ir.Model, spec: Spec, config: PreTrainedConfig) -> None:
     """Apply the passes that the spec asks for."""
     if isinstance(spec, EncoderSpec):
         if spec.pooling:
             add_pooling(model, spec.pooling)
         return
     if spec.adapters:
-        add_adapters(model, spec.adapters, checkpoint.config)
+        add_adapters(model, spec.adapters, config)
     if any(shape.num_logits > 1 for shape in spec.shapes):
         keep_several_logits(model)
     if any(shape.context for shape in spec.shapes):

@@ -7,20 +7,23 @@ from vllm_qaic.graph.microscaling import MXFP6_BYTES, MXINT8_BYTES
 
 
 class Product(NamedTuple):
-    """A model of card. Cores, memory (bytes) and bandwidth (bytes a second) are one chip's."""
+    """A model of card. Cores, memory, bandwidth and arithmetic are one chip's."""
 
     title: str
     chips: int
     cores: int
+    # In bytes, bytes a second, and fp16 operations a second.
     memory: int
     bandwidth: float
+    flops: float
 
 
 PRODUCTS = {
-    "standard": Product("AI 100 Standard", 1, 14, 16_000 * 2**20, 137e9),
-    "pro": Product("AI 100 Pro", 1, 16, 32_000 * 2**20, 137e9),
-    "ultra": Product("AI 100 Ultra", 4, 16, 32_000 * 2**20, 137e9),
-    "080-ultra": Product("AI 080 Ultra", 4, 8, 32_000 * 2**20, 137e9),
+    "standard": Product("AI 100 Standard", 1, 14, 16_000 * 2**20, 137e9, 110e12),
+    "pro": Product("AI 100 Pro", 1, 16, 32_000 * 2**20, 137e9, 125e12),
+    "ultra": Product("AI 100 Ultra", 4, 16, 32_000 * 2**20, 137e9, 290e12 / 4),
+    # Its arithmetic is not published. This is the Ultra's, for half of the cores.
+    "080-ultra": Product("AI 080 Ultra", 4, 8, 32_000 * 2**20, 137e9, 290e12 / 8),
 }
 
 

@@ -1,0 +1,81 @@
+"""Each published figure beside its estimate, with that figure's model left out of the fit.
+
+Run from the checkout: python -m benchmarks.cost_model [--write]
+With --write, the constants that are fitted to all the figures go into the plugin's data file.
+"""
+
+import argparse
+import json
+import statistics
+
+import numpy as np
+from scipy.optimize import least_squares
+
+from benchmarks.published import FIGURES, MODELS
+from vllm_qaic.backends.card.products import PRODUCTS
+from vllm_qaic.backends.protocol import Shape
+from vllm_qaic.cost.run_time import CONSTANTS_FILE, Constants, Placement, run_time
+from vllm_qaic.planner.estimate import ProgramCost
+
+# An error of about this size in a figure weighs as much as one spread in a constant's prior.
+FIGURE_SPREAD = 0.1
+
+
+def seconds(figure, work, constants):
+    card = PRODUCTS[figure.card]
+    placement = Placement(card, figure.chips, figure.stages, figure.mxfp6, figure.mxint8_kv)
+    return sum(run_time(work, placement, constants))
+
+
+def fit(works, entries):
+    """The likeliest constants, from each one's prior and the figures. Errors are in logarithms."""
+    prior = np.log([entries[name]["prior"] for name in Constants._fields])
+    spread = np.log([entries[name]["prior_within_factor"] for name in Constants._fields])
+
+    def errors(logs):
+        constants = Constants(*np.exp(logs))
+        ratios = [
+            seconds(figure, work, constants) / figure.seconds for figure, work in works.items()
+        ]
+        return np.concatenate([np.log(ratios) / FIGURE_SPREAD, (logs - prior) / spread])
+
+    return Constants(*np.exp(least_squares(errors, prior, loss="soft_l1").x).tolist())
+
+
+def count_work():
+    costs = {name: ProgramCost(config) for name, config in MODELS.items()}
+    return {f: costs[f.model].work(Shape(f.rows, f.tokens), f.context) for f in FIGURES}
+
+
+def main(works, write):
+    data = json.loads(CONSTANTS_FILE.read_text())
+    errors = {"decode": [], "prefill": []}
+    for model in MODELS:
+        others = {figure: work for figure, work in works.items() if figure.model != model}
+        constants = fit(others, data["constants"])
+        for figure in (figure for figure in works if figure.model == model):
+            estimate = seconds(figure, works[figure], constants)
+            error = estimate / figure.seconds - 1
+            errors["decode" if figure.tokens == 1 else "prefill"].append(abs(error))
+            print(
+                f"{model:16} {figure.card:8} {figure.chips} chip(s) in {figure.stages} stage(s), "
+                f"{'MXFP6' if figure.mxfp6 else 'fp16':5} {figure.rows:2} x {figure.tokens:<3}: "
+                f"published {1000 * figure.seconds:5.1f} ms, estimate {1000 * estimate:5.1f} ms, "
+                f"{error:+.0%}"
+            )
+    for kind, sizes in errors.items():
+        print(
+            f"{kind}: {len(sizes)} figures, median {statistics.median(sizes):.0%}, "
+            f"worst {max(sizes):.0%}"
+        )
+    if write:
+        for name, value in fit(works, data["constants"])._asdict().items():
+            data["constants"][name]["value"] = float(f"{value:.3g}")
+        CONSTANTS_FILE.write_text(json.dumps(data, indent=2) + "\n")
+
+
+if __name__ == "__main__":
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--write", action="store_true", help="save the fitted constants")
+    write = parser.parse_args().write
+    main(count_work(), write)

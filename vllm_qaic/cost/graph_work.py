@@ -1,0 +1,170 @@
+"""Count what one run of a graph reads, computes and sends, whatever model it is from."""
+
+import enum
+from collections import Counter
+from collections.abc import Iterable, Mapping
+from typing import NamedTuple
+
+import onnx_ir as ir
+
+from vllm_qaic.graph.editor import states_of
+from vllm_qaic.graph.signature import Indexing, retained_output
+from vllm_qaic.graph.static_shapes import Static, infer
+
+# These change no element, and a compiler folds them into their neighbours.
+_VIEWS = frozenset(
+    {"Expand", "Flatten", "Identity", "Reshape", "Squeeze", "Transpose", "Unsqueeze"}
+)
+_GATHERS = ("Gather", "GatherND")
+
+
+class GraphWork(NamedTuple):
+    """One run at one specialisation. Sizes are in elements, unless their name says otherwise."""
+
+    # Read from the card's DRAM. MXFP6 applies to the first, and MXINT8 to the KV cache.
+    matmul_weights: int = 0
+    other_weights: int = 0
+    kv: int = 0
+    other_state: int = 0
+    multiply_adds: int = 0
+    matmuls: int = 0
+    # The results of all other operators on floats.
+    vector_elements: int = 0
+    # The distinct inputs of matmuls with weights. Each chip has a part of one, and needs it whole.
+    exchanges: int = 0
+    exchanged_elements: int = 0
+    host_bytes: int = 0
+    # How many chips can share the KV cache, which is divided by head.
+    kv_heads: int = 0
+
+
+class _Home(enum.Enum):
+    """Where a tensor lies, by the field of GraphWork that reading it adds to."""
+
+    WEIGHTS = "other_weights"
+    KV = "kv"
+    STATE = "other_state"
+    ON_CHIP = ""
+
+
+class _Tensor(NamedTuple):
+    """A value of the graph at one specialisation."""
+
+    static: Static
+    home: _Home = _Home.ON_CHIP
+
+
+_Tensors = tuple[_Tensor | None, ...]
+
+
+class WorkCounter:
+    """Walks a graph, and the bodies of the functions that it calls, at any specialisation."""
+
+    def __init__(self, model: ir.Model) -> None:
+        self._model = model
+        self._states = states_of(model.graph)
+        self._constants = {
+            value: _Tensor(
+                Static.of(value.const_value),
+                _Home.WEIGHTS
+                if isinstance(value.const_value, ir.ExternalTensor)
+                else _Home.ON_CHIP,
+            )
+            for value in model.graph.initializers.values()
+            if value.const_value is not None
+        }
+        # Layers repeat, so each distinct operator is worked out once for given inputs.
+        self._kinds: dict[ir.Node, str] = {}
+        self._results: dict[tuple[str, _Tensors], tuple[list[_Tensor], Counter[str]]] = {}
+
+    def count(self, symbols: Mapping[str, int]) -> GraphWork:
+        """The work of a run in which the graph's symbolic dimensions have these sizes."""
+        graph = self._model.graph
+        tensors = self._constants | {value: self._input(value, symbols) for value in graph.inputs}
+        counts = self._walk(graph, tensors)
+        retained = {*self._states, *map(retained_output, self._states)}
+        for value in (*graph.inputs, *graph.outputs):
+            static = tensors[value].static
+            if value.name not in retained:
+                counts["host_bytes"] += static.size * int(static.dtype.itemsize)
+        heads = (
+            t.static.shape[1] for t in map(tensors.__getitem__, graph.inputs) if t.home is _Home.KV
+        )
+        return GraphWork(**counts, kv_heads=min(heads, default=0))
+
+    def _input(self, value: ir.Value, symbols: Mapping[str, int]) -> _Tensor:
+        shape = tuple(n if isinstance(n, int) else symbols[str(n)] for n in value.shape or ())
+        assert value.dtype is not None
+        if kind := self._states.get(str(value.name)):
+            home = _Home.KV if kind.indexing is Indexing.POSITION else _Home.STATE
+            return _Tensor(Static(shape, value.dtype), home)
+        return _Tensor(Static(shape, value.dtype))
+
+    def _walk(self, nodes: Iterable[ir.Node], tensors: dict[ir.Value, _Tensor]) -> Counter[str]:
+        counts: Counter[str] = Counter()
+        exchanged: dict[ir.Value | None, int] = {}
+        for node in nodes:
+            inputs = tuple(value and tensors[value] for value in node.inputs)
+            key = (self._kind(node), inputs)
+            if key not in self._results:
+                self._results[key] = self._visit(node, inputs)
+            outputs, own = self._results[key]
+            tensors.update(zip(node.outputs, outputs, strict=False))
+            counts.update(own)
+            if node.op_type == "MatMul" and own["matmul_weights"] and inputs[0]:
+                exchanged[node.inputs[0]] = inputs[0].static.size
+        counts.update(exchanges=len(exchanged), exchanged_elements=sum(exchanged.values()))
+        return counts
+
+    def _kind(self, node: ir.Node) -> str:
+        """Equal for two nodes that give the same shapes and work for the same inputs."""
+        if node not in self._kinds:
+            attributes = map(ir.serde.serialize_attribute, _own_attributes(node))
+            described = [attribute.SerializeToString() for attribute in attributes]
+            self._kinds[node] = repr((node.op_identifier(), len(node.outputs), described))
+        return self._kinds[node]
+
+    def _visit(self, node: ir.Node, inputs: _Tensors) -> tuple[list[_Tensor], Counter[str]]:
+        if function := self._model.functions.get(node.op_identifier()):
+            tensors = {v: t for v, t in zip(function.inputs, inputs, strict=False) if t}
+            counts = self._walk(function, tensors)
+            return [tensors[value] for value in function.outputs], counts
+        statics = infer(node, [tensor and tensor.static for tensor in inputs])
+        given = [tensor for tensor in inputs if tensor]
+        home, counts = _count(node.op_type, given, statics)
+        return [_Tensor(static, home) for static in statics], counts
+
+
+def _own_attributes(node: ir.Node) -> list[ir.Attr]:
+    return [attribute for attribute in node.attributes.values() if not attribute.is_ref()]
+
+
+def _count(
+    op_type: str, inputs: list[_Tensor], outputs: list[Static]
+) -> tuple[_Home, Counter[str]]:
+    """Where a standard operator's results lie, and its work."""
+    counts: Counter[str] = Counter()
+    if op_type in ("Constant", "Shape"):
+        return _Home.ON_CHIP, counts
+    first = inputs[0]
+    if op_type in _VIEWS or (op_type in _GATHERS and first.home is _Home.WEIGHTS):
+        # A weight is read by the operator that uses it, and then only the rows that were picked.
+        return first.home, counts
+    if op_type in _GATHERS and first.home is not _Home.ON_CHIP:
+        counts[first.home.value] = outputs[0].size
+        return _Home.ON_CHIP, counts
+    if op_type == "ScatterND" and first.home is not _Home.ON_CHIP:
+        counts[first.home.value] = inputs[2].static.size
+        return first.home, counts
+
+    for index, tensor in enumerate(inputs):
+        if op_type == "MatMul" and index == 1 and tensor.home is _Home.WEIGHTS:
+            counts["matmul_weights"] += tensor.static.size
+        elif tensor.home is not _Home.ON_CHIP:
+            counts[tensor.home.value] += tensor.static.size
+    if op_type == "MatMul":
+        counts.update(matmuls=1, multiply_adds=outputs[0].size * first.static.shape[-1])
+    else:
+        floats = (output for output in outputs if output.dtype == ir.DataType.FLOAT)
+        counts["vector_elements"] = sum(output.size for output in floats)
+    return _Home.ON_CHIP, counts

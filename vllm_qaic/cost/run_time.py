@@ -1,0 +1,85 @@
+"""Estimate how long a card takes over one run. No estimate has been checked on a card here."""
+
+import functools
+import json
+from pathlib import Path
+from typing import NamedTuple
+
+from vllm_qaic.backends.card.products import Product, card_footprint
+from vllm_qaic.cost.graph_work import GraphWork
+
+CONSTANTS_FILE = Path(__file__).with_name("constants.json")
+# Activations are fp16.
+_ACTIVATION_BYTES = 2
+
+
+class Constants(NamedTuple):
+    """The rates and delays of one chip. `constants.json` gives each one's meaning and source."""
+
+    dram_share: float
+    mxfp6_weights_per_s: float
+    matmul_share: float
+    vector_elements_per_s: float
+    matmul_start_s: float
+    link_bytes_per_s: float
+    exchange_s: float
+    host_bytes_per_s: float
+    run_s: float
+
+
+class Placement(NamedTuple):
+    """The chips that one program runs on, and its number formats."""
+
+    product: Product
+    chips: int
+    # The chips of one stage share each of its layers.
+    stages: int = 1
+    mxfp6: bool = False
+    mxint8_kv: bool = False
+
+
+class RunTime(NamedTuple):
+    """Seconds, by what they are spent on. The parts add up to the whole."""
+
+    weights: float = 0
+    kv: float = 0
+    arithmetic: float = 0
+    links: float = 0
+    host: float = 0
+
+    @property
+    def bound(self) -> str:
+        """The name of the largest part."""
+        return self._fields[self.index(max(self))]
+
+
+@functools.cache
+def fitted_constants() -> Constants:
+    """The constants that were fitted to figures which owners of cards have published."""
+    entries = json.loads(CONSTANTS_FILE.read_bytes())["constants"]
+    return Constants(**{name: entry["value"] for name, entry in entries.items()})
+
+
+def run_time(work: GraphWork, placement: Placement, constants: Constants) -> RunTime:
+    """From the start of one run to its results, through every stage."""
+    product = placement.product
+    width = placement.chips // placement.stages
+    size = card_footprint(placement.mxfp6, placement.mxint8_kv)
+    dram = product.bandwidth * constants.dram_share
+
+    weight_bytes = work.matmul_weights * size.matmul_weight + work.other_weights * size.other_weight
+    unpacking = work.matmul_weights / constants.mxfp6_weights_per_s if placement.mxfp6 else 0
+    kv_bytes = work.kv * size.kv / min(width, work.kv_heads or width)
+    state_bytes = work.other_state * size.other_weight / width
+    matmuls = 2 * work.multiply_adds / (product.flops * constants.matmul_share)
+    vectors = work.vector_elements / constants.vector_elements_per_s
+    # Each chip receives the parts that the others have.
+    received = work.exchanged_elements * _ACTIVATION_BYTES * (width - 1) / width
+    exchanges = work.exchanges if width > 1 else placement.stages - 1
+    return RunTime(
+        weights=(weight_bytes / dram + unpacking) / width,
+        kv=(kv_bytes + state_bytes) / dram,
+        arithmetic=(matmuls + vectors) / width + work.matmuls * constants.matmul_start_s,
+        links=received / constants.link_bytes_per_s + exchanges * constants.exchange_s,
+        host=constants.run_s + work.host_bytes / constants.host_bytes_per_s,
+    )

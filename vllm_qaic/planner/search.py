@@ -1,0 +1,113 @@
+"""Search for the settings that meet a target of latency or rate on the fewest cards."""
+
+import dataclasses
+import itertools
+import math
+from collections.abc import Iterator, Sequence
+from typing import NamedTuple
+
+from vllm_qaic.backends.card.products import Product, card_footprint
+from vllm_qaic.backends.protocol import ProgramSpec
+from vllm_qaic.batching.buckets import choose_shapes
+from vllm_qaic.config import QaicConfig
+from vllm_qaic.cost.memory import MemoryPlan
+from vllm_qaic.cost.run_time import Placement
+from vllm_qaic.models.architectures import ModelSize
+from vllm_qaic.planner.estimate import Estimate, ProgramCost, Traffic, estimate
+
+
+class Targets(NamedTuple):
+    """What a deployment must achieve. None sets no target."""
+
+    max_ttft_ms: float | None
+    max_tpot_ms: float | None
+    requests_per_s: float | None
+    # How many requests it must hold at once.
+    concurrency: int | None
+
+
+class Space(NamedTuple):
+    """The values to try. Each format is a pair of switches: MXFP6 weights, and MXINT8 KV."""
+
+    product: Product
+    chips: Sequence[int]
+    stages: Sequence[int]
+    batches: Sequence[int]
+    chunks: Sequence[int]
+    formats: Sequence[tuple[bool, bool]]
+
+
+class Candidate(NamedTuple):
+    """Replicas of one program, and the estimate for one of them with every slot in use."""
+
+    placement: Placement
+    batch: int
+    chunk: int
+    replicas: int
+    estimate: Estimate
+    # The largest ratio of a latency to its target. At most 1, it meets them.
+    excess: float
+
+    @property
+    def cards(self) -> int:
+        """How many cards hold all the replicas."""
+        return math.ceil(self.placement.chips * self.replicas / self.placement.product.chips)
+
+    @property
+    def output_tokens_per_s(self) -> float:
+        """Of all the replicas together."""
+        return self.replicas * self.estimate.output_tokens_per_s
+
+
+@dataclasses.dataclass(frozen=True)
+class Search:
+    """One model and one kind of request, with the engine's settings that are not searched."""
+
+    cost: ProgramCost
+    size: ModelSize
+    config: QaicConfig
+    performance_mode: str
+    # The context, the adapters and the sampler. Its other fields are replaced.
+    spec: ProgramSpec
+    # The bytes of weights beside the model's own, such as the adapters'.
+    extra_bytes: int
+    token_budget: int
+    input_len: int
+    output_len: int
+
+    def run(self, space: Space, targets: Targets) -> list[Candidate]:
+        """Every setting that fits. Those that meet the targets are first, by their cards."""
+        candidates = []
+        for batch, chunk in itertools.product(space.batches, space.chunks):
+            shapes = choose_shapes(
+                self.config, self.performance_mode, self.spec.ctx_len, batch, chunk
+            )
+            spec = dataclasses.replace(self.spec, slots=batch, shapes=shapes)
+            for placement in self._placements(space, batch):
+                traffic = Traffic(self.input_len, self.output_len, batch)
+                result = estimate(self.cost, spec, placement, traffic, self.token_budget)
+                replicas = max(
+                    1,
+                    math.ceil((targets.concurrency or 1) / batch),
+                    math.ceil((targets.requests_per_s or 0) / result.requests_per_s),
+                )
+                excess = max(
+                    result.ttft_ms / (targets.max_ttft_ms or math.inf),
+                    result.tpot_ms / (targets.max_tpot_ms or math.inf),
+                )
+                candidates.append(Candidate(placement, batch, chunk, replicas, result, excess))
+        return sorted(candidates, key=_rank)
+
+    def _placements(self, space: Space, batch: int) -> Iterator[Placement]:
+        for chips, stages, formats in itertools.product(space.chips, space.stages, space.formats):
+            total = chips * space.product.memory
+            memory = MemoryPlan.of(self.size, card_footprint(*formats), total)
+            fits = memory.with_weights(self.extra_bytes).fits(self.spec.ctx_len, batch)
+            if fits and chips % stages == 0 and stages <= self.size.layers:
+                yield Placement(space.product, chips, stages, *formats)
+
+
+def _rank(candidate: Candidate) -> tuple[float, ...]:
+    """On as many cards, a setting that rounds less comes first, and then the faster."""
+    rounding = candidate.placement.mxfp6 + candidate.placement.mxint8_kv
+    return max(1, candidate.excess), candidate.cards, rounding, -candidate.output_tokens_per_s
