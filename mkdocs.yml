@@ -17,6 +17,7 @@ nav:
       - Coming from the vendor's plugin: migrating.md
       - Glossary: glossary.md
   - Guides:
+      - Sizing a deployment: sizing.md
       - Serving: serving.md
       - Images and speech: multimodal.md
       - LoRA: lora.md

@@ -1,14 +1,22 @@
-"""vllm-qaic plan: whether a model fits a card, from its config.json."""
+"""vllm-qaic plan: whether a model fits a card, and how fast it would be, from its config.json."""
 
 import argparse
+import importlib.util
+from collections.abc import Callable
+from pathlib import Path
+from typing import TYPE_CHECKING
 
 from vllm_qaic.cli.engine_flags import add_model
 from vllm_qaic.cli.output import Report, Subparsers, add_command, table
+from vllm_qaic.errors import ConfigError
+
+if TYPE_CHECKING:
+    from vllm_qaic.cli.dry_run import DryRun
 
 
 def add_parser(commands: Subparsers) -> None:
     """Add `plan` and its flags."""
-    parser = add_command(commands, "plan", run, "tell from config.json whether a model fits a card")
+    parser = add_command(commands, "plan", run, "tell whether a model fits a card, and its speed")
     add_model(parser)
     parser.add_argument(
         "--card",
@@ -16,6 +24,28 @@ def add_parser(commands: Subparsers) -> None:
         default="pro",
         help="the product to plan for (default: pro)",
     )
+    traffic = parser.add_argument_group("traffic", "any of these adds an estimate of the speed")
+    traffic.add_argument(
+        "--input-len", type=_within(int, 2**20), help="prompt tokens (default: 1024)"
+    )
+    traffic.add_argument("--output-len", type=_within(int, 2**16), help="new tokens (default: 256)")
+    traffic.add_argument(
+        "--concurrency", type=_within(int, 4096), help="clients at once (default: 1)"
+    )
+    targets = parser.add_argument_group("targets", "any of these starts a search for settings")
+    targets.add_argument("--max-ttft-ms", type=_within(float, 1e9), help="time to first token")
+    targets.add_argument("--max-tpot-ms", type=_within(float, 1e9), help="time per output token")
+    targets.add_argument("--requests-per-s", type=_within(float, 1e9), help="the rate to sustain")
+    targets.add_argument("--plot", type=Path, metavar="FILE", help="draw the settings tried")
+
+
+def _within(kind: type[float], most: float) -> Callable[[str], float]:
+    def number(text: str) -> float:
+        if not 0 < kind(text) <= most:
+            raise argparse.ArgumentTypeError(f"must be above 0, and at most {most:.0f}")
+        return kind(text)
+
+    return number
 
 
 def run(args: argparse.Namespace) -> Report:
@@ -81,4 +111,34 @@ def run(args: argparse.Namespace) -> Report:
             f"{speed.each_sequence:.1f} tokens/s a sequence, and {speed.full_batch:.1f} with a "
             "full batch."
         )
-    return Report(data, f"{table(rows)}\n\n{verdict}".rstrip(), ok=not problem)
+    speed_data, paragraphs, ok = _estimates(args, plan, fits=not problem)
+    # An estimate for the user's traffic says more than the upper bound does.
+    parts = [table(rows), problem if paragraphs else verdict, *paragraphs]
+    return Report(data | speed_data, "\n\n".join(filter(None, parts)), ok)
+
+
+def _estimates(
+    args: argparse.Namespace, plan: "DryRun", fits: bool
+) -> tuple[dict[str, object], list[str], bool]:
+    """What the flags for traffic and targets add: data, paragraphs, and whether all is well."""
+    data: dict[str, object] = {"estimate": None, "search": None}
+    searches = args.max_ttft_ms or args.max_tpot_ms or args.requests_per_s or args.plot
+    if not (searches or (fits and (args.input_len or args.output_len or args.concurrency))):
+        return data, [], fits
+    if args.plot and importlib.util.find_spec("matplotlib") is None:
+        raise ConfigError("--plot needs matplotlib. Install it.")
+    from vllm_qaic.cli.estimate import Estimator
+
+    estimator = Estimator(args, plan)
+    if not searches:
+        data["estimate"], text = estimator.estimate()
+        return data, [text], True
+    if fits:
+        data["estimate"], _ = estimator.estimate()
+    candidates = estimator.search()
+    data["search"], text = estimator.report(candidates)
+    if args.plot and candidates:
+        from vllm_qaic.cli.plot import draw
+
+        draw(candidates, f"{args.model} on {plan.card.product.title}", args.plot)
+    return data, [text], any(candidate.excess <= 1 for candidate in candidates)

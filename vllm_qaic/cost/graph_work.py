@@ -104,7 +104,7 @@ class WorkCounter:
         counts: Counter[str] = Counter()
         exchanged: dict[ir.Value | None, int] = {}
         for node in nodes:
-            inputs = tuple(value and tensors[value] for value in node.inputs)
+            inputs = tuple(None if value is None else tensors[value] for value in node.inputs)
             key = (self._kind(node), inputs)
             if key not in self._results:
                 self._results[key] = self._visit(node, inputs)

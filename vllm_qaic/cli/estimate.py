@@ -1,0 +1,198 @@
+"""The part of `plan` that estimates latency and throughput, and searches for settings."""
+
+import argparse
+import dataclasses
+import json
+import shlex
+
+from vllm_qaic.backends.card.products import card_footprint
+from vllm_qaic.backends.protocol import ProgramSpec
+from vllm_qaic.cli.dry_run import DryRun
+from vllm_qaic.cli.engine_flags import engine_arguments
+from vllm_qaic.cli.output import table
+from vllm_qaic.config.parse import with_override
+from vllm_qaic.cost.memory import MemoryPlan
+from vllm_qaic.cost.run_time import Placement
+from vllm_qaic.errors import ConfigError, UnsupportedError
+from vllm_qaic.frontend.arguments import settings_of
+from vllm_qaic.graph.ops.recurrent import MAX_CHUNK
+from vllm_qaic.models.architectures import measure, recurrent_layers
+from vllm_qaic.planner.estimate import ProgramCost, Traffic, estimate
+from vllm_qaic.planner.search import Candidate, Search, Space, Targets
+
+DEFAULT_INPUT_LEN = 1024
+DEFAULT_OUTPUT_LEN = 256
+# What `vllm serve` gives a step, for a plan that did not get as far as vLLM's scheduler.
+_DEFAULT_TOKEN_BUDGET = 2048
+_SHOWN = 5
+_CAVEAT = "These are estimates from a cost model, and no card has checked them."
+
+
+class Estimator:
+    """Answers the traffic flags of `plan` for one dry run. Making it traces the model."""
+
+    def __init__(self, args: argparse.Namespace, plan: DryRun) -> None:
+        self._args = args
+        self._plan = plan
+        self._engine = engine_arguments(args, tensor_parallel_size=None)
+        self._input_len = args.input_len or DEFAULT_INPUT_LEN
+        self._output_len = args.output_len or DEFAULT_OUTPUT_LEN
+        self._check()
+        # For the search. A card attends over the compiled context, so a longer one only costs.
+        is_set = self._engine.max_model_len not in (None, -1)
+        self._context = plan.context if is_set else self._input_len + self._output_len
+        config = plan.vllm_config
+        self._spec = config.qaic_plan.spec if config else ProgramSpec(plan.context, plan.batch, ())
+        self._token_budget = (
+            config.scheduler_config.max_num_batched_tokens
+            if config
+            else self._engine.max_num_batched_tokens or _DEFAULT_TOKEN_BUDGET
+        )
+        self._cost = ProgramCost(plan.model.hf_config, self._spec)
+
+    def _check(self) -> None:
+        plan = self._plan
+        engine = self._engine
+        for what, asked in {
+            "a pooling model": plan.pools,
+            "a model that takes speech": plan.model.is_encoder_decoder,
+            "speculative decoding": engine.speculative_config
+            or engine.spec_method
+            or engine.spec_model,
+            "disaggregated serving": engine.kv_transfer_config,
+        }.items():
+            if asked:
+                raise UnsupportedError(f"plan cannot estimate the speed of {what}.")
+        if self._output_len < 2:
+            raise ConfigError("--output-len must be at least 2, to have a time between tokens.")
+        if (length := self._input_len + self._output_len) > plan.context:
+            raise ConfigError(
+                f"--input-len and --output-len make {length} tokens, which is above "
+                f"max_model_len={plan.context}. Set --max-model-len {length}."
+            )
+
+    def estimate(self) -> tuple[dict[str, object], str]:
+        """The estimate for one replica with the command line's settings, as data and as text."""
+        card = self._plan.card
+        config = card.config
+        stages = config.compiler.stages
+        placement = Placement(card.product, card.chips, stages, config.mxfp6, config.mxint8_kv)
+        traffic = Traffic(self._input_len, self._output_len, self._args.concurrency or 1)
+        result = estimate(self._cost, self._spec, placement, traffic, self._token_budget)
+        rows = [
+            ("Time to first token", f"{result.ttft_ms:.1f} ms", f"bound by {result.ttft_bound}"),
+            ("Time per token", f"{result.tpot_ms:.1f} ms", f"bound by {result.tpot_bound}"),
+            (
+                "Output",
+                f"{result.output_tokens_per_s:.1f} tokens/s",
+                f"bound by {result.throughput_bound}",
+            ),
+        ]
+        heading = (
+            f"For {traffic.concurrency} client(s) of one replica, with {traffic.input_len} tokens "
+            f"in and {traffic.output_len} out:"
+        )
+        return traffic._asdict() | result._asdict(), f"{heading}\n{table(rows)}\n{_CAVEAT}"
+
+    def search(self) -> list[Candidate]:
+        """Every setting that fits, the best first."""
+        plan = self._plan
+        args = self._args
+        size = measure(plan.model.hf_config)
+        config = plan.card.config
+        own = MemoryPlan.of(size, card_footprint(config.mxfp6, config.mxint8_kv), 0)
+        search = Search(
+            self._cost,
+            size,
+            config,
+            self._engine.performance_mode,
+            dataclasses.replace(self._spec, ctx_len=self._context),
+            plan.memory.weights - own.weights,
+            self._token_budget,
+            self._input_len,
+            self._output_len,
+        )
+        targets = Targets(args.max_ttft_ms, args.max_tpot_ms, args.requests_per_s, args.concurrency)
+        return search.run(self._space(), targets)
+
+    def _space(self) -> Space:
+        """What the command line sets stays as it is."""
+        engine = self._engine
+        card = self._plan.card
+        config = card.config
+        clients = self._args.concurrency or 64
+        batches = {clients, *(2**n for n in range(clients.bit_length()))}
+        chunks = (128, MAX_CHUNK) if recurrent_layers(self._plan.model.hf_config) else (128, 512)
+        chunk = config.prefill_seq_len or engine.long_prefill_token_threshold
+        has_chips = engine.tensor_parallel_size or settings_of(engine).num_devices
+        return Space(
+            card.product,
+            chips=[card.chips] if has_chips else (1, 2, 4, 8, 16),
+            stages=[config.compiler.stages] if config.compiler.stages > 1 else (1, 2, 4),
+            batches=[engine.max_num_seqs] if engine.max_num_seqs else sorted(batches)[-7:],
+            chunks=sorted({min(size, self._context) for size in ([chunk] if chunk else chunks)}),
+            formats=sorted(
+                {(config.mxfp6, config.mxint8_kv), (True, config.mxint8_kv), (True, True)}
+            ),
+        )
+
+    def report(self, candidates: list[Candidate]) -> tuple[dict[str, object], str]:
+        """The best few settings, each with its command, as data and as text."""
+        meeting = [candidate for candidate in candidates if candidate.excess <= 1]
+        if meeting:
+            lines = ["These settings meet the targets on the fewest cards:"]
+        elif candidates:
+            lines = ["No setting meets the targets. These come nearest:"]
+        else:
+            lines = ["No setting fits the memory of the chips that were tried."]
+        settings: list[object] = []
+        for candidate in (meeting or candidates)[:_SHOWN]:
+            placement = candidate.placement
+            result = candidate.estimate
+            command = self._command(candidate)
+            lines.append(
+                f"\n{candidate.cards} card(s), as {candidate.replicas} replica(s) of "
+                f"{placement.chips} chip(s): first token {result.ttft_ms:.0f} ms, "
+                f"{result.tpot_ms:.1f} ms a token, {candidate.output_tokens_per_s:.0f} tokens/s "
+                f"in all\n  {command}"
+            )
+            settings.append(
+                {
+                    "cards": candidate.cards,
+                    "replicas": candidate.replicas,
+                    "chips": placement.chips,
+                    "stages": placement.stages,
+                    "max_num_seqs": candidate.batch,
+                    "prefill_chunk": candidate.chunk,
+                    "mxfp6": placement.mxfp6,
+                    "mxint8_kv": placement.mxint8_kv,
+                    "estimate": result._asdict(),
+                    "command": command,
+                }
+            )
+        text = "\n".join([*lines, f"\n{_CAVEAT}"])
+        return {"meets_targets": bool(meeting), "settings": settings}, text
+
+    def _command(self, candidate: Candidate) -> str:
+        """The user's own flags, and then those that the search has chosen."""
+        placement = candidate.placement
+        engine = self._engine
+        config = self._plan.card.config
+        chosen = {
+            "max-model-len": engine.max_model_len != self._context and self._context,
+            "tensor-parallel-size": not engine.tensor_parallel_size and placement.chips,
+            "data-parallel-size": candidate.replicas != engine.data_parallel_size
+            and candidate.replicas,
+            "max-num-seqs": not engine.max_num_seqs and candidate.batch,
+            "long-prefill-token-threshold": not engine.long_prefill_token_threshold
+            and candidate.chunk,
+            "quantization": placement.mxfp6 > config.mxfp6 and "mxfp6",
+            "kv-cache-dtype": placement.mxint8_kv > config.mxint8_kv and "mxint8",
+        }
+        if placement.stages != config.compiler.stages:
+            with_stages = with_override(engine.additional_config, "stages", placement.stages)
+            chosen["additional-config"] = json.dumps(with_stages)
+        flags = (
+            word for flag, value in chosen.items() if value for word in (f"--{flag}", str(value))
+        )
+        return shlex.join(["vllm", "serve", self._args.model, *self._args.engine_flags, *flags])
