@@ -9,7 +9,7 @@ from unittest import mock
 import pytest
 
 from tests.devices import build
-from tests.engine.test_disaggregation import consume, handed_over, role
+from tests.engine.test_disaggregation import consume, role, was_transferred
 from tests.engines import assert_logprobs_match, engine, generate
 from tests.families import load_oracle
 from tests.released.record import FLAGS, report
@@ -78,7 +78,7 @@ def test_a_consumer_goes_on_from_a_hand_off_entry(release, monkeypatch):
             shutil.copy(entry, folder)
         (result,) = consume(llm, [read(release / "answers.json")["prompt"]])
     shutil.rmtree(folder)
-    assert handed_over(result)
+    assert was_transferred(result)
     assert_logprobs_match(result, load_oracle(model))
 
 

@@ -23,7 +23,7 @@ from vllm_qaic.proxy.router import Router
 FLAGS = ["--max-model-len=64", "--max-num-seqs=2", "--enable-prompt-tokens-details"]
 
 
-def test_prompts_are_handed_over_and_a_killed_producer_loses_none(tiny, byte_tokenizer):
+def test_prompts_are_transferred_and_a_killed_producer_loses_none(tiny, byte_tokenizer):
     model, oracle = tiny("llama"), load_oracle(tiny("llama"))
     with contextlib.ExitStack() as stack, ThreadPoolExecutor(4) as pool:
         store, _ = stack.enter_context(redis_server())
