@@ -20,7 +20,9 @@ setup(
     license="Apache-2.0",
     python_requires=">=3.11",
     packages=find_packages(include=["vllm_qaic", "vllm_qaic.*"]),
-    package_data={"vllm_qaic": ["py.typed", "cost/constants.json", "backends/sim/kernels/*.[ch]"]},
+    package_data={
+        "vllm_qaic": ["py.typed", "backends/card/timing.json", "backends/sim/kernels/*.[ch]"]
+    },
     extras_require={name: read_requirements(f"{name}.txt") for name in EXTRAS},
     install_requires=read_requirements("common.txt"),
     entry_points={

@@ -13,8 +13,8 @@ from scipy.optimize import least_squares
 
 from benchmarks.published import FIGURES, MODELS
 from vllm_qaic.backends.card.products import PRODUCTS
+from vllm_qaic.backends.card.timing import CONSTANTS_FILE, Constants, Placement, run_time
 from vllm_qaic.backends.protocol import Shape
-from vllm_qaic.cost.run_time import CONSTANTS_FILE, Constants, Placement, run_time
 from vllm_qaic.planner.estimate import ProgramCost
 
 # An error of about this size in a figure weighs as much as one spread in a constant's prior.

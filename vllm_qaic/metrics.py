@@ -24,6 +24,7 @@ class _Metrics(NamedTuple):
     total: Counter
     padded: Counter
     slot_usage: Gauge
+    meaningless: Gauge
 
 
 @functools.cache
@@ -35,6 +36,12 @@ def _metrics() -> _Metrics:
         Gauge(
             "qaic:slot_usage_perc",
             "Slots in use over slots, from 0 to 1.",
+            ["engine"],
+            multiprocess_mode="mostrecent",
+        ),
+        Gauge(
+            "qaic:text_is_meaningless",
+            "1 on the timed back end, which runs no model. Its latencies are estimates.",
             ["engine"],
             multiprocess_mode="mostrecent",
         ),
@@ -52,6 +59,8 @@ class PaddingMetrics(StatLoggerBase):
         # A pooled text holds no slot, and a gauge that stays at 0 would say that all is idle.
         has_slots = self._plan and self._plan.spec.task == "generate"
         self._slot_usage = _metrics().slot_usage.labels(engine_index) if has_slots else None
+        if self._plan and self._plan.backend.name == "timed":
+            _metrics().meaningless.labels(engine_index).set(1)
 
     def record(
         self, scheduler_stats: "SchedulerStats | None", *args: object, **kwargs: object

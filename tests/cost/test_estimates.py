@@ -8,10 +8,10 @@ from transformers import Qwen3Config
 
 from tests.families import tiny_config
 from vllm_qaic.backends.card.products import PRODUCTS, Product
+from vllm_qaic.backends.card.timing import Constants, Placement, fitted_constants, run_time
 from vllm_qaic.backends.protocol import ProgramSpec, Shape
 from vllm_qaic.cli import main
-from vllm_qaic.cost.graph_work import GraphWork
-from vllm_qaic.cost.run_time import Constants, Placement, fitted_constants, run_time
+from vllm_qaic.graph.work import GraphWork
 from vllm_qaic.models.architectures import measure
 from vllm_qaic.planner.estimate import ProgramCost, Traffic, estimate
 

@@ -151,6 +151,10 @@ OPTIONS = {
             "The back end. `auto` is `card` if the SDK's folder exists, and otherwise `sim`.",
             "`auto`",
         ),
+        "VLLM_QAIC_CARD": Option(
+            "The card that the [timed back end](sizing.md#a-server-with-a-cards-timing) plays",
+            "`pro`",
+        ),
         "VLLM_QAIC_SDK_DIR": Option("The SDK's root folder", "`/opt/qti-aic`", "a path"),
         "VLLM_QAIC_MAX_CPU_THREADS": Option("Threads on the host", "automatic"),
         "VLLM_QAIC_PREFILL_QUEUE_LEN": Option(

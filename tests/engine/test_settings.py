@@ -68,7 +68,7 @@ def test_a_default_context_shrinks_to_fit_and_a_given_one_is_refused(tiny, monke
         (dict(max_num_seqs=5000, max_num_batched_tokens=5000), ConfigError, "limit"),
         (dict(enable_prompt_embeds=True), UnsupportedError, "enable_prompt_embeds"),
         (dict(pipeline_parallel_size=2), UnsupportedError, "pipeline_parallel_size"),
-        (dict(load_format="dummy"), UnsupportedError, "load_format"),
+        (dict(load_format="pt"), UnsupportedError, "load_format"),
         (dict(quantization="gguf"), UnsupportedError, "mxfp6"),
         (overrides(pooling_method="cls"), ConfigError, "pooling"),
         (dict(kv_cache_memory_bytes=1000), ConfigError, "kv_cache_memory_bytes"),

@@ -28,6 +28,10 @@ def select_backend(config: QaicConfig) -> Backend:
         from vllm_qaic.backends.reference import ReferenceBackend
 
         return ReferenceBackend(config)
+    if name == "timed":
+        from vllm_qaic.backends.timed import TimedBackend
+
+        return TimedBackend(config)
     from vllm_qaic.backends.sim import SimBackend
 
     return SimBackend(config)

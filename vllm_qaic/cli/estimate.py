@@ -6,13 +6,13 @@ import json
 import shlex
 
 from vllm_qaic.backends.card.products import card_footprint
+from vllm_qaic.backends.card.timing import Placement
 from vllm_qaic.backends.protocol import ProgramSpec
 from vllm_qaic.cli.dry_run import DryRun
 from vllm_qaic.cli.engine_flags import engine_arguments
 from vllm_qaic.cli.output import table
 from vllm_qaic.config.parse import with_override
 from vllm_qaic.cost.memory import MemoryPlan
-from vllm_qaic.cost.run_time import Placement
 from vllm_qaic.errors import ConfigError, UnsupportedError
 from vllm_qaic.frontend.arguments import settings_of
 from vllm_qaic.graph.ops.recurrent import MAX_CHUNK

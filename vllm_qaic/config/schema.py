@@ -26,7 +26,9 @@ class CompilerOptions:
 class QaicConfig:
     """All of the plugin's own settings. `tables.SETTINGS` has the user's names for each field."""
 
-    backend: Literal["auto", "card", "sim", "reference"] = "auto"
+    backend: Literal["auto", "card", "sim", "reference", "timed"] = "auto"
+    # The product whose timing the timed back end has.
+    card: str = "pro"
     sdk_dir: Path = Path("/opt/qti-aic")
     device_group: tuple[int, ...] | None = None
     # Of one replica. With a device_group, that is its equal share.

@@ -53,7 +53,8 @@ _tokens = integer(1, 2**24)
 _sequences = integer(1, 2**16)
 
 SETTINGS = (
-    Setting("backend", choice("auto", "card", "sim", "reference"), "VLLM_QAIC_BACKEND"),
+    Setting("backend", choice("auto", "card", "sim", "reference", "timed"), "VLLM_QAIC_BACKEND"),
+    Setting("card", choice("standard", "pro", "ultra", "080-ultra"), "VLLM_QAIC_CARD"),
     Setting("sdk_dir", values.path, "VLLM_QAIC_SDK_DIR"),
     Setting(
         "device_group", values.device_ids, "device_group device_id device_ids QAIC_VISIBLE_DEVICES"

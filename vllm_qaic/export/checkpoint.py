@@ -72,7 +72,7 @@ class Checkpoint:
     def load(self, task: str = "generate") -> "PreTrainedModel":
         """Load the unmodified transformers model in float32, with `Lazy` weights."""
         empty = meta_model(self.config, task)
-        tensors = self._tensors(empty.base_model_prefix)
+        tensors = self._tensors(empty)
         try:
             model, report = type(empty).from_pretrained(
                 None,
@@ -103,7 +103,7 @@ class Checkpoint:
     def _names(self) -> list[str]:
         return [str(file).removeprefix(f"{self.folder}/") for file in self.files]
 
-    def _tensors(self, prefix: str) -> dict[str, torch.Tensor]:
+    def _tensors(self, empty: "PreTrainedModel") -> dict[str, torch.Tensor]:
         tensors = weight_files.list_tensors(self.files)
         text_only = serves_text_only(self.config)
         if text_only:
@@ -118,7 +118,7 @@ class Checkpoint:
         # transformers adds or removes the model's prefix as it needs to.
         spellings: dict[str, str] = {}
         for name, tensor in tensors.items():
-            plain = (text_name(name) or name).removeprefix(f"{prefix}.")
+            plain = (text_name(name) or name).removeprefix(f"{empty.base_model_prefix}.")
             other = spellings.setdefault(plain, name)
             if other != name and not torch.equal(read(tensor), read(tensors[other])):
                 raise CheckpointError(f"{other} and {name} are one weight, with other values.")

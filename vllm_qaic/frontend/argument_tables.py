@@ -51,7 +51,7 @@ CHOICES = {
     "convert": ("auto", "none", "embed", "classify"),
     "distributed_executor_backend": (None, "uni", "mp"),
     "mm_tensor_ipc": ("direct_rpc",),
-    "load_format": ("auto", "hf", "safetensors"),
+    "load_format": ("auto", "hf", "safetensors", "dummy"),
     "quantization": (None, MXFP6, *CHECKPOINT_METHODS),
 }
 

@@ -12,8 +12,8 @@ from pathlib import Path
 import onnx_ir as ir
 from transformers import PreTrainedConfig
 
-from vllm_qaic.backends.protocol import Backend, EncoderSpec, Spec, specialisations
-from vllm_qaic.export.checkpoint import Checkpoint
+from vllm_qaic.backends.protocol import Backend, EncoderSpec, ProgramSpec, Spec, specialisations
+from vllm_qaic.export.checkpoint import Checkpoint, describe_config
 from vllm_qaic.graph import names
 from vllm_qaic.graph.check import check_graph
 from vllm_qaic.graph.passes.precision import keep_residuals_in_float32
@@ -96,6 +96,33 @@ def build_program(
 
     program = store.get_or_build("programs", program_key, write_program, label=label)
     return Program(program.path, exported=not graph.hit, compiled=not program.hit)
+
+
+def build_without_weights(
+    config: PreTrainedConfig, spec: ProgramSpec, backend: Backend, store: Store, label: str
+) -> Program:
+    """Find or build a decoder's program for a back end that reads no weights."""
+
+    def write_program(folder: Path) -> None:
+        from vllm_qaic.export.exporter import trace_without_weights
+
+        logger.info("Tracing %s for the %s back end.", label, backend.name)
+        model = trace_without_weights(config)
+        add_optional_inputs(model, spec, config)
+        check_graph(model, specialisations(spec))
+        backend.compile(model, spec, folder)
+        Description(backend.name, spec, dataclasses.asdict(measure(config)), backend.chips).save(
+            folder
+        )
+
+    key: dict[str, JSON] = {
+        "export": exporter_identity() | {"config": describe_config(config)},
+        "backend": backend.name,
+        "tools": backend.identity(),
+        "spec": dataclasses.asdict(spec),
+    }
+    program = store.get_or_build("programs", key, write_program, label=label)
+    return Program(program.path, exported=not program.hit, compiled=not program.hit)
 
 
 def add_optional_inputs(model: ir.Model, spec: Spec, config: PreTrainedConfig) -> None:

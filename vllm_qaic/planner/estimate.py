@@ -9,13 +9,13 @@ from typing import NamedTuple
 import numpy as np
 from transformers import PreTrainedConfig
 
+from vllm_qaic.backends.card.timing import Placement, RunTime, fitted_constants, run_time
 from vllm_qaic.backends.protocol import ProgramSpec, Run, Shape
 from vllm_qaic.batching.pack import pack_rows
 from vllm_qaic.batching.row import Row
-from vllm_qaic.cost.graph_work import GraphWork, WorkCounter
-from vllm_qaic.cost.run_time import Placement, RunTime, fitted_constants, run_time
 from vllm_qaic.export.exporter import trace_without_weights
 from vllm_qaic.graph import names
+from vllm_qaic.graph.work import GraphWork, WorkCounter
 from vllm_qaic.planner.build import add_optional_inputs
 
 # Each client sends so many requests, one after another.

@@ -8,7 +8,7 @@ from vllm_qaic.backends import DRY_RUN_CARD, select_backend
 from vllm_qaic.backends.protocol import Backend
 from vllm_qaic.config import QaicConfig, parse_config
 from vllm_qaic.errors import ConfigError, UnsupportedError
-from vllm_qaic.kv_cache.plan import count_blocks
+from vllm_qaic.kv_cache.plan import blocks_for_every_slot, count_blocks
 from vllm_qaic.kv_transfer.plan import plan_kv_transfer
 from vllm_qaic.kv_transfer.settings import KVTransferSettings
 from vllm_qaic.lora.plan import make_validator
@@ -105,6 +105,10 @@ def plan_engine(vllm_config: "VllmConfig") -> EnginePlan:
     obstacle = why_no_prefix_caching(vllm_config) if multimodal else None
     caching = wants_caching and main.can_transfer and not obstacle
     reason = obstacle or _NO_PREFIX_CACHING
+    kv_blocks = count_blocks(vllm_config, main.memory, main.max_model_len, caching)
+    if config.backend == "timed" and vllm_config.cache_config.kv_cache_memory_bytes is None:
+        # Nothing is written to the pool, so this host's memory sets no limit.
+        kv_blocks = blocks_for_every_slot(vllm_config, main.max_model_len)
     return EnginePlan(
         **vars(main),
         draft=draft,
@@ -112,7 +116,7 @@ def plan_engine(vllm_config: "VllmConfig") -> EnginePlan:
         kv_transfer=plan_kv_transfer(vllm_config, config, main.can_transfer),
         adapter_validator=validator,
         prefix_caching=caching,
-        kv_blocks=count_blocks(vllm_config, main.memory, main.max_model_len, caching),
+        kv_blocks=kv_blocks,
         notes=(reason,) if wants_caching and not caching else (),
         seconds=time.monotonic() - started,
     )
@@ -138,6 +142,10 @@ def _read_config(vllm_config: "VllmConfig") -> QaicConfig:
     if DRY_RUN_CARD.get():
         # Such a plan is never carried out, so it needs no weights.
         config = replace(config, frontend_only=True, compile_only=False)
+    pools = vllm_config.model_config.runner_type == "pooling"
+    if config.backend == "timed" and (pools or vllm_config.kv_transfer_config):
+        what = "pooling" if pools else "kv_transfer_config"
+        raise UnsupportedError(f"VLLM_QAIC_BACKEND=timed does not support {what}.")
     if config.qpc_path and config.compile_only:
         raise ConfigError("qpc_path is precompiled, so compile_only has nothing to do.")
     if config.draft_settings and not (speculation and speculation.method == "draft_model"):

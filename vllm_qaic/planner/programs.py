@@ -8,7 +8,7 @@ from vllm_qaic.errors import CacheError, QaicCompilationComplete
 from vllm_qaic.export.checkpoint import Checkpoint
 from vllm_qaic.models.quiet import quiet_libraries
 from vllm_qaic.multimodal.plan import EncoderPlan
-from vllm_qaic.planner.build import Program, build_program, exporter_identity
+from vllm_qaic.planner.build import Program, build_program, build_without_weights, exporter_identity
 from vllm_qaic.planner.decoders import DecoderPlan
 from vllm_qaic.planner.trial import require_agreement
 from vllm_qaic.pooling.plan import PoolingPlan
@@ -41,7 +41,8 @@ def check_weights(vllm_config: "VllmConfig") -> None:
     if draft := getattr(plan, "draft", None):
         wanted.append((vllm_config.speculative_config.draft_model_config, draft))
     for own_model, own_plan in wanted:
-        if not (own_plan.config.qpc_path or own_plan.config.frontend_only):
+        config = own_plan.config
+        if not (config.qpc_path or config.frontend_only or config.backend == "timed"):
             _check_checkpoint(find_checkpoint(vllm_config, own_model), own_plan.spec.task)
 
 
@@ -113,5 +114,8 @@ def _obtain(
 ) -> Program:
     if plan.config.qpc_path:
         return Program(plan.config.qpc_path)
+    if plan.backend.name == "timed" and isinstance(plan, DecoderPlan):
+        store = default_store()
+        return build_without_weights(model.hf_config, plan.spec, plan.backend, store, model.model)
     checkpoint = find_checkpoint(vllm_config, model)
     return build_program(checkpoint, plan.spec, plan.backend, default_store(), label=model.model)

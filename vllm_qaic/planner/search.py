@@ -7,11 +7,11 @@ from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 from vllm_qaic.backends.card.products import Product, card_footprint
+from vllm_qaic.backends.card.timing import Placement
 from vllm_qaic.backends.protocol import ProgramSpec
 from vllm_qaic.batching.buckets import choose_shapes
 from vllm_qaic.config import QaicConfig
 from vllm_qaic.cost.memory import MemoryPlan
-from vllm_qaic.cost.run_time import Placement
 from vllm_qaic.models.architectures import ModelSize
 from vllm_qaic.planner.estimate import Estimate, ProgramCost, Traffic, estimate
 

@@ -1,8 +1,10 @@
 """Find the checkpoint that a model of an engine is built from."""
 
+from pathlib import Path
 from typing import TYPE_CHECKING
 
 from vllm_qaic.export.checkpoint import Checkpoint
+from vllm_qaic.export.random_checkpoint import RandomCheckpoint
 
 if TYPE_CHECKING:
     from vllm.config import ModelConfig, VllmConfig
@@ -10,6 +12,8 @@ if TYPE_CHECKING:
 
 def find_checkpoint(vllm_config: "VllmConfig", model: "ModelConfig") -> Checkpoint:
     """Locate or download the weights of the target or draft model, as the engine's config says."""
+    if vllm_config.load_config.load_format == "dummy":
+        return RandomCheckpoint(Path(model.model), (), model.hf_config)
     return Checkpoint.find(
         model.model,
         model.hf_config,

@@ -95,6 +95,11 @@ def _notes(plan: _Plan) -> list[str]:
     if config.reference_fp16 and plan.backend.name == "reference":
         compiler = [name for name in compiler if name != "node_precision_info"]
     notes = [*config.notes, *plan.notes]
+    if config.card != unset.card and plan.backend.name != "timed":
+        notes.append("only the timed back end makes use of VLLM_QAIC_CARD")
+    if plan.backend.name == "timed":
+        given = [name for name in given if name != "num_devices"]
+        compiler = [name for name in compiler if name != "stages"]
     if plan.backend.name != "card" and given + compiler:
         notes.append(f"only a card makes use of {', '.join(given + compiler)}")
     elif config.qpc_path and compiler:

@@ -6,15 +6,15 @@ from pathlib import Path
 from typing import NamedTuple
 
 from vllm_qaic.backends.card.products import Product, card_footprint
-from vllm_qaic.cost.graph_work import GraphWork
+from vllm_qaic.graph.work import GraphWork
 
-CONSTANTS_FILE = Path(__file__).with_name("constants.json")
+CONSTANTS_FILE = Path(__file__).with_name("timing.json")
 # Activations are fp16.
 _ACTIVATION_BYTES = 2
 
 
 class Constants(NamedTuple):
-    """The rates and delays of one chip. `constants.json` gives each one's meaning and source."""
+    """The rates and delays of one chip. `timing.json` gives each one's meaning and source."""
 
     dram_share: float
     mxfp6_weights_per_s: float

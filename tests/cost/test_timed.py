@@ -1,0 +1,62 @@
+"""Engines that need no weights: the timed back end, and random weights."""
+
+import itertools
+from types import SimpleNamespace
+
+import numpy as np
+import pytest
+from prometheus_client import REGISTRY
+
+from tests.engines import engine, generate
+from tests.families import random_tokens, tiny_config
+from vllm_qaic.backends.card.products import PRODUCTS
+from vllm_qaic.backends.card.timing import Placement
+from vllm_qaic.errors import UnsupportedError
+from vllm_qaic.metrics import PaddingMetrics
+from vllm_qaic.planner.estimate import ProgramCost, Traffic, estimate
+
+TIMED = {"VLLM_QAIC_BACKEND": "timed", "VLLM_QAIC_CARD": "ultra"}
+
+
+@pytest.fixture(scope="module")
+def config_only(tmp_path_factory):
+    folder, config = tmp_path_factory.mktemp("config"), tiny_config("llama")
+    config.architectures = ["LlamaForCausalLM"]
+    config.save_pretrained(folder)
+    return str(folder)
+
+
+def test_an_engine_takes_the_time_that_plan_estimates(config_only, monkeypatch, logged):
+    """The device's clock moves only as it sleeps, so the host's time does not count."""
+    slept = []
+    clock = SimpleNamespace(monotonic=lambda: sum(slept), sleep=slept.append)
+    monkeypatch.setattr("vllm_qaic.backends.timed.device.time", clock)
+    seeds = itertools.count()
+    settings = dict(tensor_parallel_size=2, quantization="mxfp6", enable_prefix_caching=False)
+    with engine(config_only, TIMED, **settings) as llm:
+        config = llm.llm_engine.vllm_config
+        results = generate(llm, [random_tokens(40, next(seeds)) for _ in range(3)], max_tokens=9)
+    assert all(len(result.outputs[0].token_ids) == 9 for result in results)
+    cost, spec = ProgramCost(config.model_config.hf_config), config.qaic_plan.spec
+    card = Placement(PRODUCTS["ultra"], chips=2, mxfp6=True)
+    expected = estimate(cost, spec, card, Traffic(40, 9, 3), 2048)
+    assert 27 / sum(slept) == pytest.approx(expected.output_tokens_per_s, rel=0.01)
+    assert any("meaningless" in line for line in logged())
+    PaddingMetrics(config)
+    assert REGISTRY.get_sample_value("qaic:text_is_meaningless", {"engine": "0"}) == 1
+
+
+def test_what_it_cannot_time_is_refused(config_only):
+    draft = dict(model=config_only, num_speculative_tokens=2)
+    for settings in (dict(runner="pooling"), dict(speculative_config=draft)):
+        with pytest.raises(UnsupportedError, match="timed"), engine(config_only, TIMED, **settings):
+            pass
+
+
+def test_random_weights_need_no_files(config_only):
+    with engine(config_only, load_format="dummy") as llm:
+        first, second = generate(llm, [[5, 6], [7, 8]], max_tokens=1, logprobs=-1)
+    rows = [
+        [r.outputs[0].logprobs[0][token].logprob for token in range(9)] for r in (first, second)
+    ]
+    assert np.isfinite(rows).all() and rows[0] != rows[1]

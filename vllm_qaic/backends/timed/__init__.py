@@ -1,0 +1,108 @@
+"""The timed back end: it computes nothing, and takes as long as a card is estimated to."""
+
+import json
+import logging
+from pathlib import Path
+from typing import TYPE_CHECKING, NoReturn
+
+import numpy as np
+
+from vllm_qaic.backends.card.products import PRODUCTS, card_footprint
+from vllm_qaic.backends.card.timing import Placement
+from vllm_qaic.backends.memory import DeviceMemory
+from vllm_qaic.backends.protocol import Backend, Device, EncoderSpec, Footprint, ProgramSpec, Spec
+from vllm_qaic.backends.timed.device import TimedDevice
+from vllm_qaic.config import QaicConfig
+from vllm_qaic.errors import ConfigError, UnsupportedError
+from vllm_qaic.graph.editor import states_of, static_dim
+from vllm_qaic.graph.signature import Indexing, Tensor, kind_of
+from vllm_qaic.graph.work import GraphWork, WorkCounter
+from vllm_qaic.store import JSON
+
+if TYPE_CHECKING:
+    import onnx_ir as ir
+
+logger = logging.getLogger(f"vllm.{__name__}")
+
+# Raise this with any change to the programs that `compile` writes, or to how work is counted.
+REVISION = 1
+_FILE = "work.json"
+
+
+class TimedBackend:
+    """A card's published chips, on which a program is only the work of each of its shapes."""
+
+    name = "timed"
+    arithmetic = "none"
+    can_transfer = True
+    replica = 0
+
+    def __init__(self, config: QaicConfig) -> None:
+        product = PRODUCTS[config.card]
+        stages = config.compiler.stages
+        self.chips = config.num_devices or 1
+        if self.chips % stages:
+            raise ConfigError(f"stages={stages} must divide the {self.chips} chip(s) evenly.")
+        self._placement = Placement(product, self.chips, stages, config.mxfp6, config.mxint8_kv)
+        self.summary = f"the estimated timing of {self.chips} {product.title} chip(s)"
+
+    def identity(self) -> dict[str, JSON]:
+        """The card does not count, since its times are worked out as a program loads."""
+        return {"revision": REVISION, "chips": self.chips}
+
+    def footprint(self) -> Footprint:
+        """A card's."""
+        return card_footprint(self._placement.mxfp6, self._placement.mxint8_kv)
+
+    def memory(self) -> DeviceMemory:
+        """The published memory of its chips, all of it free."""
+        total = self._placement.product.memory * self.chips
+        return DeviceMemory(total, total)
+
+    def share_with(self, guest: Backend) -> bool:
+        """Refuse a second program, since nothing is known of how two share a chip."""
+        _refuse("a draft model, or an encoder of images or speech")
+
+    def compile(self, model: "ir.Model", spec: Spec, folder: Path) -> None:
+        """Save the work of each shape, and the shapes of the retained state."""
+        assert isinstance(spec, ProgramSpec)
+        counter = WorkCounter(model)
+        states = states_of(model.graph)
+        symbols = spec.symbols(spec.shapes[0])
+        retained = {
+            str(value.name): [
+                n if isinstance(n, int) else symbols[str(n)] for n in value.shape or ()
+            ]
+            for value in model.graph.inputs
+            if value.name in states
+        }
+        saved = {
+            "vocab_size": spec.sampler.vocab_size
+            if spec.sampler
+            else static_dim(model.graph.outputs[0], 2),
+            "retained": retained,
+            "work": [counter.count(spec.symbols(shape)) for shape in spec.shapes],
+        }
+        (folder / _FILE).write_text(json.dumps(saved), encoding="utf-8")
+
+    def load(self, folder: Path, spec: ProgramSpec, transfers: bool = True) -> Device:
+        """Read the work of each shape. No weight is loaded, and no state is allocated."""
+        logger.warning("The timed back end runs no model: its text is meaningless.")
+        saved = json.loads((folder / _FILE).read_bytes())
+        retained = {}
+        for name, shape in saved["retained"].items():
+            is_narrow = spec.mxint8_kv and kind_of(name).indexing is Indexing.POSITION
+            retained[name] = Tensor(tuple(shape), np.dtype(np.int8 if is_narrow else np.float16))
+        work = {
+            shape: GraphWork(*counts)
+            for shape, counts in zip(spec.shapes, saved["work"], strict=True)
+        }
+        return TimedDevice(spec, retained, work, self._placement, saved["vocab_size"])
+
+    def load_encoder(self, folder: Path, spec: EncoderSpec) -> NoReturn:
+        """Refuse, as the planner has already."""
+        _refuse("pooling")
+
+
+def _refuse(what: str) -> NoReturn:
+    raise UnsupportedError(f"VLLM_QAIC_BACKEND=timed does not support {what}.")

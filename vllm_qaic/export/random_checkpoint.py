@@ -1,0 +1,44 @@
+"""Random weights in place of a checkpoint's, for `load_format="dummy"`."""
+
+import functools
+import zlib
+
+import torch
+
+from vllm_qaic.export.checkpoint import Checkpoint, describe_config
+from vllm_qaic.export.lazy import Lazy
+from vllm_qaic.store import JSON, Store
+
+# Small enough that no activation overflows fp16.
+_SPREAD = 0.02
+
+
+class RandomCheckpoint(Checkpoint):
+    """A checkpoint with no files. Each weight follows from its name, alike on every host."""
+
+    def identity(self, store: Store) -> dict[str, JSON]:
+        """Its part of a cache key, which no real checkpoint shares."""
+        return {"config": describe_config(self.config), "files": "random"}
+
+    def digests(self, store: Store) -> list[str]:
+        """One entry that no file's hash equals."""
+        return ["random"]
+
+    def saved_layers(self) -> int:
+        """None is left over, since it has just the layers that the config asks for."""
+        return 0
+
+    def _tensors(self, empty: torch.nn.Module) -> dict[str, torch.Tensor]:
+        # A tied weight is listed once, and transformers ties it again.
+        parameters = dict(empty.named_parameters())
+        tied = dict(empty.named_parameters(remove_duplicate=False)).keys() - parameters.keys()
+        return {
+            name: Lazy(like.shape, torch.float32, functools.partial(_random, name, like.shape))
+            for name, like in empty.state_dict().items()
+            if name not in tied
+        }
+
+
+def _random(name: str, shape: torch.Size) -> torch.Tensor:
+    generator = torch.Generator().manual_seed(zlib.crc32(name.encode()))
+    return torch.empty(shape).uniform_(-_SPREAD, _SPREAD, generator=generator)
