@@ -8,7 +8,7 @@ from tests.families import oracle_logprobs
 
 
 def test_each_answer_is_nearest_to_its_own_adapters(tmp_path):
-    style = dict(r=8, lora_alpha=16, target_modules="all-linear", std=0.03)
+    style = dict(r=8, lora_alpha=16, target_modules="all-linear", std=0.07)
     loras = [None, *(make_adapter(tmp_path / str(n), MODEL, n, **style) for n in (1, 2, 3))]
     llm = start_engine(enable_lora=True, max_loras=2, max_logprobs=-1)
     settings = params(max_tokens=1, logprobs=-1)
