@@ -69,7 +69,8 @@ def table(folder):
         seconds = time.monotonic() - started
         many = plan(folder, flags, 1024, 256, 16)
         print(
-            f"| {name} | {MODELS[name][1]} | {one['ttft_ms'] / 1000:.2f} s | {one['tpot_ms']:.0f} ms "
+            f"| {name} | {MODELS[name][1]} | {one['ttft_ms'] / 1000:.2f} s "
+            f"| {one['tpot_ms']:.0f} ms "
             f"| {many['tpot_ms']:.0f} ms | {many['output_tokens_per_s']:.0f} | "
             f"{many['throughput_bound']} | (planned in {seconds:.0f} s)",
             flush=True,
