@@ -8,53 +8,37 @@ import argparse
 import json
 import statistics
 
-import numpy as np
-from scipy.optimize import least_squares
-
 from benchmarks.published import FIGURES, MODELS
+from vllm_qaic.backends.card.calibration import Timing, fit
 from vllm_qaic.backends.card.products import PRODUCTS
-from vllm_qaic.backends.card.timing import CONSTANTS_FILE, Constants, Placement, run_time
+from vllm_qaic.backends.card.timing import CONSTANTS_FILE, Placement
 from vllm_qaic.backends.protocol import Shape
 from vllm_qaic.planner.estimate import ProgramCost
 
 # An error of about this size in a figure weighs as much as one spread in a constant's prior.
-FIGURE_SPREAD = 0.1
-
-
-def seconds(figure, work, constants):
-    card = PRODUCTS[figure.card]
-    placement = Placement(card, figure.chips, figure.stages, figure.mxfp6, figure.mxint8_kv)
-    return sum(run_time(work, placement, constants))
-
-
-def fit(works, entries):
-    """The likeliest constants, from each one's prior and the figures. Errors are in logarithms."""
-    prior = np.log([entries[name]["prior"] for name in Constants._fields])
-    spread = np.log([entries[name]["prior_within_factor"] for name in Constants._fields])
-
-    def errors(logs):
-        constants = Constants(*np.exp(logs))
-        ratios = [
-            seconds(figure, work, constants) / figure.seconds for figure, work in works.items()
-        ]
-        return np.concatenate([np.log(ratios) / FIGURE_SPREAD, (logs - prior) / spread])
-
-    return Constants(*np.exp(least_squares(errors, prior, loss="soft_l1").x).tolist())
+NOISE = 0.1
 
 
 def count_work():
     costs = {name: ProgramCost(config) for name, config in MODELS.items()}
-    return {f: costs[f.model].work(Shape(f.rows, f.tokens), f.context) for f in FIGURES}
+    return {
+        f: Timing(
+            costs[f.model].work(Shape(f.rows, f.tokens), f.context),
+            Placement(PRODUCTS[f.card], f.chips, f.stages, f.mxfp6, f.mxint8_kv),
+            f.seconds,
+            f.held / f.context,
+        )
+        for f in FIGURES
+    }
 
 
-def main(works, write):
+def main(timings, write):
     data = json.loads(CONSTANTS_FILE.read_text())
     errors = {"decode": [], "prefill": []}
     for model in MODELS:
-        others = {figure: work for figure, work in works.items() if figure.model != model}
-        constants = fit(others, data["constants"])
-        for figure in (figure for figure in works if figure.model == model):
-            estimate = seconds(figure, works[figure], constants)
+        constants = fit([timings[figure] for figure in timings if figure.model != model], NOISE)
+        for figure in (figure for figure in timings if figure.model == model):
+            estimate = timings[figure].estimate(constants)
             error = estimate / figure.seconds - 1
             errors["decode" if figure.tokens == 1 else "prefill"].append(abs(error))
             print(
@@ -69,7 +53,7 @@ def main(works, write):
             f"worst {max(sizes):.0%}"
         )
     if write:
-        for name, value in fit(works, data["constants"])._asdict().items():
+        for name, value in fit(list(timings.values()), NOISE)._asdict().items():
             data["constants"][name]["value"] = float(f"{value:.3g}")
         CONSTANTS_FILE.write_text(json.dumps(data, indent=2) + "\n")
 

@@ -2,12 +2,14 @@
 
 import numpy as np
 
+from vllm_qaic.backends.card.timing import fitted_constants, run_time
 from vllm_qaic.backends.protocol import ProgramSpec, Shape
 from vllm_qaic.batching.buckets import choose_shapes
 from vllm_qaic.batching.pack import pack_rows
 from vllm_qaic.batching.row import Row
 from vllm_qaic.config import QaicConfig
 from vllm_qaic.cost.padding import workload
+from vllm_qaic.cost.shapes import ShapeCost
 from vllm_qaic.cost.work import ModelWork
 from vllm_qaic.models.architectures import ModelSize
 
@@ -16,6 +18,8 @@ SLOTS = 16
 CHUNK = 128
 REQUESTS = 200
 LLAMA_3_8B = ModelSize(32, 4096, 32, 8, 128, 128_256, 7_504_658_432, 525_602_816)
+CONFIG = QaicConfig(num_devices=4, mxfp6=True, mxint8_kv=True)
+COST = ShapeCost.of(LLAMA_3_8B, CONFIG)
 
 
 def steps():
@@ -45,21 +49,32 @@ def steps():
         yield rows
 
 
-def padded_share(shapes):
-    """The share of the multiply-adds that is padding, in a program with these shapes."""
+def play(shapes):
+    """The share of the multiply-adds that is padding, and the estimated seconds of all the runs."""
     spec = ProgramSpec(CONTEXT, SLOTS, shapes)
-    runs = [run for rows in steps() for run in pack_rows(rows, spec)[0]]
+    order = COST.cheapest_first(spec)
+    runs = [run for rows in steps() for run in pack_rows(rows, spec, order)[0]]
     work = workload(runs, spec, ModelWork.dense(LLAMA_3_8B))
-    return 1 - work.useful / work.total
+    times = (
+        run_time(
+            COST.work(run.shape, CONTEXT),
+            COST.placement,
+            fitted_constants(),
+            run.filled(spec.context_len(run.shape)),
+        )
+        for run in runs
+    )
+    return 1 - work.useful / work.total, sum(map(sum, times))
 
 
 def main():
-    """Print the share with no buckets, and with those of each performance mode."""
+    """Print both with no buckets, and with those of each performance mode."""
     choices = {"no buckets": (Shape(1, CHUNK), Shape(SLOTS, 1))}
     for mode in ("throughput", "balanced", "interactivity"):
-        choices[mode] = choose_shapes(QaicConfig(), mode, CONTEXT, SLOTS, CHUNK)
+        choices[mode] = choose_shapes(CONFIG, COST, mode, CONTEXT, SLOTS, CHUNK)
     for name, shapes in choices.items():
-        print(f"{name}: {len(shapes)} shapes, {padded_share(shapes):.0%} padding")
+        share, seconds = play(shapes)
+        print(f"{name}: {len(shapes)} shapes, {share:.0%} padding, an estimated {seconds:.0f} s")
 
 
 if __name__ == "__main__":

@@ -51,6 +51,8 @@ class Figure(NamedTuple):
     mxfp6: bool
     mxint8_kv: bool
     context: int
+    # The tokens that each row held, on average.
+    held: int
     seconds: float
     rows: int = 1
     tokens: int = 1
@@ -78,7 +80,7 @@ _K2_HORIZON = [
 
 FIGURES = [
     *(
-        Figure(model, card, 4 if card == "ultra" else 1, mxfp6, False, 2048, 1 / speed)
+        Figure(model, card, 4 if card == "ultra" else 1, mxfp6, False, 2048, 1536, 1 / speed)
         for model, card, *speeds in _MICROSCALING
         for mxfp6, speed in zip((False, True), speeds, strict=True)
         if speed
@@ -87,15 +89,16 @@ FIGURES = [
         figure
         for model, mxfp6, one, four, batch, first in _K2_HORIZON
         for figure in (
-            Figure(model, "ultra", 1, mxfp6, True, 4096, 1 / one),
-            Figure(model, "ultra", 4, mxfp6, True, 4096, 1 / four),
-            Figure(model, "ultra", 4, mxfp6, True, 4096, 16 / batch, rows=16),
-            Figure(model, "ultra", 4, mxfp6, True, 4096, first, tokens=128),
+            Figure(model, "ultra", 1, mxfp6, True, 4096, 256, 1 / one),
+            Figure(model, "ultra", 4, mxfp6, True, 4096, 256, 1 / four),
+            Figure(model, "ultra", 4, mxfp6, True, 4096, 256, 16 / batch, rows=16),
+            Figure(model, "ultra", 4, mxfp6, True, 4096, 128, first, tokens=128),
         )
     ),
     # quic/efficient-transformers, issue 78: "about 6 tokens/s" for a 7B model of Llama's type.
-    Figure("Llama 2 7B", "pro", 1, False, False, 4096, 1 / 6),
+    # It gives no lengths, so a short chat is assumed.
+    Figure("Llama 2 7B", "pro", 1, False, False, 4096, 256, 1 / 6),
     # chihaoy/AI_100_server, perop4/CUTTING.md.
-    Figure("Qwen3 8B", "ultra", 4, True, False, 256, 0.0529, tokens=128),
-    Figure("Qwen3 8B", "ultra", 4, True, False, 256, 0.160, tokens=128, stages=4),
+    Figure("Qwen3 8B", "ultra", 4, True, False, 256, 128, 0.0529, tokens=128),
+    Figure("Qwen3 8B", "ultra", 4, True, False, 256, 128, 0.160, tokens=128, stages=4),
 ]

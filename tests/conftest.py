@@ -87,6 +87,8 @@ def cache_root(tmp_path_factory, pytestconfig):
     # vLLM starts a process to inspect each architecture, unless it has its notes from before.
     (root / "modelinfos").symlink_to(pytestconfig.cache.mkdir("modelinfos"))
     os.environ["VLLM_CACHE_ROOT"] = str(root)
+    # A calibration of the user's own would change the estimates.
+    os.environ["VLLM_CONFIG_ROOT"] = str(tmp_path_factory.mktemp("config"))
     return root
 
 

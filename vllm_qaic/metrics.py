@@ -59,7 +59,7 @@ class PaddingMetrics(StatLoggerBase):
         # A pooled text holds no slot, and a gauge that stays at 0 would say that all is idle.
         has_slots = self._plan and self._plan.spec.task == "generate"
         self._slot_usage = _metrics().slot_usage.labels(engine_index) if has_slots else None
-        if self._plan and self._plan.backend.name == "timed":
+        if self._plan and not self._plan.backend.computes:
             _metrics().meaningless.labels(engine_index).set(1)
 
     def record(

@@ -7,13 +7,16 @@ import pytest
 from transformers import Qwen3Config
 
 from tests.families import tiny_config
+from vllm_qaic.backends.card.calibration import calibration_file, save_constants
 from vllm_qaic.backends.card.products import PRODUCTS, Product
-from vllm_qaic.backends.card.timing import Constants, Placement, fitted_constants, run_time
+from vllm_qaic.backends.card.timing import Constants, Placement, RunTime, fitted_constants, run_time
 from vllm_qaic.backends.protocol import ProgramSpec, Shape
 from vllm_qaic.cli import main
+from vllm_qaic.config import QaicConfig
+from vllm_qaic.cost.shapes import ShapeCost
 from vllm_qaic.graph.work import GraphWork
 from vllm_qaic.models.architectures import measure
-from vllm_qaic.planner.estimate import ProgramCost, Traffic, estimate
+from vllm_qaic.planner.estimate import Engine, ProgramCost, Traffic, estimate
 
 LAYERS, HIDDEN, INNER, KV_WIDTH, VOCABULARY = 36, 4096, 12288, 1024, 151936
 BODY = LAYERS * HIDDEN * (2 * HIDDEN + 2 * KV_WIDTH + 3 * INNER)
@@ -65,21 +68,46 @@ def test_a_runs_time_by_hand():
     # 3200 weights take 2500 bytes, and only two chips hold a KV head.
     assert time == pytest.approx(((26 + 3.2) / 4, 5 + 0.5, (6 + 2) / 4 + 1, 3 + 1, 7 + 2))
     assert time.bound == "host"
+    assert run_time(work, Placement(chip, chips=4), constants, filled=0.2).kv == 1 + 0.5
 
 
-def test_clients_wait_for_chunks_and_for_slots(cost):
-    prefill, decode = Shape(1, 128), Shape(2, 1)
-    spec, card = ProgramSpec(512, 2, (prefill, decode)), Placement(PRODUCTS["pro"], 1)
-    chunk, step = (
-        1000 * sum(run_time(cost.work(shape, 512), card, fitted_constants()))
-        for shape in (prefill, decode)
-    )
-    two, four = (estimate(cost, spec, card, Traffic(200, 11, n), 2048) for n in (2, 4))
-    turn = 4 * chunk + 10 * step
-    assert (two.ttft_ms, two.tpot_ms) == pytest.approx((4 * chunk, step))
-    assert two.output_tokens_per_s == pytest.approx(1000 * 22 / turn) == four.output_tokens_per_s
-    # All but the first two of the 12 requests wait for one turn.
-    assert four.ttft_ms == pytest.approx(4 * chunk + turn * 10 / 12)
+@pytest.mark.parametrize("shape", [Shape(1, 1), Shape(16, 1), Shape(1, 128), Shape(1, 128, 128)])
+def test_the_planners_cost_of_a_shape_is_near_the_graphs(cost, shape):
+    rough = ShapeCost.of(measure(QWEN3_8B), QaicConfig(num_devices=4, mxfp6=True))
+    counted = run_time(cost.work(shape, 4096), rough.placement, fitted_constants(), filled=0)
+    assert rough.seconds(shape, 4096) == pytest.approx(sum(counted), rel=0.05)
+
+
+class TestTheEnginesLoop:
+    """Every chunk takes 3 s and every decode run 1 s. A prompt is two chunks."""
+
+    @pytest.fixture
+    def play(self, cost, monkeypatch):
+        def seconds(work, *_):
+            return RunTime(3 if work.multiply_adds > 100 * BODY else 1)
+
+        monkeypatch.setattr("vllm_qaic.planner.estimate.run_time", seconds)
+        shapes = (Shape(2, 1), Shape(1, 128))
+        card = Placement(PRODUCTS["pro"], 1)
+        engine = Engine(ProgramSpec(512, 2, shapes), shapes, card, fitted_constants(), 2048)
+        return lambda clients, **changes: estimate(
+            cost, engine._replace(**changes), Traffic(200, 11, clients)
+        )
+
+    def test_a_lone_client(self, play):
+        assert play(1)[:3] == pytest.approx((6000, 1000, 11 / 16))
+
+    def test_a_client_that_comes_second_holds_up_the_first(self, play, monkeypatch):
+        monkeypatch.setattr("vllm_qaic.planner.estimate._REQUESTS_A_CLIENT", 1)
+        # The first has its token at 6 s and ends at 22. The second has its at 14, and ends at 24.
+        assert play(2)[:3] == pytest.approx((10_000, 1300, 22 / 24))
+        # With no step ahead, the second starts a chunk sooner: 9 and 22 s, then 13 and 23.
+        assert play(2, is_async=False)[:3] == pytest.approx((11_000, 1150, 22 / 23))
+
+    def test_clients_beyond_the_slots_only_wait(self, play):
+        two, four = play(2), play(4)
+        assert four.output_tokens_per_s == pytest.approx(two.output_tokens_per_s, rel=0.1)
+        assert four.ttft_ms > 2 * two.ttft_ms
 
 
 @pytest.fixture
@@ -108,6 +136,25 @@ def test_a_search_gives_a_command_that_has_its_estimate(plan, tmp_path):
     _, again = plan(*traffic, f"--concurrency={best['max_num_seqs']}", *flags)
     assert again["estimate"].items() >= best["estimate"].items()
     assert (tmp_path / "plot.png").read_bytes().startswith(b"\x89PNG")
+
+
+def test_plan_prefers_a_calibration(plan, tmp_path, monkeypatch):
+    before = plan("--concurrency=1")[1]["estimate"]
+    monkeypatch.setenv("VLLM_CONFIG_ROOT", str(tmp_path))
+    (tmp_path / "qaic").mkdir()
+    slower = fitted_constants()._replace(run_s=fitted_constants().run_s + 0.01)
+    save_constants("ultra", slower, "1.22")
+    after = plan("--concurrency=1")[1]["estimate"]
+    assert after["tpot_ms"] == pytest.approx(before["tpot_ms"] + 10)
+    assert (before["calibration"], after["calibration"]) == (None, str(calibration_file("ultra")))
+
+
+@pytest.mark.parametrize(("stages", "published"), [(1, 11e9), (4, 7.25e9)])
+def test_a_programs_size_is_near_what_a_card_has_shown(plan, stages, published):
+    """From chihaoy/AI_100_server, for this model in MXFP6 on four chips."""
+    overrides = json.dumps({"override_qaic_config": {"stages": stages}})
+    _, report = plan("--quantization=mxfp6", f"--additional-config={overrides}")
+    assert report["estimated_build_bytes"]["program"] == pytest.approx(published, rel=0.05)
 
 
 def test_a_target_out_of_reach_gives_the_nearest_of_the_settings_left_open(plan):

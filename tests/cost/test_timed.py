@@ -10,10 +10,10 @@ from prometheus_client import REGISTRY
 from tests.engines import engine, generate
 from tests.families import random_tokens, tiny_config
 from vllm_qaic.backends.card.products import PRODUCTS
-from vllm_qaic.backends.card.timing import Placement
+from vllm_qaic.backends.card.timing import Placement, fitted_constants
 from vllm_qaic.errors import UnsupportedError
 from vllm_qaic.metrics import PaddingMetrics
-from vllm_qaic.planner.estimate import ProgramCost, Traffic, estimate
+from vllm_qaic.planner.estimate import Engine, ProgramCost, Traffic, estimate
 
 TIMED = {"VLLM_QAIC_BACKEND": "timed", "VLLM_QAIC_CARD": "ultra"}
 
@@ -35,11 +35,12 @@ def test_an_engine_takes_the_time_that_plan_estimates(config_only, monkeypatch, 
     settings = dict(tensor_parallel_size=2, quantization="mxfp6", enable_prefix_caching=False)
     with engine(config_only, TIMED, **settings) as llm:
         config = llm.llm_engine.vllm_config
-        results = generate(llm, [random_tokens(40, next(seeds)) for _ in range(3)], max_tokens=9)
+        results = [generate(llm, [random_tokens(40, next(seeds))], max_tokens=9)[0] for _ in "abc"]
     assert all(len(result.outputs[0].token_ids) == 9 for result in results)
-    cost, spec = ProgramCost(config.model_config.hf_config), config.qaic_plan.spec
+    cost, plan = ProgramCost(config.model_config.hf_config), config.qaic_plan
     card = Placement(PRODUCTS["ultra"], chips=2, mxfp6=True)
-    expected = estimate(cost, spec, card, Traffic(40, 9, 3), 2048)
+    played = Engine(plan.spec, plan.cheapest_first, card, fitted_constants(), 2048)
+    expected = estimate(cost, played, Traffic(40, 9, 1))
     assert 27 / sum(slept) == pytest.approx(expected.output_tokens_per_s, rel=0.01)
     assert any("meaningless" in line for line in logged())
     PaddingMetrics(config)

@@ -1,3 +1,4 @@
+import dataclasses
 import random
 
 import pytest
@@ -9,6 +10,7 @@ from vllm_qaic.batching.pack import pack_rows
 from vllm_qaic.batching.row import Row
 from vllm_qaic.config import QaicConfig, parse_config
 from vllm_qaic.cost.padding import workload
+from vllm_qaic.cost.shapes import ShapeCost
 from vllm_qaic.cost.work import ModelWork
 from vllm_qaic.errors import ConfigError
 from vllm_qaic.models.architectures import ModelSize
@@ -25,7 +27,7 @@ def shapes_for(
     given = {"override_qaic_config": overrides}
     config = parse_config(given, quantization=None, kv_cache_dtype="auto", environ={})
     short_chunk = SPEECH_PROMPT_LEN if speech else 0
-    return choose_shapes(config, mode, ctx_len, slots, chunk, drafts, short_chunk)
+    return choose_shapes(config, padding.COST, mode, ctx_len, slots, chunk, drafts, short_chunk)
 
 
 def decode_sizes(shapes):
@@ -35,8 +37,8 @@ def decode_sizes(shapes):
 @pytest.mark.parametrize(
     ("mode", "at_full_context", "shorter"),
     [
-        ("interactivity", (1, 2, 4, 8, 16), {(8, 1632), (16, 2592)}),
-        ("balanced", (1, 2, 4, 8, 16), {(8, 2048), (16, 2048)}),
+        ("interactivity", (1, 4, 8, 16), {(4, 1024), (8, 1632), (16, 2592)}),
+        ("balanced", (4, 8, 16), {(1, 1024), (4, 1024), (8, 2048), (16, 2048)}),
         ("throughput", (16,), {(16, 1024), (16, 2048)}),
     ],
 )
@@ -52,7 +54,7 @@ def test_interactivity_never_pads_a_lone_request():
 
 def test_balanced_pads_at_most_30_percent():
     shapes = shapes_for("balanced", padding.CONTEXT, padding.SLOTS, padding.CHUNK)
-    assert padding.padded_share(shapes) <= 0.3
+    assert padding.play(shapes)[0] <= 0.3
 
 
 def random_steps(rng, spec, drafts):
@@ -136,8 +138,18 @@ def test_two_lists_give_their_product_and_one_warning(logged):
 
 def test_a_run_takes_idle_rows_before_a_far_longer_context():
     short, long = Shape(2, 1, 1, 1024), Shape(1, 1, 1, 131072)
-    (run,), _ = pack_rows([Row(0, 9, [1], True)], ProgramSpec(131072, 2, (long, short)))
+    spec = ProgramSpec(131072, 2, (long, short))
+    (run,), _ = pack_rows([Row(0, 9, [1], True)], spec, padding.COST.cheapest_first(spec))
     assert run.shape == short
+
+
+def test_the_shapes_follow_the_model():
+    """With no KV heads shared, the context costs more, and so gets more of the shapes."""
+    size = dataclasses.replace(padding.LLAMA_3_8B, kv_heads=32)
+    shapes = choose_shapes(
+        QaicConfig(), ShapeCost.of(size, QaicConfig()), "balanced", 4096, 16, 128
+    )
+    assert len(decode_sizes(shapes)) > len(decode_sizes(shapes_for()))
 
 
 @pytest.mark.parametrize("ctx_len", [2, 100, 1024, 1025, 1056, 3000, 131072])

@@ -102,7 +102,7 @@ def test_random_traffic_always_finds_the_right_prefix(config, seed):
     rng, blocks = random.Random(seed), (18, 30, 120)[seed % 3]
     scheduler, device = make_scheduler(config, blocks), HashDevice()
     slots = SlotManager(SLOTS, CONTEXT, BLOCK, host_pool(device.signature, blocks * BLOCK))
-    runner = ModelRunner(device, slots, [], RowSampler(Sampler(VOCAB, 0)), SIZE, Timeline())
+    runner = ModelRunner(device, (), slots, [], RowSampler(Sampler(VOCAB, 0)), SIZE, Timeline())
     init_none_hash(sha256)
     texts = [rng.choices(range(VOCAB), k=rng.randint(1, 40)) for _ in range(7)]
     requests, scheduled, queue = [], 0, []

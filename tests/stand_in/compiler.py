@@ -67,8 +67,24 @@ def _compile(machine, flags):
             # It compiles with no error, as it did on a card.
             "loses_state": chips > 1 and flags.get("mdts-mos") == "1",
         }
+        if timing := machine.state["timing"]:
+            manifest["seconds"] = _run_times(flags, symbols, chips, *timing)
         output.mkdir()
         with zipfile.ZipFile(output / "programqpc.bin", "w") as archive:
             archive.writestr("manifest.json", json.dumps(manifest))
             for path in folder.rglob("*"):
                 archive.write(path, path.relative_to(folder))
+
+
+def _run_times(flags, specializations, chips, card, constants):
+    """Each specialisation's seconds, counted in the graph that the compiler was given."""
+    import onnx_ir as ir
+
+    from vllm_qaic.backends.card.products import PRODUCTS
+    from vllm_qaic.backends.card.timing import Constants, Placement, run_time
+    from vllm_qaic.graph.work import WorkCounter
+
+    counter = WorkCounter(ir.load(flags["m"]))
+    placement = Placement(PRODUCTS[card], chips, mxfp6="mxfp6-matmul" in flags)
+    works = map(counter.count, specializations)
+    return [sum(run_time(work, placement, Constants(*constants))) for work in works]

@@ -8,6 +8,8 @@ from pathlib import Path
 
 DEFAULTS = {
     "run_ms": 0,
+    # In place of run_ms: a card's name and the cost model's constants, by which each run is timed.
+    "timing": None,
     "compute": True,
     "break_logit": False,
     "exact_state": False,

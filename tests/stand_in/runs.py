@@ -44,6 +44,7 @@ class _Run:
         self._executor, self._timeout = program._executor, program._timeout
         self._arrays, self._slices = arrays, slices
         self._loses_state = program._qpc._loses_state
+        self._seconds = program._qpc._manifest.get("seconds")
         self._queued = time.monotonic()
         self._done = threading.Event()
         self._fault = None
@@ -86,7 +87,8 @@ class _Run:
                     array[..., ::7] += 10
         if settings["slot_noise"]:
             _add_slot_noise(arrays, settings["slot_noise"])
-        self.end = max(self._start + settings["run_ms"] / 1000, time.monotonic())
+        seconds = self._seconds[specialization] if self._seconds else settings["run_ms"] / 1000
+        self.end = max(self._start + seconds, time.monotonic())
         if settings["log_runs"]:
             event = {
                 "event": "run",
@@ -96,6 +98,7 @@ class _Run:
                 "ctx_starts": sorted({piece.ctx_start for piece in self._slices}),
                 "start": self._start,
                 "end": self.end,
+                "seconds": seconds,
             }
             machine.log("events", event)
 

@@ -174,6 +174,10 @@ class Run:
         rows, length = self.input_ids.shape
         return Shape(rows, length, self.num_logits, self.context, self.sampled)
 
+    def filled(self, context_len: int) -> float:
+        """The share of its rows' context that holds tokens once it has run."""
+        return float((self.position_ids.max(axis=1) + 1).mean()) / context_len
+
     @cached_property
     def lengths(self) -> np.ndarray:
         """Real tokens in each row; 0 in an idle one."""
@@ -286,6 +290,8 @@ class Backend(Protocol):
     chips: int
     # Whether its devices can take a Transfer. A loaded one may still have a `transfer_fault`.
     can_transfer: bool
+    # False if it only keeps time, and so needs no weights and holds no state.
+    computes: bool
     # Which of this host's replicas it serves. The worker sets it.
     replica: int = 0
 

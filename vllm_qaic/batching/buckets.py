@@ -8,6 +8,7 @@ from typing import NamedTuple
 
 from vllm_qaic.backends.protocol import Shape
 from vllm_qaic.config import QaicConfig
+from vllm_qaic.cost.shapes import ShapeCost
 from vllm_qaic.errors import ConfigError
 
 logger = logging.getLogger(f"vllm.{__name__}")
@@ -21,8 +22,6 @@ MAX_SHAPES = 64
 # The vendor's tools compile no shorter context, and keep two lengths this far apart.
 _SHORTEST_CONTEXT = 1024
 _CONTEXT_STEP = 32
-# Attention over so many positions costs as much as the weights: 15k in Llama 3.2 1B, 27k in 3 8B.
-_BREAK_EVEN_CONTEXT = 16384
 
 
 class _Mode(NamedTuple):
@@ -39,6 +38,7 @@ _MODES = {"interactivity": _Mode(5, 4, True), "balanced": _Mode(5, 3), "throughp
 
 def choose_shapes(
     config: QaicConfig,
+    cost: ShapeCost,
     performance_mode: str,
     ctx_len: int,
     slots: int,
@@ -50,7 +50,7 @@ def choose_shapes(
 
     `chunk` is the prefill length, and `drafts` the number of speculative tokens to verify. A
     `short_chunk` adds a prefill shape of that length. Buckets that the user did not list are pruned
-    to keep within MAX_DEFAULT_SHAPES.
+    by their `cost`, to keep within MAX_DEFAULT_SHAPES.
     """
     mode = _MODES[performance_mode]
     batches = _batches(config, mode, slots, drafts)
@@ -89,7 +89,8 @@ def choose_shapes(
     shapes = list(dict.fromkeys([*prefills, *steps, *fixed]))
     if len(required) >= MAX_DEFAULT_SHAPES:
         return tuple(shape for shape in shapes if shape in required)
-    return _prune(shapes, required, _expected_runs(prefills, steps), ctx_len)
+    seconds = {shape: cost.seconds(shape, ctx_len) for shape in shapes}
+    return _prune(seconds, required, _expected_runs(prefills, steps))
 
 
 def check_shape_count(count: int, setting: str) -> None:
@@ -110,26 +111,20 @@ def check_shape_count(count: int, setting: str) -> None:
         )
 
 
-def estimate_work(shape: Shape, ctx_len: int) -> int:
-    """A number in proportion to the multiply-adds of one run, for a typical model."""
-    return shape.batch_size * shape.seq_len * (_BREAK_EVEN_CONTEXT + (shape.context or ctx_len))
-
-
 def _prune(
-    shapes: Sequence[Shape], required: Collection[Shape], runs: Mapping[Shape, float], ctx_len: int
+    seconds: Mapping[Shape, float], required: Collection[Shape], runs: Mapping[Shape, float]
 ) -> tuple[Shape, ...]:
-    """Drop shapes until few enough are left, each time the one whose loss adds the least work."""
-    work = {shape: estimate_work(shape, ctx_len) for shape in shapes}
-    kept = sorted(shapes, key=lambda shape: (work[shape], shape.cost))
+    """Drop shapes until few enough are left, each time the one whose loss adds the least time."""
+    kept = sorted(seconds, key=lambda shape: (seconds[shape], shape.cost))
     while len(kept) > MAX_DEFAULT_SHAPES:
         losses = {shape: 0.0 for shape in kept if shape not in required}
         for run, frequency in runs.items():
             fitting = (shape for shape in kept if _can_run(shape, run))
             cheapest = next(fitting)
             if cheapest in losses:
-                losses[cheapest] += frequency * (work[next(fitting)] - work[cheapest])
+                losses[cheapest] += frequency * (seconds[next(fitting)] - seconds[cheapest])
         kept.remove(min(losses, key=losses.__getitem__))
-    return tuple(shape for shape in shapes if shape in kept)
+    return tuple(shape for shape in seconds if shape in kept)
 
 
 def _can_run(shape: Shape, run: Shape) -> bool:

@@ -1,28 +1,31 @@
 """Cut a step's work into runs of the compiled shapes."""
 
-import functools
 from collections.abc import Iterator, Sequence
 
 import numpy as np
 
 from vllm_qaic.backends.feeds import idle_extras
 from vllm_qaic.backends.protocol import ProgramSpec, Run, Shape, Work
-from vllm_qaic.batching.buckets import estimate_work
 from vllm_qaic.batching.row import Row
 from vllm_qaic.graph import names
 
 
-def pack_rows(rows: Sequence[Row], spec: ProgramSpec) -> tuple[list[Work], list[int]]:
+def pack_rows(
+    rows: Sequence[Row], spec: ProgramSpec, cheapest_first: Sequence[Shape] = ()
+) -> tuple[list[Work], list[int]]:
     """Turn rows into padded runs and transfers: decode batches first, then prefill chunks.
+
+    Each run takes the first shape in `cheapest_first` that holds it, or else the smallest.
 
     Returns that work in order, and for each row of logits that it will give, the index in `rows` of
     the row that it belongs to.
     """
     work: list[Work] = []
     owners: list[int] = []
+    shapes = cheapest_first or sorted(spec.shapes, key=lambda shape: shape.cost)
 
     def add(indices: Sequence[int], pieces: Sequence[Row]) -> None:
-        run = _pad(pieces, spec)
+        run = _pad(pieces, spec, _first_fitting(pieces, spec, shapes))
         work.append(run)
         work.extend(save for piece in pieces for save in piece.saves.get(piece.stop, ()))
         if run.wants_logits:
@@ -66,20 +69,14 @@ def _chunks(row: Row, spec: ProgramSpec) -> Iterator[Row]:
         done = stop
 
 
-@functools.lru_cache(maxsize=16)
-def _by_cost(spec: ProgramSpec) -> list[Shape]:
-    # Not every batch size has every context, and idle rows can cost less than a long context.
-    return sorted(spec.shapes, key=lambda shape: (estimate_work(shape, spec.ctx_len), shape.cost))
-
-
-def _cheapest_shape(rows: Sequence[Row], spec: ProgramSpec) -> Shape:
+def _first_fitting(rows: Sequence[Row], spec: ProgramSpec, shapes: Sequence[Shape]) -> Shape:
     length = max(len(row.tokens) for row in rows)
     context_len = max(row.stop for row in rows)
     several = length > 1 and any(row.every_token for row in rows)
     to_host = any(row.wants_logits and not row.sampled for row in rows)
     return next(
         shape
-        for shape in _by_cost(spec)
+        for shape in shapes
         if shape.batch_size >= len(rows)
         and shape.seq_len >= length
         and spec.context_len(shape) >= context_len
@@ -88,9 +85,8 @@ def _cheapest_shape(rows: Sequence[Row], spec: ProgramSpec) -> Shape:
     )
 
 
-def _pad(rows: Sequence[Row], spec: ProgramSpec) -> Run:
-    """One run of these rows, padded to the cheapest shape that holds them."""
-    shape = _cheapest_shape(rows, spec)
+def _pad(rows: Sequence[Row], spec: ProgramSpec, shape: Shape) -> Run:
+    """One run of these rows, padded to a shape."""
     length = shape.seq_len
     idle = shape.batch_size - len(rows)
     ids: list[int] = []

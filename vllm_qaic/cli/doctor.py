@@ -14,7 +14,7 @@ from typing import TYPE_CHECKING, Any
 from vllm_qaic.cli.cache import default_store
 from vllm_qaic.cli.output import Check, Report, Subparsers, add_command, table
 from vllm_qaic.config import QaicConfig, parse_config
-from vllm_qaic.config.tables import VARIABLES
+from vllm_qaic.config.tables import CARDS, VARIABLES
 from vllm_qaic.errors import CacheError, ConfigError, explain
 
 if TYPE_CHECKING:
@@ -32,23 +32,35 @@ def add_parser(commands: Subparsers) -> None:
         action="store_true",
         help="also compile and run a tiny model, and try what the plugin assumes of a card",
     )
+    parser.add_argument(
+        "--calibrate",
+        action="store_true",
+        help="also time small programs on the card, and save constants for `plan`",
+    )
+    parser.add_argument(
+        "--card", choices=CARDS, help="the product to calibrate, if its chips do not tell"
+    )
 
 
 def run(args: argparse.Namespace) -> Report:
-    """Report the versions, the variables, the host's checks and, if asked, the self-test."""
+    """Report the versions, the variables, the host's checks and any tests on the card."""
+    if args.card and not args.calibrate:
+        raise ConfigError("--card is for --calibrate. Add that, or remove --card.")
     versions = {"python": platform.python_version(), "system": platform.platform()}
     versions |= {name: _version(name) for name in _PACKAGES.split()}
     variables = {n: os.environ[n] for n in (*VARIABLES, "VLLM_PLUGINS") if n in os.environ}
     checks = [*_guarded("plugin", _plugin()), _attempt("cache", _cache)]
     checks += _guarded("settings", _host())
     tests = list(_guarded("self-test", _self_test())) if args.self_test else []
-    failed = [check.name for check in checks + tests if check.result == "fail"]
+    timings = list(_guarded("calibration", _calibrate(args.card))) if args.calibrate else []
+    failed = [check.name for check in checks + tests + timings if check.result == "fail"]
 
     sections: dict[str, list[Any]] = {
         "Versions": list(versions.items()),
         "Variables": list(variables.items()),
         "Checks": _rows(checks),
         "Self-test": _rows(tests),
+        "Calibration": _rows(timings),
     }
     parts = [f"{title}\n{table(rows)}" for title, rows in sections.items() if rows]
     parts.append(f"Failed: {'; '.join(failed)}." if failed else "No problem was found.")
@@ -58,6 +70,7 @@ def run(args: argparse.Namespace) -> Report:
         "variables": variables,
         "checks": [check._asdict() for check in checks],
         "self_test": [check._asdict() for check in tests] if args.self_test else None,
+        "calibration": [check._asdict() for check in timings] if args.calibrate else None,
     }
     return Report(data, "\n\n".join(parts), ok=not failed)
 
@@ -159,7 +172,7 @@ def _card(config: QaicConfig) -> Iterator[Check]:
 
 def _chips(sdk: "Sdk") -> Iterator[Check]:
     from vllm_qaic.backends.card.chips import GROUP_ADVICE, boards_of, list_chips
-    from vllm_qaic.backends.card.products import titles_for
+    from vllm_qaic.backends.card.products import cards_with
     from vllm_qaic.cli.host_settings import peer_to_peer, response_timeout
 
     chips = list_chips(sdk)
@@ -175,8 +188,8 @@ def _chips(sdk: "Sdk") -> Iterator[Check]:
             f"{chip.free_memory >> 20} of {chip.memory >> 20} MB free, "
             f"{'with' if chip.multi_device else 'no'} MDP+"
         )
-        if chip.hardware == "ai100" and (titles := titles_for(chip.cores, on_its_board[chip.id])):
-            detail += f" ({' or '.join(titles)})"
+        if chip.hardware == "ai100" and (cards := cards_with(chip.cores, on_its_board[chip.id])):
+            detail += f" ({' or '.join(card.title for card in cards.values())})"
         yield Check(f"QID {chip.id}", "pass", detail)
     ready = [chip for chip in chips if chip.ready]
     yield peer_to_peer(sdk, ready)
@@ -200,3 +213,9 @@ def _self_test() -> Iterator[Check]:
     from vllm_qaic.cli.self_test import self_test
 
     yield from self_test(dataclasses.replace(_settings(), qpc_path=None))
+
+
+def _calibrate(card: str | None) -> Iterator[Check]:
+    from vllm_qaic.cli.calibrate import calibrate
+
+    yield from calibrate(dataclasses.replace(_settings(), qpc_path=None), card)

@@ -2,6 +2,7 @@
 
 import argparse
 import contextlib
+import copy
 import dataclasses
 from collections.abc import Iterator
 from typing import TYPE_CHECKING, Any
@@ -15,6 +16,7 @@ from vllm_qaic.backends import DRY_RUN_CARD
 from vllm_qaic.backends.card import CardBackend
 from vllm_qaic.backends.card.chips import Chip
 from vllm_qaic.backends.card.products import PRODUCTS, Product
+from vllm_qaic.backends.card.timing import Placement
 from vllm_qaic.backends.memory import DeviceMemory
 from vllm_qaic.backends.protocol import Backend
 from vllm_qaic.cli.engine_flags import engine_arguments
@@ -25,6 +27,7 @@ from vllm_qaic.models.architectures import DECODER_TYPES
 
 if TYPE_CHECKING:
     from vllm.config import ModelConfig, VllmConfig
+    from vllm.engine.arg_utils import AsyncEngineArgs
 
 
 class DryRunCard(CardBackend):
@@ -48,10 +51,16 @@ class DryRunCard(CardBackend):
         self._check_flags()
         self.target = self._target()
 
+    @property
+    def placement(self) -> Placement:
+        """Its chips and number formats, for the cost model."""
+        config = self.config
+        stages = config.compiler.stages
+        return Placement(self.product, self.chips, stages, config.mxfp6, config.mxint8_kv)
+
     def memory(self) -> DeviceMemory:
         """The published memory of its chips, all of it free."""
-        total = self.product.memory * self.chips
-        return DeviceMemory(total, total)
+        return self.product.free_memory(self.chips)
 
     def share_with(self, guest: Backend) -> bool:
         """Make room for a second program, and note whether that uses these chips."""
@@ -63,6 +72,8 @@ class DryRunCard(CardBackend):
 class DryRun:
     """The plan that an engine would make for a DryRunCard, or the sizes that it would refuse."""
 
+    # As the user gave them.
+    arguments: "AsyncEngineArgs"
     card: DryRunCard
     model: "ModelConfig"
     # With the draft model's, if that is on the same chips.
@@ -85,7 +96,8 @@ def dry_run(args: argparse.Namespace) -> DryRun:
     Settings that do not fit give a result with a `problem`. Any other bad setting raises.
     """
     product = PRODUCTS[args.card]
-    engine = engine_arguments(args, tensor_parallel_size=None)
+    given = engine_arguments(args, tensor_parallel_size=None)
+    engine = copy.deepcopy(given)
     if engine.tensor_parallel_size is None:
         engine.tensor_parallel_size = settings_of(engine).num_devices or product.chips
     with _dry_run_cards(product) as cards, _no_inspection():
@@ -95,7 +107,7 @@ def dry_run(args: argparse.Namespace) -> DryRun:
             # The draft model is planned second, in the memory that the target leaves.
             problem = f"For the draft model, {error}" if cards[1:] else str(error)
             sizes = (error.memory, error.ctx_len, engine.max_num_seqs)
-            return DryRun(cards[-1], engine.create_model_config(), *sizes, problem=problem)
+            return DryRun(given, cards[-1], engine.create_model_config(), *sizes, problem=problem)
     plan = vllm_config.qaic_plan
     batch = vllm_config.scheduler_config.max_num_seqs
     memory = plan.memory
@@ -105,7 +117,7 @@ def dry_run(args: argparse.Namespace) -> DryRun:
             kv_per_token=memory.kv_per_token + draft.memory.kv_per_token,
         )
     model = vllm_config.model_config
-    return DryRun(plan.backend, model, memory, plan.max_model_len, batch, vllm_config)
+    return DryRun(given, plan.backend, model, memory, plan.max_model_len, batch, vllm_config)
 
 
 @contextlib.contextmanager

@@ -5,11 +5,11 @@ import dataclasses
 import json
 import shlex
 
+from vllm_qaic.backends.card.calibration import constants_for
 from vllm_qaic.backends.card.products import card_footprint
-from vllm_qaic.backends.card.timing import Placement
+from vllm_qaic.backends.card.timing import Constants
 from vllm_qaic.backends.protocol import ProgramSpec
 from vllm_qaic.cli.dry_run import DryRun
-from vllm_qaic.cli.engine_flags import engine_arguments
 from vllm_qaic.cli.output import table
 from vllm_qaic.config.parse import with_override
 from vllm_qaic.cost.memory import MemoryPlan
@@ -17,7 +17,7 @@ from vllm_qaic.errors import ConfigError, UnsupportedError
 from vllm_qaic.frontend.arguments import settings_of
 from vllm_qaic.graph.ops.recurrent import MAX_CHUNK
 from vllm_qaic.models.architectures import measure, recurrent_layers
-from vllm_qaic.planner.estimate import ProgramCost, Traffic, estimate
+from vllm_qaic.planner.estimate import Engine, ProgramCost, Traffic, estimate
 from vllm_qaic.planner.search import Candidate, Search, Space, Targets
 
 DEFAULT_INPUT_LEN = 1024
@@ -25,7 +25,6 @@ DEFAULT_OUTPUT_LEN = 256
 # What `vllm serve` gives a step, for a plan that did not get as far as vLLM's scheduler.
 _DEFAULT_TOKEN_BUDGET = 2048
 _SHOWN = 5
-_CAVEAT = "These are estimates from a cost model, and no card has checked them."
 
 
 class Estimator:
@@ -34,21 +33,34 @@ class Estimator:
     def __init__(self, args: argparse.Namespace, plan: DryRun) -> None:
         self._args = args
         self._plan = plan
-        self._engine = engine_arguments(args, tensor_parallel_size=None)
+        self._engine = plan.arguments
         self._input_len = args.input_len or DEFAULT_INPUT_LEN
         self._output_len = args.output_len or DEFAULT_OUTPUT_LEN
         self._check()
         # For the search. A card attends over the compiled context, so a longer one only costs.
         is_set = self._engine.max_model_len not in (None, -1)
         self._context = plan.context if is_set else self._input_len + self._output_len
-        config = plan.vllm_config
-        self._spec = config.qaic_plan.spec if config else ProgramSpec(plan.context, plan.batch, ())
-        self._token_budget = (
-            config.scheduler_config.max_num_batched_tokens
-            if config
-            else self._engine.max_num_batched_tokens or _DEFAULT_TOKEN_BUDGET
+        constants, self._calibration = constants_for(args.card)
+        self._played = self._played_engine(constants)
+        self._cost = ProgramCost(plan.model.hf_config, self._played.spec)
+        self._caveat = "These are estimates from a cost model, " + (
+            f"with the constants in {self._calibration}."
+            if self._calibration
+            else "and no card has checked them."
         )
-        self._cost = ProgramCost(plan.model.hf_config, self._spec)
+
+    def _played_engine(self, constants: Constants) -> Engine:
+        plan = self._plan
+        placement = plan.card.placement
+        if plan.vllm_config is None:
+            budget = self._engine.max_num_batched_tokens or _DEFAULT_TOKEN_BUDGET
+            is_async = self._engine.async_scheduling is not False
+            spec = ProgramSpec(plan.context, plan.batch, ())
+            return Engine(spec, (), placement, constants, budget, is_async)
+        planned = plan.vllm_config.qaic_plan
+        scheduler = plan.vllm_config.scheduler_config
+        pace = (scheduler.max_num_batched_tokens, scheduler.async_scheduling)
+        return Engine(planned.spec, planned.cheapest_first, placement, constants, *pace)
 
     def _check(self) -> None:
         plan = self._plan
@@ -73,12 +85,8 @@ class Estimator:
 
     def estimate(self) -> tuple[dict[str, object], str]:
         """The estimate for one replica with the command line's settings, as data and as text."""
-        card = self._plan.card
-        config = card.config
-        stages = config.compiler.stages
-        placement = Placement(card.product, card.chips, stages, config.mxfp6, config.mxint8_kv)
         traffic = Traffic(self._input_len, self._output_len, self._args.concurrency or 1)
-        result = estimate(self._cost, self._spec, placement, traffic, self._token_budget)
+        result = estimate(self._cost, self._played, traffic)
         rows = [
             ("Time to first token", f"{result.ttft_ms:.1f} ms", f"bound by {result.ttft_bound}"),
             ("Time per token", f"{result.tpot_ms:.1f} ms", f"bound by {result.tpot_bound}"),
@@ -92,7 +100,8 @@ class Estimator:
             f"For {traffic.concurrency} client(s) of one replica, with {traffic.input_len} tokens "
             f"in and {traffic.output_len} out:"
         )
-        return traffic._asdict() | result._asdict(), f"{heading}\n{table(rows)}\n{_CAVEAT}"
+        data = traffic._asdict() | result._asdict() | {"calibration": self._calibration}
+        return data, f"{heading}\n{table(rows)}\n{self._caveat}"
 
     def search(self) -> list[Candidate]:
         """Every setting that fits, the best first."""
@@ -106,9 +115,10 @@ class Estimator:
             size,
             config,
             self._engine.performance_mode,
-            dataclasses.replace(self._spec, ctx_len=self._context),
+            self._played._replace(
+                spec=dataclasses.replace(self._played.spec, ctx_len=self._context)
+            ),
             plan.memory.weights - own.weights,
-            self._token_budget,
             self._input_len,
             self._output_len,
         )
@@ -170,7 +180,7 @@ class Estimator:
                     "command": command,
                 }
             )
-        text = "\n".join([*lines, f"\n{_CAVEAT}"])
+        text = "\n".join([*lines, f"\n{self._caveat}"])
         return {"meets_targets": bool(meeting), "settings": settings}, text
 
     def _command(self, candidate: Candidate) -> str:

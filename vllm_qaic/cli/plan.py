@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING
 
 from vllm_qaic.cli.engine_flags import add_model
 from vllm_qaic.cli.output import Report, Subparsers, add_command, table
+from vllm_qaic.config.tables import CARDS
 from vllm_qaic.errors import ConfigError
 
 if TYPE_CHECKING:
@@ -20,7 +21,7 @@ def add_parser(commands: Subparsers) -> None:
     add_model(parser)
     parser.add_argument(
         "--card",
-        choices=("standard", "pro", "ultra", "080-ultra"),
+        choices=CARDS,
         default="pro",
         help="the product to plan for (default: pro)",
     )
@@ -52,6 +53,7 @@ def run(args: argparse.Namespace) -> Report:
     """Report a dry run: the memory, the largest settings, the concurrency and a bound on speed."""
     from vllm_qaic.cli.dry_run import dry_run
     from vllm_qaic.cli.sizing import concurrency_limits, largest_settings, speed_bound
+    from vllm_qaic.cost.export import export_needs
     from vllm_qaic.cost.memory import gib
 
     plan = dry_run(args)
@@ -69,6 +71,9 @@ def run(args: argparse.Namespace) -> Report:
     if not (problem or tightest.sequences):
         problem = f"No request of max_model_len={context} can run. The limit: {tightest.cause}."
     speed = None if problem or plan.pools else speed_bound(plan)
+    needs = export_needs(
+        plan.model.hf_config, "embed" if plan.pools else "generate", memory, card.placement
+    )
     data = {
         "model": args.model,
         "runner": "pooling" if plan.pools else "generate",
@@ -85,6 +90,7 @@ def run(args: argparse.Namespace) -> Report:
         "concurrent_sequences": 0 if problem else tightest.sequences,
         "concurrency_limits": {limit.name: limit.sequences for limit in limits},
         "estimated_tokens_per_second": speed and speed._asdict(),
+        "estimated_build_bytes": needs._asdict(),
         "problem": problem,
     }
     kv_format = "MXINT8" if card.config.mxint8_kv else "fp16"
@@ -96,6 +102,11 @@ def run(args: argparse.Namespace) -> Report:
         ("KV cache", "none, for pooling" if plan.pools else f"{gib(kv)} a chip, in {kv_format}"),
         ("Usable", f"{gib(usable)} a chip"),
         ("Fits", "no" if problem else "yes"),
+        ("Program", f"an estimated {gib(needs.program)}"),
+        (
+            "Export",
+            f"an estimated {gib(needs.disk)} of disk and {gib(needs.host_memory)} of host memory",
+        ),
         ("Largest context", f"{largest_context or 'none'} at max_num_seqs={batch}"),
         ("Largest batch", f"{largest_batch or 'none'} at max_model_len={context}"),
         (

@@ -4,6 +4,8 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Literal
 
+from vllm_qaic.errors import ConfigError
+
 
 @dataclass(frozen=True)
 class CompilerOptions:
@@ -20,6 +22,11 @@ class CompilerOptions:
     mdp_load_partition_config: Path | None = None
     # Sorted (name, value) pairs, no leading dash: ("aic-hw-version", "ai200"), ("v", None).
     extra_args: tuple[tuple[str, str | None], ...] = ()
+
+    def require_even_stages(self, chips: int) -> None:
+        """Raise a ConfigError unless every stage gets as many of the chips."""
+        if chips % self.stages:
+            raise ConfigError(f"stages={self.stages} must divide the {chips} chip(s) evenly.")
 
 
 @dataclass(frozen=True)

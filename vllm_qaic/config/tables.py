@@ -15,6 +15,7 @@ FLAG = "-"
 # Values of `quantization`. vLLM is told UNPACKED for a checkpoint that has one of the methods.
 MXFP6 = "mxfp6"
 UNPACKED = "unpacked"
+CARDS = ("standard", "pro", "ultra", "080-ultra")
 CHECKPOINT_METHODS = ("awq", "gptq", "fp8", "compressed-tensors", "mxfp4")
 
 
@@ -54,7 +55,7 @@ _sequences = integer(1, 2**16)
 
 SETTINGS = (
     Setting("backend", choice("auto", "card", "sim", "reference", "timed"), "VLLM_QAIC_BACKEND"),
-    Setting("card", choice("standard", "pro", "ultra", "080-ultra"), "VLLM_QAIC_CARD"),
+    Setting("card", choice(*CARDS), "VLLM_QAIC_CARD"),
     Setting("sdk_dir", values.path, "VLLM_QAIC_SDK_DIR"),
     Setting(
         "device_group", values.device_ids, "device_group device_id device_ids QAIC_VISIBLE_DEVICES"

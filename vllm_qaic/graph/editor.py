@@ -1,7 +1,7 @@
 """Helpers for reading and rewriting an ONNX graph."""
 
 import itertools
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 
 import numpy as np
 import onnx_ir as ir
@@ -127,6 +127,11 @@ def static_dim(value: ir.Value, axis: int) -> int:
     if not isinstance(size, int):
         raise ValueError(f"axis {axis} of {value.name} has no fixed size: {value.shape}")
     return size
+
+
+def shape_at(value: ir.Value, symbols: Mapping[str, int]) -> tuple[int, ...]:
+    """A value's shape in the specialisation that gives its symbols these sizes."""
+    return tuple(n if isinstance(n, int) else symbols[str(n)] for n in value.shape or ())
 
 
 def constant_matmuls(editor: Editor, ranks: Sequence[int] = (2,)) -> list[ir.Node]:

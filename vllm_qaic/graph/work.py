@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 import onnx_ir as ir
 
-from vllm_qaic.graph.editor import states_of
+from vllm_qaic.graph.editor import shape_at, states_of
 from vllm_qaic.graph.signature import Indexing, retained_output
 from vllm_qaic.graph.static_shapes import Static, infer
 
@@ -93,7 +93,7 @@ class WorkCounter:
         return GraphWork(**counts, kv_heads=min(heads, default=0))
 
     def _input(self, value: ir.Value, symbols: Mapping[str, int]) -> _Tensor:
-        shape = tuple(n if isinstance(n, int) else symbols[str(n)] for n in value.shape or ())
+        shape = shape_at(value, symbols)
         assert value.dtype is not None
         if kind := self._states.get(str(value.name)):
             home = _Home.KV if kind.indexing is Indexing.POSITION else _Home.STATE

@@ -5,10 +5,11 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from vllm_qaic.backends import select_backend
-from vllm_qaic.backends.protocol import Backend, ProgramSpec, SamplerSpec
+from vllm_qaic.backends.protocol import Backend, ProgramSpec, SamplerSpec, Shape
 from vllm_qaic.batching.buckets import DEFAULT_CONTEXT, choose_shapes
 from vllm_qaic.config import QaicConfig, parse_config
 from vllm_qaic.cost.memory import MemoryPlan
+from vllm_qaic.cost.shapes import ShapeCost
 from vllm_qaic.errors import ConfigError, UnsupportedError
 from vllm_qaic.graph.ops.recurrent import MAX_CHUNK
 from vllm_qaic.lora.plan import adapter_elements, check_precompiled_adapters, plan_adapters
@@ -43,6 +44,11 @@ class DecoderPlan:
     # Whether a slice of a slot can be copied to the host and back.
     can_transfer: bool
 
+    @property
+    def cheapest_first(self) -> tuple[Shape, ...]:
+        """The program's shapes, by the cost model's time for each."""
+        return ShapeCost.of(self.size, self.config).cheapest_first(self.spec)
+
 
 def plan_decoder(vllm_config: "VllmConfig", config: QaicConfig, backend: Backend) -> DecoderPlan:
     """Plan the engine's main decoder, or check the one in qpc_path against the settings."""
@@ -60,7 +66,7 @@ def plan_decoder(vllm_config: "VllmConfig", config: QaicConfig, backend: Backend
         elements = adapter_elements(model.hf_config, adapters)
         memory = memory.with_weights(elements * backend.footprint().other_weight)
     ctx_len = _choose_context(model, memory, slots)
-    spec = _choose_spec(vllm_config, model, config, memory, ctx_len, draft_count(vllm_config))
+    spec = _choose_spec(vllm_config, model, config, size, memory, ctx_len, draft_count(vllm_config))
     spec = dataclasses.replace(spec, adapters=adapters)
     return DecoderPlan(config, backend, size, memory, spec, ctx_len, backend.can_transfer)
 
@@ -95,7 +101,7 @@ def plan_draft(vllm_config: "VllmConfig", target: DecoderPlan) -> DecoderPlan:
         return _plan_precompiled(
             config.qpc_path, vllm_config, config, backend, size, memory, context
         )
-    spec = _choose_spec(vllm_config, model, config, memory, context, drafts=0)
+    spec = _choose_spec(vllm_config, model, config, size, memory, context, drafts=0)
     return DecoderPlan(config, backend, size, memory, spec, context, backend.can_transfer)
 
 
@@ -118,6 +124,7 @@ def _choose_spec(
     vllm_config: "VllmConfig",
     model: "ModelConfig",
     config: QaicConfig,
+    size: ModelSize,
     memory: MemoryPlan,
     ctx_len: int,
     drafts: int,
@@ -133,7 +140,8 @@ def _choose_spec(
     if recurrent_layers(model.hf_config) and chunk > MAX_CHUNK:
         raise ConfigError(f"A hybrid model takes a prefill_seq_len of at most {MAX_CHUNK}.")
     mode = vllm_config.performance_mode
-    shapes = choose_shapes(config, mode, ctx_len, slots, chunk, drafts, needs.short_chunk)
+    cost = ShapeCost.of(size, config)
+    shapes = choose_shapes(config, cost, mode, ctx_len, slots, chunk, drafts, needs.short_chunk)
     sampler = _choose_sampler(config, model.get_vocab_size())
     return ProgramSpec(
         ctx_len,

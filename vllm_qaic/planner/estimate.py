@@ -4,12 +4,12 @@ import dataclasses
 import functools
 import statistics
 from collections import deque
+from collections.abc import Sequence
 from typing import NamedTuple
 
-import numpy as np
 from transformers import PreTrainedConfig
 
-from vllm_qaic.backends.card.timing import Placement, RunTime, fitted_constants, run_time
+from vllm_qaic.backends.card.timing import Constants, Pipeline, Placement, RunTime, run_time
 from vllm_qaic.backends.protocol import ProgramSpec, Run, Shape
 from vllm_qaic.batching.pack import pack_rows
 from vllm_qaic.batching.row import Row
@@ -68,7 +68,20 @@ class ProgramCost:
         return self._counted[shape]
 
 
-@dataclasses.dataclass
+class Engine(NamedTuple):
+    """An engine on a card, as far as its speed goes."""
+
+    spec: ProgramSpec
+    cheapest_first: Sequence[Shape]
+    placement: Placement
+    constants: Constants
+    # The most tokens that the scheduler puts into one step.
+    token_budget: int
+    # Whether it schedules each step while the one before is under way.
+    is_async: bool = True
+
+
+@dataclasses.dataclass(eq=False)
 class _Request:
     """A request in the played engine. Its times are in seconds."""
 
@@ -77,81 +90,139 @@ class _Request:
     first_token: float = 0
 
 
-def estimate(
-    cost: ProgramCost, spec: ProgramSpec, placement: Placement, traffic: Traffic, token_budget: int
-) -> Estimate:
-    """`token_budget` is the most tokens that the scheduler puts into one step."""
-    times = _RunTimes(cost, spec, placement)
-    last_position = traffic.input_len + traffic.output_len - 1
-    waiting = deque(_Request(0) for _ in range(traffic.concurrency))
+class _Step(NamedTuple):
+    """A step under way: when it ends, and the requests that then get a first or a last token."""
+
+    end: float
+    first: list[_Request]
+    last: list[_Request]
+
+
+def estimate(cost: ProgramCost, engine: Engine, traffic: Traffic) -> Estimate:
+    """Play the traffic through the engine's loop.
+
+    An idle engine starts on the first request that comes, and sees the others only after it has
+    waited for the device.
+    """
+    runner = _Runner(cost, engine, traffic)
+    on_their_way = deque(_Request(0) for _ in range(traffic.concurrency))
     unsent = traffic.concurrency * (_REQUESTS_A_CLIENT - 1)
+    waiting: deque[_Request] = deque()
     running: list[_Request] = []
+    steps: deque[_Step] = deque()
     ttfts = []
     tpots = []
     now = 0.0
-    prefill = np.zeros(len(RunTime._fields))
-    decode = np.zeros(len(RunTime._fields))
-    while waiting or running:
-        while waiting and len(running) < spec.slots:
+    while on_their_way or waiting or running or steps:
+        if not (waiting or running or steps):
+            waiting.append(on_their_way.popleft())
+        while waiting and len(running) < engine.spec.slots:
             running.append(waiting.popleft())
-        chunks, decodes = _step(running, times, traffic.input_len, token_budget)
-        prefill += sum(chunks)
-        decode += sum(decodes)
-        # Stages work on several runs at once, and the step ends when its last run has left them.
-        seconds = [float(parts.sum()) for parts in (*decodes, *chunks)]
-        now += seconds[0] + sum(seconds[1:]) / placement.stages
-        for request in running:
-            if request.computed >= traffic.input_len and not request.first_token:
-                request.first_token = now
-                ttfts.append(now - request.sent)
-            if request.computed == last_position:
-                tpots.append((now - request.first_token) / (traffic.output_len - 1))
-                if unsent:
-                    unsent -= 1
-                    waiting.append(_Request(now))
-        running = [request for request in running if request.computed < last_position]
+        if step := runner.start_step(running, now):
+            steps.append(step)
+            if engine.is_async and len(steps) == 1:
+                continue
+        now, first, last = steps.popleft()
+        waiting += on_their_way
+        on_their_way.clear()
+        for request in first:
+            request.first_token = now
+            ttfts.append(now - request.sent)
+        for request in last:
+            tpots.append((now - request.first_token) / (traffic.output_len - 1))
+            running.remove(request)
+            if unsent:
+                unsent -= 1
+                on_their_way.append(_Request(now))
     return Estimate(
         1000 * statistics.fmean(ttfts),
         1000 * statistics.fmean(tpots),
         len(ttfts) * traffic.output_len / now,
         len(ttfts) / now,
-        *(RunTime(*parts).bound for parts in (prefill, decode, prefill + decode)),
+        _bound(runner.chunks),
+        _bound(runner.decodes),
+        _bound(runner.chunks + runner.decodes),
     )
 
 
-class _RunTimes:
-    """The times of the runs into which the runner would pack some rows, each as RunTime's parts."""
+def _bound(runs: Sequence[RunTime]) -> str:
+    return RunTime(*map(sum, zip(*runs, strict=True))).bound
 
-    def __init__(self, cost: ProgramCost, spec: ProgramSpec, placement: Placement) -> None:
+
+class _Runner:
+    """Schedules steps, packs them into runs as the real runner does, and keeps their times."""
+
+    def __init__(self, cost: ProgramCost, engine: Engine, traffic: Traffic) -> None:
         self._cost = cost
-        self._placement = placement
-        self.spec = spec
-        self.of = functools.cache(self._pack)
-        self.contexts = sorted({spec.context_len(shape) for shape in spec.shapes})
+        self._engine = engine
+        self._input_len = traffic.input_len
+        self._last_position = traffic.input_len + traffic.output_len - 1
+        self._chunk = engine.spec.chunk
+        self._contexts = sorted({engine.spec.context_len(shape) for shape in engine.spec.shapes})
+        self._pipeline = Pipeline(engine.placement.stages)
+        self._runs = functools.cache(self._pack)
+        self.chunks: list[RunTime] = []
+        self.decodes: list[RunTime] = []
 
-    def _pack(self, rows: int, start: int, tokens: int) -> list[np.ndarray]:
-        sampled = self.spec.sampler is not None
+    def start_step(self, running: Sequence[_Request], now: float) -> _Step | None:
+        """Advance the requests by one step, and queue its runs. None if there is nothing to run."""
+        budget = self._engine.token_budget
+        chunks: list[RunTime] = []
+        stops = []
+        first = []
+        last = []
+        for request in running:
+            start = request.computed
+            if start == self._last_position or not budget:
+                continue
+            tokens = min(max(1, self._input_len - start), self._chunk, budget)
+            budget -= tokens
+            request.computed += tokens
+            if start < self._input_len:
+                chunks += self._times(1, start, tokens, request.computed)
+            else:
+                stops.append(request.computed)
+            if request.computed == self._input_len:
+                first.append(request)
+            elif request.computed == self._last_position:
+                last.append(request)
+        if not (chunks or stops):
+            return None
+        decodes = []
+        if stops:
+            context = next(length for length in self._contexts if length >= max(stops))
+            decodes = self._times(len(stops), context - 1, 1, sum(stops))
+        self._queue(chunks, decodes, now)
+        return _Step(self._pipeline.done_at, first, last)
+
+    def _queue(self, chunks: list[RunTime], decodes: list[RunTime], now: float) -> None:
+        # A decode run needs the tokens of the step before. A prompt's chunks can go ahead of it.
+        sampled = max(now, self._pipeline.done_at)
+        queued = [(now, run) for run in chunks] + [(sampled, run) for run in decodes]
+        for at, run in queued if sampled > now else reversed(queued):
+            self._pipeline.enqueue(at, sum(run))
+        self.chunks += chunks
+        self.decodes += decodes
+
+    def _times(self, rows: int, start: int, tokens: int, held: int) -> list[RunTime]:
+        """The runs of `rows` alike rows, which together hold `held` tokens of context."""
+        engine = self._engine
+        return [
+            run_time(work, engine.placement, engine.constants, share * held)
+            for work, share in self._runs(rows, start, tokens)
+        ]
+
+    def _pack(self, rows: int, start: int, tokens: int) -> list[tuple[GraphWork, float]]:
+        """Each run's work, and the share of its context that one token of the rows fills."""
+        spec = self._engine.spec
+        sampled = spec.sampler is not None
         given = [Row(slot, start, [0] * tokens, True, sampled=sampled) for slot in range(rows)]
-        shapes = [run.shape for run in pack_rows(given, self.spec)[0] if isinstance(run, Run)]
-        works = (self._cost.work(shape, self.spec.ctx_len) for shape in shapes)
-        return [np.array(run_time(work, self._placement, fitted_constants())) for work in works]
-
-
-def _step(
-    running: list[_Request], times: _RunTimes, input_len: int, budget: int
-) -> tuple[list[np.ndarray], list[np.ndarray]]:
-    """Advance the requests by one step. Gives the times of its prefill runs and its decode runs."""
-    chunks: list[np.ndarray] = []
-    stops = []
-    for request in running:
-        tokens = min(max(1, input_len - request.computed), times.spec.chunk, budget)
-        if tokens == 1:
-            stops.append(request.computed + 1)
-        elif tokens:
-            chunks += times.of(1, request.computed, tokens)
-        request.computed += tokens
-        budget -= tokens
-    if not stops:
-        return chunks, []
-    context = next(length for length in times.contexts if length >= max(stops))
-    return chunks, times.of(len(stops), context - 1, 1)
+        held = rows * (start + tokens)
+        return [
+            (
+                self._cost.work(run.shape, spec.ctx_len),
+                run.filled(spec.context_len(run.shape)) / held,
+            )
+            for run in pack_rows(given, spec, self._engine.cheapest_first)[0]
+            if isinstance(run, Run)
+        ]

@@ -106,7 +106,7 @@ def plan_engine(vllm_config: "VllmConfig") -> EnginePlan:
     caching = wants_caching and main.can_transfer and not obstacle
     reason = obstacle or _NO_PREFIX_CACHING
     kv_blocks = count_blocks(vllm_config, main.memory, main.max_model_len, caching)
-    if config.backend == "timed" and vllm_config.cache_config.kv_cache_memory_bytes is None:
+    if not main.backend.computes and vllm_config.cache_config.kv_cache_memory_bytes is None:
         # Nothing is written to the pool, so this host's memory sets no limit.
         kv_blocks = blocks_for_every_slot(vllm_config, main.max_model_len)
     return EnginePlan(

@@ -42,7 +42,7 @@ def check_weights(vllm_config: "VllmConfig") -> None:
         wanted.append((vllm_config.speculative_config.draft_model_config, draft))
     for own_model, own_plan in wanted:
         config = own_plan.config
-        if not (config.qpc_path or config.frontend_only or config.backend == "timed"):
+        if not (config.qpc_path or config.frontend_only or not own_plan.backend.computes):
             _check_checkpoint(find_checkpoint(vllm_config, own_model), own_plan.spec.task)
 
 
@@ -114,7 +114,7 @@ def _obtain(
 ) -> Program:
     if plan.config.qpc_path:
         return Program(plan.config.qpc_path)
-    if plan.backend.name == "timed" and isinstance(plan, DecoderPlan):
+    if not plan.backend.computes and isinstance(plan, DecoderPlan):
         store = default_store()
         return build_without_weights(model.hf_config, plan.spec, plan.backend, store, model.model)
     checkpoint = find_checkpoint(vllm_config, model)

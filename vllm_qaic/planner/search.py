@@ -8,12 +8,12 @@ from typing import NamedTuple
 
 from vllm_qaic.backends.card.products import Product, card_footprint
 from vllm_qaic.backends.card.timing import Placement
-from vllm_qaic.backends.protocol import ProgramSpec
 from vllm_qaic.batching.buckets import choose_shapes
 from vllm_qaic.config import QaicConfig
 from vllm_qaic.cost.memory import MemoryPlan
+from vllm_qaic.cost.shapes import ShapeCost
 from vllm_qaic.models.architectures import ModelSize
-from vllm_qaic.planner.estimate import Estimate, ProgramCost, Traffic, estimate
+from vllm_qaic.planner.estimate import Engine, Estimate, ProgramCost, Traffic, estimate
 
 
 class Targets(NamedTuple):
@@ -67,11 +67,10 @@ class Search:
     size: ModelSize
     config: QaicConfig
     performance_mode: str
-    # The context, the adapters and the sampler. Its other fields are replaced.
-    spec: ProgramSpec
+    # Its placement, slots and shapes are replaced.
+    engine: Engine
     # The bytes of weights beside the model's own, such as the adapters'.
     extra_bytes: int
-    token_budget: int
     input_len: int
     output_len: int
 
@@ -79,13 +78,9 @@ class Search:
         """Every setting that fits. Those that meet the targets are first, by their cards."""
         candidates = []
         for batch, chunk in itertools.product(space.batches, space.chunks):
-            shapes = choose_shapes(
-                self.config, self.performance_mode, self.spec.ctx_len, batch, chunk
-            )
-            spec = dataclasses.replace(self.spec, slots=batch, shapes=shapes)
             for placement in self._placements(space, batch):
                 traffic = Traffic(self.input_len, self.output_len, batch)
-                result = estimate(self.cost, spec, placement, traffic, self.token_budget)
+                result = estimate(self.cost, self._engine(placement, batch, chunk), traffic)
                 replicas = max(
                     1,
                     math.ceil((targets.concurrency or 1) / batch),
@@ -98,11 +93,27 @@ class Search:
                 candidates.append(Candidate(placement, batch, chunk, replicas, result, excess))
         return sorted(candidates, key=_rank)
 
+    def _engine(self, placement: Placement, batch: int, chunk: int) -> Engine:
+        """The engine that `vllm serve` would make of these settings."""
+        config = dataclasses.replace(
+            self.config,
+            num_devices=placement.chips,
+            mxfp6=placement.mxfp6,
+            mxint8_kv=placement.mxint8_kv,
+            compiler=dataclasses.replace(self.config.compiler, stages=placement.stages),
+        )
+        cost = ShapeCost.of(self.size, config)
+        spec = self.engine.spec
+        shapes = choose_shapes(config, cost, self.performance_mode, spec.ctx_len, batch, chunk)
+        spec = dataclasses.replace(spec, slots=batch, shapes=shapes)
+        order = cost.cheapest_first(spec)
+        return self.engine._replace(spec=spec, cheapest_first=order, placement=placement)
+
     def _placements(self, space: Space, batch: int) -> Iterator[Placement]:
         for chips, stages, formats in itertools.product(space.chips, space.stages, space.formats):
             total = chips * space.product.memory
             memory = MemoryPlan.of(self.size, card_footprint(*formats), total)
-            fits = memory.with_weights(self.extra_bytes).fits(self.spec.ctx_len, batch)
+            fits = memory.with_weights(self.extra_bytes).fits(self.engine.spec.ctx_len, batch)
             if fits and chips % stages == 0 and stages <= self.size.layers:
                 yield Placement(space.product, chips, stages, *formats)
 

@@ -4,7 +4,7 @@ from collections.abc import Callable, Sequence
 
 import numpy as np
 
-from vllm_qaic.backends.protocol import Device
+from vllm_qaic.backends.protocol import Device, Shape
 from vllm_qaic.batching.pack import pack_rows
 from vllm_qaic.batching.request import Request
 from vllm_qaic.batching.row import Row
@@ -22,8 +22,11 @@ def greedy_draft(request: Request, index: int, logits: Floats) -> int:
 class DraftModelProposer:
     """Runs the draft model token by token. A request has the same slot here as in the target."""
 
-    def __init__(self, device: Device, choose: DraftChooser) -> None:
+    def __init__(
+        self, device: Device, cheapest_first: Sequence[Shape], choose: DraftChooser
+    ) -> None:
         self._device = device
+        self._shapes = cheapest_first
         self._choose = choose
         # For each slot: its tokens, whose they are, and how many of them are not drafts.
         self._held: dict[int, tuple[list[int], str, int]] = {}
@@ -66,6 +69,6 @@ class DraftModelProposer:
         """The logits of each row that wants them. They last until the next run."""
         for row in rows:
             self._held[row.slot][0][row.start :] = row.tokens
-        work, owners = pack_rows(rows, self._device.spec)
+        work, owners = pack_rows(rows, self._device.spec, self._shapes)
         logits = [row for result in self._device.run(work) for row in result]
         return [logits[at] for at in np.argsort(owners)]

@@ -5,7 +5,7 @@ from typing import TYPE_CHECKING
 
 from vllm.v1.outputs import DraftTokenIds
 
-from vllm_qaic.backends.protocol import Device
+from vllm_qaic.backends.protocol import Device, Shape
 from vllm_qaic.batching.protocols import InputProvider
 from vllm_qaic.batching.request import Request
 from vllm_qaic.sampling import Sampler
@@ -27,6 +27,7 @@ class Speculator(InputProvider):
         self,
         settings: "SpeculativeConfig",
         draft_device: Device | None,
+        draft_shapes: Sequence[Shape],
         context: int,
         sampler: Sampler,
     ) -> None:
@@ -34,7 +35,9 @@ class Speculator(InputProvider):
         samples_drafts = settings.draft_sample_method == "probabilistic"
         choose = self.rejection_sampler.sample_draft if samples_drafts else greedy_draft
         self._proposer = (
-            DraftModelProposer(draft_device, choose) if draft_device else _lookup_proposer(settings)
+            DraftModelProposer(draft_device, draft_shapes, choose)
+            if draft_device
+            else _lookup_proposer(settings)
         )
         self._count = settings.num_speculative_tokens
         self._context = context

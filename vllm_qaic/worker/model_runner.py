@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING
 
 from vllm.v1.outputs import EMPTY_MODEL_RUNNER_OUTPUT, ModelRunnerOutput
 
-from vllm_qaic.backends.protocol import Device, Run
+from vllm_qaic.backends.protocol import Device, Run, Shape
 from vllm_qaic.batching.pack import pack_rows
 from vllm_qaic.batching.protocols import InputProvider, StateManager
 from vllm_qaic.batching.request import Request, RequestTable
@@ -34,6 +34,7 @@ class ModelRunner:
     def __init__(
         self,
         device: Device,
+        cheapest_first: Sequence[Shape],
         states: StateManager,
         providers: Sequence[InputProvider],
         sampler: RowSampler,
@@ -41,6 +42,7 @@ class ModelRunner:
         timeline: Timeline,
     ) -> None:
         self._device = device
+        self._shapes = cheapest_first
         self._states = states
         self._providers = providers
         self._sampler = sampler
@@ -79,7 +81,7 @@ class ModelRunner:
                     row.read_tokens()
                     for provider in self._providers:
                         provider.fill(row)
-                work, owners = pack_rows(group, self._device.spec)
+                work, owners = pack_rows(group, self._device.spec, self._shapes)
             if not step.runs:
                 step.started = time.monotonic()
             self._device.submit(work)

@@ -81,7 +81,13 @@ class QaicWorkerAoT(BaseWorker):
             self._sampler = Sampler(plan.size.vocab_size, model.seed, model.logprobs_mode)
             self._sampler.warm_up()
         if settings := self.vllm_config.speculative_config:
-            self._speculator = Speculator(settings, draft_device, plan.max_model_len, self._sampler)
+            self._speculator = Speculator(
+                settings,
+                draft_device,
+                draft.cheapest_first if draft else (),
+                plan.max_model_len,
+                self._sampler,
+            )
         self._load_seconds = time.monotonic() - started
         block_size = self.cache_config.block_size
         report = startup_report(plan, program, block_size, self._load_seconds, self._loaded_bytes)
@@ -137,6 +143,7 @@ class QaicWorkerAoT(BaseWorker):
         rejection_sampler = self._speculator.rejection_sampler if self._speculator else None
         return ModelRunner(
             self._device,
+            plan.cheapest_first,
             SlotManager(plan.spec.slots, plan.spec.ctx_len, block_size, pool, signature),
             list(self._providers()),
             RowSampler(self._sampler, rejection_sampler),

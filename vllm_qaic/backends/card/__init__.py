@@ -46,6 +46,7 @@ class CardBackend:
 
     name = "card"
     arithmetic = "fp16"
+    computes = True
     replica = 0
 
     def __init__(self, config: QaicConfig) -> None:
@@ -95,8 +96,7 @@ class CardBackend:
     def memory(self) -> DeviceMemory:
         """The memory of the chosen chips. A program is divided evenly, so the smallest counts."""
         if not self._chosen:
-            published = PRODUCTS["pro"].memory * self.chips
-            return DeviceMemory(total=published, free=published)
+            return PRODUCTS["pro"].free_memory(self.chips)
         now = {chip.id: chip for chip in list_chips(self.sdk)}
         chips = [now.get(chip.id, chip) for chip in self._chosen]
         total = min(c.memory for c in chips)
@@ -196,10 +196,7 @@ class CardBackend:
         found = self._chosen[0].hardware if self._chosen else "ai100"
         hardware = dict(options.extra_args).get("aic-hw-version") or found
         cores = options.num_cores or min(available, PRODUCTS["pro"].cores)
-        if self.chips % options.stages:
-            raise ConfigError(
-                f"stages={options.stages} must divide the {self.chips} chip(s) evenly."
-            )
+        options.require_even_stages(self.chips)
         return Target(self.chips, cores, "ai100" if hardware == "2.0" else hardware)
 
     def _check_flags(self) -> None:

@@ -2,6 +2,7 @@
 
 from typing import NamedTuple
 
+from vllm_qaic.backends.memory import DeviceMemory
 from vllm_qaic.backends.protocol import Footprint
 from vllm_qaic.graph.microscaling import MXFP6_BYTES, MXINT8_BYTES
 
@@ -17,6 +18,10 @@ class Product(NamedTuple):
     bandwidth: float
     flops: float
 
+    def free_memory(self, chips: int) -> DeviceMemory:
+        """The memory of so many idle chips."""
+        return DeviceMemory(self.memory * chips, self.memory * chips)
+
 
 PRODUCTS = {
     "standard": Product("AI 100 Standard", 1, 14, 16_000 * 2**20, 137e9, 110e12),
@@ -27,9 +32,9 @@ PRODUCTS = {
 }
 
 
-def titles_for(cores: int, chips: int) -> list[str]:
+def cards_with(cores: int, chips: int) -> dict[str, Product]:
     """The cards that such chips may be. A container may see only some of a card's chips."""
-    return [card.title for card in PRODUCTS.values() if card.cores == cores and card.chips >= chips]
+    return {name: c for name, c in PRODUCTS.items() if c.cores == cores and c.chips >= chips}
 
 
 def card_footprint(mxfp6: bool, mxint8_kv: bool) -> Footprint:

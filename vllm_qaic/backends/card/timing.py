@@ -53,6 +53,22 @@ class RunTime(NamedTuple):
         return self._fields[self.index(max(self))]
 
 
+class Pipeline:
+    """The clock of a card's queue. A run enters once the one before has left the first stage."""
+
+    def __init__(self, stages: int) -> None:
+        self._stages = stages
+        self._free_at = 0.0
+        # When all the queued work will be done.
+        self.done_at = 0.0
+
+    def enqueue(self, now: float, seconds: float) -> None:
+        """Add work that takes `seconds` through all the stages."""
+        start = max(now, self._free_at)
+        self._free_at = start + seconds / self._stages
+        self.done_at = max(start + seconds, self.done_at + seconds / self._stages)
+
+
 @functools.cache
 def fitted_constants() -> Constants:
     """The constants that were fitted to figures which owners of cards have published."""
@@ -60,8 +76,14 @@ def fitted_constants() -> Constants:
     return Constants(**{name: entry["value"] for name, entry in entries.items()})
 
 
-def run_time(work: GraphWork, placement: Placement, constants: Constants) -> RunTime:
-    """From the start of one run to its results, through every stage."""
+def run_time(
+    work: GraphWork, placement: Placement, constants: Constants, filled: float = 1
+) -> RunTime:
+    """From the start of one run to its results, through every stage.
+
+    `filled` is the share of the shape's rows and context that holds tokens. A card skips the reads
+    of the rest, and still computes with it.
+    """
     product = placement.product
     width = placement.chips // placement.stages
     size = card_footprint(placement.mxfp6, placement.mxint8_kv)
@@ -69,7 +91,7 @@ def run_time(work: GraphWork, placement: Placement, constants: Constants) -> Run
 
     weight_bytes = work.matmul_weights * size.matmul_weight + work.other_weights * size.other_weight
     unpacking = work.matmul_weights / constants.mxfp6_weights_per_s if placement.mxfp6 else 0
-    kv_bytes = work.kv * size.kv / min(width, work.kv_heads or width)
+    kv_bytes = filled * work.kv * size.kv / min(width, work.kv_heads or width)
     state_bytes = work.other_state * size.other_weight / width
     matmuls = 2 * work.multiply_adds / (product.flops * constants.matmul_share)
     vectors = work.vector_elements / constants.vector_elements_per_s

@@ -34,6 +34,7 @@ class ReferenceBackend:
     summary = "the CPU runs the card's graph, padding included"
     chips = 1
     can_transfer = True
+    computes = True
     replica = 0
 
     def __init__(self, config: QaicConfig) -> None:

@@ -33,6 +33,7 @@ class SimBackend:
     arithmetic = "float32 (int8 in MXFP6 matmuls)"
     chips = 1
     can_transfer = True
+    computes = True
     replica = 0
 
     def __init__(self, config: QaicConfig) -> None:

@@ -13,7 +13,15 @@ from vllm_qaic.backends.sim.kernels import DOMAIN
 from vllm_qaic.backends.sim.mxfp6 import pack_weight, use_mxfp6_kernel
 from vllm_qaic.backends.sim.packing import LOGIT_TOKENS
 from vllm_qaic.graph import names
-from vllm_qaic.graph.editor import Editor, inputs_of, made_by, output_of, states_of, static_dim
+from vllm_qaic.graph.editor import (
+    Editor,
+    inputs_of,
+    made_by,
+    output_of,
+    shape_at,
+    states_of,
+    static_dim,
+)
 from vllm_qaic.graph.weight_file import WeightFile
 
 
@@ -79,7 +87,7 @@ def _keep_in_place(editor: Editor, spec: ProgramSpec) -> dict[str, list[int]]:
     shapes = {}
     for name in states_of(editor.graph):
         output = output_of(editor.graph, name)
-        shapes[name] = [n if isinstance(n, int) else symbols[str(n)] for n in output.shape or ()]
+        shapes[name] = list(shape_at(output, symbols))
         editor.graph.outputs.remove(output)
     return shapes
 

@@ -7,14 +7,15 @@ from typing import TYPE_CHECKING, NoReturn
 
 import numpy as np
 
+from vllm_qaic.backends.card.calibration import constants_for
 from vllm_qaic.backends.card.products import PRODUCTS, card_footprint
 from vllm_qaic.backends.card.timing import Placement
 from vllm_qaic.backends.memory import DeviceMemory
 from vllm_qaic.backends.protocol import Backend, Device, EncoderSpec, Footprint, ProgramSpec, Spec
 from vllm_qaic.backends.timed.device import TimedDevice
 from vllm_qaic.config import QaicConfig
-from vllm_qaic.errors import ConfigError, UnsupportedError
-from vllm_qaic.graph.editor import states_of, static_dim
+from vllm_qaic.errors import UnsupportedError
+from vllm_qaic.graph.editor import shape_at, states_of, static_dim
 from vllm_qaic.graph.signature import Indexing, Tensor, kind_of
 from vllm_qaic.graph.work import GraphWork, WorkCounter
 from vllm_qaic.store import JSON
@@ -35,14 +36,15 @@ class TimedBackend:
     name = "timed"
     arithmetic = "none"
     can_transfer = True
+    computes = False
     replica = 0
 
     def __init__(self, config: QaicConfig) -> None:
         product = PRODUCTS[config.card]
         stages = config.compiler.stages
         self.chips = config.num_devices or 1
-        if self.chips % stages:
-            raise ConfigError(f"stages={stages} must divide the {self.chips} chip(s) evenly.")
+        config.compiler.require_even_stages(self.chips)
+        self._constants, _ = constants_for(config.card)
         self._placement = Placement(product, self.chips, stages, config.mxfp6, config.mxint8_kv)
         self.summary = f"the estimated timing of {self.chips} {product.title} chip(s)"
 
@@ -56,8 +58,7 @@ class TimedBackend:
 
     def memory(self) -> DeviceMemory:
         """The published memory of its chips, all of it free."""
-        total = self._placement.product.memory * self.chips
-        return DeviceMemory(total, total)
+        return self._placement.product.free_memory(self.chips)
 
     def share_with(self, guest: Backend) -> bool:
         """Refuse a second program, since nothing is known of how two share a chip."""
@@ -69,13 +70,7 @@ class TimedBackend:
         counter = WorkCounter(model)
         states = states_of(model.graph)
         symbols = spec.symbols(spec.shapes[0])
-        retained = {
-            str(value.name): [
-                n if isinstance(n, int) else symbols[str(n)] for n in value.shape or ()
-            ]
-            for value in model.graph.inputs
-            if value.name in states
-        }
+        retained = {v.name: shape_at(v, symbols) for v in model.graph.inputs if v.name in states}
         saved = {
             "vocab_size": spec.sampler.vocab_size
             if spec.sampler
@@ -97,7 +92,9 @@ class TimedBackend:
             shape: GraphWork(*counts)
             for shape, counts in zip(spec.shapes, saved["work"], strict=True)
         }
-        return TimedDevice(spec, retained, work, self._placement, saved["vocab_size"])
+        return TimedDevice(
+            spec, retained, work, self._placement, self._constants, saved["vocab_size"]
+        )
 
     def load_encoder(self, folder: Path, spec: EncoderSpec) -> NoReturn:
         """Refuse, as the planner has already."""

@@ -6,8 +6,8 @@ from collections.abc import Mapping, Sequence
 
 import numpy as np
 
-from vllm_qaic.backends.card.timing import Placement, fitted_constants, run_time
-from vllm_qaic.backends.protocol import Device, ProgramSpec, Result, Run, Shape, Transfer, Work
+from vllm_qaic.backends.card.timing import Constants, Pipeline, Placement, run_time
+from vllm_qaic.backends.protocol import Device, ProgramSpec, Result, Run, Shape, Work
 from vllm_qaic.backends.rules import check_work
 from vllm_qaic.errors import DeviceError
 from vllm_qaic.graph.signature import Signature, Tensor
@@ -28,33 +28,27 @@ class TimedDevice(Device):
         retained: Mapping[str, Tensor],
         work: Mapping[Shape, GraphWork],
         placement: Placement,
+        constants: Constants,
         vocab_size: int,
     ) -> None:
         self.spec = spec
         self.signature = Signature.read(spec.inputs, retained)
-        self._seconds = {
-            shape: sum(run_time(counts, placement, fitted_constants()))
-            for shape, counts in work.items()
-        }
-        self._stages = placement.stages
+        self._work = work
+        self._placement = placement
+        self._constants = constants
+        self._pipeline = Pipeline(placement.stages)
         self._vocab_size = vocab_size
         self._is_closed = False
-        # When the first stage can take more work, and when the last will have finished all.
-        self._free_at = 0.0
-        self._done_at = 0.0
         self._queue: deque[tuple[Run, float]] = deque()
 
     def submit(self, work: Sequence[Work]) -> None:
-        """Queue the work. A run enters a pipeline once the one before has left its first stage."""
+        """Queue the work, and note when each run will be done."""
         self.check_health()
         check_work(work, self, self._vocab_size)
         for item in work:
-            seconds = self._seconds[item.shape] if isinstance(item, Run) else _copy_seconds(item)
-            start = max(time.monotonic(), self._free_at)
-            self._free_at = start + seconds / self._stages
-            self._done_at = max(start + seconds, self._done_at + seconds / self._stages)
+            self._pipeline.enqueue(time.monotonic(), self._seconds(item))
             if isinstance(item, Run):
-                self._queue.append((item, self._done_at))
+                self._queue.append((item, self._pipeline.done_at))
 
     def collect(self, runs: int) -> list[Result]:
         """Sleep until the oldest `runs` Runs would be done, and give arbitrary logits."""
@@ -81,10 +75,12 @@ class TimedDevice(Device):
         logits[:, token : token + 1] = _LEAD
         return Result(logits, np.full(rows, token))
 
-
-def _copy_seconds(transfer: Transfer) -> float:
-    size = sum(
-        len(array) * transfer.length(name) * array.shape[2] * array.itemsize
-        for name, array in transfer.arrays.items()
-    )
-    return size / fitted_constants().host_bytes_per_s
+    def _seconds(self, item: Work) -> float:
+        if isinstance(item, Run):
+            filled = item.filled(self.spec.context_len(item.shape))
+            return sum(run_time(self._work[item.shape], self._placement, self._constants, filled))
+        size = sum(
+            len(array) * item.length(name) * array.shape[2] * array.itemsize
+            for name, array in item.arrays.items()
+        )
+        return size / self._constants.host_bytes_per_s

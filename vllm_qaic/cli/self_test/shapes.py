@@ -16,11 +16,15 @@ from vllm_qaic.cli.self_test.bench import (
     plain_with,
 )
 from vllm_qaic.config import QaicConfig
+from vllm_qaic.cost.shapes import ShapeCost
 from vllm_qaic.errors import CompileError
 from vllm_qaic.frontend.arguments import DEFAULT_MAX_NUM_SEQS
+from vllm_qaic.models.architectures import ModelSize
 from vllm_qaic.spec_decode.plan import as_target
 
 _DRAFTS = 3
+# The shapes are those that Llama 3 8B gets.
+_COST = ShapeCost.of(ModelSize(32, 4096, 32, 8, 128, 128_256, 7_504_658_432, 0), QaicConfig())
 _MANY = (
     Shape(1, CHUNK, 1, CONTEXT - 1),
     *(Shape(1 + row, 1, 1, CONTEXT >> halved) for row in range(SLOTS) for halved in range(3)),
@@ -30,13 +34,15 @@ _MANY = (
 def default_shapes(bench: Bench) -> str:
     """Run each shape that an engine with default settings would compile."""
     sizes = DEFAULT_CONTEXT, DEFAULT_MAX_NUM_SEQS
-    shapes = choose_shapes(QaicConfig(), "balanced", *sizes, DEFAULT_CHUNK)
+    shapes = choose_shapes(QaicConfig(), _COST, "balanced", *sizes, DEFAULT_CHUNK)
     return _run_each(bench, Program(ProgramSpec(*sizes, shapes)))
 
 
 def draft_shapes(bench: Bench) -> str:
     """Run each shape of a program that verifies speculative tokens."""
-    shapes = choose_shapes(as_target(QaicConfig()), "balanced", CONTEXT, SLOTS, CHUNK, _DRAFTS)
+    shapes = choose_shapes(
+        as_target(QaicConfig()), _COST, "balanced", CONTEXT, SLOTS, CHUNK, _DRAFTS
+    )
     return _run_each(bench, plain_with(shapes=shapes))
 
 

@@ -1,0 +1,70 @@
+"""The cost model's time for each shape of a program, to choose shapes before any trace."""
+
+from dataclasses import dataclass
+
+from vllm_qaic.backends.card.products import PRODUCTS
+from vllm_qaic.backends.card.timing import Placement, fitted_constants, run_time
+from vllm_qaic.backends.protocol import ProgramSpec, Shape
+from vllm_qaic.config import QaicConfig
+from vllm_qaic.graph.work import GraphWork
+from vllm_qaic.models.architectures import ModelSize
+
+# One layer of a Llama's graph has so many of each. The last two are in hidden widths a token.
+_MATMULS = 9
+_EXCHANGES = 4
+_EXCHANGED = 6
+_VECTOR_RESULTS = 27
+
+
+@dataclass(frozen=True)
+class ShapeCost:
+    """Estimates a run's time from the model's sizes, since a warm start traces no graph."""
+
+    size: ModelSize
+    placement: Placement
+
+    @classmethod
+    def of(cls, size: ModelSize, config: QaicConfig) -> "ShapeCost":
+        """For the engine's chips and formats. So every back end gets a card's shapes."""
+        chips = config.num_devices or 1
+        product = PRODUCTS["ultra" if chips > 1 else "pro"]
+        stages = min(chips, config.compiler.stages)
+        return cls(size, Placement(product, chips, stages, config.mxfp6, config.mxint8_kv))
+
+    def seconds(self, shape: Shape, ctx_len: int) -> float:
+        """The time of a run, less its reads of the KV cache, which are the same in any shape.
+
+        A calibration does not count, or it would make each model compile again.
+        """
+        return sum(run_time(self.work(shape, ctx_len), self.placement, fitted_constants(), 0))
+
+    def cheapest_first(self, spec: ProgramSpec) -> tuple[Shape, ...]:
+        """A program's shapes, in the order in which the runner tries them."""
+        return tuple(sorted(spec.shapes, key=lambda s: (self.seconds(s, spec.ctx_len), s.cost)))
+
+    def work(self, shape: Shape, ctx_len: int) -> GraphWork:
+        """About what `graph/work.py` would count in the graph."""
+        size = self.size
+        rows = shape.batch_size
+        tokens = rows * shape.seq_len
+        context = shape.context or ctx_len
+        head = size.vocab_size * size.hidden_size
+        scores = tokens * size.layers * size.heads * context
+        hidden = tokens * size.layers * size.hidden_size
+        kv = rows * size.kv_per_token * context
+        logits = rows * shape.num_logits
+        return GraphWork(
+            matmul_weights=size.matmul_weights,
+            kv=kv,
+            other_state=2 * rows * size.state_per_slot,
+            multiply_adds=tokens * (size.matmul_weights - head)
+            + logits * head
+            + 2 * scores * size.head_size,
+            matmuls=_MATMULS * size.layers,
+            # The values are masked, and the scores masked and normalised.
+            vector_elements=kv // 2 + 2 * scores + _VECTOR_RESULTS * hidden,
+            exchanges=_EXCHANGES * size.layers,
+            exchanged_elements=_EXCHANGED * hidden,
+            host_bytes=4 * logits * (1 if shape.sampled else size.vocab_size),
+            kv_heads=size.kv_heads,
+        )
