@@ -204,8 +204,8 @@ def test_a_draft_has_its_own_settings_and_never_the_targets_program():
 
 
 def test_settings_without_effect_leave_notes():
-    notes = parse(override(use_onnx_subfunctions=True), QEFF_HOME="/x").notes
-    assert [note.split()[0] for note in notes] == ["use_onnx_subfunctions", "QEFF_HOME"]
+    notes = parse(override(aic_return_pdfs=True), QEFF_HOME="/x").notes
+    assert [note.split()[0] for note in notes] == ["aic_return_pdfs", "QEFF_HOME"]
 
 
 def test_every_name_is_documented():

@@ -37,6 +37,9 @@ OPTIONS = {
             "both.",
             "the group's size",
         ),
+        "use_onnx_subfunctions": Option(
+            "Give the compiler each layer as a call of one function", "off"
+        ),
         "num_cores": Option("How many cores to use on each chip", "automatic"),
         "mxfp6_matmul": Option(
             "Hold the matmul weights in MXFP6",

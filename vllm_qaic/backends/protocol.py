@@ -11,7 +11,10 @@ import numpy as np
 from vllm_qaic.backends.memory import DeviceMemory
 from vllm_qaic.graph import inputs, names
 from vllm_qaic.graph.inputs import TensorSpec
+from vllm_qaic.graph.passes.blocked_attention import BlockSpec
+from vllm_qaic.graph.passes.experts import ExpertSpec
 from vllm_qaic.graph.signature import Signature
+from vllm_qaic.graph.state.rings import RingSpec
 from vllm_qaic.store import JSON
 
 if TYPE_CHECKING:
@@ -72,6 +75,13 @@ class ProgramSpec:
     adapters: AdapterSpec | None = None
     # The names and widths of the inputs that have an entry for every token.
     token_inputs: tuple[tuple[str, int], ...] = ()
+    # Each of these is for one pass. `planner/rules/` chooses them.
+    experts: ExpertSpec | None = None
+    rings: RingSpec | None = None
+    attention_blocks: BlockSpec | None = None
+    kv_copies: int = 1
+    # Whether the compiler gets each layer as a call of one function.
+    subfunctions: bool = False
     task: ClassVar[str] = "generate"
 
     @property
@@ -117,6 +127,7 @@ class EncoderSpec:
     task: str
     shapes: tuple[Shape, ...]
     mxfp6: bool = False
+    subfunctions: ClassVar[bool] = False
     # How the graph makes one vector of each row. None: every token's vector comes back.
     pooling: str | None = None
 

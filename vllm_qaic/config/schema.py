@@ -57,6 +57,8 @@ class QaicConfig:
     prefill_contexts: tuple[int, ...] = ()
     decode_contexts: tuple[int, ...] = ()
     decode_batch_sizes: tuple[int, ...] = ()
+    subfunctions: bool = False
+    expert_parallel: bool = False
     include_sampler: bool = False
     guided_sampler: bool = False
     max_top_k: int | None = None

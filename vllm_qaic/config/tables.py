@@ -74,6 +74,7 @@ SETTINGS = (
     Setting("prefill_contexts", values.sizes, "comp_ctx_lengths_prefill"),
     Setting("decode_contexts", values.sizes, "comp_ctx_lengths_decode"),
     Setting("decode_batch_sizes", values.sizes, "decode_batch_sizes"),
+    Setting("subfunctions", switch, "use_onnx_subfunctions"),
     Setting("include_sampler", switch, "aic_include_sampler"),
     Setting("guided_sampler", switch, "aic_include_guided_decoding"),
     Setting("max_top_k", _tokens, "max_top_k_ids"),
@@ -131,7 +132,6 @@ NO_EFFECT = (
         "a KV transfer moves just the prompt's slice",
         "VLLM_QAIC_USE_LEGACY_SLICING_SPEC VLLM_QAIC_USE_FULL_KV_TRANSFER",
     ),
-    NoEffect("the exported graph is always flat", "use_onnx_subfunctions"),
     NoEffect("exports and programs are kept under $VLLM_CACHE_ROOT/qaic", "QEFF_HOME"),
     NoEffect("the plugin sets no KMP_* variables", "VLLM_DISABLE_LD_PRELOAD_OPT"),
     NoEffect(

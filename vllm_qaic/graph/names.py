@@ -60,6 +60,7 @@ ATTENTION = "CachedAttention"
 # Words in the overload of an attention node.
 CAPPED = "capped"
 SINKS = "sinks"
+LATENT = "latent"
 WHOLE_ATTENTION = "WholeAttention"
 BIASED = "biased"
 CROSS_ATTENTION = "CrossAttention"

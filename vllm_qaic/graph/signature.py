@@ -22,6 +22,8 @@ class Indexing(enum.Enum):
 
     # Slot and position: the KV cache. Any range of positions can be copied.
     POSITION = enum.auto()
+    # Slot, and position modulo the length: the KV cache of a layer with a sliding window.
+    RING = enum.auto()
     # Slot. Every token overwrites all of it, so it is copied whole and no draft can be undone.
     RECURRENT = enum.auto()
     # Slot. The host writes it once for a request, and runs only read it.
@@ -38,6 +40,11 @@ class StateKind(NamedTuple):
     stem: str
     indexing: Indexing
 
+    @property
+    def is_kv(self) -> bool:
+        """Whether it is part of the KV cache, to which MXINT8 applies."""
+        return self.indexing in (Indexing.POSITION, Indexing.RING)
+
     def name(self, owner: int | str) -> str:
         """The name of the tensor that belongs to a layer or a module."""
         return f"{self.stem}.{owner}"
@@ -45,6 +52,8 @@ class StateKind(NamedTuple):
 
 KEY = StateKind("past_key", Indexing.POSITION)
 VALUE = StateKind("past_value", Indexing.POSITION)
+RING_KEY = StateKind("ring_key", Indexing.RING)
+RING_VALUE = StateKind("ring_value", Indexing.RING)
 CONVOLUTION = StateKind("conv_state", Indexing.RECURRENT)
 RECURRENCE = StateKind("recurrent_state", Indexing.RECURRENT)
 CROSS_KEY = StateKind("cross_key", Indexing.STATIC)
@@ -53,7 +62,18 @@ LORA_A = StateKind("lora_a", Indexing.ADAPTER)
 LORA_B = StateKind("lora_b", Indexing.ADAPTER)
 _KINDS = {
     kind.stem: kind
-    for kind in (KEY, VALUE, CONVOLUTION, RECURRENCE, CROSS_KEY, CROSS_VALUE, LORA_A, LORA_B)
+    for kind in (
+        KEY,
+        VALUE,
+        RING_KEY,
+        RING_VALUE,
+        CONVOLUTION,
+        RECURRENCE,
+        CROSS_KEY,
+        CROSS_VALUE,
+        LORA_A,
+        LORA_B,
+    )
 }
 
 

@@ -15,6 +15,7 @@ from vllm_qaic.graph.static_shapes import Static, infer
 _VIEWS = frozenset(
     {"Expand", "Flatten", "Identity", "Reshape", "Squeeze", "Transpose", "Unsqueeze"}
 )
+_PACKED_MATMUL = "MatMulNBits"
 _GATHERS = ("Gather", "GatherND")
 
 
@@ -36,6 +37,13 @@ class GraphWork(NamedTuple):
     host_bytes: int = 0
     # How many chips can share the KV cache, which is divided by head.
     kv_heads: int = 0
+    # Read whole in every run, however full they are.
+    rings: int = 0
+    # The matrices of LoRA adapters.
+    adapters: int = 0
+    # Weights that a checkpoint has packed, and their bytes with their scales.
+    packed_weights: int = 0
+    packed_bytes: int = 0
 
 
 class _Home(enum.Enum):
@@ -43,8 +51,13 @@ class _Home(enum.Enum):
 
     WEIGHTS = "other_weights"
     KV = "kv"
+    RING = "rings"
+    ADAPTER = "adapters"
     STATE = "other_state"
     ON_CHIP = ""
+
+
+_HOMES = {Indexing.POSITION: _Home.KV, Indexing.RING: _Home.RING, Indexing.ADAPTER: _Home.ADAPTER}
 
 
 class _Tensor(NamedTuple):
@@ -88,7 +101,9 @@ class WorkCounter:
             if value.name not in retained:
                 counts["host_bytes"] += static.size * int(static.dtype.itemsize)
         heads = (
-            t.static.shape[1] for t in map(tensors.__getitem__, graph.inputs) if t.home is _Home.KV
+            t.static.shape[1]
+            for t in map(tensors.__getitem__, graph.inputs)
+            if t.home in (_Home.KV, _Home.RING)
         )
         return GraphWork(**counts, kv_heads=min(heads, default=0))
 
@@ -96,7 +111,7 @@ class WorkCounter:
         shape = shape_at(value, symbols)
         assert value.dtype is not None
         if kind := self._states.get(str(value.name)):
-            home = _Home.KV if kind.indexing is Indexing.POSITION else _Home.STATE
+            home = _HOMES.get(kind.indexing, _Home.STATE)
             return _Tensor(Static(shape, value.dtype), home)
         return _Tensor(Static(shape, value.dtype))
 
@@ -111,7 +126,8 @@ class WorkCounter:
             outputs, own = self._results[key]
             tensors.update(zip(node.outputs, outputs, strict=False))
             counts.update(own)
-            if node.op_type == "MatMul" and own["matmul_weights"] and inputs[0]:
+            has_weights = own["matmul_weights"] or own["packed_weights"]
+            if node.op_type in ("MatMul", _PACKED_MATMUL) and has_weights and inputs[0]:
                 exchanged[node.inputs[0]] = inputs[0].static.size
         counts.update(exchanges=len(exchanged), exchanged_elements=sum(exchanged.values()))
         return counts
@@ -129,6 +145,8 @@ class WorkCounter:
             tensors = {v: t for v, t in zip(function.inputs, inputs, strict=False) if t}
             counts = self._walk(function, tensors)
             return [tensors[value] for value in function.outputs], counts
+        if node.op_type == _PACKED_MATMUL:
+            return _count_packed(node, [tensor.static for tensor in inputs if tensor])
         statics = infer(node, [tensor and tensor.static for tensor in inputs])
         given = [tensor for tensor in inputs if tensor]
         home, counts = _count(node.op_type, given, statics)
@@ -137,6 +155,20 @@ class WorkCounter:
 
 def _own_attributes(node: ir.Node) -> list[ir.Attr]:
     return [attribute for attribute in node.attributes.values() if not attribute.is_ref()]
+
+
+def _count_packed(node: ir.Node, inputs: list[Static]) -> tuple[list[_Tensor], Counter[str]]:
+    rows, *stored = inputs
+    width = node.attributes["N"].as_int()
+    result = Static((*rows.shape[:-1], width), rows.dtype)
+    # A card holds the scales in fp16.
+    sizes = (s.size * (2 if s.dtype.is_floating_point() else int(s.dtype.itemsize)) for s in stored)
+    return [_Tensor(result)], Counter(
+        packed_weights=rows.shape[-1] * width,
+        packed_bytes=sum(sizes),
+        multiply_adds=rows.size * width,
+        matmuls=1,
+    )
 
 
 def _count(

@@ -12,21 +12,18 @@ from pathlib import Path
 import onnx_ir as ir
 from transformers import PreTrainedConfig
 
-from vllm_qaic.backends.protocol import Backend, EncoderSpec, ProgramSpec, Spec, specialisations
+from vllm_qaic.backends.protocol import Backend, ProgramSpec, Spec, specialisations
 from vllm_qaic.export.checkpoint import Checkpoint, describe_config
 from vllm_qaic.graph import names
 from vllm_qaic.graph.check import check_graph
 from vllm_qaic.graph.passes.precision import keep_residuals_in_float32
-from vllm_qaic.graph.passes.sampler import add_sampler
-from vllm_qaic.graph.passes.variants import keep_several_logits, limit_context
-from vllm_qaic.lora.graph import add_adapters
 from vllm_qaic.models.architectures import (
     MAX_GRID_SIDE,
     OVERFLOWING_TYPES,
     measure,
     table_positions,
 )
-from vllm_qaic.pooling.graph import add_pooling
+from vllm_qaic.planner.passes import apply_passes
 from vllm_qaic.program.description import Description
 from vllm_qaic.store import JSON, Store
 
@@ -85,7 +82,7 @@ def build_program(
     def write_program(folder: Path) -> None:
         logger.info("Compiling %s for the %s back end.", label, backend.name)
         model = ir.load(graph.path / names.GRAPH_FILE)
-        add_optional_inputs(model, spec, config)
+        apply_passes(model, spec, config)
         if config.get_text_config().model_type in OVERFLOWING_TYPES:
             keep_residuals_in_float32(model)
         check_graph(model, specialisations(spec))
@@ -108,7 +105,7 @@ def build_without_weights(
 
         logger.info("Tracing %s for the %s back end.", label, backend.name)
         model = trace_without_weights(config)
-        add_optional_inputs(model, spec, config)
+        apply_passes(model, spec, config)
         check_graph(model, specialisations(spec))
         backend.compile(model, spec, folder)
         Description(backend.name, spec, dataclasses.asdict(measure(config)), backend.chips).save(
@@ -123,22 +120,6 @@ def build_without_weights(
     }
     program = store.get_or_build("programs", key, write_program, label=label)
     return Program(program.path, exported=not program.hit, compiled=not program.hit)
-
-
-def add_optional_inputs(model: ir.Model, spec: Spec, config: PreTrainedConfig) -> None:
-    """Apply the passes that the spec asks for."""
-    if isinstance(spec, EncoderSpec):
-        if spec.pooling:
-            add_pooling(model, spec.pooling)
-        return
-    if spec.adapters:
-        add_adapters(model, spec.adapters, config)
-    if any(shape.num_logits > 1 for shape in spec.shapes):
-        keep_several_logits(model)
-    if any(shape.context for shape in spec.shapes):
-        limit_context(model)
-    if spec.sampler:
-        add_sampler(model, spec.sampler.max_top_k, spec.sampler.guided)
 
 
 def _export(checkpoint: Checkpoint, positions: int, folder: Path, task: str) -> None:

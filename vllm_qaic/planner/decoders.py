@@ -15,6 +15,8 @@ from vllm_qaic.graph.ops.recurrent import MAX_CHUNK
 from vllm_qaic.lora.plan import adapter_elements, check_precompiled_adapters, plan_adapters
 from vllm_qaic.models.architectures import ModelSize, check_positions, measure, recurrent_layers
 from vllm_qaic.multimodal.decoder import decoder_needs
+from vllm_qaic.planner.rules import choose_passes, plan_memory
+from vllm_qaic.planner.rules.facts import Facts
 from vllm_qaic.program.description import describe
 from vllm_qaic.program.precompiled import asked_chunk, check_precompiled, mismatch
 from vllm_qaic.spec_decode.plan import (
@@ -53,9 +55,9 @@ class DecoderPlan:
 def plan_decoder(vllm_config: "VllmConfig", config: QaicConfig, backend: Backend) -> DecoderPlan:
     """Plan the engine's main decoder, or check the one in qpc_path against the settings."""
     model = vllm_config.model_config
-    slots = vllm_config.scheduler_config.max_num_seqs
     size = _measure(model, vllm_config)
-    memory = MemoryPlan.of(size, backend.footprint(), backend.memory().total)
+    facts = _facts(vllm_config, model, size, config, backend, draft_count(vllm_config))
+    memory = plan_memory(facts, backend.memory().total)
     if config.qpc_path:
         plan = _plan_precompiled(config.qpc_path, vllm_config, config, backend, size, memory)
         check_precompiled_drafts(vllm_config, config, plan.spec)
@@ -65,9 +67,9 @@ def plan_decoder(vllm_config: "VllmConfig", config: QaicConfig, backend: Backend
     if adapters := plan_adapters(vllm_config, config):
         elements = adapter_elements(model.hf_config, adapters)
         memory = memory.with_weights(elements * backend.footprint().other_weight)
-    ctx_len = _choose_context(model, memory, slots)
-    spec = _choose_spec(vllm_config, model, config, size, memory, ctx_len, draft_count(vllm_config))
-    spec = dataclasses.replace(spec, adapters=adapters)
+    ctx_len = _choose_context(model, memory, facts.slots)
+    spec = _choose_spec(vllm_config, model, facts, memory, ctx_len)
+    spec, memory = choose_passes(facts, dataclasses.replace(spec, adapters=adapters), memory)
     return DecoderPlan(config, backend, size, memory, spec, ctx_len, backend.can_transfer)
 
 
@@ -93,7 +95,8 @@ def plan_draft(vllm_config: "VllmConfig", target: DecoderPlan) -> DecoderPlan:
             f"The draft model has a vocabulary of {size.vocab_size} tokens, and the target one of "
             f"{target.size.vocab_size}. Choose a draft from the target's family."
         )
-    memory = MemoryPlan.of(size, backend.footprint(), backend.memory().total)
+    facts = _facts(vllm_config, model, size, config, backend, drafts=0)
+    memory = plan_memory(facts, backend.memory().total)
     if target.backend.share_with(backend):
         taken = target.memory.weights + target.memory.kv(target.spec.ctx_len, target.spec.slots)
         memory = dataclasses.replace(memory, capacity=memory.capacity - taken)
@@ -101,7 +104,8 @@ def plan_draft(vllm_config: "VllmConfig", target: DecoderPlan) -> DecoderPlan:
         return _plan_precompiled(
             config.qpc_path, vllm_config, config, backend, size, memory, context
         )
-    spec = _choose_spec(vllm_config, model, config, size, memory, context, drafts=0)
+    spec = _choose_spec(vllm_config, model, facts, memory, context)
+    spec, memory = choose_passes(facts, spec, memory)
     return DecoderPlan(config, backend, size, memory, spec, context, backend.can_transfer)
 
 
@@ -120,27 +124,36 @@ def _measure(model: "ModelConfig", vllm_config: "VllmConfig") -> ModelSize:
     return size
 
 
-def _choose_spec(
+def _facts(
     vllm_config: "VllmConfig",
     model: "ModelConfig",
-    config: QaicConfig,
     size: ModelSize,
-    memory: MemoryPlan,
-    ctx_len: int,
+    config: QaicConfig,
+    backend: Backend,
     drafts: int,
-) -> ProgramSpec:
+) -> Facts:
+    needs = decoder_needs(model.hf_config, config, model.max_model_len)
+    chunk = max(asked_chunk(config, vllm_config) or needs.default_chunk, needs.min_chunk)
     slots = vllm_config.scheduler_config.max_num_seqs
+    footprint = backend.footprint()
+    return Facts(model.hf_config, size, config, backend.name, footprint, slots, chunk, drafts)
+
+
+def _choose_spec(
+    vllm_config: "VllmConfig", model: "ModelConfig", facts: Facts, memory: MemoryPlan, ctx_len: int
+) -> ProgramSpec:
+    slots = facts.slots
+    drafts = facts.drafts
     memory.require(ctx_len, slots)
     check_positions(model.hf_config, "generate", ctx_len)
-    needs = decoder_needs(model.hf_config, config, ctx_len)
+    needs = decoder_needs(model.hf_config, facts.config, ctx_len)
     config = needs.config
-    chunk = asked_chunk(config, vllm_config) or needs.default_chunk
-    chunk = min(max(chunk, needs.min_chunk), ctx_len)
+    chunk = min(facts.chunk, ctx_len)
     check_draft_count(drafts, chunk)
     if recurrent_layers(model.hf_config) and chunk > MAX_CHUNK:
         raise ConfigError(f"A hybrid model takes a prefill_seq_len of at most {MAX_CHUNK}.")
     mode = vllm_config.performance_mode
-    cost = ShapeCost.of(size, config)
+    cost = ShapeCost.of(facts.size, config)
     shapes = choose_shapes(config, cost, mode, ctx_len, slots, chunk, drafts, needs.short_chunk)
     sampler = _choose_sampler(config, model.get_vocab_size())
     return ProgramSpec(

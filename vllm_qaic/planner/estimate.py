@@ -16,7 +16,7 @@ from vllm_qaic.batching.row import Row
 from vllm_qaic.export.exporter import trace_without_weights
 from vllm_qaic.graph import names
 from vllm_qaic.graph.work import GraphWork, WorkCounter
-from vllm_qaic.planner.build import add_optional_inputs
+from vllm_qaic.planner.passes import apply_passes
 
 # Each client sends so many requests, one after another.
 _REQUESTS_A_CLIENT = 3
@@ -52,7 +52,7 @@ class ProgramCost:
         # With these two inputs, the graph takes any context and any number of logits.
         general = (Shape(1, 2, num_logits=2, context=2),)
         spec = dataclasses.replace(spec or ProgramSpec(2, 1, ()), shapes=general)
-        add_optional_inputs(model, spec, config)
+        apply_passes(model, spec, config)
         self._spec = spec
         self._counter = WorkCounter(model)
         self._counted: dict[Shape, GraphWork] = {}

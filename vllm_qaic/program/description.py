@@ -21,7 +21,8 @@ from vllm_qaic.models.architectures import ModelSize
 from vllm_qaic.store import default_store, hash_files, hash_json
 
 DESCRIPTION_FILE = "program.json"
-FORMAT_VERSION = 1
+# Version 2 added the fields of the spec from `experts` on. A file that lacks one has its default.
+FORMAT_VERSION = 2
 # The file's names for the fields of a Shape, in order.
 _SHAPE_KEYS = ("batch_size", "seq_len", "keep", "context", "sampled")
 

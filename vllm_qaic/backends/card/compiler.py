@@ -21,7 +21,7 @@ from vllm_qaic.graph.editor import states_of
 from vllm_qaic.graph.passes.finalise import finalise
 from vllm_qaic.graph.passes.precision import float32_outputs, read_float32_list
 from vllm_qaic.graph.passes.stages import check_stages, cut_into_stages
-from vllm_qaic.graph.signature import Indexing, retained_output
+from vllm_qaic.graph.signature import retained_output
 from vllm_qaic.graph.weight_file import WeightFile
 
 # A second value for one of these would make a program that the runner misreads.
@@ -56,7 +56,7 @@ def compile_program(
     options: CompilerOptions,
 ) -> None:
     """Compile a graph into `folder`, and leave the compiler's settings and log beside it."""
-    finalise(model, specialisations(spec))
+    finalise(model, specialisations(spec), spec.subfunctions)
     float32_list = _write_float32_list(model, options, folder)
     partition = None
     if options.mdp_load_partition_config:
@@ -82,6 +82,7 @@ def compile_program(
         "custom-IO-list-file": custom_io,
         "mdp-load-partition-config": partition,
         "aic-enable-depth-first": options.depth_first,
+        "sub-functions": spec.subfunctions,
         "mos": options.mos,
         "mdts-mos": options.mdts_mos,
         "node-precision-info": float32_list,
@@ -145,7 +146,7 @@ def _write_custom_io(model: ir.Model, spec: ProgramSpec, folder: Path) -> Path:
     states = states_of(model.graph)
     entries: list[dict[str, str]] = []
     for name in (str(value.name) for value in model.graph.inputs if value.name in states):
-        is_mxint8 = spec.mxint8_kv and states[name].indexing is Indexing.POSITION
+        is_mxint8 = spec.mxint8_kv and states[name].is_kv
         precision = "mxint8" if is_mxint8 else "float16"
         entries += ({"IOName": n, "Precision": precision} for n in (name, retained_output(name)))
     return _write(folder / "custom_io.yaml", yaml.safe_dump(entries))

@@ -90,8 +90,11 @@ def run_time(
     dram = product.bandwidth * constants.dram_share
 
     weight_bytes = work.matmul_weights * size.matmul_weight + work.other_weights * size.other_weight
-    unpacking = work.matmul_weights / constants.mxfp6_weights_per_s if placement.mxfp6 else 0
-    kv_bytes = filled * work.kv * size.kv / min(width, work.kv_heads or width)
+    weight_bytes += work.packed_bytes + work.adapters * size.other_weight
+    # No speed is published for 4-bit weights, so they are taken to unpack as MXFP6 does.
+    packed = work.packed_weights + (work.matmul_weights if placement.mxfp6 else 0)
+    unpacking = packed / constants.mxfp6_weights_per_s
+    kv_bytes = (filled * work.kv + work.rings) * size.kv / min(width, work.kv_heads or width)
     state_bytes = work.other_state * size.other_weight / width
     matmuls = 2 * work.multiply_adds / (product.flops * constants.matmul_share)
     vectors = work.vector_elements / constants.vector_elements_per_s

@@ -17,7 +17,6 @@ from vllm_qaic.backends.protocol import (
 )
 from vllm_qaic.config import QaicConfig
 from vllm_qaic.graph.passes.precision import float32_outputs, read_float32_list
-from vllm_qaic.graph.signature import Indexing
 from vllm_qaic.store import JSON
 
 if TYPE_CHECKING:
@@ -74,7 +73,7 @@ class ReferenceBackend:
 
         finalise(model, specialisations(spec))
         states = states_of(model.graph)
-        caches = [name for name, kind in states.items() if kind.indexing is Indexing.POSITION]
+        caches = [name for name, kind in states.items() if kind.is_kv]
         numerics = Numerics(
             mxfp6=spec.mxfp6,
             mxint8=frozenset(caches if isinstance(spec, ProgramSpec) and spec.mxint8_kv else ()),

@@ -16,7 +16,7 @@ from vllm_qaic.backends.timed.device import TimedDevice
 from vllm_qaic.config import QaicConfig
 from vllm_qaic.errors import UnsupportedError
 from vllm_qaic.graph.editor import shape_at, states_of, static_dim
-from vllm_qaic.graph.signature import Indexing, Tensor, kind_of
+from vllm_qaic.graph.signature import Tensor, kind_of
 from vllm_qaic.graph.work import GraphWork, WorkCounter
 from vllm_qaic.store import JSON
 
@@ -26,7 +26,7 @@ if TYPE_CHECKING:
 logger = logging.getLogger(f"vllm.{__name__}")
 
 # Raise this with any change to the programs that `compile` writes, or to how work is counted.
-REVISION = 1
+REVISION = 2
 _FILE = "work.json"
 
 
@@ -86,7 +86,7 @@ class TimedBackend:
         saved = json.loads((folder / _FILE).read_bytes())
         retained = {}
         for name, shape in saved["retained"].items():
-            is_narrow = spec.mxint8_kv and kind_of(name).indexing is Indexing.POSITION
+            is_narrow = spec.mxint8_kv and kind_of(name).is_kv
             retained[name] = Tensor(tuple(shape), np.dtype(np.int8 if is_narrow else np.float16))
         work = {
             shape: GraphWork(*counts)

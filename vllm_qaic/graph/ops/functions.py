@@ -12,11 +12,16 @@ from vllm_qaic.graph.ops import attention, cache, recurrent
 def add_functions(model: ir.Model) -> None:
     """Store every function in the model, and import their domains."""
     for function in _build_functions():
-        # A partition names the nodes of a body too.
-        for index, node in enumerate(function):
-            node.name = f"n{index}"
-        model.opset_imports[function.domain] = 1
-        model.functions[function.identifier()] = function
+        add_function(model, function)
+
+
+def add_function(model: ir.Model, function: ir.Function) -> None:
+    """Store one function in the model, and import its domain."""
+    # A partition names the nodes of a body too.
+    for index, node in enumerate(function):
+        node.name = f"n{index}"
+    model.opset_imports[function.domain] = 1
+    model.functions[function.identifier()] = function
 
 
 def inline_own_functions(model: ir.Model) -> None:

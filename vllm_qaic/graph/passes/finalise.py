@@ -9,7 +9,7 @@ from vllm_qaic.graph.editor import Editor
 from vllm_qaic.graph.ops.functions import inline_own_functions
 
 
-def finalise(model: ir.Model, specialisations: Specialisations) -> None:
+def finalise(model: ir.Model, specialisations: Specialisations, subfunctions: bool = False) -> None:
     """Turn a graph into what the card's compiler takes, with our functions inlined.
 
     Raises a CompileError if the result breaks one of the compiler's known rules.

@@ -8,7 +8,7 @@ import onnx_ir as ir
 from vllm_qaic.errors import CompileError
 from vllm_qaic.graph import names
 from vllm_qaic.graph.editor import states_of
-from vllm_qaic.graph.signature import KEY, retained_output
+from vllm_qaic.graph.signature import KEY, RING_KEY, retained_output
 
 _NORMS = (names.RMS_NORM, "LayerNormalization")
 
@@ -22,7 +22,9 @@ def cut_into_stages(model: ir.Model, stages: int) -> list[list[str]]:
     after_residual = 0
     starts: list[int] = []
     states = states_of(model.graph)
-    written_keys = {retained_output(name) for name, kind in states.items() if kind is KEY}
+    written_keys = {
+        retained_output(name) for name, kind in states.items() if kind in (KEY, RING_KEY)
+    }
     for index, node in enumerate(nodes):
         if node.op_type == "Add" and any(n.op_type in _NORMS for n in node.successors()):
             after_residual = index + 1

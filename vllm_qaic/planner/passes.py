@@ -1,0 +1,38 @@
+"""Turn an exported graph into that of one program, by the passes that its spec asks for."""
+
+import onnx_ir as ir
+from transformers import PreTrainedConfig
+
+from vllm_qaic.backends.protocol import EncoderSpec, Spec
+from vllm_qaic.graph.passes.blocked_attention import block_attention
+from vllm_qaic.graph.passes.experts import use_sparse_experts
+from vllm_qaic.graph.passes.kv_heads import replicate_kv_heads
+from vllm_qaic.graph.passes.sampler import add_sampler
+from vllm_qaic.graph.passes.variants import keep_several_logits, limit_context
+from vllm_qaic.graph.state.rings import use_rings
+from vllm_qaic.lora.graph import add_adapters
+from vllm_qaic.pooling.graph import add_pooling
+
+
+def apply_passes(model: ir.Model, spec: Spec, config: PreTrainedConfig) -> None:
+    """Change `model` in place. Each pass reads only its own field of the spec."""
+    if isinstance(spec, EncoderSpec):
+        if spec.pooling:
+            add_pooling(model, spec.pooling)
+        return
+    if spec.adapters:
+        add_adapters(model, spec.adapters, config)
+    if any(shape.num_logits > 1 for shape in spec.shapes):
+        keep_several_logits(model)
+    if any(shape.context for shape in spec.shapes):
+        limit_context(model)
+    if spec.sampler:
+        add_sampler(model, spec.sampler.max_top_k, spec.sampler.guided)
+    if spec.kv_copies > 1:
+        replicate_kv_heads(model, spec.kv_copies)
+    if spec.rings:
+        use_rings(model, spec.rings)
+    if spec.attention_blocks:
+        block_attention(model, spec.attention_blocks)
+    if spec.experts:
+        use_sparse_experts(model, spec.experts)
