@@ -157,6 +157,30 @@ def test_a_programs_size_is_near_what_a_card_has_shown(plan, stages, published):
     assert report["estimated_build_bytes"]["program"] == pytest.approx(published, rel=0.05)
 
 
+def test_a_small_pool_limits_the_requests_as_few_slots_do(plan):
+    traffic = ["--input-len=256", "--output-len=16", "--concurrency=4", "--max-model-len=272"]
+    pool, slots = (
+        plan(*traffic, flag)[1]["estimate"]["output_tokens_per_s"]
+        for flag in ("--num-gpu-blocks-override=20", "--max-num-seqs=1")
+    )
+    assert pool == pytest.approx(slots, rel=0.01)
+
+
+@pytest.mark.parametrize(
+    "flags",
+    [
+        ["--max-num-batched-tokens=16", "--input-len=20", "--concurrency=64", "--card=standard"],
+        ['--additional-config={"device_group": [0, 1]}', "--requests-per-s=500"],
+        ['--additional-config={"override_qaic_config": {"decode_batch_sizes": [8, 16]}}'],
+        ["--input-len=8000", "--output-len=20000", "--max-num-seqs=1", "-tp=4"],
+    ],
+)
+def test_the_engine_takes_the_command_that_a_search_gives(plan, flags):
+    _, report = plan("--max-tpot-ms=1000", "--concurrency=1", "--input-len=9", *flags)
+    command = shlex.split(report["search"]["settings"][0]["command"])
+    assert plan(*command[3:])[1]["fits"]
+
+
 def test_a_target_out_of_reach_gives_the_nearest_of_the_settings_left_open(plan):
     code, report = plan("--max-tpot-ms=0.1", "--tensor-parallel-size=2", "--max-num-seqs=1")
     nearest = report["search"]["settings"][0]

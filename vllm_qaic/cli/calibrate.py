@@ -55,6 +55,7 @@ SHAPES = (
 _REPEATS = 7
 # A card's own timings are far steadier than figures from several sources.
 _NOISE = 0.01
+_LARGEST_ERROR = 0.5
 
 
 def calibrate(config: QaicConfig, card: str | None) -> Iterator[Check]:
@@ -62,7 +63,8 @@ def calibrate(config: QaicConfig, card: str | None) -> Iterator[Check]:
     backend = select_backend(config)
     if not isinstance(backend, CardBackend):
         raise ConfigError(f"--calibrate times a card, and the back end is {backend.name}.")
-    board = max(boards_of([c for c in list_chips(backend.sdk) if _may_use(config, c.id)]), key=len)
+    boards = boards_of(list_chips(backend.sdk))
+    board = next(chips for chips in boards if any(_may_use(config, chip.id) for chip in chips))
     card = card or next(iter(cards_with(board[0].cores, len(board))), None)
     if card is None:
         raise ConfigError(f"No known card has chips of {board[0].cores} cores. Give --card.")
@@ -90,14 +92,17 @@ def calibrate(config: QaicConfig, card: str | None) -> Iterator[Check]:
 
     before = fitted_constants()
     constants = fit(timings, _NOISE, before)
+    worst = max(abs(timing.estimate(constants) / timing.seconds - 1) for timing in timings)
+    found = f"the estimates of {len(timings)} timed runs are within {worst:.0%}"
+    if worst > _LARGEST_ERROR:
+        yield Check("calibration", "fail", f"{found}, so nothing was saved. Is the host busy?")
+        return
     save_constants(card, constants, backend.sdk.release)
     for name, old, new in zip(constants._fields, before, constants, strict=True):
         if chips == 1 and name in ("link_bytes_per_s", "exchange_s"):
             yield Check(name, "skipped", f"it needs two idle chips, so {old:.3g} stays")
         else:
             yield Check(name, "pass", f"{new:.3g}, where published figures give {old:.3g}")
-    worst = max(abs(timing.estimate(constants) / timing.seconds - 1) for timing in timings)
-    found = f"the estimates of {len(timings)} timed runs are within {worst:.0%}"
     yield Check("calibration", "pass", f"{found}. `plan --card {card}` now uses {file}")
 
 

@@ -90,16 +90,20 @@ class DryRun:
         return self.model.runner_type == "pooling"
 
 
-def dry_run(args: argparse.Namespace) -> DryRun:
+def dry_run(args: argparse.Namespace, context: int = 0, memory: int = 0) -> DryRun:
     """Plan the command line's model for its card, with no weights and no SDK.
 
     Settings that do not fit give a result with a `problem`. Any other bad setting raises.
+    `context` stands in for a max_model_len that is not set, and `memory` for that of a chip.
     """
-    product = PRODUCTS[args.card]
+    product = PRODUCTS[args.card]._replace(memory=memory or PRODUCTS[args.card].memory)
     given = engine_arguments(args, tensor_parallel_size=None)
     engine = copy.deepcopy(given)
+    config = settings_of(given)
     if engine.tensor_parallel_size is None:
-        engine.tensor_parallel_size = settings_of(engine).num_devices or product.chips
+        engine.tensor_parallel_size = config.num_devices or product.chips
+    if context and engine.max_model_len in (None, -1):
+        engine.max_model_len = max((context, *config.prefill_contexts, *config.decode_contexts))
     with _dry_run_cards(product) as cards, _no_inspection():
         try:
             vllm_config = engine.create_engine_config(UsageContext.OPENAI_API_SERVER)
@@ -110,14 +114,14 @@ def dry_run(args: argparse.Namespace) -> DryRun:
             return DryRun(given, cards[-1], engine.create_model_config(), *sizes, problem=problem)
     plan = vllm_config.qaic_plan
     batch = vllm_config.scheduler_config.max_num_seqs
-    memory = plan.memory
+    needed = plan.memory
     if (draft := getattr(plan, "draft", None)) and plan.backend.is_shared:
-        memory = dataclasses.replace(
-            memory.with_weights(draft.memory.weights),
-            kv_per_token=memory.kv_per_token + draft.memory.kv_per_token,
+        needed = dataclasses.replace(
+            needed.with_weights(draft.memory.weights),
+            kv_per_token=needed.kv_per_token + draft.memory.kv_per_token,
         )
     model = vllm_config.model_config
-    return DryRun(given, plan.backend, model, memory, plan.max_model_len, batch, vllm_config)
+    return DryRun(given, plan.backend, model, needed, plan.max_model_len, batch, vllm_config)
 
 
 @contextlib.contextmanager

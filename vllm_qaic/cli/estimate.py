@@ -1,14 +1,12 @@
 """The part of `plan` that estimates latency and throughput, and searches for settings."""
 
 import argparse
-import dataclasses
 import json
 import shlex
 
 from vllm_qaic.backends.card.calibration import constants_for
-from vllm_qaic.backends.card.products import card_footprint
+from vllm_qaic.backends.card.products import PRODUCTS, card_footprint
 from vllm_qaic.backends.card.timing import Constants
-from vllm_qaic.backends.protocol import ProgramSpec
 from vllm_qaic.cli.dry_run import DryRun
 from vllm_qaic.cli.output import table
 from vllm_qaic.config.parse import with_override
@@ -16,30 +14,29 @@ from vllm_qaic.cost.memory import MemoryPlan
 from vllm_qaic.errors import ConfigError, UnsupportedError
 from vllm_qaic.frontend.arguments import settings_of
 from vllm_qaic.graph.ops.recurrent import MAX_CHUNK
+from vllm_qaic.kv_cache.plan import blocks_for_one_request
 from vllm_qaic.models.architectures import measure, recurrent_layers
 from vllm_qaic.planner.estimate import Engine, ProgramCost, Traffic, estimate
 from vllm_qaic.planner.search import Candidate, Search, Space, Targets
 
-DEFAULT_INPUT_LEN = 1024
-DEFAULT_OUTPUT_LEN = 256
-# What `vllm serve` gives a step, for a plan that did not get as far as vLLM's scheduler.
-_DEFAULT_TOKEN_BUDGET = 2048
+# Beyond this, the search adds replicas.
+_LARGEST_BATCH = 256
 _SHOWN = 5
 
 
 class Estimator:
     """Answers the traffic flags of `plan` for one dry run. Making it traces the model."""
 
-    def __init__(self, args: argparse.Namespace, plan: DryRun) -> None:
+    def __init__(
+        self, args: argparse.Namespace, plan: DryRun, input_len: int, output_len: int
+    ) -> None:
         self._args = args
         self._plan = plan
         self._engine = plan.arguments
-        self._input_len = args.input_len or DEFAULT_INPUT_LEN
-        self._output_len = args.output_len or DEFAULT_OUTPUT_LEN
+        self._input_len = input_len
+        self._output_len = output_len
         self._check()
-        # For the search. A card attends over the compiled context, so a longer one only costs.
-        is_set = self._engine.max_model_len not in (None, -1)
-        self._context = plan.context if is_set else self._input_len + self._output_len
+        self._context = plan.context
         constants, self._calibration = constants_for(args.card)
         self._played = self._played_engine(constants)
         self._cost = ProgramCost(plan.model.hf_config, self._played.spec)
@@ -51,16 +48,25 @@ class Estimator:
 
     def _played_engine(self, constants: Constants) -> Engine:
         plan = self._plan
-        placement = plan.card.placement
-        if plan.vllm_config is None:
-            budget = self._engine.max_num_batched_tokens or _DEFAULT_TOKEN_BUDGET
-            is_async = self._engine.async_scheduling is not False
-            spec = ProgramSpec(plan.context, plan.batch, ())
-            return Engine(spec, (), placement, constants, budget, is_async)
         planned = plan.vllm_config.qaic_plan
         scheduler = plan.vllm_config.scheduler_config
-        pace = (scheduler.max_num_batched_tokens, scheduler.async_scheduling)
-        return Engine(planned.spec, planned.cheapest_first, placement, constants, *pace)
+        cache = plan.vllm_config.cache_config
+        budget = scheduler.max_num_scheduled_tokens or scheduler.max_num_batched_tokens
+        engine = Engine(
+            planned.spec,
+            planned.cheapest_first,
+            plan.card.placement,
+            constants,
+            budget,
+            scheduler.async_scheduling,
+        )
+        # The default pool follows the host that serves, which need not be this one.
+        if not (cache.num_gpu_blocks_override or cache.kv_cache_memory_bytes):
+            return engine
+        # vLLM keeps one block for itself.
+        blocks = (cache.num_gpu_blocks_override or planned.kv_blocks + 1) - 1
+        each = blocks_for_one_request(plan.vllm_config, self._input_len + self._output_len)
+        return engine._replace(most_running=max(1, blocks // each))
 
     def _check(self) -> None:
         plan = self._plan
@@ -72,6 +78,7 @@ class Estimator:
             or engine.spec_method
             or engine.spec_model,
             "disaggregated serving": engine.kv_transfer_config,
+            "prefill with no chunks": engine.enable_chunked_prefill is False,
         }.items():
             if asked:
                 raise UnsupportedError(f"plan cannot estimate the speed of {what}.")
@@ -115,9 +122,7 @@ class Estimator:
             size,
             config,
             self._engine.performance_mode,
-            self._played._replace(
-                spec=dataclasses.replace(self._played.spec, ctx_len=self._context)
-            ),
+            self._played,
             plan.memory.weights - own.weights,
             self._input_len,
             self._output_len,
@@ -130,20 +135,24 @@ class Estimator:
         engine = self._engine
         card = self._plan.card
         config = card.config
-        clients = self._args.concurrency or 64
+        clients = min(self._args.concurrency or 64, _LARGEST_BATCH, self._played.token_budget)
         batches = {clients, *(2**n for n in range(clients.bit_length()))}
+        has_replicas = config.device_group or engine.data_parallel_size > 1
         chunks = (128, MAX_CHUNK) if recurrent_layers(self._plan.model.hf_config) else (128, 512)
         chunk = config.prefill_seq_len or engine.long_prefill_token_threshold
         has_chips = engine.tensor_parallel_size or settings_of(engine).num_devices
         return Space(
-            card.product,
+            PRODUCTS[self._args.card],
             chips=[card.chips] if has_chips else (1, 2, 4, 8, 16),
             stages=[config.compiler.stages] if config.compiler.stages > 1 else (1, 2, 4),
-            batches=[engine.max_num_seqs] if engine.max_num_seqs else sorted(batches)[-7:],
+            batches=[engine.max_num_seqs]
+            if engine.max_num_seqs
+            else sorted({max((batch, *config.decode_batch_sizes)) for batch in batches})[-7:],
             chunks=sorted({min(size, self._context) for size in ([chunk] if chunk else chunks)}),
             formats=sorted(
                 {(config.mxfp6, config.mxint8_kv), (True, config.mxint8_kv), (True, True)}
             ),
+            replicas=engine.data_parallel_size if has_replicas else None,
         )
 
     def report(self, candidates: list[Candidate]) -> tuple[dict[str, object], str]:

@@ -14,6 +14,10 @@ from vllm_qaic.errors import ConfigError
 if TYPE_CHECKING:
     from vllm_qaic.cli.dry_run import DryRun
 
+DEFAULT_INPUT_LEN = 1024
+DEFAULT_OUTPUT_LEN = 256
+_AMPLE_MEMORY = 2**50
+
 
 def add_parser(commands: Subparsers) -> None:
     """Add `plan` and its flags."""
@@ -56,7 +60,10 @@ def run(args: argparse.Namespace) -> Report:
     from vllm_qaic.cost.export import export_needs
     from vllm_qaic.cost.memory import gib
 
-    plan = dry_run(args)
+    _check_plot(args.plot)
+    request_len = (args.input_len or DEFAULT_INPUT_LEN) + (args.output_len or DEFAULT_OUTPUT_LEN)
+    # A card attends over the compiled context, so in a search a longer one only costs.
+    plan = dry_run(args, request_len if _searches(args) else 0)
     card = plan.card
     memory = plan.memory
     context = plan.context
@@ -97,7 +104,11 @@ def run(args: argparse.Namespace) -> Report:
     rows = [
         ("Model", args.model),
         ("Card", f"{args.card}, {card.chips} chip(s): tensor_parallel_size={card.chips}"),
-        ("Settings", f"max_model_len={context}, max_num_seqs={batch}"),
+        (
+            "Settings",
+            f"max_model_len={context}, max_num_seqs={batch}"
+            + (", before the search" if _searches(args) else ""),
+        ),
         ("Weights", f"{gib(weights)} a chip, in {'MXFP6' if card.config.mxfp6 else 'fp16'}"),
         ("KV cache", "none, for pooling" if plan.pools else f"{gib(kv)} a chip, in {kv_format}"),
         ("Usable", f"{gib(usable)} a chip"),
@@ -128,19 +139,33 @@ def run(args: argparse.Namespace) -> Report:
     return Report(data | speed_data, "\n\n".join(filter(None, parts)), ok)
 
 
+def _searches(args: argparse.Namespace) -> bool:
+    return bool(args.max_ttft_ms or args.max_tpot_ms or args.requests_per_s or args.plot)
+
+
+def _check_plot(file: Path | None) -> None:
+    if file and importlib.util.find_spec("matplotlib") is None:
+        raise ConfigError("--plot needs matplotlib. Install it.")
+    if file and not (file.parent.is_dir() and file.suffix.lower() in (".png", ".svg", ".pdf")):
+        raise ConfigError(f"--plot must be a .png, .svg or .pdf file in a folder, not {file}.")
+
+
 def _estimates(
     args: argparse.Namespace, plan: "DryRun", fits: bool
 ) -> tuple[dict[str, object], list[str], bool]:
     """What the flags for traffic and targets add: data, paragraphs, and whether all is well."""
     data: dict[str, object] = {"estimate": None, "search": None}
-    searches = args.max_ttft_ms or args.max_tpot_ms or args.requests_per_s or args.plot
+    searches = _searches(args)
     if not (searches or (fits and (args.input_len or args.output_len or args.concurrency))):
         return data, [], fits
-    if args.plot and importlib.util.find_spec("matplotlib") is None:
-        raise ConfigError("--plot needs matplotlib. Install it.")
+    from vllm_qaic.cli.dry_run import dry_run
     from vllm_qaic.cli.estimate import Estimator
 
-    estimator = Estimator(args, plan)
+    if plan.vllm_config is None:
+        # The search may add chips, and needs the rest of the engine's plan.
+        plan = dry_run(args, plan.context, _AMPLE_MEMORY)
+    lengths = (args.input_len or DEFAULT_INPUT_LEN, args.output_len or DEFAULT_OUTPUT_LEN)
+    estimator = Estimator(args, plan, *lengths)
     if not searches:
         data["estimate"], text = estimator.estimate()
         return data, [text], True

@@ -3,6 +3,7 @@
 import dataclasses
 import functools
 import statistics
+import sys
 from collections import deque
 from collections.abc import Sequence
 from typing import NamedTuple
@@ -79,6 +80,8 @@ class Engine(NamedTuple):
     token_budget: int
     # Whether it schedules each step while the one before is under way.
     is_async: bool = True
+    # How many requests its KV blocks can hold.
+    most_running: int = sys.maxsize
 
 
 @dataclasses.dataclass(eq=False)
@@ -116,9 +119,10 @@ def estimate(cost: ProgramCost, engine: Engine, traffic: Traffic) -> Estimate:
     while on_their_way or waiting or running or steps:
         if not (waiting or running or steps):
             waiting.append(on_their_way.popleft())
-        while waiting and len(running) < engine.spec.slots:
+        while waiting and len(running) < min(engine.spec.slots, engine.most_running):
             running.append(waiting.popleft())
-        if step := runner.start_step(running, now):
+        is_quiet = not (on_their_way or any(step.last for step in steps))
+        if step := runner.start_step(running, now, is_quiet):
             steps.append(step)
             if engine.is_async and len(steps) == 1:
                 continue
@@ -164,8 +168,11 @@ class _Runner:
         self.chunks: list[RunTime] = []
         self.decodes: list[RunTime] = []
 
-    def start_step(self, running: Sequence[_Request], now: float) -> _Step | None:
-        """Advance the requests by one step, and queue its runs. None if there is nothing to run."""
+    def start_step(self, running: Sequence[_Request], now: float, is_quiet: bool) -> _Step | None:
+        """Advance the requests by one step, and queue its runs. None if there is nothing to run.
+
+        If `is_quiet`, no request is about to join, and so the step may stand for many.
+        """
         budget = self._engine.token_budget
         chunks: list[RunTime] = []
         stops = []
@@ -191,7 +198,15 @@ class _Runner:
         decodes = []
         if stops:
             context = next(length for length in self._contexts if length >= max(stops))
-            decodes = self._times(len(stops), context - 1, 1, sum(stops))
+            repeats = 1
+            if is_quiet and not chunks and len(stops) == len(running):
+                # The steps before a request's end are played one by one.
+                repeats = max(1, min(context, self._last_position - 3) - max(stops))
+            for request in running:
+                request.computed += repeats - 1
+            held = sum(stops) + len(stops) * (repeats - 1) / 2
+            once = self._times(len(stops), context - 1, 1, held)
+            decodes = [RunTime(*(repeats * part for part in run)) for run in once]
         self._queue(chunks, decodes, now)
         return _Step(self._pipeline.done_at, first, last)
 
@@ -204,7 +219,7 @@ class _Runner:
         self.chunks += chunks
         self.decodes += decodes
 
-    def _times(self, rows: int, start: int, tokens: int, held: int) -> list[RunTime]:
+    def _times(self, rows: int, start: int, tokens: int, held: float) -> list[RunTime]:
         """The runs of `rows` alike rows, which together hold `held` tokens of context."""
         engine = self._engine
         return [

@@ -35,6 +35,8 @@ class Space(NamedTuple):
     batches: Sequence[int]
     chunks: Sequence[int]
     formats: Sequence[tuple[bool, bool]]
+    # None: as many as the targets need.
+    replicas: int | None = None
 
 
 class Candidate(NamedTuple):
@@ -45,7 +47,7 @@ class Candidate(NamedTuple):
     chunk: int
     replicas: int
     estimate: Estimate
-    # The largest ratio of a latency to its target. At most 1, it meets them.
+    # The largest ratio by which it misses a target. At most 1, it meets them.
     excess: float
 
     @property
@@ -81,12 +83,13 @@ class Search:
             for placement in self._placements(space, batch):
                 traffic = Traffic(self.input_len, self.output_len, batch)
                 result = estimate(self.cost, self._engine(placement, batch, chunk), traffic)
-                replicas = max(
-                    1,
-                    math.ceil((targets.concurrency or 1) / batch),
-                    math.ceil((targets.requests_per_s or 0) / result.requests_per_s),
+                needed = max(
+                    (targets.concurrency or 1) / min(batch, self.engine.most_running),
+                    (targets.requests_per_s or 0) / result.requests_per_s,
                 )
+                replicas = space.replicas or math.ceil(needed)
                 excess = max(
+                    needed / replicas,
                     result.ttft_ms / (targets.max_ttft_ms or math.inf),
                     result.tpot_ms / (targets.max_tpot_ms or math.inf),
                 )
