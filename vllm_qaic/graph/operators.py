@@ -24,7 +24,7 @@ _GROUPS = (
         """Add ArgMax CumSum Div Equal Gather Greater GreaterOrEqual Less Max Min Mod Range
         ReduceMax ReduceMin Slice""",
     ),
-    (_BOOL, "And Not Or Xor"),
+    (_BOOL, "And If Not Or Xor"),
     (
         _ANY,
         """Concat Constant ConstantOfShape Expand Flatten GatherElements GatherND Identity Pad
@@ -42,6 +42,7 @@ DATA_TYPES = {name: types for types, group in _GROUPS for name in group.split()}
 CONSTANT_INPUTS = {
     "Range": (0, 1, 2),
     "ConstantOfShape": (0,),
+    "If": (0,),
     "Slice": (1, 2, 3, 4),
     "Pad": (1, 2),
     **dict.fromkeys(("Reshape", "Expand", "Tile", "Split", "Squeeze", "Unsqueeze"), (1,)),
