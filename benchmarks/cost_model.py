@@ -8,11 +8,13 @@ import argparse
 import json
 import statistics
 
-from benchmarks.published import FIGURES, MODELS
+from benchmarks.published import EXPERT_FIGURES, FIGURES, MODELS, QWEN3_30B_A3B
 from vllm_qaic.backends.card.calibration import Timing, fit
 from vllm_qaic.backends.card.products import PRODUCTS
-from vllm_qaic.backends.card.timing import CONSTANTS_FILE, Placement
-from vllm_qaic.backends.protocol import Shape
+from vllm_qaic.backends.card.timing import CONSTANTS_FILE, Placement, fitted_constants
+from vllm_qaic.backends.protocol import ProgramSpec, Shape
+from vllm_qaic.cost.shapes import both_forms
+from vllm_qaic.models.architectures import measure
 from vllm_qaic.planner.estimate import ProgramCost
 
 # An error of about this size in a figure weighs as much as one spread in a constant's prior.
@@ -21,15 +23,39 @@ NOISE = 0.1
 
 def count_work():
     costs = {name: ProgramCost(config) for name, config in MODELS.items()}
-    return {
-        f: Timing(
-            costs[f.model].work(Shape(f.rows, f.tokens), f.context),
-            Placement(PRODUCTS[f.card], f.chips, f.stages, f.mxfp6, f.mxint8_kv),
-            f.seconds,
-            f.held / f.context,
-        )
-        for f in FIGURES
-    }
+    return {figure: _timing(figure, costs[figure.model]) for figure in FIGURES}
+
+
+def _timing(f, cost):
+    return Timing(
+        cost.work(Shape(f.rows, f.tokens), f.context),
+        Placement(PRODUCTS[f.card], f.chips, f.stages, f.mxfp6, f.mxint8_kv),
+        f.seconds,
+        f.held / f.context,
+    )
+
+
+def _line(figure, estimate):
+    return (
+        f"{figure.model:16} {figure.card:8} {figure.chips} chip(s) in {figure.stages} stage(s), "
+        f"{'MXFP6' if figure.mxfp6 else 'fp16':5} {figure.rows:2} x {figure.tokens:<3}: "
+        f"published {1000 * figure.seconds:5.1f} ms, estimate {1000 * estimate:5.1f} ms, "
+        f"{estimate / figure.seconds - 1:+.0%}"
+    )
+
+
+def print_experts():
+    experts = both_forms(measure(QWEN3_30B_A3B))
+    ours = ProgramCost(QWEN3_30B_A3B, ProgramSpec(2, 1, (), experts=experts))
+    # With no pass, each projection of each expert has rows of its own, as in the vendor's prefill.
+    padded = ProgramCost(QWEN3_30B_A3B)
+    print("Outside the fit:")
+    for figure in EXPERT_FIGURES:
+        line = _line(figure, _timing(figure, ours).estimate(fitted_constants()))
+        if not experts.gathers(figure.rows * figure.tokens):
+            alike = _timing(figure, padded).estimate(fitted_constants())
+            line += f" ({1000 * alike:.1f} ms with the vendor's padding)"
+        print(line)
 
 
 def main(timings, write):
@@ -41,12 +67,7 @@ def main(timings, write):
             estimate = timings[figure].estimate(constants)
             error = estimate / figure.seconds - 1
             errors["decode" if figure.tokens == 1 else "prefill"].append(abs(error))
-            print(
-                f"{model:16} {figure.card:8} {figure.chips} chip(s) in {figure.stages} stage(s), "
-                f"{'MXFP6' if figure.mxfp6 else 'fp16':5} {figure.rows:2} x {figure.tokens:<3}: "
-                f"published {1000 * figure.seconds:5.1f} ms, estimate {1000 * estimate:5.1f} ms, "
-                f"{error:+.0%}"
-            )
+            print(_line(figure, estimate))
     for kind, sizes in errors.items():
         print(
             f"{kind}: {len(sizes)} figures, median {statistics.median(sizes):.0%}, "
@@ -63,3 +84,4 @@ if __name__ == "__main__":
     parser.add_argument("--write", action="store_true", help="save the fitted constants")
     write = parser.parse_args().write
     main(count_work(), write)
+    print_experts()

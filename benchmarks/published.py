@@ -5,7 +5,7 @@ They were measured with the vendor's graphs, which for dense models do the same 
 
 from typing import NamedTuple
 
-from transformers import GPTJConfig, LlamaConfig, OPTConfig, Qwen3Config
+from transformers import GPTJConfig, LlamaConfig, OPTConfig, Qwen3Config, Qwen3MoeConfig
 
 
 def _llama(layers, hidden, inner, vocabulary, kv_heads, head_size):
@@ -101,4 +101,13 @@ FIGURES = [
     # chihaoy/AI_100_server, perop4/CUTTING.md.
     Figure("Qwen3 8B", "ultra", 4, True, False, 256, 128, 0.0529, tokens=128),
     Figure("Qwen3 8B", "ultra", 4, True, False, 256, 128, 0.160, tokens=128, stages=4),
+]
+
+QWEN3_30B_A3B = Qwen3MoeConfig(num_hidden_layers=48, head_dim=128, norm_topk_prob=True)
+# These stay out of the fit, since the vendor's prefill of experts is not the same work as ours.
+# chihaoy/AI_100_server: perop_moe/README.md, and mdts_flag/README.md in its study of padding.
+EXPERT_FIGURES = [
+    Figure("Qwen3 30B-A3B", "ultra", 4, True, False, 256, 128, 0.0143),
+    Figure("Qwen3 30B-A3B", "ultra", 4, True, False, 256, 128, 0.497, tokens=128),
+    Figure("Qwen3 30B-A3B", "ultra", 4, False, False, 256, 128, 0.573, tokens=128),
 ]

@@ -28,16 +28,27 @@ def _floor_log2(values):
 
 
 def compress_matmuls(graph, rule):
-    for number, node in enumerate(list(graph.all_nodes())):
-        if node.op_type == "MatMul" and node.inputs[1].is_initializer():
-            exact = node.inputs[1].const_value
-            if len(exact.shape) > 1:
-                # Lazy, so that one matrix at a time is in memory.
-                tensor = ir.LazyTensor(
-                    lambda exact=exact: ir.tensor(round_weights(exact.numpy(), rule)),
-                    exact.dtype,
-                    exact.shape,
-                )
-                rounded = ir.val(f"mxfp6/{number}", exact.dtype, exact.shape, const_value=tensor)
-                graph.register_initializer(rounded)
-                node.replace_input_with(1, rounded)
+    """A bank that is gathered by its first axis counts too, as it has on a card."""
+    rounded = {}
+    for node in list(graph.all_nodes()):
+        if node.op_type != "MatMul":
+            continue
+        reader, at, least_rank = node, 1, 2
+        source = node.inputs[1].producer()
+        if source and source.op_type == "Gather" and not source.attributes.get_int("axis", 0):
+            reader, at, least_rank = source, 0, 3
+        weight = reader.inputs[at]
+        if not weight.is_initializer() or len(weight.const_value.shape) < least_rank:
+            continue
+        if weight not in rounded:
+            exact = weight.const_value
+            # Lazy, so that one matrix at a time is in memory.
+            tensor = ir.LazyTensor(
+                lambda exact=exact: ir.tensor(round_weights(exact.numpy(), rule)),
+                exact.dtype,
+                exact.shape,
+            )
+            name = f"mxfp6/{len(rounded)}"
+            rounded[weight] = ir.val(name, exact.dtype, exact.shape, const_value=tensor)
+            graph.register_initializer(rounded[weight])
+        reader.replace_input_with(at, rounded[weight])

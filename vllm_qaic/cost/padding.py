@@ -19,6 +19,8 @@ class Workload(NamedTuple):
     # Positions of the KV cache.
     read: int = 0
     written: int = 0
+    # The weights that gathering has saved reading. Negative if it has read experts many times.
+    unread: int = 0
 
 
 def workload(runs: Sequence[Run], spec: ProgramSpec, work: ModelWork) -> Workload:
@@ -27,16 +29,22 @@ def workload(runs: Sequence[Run], spec: ProgramSpec, work: ModelWork) -> Workloa
     total = 0
     read = 0
     written = 0
+    unread = 0
+    chosen = work.experts - (work.computed - work.needed)
     for run in runs:
         context_len = spec.context_len(run.shape)
+        gathers = spec.experts is not None and spec.experts.gathers(run.input_ids.size)
+        each_token = _computed(work, context_len, gathers)
+        if gathers:
+            unread += work.experts - run.input_ids.size * chosen
         for row in run.position_ids.tolist():
             tokens = len(row) - row.count(names.PADDING)
             num_logits = min(tokens, run.num_logits) if run.wants_logits else 0
             useful += _needed(work, row[0], tokens) + num_logits * work.head
-            total += len(row) * _computed(work, context_len) + run.num_logits * work.head
+            total += len(row) * each_token + run.num_logits * work.head
             read += context_len
             written += tokens
-    return Workload(useful, total, len(runs), read, written)
+    return Workload(useful, total, len(runs), read, written, unread)
 
 
 def pooling_workload(batches: Sequence[Batch], work: ModelWork) -> Workload:
@@ -64,10 +72,11 @@ def _seen(tokens: int, window: int) -> int:
     return growing * (growing + 1) // 2 + (tokens - growing) * window
 
 
-def _computed(work: ModelWork, context_len: int) -> int:
+def _computed(work: ModelWork, context_len: int, gathers: bool = False) -> int:
     """The multiply-adds that a card does for one token, real or padded.
 
-    A sliding window is only a mask, and saves it nothing.
+    A sliding window is only a mask, and saves it nothing. A run that `gathers` applies only the
+    chosen experts.
     """
     layers = sum(count for _, count in work.windows)
-    return work.computed + context_len * work.per_position * layers
+    return (work.needed if gathers else work.computed) + context_len * work.per_position * layers

@@ -1,11 +1,12 @@
 """The cost model's time for each shape of a program, to choose shapes before any trace."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from vllm_qaic.backends.card.products import PRODUCTS
 from vllm_qaic.backends.card.timing import Placement, fitted_constants, run_time
 from vllm_qaic.backends.protocol import ProgramSpec, Shape
 from vllm_qaic.config import QaicConfig
+from vllm_qaic.graph.passes.experts import ExpertSpec
 from vllm_qaic.graph.work import GraphWork
 from vllm_qaic.models.architectures import ModelSize
 
@@ -14,6 +15,13 @@ _MATMULS = 9
 _EXCHANGES = 4
 _EXCHANGED = 6
 _VECTOR_RESULTS = 27
+# An expert has a gate, an up and a down projection.
+_EXPERT_MATRICES = 3
+
+
+def both_forms(size: ModelSize) -> ExpertSpec | None:
+    """Gather for as long as that reads no more than all the experts. None if there are none."""
+    return ExpertSpec(size.experts // size.chosen_experts) if size.chosen_experts else None
 
 
 @dataclass(frozen=True)
@@ -22,6 +30,7 @@ class ShapeCost:
 
     size: ModelSize
     placement: Placement
+    experts: ExpertSpec | None = None
 
     @classmethod
     def of(cls, size: ModelSize, config: QaicConfig) -> "ShapeCost":
@@ -29,7 +38,8 @@ class ShapeCost:
         chips = config.num_devices or 1
         product = PRODUCTS["ultra" if chips > 1 else "pro"]
         stages = min(chips, config.compiler.stages)
-        return cls(size, Placement(product, chips, stages, config.mxfp6, config.mxint8_kv))
+        placement = Placement(product, chips, stages, config.mxfp6, config.mxint8_kv)
+        return cls(size, placement, both_forms(size))
 
     def seconds(self, shape: Shape, ctx_len: int) -> float:
         """The time of a run, less its reads of the KV cache, which are the same in any shape.
@@ -40,7 +50,8 @@ class ShapeCost:
 
     def cheapest_first(self, spec: ProgramSpec) -> tuple[Shape, ...]:
         """A program's shapes, in the order in which the runner tries them."""
-        return tuple(sorted(spec.shapes, key=lambda s: (self.seconds(s, spec.ctx_len), s.cost)))
+        cost = replace(self, experts=spec.experts or self.experts)
+        return tuple(sorted(spec.shapes, key=lambda s: (cost.seconds(s, spec.ctx_len), s.cost)))
 
     def work(self, shape: Shape, ctx_len: int) -> GraphWork:
         """About what `graph/work.py` would count in the graph."""
@@ -53,7 +64,7 @@ class ShapeCost:
         hidden = tokens * size.layers * size.hidden_size
         kv = rows * size.kv_per_token * context
         logits = rows * shape.num_logits
-        return GraphWork(
+        work = GraphWork(
             matmul_weights=size.matmul_weights,
             kv=kv,
             other_state=2 * rows * size.state_per_slot,
@@ -67,4 +78,22 @@ class ShapeCost:
             exchanged_elements=_EXCHANGED * hidden,
             host_bytes=4 * logits * (1 if shape.sampled else size.vocab_size),
             kv_heads=size.kv_heads,
+        )
+        return self._with_experts(work, tokens)
+
+    def _with_experts(self, work: GraphWork, tokens: int) -> GraphWork:
+        """Correct work that counts the experts as dense layers."""
+        if self.experts is None:
+            return work
+        size = self.size
+        # The weights of one expert in every layer.
+        one = size.expert_weights // size.experts
+        gathers = self.experts.gathers(tokens)
+        rows = tokens * (size.chosen_experts if gathers else size.experts)
+        read = rows * one if gathers else size.expert_weights
+        inner = rows * one // (_EXPERT_MATRICES * size.hidden_size)
+        return work._replace(
+            matmul_weights=work.matmul_weights - size.expert_weights + read,
+            multiply_adds=work.multiply_adds - tokens * size.expert_weights + rows * one,
+            exchanged_elements=work.exchanged_elements + inner,
         )

@@ -22,7 +22,7 @@ from vllm_qaic.models.architectures import (
 class ModelWork:
     """A model's multiply-adds for one token. Only matmuls and attention count."""
 
-    # For each token. A card applies every expert, and so computes more than is needed.
+    # For each token. A large run applies every expert, and so computes more than is needed.
     needed: int
     computed: int
     # For each token that gets logits.
@@ -32,6 +32,8 @@ class ModelWork:
     # How many layers have each sliding window. 0 is for those with none.
     windows: tuple[tuple[int, int], ...]
     is_causal: bool = True
+    # The part of `computed` that is the experts'.
+    experts: int = 0
 
     @classmethod
     def dense(cls, size: ModelSize) -> "ModelWork":
@@ -67,6 +69,7 @@ class ModelWork:
             is_causal = any(getattr(m, "is_causal", False) for m in model.modules())
             work = dataclasses.replace(work, head=0, is_causal=is_causal)
         computed += _router_weights(model)
+        work = dataclasses.replace(work, experts=size.expert_weights)
         return dataclasses.replace(work, needed=computed - unused, computed=computed)
 
 

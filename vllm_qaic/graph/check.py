@@ -75,6 +75,8 @@ class _Walk:
             inputs = [value in varying for value in node.inputs]
             if function := self._functions.get(node.op_identifier()):
                 outputs = self._call(function, inputs)
+            elif node.op_type == "If":
+                outputs = self._branch(node, varying)
             else:
                 self._check(node, inputs)
                 outputs = [any(inputs) and node.op_type != "Shape"] * len(node.outputs)
@@ -87,6 +89,21 @@ class _Walk:
             self.visit(function, varying)
             self._calls[key] = [value in varying for value in function.outputs]
         return self._calls[key]
+
+    def _branch(self, node: ir.Node, varying: set[ir.Value]) -> list[bool]:
+        """Check an If and both its branches, which read the values around them."""
+        problem = None
+        if node.inputs[0] in varying:
+            problem = "takes its condition from the data, and the compiler needs a constant"
+        elif len(node.outputs) > 1:
+            problem = "has several outputs, and the compiler takes one"
+        if problem:
+            self.problems.setdefault("If", f"If (node {node.name}) {problem}")
+        branches = [node.attributes[name].as_graph() for name in ("then_branch", "else_branch")]
+        for branch in branches:
+            self.visit(branch, varying)
+        pairs = zip(*(branch.outputs for branch in branches), strict=True)
+        return [not varying.isdisjoint(pair) for pair in pairs]
 
     def _check(self, node: ir.Node, inputs: list[bool]) -> None:
         operator = f"{node.domain}::{node.op_type}".removeprefix("::")

@@ -65,6 +65,8 @@ class _Tensor(NamedTuple):
 
     static: Static
     home: _Home = _Home.ON_CHIP
+    # How many times an Expand has repeated its elements. A chip makes such copies for itself.
+    copies: int = 1
 
 
 _Tensors = tuple[_Tensor | None, ...]
@@ -120,6 +122,11 @@ class WorkCounter:
         exchanged: dict[ir.Value | None, int] = {}
         for node in nodes:
             inputs = tuple(None if value is None else tensors[value] for value in node.inputs)
+            if node.op_type == "If":
+                branch = _chosen_branch(node, inputs[0])
+                counts.update(self._walk(branch, tensors))
+                tensors.update(zip(node.outputs, [tensors[v] for v in branch.outputs], strict=True))
+                continue
             key = (self._kind(node), inputs)
             if key not in self._results:
                 self._results[key] = self._visit(node, inputs)
@@ -128,7 +135,7 @@ class WorkCounter:
             counts.update(own)
             has_weights = own["matmul_weights"] or own["packed_weights"]
             if node.op_type in ("MatMul", _PACKED_MATMUL) and has_weights and inputs[0]:
-                exchanged[node.inputs[0]] = inputs[0].static.size
+                exchanged[node.inputs[0]] = inputs[0].static.size // inputs[0].copies
         counts.update(exchanges=len(exchanged), exchanged_elements=sum(exchanged.values()))
         return counts
 
@@ -150,7 +157,17 @@ class WorkCounter:
         statics = infer(node, [tensor and tensor.static for tensor in inputs])
         given = [tensor for tensor in inputs if tensor]
         home, counts = _count(node.op_type, given, statics)
-        return [_Tensor(static, home) for static in statics], counts
+        copies = 1
+        if node.op_type in _VIEWS and statics[0].size:
+            copies = given[0].copies * statics[0].size // given[0].static.size
+        return [_Tensor(static, home, copies) for static in statics], counts
+
+
+def _chosen_branch(node: ir.Node, condition: _Tensor | None) -> ir.Graph:
+    if condition is None or condition.static.elements is None:
+        raise ValueError(f"the condition of If (node {node.name}) is not fixed")
+    name = "then_branch" if all(condition.static.elements) else "else_branch"
+    return node.attributes[name].as_graph()
 
 
 def _own_attributes(node: ir.Node) -> list[ir.Attr]:

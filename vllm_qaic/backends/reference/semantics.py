@@ -9,7 +9,7 @@ from onnx_ir.passes import common as passes
 
 from vllm_qaic.backends.reference.half_precision import round_to_fp16
 from vllm_qaic.graph import names
-from vllm_qaic.graph.editor import Editor, constant_matmuls, inputs_of, states_of, static_dim
+from vllm_qaic.graph.editor import Editor, inputs_of, made_by, states_of, static_dim
 from vllm_qaic.graph.microscaling import BLOCK, round_mxfp6, round_mxint8_in_graph
 from vllm_qaic.graph.weight_file import PIECE_ELEMENTS, WeightFile, read_weight
 
@@ -53,8 +53,7 @@ def write_executable(model: ir.Model, numerics: Numerics, folder: Path) -> None:
 
 
 def _round_weights(editor: Editor, file: WeightFile) -> None:
-    for node in constant_matmuls(editor, ranks=(2, 3)):
-        weight = inputs_of(node)[1]
+    for weight, uses in _matmul_weights(editor.graph).items():
         exact = read_weight(weight)
         depth, columns = exact.shape[-2:]
         # Blocks lie along the depth, so pieces are cut between them.
@@ -62,8 +61,27 @@ def _round_weights(editor: Editor, file: WeightFile) -> None:
         matrices = exact.reshape(-1, depth, columns)
         starts = range(0, depth, step)
         pieces = (round_mxfp6(matrix[at : at + step].T).T for matrix in matrices for at in starts)
-        rounded = file.add(f"{node.name}.mxfp6", np.float32, exact.shape, pieces)
-        node.replace_input_with(1, editor.initializer(rounded))
+        rounded = file.add(f"{weight.name}.mxfp6", np.float32, exact.shape, pieces)
+        replacement = editor.initializer(rounded)
+        for node, index in uses:
+            node.replace_input_with(index, replacement)
+
+
+def _matmul_weights(graph: ir.Graph) -> dict[ir.Value, list[tuple[ir.Node, int]]]:
+    """The weights that a card compresses, each with the inputs at which it is read so.
+
+    A bank of experts is compressed also where a Gather stands between it and its MatMul.
+    """
+    weights: dict[ir.Value, list[tuple[ir.Node, int]]] = {}
+    for node in graph.all_nodes():
+        if node.op_type != "MatMul":
+            continue
+        gather = made_by(node.inputs[1], "Gather")
+        reader, index = (gather, 0) if gather else (node, 1)
+        weight = inputs_of(reader)[index]
+        if weight.is_initializer() and len(weight.shape or ()) in ((3,) if gather else (2, 3)):
+            weights.setdefault(weight, []).append((reader, index))
+    return weights
 
 
 def _split_indices(editor: Editor, indices: ir.Value) -> tuple[ir.Value, ir.Value]:

@@ -3,15 +3,53 @@
 from typing import NamedTuple
 
 import onnx_ir as ir
+from onnx_ir.passes import common as passes
+
+from vllm_qaic.graph import names
+from vllm_qaic.graph.editor import inputs_of, made_by, static_dim
+from vllm_qaic.graph.ops.experts import Projection, expert_matmul
+from vllm_qaic.graph.ops.functions import add_function
 
 
 class ExpertSpec(NamedTuple):
     """How a program applies its experts."""
 
-    # Runs of at most so many tokens gather their experts.
-    gather_up_to: int
+    # Runs of at most so many tokens gather their experts. None: every run does.
+    gather_up_to: int | None
+
+    def gathers(self, tokens: int) -> bool:
+        """Whether a run of so many tokens, padding included, gathers its experts."""
+        return self.gather_up_to is None or tokens <= self.gather_up_to
+
+    @property
+    def summary(self) -> str:
+        """The forms in words, for a report."""
+        if self.gather_up_to is None:
+            return "every run gathers the chosen experts"
+        if self.gather_up_to == 0:
+            return "every run reads all the experts"
+        return (
+            f"runs of up to {self.gather_up_to} token(s) gather the chosen experts, and larger "
+            "ones read each expert once"
+        )
 
 
 def use_sparse_experts(model: ir.Model, experts: ExpertSpec) -> None:
-    """Replace the dense experts."""
-    raise NotImplementedError
+    """Give each ExpertMatMul the overload that `experts` asks for. Its inputs stay as they are."""
+    bodies: dict[Projection, ir.Function] = {}
+    for node in model.graph:
+        if node.op_type != names.EXPERTS:
+            continue
+        rows, weights, _ = inputs_of(node)
+        projection = Projection(static_dim(weights, 0), _repeats_one_row(rows))
+        if projection not in bodies:
+            bodies[projection] = expert_matmul(projection, experts.gather_up_to)
+            add_function(model, bodies[projection])
+        node.overload = bodies[projection].overload
+    passes.RemoveUnusedFunctionsPass()(model)
+
+
+def _repeats_one_row(rows: ir.Value) -> bool:
+    expand = made_by(rows, "Expand")
+    shape = inputs_of(expand)[0].shape if expand else None
+    return shape is not None and len(shape) == 3 and shape[1] == 1

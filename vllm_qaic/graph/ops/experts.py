@@ -1,0 +1,101 @@
+"""Bodies of ExpertMatMul: one gathers the chosen experts, and one reads each expert once.
+
+All take `rows` [tokens, choices, depth], `weights` [experts, depth, width] and `chosen`
+[tokens, choices], and give [tokens, choices, width].
+"""
+
+from typing import TYPE_CHECKING, NamedTuple
+
+import onnx_ir as ir
+
+from vllm_qaic.graph import names
+from vllm_qaic.graph.ops.builder import Tensors, make_function
+
+if TYPE_CHECKING:
+    from onnxscript import TapeBuilder
+
+
+class Projection(NamedTuple):
+    """What the dense form must know of one projection."""
+
+    experts: int
+    # Whether all of a token's experts get the same row, as in a layer's first projection.
+    shares_rows: bool
+
+
+def expert_matmul(projection: Projection, gather_up_to: int | None) -> ir.Function:
+    """The body that gathers in runs of at most `gather_up_to` tokens. With None, it always does."""
+    # onnxscript is slow to import, which a warm start should not pay for.
+    from onnxscript import TapeBuilder
+
+    op = TapeBuilder()
+    t = Tensors("rows", "weights", "chosen")
+    if gather_up_to is None:
+        t.products = _gathered(op, t)
+    elif gather_up_to == 0:
+        t.products = _dense(op, t, projection)
+    else:
+        small = TapeBuilder()
+        large = TapeBuilder()
+        t.gathered = _gathered(small, t)
+        t.dense = _dense(large, t, projection)
+        t.tokens = op.Shape(t.chosen, end=1)
+        t.too_many = op.Constant(value_ints=[gather_up_to + 1])
+        t.is_small = op.Less(t.tokens, t.too_many)
+        t.products = op.If(
+            t.is_small,
+            then_branch=_branch("gathered", small, t.gathered),
+            else_branch=_branch("dense", large, t.dense),
+        )
+    overload = f"{'shared' if projection.shares_rows else 'own'}_rows_{projection.experts}"
+    return make_function(op, t, names.EXPERTS, [t.products], overload=overload)
+
+
+def _branch(name: str, op: "TapeBuilder", output: ir.Value) -> ir.Graph:
+    # An inliner does not see a branch's names, and could give one to another body's value.
+    for node in op.nodes:
+        node.name = f"{name}/{node.outputs[0].name}"
+        node.outputs[0].name = node.name
+    return ir.Graph([], [output], nodes=op.nodes, name=name)
+
+
+def _gathered(op: "TapeBuilder", t: Tensors) -> ir.Value:
+    """Read an expert once for each token that chose it.
+
+    The Gather feeds the MatMul directly, as in the graphs whose banks have stayed MXFP6 on a card.
+    """
+    t.rest = op.Constant(value_ints=[-1])
+    t.middle = op.Constant(value_ints=[1])
+    t.indices = op.Reshape(t.chosen, t.rest)
+    t.flat_rows = op.Flatten(t.rows, axis=2)
+    t.single_rows = op.Unsqueeze(t.flat_rows, t.middle)
+    t.matrices = op.Gather(t.weights, t.indices, axis=0)
+    t.flat_results = op.MatMul(t.single_rows, t.matrices)
+    t.grid = op.Shape(t.chosen)
+    t.result_shape = op.Concat(t.grid, t.rest, axis=0)
+    return op.Reshape(t.flat_results, t.result_shape)
+
+
+def _dense(op: "TapeBuilder", t: Tensors, projection: Projection) -> ir.Value:
+    """Read each expert once. It gets a row for every token, as no shape may follow the routing."""
+    t.last = op.Constant(value_ints=[2])
+    t.choices = op.Unsqueeze(t.chosen, t.last)
+    if projection.shares_rows:
+        # So the chips exchange one row a token, and not one for each expert too.
+        t.zero = op.Constant(value_ints=[0])
+        t.one = op.Constant(value_ints=[1])
+        t.first = op.Slice(t.rows, t.zero, t.one, t.one)
+        t.once = op.Transpose(t.first, perm=[1, 0, 2])
+        t.copies = op.Constant(value_ints=[projection.experts, 1, 1])
+        t.by_expert = op.Expand(t.once, t.copies)
+    else:
+        t.experts = op.Constant(value_ints=list(range(projection.experts)))
+        t.matches = op.Equal(t.choices, t.experts)
+        t.picks = op.Cast(t.matches, to=ir.DataType.FLOAT)
+        t.places = op.Transpose(t.picks, perm=[0, 2, 1])
+        t.spread = op.MatMul(t.places, t.rows)
+        t.by_expert = op.Transpose(t.spread, perm=[1, 0, 2])
+    t.results = op.MatMul(t.by_expert, t.weights)
+    t.by_token = op.Transpose(t.results, perm=[1, 0, 2])
+    # Not a product with zeros: an expert that was not chosen may have overflowed.
+    return op.GatherND(t.by_token, t.choices, batch_dims=1)
