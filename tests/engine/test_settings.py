@@ -67,7 +67,22 @@ def test_a_default_context_shrinks_to_fit_and_a_given_one_is_refused(tiny, monke
         (overrides(ctx_len=77), ConfigError, "max_model_len"),
         (dict(max_num_seqs=5000, max_num_batched_tokens=5000), ConfigError, "limit"),
         (dict(enable_prompt_embeds=True), UnsupportedError, "enable_prompt_embeds"),
-        (dict(pipeline_parallel_size=2), UnsupportedError, "pipeline_parallel_size"),
+        (dict(pipeline_parallel_size=4), ConfigError, "pipeline_parallel_size.* 3 layer"),
+        (dict(pipeline_parallel_size=0), ConfigError, "pipeline_parallel_size"),
+        (dict(pipeline_parallel_size=2) | overrides(stages=3), ConfigError, "disagree"),
+        (dict(pipeline_parallel_size=2) | overrides(num_devices=3), ConfigError, "evenly"),
+        (
+            dict(pipeline_parallel_size=2, tensor_parallel_size=2) | overrides(num_devices=2),
+            ConfigError,
+            "x pipeline_parallel_size is 4",
+        ),
+        (dict(pipeline_parallel_size=2, runner="pooling"), UnsupportedError, "generates"),
+        (dict(enable_expert_parallel=True), ConfigError, "no experts"),
+        (
+            dict(enable_expert_parallel=True, pipeline_parallel_size=2, tensor_parallel_size=2),
+            ConfigError,
+            "a stage of its own",
+        ),
         (dict(load_format="pt"), UnsupportedError, "load_format"),
         (dict(quantization="gguf"), UnsupportedError, "mxfp6"),
         (overrides(pooling_method="cls"), ConfigError, "pooling"),
@@ -78,6 +93,26 @@ def test_a_default_context_shrinks_to_fit_and_a_given_one_is_refused(tiny, monke
 def test_a_bad_setting_is_named(tiny, arguments, error, message):
     with pytest.raises(error, match=message):
         plan(tiny("llama"), **arguments)
+
+
+@pytest.mark.parametrize(
+    ("arguments", "chips", "stages"),
+    [
+        (dict(pipeline_parallel_size=2), 2, 2),
+        (dict(pipeline_parallel_size=2, tensor_parallel_size=2), 4, 2),
+        (dict(pipeline_parallel_size=2) | overrides(num_devices=4), 4, 2),
+        (dict(enable_expert_parallel=True), 1, 1),
+        (dict(enable_expert_parallel=True, tensor_parallel_size=2), 2, 2),
+        (dict(enable_expert_parallel=True, tensor_parallel_size=2) | overrides(mdts_mos=1), 2, 1),
+    ],
+)
+def test_parallelism_is_chips_and_stages_of_one_worker(tiny, monkeypatch, arguments, chips, stages):
+    monkeypatch.setenv("VLLM_QAIC_BACKEND", "timed")
+    given = EngineArgs(str(tiny("mixtral")), skip_tokenizer_init=True, **arguments)
+    config = given.create_engine_config()
+    assert config.parallel_config.world_size == 1
+    assert config.qaic_plan.backend.chips == chips
+    assert config.qaic_plan.config.compiler.stages == stages
 
 
 def test_a_folder_with_no_weights_is_named(tmp_path):

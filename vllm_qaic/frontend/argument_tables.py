@@ -43,6 +43,7 @@ HONOURED = _names("""
     data_parallel_external_lb data_parallel_hybrid_lb data_parallel_multi_port_external_lb
     data_parallel_rank data_parallel_rpc_port data_parallel_size data_parallel_size_local
     data_parallel_start_rank enable_sleep_mode kv_transfer_config
+    enable_expert_parallel pipeline_parallel_size
 """)
 
 # Honoured with these values, and refused with any other.
@@ -63,10 +64,9 @@ REFUSED = _reasons({
     "adapters chosen by modality": "default_mm_loras",
     "KV offloading": "kv_offloading_size",
     "CUDA's allocator and checkpoints": "enable_cumem_allocator checkpoint_prepare_on_startup",
-    "pipeline parallelism": "pipeline_parallel_size",
     "replicas in lockstep": "enable_fault_tolerance",
     "context parallelism": "prefill_context_parallel_size decode_context_parallel_size",
-    "expert parallelism": "enable_expert_parallel enable_eplb enable_elastic_ep",
+    "moving experts between chips": "enable_eplb enable_elastic_ep",
     "microbatches": "enable_dbo ubatch_size",
     "several hosts": "nnodes node_rank",
     "vLLM's choice of devices (use QAIC_VISIBLE_DEVICES)": "device_ids",

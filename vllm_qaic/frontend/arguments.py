@@ -25,6 +25,7 @@ from vllm_qaic.frontend.argument_tables import (
     REFUSED,
 )
 from vllm_qaic.frontend.defaults import is_default
+from vllm_qaic.frontend.parallelism import check_model_divides, move_to_settings
 from vllm_qaic.frontend.registry import register_architectures
 from vllm_qaic.frontend.rope_overrides import complete_rope_overrides
 from vllm_qaic.kv_transfer.settings import read_settings
@@ -125,12 +126,6 @@ def fill_defaults(args: "EngineArgs") -> QaicConfig:
     # vLLM would warn that it does not know our variables, which parse_config checks.
     for name in filter(lambda name: name.startswith("VLLM_QAIC_"), os.environ):
         vllm.envs.environment_variables.setdefault(name, functools.partial(os.getenv, name))
-    if args.tensor_parallel_size > 1:
-        # The compiler divides the model among the chips, and one worker drives them all.
-        args.additional_config = with_top_key(
-            args.additional_config, "tensor_parallel_size", args.tensor_parallel_size
-        )
-        args.tensor_parallel_size = 1
     if args.distributed_executor_backend == "mp":
         logger.info("The executor 'mp' has no effect: one worker drives all of an engine's chips.")
     # With replicas vLLM would choose another, which reads outputs in a thread of its own.
@@ -141,7 +136,9 @@ def fill_defaults(args: "EngineArgs") -> QaicConfig:
         args.additional_config = with_top_key(
             args.additional_config, "data_parallel_size_local", replicas
         )
-    config = settings_of(args)
+    expert_parallel = bool(args.enable_expert_parallel)
+    move_to_settings(args, settings_of(args))
+    config = dataclasses.replace(settings_of(args), expert_parallel=expert_parallel)
     spell_out_lora_modules(args, config)
     only_consumes = getattr(args.kv_transfer_config, "kv_role", None) == "kv_consumer"
     if only_consumes and args.enable_prefix_caching is None and not args.kv_cache_memory_bytes:
@@ -166,6 +163,7 @@ def fill_model_defaults(args: "EngineArgs", model: "ModelConfig", config: QaicCo
             f"quantization={args.quantization!r} does not describe the checkpoint, which is "
             f"{method or 'not quantised'}. Use 'mxfp6', or leave it unset."
         )
+    check_model_divides(model, config)
     fill_multimodal_defaults(args, model, config)
     # vLLM would run the replicas of a mixture of experts in lockstep, to share the experts.
     model.model_arch_config.num_experts = 0

@@ -12,6 +12,9 @@ from vllm_qaic.backends.card.session import Session
 from vllm_qaic.backends.protocol import Run, Spec
 from vllm_qaic.errors import DeviceError
 
+# One under way and one waiting. On a card, four stages did best with 8 to 10 runs.
+_RUNS_A_STAGE = 2
+
 
 class ActiveProgram:
     """A program that is active on its chips, with an execution object for each queued run."""
@@ -29,7 +32,9 @@ class ActiveProgram:
                 layout = session.layout
                 found = tuple(layout.passed) if layout.hides_state else layout.spec()
                 raise DeviceError(f"The program is {found}, but the engine expects {spec}.")
-            depth = session.config.prefill_queue_len or 1 + session.config.compiler.stages
+            depth = (
+                session.config.prefill_queue_len or _RUNS_A_STAGE * session.config.compiler.stages
+            )
             self._executions += (
                 ExecutionObject(session) for _ in range(depth if session.keeps_order else 1)
             )
