@@ -40,6 +40,10 @@ OPTIONS = {
         "use_onnx_subfunctions": Option(
             "Give the compiler each layer as a call of one function", "off"
         ),
+        "paged_kv": Option("Keep KV in [one pool of blocks](graphs/paged-kv.md)", "off"),
+        "mixed_batches": Option(
+            "Put [a chunk and the decode rows](graphs/mixed-batches.md) in one run", "off"
+        ),
         "num_cores": Option("How many cores to use on each chip", "automatic"),
         "mxfp6_matmul": Option(
             "Hold the matmul weights in MXFP6",

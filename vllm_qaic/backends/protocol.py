@@ -14,6 +14,7 @@ from vllm_qaic.graph.inputs import TensorSpec
 from vllm_qaic.graph.passes.blocked_attention import BlockSpec
 from vllm_qaic.graph.passes.experts import ExpertSpec
 from vllm_qaic.graph.signature import Signature
+from vllm_qaic.graph.state.pages import PageSpec
 from vllm_qaic.graph.state.rings import RingSpec
 from vllm_qaic.store import JSON
 
@@ -79,6 +80,7 @@ class ProgramSpec:
     experts: ExpertSpec | None = None
     rings: RingSpec | None = None
     attention_blocks: BlockSpec | None = None
+    pages: PageSpec | None = None
     kv_copies: int = 1
     # Whether the compiler gets each layer as a call of one function.
     subfunctions: bool = False
@@ -94,6 +96,7 @@ class ProgramSpec:
         """The program's optional inputs."""
         return (
             *([inputs.LORA_IDS] if self.adapters else []),
+            *([self.pages.table(self.ctx_len)] if self.pages else []),
             *(inputs.sampler_inputs(*self.sampler) if self.sampler else ()),
             *(inputs.token_input(name, width) for name, width in self.token_inputs),
         )

@@ -57,6 +57,8 @@ class QaicConfig:
     prefill_contexts: tuple[int, ...] = ()
     decode_contexts: tuple[int, ...] = ()
     decode_batch_sizes: tuple[int, ...] = ()
+    paged_kv: bool = False
+    mixed_batches: bool = False
     subfunctions: bool = False
     expert_parallel: bool = False
     include_sampler: bool = False

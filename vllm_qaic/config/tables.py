@@ -74,6 +74,8 @@ SETTINGS = (
     Setting("prefill_contexts", values.sizes, "comp_ctx_lengths_prefill"),
     Setting("decode_contexts", values.sizes, "comp_ctx_lengths_decode"),
     Setting("decode_batch_sizes", values.sizes, "decode_batch_sizes"),
+    Setting("paged_kv", switch, "paged_kv"),
+    Setting("mixed_batches", switch, "mixed_batches"),
     Setting("subfunctions", switch, "use_onnx_subfunctions"),
     Setting("include_sampler", switch, "aic_include_sampler"),
     Setting("guided_sampler", switch, "aic_include_guided_decoding"),

@@ -8,6 +8,7 @@ INPUT_IDS = "input_ids"
 POSITION_IDS = "position_ids"
 BATCH_INDEX = "batch_index"
 LORA_IDS = "lora_ids"
+BLOCK_TABLE = "block_table"
 # Each is both a dimension and an input, of which only the length counts.
 NUM_LOGITS = "num_logits_to_keep"
 CONTEXT = "comp_ctx_lengths"

@@ -9,6 +9,7 @@ from vllm_qaic.graph.passes.experts import use_sparse_experts
 from vllm_qaic.graph.passes.kv_heads import replicate_kv_heads
 from vllm_qaic.graph.passes.sampler import add_sampler
 from vllm_qaic.graph.passes.variants import keep_several_logits, limit_context
+from vllm_qaic.graph.state.pages import use_pages
 from vllm_qaic.graph.state.rings import use_rings
 from vllm_qaic.lora.graph import add_adapters
 from vllm_qaic.pooling.graph import add_pooling
@@ -32,6 +33,8 @@ def apply_passes(model: ir.Model, spec: Spec, config: PreTrainedConfig) -> None:
         replicate_kv_heads(model, spec.kv_copies)
     if spec.rings:
         use_rings(model, spec.rings)
+    if spec.pages:
+        use_pages(model, spec.pages, spec.ctx_len)
     if spec.attention_blocks:
         block_attention(model, spec.attention_blocks)
     if spec.experts:

@@ -1,7 +1,5 @@
 """Swap the card's attention for a kernel that updates the cache in place."""
 
-from collections.abc import Sequence
-
 import numpy as np
 import onnx_ir as ir
 
@@ -11,6 +9,7 @@ from vllm_qaic.backends.sim.kernels import DOMAIN
 from vllm_qaic.backends.sim.packing import TOKEN_SLOTS
 from vllm_qaic.graph import names
 from vllm_qaic.graph.editor import Editor, inputs_of, made_by, output_of, static_dim
+from vllm_qaic.graph.signature import Indexing, kind_of
 
 _SWAP_HEADS_AND_TOKENS = (0, 2, 1, 3)
 
@@ -28,13 +27,16 @@ class InPlaceAttention:
             ahead = editor.op("Squeeze", editor.input(names.LOOKAHEAD), editor.constant([2]))
             self._last_visible = editor.op("Add", self._last_visible, ahead)
         self.caches: dict[str, Cache] = {}
+        # The most tokens of one slot that a pass can write, and overwrite none that it reads.
+        self.longest_write = spec.ctx_len
 
     def swap_cross(self, node: ir.Node) -> None:
         """Replace a CrossAttention node with the kernel, which only reads the cache."""
         editor = self._editor
         query, *caches, _ = inputs_of(node)
         heads, length, size = (static_dim(caches[0], axis) for axis in (1, 2, 3))
-        self._take_over(caches, Cache(heads, length, size, narrow=False))
+        for cache, rank in zip(caches, (5, 4), strict=True):
+            self._take_over(cache, Cache(heads, length, size, narrow=False), rank)
         grid = editor.op("Shape", self._last_visible)
         attended = editor.op(
             f"{DOMAIN}::CrossAttention",
@@ -50,23 +52,40 @@ class InPlaceAttention:
         )
         _replace_output(editor, node.outputs[0], attended, heads, size)
 
-    def _take_over(self, caches: Sequence[ir.Value], layout: Cache) -> None:
-        """Make a layer's keys and values plain inputs, which the kernel updates in place."""
-        outputs = self._editor.graph.outputs
-        for cache, rank in zip(caches, (5, 4), strict=True):
-            self.caches[str(cache.name)] = layout
-            outputs.remove(output_of(self._editor.graph, str(cache.name)))
-            cache.type = ir.TensorType(ir.DataType.UINT16 if layout.narrow else ir.DataType.FLOAT)
-            cache.shape = ir.Shape([None] * rank)
+    def _take_over(self, cache: ir.Value, layout: Cache, rank: int) -> None:
+        """Make a layer's keys or values a plain input, which the kernel updates in place."""
+        self.caches[str(cache.name)] = layout
+        self._editor.graph.outputs.remove(output_of(self._editor.graph, str(cache.name)))
+        cache.type = ir.TensorType(ir.DataType.UINT16 if layout.narrow else ir.DataType.FLOAT)
+        cache.shape = ir.Shape([None] * rank)
+
+    def _indexing(self, node: ir.Node) -> tuple[str, int, list[ir.Value], dict[str, float]]:
+        """The kernel for a node's kind of cache, the cache's length, and the kernel's extras."""
+        cache = inputs_of(node)[3]
+        if pages := self._spec.pages:
+            table = self._editor.input(names.BLOCK_TABLE)
+            return "PagedAttention", pages.length, [table], {"span": float(pages.block_size)}
+        if kind_of(str(cache.name)).indexing is not Indexing.RING:
+            return "Attention", self._spec.ctx_len, [], {}
+        length = static_dim(cache, 2)
+        slack = length - node.attributes["window"].as_int() + 1
+        self.longest_write = min(self.longest_write, slack)
+        return "RingAttention", length, [], {"span": float(length)}
 
     def swap(self, node: ir.Node) -> None:
         """Replace a CachedAttention node, and the Rotary nodes before it, with the kernel."""
         editor = self._editor
-        spec = self._spec
         query, key, value, *caches = inputs_of(node)[:5]
         heads = static_dim(query, 1)
-        size = static_dim(query, 3)
-        self._take_over(caches, Cache(static_dim(key, 1), spec.ctx_len, size, spec.mxint8_kv))
+        if names.LATENT in node.overload:
+            # The kernel's two products need two layouts, so the keys hold the latent again.
+            key = editor.op("Concat", value, key, axis=3)
+            key.shape = ir.Shape([None, static_dim(value, 1), None, static_dim(query, 3)])
+        kernel, length, tables, span = self._indexing(node)
+        slots = 1 if tables else self._spec.slots
+        for cache, new, rank in zip(caches, (key, value), (5, 4), strict=True):
+            sizes = (static_dim(new, 1), length, static_dim(new, 3))
+            self._take_over(cache, Cache(*sizes, self._spec.mxint8_kv, slots), rank)
 
         has_sinks = names.SINKS in node.overload
         sinks = inputs_of(node)[-1] if has_sinks else editor.constant([-np.inf] * heads, np.float32)
@@ -77,18 +96,20 @@ class InPlaceAttention:
             query, *angles = inputs_of(first)
             key = inputs_of(second)[0]
         attended = editor.op(
-            f"{DOMAIN}::Attention",
+            f"{DOMAIN}::{kernel}",
             *(_by_token(editor, tensor) for tensor in (query, key, value)),
             *caches,
             *self.slots_and_positions,
             self._last_visible,
             sinks,
             *angles,
+            *tables,
             scale=node.attributes["scale"].as_float(),
             window=float(node.attributes["window"].as_int()),
             cap=node.attributes["cap"].as_float(),
+            **span,
         )
-        _replace_output(editor, node.outputs[0], attended, heads, size)
+        _replace_output(editor, node.outputs[0], attended, heads, static_dim(value, 3))
 
 
 def fuse_whole_attention(editor: Editor, node: ir.Node) -> None:

@@ -7,7 +7,7 @@ import numpy as np
 
 from vllm_qaic.backends.pages import mapped_zeros
 from vllm_qaic.backends.protocol import Transfer
-from vllm_qaic.graph.signature import CROSS_KEY, KEY, Tensor, kind_of
+from vllm_qaic.graph.signature import CROSS_KEY, KEY, RING_KEY, Tensor, kind_of
 
 _STRIP = 16
 _INTERLEAVED = np.arange(_STRIP) % 8 * 2 + np.arange(_STRIP) // 8
@@ -21,6 +21,8 @@ class Cache(NamedTuple):
     size: int
     # bfloat16, which holds an MXINT8 value exactly. Only the kernel computes with it.
     narrow: bool
+    # 0: as many as the program has.
+    slots: int = 0
 
 
 class Caches:
@@ -32,15 +34,16 @@ class Caches:
         self.arrays: dict[str, np.ndarray] = {}
         self.retained: dict[str, Tensor] = {}
         # Keys are stored across, in strips of positions.
-        self._keys = {name for name in caches if kind_of(name) in (KEY, CROSS_KEY)}
-        for name, (heads, length, size, narrow) in caches.items():
+        self._keys = {name for name in caches if kind_of(name) in (KEY, RING_KEY, CROSS_KEY)}
+        for name, saved in caches.items():
+            heads, length, size, narrow, own_slots = Cache(*saved)
             dtype = np.dtype(np.uint16 if narrow else np.float32)
             # A power-of-two stride would crowd every head into the same sets of the CPU's caches.
             strips = -(-length // _STRIP) | 1
             width = size if name in self._keys else -(-size // _STRIP) * _STRIP
             inner = (strips, size, _STRIP) if name in self._keys else (strips * _STRIP, width)
-            self.arrays[name] = mapped_zeros((slots, heads, *inner), dtype)
-            self.retained[name] = Tensor((slots, heads, length, width), dtype)
+            self.arrays[name] = mapped_zeros((own_slots or slots, heads, *inner), dtype)
+            self.retained[name] = Tensor((own_slots or slots, heads, length, width), dtype)
         for name, shape in others.items():
             self.arrays[name] = mapped_zeros(shape, np.float32)
             self.retained[name] = Tensor(tuple(shape), np.dtype(np.float32))

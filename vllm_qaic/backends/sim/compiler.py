@@ -45,6 +45,7 @@ def compile_program(model: ir.Model, spec: ProgramSpec, folder: Path) -> None:
     states = _keep_in_place(editor, spec)
     model.metadata_props["vocab_size"] = str(static_dim(model.graph.outputs[0], 2))
     model.metadata_props["caches"] = json.dumps(attention.caches)
+    model.metadata_props["longest_write"] = str(attention.longest_write)
     model.metadata_props["states"] = json.dumps(states)
     _use_kernels(editor, spec.mxfp6, folder)
     _forget_shapes(model.graph)

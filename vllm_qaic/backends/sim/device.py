@@ -33,6 +33,7 @@ class SimDevice(Device):
         self._outputs = [output.name for output in self._session.get_outputs()]
         facts = self._session.get_modelmeta().custom_metadata_map
         self._vocab_size = int(facts["vocab_size"])
+        self._longest_write = int(facts.get("longest_write", spec.ctx_len))
         self._caches = Caches(json.loads(facts["caches"]), json.loads(facts["states"]), spec.slots)
         self.signature = Signature.read(spec.inputs, self._caches.retained)
         self._binding = self._session.io_binding()
@@ -76,6 +77,7 @@ class SimDevice(Device):
         A pass writes the cache before it reads, so a slot may only go on from where it was.
         """
         joined: list[Run] = []
+        starts: dict[int, int] = {}
         ends: dict[int, int] = {}
         tokens = 0
         while len(joined) < most and self._queue:
@@ -88,7 +90,11 @@ class SimDevice(Device):
             columns = (run.batch_index[:, 0], run.position_ids[:, 0], run.lengths)
             rows = [row for row in zip(*(c.tolist() for c in columns), strict=True) if row[2]]
             tokens += sum(length for _, _, length in rows)
-            overwrites = any(ends.get(slot, start) != start for slot, start, _ in rows)
+            overwrites = any(
+                ends.get(slot, start) != start
+                or start + length - starts.setdefault(slot, start) > self._longest_write
+                for slot, start, length in rows
+            )
             if joined and (overwrites or tokens > _TOKENS_IN_A_PASS):
                 break
             ends.update((slot, start + length) for slot, start, length in rows)

@@ -5,12 +5,17 @@
 //
 // Keys are [slots, heads, strips, size, 16] and values [slots, heads, positions, padded size], so
 // both products read 16 adjacent columns. A bfloat16 cache holds MXINT8 values, exactly.
+//
+// RingAttention keeps a position at its remainder by `span`. PagedAttention has one slot for all, in
+// blocks of `span` positions, and takes each token's block table as a last input. Both spans are
+// whole strips.
 #include <math.h>
 
 #include "strips.h"
 
 enum { QUERY, KEY, VALUE, KEYS, VALUES, SLOTS, POSITIONS, LASTS, SINKS, COS, SIN };
-enum { SCALE, WINDOW, CAP };
+enum { SCALE, WINDOW, CAP, SPAN };
+typedef enum { BY_POSITION, RING, PAGED } Indexing;
 enum { TOKENS_TO_WRITE = 8 };
 
 // Some query rows of one slot. Row r is token r / group, for head r % group of those that share keys.
@@ -20,7 +25,8 @@ typedef struct { int64_t first, count; } Tile;
 typedef struct {
     const Call *call;
     const int64_t *slots, *positions, *lasts;
-    int64_t tokens, size, padded_size, kv_heads, group, length, tile_count;
+    Indexing indexing;
+    int64_t tokens, size, value_size, padded_size, kv_heads, group, length, span, tile_count;
     bool narrow;
     Tile *tiles;
     float *out;
@@ -28,16 +34,25 @@ typedef struct {
 
 static void *head_cache(const Job *job, int which, int64_t token, int64_t head) {
     int64_t elements = job->length * (which == KEYS ? job->size : job->padded_size);
-    int64_t index = job->slots[token] * job->kv_heads + head;
+    int64_t index = (job->indexing == PAGED ? 0 : job->slots[token]) * job->kv_heads + head;
     return (char *)job->call->in[which].data + index * elements * (job->narrow ? 2 : 4);
+}
+
+// Where the cache has a position of a token's sequence.
+INLINE int64_t index_of(const Job *job, int64_t token, int64_t position) {
+    if (job->indexing == BY_POSITION) return position;
+    if (job->indexing == RING) return position % job->span;
+    const Tensor *table = &job->call->in[job->call->inputs - 1];
+    int64_t block = ((int64_t *)table->data)[token * table->width + position / job->span];
+    return block * job->span + position % job->span;
 }
 
 static void read_head(const Job *job, int which, int64_t token, int64_t head, float *restrict to) {
     const Tensor *in = job->call->in;
-    int64_t size = job->size;
+    int64_t size = which == VALUE ? job->value_size : job->size;
     int64_t half = size / 2;
     const float *x = (float *)in[which].data + token * in[which].width + head * size;
-    if (which == VALUE || job->call->inputs <= COS) {
+    if (which == VALUE || job->call->inputs <= SIN) {
         memcpy(to, x, size * sizeof *x);
         return;
     }
@@ -70,22 +85,21 @@ static void write_tokens(void *data, size_t task) {
     const Job *job = data;
     int64_t size = job->size;
     int64_t stop = MIN(job->tokens, (int64_t)(task + 1) * TOKENS_TO_WRITE);
-    float key[size], value[size];
+    float key[size], value[job->value_size];
     for (int64_t token = task * TOKENS_TO_WRITE; token < stop; token++)
         for (int64_t head = 0; head < job->kv_heads; head++) {
             read_head(job, KEY, token, head, key);
             read_head(job, VALUE, token, head, value);
             if (job->narrow) {
                 round_to_mxint8(key, size);
-                round_to_mxint8(value, size);
+                round_to_mxint8(value, job->value_size);
             }
             void *keys = head_cache(job, KEYS, token, head);
             void *values = head_cache(job, VALUES, token, head);
-            uint64_t at = job->positions[token];
-            for (uint64_t i = 0; i < size; i++) {
-                put(job, keys, at / STRIP * size + i, at % STRIP, key[i]);
+            uint64_t at = index_of(job, token, job->positions[token]);
+            for (uint64_t i = 0; i < size; i++) put(job, keys, at / STRIP * size + i, at % STRIP, key[i]);
+            for (uint64_t i = 0; i < job->value_size; i++)
                 put(job, values, at * job->padded_size / STRIP + i / STRIP, i % STRIP, value[i]);
-            }
         }
 }
 
@@ -130,18 +144,20 @@ static void attend(void *data, size_t task) {
     int64_t count = CEIL_DIV(seen, STRIP) * STRIP;
     int element = job->narrow ? 2 : 4;
 
-    float rows[STRIP_ROWS][padded], totals[STRIP_ROWS];
+    int64_t stride = MAX(size, padded);
+    float rows[STRIP_ROWS][stride], totals[STRIP_ROWS];
     float *scores = scratch(FOR_TASK, STRIP_ROWS * count * sizeof *scores);
     for (int64_t i = 0, row = tile.first; i < tile.count; i++, row++)
         read_head(job, QUERY, row / group, head * group + row % group, rows[i]);
-    const char *keys = (char *)head_cache(job, KEYS, first_token, head) + base * size * element;
-    const char *values = (char *)head_cache(job, VALUES, first_token, head) + base * padded * element;
+    const char *keys = head_cache(job, KEYS, first_token, head);
+    const char *values = head_cache(job, VALUES, first_token, head);
     for (int64_t at = 0; at < count; at += STRIP) {
+        int64_t index = index_of(job, last_token, base + at);
         // The second product strides through the values, which the CPU would not fetch ahead.
         for (int64_t byte = 0; byte < STRIP * padded * element; byte += 64)
-            __builtin_prefetch(values + at * padded * element + byte, 0, 2);
+            __builtin_prefetch(values + index * padded * element + byte, 0, 2);
         multiply_strip(tile.count, &(Product){
-            rows[0], padded, keys + at * size * element, STRIP, job->narrow, size, scores + at, count});
+            rows[0], stride, keys + index * size * element, STRIP, job->narrow, size, scores + at, count});
     }
     for (int64_t i = 0; i < tile.count; i++) {
         int64_t token = (tile.first + i) / group;
@@ -149,12 +165,19 @@ static void attend(void *data, size_t task) {
         totals[i] = weigh(job->call, scores + i * count, first_visible(job, token) - base,
                           job->lasts[token] + 1 - base, count, sink);
     }
-    for (int64_t at = 0; at < padded; at += STRIP)
-        multiply_strip(tile.count, &(Product){
-            scores, count, values + at * element, padded, job->narrow, seen, rows[0] + at, padded});
+    // One product for each range of positions that lie together.
+    for (int64_t start = 0, stop; start < seen; start = stop) {
+        int64_t index = index_of(job, last_token, base + start);
+        stop = job->indexing == BY_POSITION ? seen : start + STRIP;
+        while (stop < seen && index_of(job, last_token, base + stop) == index + stop - start) stop += STRIP;
+        for (int64_t at = 0; at < padded; at += STRIP)
+            multiply_strip(tile.count, &(Product){
+                scores + start, count, values + (index * padded + at) * element, padded, job->narrow,
+                MIN(stop, seen) - start, rows[0] + at, stride, start > 0});
+    }
     for (int64_t i = 0, row = tile.first; i < tile.count; i++, row++) {
-        float *out = job->out + ((row / group * job->kv_heads + head) * group + row % group) * size;
-        for (int64_t at = 0; at < size; at++) out[at] = rows[i][at] * (1 / totals[i]);
+        float *out = job->out + ((row / group * job->kv_heads + head) * group + row % group) * job->value_size;
+        for (int64_t at = 0; at < job->value_size; at++) out[at] = rows[i][at] * (1 / totals[i]);
     }
 }
 
@@ -169,26 +192,32 @@ static void cut_tiles(Job *job) {
     }
 }
 
-static void run(const Call *call, bool writes) {
+static void run(const Call *call, bool writes, Indexing indexing) {
     const Tensor *in = call->in;
     Job job = {
-        call, in[SLOTS].data, in[POSITIONS].data, in[LASTS].data,
+        call, in[SLOTS].data, in[POSITIONS].data, in[LASTS].data, indexing,
+        .span = call->attributes[SPAN],
         .tokens = in[QUERY].rows,
         .size = in[KEYS].dims[3],
+        .value_size = in[VALUE].width / in[KEYS].dims[1],
         .padded_size = in[VALUES].width,
         .kv_heads = in[KEYS].dims[1],
         .group = in[QUERY].width / in[KEY].width,
         .length = in[VALUES].dims[2],
         .narrow = in[KEYS].type != FLOAT_TENSOR,
-        .out = output(call, 0, &in[QUERY], in[QUERY].width),
+        .out = output(call, 0, &in[QUERY], in[QUERY].width / in[KEY].width * in[VALUE].width),
     };
     if (writes) parallel(call, write_tokens, &job, CEIL_DIV(job.tokens, TOKENS_TO_WRITE));
     cut_tiles(&job);
     parallel(call, attend, &job, job.tile_count * job.kv_heads);
 }
 
-static void write_and_read(const Call *call) { run(call, true); }
-static void only_read(const Call *call) { run(call, false); }
+static void write_and_read(const Call *call) { run(call, true, BY_POSITION); }
+static void only_read(const Call *call) { run(call, false, BY_POSITION); }
+static void use_ring(const Call *call) { run(call, true, RING); }
+static void use_pages(const Call *call) { run(call, true, PAGED); }
 
 const Kernel ATTENTION = {"Attention", write_and_read, {"scale", "window", "cap"}};
+const Kernel RING_ATTENTION = {"RingAttention", use_ring, {"scale", "window", "cap", "span"}};
+const Kernel PAGED_ATTENTION = {"PagedAttention", use_pages, {"scale", "window", "cap", "span"}};
 const Kernel CROSS_ATTENTION = {"CrossAttention", only_read, {"scale", "window", "cap"}};

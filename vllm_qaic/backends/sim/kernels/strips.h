@@ -28,10 +28,15 @@ typedef struct {
     int64_t depth;
     float *out;
     ptrdiff_t out_stride;
+    // Whether to add to `out`, and not overwrite it.
+    bool adds;
 } Product;
 
 INLINE void multiply_fixed(const int rows, const bool narrow, const Product *p) {
     Floats sums[STRIP_ROWS][VECTORS] = {0};
+    if (p->adds)
+        UNROLL for (int row = 0; row < rows; row++)
+            UNROLL for (int i = 0; i < VECTORS; i++) sums[row][i] = ((Floats *)(p->out + row * p->out_stride))[i];
     const char *right = p->right;
     for (int64_t k = 0; k < p->depth; k++, right += p->right_stride * (narrow ? 2 : 4)) {
         Floats columns[VECTORS];
