@@ -24,9 +24,10 @@ from tests.servers import VLLM, serve
 from vllm_qaic.cli import main as command
 
 SIZES = "num_hidden_layers hidden_size intermediate_size num_attention_heads num_key_value_heads"
+LLAMA_3 = dict(vocab_size=128256, max_position_embeddings=131072)
 # Each model's type, chips, sizes, and other fields that differ from transformers' defaults.
 MODELS = {
-    "Llama 3.1 8B": ("llama", 4, (32, 4096, 14336, 32, 8), dict(vocab_size=128256)),
+    "Llama 3.1 8B": ("llama", 4, (32, 4096, 14336, 32, 8), LLAMA_3),
     "Gemma 3 27B": (
         "gemma3_text",
         4,
@@ -35,7 +36,7 @@ MODELS = {
     ),
     "Qwen3 30B-A3B": ("qwen3_moe", 4, (48, 2048, 6144, 32, 4), dict(head_dim=128)),
     "Qwen3 32B": ("qwen3", 4, (64, 5120, 25600, 64, 8), {}),
-    "Llama 3.3 70B": ("llama", 8, (80, 8192, 28672, 64, 8), dict(vocab_size=128256)),
+    "Llama 3.3 70B": ("llama", 8, (80, 8192, 28672, 64, 8), LLAMA_3),
     "gpt-oss-120b": ("gpt_oss", 8, (36, 2880, 2880, 64, 8), {}),
 }
 FORMATS = ["--quantization=mxfp6", "--kv-cache-dtype=mxint8", "--max-model-len=2048"]

@@ -113,6 +113,9 @@ class QaicPlatform(Platform):
             return
         vllm_config.cache_config.enable_prefix_caching = plan.prefix_caching
         scheduler = vllm_config.scheduler_config
+        if plan.spec.mixes and scheduler.scheduler_cls is None:
+            kind = "AsyncOnePromptScheduler" if scheduler.async_scheduling else "OnePromptScheduler"
+            scheduler.scheduler_cls = f"vllm_qaic.batching.scheduler.{kind}"
         if scheduler.enable_chunked_prefill:
             # One chunk of a prompt in a step, so that a long one does not stall the others.
             scheduler.long_prefill_token_threshold = plan.spec.chunk

@@ -23,6 +23,7 @@ def length_inputs(shape: Shape) -> dict[str, np.ndarray]:
     return {
         names.NUM_LOGITS: np.zeros((shape.num_logits, 1), np.int64),
         names.CONTEXT: np.zeros(shape.context, np.int64),
+        names.CHUNK_ROWS: np.zeros(shape.chunk_rows, np.int64),
         names.HOST_LOGITS: np.zeros(1 if shape.sampled else 2, np.int64),
     }
 
@@ -34,7 +35,9 @@ def idle_extras(spec: ProgramSpec, shape: Shape) -> dict[str, np.ndarray]:
 
 def live_rows(run: Run) -> slice | np.ndarray:
     """Index the wanted rows of a run's flattened logits: by a slice if it can, to save a copy."""
-    live = (run.position_ids[:, : run.num_logits] >= 0).ravel() & run.wants_logits
+    live = (
+        run.position_ids[run.chunk_rows - 1 :, : run.num_logits] >= 0
+    ).ravel() & run.wants_logits
     count = int(live.sum())
     return slice(count) if live[:count].all() else live
 
@@ -55,7 +58,11 @@ def idle_run(spec: ProgramSpec) -> Run:
 def one_row_run(spec: ProgramSpec, slot: int, start: int, tokens: Sequence[int]) -> Run:
     """The cheapest run that gives the logits after `tokens`, which must fit in one."""
     stop = start + len(tokens)
-    shapes = (shape for shape in spec.shapes if shape.num_logits == 1 and not shape.sampled)
+    shapes = (
+        shape
+        for shape in spec.shapes
+        if shape.num_logits == shape.chunk_rows == 1 and not shape.sampled
+    )
     fitting = (s for s in shapes if s.seq_len >= len(tokens) and spec.context_len(s) >= stop)
     run = _padding(spec, min(fitting, key=lambda shape: shape.cost), wants_logits=True)
     run.input_ids[0, : len(tokens)] = tokens

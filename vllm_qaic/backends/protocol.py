@@ -33,6 +33,13 @@ class Shape(NamedTuple):
     context: int = 0
     # Only the device's own choice of token comes back, and one logit in place of them all.
     sampled: bool = False
+    # Above 1 in a mixed batch: so many of the first rows are the tokens of one prefill chunk.
+    chunk_rows: int = 1
+
+    @property
+    def sequences(self) -> int:
+        """How many sequences one run can hold. Each gets logits."""
+        return self.batch_size - self.chunk_rows + 1
 
     @property
     def grid(self) -> tuple[int, int]:
@@ -92,6 +99,11 @@ class ProgramSpec:
         return max(shape.seq_len for shape in self.shapes)
 
     @cached_property
+    def mixes(self) -> bool:
+        """Whether a run can hold a prefill chunk and decode rows together."""
+        return any(shape.chunk_rows > 1 for shape in self.shapes)
+
+    @cached_property
     def inputs(self) -> tuple[TensorSpec, ...]:
         """The program's optional inputs."""
         return (
@@ -117,6 +129,9 @@ class ProgramSpec:
         }
         if shape.context:
             symbols[names.CONTEXT] = shape.context
+        if self.mixes:
+            symbols[names.CHUNK_ROWS] = shape.chunk_rows
+            symbols[names.LOGITS_ROWS] = shape.sequences
         if self.sampler:
             symbols[names.HOST_LOGITS] = 1 if shape.sampled else 2
             symbols[names.LOGITS_WIDTH] = 1 if shape.sampled else self.sampler.vocab_size
@@ -181,16 +196,19 @@ class Run:
     sampled: bool = False
     # The program's other inputs, each with an entry for every row, or for every token.
     extras: Mapping[str, np.ndarray] = field(default_factory=dict)
+    # In a mixed batch, the chunk's rows come first and are padded at their start.
+    chunk_rows: int = 1
 
     @property
     def shape(self) -> Shape:
         """The specialisation that takes this run."""
         rows, length = self.input_ids.shape
-        return Shape(rows, length, self.num_logits, self.context, self.sampled)
+        return Shape(rows, length, self.num_logits, self.context, self.sampled, self.chunk_rows)
 
     def filled(self, context_len: int) -> float:
         """The share of its rows' context that holds tokens once it has run."""
-        return float((self.position_ids.max(axis=1) + 1).mean()) / context_len
+        newest = self.position_ids[self.chunk_rows - 1 :].max(axis=1)
+        return float((newest + 1).mean()) / context_len
 
     @cached_property
     def lengths(self) -> np.ndarray:

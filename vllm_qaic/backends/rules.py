@@ -72,6 +72,13 @@ def _check_run(run: Run, spec: ProgramSpec, vocab_size: int) -> None:
         tokens += row_ids[:length]
     if not used:
         return
+    if run.chunk_rows > 1:
+        chunk = positions[: run.chunk_rows, 0]
+        length = int((chunk >= 0).sum())
+        in_order = length and (np.diff(chunk[-length:]) == 1).all() and chunk[-length] >= 0
+        if not in_order or len(set(used[:length])) > 1:
+            raise DeviceError("A chunk's rows must be padded first, then count up in one slot.")
+        del used[1:length]
     if min(tokens) < 0 or max(tokens) >= vocab_size:
         raise DeviceError(f"A token id is outside the vocabulary of {vocab_size}.")
     if spec.adapters and spec.adapters.max_loras:

@@ -61,6 +61,8 @@ def choose_shapes(
     steps = [Shape(rows, 1, 1, context, sampled) for rows in batches for context in decode]
     steps += [Shape(rows, drafts + 1, drafts + 1) for rows in batches if drafts]
 
+    mixed = _mixed_shapes(config, slots, chunk, decode)
+
     # With a sampler on the device, only the largest shapes can also give their logits.
     fixed = [Shape(1, chunk, 1, prefill[-1]), Shape(batches[-1], 1, 1, decode[-1])]
     # For prompt logprobs, so that other requests do not pay for them.
@@ -71,7 +73,7 @@ def choose_shapes(
         fixed.append(Shape(1, short_chunk, 1, prefill[0], sampled))
 
     # The largest shapes stay, as they take any run. So does every size that the user lists.
-    required = {*fixed, *(prefills if config.prefill_contexts else prefills[-1:])}
+    required = {*fixed, *mixed[-1:], *(prefills if config.prefill_contexts else prefills[-1:])}
     kept_rows = {batches[-1], 1} if mode.keeps_one_row else {batches[-1]}
     required.update(
         shape
@@ -86,11 +88,23 @@ def choose_shapes(
     }
     check_shape_count(len(required), " or ".join(key for key in lists if lists[key]))
 
-    shapes = list(dict.fromkeys([*prefills, *steps, *fixed]))
+    shapes = list(dict.fromkeys([*prefills, *steps, *mixed, *fixed]))
     if len(required) >= MAX_DEFAULT_SHAPES:
         return tuple(shape for shape in shapes if shape in required)
     seconds = {shape: cost.seconds(shape, ctx_len) for shape in shapes}
-    return _prune(seconds, required, _expected_runs(prefills, steps))
+    return _prune(seconds, required, _expected_runs(prefills, steps, mixed))
+
+
+def _mixed_shapes(config: QaicConfig, slots: int, chunk: int, contexts: list[int]) -> list[Shape]:
+    """For each context, a shape with a row for each token of a chunk and for each other slot."""
+    if not config.mixed_batches:
+        return []
+    if config.include_sampler or config.prefill_only or min(slots, chunk) == 1:
+        raise ConfigError(
+            "mixed_batches needs max_num_seqs and a prefill chunk above 1, and takes neither "
+            "aic_include_sampler nor prefill_only."
+        )
+    return [Shape(chunk + slots - 1, 1, 1, context, chunk_rows=chunk) for context in contexts]
 
 
 def check_shape_count(count: int, setting: str) -> None:
@@ -133,10 +147,13 @@ def _can_run(shape: Shape, run: Shape) -> bool:
         and shape.seq_len >= run.seq_len
         and (shape.context or math.inf) >= (run.context or math.inf)
         and (shape.num_logits > 1) == (run.num_logits > 1)
+        and shape.chunk_rows == run.chunk_rows
     )
 
 
-def _expected_runs(prefills: Sequence[Shape], steps: Sequence[Shape]) -> dict[Shape, float]:
+def _expected_runs(
+    prefills: Sequence[Shape], steps: Sequence[Shape], mixed: Sequence[Shape]
+) -> dict[Shape, float]:
     """How often each shape is the tightest for a run, with nothing known of the traffic.
 
     Batch sizes and sequence lengths are log-uniform up to their limits. As many tokens are
@@ -153,6 +170,9 @@ def _expected_runs(prefills: Sequence[Shape], steps: Sequence[Shape]) -> dict[Sh
     context_shares = _shares({shape.context for shape in prefills})
     for shape in prefills:
         runs[shape] = runs.get(shape, 0) + decoded / shape.seq_len * context_shares[shape.context]
+    for shape in mixed:
+        share = _shares({other.context for other in mixed}, draws=shape.sequences)[shape.context]
+        runs[shape] = decoded / shape.chunk_rows * share
     return runs
 
 

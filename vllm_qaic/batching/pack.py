@@ -1,6 +1,6 @@
 """Cut a step's work into runs of the compiled shapes."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 
 import numpy as np
 
@@ -11,21 +11,24 @@ from vllm_qaic.graph import names
 
 
 def pack_rows(
-    rows: Sequence[Row], spec: ProgramSpec, cheapest_first: Sequence[Shape] = ()
+    rows: Sequence[Row], spec: ProgramSpec, cheapest_first: Mapping[Shape, float] | None = None
 ) -> tuple[list[Work], list[int]]:
     """Turn rows into padded runs and transfers: decode batches first, then prefill chunks.
 
     Each run takes the first shape in `cheapest_first` that holds it, or else the smallest.
+    With none given, a chunk joins the decode rows wherever a shape allows it.
 
     Returns that work in order, and for each row of logits that it will give, the index in `rows` of
     the row that it belongs to.
     """
     work: list[Work] = []
     owners: list[int] = []
-    shapes = cheapest_first or sorted(spec.shapes, key=lambda shape: shape.cost)
+    seconds = cheapest_first or dict.fromkeys(sorted(spec.shapes, key=lambda s: s.cost), 0.0)
+    shapes = [shape for shape in seconds if shape.chunk_rows == 1]
 
-    def add(indices: Sequence[int], pieces: Sequence[Row]) -> None:
-        run = _pad(pieces, spec, _first_fitting(pieces, spec, shapes))
+    def add(indices: Sequence[int], pieces: Sequence[Row], mixed: Shape | None = None) -> None:
+        padded = [*_token_rows(pieces[0], mixed.chunk_rows), *pieces[1:]] if mixed else pieces
+        run = _pad(padded, spec, mixed or _first_fitting(pieces, spec, shapes))
         work.append(run)
         work.extend(save for piece in pieces for save in piece.saves.get(piece.stop, ()))
         if run.wants_logits:
@@ -40,8 +43,13 @@ def pack_rows(
             work += row.transfers or ()
         else:
             prefilling.append(index)
+    if spec.mixes and decoding and prefilling:
+        together = [rows[index] for index in (prefilling[0], *decoding)]
+        if mixed := _mixed_shape(together, spec, seconds):
+            add([prefilling.pop(0), *decoding], together, mixed)
+            decoding = []
     longest = max((len(rows[index].tokens) for index in decoding), default=1)
-    widest = max(shape.batch_size for shape in spec.shapes if shape.num_logits >= longest)
+    widest = max(shape.batch_size for shape in shapes if shape.num_logits >= longest)
     for first in range(0, len(decoding), widest):
         batch = decoding[first : first + widest]
         add(batch, [rows[index] for index in batch])
@@ -57,7 +65,7 @@ def _chunks(row: Row, spec: ProgramSpec) -> Iterator[Row]:
 
     Where no shape takes a chunk, as at the very end of the context, tokens go one by one.
     """
-    shapes = [shape for shape in spec.shapes if (shape.num_logits > 1) == row.every_token]
+    shapes = [s for s in spec.shapes if (s.num_logits > 1) == row.every_token and s.chunk_rows == 1]
     done = 0
     while done < len(row.tokens):
         room = (min(shape.seq_len, spec.context_len(shape) - row.start - done) for shape in shapes)
@@ -67,6 +75,29 @@ def _chunks(row: Row, spec: ProgramSpec) -> Iterator[Row]:
             stop = 1 + int(np.flatnonzero(row.joins_next[:stop] == 0)[-1])
         yield row.chunk(done, stop)
         done = stop
+
+
+def _mixed_shape(
+    rows: Sequence[Row], spec: ProgramSpec, seconds: Mapping[Shape, float]
+) -> Shape | None:
+    """The shape in which a prefill row and the decode rows after it are faster than apart."""
+    first, *others = rows
+    # Its copies may need what the decode rows write.
+    if first.transfers or any(row.every_token for row in rows):
+        return None
+    if len(next(_chunks(first, spec)).tokens) < len(first.tokens):
+        return None
+    plain = [shape for shape in seconds if shape.chunk_rows == 1]
+    apart = sum(seconds[_first_fitting(part, spec, plain)] for part in ([first], others))
+    context_len = max(row.stop for row in rows)
+    fitting = (s for s in seconds if s.chunk_rows > 1 and spec.context_len(s) >= context_len)
+    return next((shape for shape in fitting if seconds[shape] <= apart), None)
+
+
+def _token_rows(row: Row, count: int) -> list[Row]:
+    """A row for each of the row's tokens, after as many idle rows as make up `count`."""
+    idle = [Row(row.slot, 0, [], False)] * (count - len(row.tokens))
+    return idle + [row.chunk(at, at + 1) for at in range(len(row.tokens))]
 
 
 def _first_fitting(rows: Sequence[Row], spec: ProgramSpec, shapes: Sequence[Shape]) -> Shape:
@@ -115,4 +146,5 @@ def _pad(rows: Sequence[Row], spec: ProgramSpec, shape: Shape) -> Run:
         shape.context,
         shape.sampled,
         extras,
+        shape.chunk_rows,
     )

@@ -5,17 +5,17 @@ import json
 import shlex
 
 from vllm_qaic.backends.card.calibration import constants_for
-from vllm_qaic.backends.card.products import PRODUCTS, card_footprint
+from vllm_qaic.backends.card.products import PRODUCTS
 from vllm_qaic.backends.card.timing import Constants
 from vllm_qaic.cli.dry_run import DryRun
 from vllm_qaic.cli.output import table
 from vllm_qaic.config.parse import with_override
-from vllm_qaic.cost.memory import MemoryPlan
 from vllm_qaic.errors import ConfigError, UnsupportedError
 from vllm_qaic.frontend.arguments import settings_of
 from vllm_qaic.graph.ops.recurrent import MAX_CHUNK
 from vllm_qaic.kv_cache.plan import blocks_for_one_request
-from vllm_qaic.models.architectures import measure, recurrent_layers
+from vllm_qaic.lora.plan import adapter_elements
+from vllm_qaic.models.architectures import recurrent_layers
 from vllm_qaic.planner.estimate import Engine, ProgramCost, Traffic, estimate
 from vllm_qaic.planner.search import Candidate, Search, Space, Targets
 
@@ -114,16 +114,15 @@ class Estimator:
         """Every setting that fits, the best first."""
         plan = self._plan
         args = self._args
-        size = measure(plan.model.hf_config)
-        config = plan.card.config
-        own = MemoryPlan.of(size, card_footprint(config.mxfp6, config.mxint8_kv), 0)
+        planned = plan.vllm_config.qaic_plan
+        adapters = planned.spec.adapters
+        elements = adapter_elements(plan.model.hf_config, adapters) if adapters else 0
         search = Search(
             self._cost,
-            size,
-            config,
+            planned.facts,
             self._engine.performance_mode,
             self._played,
-            plan.memory.weights - own.weights,
+            elements * planned.facts.footprint.other_weight,
             self._input_len,
             self._output_len,
         )

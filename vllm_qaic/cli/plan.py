@@ -69,7 +69,7 @@ def run(args: argparse.Namespace) -> Report:
     context = plan.context
     batch = plan.batch
     weights = memory.weights // card.chips
-    kv = 0 if plan.pools else memory.kv(context, batch) // card.chips
+    kv = 0 if plan.pools else memory.device_kv(context, batch) // card.chips
     usable = memory.capacity // card.chips
     largest_context, largest_batch = largest_settings(plan)
     limits = concurrency_limits(plan)

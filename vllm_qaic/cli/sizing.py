@@ -41,6 +41,8 @@ def largest_settings(plan: DryRun) -> tuple[int, int]:
         # Texts go through a few at a time, so their number costs a card no memory.
         return min(longest, max(memory.longest_text(), fitting)), MAX_SLOTS if fitting else 0
     context = min(longest, max(memory.largest_context(plan.batch), fitting))
+    if memory.is_paged:
+        return context, MAX_SLOTS if fitting else 0
     return context, min(MAX_SLOTS, memory.largest_batch(plan.context))
 
 
@@ -85,6 +87,10 @@ def _block_limits(plan: DryRun) -> list[Limit]:
         # vLLM keeps one block for itself.
         sequences = max(0, blocks - 1) // each
         return [Limit("num_gpu_blocks_override", sequences, f"num_gpu_blocks_override={blocks}")]
+    if engine.spec.pages:
+        tokens = engine.kv_blocks * config.cache_config.block_size
+        cause = f"the pool of {tokens} tokens, which holds more sequences if they are shorter"
+        return [Limit("kv_blocks", engine.kv_blocks // each, cause)]
     if not engine.prefix_caching:
         return []
     blocks = affordable_blocks(config, engine.memory, plan.context)

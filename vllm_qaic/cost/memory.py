@@ -32,6 +32,9 @@ class MemoryPlan:
     state_per_slot: int = 0
     # For pooling, which attends over a whole text at once: the scores of two of its tokens.
     scores_per_pair: float = 0
+    # With paged KV the sequences share a pool, whose size is chosen last.
+    is_paged: bool = False
+    pool_bytes: int = 0
 
     @classmethod
     def of(cls, size: ModelSize, footprint: Footprint, total: int) -> "MemoryPlan":
@@ -51,12 +54,17 @@ class MemoryPlan:
         """The bytes of KV cache and other state for `slots` sequences of `ctx_len` tokens."""
         return math.ceil((self.kv_per_token * ctx_len + self.state_per_slot) * slots)
 
+    def device_kv(self, ctx_len: int, slots: int) -> int:
+        """The bytes of state that a program with this context and these slots holds."""
+        return self.pool_bytes or self.kv(ctx_len, 1 if self.is_paged else slots)
+
     def fits(self, ctx_len: int, slots: int) -> bool:
         """Whether the weights and that many sequences' state fit the device."""
-        return self.weights + self.kv(ctx_len, slots) <= self.capacity
+        return self.weights + self.kv(ctx_len, 1 if self.is_paged else slots) <= self.capacity
 
     def largest_context(self, slots: int) -> int:
         """The longest context that fits with so many slots, rounded down. 0 if none does."""
+        slots = 1 if self.is_paged else slots
         tokens = int((self._free / slots - self.state_per_slot) / self.kv_per_token)
         return max(0, tokens) // _CONTEXT_STEP * _CONTEXT_STEP
 
@@ -92,7 +100,7 @@ class MemoryPlan:
         advice = f"Set {' or '.join(fixes)}." if fixes else "The weights alone leave no room."
         return (
             f"max_model_len={ctx_len} with max_num_seqs={slots} does not fit: the weights take "
-            f"{gib(self.weights)} and the KV cache {gib(self.kv(ctx_len, slots))}, of "
+            f"{gib(self.weights)} and the KV cache {gib(self.device_kv(ctx_len, slots))}, of "
             f"{gib(self.capacity)} usable. {advice} "
             'More chips also help, as do quantization="mxfp6" and kv_cache_dtype="mxint8".'
         )

@@ -29,12 +29,14 @@ def workload(runs: Sequence[Run], spec: ProgramSpec, work: ModelWork) -> Workloa
     written = 0
     for run in runs:
         context_len = spec.context_len(run.shape)
-        for row in run.position_ids.tolist():
+        for index, row in enumerate(run.position_ids.tolist(), 1):
             tokens = len(row) - row.count(names.PADDING)
-            num_logits = min(tokens, run.num_logits) if run.wants_logits else 0
+            # A chunk's rows share the last one's logits, and its read of the cache.
+            is_own = index >= run.chunk_rows
+            num_logits = min(tokens, run.num_logits) if run.wants_logits and is_own else 0
             useful += _needed(work, row[0], tokens) + num_logits * work.head
-            total += len(row) * _computed(work, context_len) + run.num_logits * work.head
-            read += context_len
+            total += len(row) * _computed(work, context_len) + is_own * run.num_logits * work.head
+            read += is_own * context_len
             written += tokens
     return Workload(useful, total, len(runs), read, written)
 

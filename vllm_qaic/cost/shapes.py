@@ -38,15 +38,16 @@ class ShapeCost:
         """
         return sum(run_time(self.work(shape, ctx_len), self.placement, fitted_constants(), 0))
 
-    def cheapest_first(self, spec: ProgramSpec) -> tuple[Shape, ...]:
-        """A program's shapes, in the order in which the runner tries them."""
-        return tuple(sorted(spec.shapes, key=lambda s: (self.seconds(s, spec.ctx_len), s.cost)))
+    def cheapest_first(self, spec: ProgramSpec) -> dict[Shape, float]:
+        """The seconds of a program's shapes, in the order in which the runner tries them."""
+        seconds = {shape: self.seconds(shape, spec.ctx_len) for shape in spec.shapes}
+        return dict(sorted(seconds.items(), key=lambda pair: (pair[1], pair[0].cost)))
 
     def work(self, shape: Shape, ctx_len: int) -> GraphWork:
         """About what `graph/work.py` would count in the graph."""
         size = self.size
-        rows = shape.batch_size
-        tokens = rows * shape.seq_len
+        rows = shape.sequences
+        tokens = shape.batch_size * shape.seq_len
         context = shape.context or ctx_len
         head = size.vocab_size * size.hidden_size
         scores = tokens * size.layers * size.heads * context

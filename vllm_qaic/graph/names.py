@@ -16,6 +16,8 @@ CONTEXT = "comp_ctx_lengths"
 HOST_LOGITS = "host_logits"
 # The same. Its length is the number of the specialisation, which no other input may tell.
 TAG = "specialization_tag"
+# The same. Its length is how many of a run's first rows are the tokens of one prefill chunk.
+CHUNK_ROWS = "chunk_rows"
 ATTENTION_MASK = "attention_mask"
 TOKEN_TYPE_IDS = "token_type_ids"
 OUTPUT = "output"
@@ -47,6 +49,7 @@ TOKEN_BITMASKS = "token_bitmasks"
 BATCH_SIZE = "batch_size"
 SEQ_LEN = "seq_len"
 LOGITS_WIDTH = "logits_width"
+LOGITS_ROWS = "logits_rows"
 CTX_LEN = "ctx_len"
 FULL_BATCH_SIZE = "full_batch_size"
 

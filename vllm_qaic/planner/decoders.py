@@ -45,10 +45,12 @@ class DecoderPlan:
     max_model_len: int
     # Whether a slice of a slot can be copied to the host and back.
     can_transfer: bool
+    # What the rules decided by. None for a precompiled program.
+    facts: Facts | None
 
     @property
-    def cheapest_first(self) -> tuple[Shape, ...]:
-        """The program's shapes, by the cost model's time for each."""
+    def cheapest_first(self) -> dict[Shape, float]:
+        """The program's shapes, with the cost model's seconds for each."""
         return ShapeCost.of(self.size, self.config).cheapest_first(self.spec)
 
 
@@ -70,7 +72,7 @@ def plan_decoder(vllm_config: "VllmConfig", config: QaicConfig, backend: Backend
     ctx_len = _choose_context(model, memory, facts.slots)
     spec = _choose_spec(vllm_config, model, facts, memory, ctx_len)
     spec, memory = choose_passes(facts, dataclasses.replace(spec, adapters=adapters), memory)
-    return DecoderPlan(config, backend, size, memory, spec, ctx_len, backend.can_transfer)
+    return DecoderPlan(config, backend, size, memory, spec, ctx_len, backend.can_transfer, facts)
 
 
 def plan_draft(vllm_config: "VllmConfig", target: DecoderPlan) -> DecoderPlan:
@@ -87,7 +89,9 @@ def plan_draft(vllm_config: "VllmConfig", target: DecoderPlan) -> DecoderPlan:
         kv_cache_dtype=speculation.kv_cache_dtype or vllm_config.cache_config.cache_dtype,
         role="draft",
     )
-    config = dataclasses.replace(without_sampler(config), frontend_only=target.config.frontend_only)
+    # The proposer keeps each request in a slot, and runs prompts apart from drafts.
+    config = dataclasses.replace(without_sampler(config), paged_kv=False, mixed_batches=False)
+    config = dataclasses.replace(config, frontend_only=target.config.frontend_only)
     backend = select_backend(config)
     size = _measure(model, vllm_config)
     if size.vocab_size != target.size.vocab_size:
@@ -98,7 +102,9 @@ def plan_draft(vllm_config: "VllmConfig", target: DecoderPlan) -> DecoderPlan:
     facts = _facts(vllm_config, model, size, config, backend, drafts=0)
     memory = plan_memory(facts, backend.memory().total)
     if target.backend.share_with(backend):
-        taken = target.memory.weights + target.memory.kv(target.spec.ctx_len, target.spec.slots)
+        taken = target.memory.weights + target.memory.device_kv(
+            target.spec.ctx_len, target.spec.slots
+        )
         memory = dataclasses.replace(memory, capacity=memory.capacity - taken)
     if config.qpc_path:
         return _plan_precompiled(
@@ -106,7 +112,7 @@ def plan_draft(vllm_config: "VllmConfig", target: DecoderPlan) -> DecoderPlan:
         )
     spec = _choose_spec(vllm_config, model, facts, memory, context)
     spec, memory = choose_passes(facts, spec, memory)
-    return DecoderPlan(config, backend, size, memory, spec, context, backend.can_transfer)
+    return DecoderPlan(config, backend, size, memory, spec, context, backend.can_transfer, facts)
 
 
 def _measure(model: "ModelConfig", vllm_config: "VllmConfig") -> ModelSize:
@@ -135,8 +141,19 @@ def _facts(
     needs = decoder_needs(model.hf_config, config, model.max_model_len)
     chunk = max(asked_chunk(config, vllm_config) or needs.default_chunk, needs.min_chunk)
     slots = vllm_config.scheduler_config.max_num_seqs
-    footprint = backend.footprint()
-    return Facts(model.hf_config, size, config, backend.name, footprint, slots, chunk, drafts)
+    cache = vllm_config.cache_config
+    return Facts(
+        model.hf_config,
+        size,
+        config,
+        backend.name,
+        backend.footprint(),
+        slots,
+        chunk,
+        drafts,
+        cache.block_size,
+        cache.kv_cache_memory_bytes,
+    )
 
 
 def _choose_spec(
@@ -152,6 +169,11 @@ def _choose_spec(
     check_draft_count(drafts, chunk)
     if recurrent_layers(model.hf_config) and chunk > MAX_CHUNK:
         raise ConfigError(f"A hybrid model takes a prefill_seq_len of at most {MAX_CHUNK}.")
+    if config.mixed_batches and facts.size.state_per_slot:
+        raise UnsupportedError(
+            f"mixed_batches does not support {model.hf_config.model_type}, whose sequences have "
+            "state beside their KV cache. Remove it."
+        )
     mode = vllm_config.performance_mode
     cost = ShapeCost.of(facts.size, config)
     shapes = choose_shapes(config, cost, mode, ctx_len, slots, chunk, drafts, needs.short_chunk)
@@ -197,7 +219,7 @@ def _plan_precompiled(
             context = min(context, spec.ctx_len)
     check_precompiled(description, spec, config, vllm_config, context)
     can_transfer = backend.can_transfer and not description.has_rings
-    return DecoderPlan(config, backend, size, memory, spec, context, can_transfer)
+    return DecoderPlan(config, backend, size, memory, spec, context, can_transfer, None)
 
 
 def _choose_context(model: "ModelConfig", memory: MemoryPlan, slots: int) -> int:

@@ -5,7 +5,7 @@ import functools
 import statistics
 import sys
 from collections import deque
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
 from transformers import PreTrainedConfig
@@ -45,35 +45,45 @@ class Estimate(NamedTuple):
 
 
 class ProgramCost:
-    """The work of any shape of one model's program. Making it traces the model, with no weights."""
+    """The work of any shape of a model's programs. Making it traces the model, with no weights."""
 
     def __init__(self, config: PreTrainedConfig, spec: ProgramSpec | None = None) -> None:
-        """`spec` gives the adapters and the sampler, if there are any. Its shapes do not matter."""
-        model = trace_without_weights(config)
-        # With these two inputs, the graph takes any context and any number of logits.
-        general = (Shape(1, 2, num_logits=2, context=2),)
-        spec = dataclasses.replace(spec or ProgramSpec(2, 1, ()), shapes=general)
-        apply_passes(model, spec, config)
-        self._spec = spec
-        self._counter = WorkCounter(model)
-        self._counted: dict[Shape, GraphWork] = {}
+        """`spec` gives the passes for a call of `work` that names no program."""
+        self._config = config
+        self._traced = trace_without_weights(config)
+        self._spec = spec or ProgramSpec(2, 1, ())
+        self._counters: dict[ProgramSpec, WorkCounter] = {}
+        self._counted: dict[tuple[ProgramSpec, Shape], GraphWork] = {}
 
-    def work(self, shape: Shape, ctx_len: int) -> GraphWork:
-        """One run of a program that is compiled for a context of `ctx_len`."""
+    def work(self, shape: Shape, ctx_len: int, spec: ProgramSpec | None = None) -> GraphWork:
+        """One run of a program that has the passes of `spec`, and a context of `ctx_len`."""
         shape = shape._replace(context=shape.context or ctx_len)
-        if shape not in self._counted:
-            symbols = dataclasses.replace(self._spec, shapes=(shape,)).symbols(shape)
+        spec = _passes_of(spec or self._spec)
+        if spec not in self._counters:
+            model = self._traced.clone()
+            apply_passes(model, spec, self._config)
+            self._counters[spec] = WorkCounter(model)
+        if (spec, shape) not in self._counted:
+            symbols = dataclasses.replace(spec, shapes=(*spec.shapes, shape)).symbols(shape)
             # A run reads the same of the state, however much of it there is.
             symbols |= {names.CTX_LEN: shape.context, names.FULL_BATCH_SIZE: shape.batch_size}
-            self._counted[shape] = self._counter.count(symbols)
-        return self._counted[shape]
+            self._counted[spec, shape] = self._counters[spec].count(symbols)
+        return self._counted[spec, shape]
+
+
+def _passes_of(spec: ProgramSpec) -> ProgramSpec:
+    """A spec that is equal for all programs whose graphs do the same work."""
+    # With this shape, the graph takes any context and any number of logits.
+    general = Shape(2, 2, num_logits=2, context=2, chunk_rows=2 if spec.mixes else 1)
+    pages = spec.pages and spec.pages._replace(blocks=2)
+    return dataclasses.replace(spec, slots=1, shapes=(general,), mxint8_kv=False, pages=pages)
 
 
 class Engine(NamedTuple):
     """An engine on a card, as far as its speed goes."""
 
     spec: ProgramSpec
-    cheapest_first: Sequence[Shape]
+    cheapest_first: Mapping[Shape, float]
     placement: Placement
     constants: Constants
     # The most tokens that the scheduler puts into one step.
@@ -119,7 +129,7 @@ def estimate(cost: ProgramCost, engine: Engine, traffic: Traffic) -> Estimate:
     while on_their_way or waiting or running or steps:
         if not (waiting or running or steps):
             waiting.append(on_their_way.popleft())
-        while waiting and len(running) < min(engine.spec.slots, engine.most_running):
+        while waiting and _admits(engine, traffic, running):
             running.append(waiting.popleft())
         is_quiet = not (on_their_way or any(step.last for step in steps))
         if step := runner.start_step(running, now, is_quiet):
@@ -144,9 +154,20 @@ def estimate(cost: ProgramCost, engine: Engine, traffic: Traffic) -> Estimate:
         len(ttfts) * traffic.output_len / now,
         len(ttfts) / now,
         _bound(runner.chunks),
-        _bound(runner.decodes),
+        _bound(runner.decodes or runner.chunks),
         _bound(runner.chunks + runner.decodes),
     )
+
+
+def _admits(engine: Engine, traffic: Traffic, running: Sequence[_Request]) -> bool:
+    """Whether the scheduler takes one more request."""
+    most = min(engine.spec.slots, engine.most_running)
+    if pages := engine.spec.pages:
+        each = -(-(traffic.input_len + traffic.output_len) // pages.block_size)
+        most = min(most, (pages.blocks - 1) // each)
+    if engine.spec.mixes and any(request.computed < traffic.input_len for request in running):
+        return False
+    return len(running) < most
 
 
 def _bound(runs: Sequence[RunTime]) -> str:
@@ -174,7 +195,7 @@ class _Runner:
         If `is_quiet`, no request is about to join, and so the step may stand for many.
         """
         budget = self._engine.token_budget
-        chunks: list[RunTime] = []
+        prefills = []
         stops = []
         first = []
         last = []
@@ -186,18 +207,23 @@ class _Runner:
             budget -= tokens
             request.computed += tokens
             if start < self._input_len:
-                chunks += self._times(1, start, tokens, request.computed)
+                prefills.append((start, tokens))
             else:
                 stops.append(request.computed)
             if request.computed == self._input_len:
                 first.append(request)
             elif request.computed == self._last_position:
                 last.append(request)
-        if not (chunks or stops):
+        if not (prefills or stops):
             return None
+        context = next(length for length in self._contexts if length >= max(stops, default=0))
+        if self._engine.spec.mixes and prefills and stops:
+            runs = self._times(len(stops), context - 1, 1, sum(stops), prefills[0])
+            self._queue([], runs, now)
+            return _Step(self._pipeline.done_at, first, last)
+        chunks = [run for at, count in prefills for run in self._times(1, at, count, at + count)]
         decodes = []
         if stops:
-            context = next(length for length in self._contexts if length >= max(stops))
             repeats = 1
             if is_quiet and not chunks and len(stops) == len(running):
                 # The steps before a request's end are played one by one.
@@ -219,23 +245,32 @@ class _Runner:
         self.chunks += chunks
         self.decodes += decodes
 
-    def _times(self, rows: int, start: int, tokens: int, held: float) -> list[RunTime]:
-        """The runs of `rows` alike rows, which together hold `held` tokens of context."""
+    def _times(
+        self, rows: int, start: int, tokens: int, held: float, chunk: tuple[int, int] | None = None
+    ) -> list[RunTime]:
+        """The runs of `rows` alike rows, which together hold `held` tokens of context.
+
+        `chunk` is the start and the length of a prefill row that comes after them.
+        """
         engine = self._engine
         return [
-            run_time(work, engine.placement, engine.constants, share * held)
-            for work, share in self._runs(rows, start, tokens)
+            run_time(work, engine.placement, engine.constants, share * (held + sum(chunk or ())))
+            for work, share in self._runs(rows, start, tokens, chunk)
         ]
 
-    def _pack(self, rows: int, start: int, tokens: int) -> list[tuple[GraphWork, float]]:
+    def _pack(
+        self, rows: int, start: int, tokens: int, chunk: tuple[int, int] | None
+    ) -> list[tuple[GraphWork, float]]:
         """Each run's work, and the share of its context that one token of the rows fills."""
         spec = self._engine.spec
         sampled = spec.sampler is not None
         given = [Row(slot, start, [0] * tokens, True, sampled=sampled) for slot in range(rows)]
-        held = rows * (start + tokens)
+        if chunk:
+            given.append(Row(rows, chunk[0], [0] * chunk[1], True))
+        held = sum(row.stop for row in given)
         return [
             (
-                self._cost.work(run.shape, spec.ctx_len),
+                self._cost.work(run.shape, spec.ctx_len, spec),
                 run.filled(spec.context_len(run.shape)) / held,
             )
             for run in pack_rows(given, spec, self._engine.cheapest_first)[0]

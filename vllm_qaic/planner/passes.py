@@ -7,6 +7,7 @@ from vllm_qaic.backends.protocol import EncoderSpec, Spec
 from vllm_qaic.graph.passes.blocked_attention import block_attention
 from vllm_qaic.graph.passes.experts import use_sparse_experts
 from vllm_qaic.graph.passes.kv_heads import replicate_kv_heads
+from vllm_qaic.graph.passes.mixed_batches import mix_batches
 from vllm_qaic.graph.passes.sampler import add_sampler
 from vllm_qaic.graph.passes.variants import keep_several_logits, limit_context
 from vllm_qaic.graph.state.pages import use_pages
@@ -37,5 +38,7 @@ def apply_passes(model: ir.Model, spec: Spec, config: PreTrainedConfig) -> None:
         use_pages(model, spec.pages, spec.ctx_len)
     if spec.attention_blocks:
         block_attention(model, spec.attention_blocks)
+    if spec.mixes:
+        mix_batches(model)
     if spec.experts:
         use_sparse_experts(model, spec.experts)

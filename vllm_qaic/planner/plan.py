@@ -103,12 +103,8 @@ def plan_engine(vllm_config: "VllmConfig") -> EnginePlan:
 
     wants_caching = vllm_config.cache_config.enable_prefix_caching
     obstacle = why_no_prefix_caching(vllm_config) if multimodal else None
-    caching = wants_caching and main.can_transfer and not obstacle
+    caching = wants_caching and bool(main.can_transfer or main.spec.pages) and not obstacle
     reason = obstacle or _NO_PREFIX_CACHING
-    kv_blocks = count_blocks(vllm_config, main.memory, main.max_model_len, caching)
-    if not main.backend.computes and vllm_config.cache_config.kv_cache_memory_bytes is None:
-        # Nothing is written to the pool, so this host's memory sets no limit.
-        kv_blocks = blocks_for_every_slot(vllm_config, main.max_model_len)
     return EnginePlan(
         **vars(main),
         draft=draft,
@@ -116,10 +112,29 @@ def plan_engine(vllm_config: "VllmConfig") -> EnginePlan:
         kv_transfer=plan_kv_transfer(vllm_config, config, main.can_transfer),
         adapter_validator=validator,
         prefix_caching=caching,
-        kv_blocks=kv_blocks,
+        kv_blocks=_count_blocks(vllm_config, main, caching),
         notes=(reason,) if wants_caching and not caching else (),
         seconds=time.monotonic() - started,
     )
+
+
+def _count_blocks(vllm_config: "VllmConfig", main: DecoderPlan, caching: bool) -> int:
+    cache = vllm_config.cache_config
+    if pages := main.spec.pages:
+        if (
+            cache.block_size != pages.block_size
+            or (cache.num_gpu_blocks_override or 0) > pages.blocks
+        ):
+            raise ConfigError(
+                f"The program has {pages.blocks} blocks of {pages.block_size} tokens. Set that "
+                "block_size, and no larger num_gpu_blocks_override."
+            )
+        return pages.blocks - 1
+    blocks = count_blocks(vllm_config, main.memory, main.max_model_len, caching)
+    if main.backend.computes or cache.kv_cache_memory_bytes is not None:
+        return blocks
+    # Nothing is written to the pool, so this host's memory sets no limit.
+    return blocks_for_every_slot(vllm_config, main.max_model_len)
 
 
 def _read_config(vllm_config: "VllmConfig") -> QaicConfig:

@@ -8,12 +8,13 @@ from typing import NamedTuple
 
 from vllm_qaic.backends.card.products import Product, card_footprint
 from vllm_qaic.backends.card.timing import Placement
+from vllm_qaic.backends.protocol import ProgramSpec
 from vllm_qaic.batching.buckets import choose_shapes
-from vllm_qaic.config import QaicConfig
-from vllm_qaic.cost.memory import MemoryPlan
 from vllm_qaic.cost.shapes import ShapeCost
-from vllm_qaic.models.architectures import ModelSize
+from vllm_qaic.errors import ConfigError
 from vllm_qaic.planner.estimate import Engine, Estimate, ProgramCost, Traffic, estimate
+from vllm_qaic.planner.rules import choose_passes, plan_memory
+from vllm_qaic.planner.rules.facts import Facts
 
 
 class Targets(NamedTuple):
@@ -66,13 +67,13 @@ class Search:
     """One model and one kind of request, with the engine's settings that are not searched."""
 
     cost: ProgramCost
-    size: ModelSize
-    config: QaicConfig
+    # Their chips, formats, slots and chunk are replaced.
+    facts: Facts
     performance_mode: str
     # Its placement, slots and shapes are replaced.
     engine: Engine
     # The bytes of weights beside the model's own, such as the adapters'.
-    extra_bytes: int
+    extra_bytes: float
     input_len: int
     output_len: int
 
@@ -80,9 +81,12 @@ class Search:
         """Every setting that fits. Those that meet the targets are first, by their cards."""
         candidates = []
         for batch, chunk in itertools.product(space.batches, space.chunks):
-            for placement in self._placements(space, batch):
-                traffic = Traffic(self.input_len, self.output_len, batch)
-                result = estimate(self.cost, self._engine(placement, batch, chunk), traffic)
+            for placement in self._placements(space):
+                if (engine := self._engine(placement, batch, chunk)) is None:
+                    continue
+                result = estimate(
+                    self.cost, engine, Traffic(self.input_len, self.output_len, batch)
+                )
                 needed = max(
                     (targets.concurrency or 1) / min(batch, self.engine.most_running),
                     (targets.requests_per_s or 0) / result.requests_per_s,
@@ -96,28 +100,43 @@ class Search:
                 candidates.append(Candidate(placement, batch, chunk, replicas, result, excess))
         return sorted(candidates, key=_rank)
 
-    def _engine(self, placement: Placement, batch: int, chunk: int) -> Engine:
-        """The engine that `vllm serve` would make of these settings."""
+    def _engine(self, placement: Placement, batch: int, chunk: int) -> Engine | None:
+        """The engine that `vllm serve` would make of these settings. None if it would refuse."""
+        given = self.facts.config
         config = dataclasses.replace(
-            self.config,
+            given,
             num_devices=placement.chips,
             mxfp6=placement.mxfp6,
             mxint8_kv=placement.mxint8_kv,
-            compiler=dataclasses.replace(self.config.compiler, stages=placement.stages),
+            compiler=dataclasses.replace(given.compiler, stages=placement.stages),
         )
-        cost = ShapeCost.of(self.size, config)
-        spec = self.engine.spec
-        shapes = choose_shapes(config, cost, self.performance_mode, spec.ctx_len, batch, chunk)
-        spec = dataclasses.replace(spec, slots=batch, shapes=shapes)
+        footprint = card_footprint(placement.mxfp6, placement.mxint8_kv)
+        facts = self.facts._replace(config=config, footprint=footprint, slots=batch, chunk=chunk)
+        cost = ShapeCost.of(facts.size, config)
+        first = self.engine.spec
+        try:
+            memory = plan_memory(facts, placement.chips * placement.product.memory)
+            memory = memory.with_weights(self.extra_bytes)
+            memory.require(first.ctx_len, batch)
+            spec = ProgramSpec(
+                first.ctx_len,
+                batch,
+                choose_shapes(config, cost, self.performance_mode, first.ctx_len, batch, chunk),
+                placement.mxfp6,
+                placement.mxint8_kv,
+                first.sampler,
+                first.adapters,
+                first.token_inputs,
+            )
+            spec, _ = choose_passes(facts, spec, memory)
+        except ConfigError:
+            return None
         order = cost.cheapest_first(spec)
         return self.engine._replace(spec=spec, cheapest_first=order, placement=placement)
 
-    def _placements(self, space: Space, batch: int) -> Iterator[Placement]:
+    def _placements(self, space: Space) -> Iterator[Placement]:
         for chips, stages, formats in itertools.product(space.chips, space.stages, space.formats):
-            total = chips * space.product.memory
-            memory = MemoryPlan.of(self.size, card_footprint(*formats), total)
-            fits = memory.with_weights(self.extra_bytes).fits(self.engine.spec.ctx_len, batch)
-            if fits and chips % stages == 0 and stages <= self.size.layers:
+            if chips % stages == 0 and stages <= self.facts.size.layers:
                 yield Placement(space.product, chips, stages, *formats)
 
 

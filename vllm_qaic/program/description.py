@@ -24,7 +24,7 @@ DESCRIPTION_FILE = "program.json"
 # Version 2 added the fields of the spec from `experts` on. A file that lacks one has its default.
 FORMAT_VERSION = 2
 # The file's names for the fields of a Shape, in order.
-_SHAPE_KEYS = ("batch_size", "seq_len", "keep", "context", "sampled")
+_SHAPE_KEYS = ("batch_size", "seq_len", "keep", "context", "sampled", "chunk_rows")
 
 
 @dataclass(frozen=True)
@@ -154,7 +154,7 @@ def _read_shape(saved: dict[str, Any]) -> Shape:
 
 
 def _fits(shape: Shape, spec: Spec) -> bool:
-    rows_fit = 1 <= shape.batch_size <= spec.slots
+    rows_fit = 1 <= shape.sequences <= spec.slots and shape.chunk_rows >= 1
     return (
         rows_fit
         and 1 <= shape.num_logits <= shape.seq_len

@@ -35,6 +35,8 @@ def check_precompiled(
         (config.mxfp6 and lacks_mxfp6, "mxfp6", "unquantised weights"),
         (config.mxint8_kv and not spec.mxint8_kv, "mxint8", "an unquantised KV cache"),
         (config.include_sampler and not spec.sampler, "aic_include_sampler", "no sampler"),
+        (config.paged_kv and not spec.pages, "paged_kv", "slots"),
+        (config.mixed_batches and not spec.mixes, "mixed_batches", "no shape for them"),
         (wants_ccl and not spec.shapes[0].context, "compute context lengths", "none"),
     ):
         if wrong:

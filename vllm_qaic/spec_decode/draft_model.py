@@ -1,6 +1,6 @@
 """Draft with a small model, which is a program of its own."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 
 import numpy as np
 
@@ -23,7 +23,7 @@ class DraftModelProposer:
     """Runs the draft model token by token. A request has the same slot here as in the target."""
 
     def __init__(
-        self, device: Device, cheapest_first: Sequence[Shape], choose: DraftChooser
+        self, device: Device, cheapest_first: Mapping[Shape, float], choose: DraftChooser
     ) -> None:
         self._device = device
         self._shapes = cheapest_first

@@ -27,7 +27,7 @@ class Speculator(InputProvider):
         self,
         settings: "SpeculativeConfig",
         draft_device: Device | None,
-        draft_shapes: Sequence[Shape],
+        draft_shapes: Mapping[Shape, float],
         context: int,
         sampler: Sampler,
     ) -> None:

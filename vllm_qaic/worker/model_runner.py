@@ -6,7 +6,7 @@ scheduling happen while the device works.
 """
 
 import time
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import TYPE_CHECKING
 
 from vllm.v1.outputs import EMPTY_MODEL_RUNNER_OUTPUT, ModelRunnerOutput
@@ -34,7 +34,7 @@ class ModelRunner:
     def __init__(
         self,
         device: Device,
-        cheapest_first: Sequence[Shape],
+        cheapest_first: Mapping[Shape, float],
         states: StateManager,
         providers: Sequence[InputProvider],
         sampler: RowSampler,
@@ -61,7 +61,8 @@ class ModelRunner:
             last = self._step
             self._step = Step.of(scheduled, self.requests)
         can_start = not any(provider.waits_for_grammar(scheduled) for provider in self._providers)
-        if can_start and not last.collected:
+        # In a mixed batch, a prompt waits for the decode rows.
+        if can_start and not (last.collected or self._device.spec.mixes):
             # A prompt's tokens are known, so the device can run them while the host samples.
             self._submit(self._step.take_waiting(prefilling_only=True))
         self._collect(last)

@@ -20,8 +20,9 @@ def startup_report(
     memory = plan.memory
     encoder = plan.multimodal and plan.multimodal.encoder
     contexts = sorted({shape.context for shape in spec.shapes} - {0})
-    kv_size = gib(memory.kv(spec.ctx_len, spec.slots))
+    kv_size = gib(memory.device_kv(spec.ctx_len, spec.slots))
     pool = gib(memory.kv(block_size, plan.kv_blocks))
+    prefixes = "in the device's blocks" if spec.pages else f"a host pool of up to {pool}"
     main = (
         _precision(plan, f"KV cache {'MXINT8' if spec.mxint8_kv else 'unquantised'}"),
         f"shapes {_shapes(spec)}, context {spec.ctx_len}, {spec.slots} slots",
@@ -34,7 +35,8 @@ def startup_report(
         "adapters": spec.adapters and _adapters(spec.adapters),
         "draft": plan.draft and plan.draft.backend.summary,
         "encoder": encoder and f"{_shapes(encoder.spec)}; {encoder.backend.summary}",
-        "prefixes": f"a host pool of up to {pool}" if plan.prefix_caching else "not cached",
+        "pages": spec.pages and f"{plan.kv_blocks} blocks of {block_size} tokens",
+        "prefixes": prefixes if plan.prefix_caching else "not cached",
     }
     return _block(plan, program, seconds, main, lines)
 

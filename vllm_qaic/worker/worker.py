@@ -9,11 +9,13 @@ from typing import TYPE_CHECKING
 import torch
 from vllm.distributed.kv_transfer import ensure_kv_transfer_shutdown
 
+from vllm_qaic.backends.paged import PagedDevice, with_slots
 from vllm_qaic.batching.device_sampler import DeviceSamplerProvider
-from vllm_qaic.batching.protocols import InputProvider
+from vllm_qaic.batching.protocols import InputProvider, StateManager
 from vllm_qaic.compat import full_attention_spec
 from vllm_qaic.cost.work import ModelWork
 from vllm_qaic.errors import AdapterError, SlicesError
+from vllm_qaic.kv_cache.pages import PageManager
 from vllm_qaic.kv_cache.plan import blocks_for_every_slot
 from vllm_qaic.kv_cache.slots import SlotManager, host_pool
 from vllm_qaic.kv_transfer.connector import QaicConnector
@@ -54,12 +56,12 @@ class QaicWorkerAoT(BaseWorker):
         model = self.model_config
         program = obtain_program(self.vllm_config)
         transfers = bool(
-            plan.prefix_caching
+            (plan.prefix_caching and not plan.spec.pages)
             or plan.kv_transfer
             or (plan.multimodal and plan.multimodal.is_encoder_decoder)
         )
         self._device = self._hold_measured(
-            lambda: plan.backend.load(program.folder, plan.spec, transfers)
+            lambda: with_slots(plan.backend.load(program.folder, plan.spec, transfers))
         )
         if transfers and self._device.transfer_fault:
             plan = self._do_without_transfers(self._device.transfer_fault)
@@ -84,7 +86,7 @@ class QaicWorkerAoT(BaseWorker):
             self._speculator = Speculator(
                 settings,
                 draft_device,
-                draft.cheapest_first if draft else (),
+                draft.cheapest_first if draft else {},
                 plan.max_model_len,
                 self._sampler,
             )
@@ -137,19 +139,25 @@ class QaicWorkerAoT(BaseWorker):
 
     def _new_runner(self) -> ModelRunner:
         plan = self._plan
-        signature = self._device.signature
-        pool = host_pool(signature, self._pool_tokens) if plan.prefix_caching else None
-        block_size = self.cache_config.block_size
         rejection_sampler = self._speculator.rejection_sampler if self._speculator else None
         return ModelRunner(
             self._device,
             plan.cheapest_first,
-            SlotManager(plan.spec.slots, plan.spec.ctx_len, block_size, pool, signature),
+            self._state_manager(),
             list(self._providers()),
             RowSampler(self._sampler, rejection_sampler),
             ModelWork.of(plan.size, self.model_config.hf_config),
             self._timeline,
         )
+
+    def _state_manager(self) -> StateManager:
+        plan = self._plan
+        block_size = self.cache_config.block_size
+        if isinstance(self._device, PagedDevice):
+            return PageManager(self._device.block_tables, block_size)
+        signature = self._device.signature
+        pool = host_pool(signature, self._pool_tokens) if plan.prefix_caching else None
+        return SlotManager(plan.spec.slots, plan.spec.ctx_len, block_size, pool, signature)
 
     def _providers(self) -> Iterator[InputProvider]:
         """The engine's features, in the order in which they fill a row. Images can lengthen it."""

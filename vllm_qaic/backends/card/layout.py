@@ -28,7 +28,7 @@ _DTYPES = {
 _REQUIRED = {names.INPUT_IDS, names.POSITION_IDS, names.LOGITS}
 _ENCODER = {names.INPUT_IDS, names.ATTENTION_MASK}
 _KNOWN = _REQUIRED | {names.BATCH_INDEX, names.NUM_LOGITS, names.CONTEXT, names.LORA_IDS}
-_KNOWN |= {names.TAG, *names.TOKEN_INPUTS}
+_KNOWN |= {names.TAG, names.BLOCK_TABLE, names.CHUNK_ROWS, *names.TOKEN_INPUTS}
 _ENCODER_INPUTS = {names.PIXEL_VALUES, names.INPUT_FEATURES}
 _SAMPLER = {names.HOST_LOGITS, names.NEXT_TOKENS, names.RANDOM_NUMBERS, names.TOKEN_BITMASKS}
 _SAMPLER |= {names.TEMPERATURES, names.MIN_PS, names.TOP_KS, names.TOP_PS}
@@ -77,7 +77,8 @@ class Layout:
         if isinstance(spec, EncoderSpec) or spec.mxint8_kv or self.hides_state:
             return False
         found = self.spec()
-        return (found.ctx_len, found.slots) != (spec.ctx_len, spec.slots)
+        expected = (spec.pages.length, 1) if spec.pages else (spec.ctx_len, spec.slots)
+        return (found.ctx_len, found.slots) != expected
 
     def spec(self) -> Spec:
         """The spec that the bindings imply. They do not show the weights' format."""
@@ -151,7 +152,8 @@ def _shape_of(tensors: dict[str, Tensor]) -> Shape:
         return Shape(batch_size, seq_len)
     _, num_logits, width = tensors[names.LOGITS].shape
     context = tensors[names.CONTEXT].shape[0] if names.CONTEXT in tensors else 0
-    return Shape(batch_size, seq_len, num_logits, context, sampled=width == 1)
+    chunk_rows = tensors[names.CHUNK_ROWS].shape[0] if names.CHUNK_ROWS in tensors else 1
+    return Shape(batch_size, seq_len, num_logits, context, width == 1, chunk_rows)
 
 
 def _check_interface(

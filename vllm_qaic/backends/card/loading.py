@@ -5,6 +5,7 @@ from collections.abc import Callable
 
 from vllm_qaic.backends.card.device import CardDevice
 from vllm_qaic.backends.card.probe import LostState, Probe
+from vllm_qaic.backends.paged import with_slots
 from vllm_qaic.errors import DeviceError, SlicesError
 from vllm_qaic.graph.signature import Indexing
 
@@ -32,7 +33,7 @@ def load_probed(load: Callable[[], CardDevice], transfers: bool) -> CardDevice:
 
 def _probe(device: CardDevice, transfers: bool) -> tuple[str | None, bool]:
     """Give the reason why transfers fail, if they do, and whether a slice may start past 0."""
-    probe = Probe(device, device.vocab_size)
+    probe = Probe(with_slots(device), device.vocab_size)
     spec = device.spec
     # With these, the program cannot even run unless the host has written its part of the state.
     feature = None

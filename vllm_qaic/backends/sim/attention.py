@@ -12,6 +12,8 @@ from vllm_qaic.graph.editor import Editor, inputs_of, made_by, output_of, static
 from vllm_qaic.graph.signature import Indexing, kind_of
 
 _SWAP_HEADS_AND_TOKENS = (0, 2, 1, 3)
+# The index of `sinks` among the inputs of an attention node.
+_SINKS = 11
 
 
 class InPlaceAttention:
@@ -88,7 +90,9 @@ class InPlaceAttention:
             self._take_over(cache, Cache(*sizes, self._spec.mxint8_kv, slots), rank)
 
         has_sinks = names.SINKS in node.overload
-        sinks = inputs_of(node)[-1] if has_sinks else editor.constant([-np.inf] * heads, np.float32)
+        sinks = (
+            inputs_of(node)[_SINKS] if has_sinks else editor.constant([-np.inf] * heads, np.float32)
+        )
         angles: list[ir.Value] = []
         first = made_by(query, names.ROTARY)
         second = made_by(key, names.ROTARY)

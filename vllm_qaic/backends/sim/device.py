@@ -89,6 +89,12 @@ class SimDevice(Device):
                 continue
             columns = (run.batch_index[:, 0], run.position_ids[:, 0], run.lengths)
             rows = [row for row in zip(*(c.tolist() for c in columns), strict=True) if row[2]]
+            if run.chunk_rows > 1:
+                # Its chunk has a row a token, which the check below would take for overwrites.
+                if not joined:
+                    joined.append(run)
+                    self._queue.popleft()
+                break
             tokens += sum(length for _, _, length in rows)
             overwrites = any(
                 ends.get(slot, start) != start

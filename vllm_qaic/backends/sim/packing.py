@@ -25,7 +25,7 @@ def pack(runs: Sequence[Run], signature: Signature) -> tuple[dict[str, np.ndarra
     for run in runs:
         rows, columns = np.nonzero(run.position_ids >= 0)
         is_last = columns >= run.lengths[rows] - run.num_logits
-        with_logits = np.flatnonzero(run.wants_logits & is_last)
+        with_logits = np.flatnonzero(run.wants_logits & is_last & (rows >= run.chunk_rows - 1))
         wanted: dict[Per, tuple[np.ndarray, ...]] = {
             Per.TOKEN: (rows, columns),
             Per.ROW: (rows,),

@@ -69,7 +69,11 @@ class TimedDevice(Device):
         self._is_closed = True
 
     def _result(self, run: Run) -> Result:
-        rows = int(np.minimum(run.lengths, run.num_logits).sum()) if run.wants_logits else 0
+        rows = (
+            int(np.minimum(run.lengths[run.chunk_rows - 1 :], run.num_logits).sum())
+            if run.wants_logits
+            else 0
+        )
         token = min(_TOKEN, self._vocab_size // 2)
         logits = np.zeros((rows, 1 if run.sampled else self._vocab_size), np.float32)
         logits[:, token : token + 1] = _LEAD

@@ -7,7 +7,7 @@ from contextlib import closing
 from pathlib import Path
 
 from vllm_qaic.cli.output import Check
-from vllm_qaic.cli.self_test import accuracy, chips, features, gil, shapes, state
+from vllm_qaic.cli.self_test import accuracy, chips, features, gil, shapes, state, switches
 from vllm_qaic.cli.self_test.bench import Bench, Skipped
 from vllm_qaic.config import QaicConfig
 from vllm_qaic.errors import explain
@@ -38,6 +38,8 @@ PROBES: dict[str, Callable[[Bench], str]] = {
     "the sampler draws as the host does": features.sampler,
     "a hybrid matches transformers": accuracy.hybrid,
     "experts match transformers": accuracy.experts,
+    "paged_kv matches transformers": switches.paged_kv,
+    "mixed_batches match transformers": switches.mixed_batches,
     "several chips retain state": chips.retained,
     "several chips share the memory evenly": chips.even_memory,
     "slices move to a program on other chips": chips.slices_between_chips,

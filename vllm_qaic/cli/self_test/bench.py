@@ -12,6 +12,7 @@ from transformers import AutoConfig, PreTrainedModel
 
 from vllm_qaic.backends import select_backend
 from vllm_qaic.backends.card import CardBackend
+from vllm_qaic.backends.paged import with_slots
 from vllm_qaic.backends.protocol import Backend, Device, ProgramSpec, Shape
 from vllm_qaic.batching.pack import pack_rows
 from vllm_qaic.batching.row import Row
@@ -110,7 +111,7 @@ class Bench:
             # An engine's own check of the state would fail the load, and hide which rule broke.
             load = backend.load_unprobed if isinstance(backend, CardBackend) else backend.load
             self._broken.add(program)
-            self._loaded = program, load(folder, program.spec)
+            self._loaded = program, with_slots(load(folder, program.spec))
             self._broken.remove(program)
         return self._loaded[1]
 

@@ -8,14 +8,14 @@ import dataclasses
 
 from vllm_qaic.backends.protocol import ProgramSpec
 from vllm_qaic.cost.memory import MemoryPlan
-from vllm_qaic.planner.rules import attention, experts, rings, weights
+from vllm_qaic.planner.rules import attention, experts, pages, rings, weights
 from vllm_qaic.planner.rules.facts import Facts
 
 
 def plan_memory(facts: Facts, total: int) -> MemoryPlan:
     """What the model needs of a device that has `total` bytes."""
     memory = MemoryPlan.of(facts.size, facts.footprint, total)
-    for resize in (weights.resize, attention.resize, rings.resize):
+    for resize in (weights.resize, attention.resize, rings.resize, pages.resize):
         memory = resize(facts, memory)
     return memory
 
@@ -25,6 +25,6 @@ def choose_passes(
 ) -> tuple[ProgramSpec, MemoryPlan]:
     """Complete a spec that fits `memory`. A pass may take more of the memory that is left."""
     spec = dataclasses.replace(spec, subfunctions=facts.config.subfunctions)
-    for choose in (rings.choose, attention.choose, experts.choose):
+    for choose in (rings.choose, attention.choose, experts.choose, pages.choose):
         spec, memory = choose(facts, spec, memory)
     return spec, memory

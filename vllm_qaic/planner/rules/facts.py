@@ -22,6 +22,9 @@ class Facts(NamedTuple):
     # The most tokens that one row of a run can have.
     chunk: int
     drafts: int = 0
+    # vLLM's block_size and kv_cache_memory_bytes.
+    block_size: int = 16
+    kv_cache_bytes: int | None = None
 
     @property
     def chips_a_stage(self) -> int:

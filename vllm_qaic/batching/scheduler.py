@@ -1,0 +1,31 @@
+"""vLLM's schedulers, changed to prefill one prompt at a time.
+
+A run has room for one chunk beside the decode rows. Left alone, vLLM prefills all the prompts in
+the same few steps, and then decodes in steps that have no chunk.
+"""
+
+from typing import TYPE_CHECKING
+
+from vllm.v1.core.sched.async_scheduler import AsyncScheduler
+from vllm.v1.core.sched.scheduler import Scheduler
+
+if TYPE_CHECKING:
+    from vllm.v1.core.sched.output import SchedulerOutput
+
+
+class OnePromptScheduler(Scheduler):
+    """Admits one request in a step, and none while another is still within its prompt."""
+
+    def schedule(self, *args: object, **kwargs: object) -> "SchedulerOutput":
+        """Schedule as vLLM does, under a lower limit on the running requests."""
+        most = self.max_num_running_reqs
+        is_busy = any(r.num_computed_tokens < r.num_prompt_tokens for r in self.running)
+        self.max_num_running_reqs: int = min(most, len(self.running) + (not is_busy))
+        try:
+            return super().schedule(*args, **kwargs)
+        finally:
+            self.max_num_running_reqs = most
+
+
+class AsyncOnePromptScheduler(OnePromptScheduler, AsyncScheduler):
+    """The same, for async scheduling."""
