@@ -61,7 +61,7 @@ def test_chunks_run_beside_decode_rows(family, switches, backend, tiny, work):
     with engine(tiny(family), {"VLLM_QAIC_BACKEND": backend}, **keys(**switches)) as llm:
         check(llm, tiny(family))
     mixed = [item for item in work if isinstance(item, Run) and item.chunk_rows > 1]
-    assert len(mixed) >= len(PROMPTS) or backend != "sim"
+    assert len(mixed) > 4 or backend != "sim"
 
 
 def test_both_take_adapters_and_drafts(tiny, tmp_path):
