@@ -45,16 +45,20 @@ def choose_shapes(
     chunk: int,
     drafts: int = 0,
     short_chunk: int = 0,
+    pool: int = 0,
 ) -> tuple[Shape, ...]:
     """Choose a decoder's shapes: buckets of batch size and context, for prefill and decode.
 
     `chunk` is the prefill length, and `drafts` the number of speculative tokens to verify. A
-    `short_chunk` adds a prefill shape of that length. Buckets that the user did not list are pruned
+    `short_chunk` adds a prefill shape of that length. `pool` is the tokens that paged KV can hold.
+    Buckets that the user did not list are pruned
     by their `cost`, to keep within MAX_DEFAULT_SHAPES.
     """
     mode = _MODES[performance_mode]
     batches = _batches(config, mode, slots, drafts)
-    prefill, decode = _contexts(config, mode, ctx_len, chunk)
+    # A full batch cannot have more than this context on average, so it needs a shape there.
+    share = -(-pool // slots // _CONTEXT_STEP) * _CONTEXT_STEP
+    prefill, decode = _contexts(config, mode, ctx_len, chunk, share)
     sampled = config.include_sampler
 
     prefills = [Shape(1, chunk, 1, context, sampled) for context in prefill]
@@ -81,6 +85,7 @@ def choose_shapes(
         if (config.decode_batch_sizes or shape.batch_size in kept_rows)
         and (config.decode_contexts or shape.context in (0, decode[-1]))
     )
+    required.update(s for s in steps if share and (s.batch_size, s.context) == (slots, share))
     lists = {
         "decode_batch_sizes": config.decode_batch_sizes,
         "comp_ctx_lengths_prefill": config.prefill_contexts,
@@ -196,7 +201,7 @@ def _batches(config: QaicConfig, mode: _Mode, slots: int, drafts: int) -> list[i
 
 
 def _contexts(
-    config: QaicConfig, mode: _Mode, ctx_len: int, chunk: int
+    config: QaicConfig, mode: _Mode, ctx_len: int, chunk: int, share: int
 ) -> tuple[list[int], list[int]]:
     """The context lengths for prefill and for decode, shortest first. [0] is the whole context."""
     listed = config.prefill_contexts or config.decode_contexts
@@ -213,6 +218,10 @@ def _contexts(
             _SHORTEST_CONTEXT // _CONTEXT_STEP, -(-ctx_len // _CONTEXT_STEP), mode.contexts
         )
         decode = [min(step * _CONTEXT_STEP, ctx_len) for step in steps]
+        if _SHORTEST_CONTEXT < share < ctx_len:
+            decode = sorted(
+                {decode[0], share, *(length for length in decode if length > 2 * share), ctx_len}
+            )
         prefill = decode
     if chunk == 1:
         return decode, decode

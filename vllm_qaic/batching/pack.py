@@ -46,6 +46,7 @@ def pack_rows(
     if spec.mixes and decoding and prefilling:
         together = [rows[index] for index in (prefilling[0], *decoding)]
         if mixed := _mixed_shape(together, spec, seconds):
+            work += together[0].transfers or ()
             add([prefilling.pop(0), *decoding], together, mixed)
             decoding = []
     longest = max((len(rows[index].tokens) for index in decoding), default=1)
@@ -82,8 +83,9 @@ def _mixed_shape(
 ) -> Shape | None:
     """The shape in which a prefill row and the decode rows after it are faster than apart."""
     first, *others = rows
-    # Its copies may need what the decode rows write.
-    if first.transfers or any(row.every_token for row in rows):
+    # Only the saves of its slot's old content can go ahead of the decode rows.
+    waits = any(first.start or transfer.upload for transfer in first.transfers or ())
+    if waits or any(row.every_token for row in rows):
         return None
     if len(next(_chunks(first, spec)).tokens) < len(first.tokens):
         return None

@@ -58,6 +58,11 @@ class MemoryPlan:
         """The bytes of state that a program with this context and these slots holds."""
         return self.pool_bytes or self.kv(ctx_len, 1 if self.is_paged else slots)
 
+    @property
+    def pool_tokens(self) -> int:
+        """The most tokens that a pool could hold. 0 without paged KV."""
+        return int(self._free / self.kv_per_token) if self.is_paged else 0
+
     def fits(self, ctx_len: int, slots: int) -> bool:
         """Whether the weights and that many sequences' state fit the device."""
         return self.weights + self.kv(ctx_len, 1 if self.is_paged else slots) <= self.capacity

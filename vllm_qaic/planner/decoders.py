@@ -176,7 +176,9 @@ def _choose_spec(
         )
     mode = vllm_config.performance_mode
     cost = ShapeCost.of(facts.size, config)
-    shapes = choose_shapes(config, cost, mode, ctx_len, slots, chunk, drafts, needs.short_chunk)
+    shapes = choose_shapes(
+        config, cost, mode, ctx_len, slots, chunk, drafts, needs.short_chunk, memory.pool_tokens
+    )
     sampler = _choose_sampler(config, model.get_vocab_size())
     return ProgramSpec(
         ctx_len,

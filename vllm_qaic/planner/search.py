@@ -121,7 +121,15 @@ class Search:
             spec = ProgramSpec(
                 first.ctx_len,
                 batch,
-                choose_shapes(config, cost, self.performance_mode, first.ctx_len, batch, chunk),
+                choose_shapes(
+                    config,
+                    cost,
+                    self.performance_mode,
+                    first.ctx_len,
+                    batch,
+                    chunk,
+                    pool=memory.pool_tokens,
+                ),
                 placement.mxfp6,
                 placement.mxint8_kv,
                 first.sampler,
