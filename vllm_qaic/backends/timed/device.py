@@ -10,6 +10,7 @@ from vllm_qaic.backends.card.timing import Constants, Pipeline, Placement, run_t
 from vllm_qaic.backends.protocol import Device, ProgramSpec, Result, Run, Shape, Work
 from vllm_qaic.backends.rules import check_work
 from vllm_qaic.errors import DeviceError
+from vllm_qaic.graph import names
 from vllm_qaic.graph.signature import Signature, Tensor
 from vllm_qaic.graph.work import GraphWork
 
@@ -75,10 +76,19 @@ class TimedDevice(Device):
         logits[:, token : token + 1] = _LEAD
         return Result(logits, np.full(rows, token))
 
+    def _work_of(self, run: Run) -> GraphWork:
+        """Its shape's work, less the reads that a card skips: those of adapters that no row has."""
+        work = self._work[run.shape]
+        if not self.spec.adapters or not work.adapters:
+            return work
+        gathered = min(run.shape.batch_size, self.spec.adapters.max_loras)
+        used = int(np.count_nonzero(np.unique(run.extras[names.LORA_IDS])))
+        return work._replace(adapters=work.adapters * used // gathered)
+
     def _seconds(self, item: Work) -> float:
         if isinstance(item, Run):
             filled = item.filled(self.spec.context_len(item.shape))
-            return sum(run_time(self._work[item.shape], self._placement, self._constants, filled))
+            return sum(run_time(self._work_of(item), self._placement, self._constants, filled))
         size = sum(
             len(array) * item.length(name) * array.shape[2] * array.itemsize
             for name, array in item.arrays.items()

@@ -7,7 +7,7 @@ the card lacks.
 from collections.abc import Iterator
 
 import onnx_ir as ir
-from onnxscript import FLOAT, INT64, script
+from onnxscript import BOOL, FLOAT, INT64, script
 from onnxscript import opset17 as op
 from onnxscript.values import Opset
 
@@ -70,32 +70,47 @@ def CutLogits(logits: FLOAT, switch: INT64) -> FLOAT:
 
 
 @script(_OWN)
-def LowRank(states: FLOAT, base: FLOAT, down: FLOAT, up: FLOAT, places: INT64) -> FLOAT:
+def LowRank(
+    states: FLOAT,
+    base: FLOAT,
+    down: FLOAT,
+    up: FLOAT,
+    lora_ids: INT64,
+    gathered: INT64,
+    read_at: INT64,
+    is_spare: BOOL,
+    is_own: BOOL,
+) -> FLOAT:
     """Add each row's LoRA update to `base`, the output of a linear layer for `states`.
 
-    `down` and `up` are [adapters, 1, rank, width], and `places` is each row's LoRA index.
+    `down` and `up` are [adapters, 1, rank, width]. The inputs after `lora_ids` follow from it: see
+    `lora/graph.py`. The gathered adapters act as one of a higher rank, of which each row keeps its
+    own part. Masks are a Where, since a skipped read may give NaN.
     Some models fold the batch into the tokens' axis.
     """
-    zero = op.Constant(value_int=0)
-    one = op.Constant(value_int=1)
     two = op.Constant(value_int=2)
-    ones = op.Constant(value_ints=[1, 1])
-    rest = op.Constant(value_ints=[1, -1])
     down_shape = op.Shape(down)
     rank = op.Gather(down_shape, two)
-    ranks = op.Range(zero, rank, one)
-    rows = op.Shape(places, end=1)
-    grid = op.Concat(rows, ones, axis=0)
-    every_rank = op.Expand(ranks, grid)
-    a = _CACHE.CtxGatherCB(down, places, every_rank, rank)
-    b = _CACHE.CtxGatherCB(up, places, every_rank, rank)
+    a = _CACHE.CtxGatherCB(down, gathered, read_at, rank)
+    b = _CACHE.CtxGatherCB(up, gathered, read_at, rank)
 
-    width = op.Shape(down, start=3)
-    by_row_shape = op.Concat(rows, rest, width, axis=0)
+    zero = op.Constant(value_float=0.0)
+    rest = op.Constant(value_ints=[-1])
+    rows = op.Shape(lora_ids, end=1)
+    depth = op.Shape(down, start=3)
+    by_row_shape = op.Concat(rows, rest, depth, axis=0)
     by_row = op.Reshape(states, by_row_shape)
-    a_across = op.Transpose(a, perm=[0, 1, 3, 2])
+    a_shape = op.Concat(rest, depth, axis=0)
+    all_a = op.Reshape(a, a_shape)
+    a_across = op.Transpose(all_a, perm=[1, 0])
     narrow = op.MatMul(by_row, a_across)
-    wide = op.MatMul(narrow, b)
+    own = op.Where(is_own, narrow, zero)
+
+    width = op.Shape(up, start=3)
+    b_shape = op.Concat(rest, width, axis=0)
+    masked_b = op.Where(is_spare, zero, b)
+    all_b = op.Reshape(masked_b, b_shape)
+    wide = op.MatMul(own, all_b)
     base_shape = op.Shape(base)
     change = op.Reshape(wide, base_shape)
     adapted = op.Add(base, change)
