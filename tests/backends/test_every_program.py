@@ -146,6 +146,6 @@ def test_a_partition_out_of_order_is_refused_before_the_compiler_runs(
 
 def test_the_stand_in_would_refuse_the_graph_with_no_tag(tiny, store, sdk, monkeypatch):
     """So the tests above can fail."""
-    monkeypatch.setattr(compiler, "finalise", lambda model, shapes: finalise(model, shapes[:1]))
+    monkeypatch.setattr(compiler, "finalise", lambda model, shapes, _: finalise(model, shapes[:1]))
     with pytest.raises(CompileError, match="No input that uniquely identifies specialization"):
         build(tiny("llama"), store, tiny_spec(), card(sdk))

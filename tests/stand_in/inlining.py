@@ -9,11 +9,21 @@ from dataclasses import dataclass, field
 import numpy as np
 import onnx
 import onnx_ir as ir
+from onnx_ir.passes import common as passes
 
 from .compiler_inputs import require
+from .operator_table import CACHE_FUNCTION_PREFIX
 
 BUILT_IN = ("CustomRMSNorm", "CastToUInt4")
 INLINED_BELOW = 100
+# By operator: the input that a subfunction may not take from a parameter, and the error. Those of
+# Range and Expand are quoted in pull request 1126 and customop/ctx_scatter_gather_cb.py.
+_NO_PARAMETER = {
+    "Range": (1, "Range: 'limit' input must be a constant tensor"),
+    "Expand": (1, "Expand: non-constant repeats"),
+    "Reshape": (1, "Reshape: the shape must be a constant tensor"),
+    "If": (0, "Non-constant condition tensor not supported."),
+}
 
 
 @dataclass
@@ -27,7 +37,7 @@ class Node:
     inputs: list
     outputs: list
     attributes: dict
-    # The outputs of the model's own node that this came from, as a float32 list names them.
+    # As a float32 list names it: by the outputs of a node of the model or of a subfunction.
     origin: tuple
     function: str = ""
     # Part of a function that the compiler knows by name, and whose body it does not read.
@@ -114,7 +124,10 @@ class Inliner:
         for proto in protos:
             node = self._node(proto, scope)
             if function := self._functions.get((proto.domain, proto.op_type, proto.overload)):
-                yield from self._nodes(function.node, self._enter(node, function, scope))
+                body = list(self._nodes(function.node, self._enter(node, function, scope)))
+                if self._sub_functions and _is_subfunction(node.op):
+                    _check_parameters(node, body)
+                yield from body
             else:
                 yield node
 
@@ -125,6 +138,8 @@ class Inliner:
             inner = call.name and proto.name and f"{call.name}/{proto.name}"
             node.name = inner if scope.inlined else call.name
             node.origin, node.function, node.built_in = call.origin, call.op, call.built_in
+            if self._sub_functions and _is_subfunction(call.op):
+                node.origin = tuple(proto.output)
         for attribute in proto.attribute:
             if attribute.type == attribute.GRAPH:
                 node.branches[attribute.name] = self._graph(attribute.g, scope)
@@ -152,3 +167,44 @@ class Inliner:
         names.update(zip(function.output, call.outputs, strict=False))
         inlined = outer.inlined and small and not call.built_in
         return _Scope(call, f"call {next(self._calls)}/", names, inlined)
+
+
+def _is_subfunction(name):
+    return name not in BUILT_IN and not name.startswith(CACHE_FUNCTION_PREFIX)
+
+
+def _check_parameters(call, body):
+    """A subfunction knows the shapes of its parameters, and never their values."""
+    unknown = set(call.inputs)
+
+    def visit(nodes):
+        for node in nodes:
+            if node.op in _NO_PARAMETER:
+                at, error = _NO_PARAMETER[node.op]
+                require(node.inputs[at] not in unknown, f"{error} (in {call.op})")
+            for branch in node.branches.values():
+                visit(branch.nodes)
+            if node.op != "Shape" and unknown.intersection(node.reads):
+                unknown.update(node.outputs)
+
+    visit(body)
+
+
+def subfunction_outputs(model):
+    """The values in subfunctions, which a float32 list may name as the vendor's own lists do."""
+    bodies = (f.all_nodes() for f in model.functions.values() if _is_subfunction(f.name))
+    return {value.name for body in bodies for node in body for value in node.outputs}
+
+
+def inline_subfunctions(model, float32):
+    """Bring each weight and state to the nodes that read it. Gives the new names of `float32`."""
+    for owner in (model.graph, *model.functions.values()):
+        for node in owner.all_nodes():
+            # The inliner would hand a call's mark on to its whole body.
+            is_inlined = node.op_identifier() in model.functions and _is_subfunction(node.op_type)
+            if not is_inlined and any(value.name in float32 for value in node.outputs):
+                node.metadata_props["float32"] = "listed"
+    passes.InlinePass(criteria=lambda function: _is_subfunction(function.name))(model)
+    passes.NameFixPass()(model)
+    listed = (node for node in model.graph.all_nodes() if node.metadata_props.pop("float32", None))
+    return {value.name for node in listed for value in node.outputs}

@@ -95,6 +95,10 @@ def _notes(plan: _Plan) -> list[str]:
     if config.reference_fp16 and plan.backend.name == "reference":
         compiler = [name for name in compiler if name != "node_precision_info"]
     notes = [*config.notes, *plan.notes]
+    if config.subfunctions and isinstance(plan, PoolingPlan):
+        notes.append("use_onnx_subfunctions has no effect on a pooling model")
+    elif config.subfunctions:
+        compiler.append("use_onnx_subfunctions")
     if config.card != unset.card and plan.backend.name != "timed":
         notes.append("only the timed back end makes use of VLLM_QAIC_CARD")
     if plan.backend.name == "timed":

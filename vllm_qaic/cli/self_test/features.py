@@ -1,12 +1,14 @@
-"""Probes of the optional parts of a program: LoRA, and the sampler."""
+"""Probes of the optional parts of a program: LoRA, subfunctions and the sampler."""
 
 import dataclasses
 
 import numpy as np
 
+from vllm_qaic.backends.card import CardBackend
 from vllm_qaic.backends.protocol import AdapterSpec, SamplerSpec, Shape, Transfer
 from vllm_qaic.batching.pack import pack_rows
 from vllm_qaic.batching.row import Row
+from vllm_qaic.cli.self_test.accuracy import whole_context
 from vllm_qaic.cli.self_test.bench import (
     CHUNK,
     CONTEXT,
@@ -14,6 +16,7 @@ from vllm_qaic.cli.self_test.bench import (
     SLOTS,
     Bench,
     Mismatch,
+    Skipped,
     compare,
     plain_with,
 )
@@ -34,7 +37,7 @@ _LEAST_AGREEMENT = 0.9
 def lora(bench: Bench) -> str:
     """Check that uploaded LoRA matrices last from run to run, and that `lora_ids` selects them.
 
-    Index 0 holds zeros, and must give the base model.
+    Index 0 must give the base model, both alone, when no matrix is read, and beside an adapter.
     """
     program = plain_with(adapters=AdapterSpec(max_loras=1, rank=8, kinds=("q_proj", "down_proj")))
     device = sliced_device(bench, program)
@@ -63,6 +66,13 @@ def lora(bench: Bench) -> str:
         actual.append(np.concatenate(device.run(pack_rows(rows, program.spec)[0])))
     expected = [bench.expected(tokens, change=change)[-2:] for change in (None, merged)]
     return compare(np.stack(actual, axis=1), np.stack(expected), bench.tolerance)
+
+
+def subfunctions(bench: Bench) -> str:
+    """Compare the logits of a program whose layers are calls of one function."""
+    if not isinstance(bench.backend, CardBackend):
+        raise Skipped("only a card's compiler takes subfunctions")
+    return compare(*whole_context(bench, plain_with(subfunctions=True)), bench.tolerance)
 
 
 def sampler(bench: Bench) -> str:

@@ -7,16 +7,20 @@ from vllm_qaic.graph import names
 from vllm_qaic.graph.check import Specialisations, check_for_compiler, has_identifying_input
 from vllm_qaic.graph.editor import Editor
 from vllm_qaic.graph.ops.functions import inline_own_functions
+from vllm_qaic.graph.passes.subfunctions import avoid_invalid_reads
 
 
 def finalise(model: ir.Model, specialisations: Specialisations, subfunctions: bool = False) -> None:
     """Turn a graph into what the card's compiler takes, with our functions inlined.
 
+    With `subfunctions` the result is still flat, and ready for `fold_layers`.
     Raises a CompileError if the result breaks one of the compiler's known rules.
     """
     if not has_identifying_input(model.graph, specialisations):
         _add_tag(model)
     inline_own_functions(model)
+    if subfunctions:
+        avoid_invalid_reads(model)
     # Partitions and float32 lists name nodes and values, so each needs a name of its own.
     passes.NameFixPass()(model)
     _lower_ir_version(model)

@@ -8,6 +8,7 @@ import onnx_ir as ir
 from vllm_qaic.errors import CompileError
 from vllm_qaic.graph import names
 from vllm_qaic.graph.editor import states_of
+from vllm_qaic.graph.passes.subfunctions import INLINED_BELOW, is_layer_call
 from vllm_qaic.graph.signature import KEY, RING_KEY, retained_output
 
 _NORMS = (names.RMS_NORM, "LayerNormalization")
@@ -19,17 +20,7 @@ def cut_into_stages(model: ir.Model, stages: int) -> list[list[str]]:
     The names are those that the nodes have after the compiler has inlined the functions.
     """
     nodes = list(model.graph)
-    after_residual = 0
-    starts: list[int] = []
-    states = states_of(model.graph)
-    written_keys = {
-        retained_output(name) for name, kind in states.items() if kind in (KEY, RING_KEY)
-    }
-    for index, node in enumerate(nodes):
-        if node.op_type == "Add" and any(n.op_type in _NORMS for n in node.successors()):
-            after_residual = index + 1
-        elif node.op_type == names.SCATTER and node.outputs[0].name in written_keys:
-            starts.append(after_residual if starts and after_residual > starts[-1] else index)
+    starts = [at for at, node in enumerate(nodes) if is_layer_call(node)] or _layer_starts(model)
     if len(starts) < stages:
         raise CompileError(f"stages={stages} is more than the {len(starts)} layers with attention.")
     cuts = [0, *(starts[len(starts) * n // stages] for n in range(1, stages)), len(nodes)]
@@ -37,6 +28,22 @@ def cut_into_stages(model: ir.Model, stages: int) -> list[list[str]]:
         [name for node in nodes[start:stop] for name in _compiler_names(model, node)]
         for start, stop in itertools.pairwise(cuts)
     ]
+
+
+def _layer_starts(model: ir.Model) -> list[int]:
+    """The index of the first node of each layer with attention, in a flat graph."""
+    after_residual = 0
+    starts: list[int] = []
+    states = states_of(model.graph)
+    written_keys = {
+        retained_output(name) for name, kind in states.items() if kind in (KEY, RING_KEY)
+    }
+    for index, node in enumerate(model.graph):
+        if node.op_type == "Add" and any(n.op_type in _NORMS for n in node.successors()):
+            after_residual = index + 1
+        elif node.op_type == names.SCATTER and node.outputs[0].name in written_keys:
+            starts.append(after_residual if starts and after_residual > starts[-1] else index)
+    return starts
 
 
 def check_stages(model: ir.Model, stages: Sequence[Sequence[str]]) -> None:
@@ -66,8 +73,8 @@ def check_stages(model: ir.Model, stages: Sequence[Sequence[str]]) -> None:
 
 
 def _compiler_names(model: ir.Model, node: ir.Node) -> list[str]:
-    """The names that the compiler has for a node. It inlines every function but the norm."""
+    """The names that the compiler has for a node. It inlines small functions, but for the norm."""
     function = model.functions.get(node.op_identifier())
-    if function is None or node.op_type == names.RMS_NORM:
+    if function is None or node.op_type == names.RMS_NORM or len(function) >= INLINED_BELOW:
         return [str(node.name)]
     return [f"{node.name}/{inner.name}" for inner in function]
