@@ -2,6 +2,8 @@
 
 import dataclasses
 import json
+from contextlib import closing
+from functools import partial
 
 import numpy as np
 import onnx
@@ -16,6 +18,8 @@ from tests.families import load_oracle, oracle_logprobs, random_tokens, tiny_con
 from tests.stand_in.compiler_inputs import Rejected
 from tests.stand_in.inlining import Inliner
 from vllm_qaic.backends.protocol import AdapterSpec, specialisations
+from vllm_qaic.cli.self_test import features
+from vllm_qaic.cli.self_test.bench import Bench, plain_with
 from vllm_qaic.config import CompilerOptions
 from vllm_qaic.export.exporter import trace_without_weights
 from vllm_qaic.graph.passes.finalise import finalise
@@ -61,6 +65,15 @@ def test_weights_and_states_keep_their_formats(tiny, store, sdk, graphs):  # noq
     np.testing.assert_allclose(actual, expected, atol=2e-3)
     exact = oracle_logprobs(load_oracle(tiny("llama")), TOKENS)[PROMPT - 1 :]
     assert np.abs(actual - np.asarray(exact)).max() > 0.05
+
+
+def test_adapters_in_a_subfunction(sdk, graphs, tmp_path, monkeypatch):  # noqa: F811
+    """The self-test's own probes, with the second one's program folded too."""
+    with closing(Bench(tmp_path, card(sdk))) as bench:
+        features.subfunctions(bench)
+        monkeypatch.setattr(features, "plain_with", partial(plain_with, subfunctions=True))
+        features.lora(bench)
+    assert list(map(layers, graphs)) == [["DecoderLayer0"] * 2] * 2
 
 
 @pytest.mark.parametrize("family", ["llama", "gemma3"])
