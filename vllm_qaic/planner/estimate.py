@@ -270,7 +270,8 @@ class _Runner:
         held = sum(row.stop for row in given)
         return [
             (
-                self._cost.work(run.shape, spec.ctx_len, spec),
+                # No request of the traffic has an adapter, so a card reads none.
+                self._cost.work(run.shape, spec.ctx_len, spec)._replace(adapters=0),
                 run.filled(spec.context_len(run.shape)) / held,
             )
             for run in pack_rows(given, spec, self._engine.cheapest_first)[0]

@@ -41,7 +41,8 @@ def compile_program(model: ir.Model, spec: ProgramSpec, folder: Path) -> None:
         )
         editor.replace(node.outputs[0], result)
     for node in editor.nodes(names.LOW_RANK):
-        editor.replace(node.outputs[0], editor.op(f"{DOMAIN}::LowRank", *node.inputs))
+        # The kernel needs no input after `lora_ids`.
+        editor.replace(node.outputs[0], editor.op(f"{DOMAIN}::LowRank", *node.inputs[:5]))
     states = _keep_in_place(editor, spec)
     model.metadata_props["vocab_size"] = str(static_dim(model.graph.outputs[0], 2))
     model.metadata_props["caches"] = json.dumps(attention.caches)

@@ -26,7 +26,7 @@ if TYPE_CHECKING:
 logger = logging.getLogger(f"vllm.{__name__}")
 
 # Raise this with any change to the programs that `compile` writes, or to how work is counted.
-REVISION = 2
+REVISION = 3
 _FILE = "work.json"
 
 
