@@ -36,6 +36,7 @@ PROBES: dict[str, Callable[[Bench], str]] = {
     "more than 10 shapes run, or are refused": shapes.many_shapes,
     "LoRA matrices stay in place": features.lora,
     "the sampler draws as the host does": features.sampler,
+    "subfunctions match transformers": features.subfunctions,
     "a hybrid matches transformers": accuracy.hybrid,
     "experts match transformers": accuracy.experts,
     "paged_kv matches transformers": switches.paged_kv,
