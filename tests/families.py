@@ -42,6 +42,10 @@ _ALTERNATING = _WINDOW | dict(
 _HYBRID = dict(layer_types=["linear_attention", "full_attention", "linear_attention"])
 _EXPERTS = dict(num_local_experts=4, num_experts_per_tok=2)
 _QWEN_EXPERTS = dict(num_experts=4, num_experts_per_tok=2, moe_intermediate_size=48)
+_LATENT = dict(num_key_value_heads=4, kv_lora_rank=32, qk_rope_head_dim=8, qk_nope_head_dim=16)
+_LATENT |= dict(v_head_dim=24, first_k_dense_replace=1, moe_intermediate_size=48)
+_LATENT |= dict(n_routed_experts=8, num_experts_per_tok=3, n_group=4, topk_group=2)
+_LATENT |= _rope("yarn", factor=4.0, mscale=0.707, mscale_all_dim=0.707, **_SHORT)
 _LONGROPE = _SHORT | _rope(
     "longrope", short_factor=[1.0] * 8, long_factor=[1.0 + n for n in range(8)], **_SHORT
 )
@@ -137,6 +141,18 @@ FAMILIES = {
         "attention sinks, experts with biases",
         _EXPERTS | _ALTERNATING | _YARN | dict(head_dim=16, intermediate_size=96),
     ),
+    "deepseek-v2": Family(
+        "DeepSeek-V2",
+        "deepseek_v2",
+        "latent attention, complex RoPE, groups of experts",
+        _LATENT | dict(q_lora_rank=None, topk_method="group_limited_greedy"),
+    ),
+    "deepseek-v3": Family(
+        "DeepSeek-V3, Kimi K2",
+        "deepseek_v3",
+        "latent attention, low-rank queries, biased routing",
+        _LATENT | dict(q_lora_rank=40),
+    ),
     "qwen3.5": Family(
         "Qwen3.5 (text)",
         "qwen3_5_text",
@@ -184,6 +200,9 @@ def randomise(model, seed=0):
     for name, weight in model.named_parameters():
         scales = name.endswith("weight") and any(word in name.lower() for word in ("norm", "ln_"))
         torch.nn.init.normal_(weight, mean=float(scales), std=0.2)
+    for name, buffer in model.named_buffers():
+        if name.endswith("e_score_correction_bias"):
+            torch.nn.init.normal_(buffer, std=0.2)
     return model
 
 

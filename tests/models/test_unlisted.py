@@ -29,6 +29,10 @@ def test_one_that_agrees_is_served_and_tried_only_once(tmp_path, logged):
     assert "is not listed" not in "".join(logged()[len(before) :])
 
 
+def test_other_latent_attention_passes_the_trial(store):
+    trial("minicpm3", store, num_key_value_heads=4, num_hidden_layers=1, q_lora_rank=32)
+
+
 def test_an_encoder_is_tried_too(store, logged):
     trial("electra", store, "classify", embedding_size=32)
     assert any("electra is not listed" in line for line in logged())

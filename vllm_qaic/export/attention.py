@@ -6,6 +6,7 @@ from collections.abc import Callable, Iterator
 import torch
 from transformers import AttentionInterface, AttentionMaskInterface, PreTrainedModel, masking_utils
 
+from vllm_qaic.export.latent import up_projection
 from vllm_qaic.export.markers import mark, refuse_arguments
 from vllm_qaic.export.swap import swapped
 from vllm_qaic.graph import names
@@ -50,17 +51,20 @@ def attention(
     unmet = {
         "a mask that is neither causal nor a sliding window": is_odd,
         "is_causal=False": not causal,
-        "values of another width than the keys": key.shape[-1] != value.shape[-1],
     }
     refuse_arguments(f"The attention of {type(module).__name__}", others | unmet)
+    scale = float(query.shape[-1] ** -0.5 if scaling is None else scaling)
+    up = up_projection(module)
     attended = mark(
         names.ATTENTION,
-        [query, key, value, *([] if s_aux is None else [s_aux])],
-        scale=float(query.shape[-1] ** -0.5 if scaling is None else scaling),
+        [up.absorb(query) if up else query, key, value, *([] if s_aux is None else [s_aux])],
+        (*query.shape[:3], value.shape[3]),
+        scale=scale,
         window=(sliding_window or 0) if window is None else window,
         cap=float(softcap or 0),
+        **({names.LATENT: 1} if up else {}),
     )
-    return attended.transpose(1, 2), None
+    return (up.expand(attended) if up else attended).transpose(1, 2), None
 
 
 def _mask(

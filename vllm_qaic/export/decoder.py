@@ -9,6 +9,7 @@ from transformers import PreTrainedModel
 
 from vllm_qaic.errors import UnsupportedError
 from vllm_qaic.export.attention import cached_attention
+from vllm_qaic.export.complex_numbers import real_arithmetic
 from vllm_qaic.export.markers import select_tokens
 from vllm_qaic.export.recurrent import retained_recurrences
 from vllm_qaic.export.trace import Input, Traced, trace
@@ -66,7 +67,7 @@ def trace_decoder(lm: PreTrainedModel) -> ir.Model:
     if lm.config.model_type == WHISPER:
         for layer in lm.get_decoder().layers:
             layer.encoder_attn.encoder_length = lm.config.max_source_positions
-    with cached_attention(lm), retained_recurrences(lm.get_decoder()):
+    with cached_attention(lm), retained_recurrences(lm.get_decoder()), real_arithmetic():
         model = trace(_Logits(lm), lm.get_decoder())
     kinds = [node.op_type for node in model.graph]
     # A layer that looks back in some other way would forget all but the tokens of one run.

@@ -4,6 +4,7 @@ import inspect
 
 import torch
 
+from vllm_qaic.export.complex_numbers import Complex
 from vllm_qaic.models.rope_config import follow_vllm, rotary_modules
 
 
@@ -25,7 +26,11 @@ class RotaryTable(torch.nn.Module):
             given = by_axis
             if axes > 1:
                 given = by_axis.T if self.axial else by_axis[:, None]
-            return [t.reshape(-1, t.shape[-1]) for t in rotary(torch.empty(0), given, *more)]
+            result = rotary(torch.empty(0), given, *more)
+            # DeepSeek-V2's gives cos + i sin.
+            self.is_complex = isinstance(result, torch.Tensor) and result.is_complex()
+            parts = (result.real, result.imag) if self.is_complex else result
+            return [part.reshape(-1, part.shape[-1]) for part in parts]
 
         layer_types = sorted(set(rotary.config.layer_types)) if by_layer else [None]
         for layer_type in layer_types:
@@ -39,7 +44,7 @@ class RotaryTable(torch.nn.Module):
 
     def forward(
         self, x: torch.Tensor, position_ids: torch.Tensor, layer_type: str | None = None
-    ) -> tuple[torch.Tensor, ...]:
+    ) -> Complex | tuple[torch.Tensor, ...]:
         """Look up cos and sin for `position_ids`. `x` is unused."""
 
         def look_up(table: torch.Tensor) -> torch.Tensor:
@@ -48,7 +53,8 @@ class RotaryTable(torch.nn.Module):
             axes_last = position_ids if self.axial else position_ids.permute(1, 2, 0)
             return (torch.nn.functional.embedding(axes_last, table) * self.columns).sum(-2)
 
-        return tuple(look_up(getattr(self, f"{layer_type or 'table'}_{n}")) for n in range(2))
+        parts = tuple(look_up(getattr(self, f"{layer_type or 'table'}_{n}")) for n in range(2))
+        return Complex(*parts) if self.is_complex else parts
 
 
 def tabulate_rotary(model: torch.nn.Module, positions: int) -> None:

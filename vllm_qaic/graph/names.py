@@ -62,6 +62,10 @@ ATTENTION = "CachedAttention"
 CAPPED = "capped"
 SINKS = "sinks"
 LATENT = "latent"
+# Its values have another width than its keys.
+UNEVEN = "uneven"
+# The number of blocks follows it.
+BLOCKED = "blocked"
 WHOLE_ATTENTION = "WholeAttention"
 BIASED = "biased"
 CROSS_ATTENTION = "CrossAttention"

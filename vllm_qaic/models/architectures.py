@@ -2,7 +2,7 @@
 
 import copy
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING
 
 import torch
@@ -25,9 +25,11 @@ DECODER_TYPES = frozenset(
     """
     llama mistral qwen2 qwen3 gemma gemma2 gemma3_text phi phi3 granite olmo2 smollm3 starcoder2
     gpt_bigcode gpt2 gptj gpt_neox opt falcon mixtral qwen2_moe qwen3_moe granitemoe gpt_oss
-    qwen3_5_text granitemoehybrid
+    qwen3_5_text granitemoehybrid deepseek_v2 deepseek_v3
     """.split()  # noqa: SIM905
 )
+# Types that transformers lacks, each with the type whose architecture it has.
+_ALIASES = {"kimi_k2": "deepseek_v3"}
 POOLING_TYPES = frozenset({"bert", "roberta", "xlm-roberta", "mpnet", "mistral", "qwen3"})
 
 # Each has a row in tests/models/vision.py. Of any other such model, only the text part is served.
@@ -35,6 +37,8 @@ TILED_TYPES = frozenset({"idefics3", "llava", "gemma3"})
 PATCHED_TYPES = frozenset({"qwen2_vl", "qwen2_5_vl", "qwen3_vl"})
 VISION_TYPES = TILED_TYPES | PATCHED_TYPES
 WHISPER = "whisper"
+# The linear module of latent attention that makes keys and values of the latent.
+UP_PROJECTION = "kv_b_proj"
 # Multimodal models whose text part is known to compute alone what it does within them.
 WRAPPER_TYPES = frozenset({"qwen3_5", "mistral3"})
 # Their residual stream outgrows fp16, so a card computes it in float32.
@@ -52,6 +56,11 @@ _AUTO_CLASSES = {
     "classify": "AutoModelForSequenceClassification",
 }
 _RARE_SWITCHES = ("alibi", "use_bidirectional_attention")
+# Fields that vLLM reads, each with the one value that transformers' model implements.
+_FIXED_FIELDS: dict[str, dict[str, object]] = {
+    "deepseek_v2": {"scoring_func": "softmax", "norm_topk_prob": False, "moe_layer_freq": 1},
+    "deepseek_v3": {"scoring_func": "sigmoid", "topk_method": "noaux_tc", "moe_layer_freq": 1},
+}
 _RECURRENT_LAYERS = ("linear_attention", "mamba")
 # The factors of one layer's recurrent state, for a gated delta net and for Mamba 2.
 _STATE_FIELDS = (
@@ -76,20 +85,32 @@ class ModelSize:
     other_weights: int
     # Elements that each sequence keeps whatever its length: recurrent state, or an encoder's KV.
     state_per_slot: int = 0
+    # The width of a value, if it is not `head_size`.
+    value_size: int = 0
+    # With latent attention, the one KV head is the latent and its RoPE part, `head_size` in all.
+    # The latent serves as the value too.
+    latent_size: int = 0
 
     @property
     def kv_per_token(self) -> int:
         """The elements of KV cache that one token takes, over all layers."""
-        return 2 * self.layers * self.kv_heads * self.head_size
+        values = 0 if self.latent_size else self.value_size or self.head_size
+        return self.layers * self.kv_heads * (self.head_size + values)
 
 
 def native_config(config: PreTrainedConfig) -> PreTrainedConfig:
     """Copy a config into transformers' own class. vLLM and remote code may use others."""
     # Not AutoConfig, in which vLLM registers some of its own.
-    name = CONFIG_MAPPING_NAMES.get(config.model_type)
+    model_type = _ALIASES.get(config.model_type, config.model_type)
+    name = CONFIG_MAPPING_NAMES.get(model_type)
     if name is None or type(config) is (native := getattr(transformers, name)):
-        return copy.deepcopy(config)
-    return native(**{key: value for key, value in config.to_dict().items() if key != "model_type"})
+        copied = copy.deepcopy(config)
+    else:
+        copied = native(**{k: value for k, value in config.to_dict().items() if k != "model_type"})
+    # vLLM may have written an alias into the class itself.
+    if copied.model_type in _ALIASES:
+        copied.model_type = model_type
+    return copied
 
 
 def text_config(config: PreTrainedConfig) -> PreTrainedConfig:
@@ -123,7 +144,8 @@ def is_listed(config: PreTrainedConfig, task: str = "generate") -> bool:
         return True
     if serves_text_only(config) and config.model_type not in WRAPPER_TYPES:
         return False
-    return text.model_type in listed and not any(getattr(text, key, 0) for key in _RARE_SWITCHES)
+    model_type = _ALIASES.get(text.model_type, text.model_type)
+    return model_type in listed and not any(getattr(text, key, 0) for key in _RARE_SWITCHES)
 
 
 def serves_text_only(config: PreTrainedConfig) -> bool:
@@ -146,6 +168,12 @@ def meta_model(config: PreTrainedConfig, task: str = "generate") -> "PreTrainedM
         config = text_part(config)
     for part in (config, config.get_text_config()):
         vars(part).pop("quantization_config", None)
+    for name, value in _FIXED_FIELDS.get(config.model_type, {}).items():
+        if (given := getattr(config, name, None)) not in (None, value):
+            raise UnsupportedError(
+                f"config.json has {name}={given!r}, and transformers implements only {value!r} "
+                f"for {config.model_type}."
+            )
     if config.model_type == "qwen2_moe":
         # This model needs 0 for no window, and vLLM has made that None.
         config.sliding_window = config.sliding_window or 0
@@ -185,7 +213,7 @@ def measure(config: PreTrainedConfig, task: str = "generate") -> ModelSize:
     state = _state_per_slot(model, text, recurrent) if recurrent else 0
     if config.model_type == WHISPER:
         state = 2 * text.num_hidden_layers * config.max_source_positions * text.hidden_size
-    return ModelSize(
+    size = ModelSize(
         layers=text.num_hidden_layers - recurrent,
         hidden_size=text.hidden_size,
         heads=heads,
@@ -196,6 +224,31 @@ def measure(config: PreTrainedConfig, task: str = "generate") -> ModelSize:
         other_weights=everything - matmul_weights,
         state_per_slot=state,
     )
+    return _with_cached_widths(size, model, text)
+
+
+def _with_cached_widths(
+    size: ModelSize, model: torch.nn.Module, config: PreTrainedConfig
+) -> ModelSize:
+    """Correct a size for attention whose keys and values are not both `head_dim` wide."""
+    if attention := next(filter(has_latent, model.modules()), None):
+        latent = attention.kv_b_proj.in_features
+        width = latent + attention.qk_rope_head_dim
+        return replace(size, kv_heads=1, head_size=width, latent_size=latent)
+    # config.json may hold a key that the model has no use for.
+    if "v_head_dim" not in config.__dataclass_fields__:
+        return size
+    keys = getattr(config, "qk_head_dim", None) or size.head_size
+    values = config.v_head_dim or keys
+    return replace(size, head_size=keys, value_size=0 if values == keys else values)
+
+
+def has_latent(module: torch.nn.Module) -> bool:
+    """Whether a module is latent attention, which expands a latent into each head's KV."""
+    parts = ("expand_kv", "qk_nope_head_dim", "qk_rope_head_dim", "v_head_dim")
+    up = getattr(module, UP_PROJECTION, None)
+    is_plain = isinstance(up, torch.nn.Linear) and up.bias is None
+    return is_plain and all(hasattr(module, part) for part in parts)
 
 
 def holds_experts(module: torch.nn.Module) -> bool:
@@ -204,8 +257,10 @@ def holds_experts(module: torch.nn.Module) -> bool:
 
 
 def projections(config: PreTrainedConfig) -> dict[str, tuple[int, int]]:
-    """The input and output width of each linear module in the decoder."""
+    """The input and output width of each linear module that the decoder's graph has."""
     model = meta_model(config)
+    for attention in list(filter(has_latent, model.modules())):
+        delattr(attention, UP_PROJECTION)
     decoder = next(name for name, part in model.named_modules() if part is model.get_decoder())
     return {name: pair for name, pair in _linears(model).items() if name.startswith(f"{decoder}.")}
 

@@ -88,6 +88,9 @@ def _shrunk(config: PreTrainedConfig, task: str) -> PreTrainedConfig:
             limits[name] = VOCABULARY
     kv_heads = min(size.kv_heads, 2)
     heads = kv_heads * min(size.heads // size.kv_heads, 2)
+    if size.latent_size:
+        # In transformers, each head expands the latent for itself.
+        kv_heads = heads
     limits |= {"num_attention_heads": heads, "num_key_value_heads": kv_heads}
     limits["hidden_size"] = min(heads * size.head_size, size.hidden_size)
     if hasattr(text, "mamba_d_head"):

@@ -1,5 +1,6 @@
 """The bodies of self-attention. Queries, keys and values are [batch, heads, tokens, head size]."""
 
+import itertools
 import math
 from typing import TYPE_CHECKING
 
@@ -13,17 +14,18 @@ if TYPE_CHECKING:
     from onnxscript import TapeBuilder
 
 
-def overload(capped: bool, sinks: bool) -> str:
+# The words of an overload, in the order of the arguments of `overload` and `cached`.
+_FEATURES = (names.CAPPED, names.SINKS, names.LATENT, names.UNEVEN)
+ATTRIBUTES = ("scale", "window", "cap")
+
+
+def overload(capped: bool, sinks: bool, latent: bool = False, uneven: bool = False) -> str:
     """The name of the overload of CachedAttention that has these features."""
-    return "_".join([names.CAPPED] * capped + [names.SINKS] * sinks)
+    return "_".join(itertools.compress(_FEATURES, (capped, sinks, latent, uneven)))
 
 
-def cached(op: "TapeBuilder", capped: bool, sinks: bool) -> ir.Function:
-    """Build CachedAttention, which writes the KV cache and then attends over it.
-
-    The query heads that share a KV head are stacked as extra rows, so the cache is never repeated.
-    `window` is already part of the mask `hidden`: it is for the back ends that swap in a kernel.
-    """
+def write_cache(op: "TapeBuilder", sinks: bool) -> Tensors:
+    """Begin a body of CachedAttention: its inputs, and the caches `new_key` and `new_value`."""
     t = Tensors(
         *("query", "key", "value", "past_key", "past_value"),
         *("batch_index", "write_at", "read_at", "read_count", "unread", "hidden"),
@@ -31,10 +33,25 @@ def cached(op: "TapeBuilder", capped: bool, sinks: bool) -> ir.Function:
     )
     t.new_key = scatter(op, t.past_key, t.batch_index, t.write_at, t.key)
     t.new_value = scatter(op, t.past_value, t.batch_index, t.write_at, t.value)
+    return t
+
+
+def cached(
+    op: "TapeBuilder", capped: bool, sinks: bool, latent: bool = False, uneven: bool = False
+) -> ir.Function:
+    """Build CachedAttention, which writes the KV cache and then attends over it.
+
+    The query heads that share a KV head are stacked as extra rows, so the cache is never repeated.
+    `window` is already part of the mask `hidden`: it is for the back ends that swap in a kernel.
+    If `latent`, the values are the latent, and the keys only the RoPE part that follows it.
+    """
+    t = write_cache(op, sinks)
     t.keys = gather(op, t.new_key, t.batch_index, t.read_at, t.read_count)
     t.raw_values = gather(op, t.new_value, t.batch_index, t.read_at, t.read_count)
     t.zero = op.Constant(value_float=0.0)
     t.values = op.Where(t.unread, t.zero, t.raw_values)
+    if latent:
+        t.joined = op.Concat(t.values, t.keys, axis=3)
 
     t.by_kv_head = op.Shape(t.key, end=2)
     t.by_token = op.Shape(t.query, end=3)
@@ -44,12 +61,15 @@ def cached(op: "TapeBuilder", capped: bool, sinks: bool) -> ir.Function:
     t.stacked_shape = op.Concat(t.by_kv_head, t.rest, t.head_size, axis=0)
     t.scores_shape = op.Concat(t.by_token, t.length, axis=0)
     t.weights_shape = op.Concat(t.by_kv_head, t.rest, t.length, axis=0)
-    t.query_shape = op.Shape(t.query)
+    if latent or uneven:
+        t.result_shape = op.Concat(t.by_token, t.rest, axis=0)
+    else:
+        t.query_shape = op.Shape(t.query)
 
     t.scale = float_attribute(op, "scale")
     t.scaled = op.Mul(t.query, t.scale)
     t.stacked = op.Reshape(t.scaled, t.stacked_shape)
-    t.keys_across = op.Transpose(t.keys, perm=[0, 1, 3, 2])
+    t.keys_across = op.Transpose(t.joined if latent else t.keys, perm=[0, 1, 3, 2])
     t.stacked_scores = op.MatMul(t.stacked, t.keys_across)
     t.scores = op.Reshape(t.stacked_scores, t.scores_shape)
     t.minus_infinity = op.Constant(value_float=-math.inf)
@@ -65,14 +85,14 @@ def cached(op: "TapeBuilder", capped: bool, sinks: bool) -> ir.Function:
         t.weights = op.Softmax(t.visible_scores, axis=-1)
     t.stacked_weights = op.Reshape(t.weights, t.weights_shape)
     t.mixed = op.MatMul(t.stacked_weights, t.values)
-    t.attended = op.Reshape(t.mixed, t.query_shape)
+    t.attended = op.Reshape(t.mixed, t.result_shape if latent or uneven else t.query_shape)
     return make_function(
         op,
         t,
         names.ATTENTION,
         [t.attended, t.new_key, t.new_value],
-        overload=overload(capped, sinks),
-        attributes=["scale", "window", "cap"],
+        overload=overload(capped, sinks, latent, uneven),
+        attributes=ATTRIBUTES,
     )
 
 

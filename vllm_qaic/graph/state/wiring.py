@@ -7,8 +7,8 @@ import onnx_ir as ir
 
 from vllm_qaic.graph import names, signature
 from vllm_qaic.graph.editor import Editor, inputs_of, static_dim
-from vllm_qaic.graph.ops.attention import overload
-from vllm_qaic.graph.ops.functions import add_functions
+from vllm_qaic.graph.ops.attention import cached, overload
+from vllm_qaic.graph.ops.functions import add_function, add_functions
 
 
 def wire(model: ir.Model) -> None:
@@ -79,9 +79,24 @@ def _wire_attention(editor: Editor, slots: ir.Value, positions: ir.Value) -> Non
     for node, pair in zip(layers, caches, strict=True):
         mask = hidden(node.attributes["window"].as_int())
         query, key, value, *sinks = inputs_of(node)
-        node.overload = overload(bool(node.attributes["cap"].as_float()), bool(sinks))
+        _choose_body(editor.model, node)
         where = (slots, write_at, read_at, read_count, unread, mask)
         _connect(editor, node, [query, key, value, *pair, *where, *sinks], pair)
+
+
+def _choose_body(model: ir.Model, marker: ir.Node) -> None:
+    """Set an attention marker's overload, and store that body in the model."""
+    # onnxscript is slow to import, which a warm start should not pay for.
+    from onnxscript import TapeBuilder
+
+    _, key, value, *sinks = inputs_of(marker)
+    capped = bool(marker.attributes["cap"].as_float())
+    latent = marker.attributes.pop(names.LATENT, None) is not None
+    uneven = not latent and static_dim(key, 3) != static_dim(value, 3)
+    features = (capped, bool(sinks), latent, uneven)
+    marker.overload = overload(*features)
+    if marker.op_identifier() not in model.functions:
+        add_function(model, cached(TapeBuilder(), *features))
 
 
 def _wire_recurrences(editor: Editor, slots: ir.Value, positions: ir.Value) -> None:
