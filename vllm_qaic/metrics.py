@@ -94,5 +94,6 @@ class PaddingMetrics(StatLoggerBase):
         memory = self._plan.memory
         chips = self._plan.backend.chips
         read = work.runs * memory.matmul_weights + work.read * memory.kv_per_token
+        read -= work.unread * self._plan.backend.footprint().matmul_weight
         written = work.written * memory.kv_per_token
         return PerfStats(*(round(count / chips) for count in (2 * work.useful, read, written)))

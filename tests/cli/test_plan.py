@@ -113,7 +113,7 @@ def qaic(**overrides):
     "settings",
     [
         dict(max_num_seqs=8, max_num_batched_tokens=4),
-        dict(pipeline_parallel_size=2),
+        dict(pipeline_parallel_size=4),
         dict(hf_overrides={"is_causal": False}),
         qaic(stages=2),
         qaic(compiler_args="-aic-binary-dir=x"),

@@ -165,7 +165,7 @@ OPTIONS = {
         "VLLM_QAIC_SDK_DIR": Option("The SDK's root folder", "`/opt/qti-aic`", "a path"),
         "VLLM_QAIC_MAX_CPU_THREADS": Option("Threads on the host", "automatic"),
         "VLLM_QAIC_PREFILL_QUEUE_LEN": Option(
-            "Runs in flight on a card", "2, or one more than `stages`"
+            "Runs in flight on a card", "2 for each of the `stages`"
         ),
         "VLLM_QAIC_ASYNC_SCHEDULING_EXEC_TIMEOUT": Option("How long to wait for a run", "300"),
         "VLLM_QAIC_ENABLE_LRT_DEBUG": Option("Switch on the runtime's debug log", "off"),

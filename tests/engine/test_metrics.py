@@ -64,10 +64,11 @@ def test_experts_on_two_chips_in_mxfp6(tiny, sdk):
     # Two chunks of 16 and two decode runs, for 22 real tokens. A router picks 2 of 4 experts.
     needed, computed = (3 * (ATTENTION + 64 * 4 + experts * MLP) for experts in (2, 4))
     useful = 22 * needed + sum(range(23)) * POSITION + 3 * HEAD
-    assert total == (2 * 16 + 2) * (computed + 64 * POSITION) + 4 * HEAD
+    assert total == 2 * 16 * computed + 2 * needed + (2 * 16 + 2) * 64 * POSITION + 4 * HEAD
     assert total - padded == useful
     assert flops == 2 * useful / 2
-    weights = 3 * (ATTENTION + 4 * MLP) + HEAD
+    # The chunks read four experts and the decode runs two.
+    weights = 3 * (ATTENTION + 3 * MLP) + HEAD
     assert read_bytes == 4 * (weights * 6.25 / 8 + 64 * KV_ELEMENTS * 2) / 2
     assert written == 22 * KV_ELEMENTS * 2 / 2
 

@@ -101,7 +101,8 @@ def dry_run(args: argparse.Namespace, context: int = 0, memory: int = 0) -> DryR
     engine = copy.deepcopy(given)
     config = settings_of(given)
     if engine.tensor_parallel_size is None:
-        engine.tensor_parallel_size = config.num_devices or product.chips
+        chips = config.num_devices or product.chips
+        engine.tensor_parallel_size = max(1, chips // max(1, engine.pipeline_parallel_size))
     if context and engine.max_model_len in (None, -1):
         engine.max_model_len = max((context, *config.prefill_contexts, *config.decode_contexts))
     with _dry_run_cards(product) as cards, _no_inspection():

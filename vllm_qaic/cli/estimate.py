@@ -140,6 +140,8 @@ class Estimator:
         chunks = (128, MAX_CHUNK) if recurrent_layers(self._plan.model.hf_config) else (128, 512)
         chunk = config.prefill_seq_len or engine.long_prefill_token_threshold
         has_chips = engine.tensor_parallel_size or settings_of(engine).num_devices
+        # Its stages follow from its chips, so the search cannot vary one without the other.
+        has_chips = has_chips or engine.enable_expert_parallel
         return Space(
             PRODUCTS[self._args.card],
             chips=[card.chips] if has_chips else (1, 2, 4, 8, 16),
@@ -198,7 +200,8 @@ class Estimator:
         config = self._plan.card.config
         chosen = {
             "max-model-len": engine.max_model_len != self._context and self._context,
-            "tensor-parallel-size": not engine.tensor_parallel_size and placement.chips,
+            "tensor-parallel-size": not engine.tensor_parallel_size
+            and placement.chips // engine.pipeline_parallel_size,
             "data-parallel-size": candidate.replicas != engine.data_parallel_size
             and candidate.replicas,
             "max-num-seqs": not engine.max_num_seqs and candidate.batch,

@@ -81,11 +81,20 @@ def run(args: argparse.Namespace) -> Report:
     needs = export_needs(
         plan.model.hf_config, "embed" if plan.pools else "generate", memory, card.placement
     )
+    pipeline = plan.arguments.pipeline_parallel_size
+    parallelism = f"tensor_parallel_size={card.chips // pipeline}"
+    if card.placement.stages > 1:
+        parallelism += f", in {card.placement.stages} stages"
+    experts = None
+    if plan.vllm_config and not plan.pools:
+        experts = plan.vllm_config.qaic_plan.spec.experts
     data = {
         "model": args.model,
         "runner": "pooling" if plan.pools else "generate",
         "card": args.card,
         "chips": card.chips,
+        "stages": card.placement.stages,
+        "experts": experts and experts.summary,
         "max_model_len": context,
         "max_num_seqs": batch,
         "mxfp6": card.config.mxfp6,
@@ -103,13 +112,14 @@ def run(args: argparse.Namespace) -> Report:
     kv_format = "MXINT8" if card.config.mxint8_kv else "fp16"
     rows = [
         ("Model", args.model),
-        ("Card", f"{args.card}, {card.chips} chip(s): tensor_parallel_size={card.chips}"),
+        ("Card", f"{args.card}, {card.chips} chip(s): {parallelism}"),
         (
             "Settings",
             f"max_model_len={context}, max_num_seqs={batch}"
             + (", before the search" if _searches(args) else ""),
         ),
         ("Weights", f"{gib(weights)} a chip, in {'MXFP6' if card.config.mxfp6 else 'fp16'}"),
+        *([("Experts", experts.summary)] if experts else []),
         ("KV cache", "none, for pooling" if plan.pools else f"{gib(kv)} a chip, in {kv_format}"),
         ("Usable", f"{gib(usable)} a chip"),
         ("Fits", "no" if problem else "yes"),

@@ -31,8 +31,9 @@ def export_needs(
     sizes = [weight.numel() for _, weight in named]
     # On a card, each chip of a stage has had its own copy of what is no matmul's weight.
     copies = placement.chips // placement.stages
-    others = memory.weights - memory.matmul_weights
-    program = memory.matmul_weights + copies * others + _CODE_BYTES
+    matmuls = memory.matmul_weights + memory.expert_copy
+    others = memory.weights - matmuls
+    program = matmuls + copies * others + _CODE_BYTES
     # The export is kept, and the compiler gets a copy of it.
     disk = 2 * _FLOAT32_BYTES * sum(sizes) + program
     # One tensor at a time is held as it was saved, and in float32.

@@ -35,6 +35,8 @@ class MemoryPlan:
     # With paged KV the sequences share a pool, whose size is chosen last.
     is_paged: bool = False
     pool_bytes: int = 0
+    # The part of `weights` that is a second copy of the experts.
+    expert_copy: int = 0
 
     @classmethod
     def of(cls, size: ModelSize, footprint: Footprint, total: int) -> "MemoryPlan":

@@ -9,8 +9,8 @@ from vllm_qaic.cost.padding import Workload
 
 
 def pack(work: Workload) -> CUDAGraphStat:
-    """Encode a workload as vLLM's CUDA graph statistics, with three counts in its text field."""
-    others = f"{work.runs} {work.read} {work.written}"
+    """Encode a workload as vLLM's CUDA graph statistics, with four counts in its text field."""
+    others = f"{work.runs} {work.read} {work.written} {work.unread}"
     return CUDAGraphStat(work.useful, work.total, work.total - work.useful, others)
 
 

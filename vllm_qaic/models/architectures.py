@@ -90,6 +90,10 @@ class ModelSize:
     # With latent attention, the one KV head is the latent and its RoPE part, `head_size` in all.
     # The latent serves as the value too.
     latent_size: int = 0
+    # The experts' part of the matmul weights, how many a layer has, and how many a token chooses.
+    expert_weights: int = 0
+    experts: int = 0
+    chosen_experts: int = 0
 
     @property
     def kv_per_token(self) -> int:
@@ -205,8 +209,10 @@ def measure(config: PreTrainedConfig, task: str = "generate") -> ModelSize:
     has_encoder = config.model_type in _AUTO_CLASSES_BY_TYPE
     parts = (model.get_decoder(), model.get_output_embeddings()) if has_encoder else (model,)
     matmul_weights = sum(math.prod(pair) for part in parts for pair in _linears(part).values())
-    for module in filter(holds_experts, model.modules()):
-        matmul_weights += sum(w.numel() for w in module.parameters() if w.ndim == 3)
+    mixtures = filter(holds_experts, model.modules())
+    banks = [w for module in mixtures for w in module.parameters() if w.ndim == 3]
+    expert_weights = sum(bank.numel() for bank in banks)
+    matmul_weights += expert_weights
     everything = sum(weight.numel() for _, weight in model.named_parameters(remove_duplicate=False))
     recurrent = recurrent_layers(text)
     heads = getattr(text, "num_attention_heads", 1)
@@ -223,6 +229,9 @@ def measure(config: PreTrainedConfig, task: str = "generate") -> ModelSize:
         matmul_weights=matmul_weights,
         other_weights=everything - matmul_weights,
         state_per_slot=state,
+        expert_weights=expert_weights,
+        experts=max(map(len, banks), default=0),
+        chosen_experts=(getattr(text, "num_experts_per_tok", None) or 0) if banks else 0,
     )
     return _with_cached_widths(size, model, text)
 
