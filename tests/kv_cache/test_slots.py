@@ -22,7 +22,7 @@ from tests.engines import TINY_ENGINE
 from vllm_qaic.backends.protocol import Result, Run
 from vllm_qaic.batching.timeline import Timeline
 from vllm_qaic.cost.work import ModelWork
-from vllm_qaic.graph.signature import Signature, Tensor
+from vllm_qaic.graph.signature import Signature, Tensor, ring_name
 from vllm_qaic.kv_cache.slot_mapping import SlotMapper
 from vllm_qaic.kv_cache.slots import SlotManager, host_pool
 from vllm_qaic.models.architectures import ModelSize
@@ -32,6 +32,7 @@ from vllm_qaic.worker.row_sampler import RowSampler
 from vllm_qaic.worker.step import AsyncOutput
 
 BLOCK, VOCAB = 4, 7
+RING_CHUNK = 5
 SIZE = ModelWork.dense(ModelSize(1, 1, 1, 1, 1, VOCAB, VOCAB, 0))
 
 
@@ -44,9 +45,16 @@ def running_hashes(tokens):
 class HashDevice:
     """Each next token depends on every entry of the slot."""
 
-    def __init__(self):
-        self.spec = tiny_spec()
-        self.state = {"past_key.0": np.full((SLOTS, 1, CONTEXT, 1), -1)}
+    def __init__(self, window=0, has_full=True):
+        """A `window` adds the shortest ring that is allowed."""
+        self.spec = tiny_spec(chunk=RING_CHUNK) if window else tiny_spec()
+        self.windows = {"past_key.0": CONTEXT} if has_full else {}
+        if window:
+            self.windows[ring_name("past_key.1", window)] = window
+        self.state = {
+            name: np.full((SLOTS, 1, min(CONTEXT, seen + RING_CHUNK - 1), 1), -1)
+            for name, seen in self.windows.items()
+        }
         self.signature = Signature.read(
             (), {n: Tensor(a.shape, a.dtype) for n, a in self.state.items()}
         )
@@ -70,12 +78,18 @@ class HashDevice:
         for ids, positions, (slot,) in zip(
             run.input_ids, run.position_ids, run.batch_index, strict=True
         ):
-            kv = self.state["past_key.0"][slot, 0, :, 0]
-            for token, at in zip(ids[positions >= 0], positions[positions >= 0], strict=True):
-                kv[at] = ((kv[at - 1] if at else 0) * 31 + token + 1) % 1000003
-                self.computed += 1
-            if positions[0] >= 0 and run.wants_logits:
-                chosen.append(kv[: positions.max() + 1].sum() % VOCAB)
+            live = positions[positions >= 0]
+            self.computed += len(live)
+            total = 0
+            for name, window in self.windows.items():
+                kv = self.state[name][slot, 0, :, 0]
+                for token, at in zip(ids, live, strict=False):
+                    before = kv[(at - 1) % len(kv)] if at else 0
+                    kv[at % len(kv)] = (before * 31 + token + 1) % 1000003
+                stop = positions.max() + 1
+                total += kv[np.arange(max(0, stop - window), stop) % len(kv)].sum()
+            if len(live) and run.wants_logits:
+                chosen.append(total % VOCAB)
         return np.eye(VOCAB, dtype=np.float32)[chosen]
 
 
@@ -99,9 +113,20 @@ def make_scheduler(config, blocks):
 
 @pytest.mark.parametrize("seed", range(12))
 def test_random_traffic_always_finds_the_right_prefix(config, seed):
+    play_random_traffic(config, seed, HashDevice())
+
+
+@pytest.mark.parametrize("has_full", [True, False])
+@pytest.mark.parametrize("window", [2, BLOCK, BLOCK + 1, 2 * BLOCK, 2 * BLOCK + 1, 3 * BLOCK + 2])
+def test_random_traffic_always_finds_the_right_window(config, window, has_full):
+    play_random_traffic(config, window + has_full, HashDevice(window, has_full))
+
+
+def play_random_traffic(config, seed, device):
     rng, blocks = random.Random(seed), (18, 30, 120)[seed % 3]
-    scheduler, device = make_scheduler(config, blocks), HashDevice()
-    slots = SlotManager(SLOTS, CONTEXT, BLOCK, host_pool(device.signature, blocks * BLOCK))
+    scheduler = make_scheduler(config, blocks)
+    pool = host_pool(device.signature, blocks * BLOCK)
+    slots = SlotManager(SLOTS, CONTEXT, BLOCK, pool, device.signature)
     runner = ModelRunner(device, (), slots, [], RowSampler(Sampler(VOCAB, 0)), SIZE, Timeline())
     init_none_hash(sha256)
     texts = [rng.choices(range(VOCAB), k=rng.randint(1, 40)) for _ in range(7)]
@@ -140,7 +165,8 @@ def test_random_traffic_always_finds_the_right_prefix(config, seed):
     for request in requests:
         tokens, hashes = list(request.all_token_ids), running_hashes(request.all_token_ids)
         for at in range(request.num_prompt_tokens, len(tokens)):
-            assert tokens[at] == sum(hashes[:at]) % VOCAB
+            seen = (sum(hashes[:at][-window:]) for window in device.windows.values())
+            assert tokens[at] == sum(seen) % VOCAB
     assert runner.occupancy() == {"requests": 0, "slots": 0}
     assert device.uploaded > 0
     if config.scheduler_config.policy == "fcfs":

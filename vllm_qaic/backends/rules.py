@@ -68,6 +68,8 @@ def _check_run(run: Run, spec: ProgramSpec, vocab_size: int) -> None:
             raise DeviceError("A row's positions must count up by one, then be padded with -1.")
         if row[length - 1] >= context_len:
             raise DeviceError(f"Position {row[length - 1]} is past the context of {context_len}.")
+        if spec.rings and length > spec.rings.longest_row:
+            raise DeviceError(f"A row of {length} tokens would overwrite its window in the rings.")
         used.append(slot)
         tokens += row_ids[:length]
     if not used:

@@ -27,16 +27,19 @@ def pack_rows(
     def add(indices: Sequence[int], pieces: Sequence[Row]) -> None:
         run = _pad(pieces, spec, _first_fitting(pieces, spec, shapes))
         work.append(run)
-        work.extend(save for piece in pieces for save in piece.saves.get(piece.stop, ()))
+        work.extend(save for piece in pieces for save in piece.downloads())
         if run.wants_logits:
             for index, piece in zip(indices, pieces, strict=True):
                 owners.extend([index] * (len(piece.tokens) if run.num_logits > 1 else 1))
 
     decoding: list[int] = []
     prefilling: list[int] = []
+    # A later row may upload what is saved after the decode batch.
+    saving = False
     for index, row in enumerate(rows):
-        if row.decodes(is_next=not prefilling):
+        if row.decodes(is_next=not (prefilling or saving)):
             decoding.append(index)
+            saving |= bool(row.ring_saves)
             work += row.transfers or ()
         else:
             prefilling.append(index)

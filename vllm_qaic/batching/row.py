@@ -38,16 +38,26 @@ class Row:
     drafts: int = 0
     # What to copy out at the moment that the slot holds so many tokens.
     saves: dict[int, list[Transfer]] = field(default_factory=dict)
+    # What to copy out after the run that gives the slot so many. No chunk is cut for it.
+    ring_saves: dict[int, list[Transfer]] = field(default_factory=dict)
 
     @property
     def stop(self) -> int:
         """The position after its last token."""
         return self.start + len(self.tokens)
 
+    def downloads(self) -> list[Transfer]:
+        """What to copy out after a run of just these tokens."""
+        due = list(self.saves.get(self.stop, ()))
+        for tokens, saves in self.ring_saves.items():
+            if self.start < tokens <= self.stop:
+                due += saves
+        return due
+
     def decodes(self, is_next: bool) -> bool:
         """Whether it can join the decode batch, which runs before every other row.
 
-        `is_next` says that every earlier row has joined.
+        `is_next` says that every earlier row has joined, and that none of them saves a ring.
         """
         # A row with transfers must stay in order, and not copy out what that batch may write.
         can_join = self.transfers is None or (is_next and all(t.upload for t in self.transfers))
@@ -65,6 +75,7 @@ class Row:
             extras=self.extras,
             per_token={name: array[start:stop] for name, array in self.per_token.items()},
             saves=self.saves,
+            ring_saves=self.ring_saves,
         )
 
 

@@ -1,6 +1,7 @@
 """Whether a program fits its device, worked out before anything is exported."""
 
 import math
+import sys
 from dataclasses import dataclass, replace
 
 from vllm_qaic.backends.protocol import Footprint
@@ -32,6 +33,9 @@ class MemoryPlan:
     state_per_slot: int = 0
     # For pooling, which attends over a whole text at once: the scores of two of its tokens.
     scores_per_pair: float = 0
+    # The part of `kv_per_token` that lies in rings, which hold at most `ring_length` tokens.
+    ring_per_token: float = 0
+    ring_length: int = 0
 
     @classmethod
     def of(cls, size: ModelSize, footprint: Footprint, total: int) -> "MemoryPlan":
@@ -49,7 +53,8 @@ class MemoryPlan:
 
     def kv(self, ctx_len: int, slots: int) -> int:
         """The bytes of KV cache and other state for `slots` sequences of `ctx_len` tokens."""
-        return math.ceil((self.kv_per_token * ctx_len + self.state_per_slot) * slots)
+        spared = self.ring_per_token * max(0, ctx_len - self.ring_length)
+        return math.ceil((self.kv_per_token * ctx_len - spared + self.state_per_slot) * slots)
 
     def fits(self, ctx_len: int, slots: int) -> bool:
         """Whether the weights and that many sequences' state fit the device."""
@@ -57,7 +62,13 @@ class MemoryPlan:
 
     def largest_context(self, slots: int) -> int:
         """The longest context that fits with so many slots, rounded down. 0 if none does."""
-        tokens = int((self._free / slots - self.state_per_slot) / self.kv_per_token)
+        room = self._free / slots - self.state_per_slot
+        tokens = int(room / self.kv_per_token)
+        if self.ring_per_token and tokens >= self.ring_length:
+            room -= self.ring_per_token * self.ring_length
+            growth = self.kv_per_token - self.ring_per_token
+            # If every layer has a ring, memory sets no limit.
+            tokens = int(room / growth) if growth else sys.maxsize
         return max(0, tokens) // _CONTEXT_STEP * _CONTEXT_STEP
 
     def largest_batch(self, ctx_len: int) -> int:

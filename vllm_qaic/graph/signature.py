@@ -75,6 +75,10 @@ _KINDS = {
         LORA_B,
     )
 }
+_RING_KINDS = {KEY: RING_KEY, VALUE: RING_VALUE}
+_FULL_LENGTH_KINDS = {ring: full for full, ring in _RING_KINDS.items()}
+# A ring's name ends in this and its window, which its shape does not show.
+_WINDOW_MARK = ".window_"
 
 
 class Tensor(NamedTuple):
@@ -90,11 +94,13 @@ class StateSpec(NamedTuple):
     kind: StateKind
     shape: tuple[int, ...]
     dtype: np.dtype
+    # The sliding window, if it is a ring.
+    window: int = 0
 
     def slice_of(self, length: int | None = None) -> Tensor:
         """One slot's part, [heads, length, width]. Only a KV cache can be cut to a `length`."""
         _, heads, whole, width = self.shape
-        is_cut = length is not None and self.kind.indexing is Indexing.POSITION
+        is_cut = length is not None and self.kind.is_kv
         return Tensor((heads, (length or 0) if is_cut else whole, width), self.dtype)
 
 
@@ -108,7 +114,10 @@ class Signature:
     @classmethod
     def read(cls, inputs: tuple[TensorSpec, ...], retained: Mapping[str, Tensor]) -> "Signature":
         """Make a signature from the retained tensors, as a runtime lists them."""
-        return cls(inputs, {n: StateSpec(kind_of(n), *tensor) for n, tensor in retained.items()})
+        states = {
+            n: StateSpec(kind_of(n), *tensor, _window_of(n)) for n, tensor in retained.items()
+        }
+        return cls(inputs, states)
 
     def states_with(self, *indexings: Indexing) -> dict[str, StateSpec]:
         """The states that are indexed in one of these ways, by name."""
@@ -119,6 +128,23 @@ def kind_of(name: str) -> StateKind:
     """The kind of the retained tensor that has this name."""
     stem = name.partition(".")[0]
     return _KINDS.get(stem) or StateKind(stem, Indexing.UNKNOWN)
+
+
+def ring_name(cache: str, window: int) -> str:
+    """The name of the ring that takes the place of a full-length cache."""
+    layer = cache.partition(".")[2]
+    return f"{_RING_KINDS[kind_of(cache)].name(layer)}{_WINDOW_MARK}{window}"
+
+
+def full_length_name(ring: str) -> str:
+    """The name of the full-length cache whose place a ring takes."""
+    layer = ring.partition(_WINDOW_MARK)[0].partition(".")[2]
+    return _FULL_LENGTH_KINDS[kind_of(ring)].name(layer)
+
+
+def _window_of(name: str) -> int:
+    window = name.partition(_WINDOW_MARK)[2]
+    return int(window) if window.isdecimal() else 0
 
 
 def retained_output(state: str) -> str:

@@ -3,7 +3,8 @@
 vLLM's scheduler believes in a pool of small blocks, while the device has one contiguous slot for
 each sequence. A full block's content starts in the slot that computed it, and is saved to the
 host's pool only when that slot is overwritten or another slot needs it. A hybrid's recurrent
-state is gone with the next token, so that is saved at the end of each block.
+state is gone with the next token, so that is saved at the end of each block. `rings.py` plans
+the copies for the layers that have a ring.
 """
 
 from collections.abc import Hashable, Mapping, Sequence
@@ -17,6 +18,7 @@ from vllm_qaic.backends.protocol import Transfer
 from vllm_qaic.batching.protocols import StateManager
 from vllm_qaic.batching.row import RequestRow
 from vllm_qaic.graph.signature import Indexing, Signature
+from vllm_qaic.kv_cache.rings import RingBlock, RingCache
 from vllm_qaic.kv_cache.slot_mapping import SlotMapper
 
 
@@ -42,6 +44,7 @@ class _Content:
     only_in: int | None
     # The recurrent state after its last token.
     state: dict[str, np.ndarray]
+    ring: RingBlock | None = None
 
 
 @dataclass
@@ -63,8 +66,12 @@ class Allocation(NamedTuple):
 
 def host_pool(signature: Signature, tokens: int) -> dict[str, np.ndarray]:
     """An array [heads, tokens, width] for each KV cache. It takes memory only as it is written."""
-    caches = signature.states_with(Indexing.POSITION)
+    caches = signature.states_with(Indexing.POSITION, Indexing.RING)
     return {name: mapped_zeros(*cache.slice_of(tokens)) for name, cache in caches.items()}
+
+
+def _ring_blocks(contents: Sequence[_Content]) -> list[RingBlock]:
+    return [content.ring for content in contents if content.ring]
 
 
 class SlotManager(StateManager):
@@ -83,6 +90,10 @@ class SlotManager(StateManager):
         self._slots = [_Slot() for _ in range(count)]
         self._block_size = block_size
         self._pool = pool
+        self._rings: RingCache | None = None
+        if pool and signature and (rings := signature.states_with(Indexing.RING)):
+            self._rings = RingCache(signature, count, block_size, pool)
+            self._pool = {name: array for name, array in pool.items() if name not in rings}
         self._mapper = SlotMapper(block_size, context_len)
         self._current: dict[int, _Content] = {}
 
@@ -103,8 +114,13 @@ class SlotManager(StateManager):
             if row.loaded_state:
                 row.start = len(request.prompt) - 1
                 row.transfers.append(Transfer(request.slot, 0, row.loaded_state, upload=True))
+                if self._rings:
+                    self._rings.note_load(request.slot, row.start)
         row.slot = request.slot
+        known = len(self._slots[row.slot].contents)
         row.saves = self.record(row.slot, row.scheduled_stop, row.start)
+        if self._rings:
+            self._record_rings(self._rings, row, known)
 
     def take(self, owner: Owner, cached_tokens: int) -> Allocation:
         """Give `owner` a slot that will hold as much of its cached prefix as can be found."""
@@ -120,6 +136,11 @@ class SlotManager(StateManager):
         transfers = self._save(needed + overwritten)
         if prefix[shared:]:
             transfers.append(self._transfer(number, shared, prefix[shared:], upload=True))
+        if self._rings:
+            # If every layer has a ring, those copy nothing.
+            transfers = [transfer for transfer in transfers if transfer.arrays]
+            held = _ring_blocks(slot.contents)
+            transfers += self._rings.restore(number, held, _ring_blocks(prefix), shared)
         if prefix and self._recurrent:
             transfers.append(Transfer(number, 0, prefix[-1].state, upload=True))
         slot.owner = owner
@@ -141,6 +162,8 @@ class SlotManager(StateManager):
             state = {n: np.empty(*t.slice_of()) for n, t in self._recurrent.items() if end > start}
             key = self._key(slot.owner, slot.contents)
             content = _Content(slot.owner.blocks[index], key, number, state)
+            if (replaced := self._current.get(content.block)) and replaced.ring:
+                replaced.ring.only_in = None
             self._current[content.block] = content
             slot.contents.append(content)
             if state:
@@ -150,6 +173,18 @@ class SlotManager(StateManager):
     def release(self, slot: int) -> None:
         """Free a slot. Its blocks stay there as a cached prefix until they are overwritten."""
         self._slots[slot].owner = None
+
+    def _record_rings(self, rings: RingCache, row: RequestRow, known: int) -> None:
+        """Save the rings' blocks before they are overwritten. `known` blocks were full already."""
+        contents = self._slots[row.slot].contents
+        for index in range(known, len(contents)):
+            contents[index].ring = rings.new_block(row.slot, contents[index].block, index)
+            newest = _ring_blocks(contents[max(0, index + 1 - rings.batch) : index + 1])
+            if downloads := rings.due(row.slot, newest):
+                # The blocks of an entry are saved after the run that uploads it.
+                tokens = max((index + 1) * self._block_size, row.start + 1)
+                row.ring_saves.setdefault(tokens, []).extend(downloads)
+        rings.note_writes(row.slot, row.scheduled_stop, len(row.draft_token_ids))
 
     def _key(self, owner: Owner, before: Sequence[_Content]) -> int:
         start = len(before) * self._block_size
@@ -167,9 +202,16 @@ class SlotManager(StateManager):
             if content is None or content.key != self._key(owner, found):
                 break
             found.append(content)
-        while self._recurrent and found and not found[-1].state:
+        while found and not self._can_go_on_from(found):
             found.pop()
         return found
+
+    def _can_go_on_from(self, prefix: Sequence[_Content]) -> bool:
+        if self._recurrent and not prefix[-1].state:
+            return False
+        # A window spans at most one block more than are saved together.
+        rings = self._rings
+        return rings is None or rings.can_restore(_ring_blocks(prefix[-rings.batch - 1 :]))
 
     def _shared(self, number: int, prefix: Sequence[_Content]) -> int:
         pairs = list(zip(self._slots[number].contents, prefix, strict=False))

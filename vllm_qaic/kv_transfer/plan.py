@@ -24,7 +24,7 @@ def plan_kv_transfer(
         raise ConfigError(f"prefill_only={prefill_only} does not suit kv_role={given.kv_role!r}.")
     if not can_transfer or vllm_config.model_config.is_encoder_decoder:
         raise UnsupportedError(
-            "kv_transfer_config needs SDK 1.22 or newer, a program with no ring caches, and a "
-            "model other than Whisper."
+            "kv_transfer_config needs SDK 1.22 or newer, a program with none of the vendor's ring "
+            "caches, and a model other than Whisper."
         )
     return settings

@@ -4,14 +4,13 @@ import logging
 from collections.abc import Mapping, Sequence
 from typing import TYPE_CHECKING
 
-import numpy as np
-
 from vllm_qaic.backends.protocol import Transfer
 from vllm_qaic.batching.protocols import InputProvider
 from vllm_qaic.batching.request import Request
 from vllm_qaic.batching.row import RequestRow
-from vllm_qaic.graph.signature import Indexing, Signature, Tensor
+from vllm_qaic.graph.signature import Indexing, Signature
 from vllm_qaic.kv_transfer.exchange import Arrays, Exchange
+from vllm_qaic.kv_transfer.layout import EntryLayout
 
 if TYPE_CHECKING:
     from vllm.v1.core.sched.output import SchedulerOutput
@@ -27,7 +26,8 @@ class KVTransferProvider(InputProvider):
 
     def __init__(self, exchange: Exchange, signature: Signature) -> None:
         self._exchange = exchange
-        self._states = signature.states_with(Indexing.POSITION, Indexing.RECURRENT)
+        self._layout = EntryLayout(signature)
+        self._has_rings = bool(signature.states_with(Indexing.RING))
         self._is_hybrid = bool(signature.states_with(Indexing.RECURRENT))
         # By request: the entries that were fetched for this step, and the keys of those to save.
         self._loads: Mapping[str, Arrays] = {}
@@ -47,10 +47,8 @@ class KVTransferProvider(InputProvider):
         for row in rows:
             if (arrays := self._loads.get(row.request.id)) is None:
                 continue
-            found = {name: (array.shape, array.dtype) for name, array in arrays.items()}
-            if found == self._layout(row.request):
-                row.loaded_state = arrays
-            else:
+            row.loaded_state = self._layout.to_state(arrays, len(row.request.prompt) - 1)
+            if row.loaded_state is None:
                 logger.warning(
                     "An entry does not fit this program, so its prompt is computed here."
                 )
@@ -64,10 +62,15 @@ class KVTransferProvider(InputProvider):
         due = len(request.prompt) - 1 if self._is_hybrid else row.stop
         if row.stop < len(request.prompt) - self._is_hybrid or due < row.start:
             return
-        arrays = {name: np.empty(*tensor) for name, tensor in self._layout(request).items()}
+        # A request that resumes after its prompt no longer has that prompt's window.
+        if self._has_rings and row.start >= len(request.prompt):
+            return
+        arrays = self._layout.empty_state(len(request.prompt) - 1)
         download = Transfer(row.slot, 0, arrays, upload=False)
         if due == row.start:
             row.transfers = [*(row.transfers or ()), download]
+        elif self._has_rings and not self._is_hybrid:
+            row.ring_saves.setdefault(len(request.prompt), []).append(download)
         else:
             row.saves.setdefault(due, []).append(download)
         self._downloads[row] = (self._save_keys.pop(request.id), arrays)
@@ -76,8 +79,5 @@ class KVTransferProvider(InputProvider):
         """Store what has been downloaded."""
         for row in rows:
             if download := self._downloads.pop(row, None):
-                self._exchange.store(*download)
-
-    def _layout(self, request: Request) -> dict[str, Tensor]:
-        tokens = len(request.prompt) - 1
-        return {name: state.slice_of(tokens) for name, state in self._states.items()}
+                key, state = download
+                self._exchange.store(key, self._layout.to_entry(state, len(row.request.prompt) - 1))

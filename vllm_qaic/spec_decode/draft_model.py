@@ -30,6 +30,8 @@ class DraftModelProposer:
         self._choose = choose
         # For each slot: its tokens, whose they are, and how many of them are not drafts.
         self._held: dict[int, tuple[list[int], str, int]] = {}
+        # For each slot, the furthest that it has been written since it began at position 0.
+        self._furthest: dict[int, int] = {}
 
     def propose(self, requests: Sequence[Request], limits: Sequence[int]) -> list[list[int]]:
         """Bring each request's slot up to date, and then draft as many tokens as its limit."""
@@ -62,6 +64,11 @@ class DraftModelProposer:
             if old != new:
                 break
             same += 1
+        rings = self._device.spec.rings
+        # The slot's rings may have overwritten the window before that token.
+        furthest = self._furthest.get(request.slot, 0)
+        if rings and furthest > rings.length and furthest - same > rings.longest_row:
+            same = 0
         self._held[request.slot] = held, request.id, len(request)
         return Row(request.slot, same, request.tokens(same, len(request)), True)
 
@@ -69,6 +76,7 @@ class DraftModelProposer:
         """The logits of each row that wants them. They last until the next run."""
         for row in rows:
             self._held[row.slot][0][row.start :] = row.tokens
+            self._furthest[row.slot] = max(row.stop, self._furthest[row.slot] if row.start else 0)
         work, owners = pack_rows(rows, self._device.spec, self._shapes)
         logits = [row for result in self._device.run(work) for row in result]
         return [logits[at] for at in np.argsort(owners)]

@@ -53,7 +53,7 @@ class Layout:
     @property
     def caches(self) -> list[StateSpec]:
         """The states that hold the KV cache."""
-        return list(Signature.read((), self.retained).states_with(Indexing.POSITION).values())
+        return _caches(self.retained)
 
     @property
     def hides_state(self) -> bool:
@@ -77,7 +77,13 @@ class Layout:
         if isinstance(spec, EncoderSpec) or spec.mxint8_kv or self.hides_state:
             return False
         found = self.spec()
-        return (found.ctx_len, found.slots) != (spec.ctx_len, spec.slots)
+        rings = [cache for cache in self.caches if cache.kind.indexing is Indexing.RING]
+        planned = {(spec.rings.window, spec.rings.length)} if spec.rings else set()
+        if {(ring.window, ring.shape[2]) for ring in rings} != planned:
+            return True
+        # If every layer has a ring, no binding shows the context.
+        shows_context = len(rings) < len(self.caches)
+        return found.slots != spec.slots or (shows_context and found.ctx_len != spec.ctx_len)
 
     def spec(self) -> Spec:
         """The spec that the bindings imply. They do not show the weights' format."""
@@ -142,6 +148,10 @@ def open_program(sdk: Sdk, folder: Path) -> tuple[object, Layout]:
     return qpc, Layout(bindings, retained, passed)
 
 
+def _caches(retained: dict[str, Tensor]) -> list[StateSpec]:
+    return [state for state in Signature.read((), retained).states.values() if state.kind.is_kv]
+
+
 def _shape_of(tensors: dict[str, Tensor]) -> Shape:
     if names.INPUT_IDS not in tensors:
         batch_size, seq_len, *_ = tensors[names.OUTPUT].shape
@@ -157,7 +167,6 @@ def _shape_of(tensors: dict[str, Tensor]) -> Shape:
 def _check_interface(
     folder: Path, moving: set[str], retained: dict[str, Tensor], rows: int
 ) -> None:
-    caches = Signature.read((), retained).states_with(Indexing.POSITION)
     if not retained and moving - names.RESULTS - {names.TOKEN_TYPE_IDS, names.TAG} == _ENCODER:
         return
     if not retained and moving & _ENCODER_INPUTS and names.OUTPUT in moving:
@@ -169,7 +178,7 @@ def _check_interface(
         problem = f"it needs {extra[0]}, which the runner does not supply"
     elif missing := sorted(_REQUIRED - moving):
         problem = f"it has no {missing[0]}"
-    elif retained and not caches:
+    elif retained and not _caches(retained):
         problem = "it retains no KV cache"
     elif names.BATCH_INDEX not in moving and rows > 1:
         problem = "it has several rows, and was compiled without continuous batching"

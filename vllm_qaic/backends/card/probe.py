@@ -79,7 +79,7 @@ class Probe:
         if not self._prompt_counts():
             return
         source = self._source
-        caches = self._states(Indexing.POSITION)
+        caches = self._states(Indexing.POSITION, Indexing.RING)
         recurrent = self._states(Indexing.RECURRENT)
         earlier = self._download(source, 0, self._arrays(caches, self._length))
         self._feed(source, 0, self._prompts[0])
@@ -107,7 +107,7 @@ class Probe:
         """Check that slices which start at position 1 agree with one that starts at 0."""
         if self._length < _PROMPT_LENGTH or not self._prompt_counts():
             raise DeviceError("the probe's prompts cannot show where a slice starts")
-        caches = self._states(Indexing.POSITION)
+        caches = self._states(Indexing.POSITION, Indexing.RING)
         both = self._download(0, 0, self._arrays(caches, 2))
         second = self._download(0, 1, self._arrays(caches, 1))
         _require_equal(second, {name: array[:, 1:] for name, array in both.items()})

@@ -1,15 +1,46 @@
-"""The rule for rings."""
+"""The rule for rings: a sliding window gets one wherever that is shorter than the context."""
+
+import dataclasses
 
 from vllm_qaic.backends.protocol import ProgramSpec
 from vllm_qaic.cost.memory import MemoryPlan
+from vllm_qaic.cost.work import ModelWork
+from vllm_qaic.graph.state.rings import RingSpec
+from vllm_qaic.models.architectures import is_listed, native_config, text_config
 from vllm_qaic.planner.rules.facts import Facts
+from vllm_qaic.program.description import DESCRIPTION_FILE, read_description
 
 
 def resize(facts: Facts, memory: MemoryPlan) -> MemoryPlan:
-    """The memory with this rule applied."""
-    return memory
+    """The memory in which a layer with a ring stops growing at the ring's length."""
+    if (rings := _rings(facts)) is None:
+        return memory
+    share = rings.layers / facts.size.layers
+    return dataclasses.replace(
+        memory, ring_per_token=memory.kv_per_token * share, ring_length=rings.length
+    )
 
 
 def choose(facts: Facts, spec: ProgramSpec, memory: MemoryPlan) -> tuple[ProgramSpec, MemoryPlan]:
-    """The spec with this rule applied."""
-    return spec, memory
+    """The spec with the rings that `resize` counts on, if they are shorter than its context."""
+    rings = _rings(facts)
+    if rings is None or rings.length >= spec.ctx_len:
+        return spec, memory
+    return dataclasses.replace(spec, rings=rings), memory
+
+
+def _rings(facts: Facts) -> RingSpec | None:
+    """The rings that the program has if its context is long enough."""
+    if folder := facts.config.qpc_path:
+        is_ours = (folder / DESCRIPTION_FILE).is_file()
+        return getattr(read_description(folder).spec, "rings", None) if is_ours else None
+    text = text_config(native_config(facts.model))
+    if facts.config.paged_kv or not getattr(text, "sliding_window", None):
+        return None
+    # Without layer_types, only the code of an unlisted model knows which layers have the window.
+    if not (getattr(text, "layer_types", None) or is_listed(facts.model)):
+        return None
+    for window, layers in ModelWork.of(facts.size, facts.model).windows:
+        if window > 0:
+            return RingSpec.of(window, facts.chunk, layers)
+    return None

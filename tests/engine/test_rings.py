@@ -1,0 +1,130 @@
+"""Engines with rings, together with each other feature, against transformers."""
+
+import shutil
+
+import pytest
+
+from tests.adapters import adapted_oracle, make_adapter
+from tests.engine.test_disaggregation import consume, role, was_transferred
+from tests.engines import assert_logprobs_match, counter, engine, generate
+from tests.families import TOLERANCE, load_oracle, random_tokens
+from tests.services import free_port
+from vllm_qaic.kv_transfer.stores import SHARED_MEMORY
+from vllm_qaic.planner.programs import obtain_program
+
+# The window is 20, so the rings have 32 places and none to spare.
+RINGS = dict(max_model_len=112, long_prefill_token_threshold=13, block_size=8, max_num_seqs=2)
+TEXT = random_tokens(100)
+
+
+def plan_of(llm):
+    return llm.llm_engine.vllm_config.qaic_plan
+
+
+def check(llm, oracle, prompts, tokens=4, **more):
+    results = generate(llm, prompts, max_tokens=tokens, logprobs=5, **more)
+    for result in results:
+        assert_logprobs_match(result, oracle)
+    return results
+
+
+@pytest.fixture
+def port():
+    number = free_port()
+    yield number
+    for folder in SHARED_MEMORY.glob(f"vllm-qaic-*-{number}"):
+        shutil.rmtree(folder)
+
+
+@pytest.mark.parametrize(
+    ("family", "name"), [("gemma3", "reference"), ("gemma3", "card"), ("mistral", "sim")]
+)
+def test_prefix_hits_of_any_length(family, name, tiny, exact_sdk):
+    oracle = load_oracle(tiny(family))
+    with engine(tiny(family), exact_sdk.environ | {"VLLM_QAIC_BACKEND": name}, **RINGS) as llm:
+        assert plan_of(llm).spec.rings.length == 32
+        check(llm, oracle, [TEXT])
+        for lengths in ([96], [88, 72], [40, 24], [16, 8], [64, 96]):
+            results = check(llm, oracle, [[*TEXT[:length], 3] for length in lengths])
+            assert [result.num_cached_tokens for result in results] == lengths
+
+
+def test_a_precompiled_program_keeps_its_rings(tiny):
+    with engine(tiny("mistral"), **RINGS) as llm:
+        memory = plan_of(llm).memory
+        folder = obtain_program(llm.llm_engine.vllm_config).folder
+    path = {"override_qaic_config": {"qpc_path": str(folder)}}
+    with engine(tiny("mistral"), additional_config=path, **RINGS) as llm:
+        assert plan_of(llm).memory == memory
+        check(llm, load_oracle(tiny("mistral")), [TEXT, TEXT[:50], TEXT[:70]])
+
+
+def test_a_draft_model_with_rings_lora_and_sleep(tiny, tmp_path):
+    model = tiny("mistral")
+    lora = make_adapter(tmp_path, model)
+    settings = dict(enable_lora=True, enable_sleep_mode=True, disable_log_stats=False)
+    drafts = dict(model=model, num_speculative_tokens=12)
+    with engine(model, speculative_config=drafts, **settings, **RINGS) as llm:
+        assert plan_of(llm).draft.spec.rings
+        # The draft is the target, so a draft that is rejected has read a stale window.
+        for prompt in (TEXT[:80], TEXT[:50], TEXT[:45]):
+            check(llm, load_oracle(model), [prompt], tokens=27)
+        accepted = counter(llm, "spec_decode_num_accepted_tokens")
+        assert accepted == counter(llm, "spec_decode_num_draft_tokens") > 0
+        llm.sleep()
+        llm.wake_up()
+        # The draft has no adapter, so now most drafts are rejected.
+        adapted = adapted_oracle(model, lora)
+        (first,) = check(llm, adapted, [TEXT[:15]], tokens=60, loras=lora)
+        assert counter(llm, "spec_decode_num_draft_tokens") > accepted + 120
+        longer = [*TEXT[:15], *first.outputs[0].token_ids]
+        for length in (72, 48):
+            (hit,) = check(llm, adapted, [longer[: length + 2]], loras=lora)
+            assert hit.num_cached_tokens == length
+
+
+@pytest.mark.parametrize(("family", "name"), [("gemma3", "reference"), ("mistral", "card")])
+def test_a_hand_off_between_rings_of_two_lengths(family, name, tiny, exact_sdk, port, logged):
+    oracle = load_oracle(tiny(family))
+    environ = exact_sdk.environ | {"VLLM_QAIC_BACKEND": name}
+    consuming = role("kv_consumer", port, wait_seconds=20) | dict(enable_prefix_caching=True)
+    other = RINGS | dict(max_model_len=104, long_prefill_token_threshold=24)
+    prompts = [random_tokens(length) for length in (2, 20, 21, 33, 34, 49, 90)]
+    with (
+        engine(tiny(family), environ, **role("kv_producer", port), **other) as producer,
+        engine(tiny(family), environ, **consuming, **RINGS) as consumer,
+    ):
+        assert [plan_of(llm).spec.rings.length for llm in (producer, consumer)] == [48, 32]
+        generate(producer, prompts, max_tokens=1)
+        for result in consume(consumer, prompts, tokens=10):
+            assert was_transferred(result)
+            assert_logprobs_match(result, oracle)
+        assert not any("does not fit" in line for line in logged())
+        # The consumer never had the window of the first two of these hits.
+        longer = [*prompts[-1], *result.outputs[0].token_ids]
+        for length in (88, 40, 96):
+            (hit,) = consume(consumer, [[*longer[:length], 3]], promised=False)
+            assert_logprobs_match(hit, oracle)
+
+
+def test_mxint8_rings_take_the_entries_of_a_full_length_cache(tiny, port, logged):
+    narrow = RINGS | dict(kv_cache_dtype="mxint8")
+    whole = narrow | dict(long_prefill_token_threshold=100)
+    consuming = role("kv_both", port, wait_seconds=20)
+    with (
+        engine(tiny("gemma3"), **role("kv_producer", port), **whole) as producer,
+        engine(tiny("gemma3"), **consuming, **narrow) as consumer,
+    ):
+        assert plan_of(consumer).spec.rings and not plan_of(producer).spec.rings
+        # The first is handed off, the second computed, and the third is a prefix hit.
+        other = random_tokens(90)
+        for prompt, promised in ((TEXT, True), (other, False), (other[:60], False)):
+            if promised:
+                (expected,) = consume(producer, [prompt], tokens=6)
+            (actual,) = consume(consumer, [prompt], tokens=6, promised=promised)
+            if not promised:
+                (expected,) = consume(producer, [prompt], tokens=6)
+            assert was_transferred(actual) == promised
+            sums = [result.outputs[0].cumulative_logprob for result in (actual, expected)]
+            assert sums[0] == pytest.approx(sums[1], abs=10 * TOLERANCE)
+        assert not any("does not fit" in line for line in logged())
