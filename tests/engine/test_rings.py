@@ -1,11 +1,12 @@
 """Engines with rings, together with each other feature, against transformers."""
 
 import shutil
+from unittest import mock
 
 import pytest
 
 from tests.adapters import adapted_oracle, make_adapter
-from tests.engine.test_disaggregation import consume, role, was_transferred
+from tests.engine.test_disaggregation import consume, keys, role, was_transferred
 from tests.engines import assert_logprobs_match, counter, engine, generate
 from tests.families import TOLERANCE, load_oracle, random_tokens
 from tests.services import free_port
@@ -49,12 +50,26 @@ def test_prefix_hits_of_any_length(family, name, tiny, exact_sdk):
             assert [result.num_cached_tokens for result in results] == lengths
 
 
+def test_a_chunk_in_a_mixed_batch_sees_its_first_window(tiny):
+    model = tiny("gemma3")
+    with engine(
+        model, {"VLLM_QAIC_BACKEND": "reference"}, **keys(mixed_batches=True), **RINGS
+    ) as llm:
+        runner = llm.collective_rpc(lambda worker: worker.model_runner)[0]
+        device = runner._device
+        # With no estimates, every chunk that can joins the decode rows.
+        runner._shapes = None
+        with mock.patch.object(device, "submit", wraps=device.submit) as submit:
+            check(llm, load_oracle(model), [random_tokens(5), TEXT[:90]], tokens=12)
+        work = [item for call in submit.call_args_list for item in call.args[0]]
+        assert sum(getattr(item, "chunk_rows", 1) > 1 for item in work) > 3
+
+
 def test_a_precompiled_program_keeps_its_rings(tiny):
     with engine(tiny("mistral"), **RINGS) as llm:
         memory = plan_of(llm).memory
         folder = obtain_program(llm.llm_engine.vllm_config).folder
-    path = {"override_qaic_config": {"qpc_path": str(folder)}}
-    with engine(tiny("mistral"), additional_config=path, **RINGS) as llm:
+    with engine(tiny("mistral"), **keys(qpc_path=str(folder)), **RINGS) as llm:
         assert plan_of(llm).memory == memory
         check(llm, load_oracle(tiny("mistral")), [TEXT, TEXT[:50], TEXT[:70]])
 

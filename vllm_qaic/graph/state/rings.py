@@ -94,6 +94,21 @@ def _shorten(cache: ir.Value, retained: ir.Value, rings: RingSpec) -> None:
     retained.shape = cache.shape
 
 
+def _first_in_slot(editor: Editor, positions: ir.Value) -> ir.Value:
+    """For each row, the first position that the run writes in its slot: [batch, 1].
+
+    In a mixed batch, a chunk is several rows, and the last reads for them all.
+    """
+    op = editor.op
+    invalid = editor.constant(names.INVALID)
+    slots = editor.input(names.BATCH_INDEX)
+    firsts = op("Gather", positions, editor.constant([0]), axis=1)
+    live = op("Where", op("Less", firsts, editor.constant(0)), invalid, firsts)
+    same_slot = op("Equal", slots, op("Transpose", slots, perm=[1, 0]))
+    candidates = op("Where", same_slot, op("Transpose", live, perm=[1, 0]), invalid)
+    return editor.reduce("ReduceMin", candidates, [1])
+
+
 def _places(editor: Editor, rings: RingSpec, context: ir.Value) -> _Places:
     """Work out which position each place holds, from a row's newest one."""
     op = editor.op
@@ -116,8 +131,8 @@ def _places(editor: Editor, rings: RingSpec, context: ir.Value) -> _Places:
     unwritten = op("Greater", places, newest)
     held = op("Where", unwritten, places, op("Sub", newest, age))
 
-    # What lies before the row's first window may be a rejected draft's, or another request's.
-    first = op("Unsqueeze", op("Gather", positions, constant([0]), axis=1), constant([2]))
+    # What lies before the first token's window may be a rejected draft's, or another request's.
+    first = op("Unsqueeze", _first_in_slot(editor, positions), constant([2]))
     skipped = op("Or", unwritten, op("GreaterOrEqual", op("Sub", first, window), held))
     read_at = op("Where", skipped, invalid, places)
     unread = op("Unsqueeze", skipped, constant([3]))
