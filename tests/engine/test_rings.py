@@ -7,8 +7,10 @@ import pytest
 
 from tests.adapters import adapted_oracle, make_adapter
 from tests.engine.test_disaggregation import consume, keys, role, was_transferred
+from tests.engine.test_vision import SETTINGS, TALL, WIDE, run
 from tests.engines import assert_logprobs_match, counter, engine, generate
 from tests.families import TOLERANCE, load_oracle, random_tokens
+from tests.models.vision import Oracle, make_vision_model, prompt
 from tests.services import free_port
 from vllm_qaic.kv_transfer.stores import SHARED_MEMORY
 from vllm_qaic.planner.programs import obtain_program
@@ -65,6 +67,16 @@ def test_a_chunk_in_a_mixed_batch_sees_its_first_window(tiny):
         assert sum(getattr(item, "chunk_rows", 1) > 1 for item in work) > 3
 
 
+def test_images_that_wrap_around_the_ring(tmp_path, byte_tokenizer):
+    model = make_vision_model(tmp_path, "gemma3", byte_tokenizer)
+    start = ("These words come before it: ", WIDE, " and then ", TALL)
+    with engine(model, {"VLLM_QAIC_BACKEND": "reference"}, **SETTINGS, block_size=8) as llm:
+        assert plan_of(llm).spec.rings.length == 48
+        run(llm, Oracle(model), [prompt("gemma3", *start, " and a good many words after them.")])
+        (hit,) = run(llm, Oracle(model), [prompt("gemma3", *start, "?")])
+        assert hit.num_cached_tokens > 48
+
+
 def test_a_precompiled_program_keeps_its_rings(tiny):
     with engine(tiny("mistral"), **RINGS) as llm:
         memory = plan_of(llm).memory
@@ -82,8 +94,8 @@ def test_a_draft_model_with_rings_lora_and_sleep(tiny, tmp_path):
     with engine(model, speculative_config=drafts, **settings, **RINGS) as llm:
         assert plan_of(llm).draft.spec.rings
         # The draft is the target, so a draft that is rejected has read a stale window.
-        for prompt in (TEXT[:80], TEXT[:50], TEXT[:45]):
-            check(llm, load_oracle(model), [prompt], tokens=27)
+        for text in (TEXT[:80], TEXT[:50], TEXT[:45]):
+            check(llm, load_oracle(model), [text], tokens=27)
         accepted = counter(llm, "spec_decode_num_accepted_tokens")
         assert accepted == counter(llm, "spec_decode_num_draft_tokens") > 0
         llm.sleep()
@@ -133,12 +145,12 @@ def test_mxint8_rings_take_the_entries_of_a_full_length_cache(tiny, port, logged
         assert plan_of(consumer).spec.rings and not plan_of(producer).spec.rings
         # The first is handed off, the second computed, and the third is a prefix hit.
         other = random_tokens(90)
-        for prompt, promised in ((TEXT, True), (other, False), (other[:60], False)):
+        for text, promised in ((TEXT, True), (other, False), (other[:60], False)):
             if promised:
-                (expected,) = consume(producer, [prompt], tokens=6)
-            (actual,) = consume(consumer, [prompt], tokens=6, promised=promised)
+                (expected,) = consume(producer, [text], tokens=6)
+            (actual,) = consume(consumer, [text], tokens=6, promised=promised)
             if not promised:
-                (expected,) = consume(producer, [prompt], tokens=6)
+                (expected,) = consume(producer, [text], tokens=6)
             assert was_transferred(actual) == promised
             sums = [result.outputs[0].cumulative_logprob for result in (actual, expected)]
             assert sums[0] == pytest.approx(sums[1], abs=10 * TOLERANCE)
