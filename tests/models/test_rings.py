@@ -9,6 +9,7 @@ from tests.families import TOLERANCE, load_oracle, oracle_logprobs, random_token
 from vllm_qaic.backends.protocol import Footprint, ProgramSpec, Shape
 from vllm_qaic.config import QaicConfig
 from vllm_qaic.errors import DeviceError, UnsupportedError
+from vllm_qaic.graph.passes.blocked_attention import BlockSpec
 from vllm_qaic.graph.signature import Indexing, Signature, Tensor, ring_name
 from vllm_qaic.graph.state.rings import RingSpec
 from vllm_qaic.kv_transfer.layout import EntryLayout
@@ -66,9 +67,10 @@ def test_rings_match_transformers_at_every_edge(family, backend, tiny, store, sd
     device.close()
 
 
-def test_a_context_shorter_than_the_ring_reads_only_that(tiny, store):
+@pytest.mark.parametrize("blocks", [None, BlockSpec(4, 11)])
+def test_contexts_shorter_and_longer_than_the_ring(blocks, tiny, store):
     shapes = tuple(Shape(1, length, 1, n + length) for length in (CHUNK, 1) for n in (11, 87))
-    spec = ProgramSpec(CONTEXT, 1, shapes, rings=RINGS)
+    spec = ProgramSpec(CONTEXT, 1, shapes, rings=RINGS, attention_blocks=blocks)
     device = open_device(tiny("gemma3"), store, spec, "reference")
     tokens = random_tokens(80)
     expected = oracle_logprobs(load_oracle(tiny("gemma3")), tokens)
