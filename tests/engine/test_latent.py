@@ -80,6 +80,7 @@ def test_engines_with_other_copies_of_kv_heads_give_the_right_answer(tiny, exact
             assert [plan.spec.kv_copies for plan in plans] == [2, 1]
             generate(producer, PROMPTS, max_tokens=1)
             for result in consume(consumer, PROMPTS):
+                assert was_transferred(result)
                 assert_logprobs_match(result, load_oracle(model))
     finally:
         for folder in SHARED_MEMORY.glob(f"vllm-qaic-*-{port}"):

@@ -6,6 +6,7 @@ from typing import NamedTuple
 from vllm_qaic.backends.protocol import Batch, ProgramSpec, Run
 from vllm_qaic.cost.work import ModelWork
 from vllm_qaic.graph import names
+from vllm_qaic.graph.state.rings import RingSpec
 
 
 class Workload(NamedTuple):
@@ -34,7 +35,7 @@ def workload(runs: Sequence[Run], spec: ProgramSpec, work: ModelWork) -> Workloa
     for run in runs:
         context_len = spec.context_len(run.shape)
         gathers = spec.experts is not None and spec.experts.gathers(run.input_ids.size)
-        each_token = _computed(work, context_len, gathers)
+        each_token = _computed(work, context_len, gathers, spec.rings)
         if gathers:
             unread += work.experts - run.input_ids.size * chosen
         for index, row in enumerate(run.position_ids.tolist(), 1):
@@ -74,11 +75,15 @@ def _seen(tokens: int, window: int) -> int:
     return growing * (growing + 1) // 2 + (tokens - growing) * window
 
 
-def _computed(work: ModelWork, context_len: int, gathers: bool = False) -> int:
+def _computed(
+    work: ModelWork, context_len: int, gathers: bool = False, rings: RingSpec | None = None
+) -> int:
     """The multiply-adds that a card does for one token, real or padded.
 
-    A sliding window is only a mask, and saves it nothing. A run that `gathers` applies only the
-    chosen experts.
+    A sliding window with no ring is only a mask, and saves it nothing. A run that `gathers` applies
+    only the chosen experts.
     """
     layers = sum(count for _, count in work.windows)
-    return (work.needed if gathers else work.computed) + context_len * work.per_position * layers
+    spared = rings.layers * max(0, context_len - rings.length) if rings else 0
+    weights = work.needed if gathers else work.computed
+    return weights + (context_len * layers - spared) * work.per_position

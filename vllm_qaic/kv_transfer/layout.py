@@ -33,6 +33,8 @@ class EntryLayout:
         """The arrays to upload for an entry, or None if it does not fit the program."""
         if entry.keys() != {*self._others, *map(full_length_name, self._rings)}:
             return None
+        own = self._others | {full_length_name(name): ring for name, ring in self._rings.items()}
+        entry = {name: _with_heads(array, own[name].shape[1]) for name, array in entry.items()}
         state = {name: entry[name] for name in self._others}
         if any(_tensor(state[n]) != other.slice_of(tokens) for n, other in self._others.items()):
             return None
@@ -45,6 +47,13 @@ class EntryLayout:
             state[name] = np.zeros(*_written(ring, tokens))
             state[name][:, places] = array[:, array.shape[1] - len(places) :]
         return state
+
+
+def _with_heads(array: np.ndarray, heads: int) -> np.ndarray:
+    """Repeat or drop copies of KV heads. The other engine's chips may have called for others."""
+    if array.ndim != 3 or len(array) in (0, heads):
+        return array
+    return array[np.arange(heads) * len(array) // heads]
 
 
 def _tensor(array: np.ndarray) -> Tensor:

@@ -25,7 +25,8 @@ if TYPE_CHECKING:
 
 MAX_SLOTS = 4096
 _NO_PREFIX_CACHING = (
-    "prefix caching is off: it needs SDK 1.22 or newer, and a program with no ring caches"
+    "prefix caching is off: it needs SDK 1.22 or newer, and "
+    "a program with none of the vendor's ring caches"
 )
 
 
@@ -103,6 +104,10 @@ def plan_engine(vllm_config: "VllmConfig") -> EnginePlan:
 
     wants_caching = vllm_config.cache_config.enable_prefix_caching
     obstacle = why_no_prefix_caching(vllm_config) if multimodal else None
+    transfer = vllm_config.kv_transfer_config
+    if multimodal and main.spec.rings and transfer and transfer.is_kv_consumer:
+        # A hit within a prompt that was handed off is computed again, but vLLM omits its images.
+        obstacle = "prefix caching is off: a KV consumer with images and rings cannot have it"
     caching = wants_caching and bool(main.can_transfer or main.spec.pages) and not obstacle
     reason = obstacle or _NO_PREFIX_CACHING
     return EnginePlan(
