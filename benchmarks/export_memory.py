@@ -1,4 +1,4 @@
-"""Peak memory of exporting and compiling a random bfloat16 checkpoint of a real model's shape."""
+"""Peak memory and disk of building a random bfloat16 checkpoint of a real model's shape."""
 
 import argparse
 import multiprocessing
@@ -31,7 +31,7 @@ def make(folder, shape):
 
 
 def build(folder, shape):
-    """Export and compile the checkpoint, and print the peak memory."""
+    """Export and compile the checkpoint, and print the peak memory and the export's size."""
     from transformers import AutoConfig
 
     from vllm_qaic.backends.protocol import ProgramSpec, Shape
@@ -47,9 +47,11 @@ def build(folder, shape):
     spec = ProgramSpec(1024, 4, (Shape(1, 128), Shape(4, 1)), mxfp6=True)
     build_program(checkpoint, spec, SimBackend(QaicConfig(mxfp6=True)), Store(folder), shape)
     size = sum(file.stat().st_size for file in checkpoint.files) / 1e9
+    export = sum(file.stat().st_size for file in folder.glob("exports/*/*")) / 1e9
     peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024 / 1e9
     print(
-        f"{shape}: checkpoint {size:.2f} GB, peak {peak:.2f} GB (bound {1.5 * size + 2:.2f}), "
+        f"{shape}: checkpoint {size:.2f} GB, export {export:.2f} GB ({export / size:.2f} times), "
+        f"peak memory {peak:.2f} GB, "
         f"{time.perf_counter() - started:.0f} s"
     )
 

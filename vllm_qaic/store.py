@@ -130,6 +130,28 @@ class Store:
             _HELD[path] = os.open(lock.lock_file, os.O_CREAT | os.O_RDONLY, 0o644)
             fcntl.flock(_HELD[path], fcntl.LOCK_SH)
 
+    @contextmanager
+    def using(self, path: Path) -> Iterator[None]:
+        """Keep `vllm-qaic cache` from removing an entry while the block lasts."""
+        descriptor = None
+        # Nothing can be removed from a read-only cache.
+        with suppress(OSError):
+            lock = use_lock(path.parent, path.name)
+            descriptor = os.open(lock.lock_file, os.O_CREAT | os.O_RDONLY, 0o644)
+            fcntl.flock(descriptor, fcntl.LOCK_SH)
+        try:
+            yield
+        finally:
+            if descriptor is not None:
+                os.close(descriptor)
+
+    def free_bytes(self) -> int:
+        """The room on the cache's disk, once what killed builds left is removed."""
+        for kind in KINDS:
+            _remove_stale_staging(self.root / kind, held_digest="")
+        existing = next(path for path in (self.root, *self.root.parents) if os.path.exists(path))
+        return shutil.disk_usage(existing).free
+
     def _folder(self, kind: str) -> Path:
         if kind not in KINDS:
             raise ValueError(f"kind is {kind!r}, but must be one of {KINDS}")

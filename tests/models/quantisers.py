@@ -186,7 +186,9 @@ _GROUPS = dict(group_size=GROUP, bits=4)
 _DYNAMIC = {"-:.*down_proj": {}, r"+:.*\.mlp\..*": dict(bits=8), ".*up_proj": dict(bits=2)}
 QUANTISERS = {
     "awq": by_projection(awq, quant_method="awq", version="GEMM", zero_point=True, **_GROUPS),
-    "awq-no-gate": by_projection(awq, "starcoder2", quant_method="awq", **_GROUPS),
+    "awq-no-gate": by_projection(
+        awq, "starcoder2", quant_method="awq", modules_to_not_convert=["c_fc"], **_GROUPS
+    ),
     "gptq": by_projection(gptq(4), quant_method="gptq", desc_act=True, sym=True, **_GROUPS),
     "gptq-8-experts": by_projection(
         gptq(8), "mixtral", quant_method="gptq", **_GROUPS | {"bits": 8}
@@ -205,7 +207,9 @@ QUANTISERS = {
     "mixed-precision": compressed(
         group("W4A16", group_size=GROUP), group("FP8_DYNAMIC", ["re:.*self_attn.*proj$"])
     ),
-    "gptq-dynamic": by_projection(gptq_by_shape, quant_method="gptq", dynamic=_DYNAMIC, **_GROUPS),
+    "gptq-dynamic": by_projection(
+        gptq_by_shape, quant_method="gptq", dynamic=_DYNAMIC, desc_act=True, **_GROUPS
+    ),
     "autogptq-zero-0": by_projection(gptq_asymmetric(False), quant_method="gptq", **_GROUPS),
     "gptqmodel-zero-0": by_projection(
         gptq_asymmetric(True),

@@ -24,6 +24,31 @@ def check_range(graph, weights, float32):
             require(not beyond.size, f"The constant {name} is beyond float16: {beyond[:1]}")
 
 
+def widen(model):
+    """Compute the float16 parts of a graph in float32 too, unless an input or output is one."""
+    half, wide = ir.DataType.FLOAT16, ir.DataType.FLOAT
+    if any(value.dtype == half for value in (*model.graph.inputs, *model.graph.outputs)):
+        return
+    values = [value for graph in model.graphs() for value in graph.initializers.values()]
+    for value in values:
+        if (stored := value.const_value).dtype == half:
+            value.const_value = ir.LazyTensor(
+                lambda stored=stored: ir.tensor(stored.numpy().astype(np.float32)),
+                wide,
+                stored.shape,
+                name=stored.name,
+            )
+    for owner in (model.graph, *model.functions.values()):
+        values.extend(owner.inputs)
+        for node in owner.all_nodes():
+            values.extend(node.outputs)
+            if node.op_type == "Cast" and node.attributes["to"].value == half:
+                node.attributes["to"] = ir.AttrInt64("to", wide)
+    for value in values:
+        if value.dtype == half:
+            value.type = ir.TensorType(wide)
+
+
 def flush_subnormals(graph, float32):
     """In inputs, scalars and vectors. A weight matrix loses too little to be worth a copy."""
     retained = {output.name.removesuffix(RETAINED) for output in graph.outputs}

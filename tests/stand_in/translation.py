@@ -37,6 +37,7 @@ def translate(machine, flags, specializations, folder):
     _prune_inputs(model, {tensor["name"] for tensor in tensors})
     if "convert-to-fp16" in flags:
         fp16.check_range(graph, weights, float32)
+        fp16.widen(model)
         fp16.flush_subnormals(model.graph, float32)
     if "mxfp6-matmul" in flags:
         mxfp6.compress_matmuls(model.graph, machine.state["mxfp6_rule"])

@@ -12,9 +12,10 @@ from transformers import PreTrainedConfig
 from vllm_qaic.export.checkpoint import Checkpoint
 from vllm_qaic.export.decoder import trace_decoder
 from vllm_qaic.export.experts import mark_experts
+from vllm_qaic.export.four_bit import four_bit_layouts
 from vllm_qaic.export.rotary import tabulate_rotary
 from vllm_qaic.export.weights import attach_weights, declare_weights
-from vllm_qaic.graph import names
+from vllm_qaic.graph.stored_weights import save_export
 from vllm_qaic.models.architectures import meta_model
 from vllm_qaic.models.quiet import quiet_libraries
 from vllm_qaic.models.rope_config import rotary_modules
@@ -56,7 +57,7 @@ def export(
     tensors = _named_tensors(lm)
     model = trace(wrapped)
     attach_weights(model, tensors, folder)
-    ir.save(model, folder / names.GRAPH_FILE)
+    save_export(model, folder)
 
 
 @one_thread()
@@ -74,7 +75,7 @@ def trace_without_weights(config: PreTrainedConfig) -> ir.Model:
     mark_experts(lm)
     tensors = _named_tensors(lm)
     model = trace_decoder(lm)
-    declare_weights(model, tensors)
+    declare_weights(model, tensors, four_bit_layouts(config))
     return model
 
 

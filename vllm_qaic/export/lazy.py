@@ -6,15 +6,27 @@ only records those steps, so a model of any size needs the memory of one tensor.
 
 import functools
 from collections.abc import Callable, Sequence
+from typing import TYPE_CHECKING
 
 import torch
-from torch.utils._pytree import tree_map_only
+from torch.utils._pytree import tree_leaves, tree_map_only
+
+if TYPE_CHECKING:
+    from vllm_qaic.export.four_bit import Codes
+
+# These give their input again, unless they change its type.
+_COPIES = ("alias", "clone", "detach", "_to_copy")
+# These only arrange elements, so they can work on 16-bit ones.
+_MOVERS = ("cat", "permute", "select", "slice", "split", "stack", "t", "transpose", "view")
 
 
 class Lazy(torch.Tensor):
     """A tensor whose data `make` computes on demand. An operator on it gives another `Lazy`."""
 
     _make: Callable[[], torch.Tensor]
+    # Whether it comes from quantised tensors, and its numbers if it is just one 4-bit weight.
+    was_quantised = False
+    four_bit: "Callable[[], Codes] | None" = None
     __torch_function__ = torch._C._disabled_torch_function_impl
 
     @staticmethod
@@ -39,8 +51,20 @@ class Lazy(torch.Tensor):
         args: tuple[object, ...] = (),
         kwargs: dict[str, object] | None = None,
     ) -> object:
+        name = func.overloadpacket.__name__
+        sources = [leaf for leaf in tree_leaves((args, kwargs)) if isinstance(leaf, Lazy)]
+        only_moves = name in _MOVERS and func is not torch.ops.aten.view.dtype
+        fetch = read_stored if only_moves else read
+
+        def derive(like: torch.Tensor, make: Callable[[], torch.Tensor]) -> Lazy:
+            tensor = Lazy(like.shape, like.dtype, make)
+            tensor.was_quantised = any(source.was_quantised for source in sources)
+            return tensor
+
         def compute(index: int | None = None) -> torch.Tensor:
-            given, named = tree_map_only(Lazy, lambda t: read(t).contiguous(), (args, kwargs or {}))
+            given, named = tree_map_only(
+                Lazy, lambda t: fetch(t).contiguous(), (args, kwargs or {})
+            )
             result = func(*given, **named)
             return result if index is None else result[index]
 
@@ -52,14 +76,27 @@ class Lazy(torch.Tensor):
         if "device" in named:
             named["device"] = "meta"
         like = func(*given, **named)
+        if name in _COPIES and like.dtype == sources[0].dtype:
+            same = derive(like, sources[0]._make)
+            same.four_bit = sources[0].four_bit
+            return same
         if isinstance(like, torch.Tensor):
-            return Lazy(like.shape, like.dtype, compute)
-        return [Lazy(t.shape, t.dtype, functools.partial(compute, i)) for i, t in enumerate(like)]
+            return derive(like, compute)
+        return [derive(part, functools.partial(compute, at)) for at, part in enumerate(like)]
 
 
 def read(tensor: torch.Tensor) -> torch.Tensor:
     """Compute a tensor's data, if it is `Lazy`."""
     return tensor._make().to(tensor.dtype) if isinstance(tensor, Lazy) else tensor.detach()
+
+
+def read_stored(tensor: torch.Tensor) -> torch.Tensor:
+    """As `read`, but a float32 tensor that the checkpoint holds in 16 bits is not widened."""
+    if not isinstance(tensor, Lazy):
+        return tensor.detach()
+    data = tensor._make()
+    is_narrow = data.dtype in (torch.float16, torch.bfloat16) and tensor.dtype == torch.float32
+    return data if is_narrow else data.to(tensor.dtype)
 
 
 def on_meta(tensor: torch.Tensor) -> torch.Tensor:

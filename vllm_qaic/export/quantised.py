@@ -1,4 +1,4 @@
-"""Quantised checkpoints: each weight is unpacked to float32 as the exporter comes to it.
+"""Quantised checkpoints: each weight is unpacked as the exporter comes to it.
 
 Scales that round activations or the KV cache are left aside: those keep the back end's formats.
 """
@@ -6,11 +6,12 @@ Scales that round activations or the KV cache are left aside: those keep the bac
 import functools
 import re
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, NamedTuple, TypeVar
 
 import torch
 
 from vllm_qaic.errors import CheckpointError, QaicError, UnsupportedError
+from vllm_qaic.export.four_bit import MLP_OUTPUTS, Codes, gptq_changes
 from vllm_qaic.export.lazy import Lazy, read
 
 if TYPE_CHECKING:
@@ -18,12 +19,29 @@ if TYPE_CHECKING:
 
 # Each method removes the tensors that it uses, so that what it leaves can be accounted for.
 Tensors = dict[str, torch.Tensor]
-# A weight's name and shape, and how to compute it.
-_Unpacked = Iterator[tuple[str, tuple[int, ...], Callable[[], torch.Tensor]]]
+
+
+class _Weight(NamedTuple):
+    """A weight's name and shape, and how to compute it, or its 4-bit numbers if it has any."""
+
+    name: str
+    shape: tuple[int, ...]
+    make: Callable[[], torch.Tensor]
+    four_bit: Callable[[], Codes] | None = None
+
+    def lazy(self) -> Lazy:
+        """It as a float32 tensor."""
+        tensor = Lazy(self.shape, torch.float32, self.make)
+        tensor.was_quantised = True
+        tensor.four_bit = self.four_bit
+        return tensor
+
+
+_Unpacked = Iterator[_Weight]
+_Made = TypeVar("_Made")
 
 # Where AWQ keeps each of 8 columns in a word.
 _AWQ_ORDER = [0, 4, 1, 5, 2, 6, 3, 7]
-_MLP_OUTPUTS = ("c_proj", "dense_4h_to_h", "down_proj", "fc_out", "fc2")
 _GPTQ_PARTS = ("qweight", "qzeros", "scales")
 # Its later source lowers each zero point on its own, as AutoGPTQ's readers expect.
 _LAST_GPTQMODEL_THAT_BORROWS = (7, 7)
@@ -42,20 +60,21 @@ def unpack(tensors: Mapping[str, torch.Tensor], scheme: Mapping[str, Any]) -> Te
         raise CheckpointError(
             f"The quantization_config does not fit its weights: {error}"
         ) from None
-    if twice := sorted(left.keys() & {name for name, _, _ in weights}):
+    if twice := sorted(left.keys() & {weight.name for weight in weights}):
         raise CheckpointError(f"The checkpoint has {twice[0]} both quantised and not.")
-    return left | {name: Lazy(shape, torch.float32, make) for name, shape, make in weights}
+    return left | {weight.name: weight.lazy() for weight in weights}
 
 
 def _awq(tensors: Tensors, scheme: Mapping[str, Any]) -> _Unpacked:
     def columns(packed: torch.Tensor) -> torch.Tensor:
         return _fields(packed, 4)[..., _AWQ_ORDER].flatten(1)
 
-    def weight(
-        words: torch.Tensor, zeros: torch.Tensor, scales: torch.Tensor, divisors: torch.Tensor
-    ) -> torch.Tensor:
-        by_group = columns(words).unflatten(0, (len(scales), -1))
-        return ((by_group - columns(zeros)[:, None]) * scales[:, None]).flatten(0, 1).T / divisors
+    def codes(size: int, words: torch.Tensor, zeros: torch.Tensor, scales: torch.Tensor) -> Codes:
+        groups = torch.arange(len(words)) // size
+        return Codes(columns(words).byte().T, scales.T, columns(zeros).T, groups)
+
+    def weight(numbers: Callable[[], Codes], divisors: torch.Tensor) -> torch.Tensor:
+        return numbers().weight() / divisors
 
     divisors = _awq_divisors(tensors)
     for module in _modules(tensors, ".qweight"):
@@ -65,8 +84,12 @@ def _awq(tensors: Tensors, scheme: Mapping[str, Any]) -> _Unpacked:
         groups = -(-depth // size) if size > 0 else 1
         _require_shape(f"{module}.scales", scales, (groups, words.shape[1] * 8))
         _require_shape(f"{module}.qzeros", zeros, (groups, words.shape[1]))
-        make = _deferred(weight, words, zeros, scales, divisors.get(module, torch.ones(1)))
-        yield f"{module}.weight", (scales.shape[1], depth), make
+        numbers = _deferred(
+            functools.partial(codes, size if size > 0 else depth), words, zeros, scales
+        )
+        make = _deferred(functools.partial(weight, numbers), divisors.get(module, torch.ones(1)))
+        four_bit = None if module in divisors else numbers
+        yield _Weight(f"{module}.weight", (scales.shape[1], depth), make, four_bit)
 
 
 def _awq_divisors(tensors: Tensors) -> Tensors:
@@ -78,7 +101,7 @@ def _awq_divisors(tensors: Tensors) -> Tensors:
     divisors = {}
     for activation in set(_modules(tensors, ".scales")) - packed:
         mlp = activation.rpartition(".")[0]
-        following = packed & {f"{mlp}.{name}" for name in _MLP_OUTPUTS}
+        following = packed & {f"{mlp}.{name}" for name in MLP_OUTPUTS}
         if len(following) != 1:
             raise UnsupportedError(f"AWQ checkpoints with {activation}.scales are not supported.")
         divisors[following.pop()] = tensors.pop(f"{activation}.scales")
@@ -86,19 +109,21 @@ def _awq_divisors(tensors: Tensors) -> Tensors:
 
 
 def _gptq(tensors: Tensors, scheme: Mapping[str, Any]) -> _Unpacked:
-    def weight(
+    def codes(
         own: Mapping[str, Any],
         words: torch.Tensor,
         zeros: torch.Tensor,
         scales: torch.Tensor,
         groups: torch.Tensor,
-    ) -> torch.Tensor:
-        values = _fields(words.T, own["bits"]).flatten(1)
-        groups = groups.long()
-        return (values - _gptq_zeros(zeros, own).T[:, groups]) * scales.T[:, groups]
+    ) -> Codes:
+        values = _fields(words.T, own["bits"]).flatten(1).byte()
+        return Codes(values, scales.T, _gptq_zeros(zeros, own).T, groups.long())
+
+    def weight(numbers: Callable[[], Codes]) -> torch.Tensor:
+        return numbers().weight()
 
     for module in _modules(tensors, ".qweight"):
-        own = {**scheme, **_gptq_changes(module, scheme.get("dynamic") or {})}
+        own = {**scheme, **gptq_changes(module, scheme.get("dynamic") or {})}
         words, zeros, scales = (tensors.pop(f"{module}.{part}") for part in _GPTQ_PARTS)
         depth = len(words) * 32 // own["bits"]
         width = words.shape[1]
@@ -108,19 +133,11 @@ def _gptq(tensors: Tensors, scheme: Mapping[str, Any]) -> _Unpacked:
         groups = torch.arange(depth) // size
         if own.get("desc_act") or f"{module}.g_idx" in tensors:
             groups = tensors.pop(f"{module}.g_idx")
-        make = _deferred(functools.partial(weight, own), words, zeros, scales, groups)
-        yield f"{module}.weight", (width, depth), make
-
-
-def _gptq_changes(module: str, dynamic: Mapping[str, Any]) -> Mapping[str, Any]:
-    """The overrides in `dynamic` for a module: those of the first pattern that matches.
-
-    A pattern that starts with "-:" leaves the module as it was.
-    """
-    for pattern, changes in dynamic.items():
-        if re.match(re.sub(r"^[+-]:", "", pattern), module):
-            return changes or {}
-    return {}
+        numbers = _deferred(functools.partial(codes, own), words, zeros, scales, groups)
+        make = functools.partial(weight, numbers)
+        yield _Weight(
+            f"{module}.weight", (width, depth), make, numbers if own["bits"] == 4 else None
+        )
 
 
 def _gptq_zeros(words: torch.Tensor, scheme: Mapping[str, Any]) -> torch.Tensor:
@@ -150,19 +167,22 @@ def _fp8(tensors: Tensors, scheme: Mapping[str, Any]) -> _Unpacked:
             block = scheme.get("weight_block_size") or (1 if by_row else rows, columns)
             _require_scales(name + suffix, scales, values.shape, block)
             make = _deferred(functools.partial(weight, block), values, scales)
-            yield name, tuple(values.shape), make
+            yield _Weight(name, tuple(values.shape), make)
 
 
 def _mxfp4(tensors: Tensors, scheme: Mapping[str, Any]) -> _Unpacked:
     from transformers.integrations.mxfp4 import convert_moe_packed_tensors
 
-    weight = functools.partial(convert_moe_packed_tensors, dtype=torch.float32)
+    # bfloat16 holds each of its values exactly.
+    weight = functools.partial(convert_moe_packed_tensors, dtype=torch.bfloat16)
     for name in _modules(tensors, "_blocks"):
         blocks = tensors.pop(f"{name}_blocks")
         scales = tensors.pop(f"{name}_scales")
         experts, outputs, count, width = blocks.shape
         _require_shape(f"{name}_scales", scales, (experts, outputs, count))
-        yield name, (experts, count * width * 2, outputs), _deferred(weight, blocks, scales)
+        yield _Weight(
+            name, (experts, count * width * 2, outputs), _deferred(weight, blocks, scales)
+        )
 
 
 def _compressed(tensors: Tensors, scheme: Mapping[str, Any]) -> _Unpacked:
@@ -185,9 +205,7 @@ def _compressed(tensors: Tensors, scheme: Mapping[str, Any]) -> _Unpacked:
         yield _compressed_weight(tensors, f"{module}.weight", args)
 
 
-def _compressed_weight(
-    tensors: Tensors, name: str, args: "QuantizationArgs"
-) -> tuple[str, tuple[int, ...], Callable[[], torch.Tensor]]:
+def _compressed_weight(tensors: Tensors, name: str, args: "QuantizationArgs") -> _Weight:
     """Unpack one weight. The library's own code would guess the block from the shapes."""
     from compressed_tensors.compressors import unpack_from_int32
 
@@ -203,17 +221,38 @@ def _compressed_weight(
     block = blocks.get(args.strategy, args.block_structure)
     _require_scales(f"{name}_scale", scales, shape, block)
 
-    def weight() -> torch.Tensor:
-        numbers = unpack_from_int32(read(values), args.num_bits, shape) if packed else read(values)
-        groups = None if order is None or (read(order) < 0).any() else read(order).long()
-        if zeros is not None:
-            points = read(zeros)
-            if packed and points.dtype == torch.int32:
-                points = unpack_from_int32(points, args.num_bits, scales.shape, packed_dim=0)
-            numbers = numbers.float() - _spread(points.float(), shape, block, groups)
-        return numbers.float() * _spread(read(scales), shape, block, groups)
+    def read_numbers() -> torch.Tensor:
+        return unpack_from_int32(read(values), args.num_bits, shape) if packed else read(values)
 
-    return name, tuple(shape), weight
+    def read_groups() -> torch.Tensor | None:
+        return None if order is None or (read(order) < 0).any() else read(order).long()
+
+    def read_points() -> torch.Tensor:
+        points = torch.zeros(scales.shape) if zeros is None else read(zeros)
+        if packed and points.dtype == torch.int32:
+            points = unpack_from_int32(points, args.num_bits, scales.shape, packed_dim=0)
+        return points.float()
+
+    def weight() -> torch.Tensor:
+        numbers = read_numbers().float()
+        groups = read_groups()
+        if zeros is not None:
+            numbers = numbers - _spread(read_points(), shape, block, groups)
+        return numbers * _spread(read(scales), shape, block, groups)
+
+    def codes() -> Codes:
+        groups = read_groups()
+        by_group = _scale_shape(shape, block)
+        # The library's numbers are from -8 to 7.
+        return Codes(
+            (read_numbers() + 8).byte(),
+            read(scales).reshape(by_group),
+            (read_points() + 8).reshape(by_group),
+            torch.arange(shape[-1]) // block[1] if groups is None else groups,
+        )
+
+    is_four_bit = packed and args.num_bits == 4 and len(shape) == 2 and block[0] == 1
+    return _Weight(name, tuple(shape), weight, codes if is_four_bit else None)
 
 
 def _scale_shape(shape: Sequence[int], block: Sequence[int]) -> tuple[int, ...]:
@@ -253,9 +292,7 @@ def _modules(tensors: Tensors, suffix: str) -> list[str]:
     return [name.removesuffix(suffix) for name in tensors if name.endswith(suffix)]
 
 
-def _deferred(
-    function: Callable[..., torch.Tensor], *parts: torch.Tensor
-) -> Callable[[], torch.Tensor]:
+def _deferred(function: Callable[..., _Made], *parts: torch.Tensor) -> Callable[[], _Made]:
     return lambda: function(*map(read, parts))
 
 

@@ -2,11 +2,14 @@
 
 import functools
 import zlib
+from collections.abc import Callable
 
 import torch
 
 from vllm_qaic.export.checkpoint import Checkpoint, describe_config
+from vllm_qaic.export.four_bit import Codes, four_bit_layouts
 from vllm_qaic.export.lazy import Lazy
+from vllm_qaic.graph.stored_weights import FourBitLayout
 from vllm_qaic.store import JSON, Store
 
 # Small enough that no activation overflows fp16.
@@ -32,13 +35,32 @@ class RandomCheckpoint(Checkpoint):
         # A tied weight is listed once, and transformers ties it again.
         parameters = dict(empty.named_parameters())
         tied = dict(empty.named_parameters(remove_duplicate=False)).keys() - parameters.keys()
-        return {
+        tensors = {
             name: Lazy(like.shape, torch.float32, functools.partial(_random, name, like.shape))
             for name, like in empty.state_dict().items()
             if name not in tied
         }
+        for name, layout in four_bit_layouts(self.config).items():
+            codes = functools.partial(_random_codes, name, layout)
+            tensors[name] = Lazy(tensors[name].shape, torch.float32, functools.partial(_of, codes))
+            tensors[name].four_bit = codes
+        return dict(tensors)
 
 
 def _random(name: str, shape: torch.Size) -> torch.Tensor:
     generator = torch.Generator().manual_seed(zlib.crc32(name.encode()))
-    return torch.empty(shape).uniform_(-_SPREAD, _SPREAD, generator=generator)
+    return torch.empty(shape).uniform_(-_SPREAD, _SPREAD, generator=generator).bfloat16()
+
+
+def _random_codes(name: str, layout: FourBitLayout) -> Codes:
+    generator = torch.Generator().manual_seed(zlib.crc32(name.encode()))
+    codes = torch.randint(1, 16, (layout.width, layout.depth), generator=generator).byte()
+    groups = torch.arange(layout.depth) // layout.block
+    if layout.reordered:
+        groups = groups[torch.randperm(layout.depth, generator=generator)]
+    each = torch.ones(layout.width, layout.depth // layout.block)
+    return Codes(codes, each * _SPREAD / 7, each * 8, groups)
+
+
+def _of(codes: Callable[[], Codes]) -> torch.Tensor:
+    return codes().weight()

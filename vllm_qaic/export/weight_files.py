@@ -1,8 +1,10 @@
 """Find a checkpoint's safetensors files, in a folder or on the hub, and list their tensors."""
 
+import contextlib
 import functools
 import json
-from collections.abc import Iterable, Mapping
+import math
+from collections.abc import Iterable, Iterator, Mapping
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
@@ -100,20 +102,37 @@ def list_tensors(files: Iterable[Path]) -> dict[str, torch.Tensor]:
     return tensors
 
 
-def _tensors_of(file: Path) -> dict[str, torch.Tensor]:
+def mostly_float32(files: Iterable[Path]) -> bool:
+    """Whether most of the files' elements are float32, by their headers."""
+    balance = 0
+    for file in files:
+        with _opened(file) as opened:
+            for part in map(opened.get_slice, opened.offset_keys()):
+                is_wide = part.get_dtype() in ("F32", "F64")
+                balance += math.prod(part.get_shape()) * (1 if is_wide else -1)
+    return balance > 0
+
+
+@contextlib.contextmanager
+def _opened(file: Path) -> Iterator[safetensors.safe_open]:
     try:
         with safetensors.safe_open(file, "pt") as opened:
-            parts = {name: opened.get_slice(name) for name in opened.offset_keys()}
-            return {
-                name: Lazy(
-                    part.get_shape(),
-                    _NARROW_TYPES.get(part.get_dtype(), torch.float32),
-                    functools.partial(_read, file, name),
-                )
-                for name, part in parts.items()
-            }
+            yield opened
     except (OSError, safetensors.SafetensorError) as error:
         raise CheckpointError(f"{file} is damaged ({error}). Fetch it again.") from None
+
+
+def _tensors_of(file: Path) -> dict[str, torch.Tensor]:
+    with _opened(file) as opened:
+        parts = {name: opened.get_slice(name) for name in opened.offset_keys()}
+        return {
+            name: Lazy(
+                part.get_shape(),
+                _NARROW_TYPES.get(part.get_dtype(), torch.float32),
+                functools.partial(_read, file, name),
+            )
+            for name, part in parts.items()
+        }
 
 
 def _read(file: Path, name: str) -> torch.Tensor:

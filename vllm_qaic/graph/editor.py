@@ -56,8 +56,10 @@ class Editor:
         return self.initializer(ir.tensor(np.asarray(value, dtype), name=next(self._names)))
 
     def initializer(self, tensor: ir.TensorProtocol) -> ir.Value:
-        """Add a named tensor as an initializer."""
+        """Add a named tensor as an initializer. To the graph, one that holds fp16 is float32."""
         value = ir.val(tensor.name, tensor.dtype, tensor.shape.numpy(), const_value=tensor)
+        if tensor.dtype == ir.DataType.FLOAT16:
+            value.type = ir.TensorType(ir.DataType.FLOAT)
         self.graph.register_initializer(value)
         return value
 

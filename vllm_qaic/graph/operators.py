@@ -24,6 +24,7 @@ _GROUPS = (
         """Add ArgMax CumSum Div Equal Gather Greater GreaterOrEqual Less Max Min Mod Range
         ReduceMax ReduceMin Slice""",
     ),
+    (_FLOAT, "com.microsoft::MatMulNBits"),
     (_BOOL, "And If Not Or Xor"),
     (
         _ANY,
@@ -64,7 +65,8 @@ def broken_limit(node: ir.Node) -> str | None:
     data = data_of(node)
     if data is None:
         return None
-    if data.dtype is not None and data.dtype not in DATA_TYPES[node.op_type]:
+    operator = f"{node.domain}::{node.op_type}".removeprefix("::")
+    if data.dtype is not None and data.dtype not in DATA_TYPES[operator]:
         return f"takes no {data.dtype.name.lower()}"
     if data.shape is None:
         return None

@@ -9,14 +9,18 @@ from dataclasses import dataclass
 from importlib.metadata import version
 from pathlib import Path
 
-import onnx_ir as ir
 from transformers import PreTrainedConfig
 
 from vllm_qaic.backends.protocol import Backend, ProgramSpec, Spec, specialisations
+from vllm_qaic.cost.export import four_bit_saving, stored_bytes
+from vllm_qaic.cost.memory import MemoryPlan, gib
+from vllm_qaic.errors import CacheError
 from vllm_qaic.export.checkpoint import Checkpoint, describe_config
-from vllm_qaic.graph import names
+from vllm_qaic.export.weight_files import mostly_float32
 from vllm_qaic.graph.check import check_graph
+from vllm_qaic.graph.passes.four_bit import keep_four_bit
 from vllm_qaic.graph.passes.precision import keep_residuals_in_float32
+from vllm_qaic.graph.stored_weights import load_export
 from vllm_qaic.models.architectures import (
     MAX_GRID_SIDE,
     OVERFLOWING_TYPES,
@@ -30,7 +34,7 @@ from vllm_qaic.store import JSON, Store
 logger = logging.getLogger(f"vllm.{__name__}")
 
 # Raise this with any change to the graphs that the exporter writes.
-EXPORT_REVISION = 4
+EXPORT_REVISION = 5
 _EXPORT_TOOLS = ("torch", "transformers", "onnx", "onnx-ir", "onnxscript")
 
 
@@ -57,32 +61,23 @@ def build_program(
     """
     task = spec.task
     config = checkpoint.config
-    positions = MAX_GRID_SIDE if task == "encode" else table_positions(config, spec.ctx_len)
-    export_key: dict[str, JSON] = {
-        **exporter_identity(),
-        "task": task,
-        "checkpoint": checkpoint.identity(store),
-        "positions": positions,
-    }
-    program_key: dict[str, JSON] = {
-        "export": store.digest(export_key),
-        "backend": backend.name,
-        "tools": backend.identity(),
-        "spec": dataclasses.asdict(spec),
-    }
+    export_key, program_key = _keys(checkpoint, spec, backend, store)
     if program := store.find("programs", program_key):
         return Program(program.path)
+    require_room(checkpoint, spec, backend, store, label)
 
     def write_graph(folder: Path) -> None:
         logger.info("Exporting %s to ONNX.", label)
-        _export(checkpoint, positions, folder, task)
+        _export(checkpoint, _positions(config, spec), folder, task)
 
     graph = store.get_or_build("exports", export_key, write_graph, label=label)
 
     def write_program(folder: Path) -> None:
         logger.info("Compiling %s for the %s back end.", label, backend.name)
-        model = ir.load(graph.path / names.GRAPH_FILE)
+        model = load_export(graph.path)
         apply_passes(model, spec, config)
+        if not spec.mxfp6:
+            keep_four_bit(model)
         if config.get_text_config().model_type in OVERFLOWING_TYPES:
             keep_residuals_in_float32(model)
         check_graph(model, specialisations(spec))
@@ -91,8 +86,37 @@ def build_program(
         weights = tuple(checkpoint.digests(store))
         Description(backend.name, spec, size, backend.chips, weights=weights).save(folder)
 
-    program = store.get_or_build("programs", program_key, write_program, label=label)
+    # A card's compiler reads the export's own files, for hours.
+    with store.using(graph.path):
+        program = store.get_or_build("programs", program_key, write_program, label=label)
     return Program(program.path, exported=not graph.hit, compiled=not program.hit)
+
+
+def require_room(
+    checkpoint: Checkpoint, spec: Spec, backend: Backend, store: Store, label: str
+) -> None:
+    """Raise a CacheError if what `build_program` has yet to write would fill the disk."""
+    export_key, program_key = _keys(checkpoint, spec, backend, store)
+    config = checkpoint.config
+    # The size of the decoder says nothing of its encoder's.
+    if spec.task == "encode" or store.find("programs", program_key):
+        return
+    stored = stored_bytes(config, spec.task, mostly_float32(checkpoint.files), spec.mxfp6)
+    export = 0 if store.find("exports", export_key) else stored.export
+    footprint = backend.footprint()
+    program = MemoryPlan.of(measure(config, spec.task), footprint, total=0).weights
+    if not spec.mxfp6:
+        program -= four_bit_saving(config, footprint)
+    if backend.name == "card":
+        program += stored.while_compiling
+    free = store.free_bytes()
+    if export + program > free:
+        raise CacheError(
+            f"Building {label} needs an estimated {gib(export + program)} in {store.root}: "
+            f"{gib(export)} for the export and {gib(program)} to compile it. Only {gib(free)} is "
+            "free. Make room there, as with `vllm-qaic cache prune`, or set VLLM_CACHE_ROOT to a "
+            "folder on a larger disk."
+        )
 
 
 def build_without_weights(
@@ -106,6 +130,8 @@ def build_without_weights(
         logger.info("Tracing %s for the %s back end.", label, backend.name)
         model = trace_without_weights(config)
         apply_passes(model, spec, config)
+        if not spec.mxfp6:
+            keep_four_bit(model)
         check_graph(model, specialisations(spec))
         backend.compile(model, spec, folder)
         Description(backend.name, spec, dataclasses.asdict(measure(config)), backend.chips).save(
@@ -120,6 +146,29 @@ def build_without_weights(
     }
     program = store.get_or_build("programs", key, write_program, label=label)
     return Program(program.path, exported=not program.hit, compiled=not program.hit)
+
+
+def _positions(config: PreTrainedConfig, spec: Spec) -> int:
+    return MAX_GRID_SIDE if spec.task == "encode" else table_positions(config, spec.ctx_len)
+
+
+def _keys(
+    checkpoint: Checkpoint, spec: Spec, backend: Backend, store: Store
+) -> tuple[dict[str, JSON], dict[str, JSON]]:
+    """The cache keys of the export and of the program."""
+    export_key: dict[str, JSON] = {
+        **exporter_identity(),
+        "task": spec.task,
+        "checkpoint": checkpoint.identity(store),
+        "positions": _positions(checkpoint.config, spec),
+    }
+    program_key: dict[str, JSON] = {
+        "export": store.digest(export_key),
+        "backend": backend.name,
+        "tools": backend.identity(),
+        "spec": dataclasses.asdict(spec),
+    }
+    return export_key, program_key
 
 
 def _export(checkpoint: Checkpoint, positions: int, folder: Path, task: str) -> None:

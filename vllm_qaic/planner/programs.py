@@ -8,7 +8,13 @@ from vllm_qaic.errors import CacheError, QaicCompilationComplete
 from vllm_qaic.export.checkpoint import Checkpoint
 from vllm_qaic.models.quiet import quiet_libraries
 from vllm_qaic.multimodal.plan import EncoderPlan
-from vllm_qaic.planner.build import Program, build_program, build_without_weights, exporter_identity
+from vllm_qaic.planner.build import (
+    Program,
+    build_program,
+    build_without_weights,
+    exporter_identity,
+    require_room,
+)
 from vllm_qaic.planner.decoders import DecoderPlan
 from vllm_qaic.planner.trial import require_agreement
 from vllm_qaic.pooling.plan import PoolingPlan
@@ -33,7 +39,7 @@ def check_model(model: "ModelConfig", plan: DecoderPlan | PoolingPlan) -> None:
 
 
 def check_weights(vllm_config: "VllmConfig") -> None:
-    """Fetch each checkpoint and check it against its config, while errors reach the caller."""
+    """Fetch each checkpoint and check it and the disk, while errors reach the caller."""
     plan = vllm_config.qaic_plan
     model = vllm_config.model_config
     _check_auxiliary_files(model)
@@ -43,7 +49,11 @@ def check_weights(vllm_config: "VllmConfig") -> None:
     for own_model, own_plan in wanted:
         config = own_plan.config
         if not (config.qpc_path or config.frontend_only or not own_plan.backend.computes):
-            _check_checkpoint(find_checkpoint(vllm_config, own_model), own_plan.spec.task)
+            checkpoint = find_checkpoint(vllm_config, own_model)
+            _check_checkpoint(checkpoint, own_plan.spec.task)
+            require_room(
+                checkpoint, own_plan.spec, own_plan.backend, default_store(), own_model.model
+            )
 
 
 def _check_auxiliary_files(model: "ModelConfig") -> None:

@@ -38,7 +38,7 @@ if TYPE_CHECKING:
 logger = logging.getLogger(f"vllm.{__name__}")
 
 # Raise this with any change to the programs that `compile` writes.
-REVISION = 2
+REVISION = 3
 
 
 class CardBackend:

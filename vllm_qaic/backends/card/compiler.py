@@ -12,6 +12,7 @@ import onnx_ir as ir
 import yaml
 from tqdm import tqdm
 
+from vllm_qaic.backends.card.graph_file import graph_file
 from vllm_qaic.backends.card.sdk import Sdk
 from vllm_qaic.backends.protocol import ProgramSpec, Spec, specialisations
 from vllm_qaic.config import CompilerOptions
@@ -19,10 +20,10 @@ from vllm_qaic.errors import CompileError, ConfigError
 from vllm_qaic.graph import names
 from vllm_qaic.graph.editor import states_of
 from vllm_qaic.graph.passes.finalise import finalise
+from vllm_qaic.graph.passes.fp16_weights import use_fp16_weights
 from vllm_qaic.graph.passes.precision import float32_outputs, read_float32_list
 from vllm_qaic.graph.passes.stages import check_stages, cut_into_stages
 from vllm_qaic.graph.signature import retained_output
-from vllm_qaic.graph.weight_file import WeightFile
 
 # A second value for one of these would make a program that the runner misreads.
 OWN_FLAGS = (
@@ -58,6 +59,7 @@ def compile_program(
     """Compile a graph into `folder`, and leave the compiler's settings and log beside it."""
     finalise(model, specialisations(spec), spec.subfunctions)
     float32_list = _write_float32_list(model, options, folder)
+    use_fp16_weights(model, read_float32_list(float32_list) if float32_list else ())
     partition = None
     if options.mdp_load_partition_config:
         partition = _copy_partition(model, options.mdp_load_partition_config, folder)
@@ -71,7 +73,6 @@ def compile_program(
         **{flag: value or True for flag, value in options.extra_args},
         "aic-hw": True,
         "aic-hw-version": target.hardware,
-        "m": _write_graph(model, work),
         "aic-num-cores": target.cores,
         "convert-to-fp16": True,
         "mxfp6-matmul": spec.mxfp6,
@@ -90,17 +91,12 @@ def compile_program(
         "aic-binary-dir": work / "qpc",
     }
     given = [f"-{k}" if value is True else f"-{k}={value}" for k, value in flags.items() if value]
-    _run([*sdk.compiler, *given], sdk, folder / "compiler.log", work / "qpc" / names.PROGRAM_BINARY)
+    with graph_file(model, work) as graph:
+        command = [*sdk.compiler, f"-m={graph}", *given]
+        _run(command, sdk, folder / "compiler.log", work / "qpc" / names.PROGRAM_BINARY)
     for file in (work / "qpc").iterdir():
         file.rename(folder / file.name)
     shutil.rmtree(work)
-
-
-def _write_graph(model: ir.Model, work: Path) -> Path:
-    # ONNX readers refuse data that is outside the graph's folder, or linked into it.
-    WeightFile(work).adopt(model.graph)
-    ir.save(model, work / names.GRAPH_FILE)
-    return work / names.GRAPH_FILE
 
 
 def _write_float32_list(model: ir.Model, options: CompilerOptions, folder: Path) -> Path | None:

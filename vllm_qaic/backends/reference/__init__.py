@@ -23,7 +23,7 @@ if TYPE_CHECKING:
     import onnx_ir as ir
 
 # Raise this with any change to the programs that `compile` writes.
-REVISION = 2
+REVISION = 3
 
 
 class ReferenceBackend:

@@ -9,6 +9,7 @@ from onnxscript.rewriter.ort_fusions.gelu import fuse_gelu
 
 from vllm_qaic.backends.protocol import EncoderSpec, ProgramSpec
 from vllm_qaic.backends.sim.attention import InPlaceAttention, fuse_whole_attention
+from vllm_qaic.backends.sim.four_bit import sort_groups
 from vllm_qaic.backends.sim.kernels import DOMAIN
 from vllm_qaic.backends.sim.mxfp6 import pack_weight, use_mxfp6_kernel
 from vllm_qaic.backends.sim.packing import LOGIT_TOKENS
@@ -64,6 +65,7 @@ def _use_kernels(editor: Editor, mxfp6: bool, folder: Path) -> None:
     file = WeightFile(folder)
     graph = editor.graph
     _use_pointwise_kernels(editor)
+    sort_groups(editor, file)
     for node in editor.nodes(names.EXPERTS):
         rows, weights, chosen = inputs_of(node)
         width = editor.constant([static_dim(weights, 2)])

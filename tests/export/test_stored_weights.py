@@ -1,0 +1,158 @@
+"""16-bit and 4-bit weights stay so, from the checkpoint to each back end's program."""
+
+import shutil
+
+import numpy as np
+import onnx
+import onnx_ir as ir
+import pytest
+import torch
+
+from tests.checkpoints.edits import edit_tensors
+from tests.devices import build, card, checkpoint_of, decode_logprobs, open_device, tiny_spec
+from tests.families import TOLERANCE, load_oracle, make_checkpoint, oracle_logprobs, random_tokens
+from tests.models.quantisers import QUANTISERS
+from vllm_qaic.backends.card import compiler
+from vllm_qaic.backends.card.products import card_footprint
+from vllm_qaic.cost.export import four_bit_saving, stored_bytes
+from vllm_qaic.errors import CacheError
+from vllm_qaic.export.exporter import trace_without_weights
+from vllm_qaic.export.four_bit import four_bit_layouts
+from vllm_qaic.graph.passes.four_bit import keep_four_bit
+from vllm_qaic.graph.passes.fp16_weights import use_fp16_weights
+from vllm_qaic.graph.work import WorkCounter
+from vllm_qaic.store import Store
+
+
+def assert_matches(model, oracle, store, backend, spec=None):
+    tokens = random_tokens(20)
+    device = open_device(model, store, spec, backend)
+    actual = decode_logprobs(device, 0, tokens, 18)
+    device.close()
+    np.testing.assert_allclose(actual, oracle_logprobs(oracle, tokens)[17:], atol=TOLERANCE)
+
+
+@pytest.fixture
+def given(monkeypatch):
+    """The graphs that the compiler gets, each with the weights that were written for it alone."""
+    graphs = []
+    run = compiler._run
+
+    def record(command, *rest):
+        path = next(word for word in command if word.startswith("-m=")).removeprefix("-m=")
+        onnx.checker.check_model(path, full_check=True)
+        graph = ir.load(path).graph
+        tensors = [value.const_value for value in graph.initializers.values()]
+        own = [t for t in tensors if str(getattr(t, "location", "")).startswith("compiling")]
+        graphs.append((graph, [tensor.name for tensor in own]))
+        run(command, *rest)
+
+    monkeypatch.setattr(compiler, "_run", record)
+    return graphs
+
+
+def test_a_bfloat16_checkpoint_is_stored_once(tmp_path, sdk, given):
+    model = make_checkpoint(tmp_path / "model", dtype=torch.bfloat16, tie_word_embeddings=True)
+    store = Store(tmp_path / "cache")
+    oracle = load_oracle(model)
+    for backend in ("sim", "reference", card(sdk)):
+        assert_matches(model, oracle, store, backend)
+    (export,) = store.root.glob("exports/[!.]*")
+    assert not list(export.glob("compiling*"))
+    weights = ir.load(export / "model.onnx").graph.initializers
+    tensors = [value.const_value for name, value in weights.items() if "weight" in name]
+    stored = sum(getattr(tensor, "length", 0) or 0 for tensor in tensors)
+    expected = stored_bytes(checkpoint_of(model).config, "generate", False, False).export
+    assert stored == pytest.approx(expected, rel=0.02)
+    assert stored < 1.02 * (tmp_path / "model/model.safetensors").stat().st_size
+
+    ((graph, copied),) = given
+    assert len(copied) == 1 and copied[0].endswith(".T")
+    direct = [n.inputs[1] for n in graph if n.op_type == "MatMul" and n.inputs[1].is_initializer()]
+    assert len(direct) == 7 * oracle.config.num_hidden_layers + 1
+    assert {weight.dtype for weight in direct} == {ir.DataType.FLOAT16}
+    assert {value.dtype for value in graph.outputs} == {ir.DataType.FLOAT}
+
+
+def test_weights_that_fp16_cannot_hold_stay_float32(tmp_path, store, sdk, given):
+    def rescale(tensors):
+        tensors["model.layers.0.self_attn.v_proj.weight"] *= 2.0**-24
+        tensors["model.layers.0.self_attn.o_proj.weight"] *= 2.0**24
+
+    model = make_checkpoint(tmp_path / "model", "mixtral", dtype=torch.bfloat16)
+    edit_tensors(tmp_path / "model", rescale)
+    for backend in ("sim", card(sdk)):
+        assert_matches(model, load_oracle(model), store, backend)
+    weights = given[0][0].initializers
+    assert weights["model.layers.0.self_attn.o_proj.weight.T"].dtype == ir.DataType.FLOAT
+    assert {w.dtype for w in weights.values() if len(w.shape) == 3} == {ir.DataType.FLOAT16}
+
+
+def test_fp16_weights_reach_matmuls_in_branches_and_functions():
+    model = ir.from_onnx_text("""
+        <ir_version: 8, opset_import: ["": 17, "own": 1]>
+        main (float[1,2] x, bool c, int64 i) => (float[1,2] y)
+        <float16[2,2] a = {0,0,0,0}, float16[2,2] b = {0,0,0,0}, float[2,2] wide = {0,0,0,0},
+         float16[1,2,2] bank = {0,0,0,0}> {
+            first = own.layer(x, a, b)
+            second = own.layer(first, b, wide)
+            listed = MatMul(second, a)
+            y = If(c) <
+                then_branch = yes () => (float[1,2] p) {w = Gather(bank, i) p = MatMul(listed, w)},
+                else_branch = no () => (float[1,2] q) { q = MatMul(listed, b) }>
+        }
+        <domain: "own", opset_import: ["": 17]>
+        layer (x, u, v) => (y) { h = MatMul(x, u)  y = MatMul(h, v) }
+    """)
+    use_fp16_weights(model, ["listed"])
+    onnx.checker.check_model(ir.to_proto(model), full_check=True)
+    (layer,) = model.functions.values()
+    nodes = [*model.graph.all_nodes(), *layer]
+    halves = [n.inputs[1] for n in nodes if n.op_type == "MatMul"]
+    assert {w.name for w in halves if w.dtype == ir.DataType.FLOAT16} == {"w", "b", "u"}
+
+
+def test_a_full_disk_is_foreseen(tiny, tmp_path, monkeypatch):
+    usage = shutil.disk_usage(tmp_path)._replace(free=100_000)
+    monkeypatch.setattr(shutil, "disk_usage", lambda _: usage)
+    with pytest.raises(CacheError, match=r"for the export.*is free.*VLLM_CACHE_ROOT"):
+        build(tiny("llama"), Store(tmp_path / "cache"))
+    assert not (tmp_path / "cache/exports").exists()
+
+
+@pytest.mark.parametrize("kind", QUANTISERS)
+def test_the_config_tells_which_weights_stay_4_bit(kind, tmp_path):
+    model, oracle = QUANTISERS[kind](tmp_path)
+    checkpoint = checkpoint_of(model)
+    found = {}
+    for name, weight in checkpoint.load().named_parameters():
+        if weight.four_bit:
+            torch.testing.assert_close(weight.four_bit().weight(), oracle.get_parameter(name))
+            found[name] = weight.four_bit().packed()[0]
+    assert found == four_bit_layouts(checkpoint.config)
+    assert bool(found) == (not kind.startswith(("fp8", "w8", "uneven", "mxfp4", "gptq-8")))
+
+
+@pytest.mark.parametrize("kind", ["gptq", "w4a16-asymmetric"])
+def test_4_bit_weights_reach_every_back_end(kind, tmp_path, store, sdk, given):
+    model, oracle = QUANTISERS[kind](tmp_path)
+    for backend in ("sim", "reference", card(sdk)):
+        assert_matches(model, oracle, store, backend)
+    ((graph, copied),) = given
+    assert not copied
+    simulated = ir.load(build(model, store).folder / "model.onnx").graph
+    for nodes in (graph, simulated):
+        count = sum(node.op_type == "MatMulNBits" for node in nodes)
+        assert count == 7 * oracle.config.num_hidden_layers
+
+
+def test_the_plan_counts_4_bit_weights_from_the_config(tmp_path):
+    config = checkpoint_of(QUANTISERS["awq"](tmp_path)[0]).config
+    model = trace_without_weights(config)
+    keep_four_bit(model)
+    spec = tiny_spec()
+    work = WorkCounter(model).count(spec.symbols(spec.shapes[0]))
+    # Each group of 32 has an fp16 scale and a 4-bit zero point.
+    assert 8 * work.packed_bytes / work.packed_weights == 4 + 20 / 32
+    saving = four_bit_saving(config, card_footprint(False, False))
+    assert saving == 2 * work.packed_weights - work.packed_bytes

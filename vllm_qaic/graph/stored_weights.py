@@ -1,0 +1,129 @@
+"""An export's weights, which are float32 matrices to every pass and smaller on the disk.
+
+A weight's value has the type float32. Its tensor may be fp16, or a `DerivedWeight`. Each back end
+converts it as it writes its program.
+"""
+
+import json
+from pathlib import Path
+from typing import NamedTuple
+
+import numpy as np
+import onnx_ir as ir
+
+from vllm_qaic.graph import names
+from vllm_qaic.graph.weight_file import DerivedWeight, map_tensor, row_pieces
+
+# Beside the graph: where the parts of each derived weight are.
+_PARTS_FILE = "derived_weights.json"
+
+
+class TransposedWeight(DerivedWeight):
+    """A tied head, which is the embedding table read across."""
+
+    def __init__(self, name: str, table: ir.ExternalTensor) -> None:
+        super().__init__(name, table.dtype, table.shape.numpy()[::-1], [table])
+
+    def numpy(self) -> np.ndarray:
+        """A view of the table's file."""
+        return map_tensor(self.parts[0]).T
+
+
+class FourBitLayout(NamedTuple):
+    """The sizes of a 4-bit weight, in the form that MatMulNBits takes."""
+
+    depth: int
+    width: int
+    # How many of a column's elements share a scale and a zero point.
+    block: int
+    # Whether `g_idx` says which those are. Otherwise they are consecutive.
+    reordered: bool = False
+
+    def parts(self) -> list[tuple[str, type, tuple[int, ...]]]:
+        """The name, type and shape of each tensor, in the order of the operator's inputs."""
+        blocks = self.depth // self.block
+        parts: list[tuple[str, type, tuple[int, ...]]] = [
+            ("qweight", np.uint8, (self.width, blocks, self.block // 2)),
+            ("scales", np.float32, (self.width * blocks,)),
+            ("qzeros", np.uint8, (self.width * -(-blocks // 2),)),
+            ("g_idx", np.int32, (self.depth,)),
+        ]
+        return parts if self.reordered else parts[:-1]
+
+    def size(self, scale_bytes: float) -> float:
+        """Its bytes, where a scale takes `scale_bytes`."""
+        return sum(
+            int(np.prod(shape)) * (scale_bytes if name == "scales" else np.dtype(dtype).itemsize)
+            for name, dtype, shape in self.parts()
+        )
+
+
+class FourBitWeight(DerivedWeight):
+    """A [depth, width] weight that is stored as the inputs of MatMulNBits."""
+
+    def __init__(self, name: str, *parts: ir.ExternalTensor) -> None:
+        width, blocks, half = parts[0].shape.numpy()
+        self.layout = FourBitLayout(blocks * half * 2, width, half * 2, reordered=len(parts) == 4)
+        super().__init__(name, ir.DataType.FLOAT, (self.layout.depth, width), parts)
+
+    def numpy(self) -> np.ndarray:
+        """The numbers that it stands for."""
+        depth, width, block, _ = self.layout
+        codes, scales, zeros, *order = map(map_tensor, self.parts)
+        groups = order[0] if order else np.arange(depth) // block
+        codes, scales, zeros = (part.reshape(width, -1) for part in (codes, scales, zeros))
+        by_column = np.empty((width, depth), np.float32)
+        for rows in row_pieces(by_column.shape):
+            steps = unpack_nibbles(codes[rows]).astype(np.float32)
+            steps -= unpack_nibbles(zeros[rows])[:, groups]
+            by_column[rows] = steps * scales[rows][:, groups]
+        return by_column.T
+
+
+def pack_nibbles(numbers: np.ndarray) -> np.ndarray:
+    """Put each row's numbers two to a byte, the first in the low half."""
+    padded = np.pad(numbers.astype(np.uint8, copy=False), [(0, 0), (0, numbers.shape[1] % 2)])
+    return padded[:, ::2] | padded[:, 1::2] << 4
+
+
+def unpack_nibbles(packed: np.ndarray) -> np.ndarray:
+    """Undo `pack_nibbles`."""
+    return np.stack([packed & 15, packed >> 4], axis=-1).reshape(len(packed), -1)
+
+
+_KINDS = {"transposed": TransposedWeight, "four_bit": FourBitWeight}
+
+
+def save_export(model: ir.Model, folder: Path) -> None:
+    """Save a graph whose weights are in `folder` already."""
+    derived = {
+        name: [kind, [_describe(part) for part in value.const_value.parts]]
+        for name, value in model.graph.initializers.items()
+        for kind, cls in _KINDS.items()
+        if isinstance(value.const_value, DerivedWeight) and type(value.const_value) is cls
+    }
+    (folder / _PARTS_FILE).write_text(json.dumps(derived), encoding="utf-8")
+    ir.save(model, folder / names.GRAPH_FILE)
+
+
+def load_export(folder: Path) -> ir.Model:
+    """Load what `save_export` wrote. No weight is read."""
+    model = ir.load(folder / names.GRAPH_FILE)
+    weights = model.graph.initializers
+    for name, (kind, described) in json.loads((folder / _PARTS_FILE).read_bytes()).items():
+        parts = [
+            ir.ExternalTensor(
+                *place, ir.DataType(dtype), shape=ir.Shape(shape), name=own, base_dir=folder
+            )
+            for own, dtype, shape, *place in described
+        ]
+        weights[name].const_value = _KINDS[kind](name, *parts)
+    for value in weights.values():
+        if value.dtype == ir.DataType.FLOAT16:
+            value.type = ir.TensorType(ir.DataType.FLOAT)
+    return model
+
+
+def _describe(part: ir.ExternalTensor) -> list[object]:
+    place = [str(part.location), part.offset, part.length]
+    return [part.name, int(part.dtype), part.shape.numpy(), *place]
