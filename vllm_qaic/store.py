@@ -130,21 +130,6 @@ class Store:
             _HELD[path] = os.open(lock.lock_file, os.O_CREAT | os.O_RDONLY, 0o644)
             fcntl.flock(_HELD[path], fcntl.LOCK_SH)
 
-    @contextmanager
-    def using(self, path: Path) -> Iterator[None]:
-        """Keep `vllm-qaic cache` from removing an entry while the block lasts."""
-        descriptor = None
-        # Nothing can be removed from a read-only cache.
-        with suppress(OSError):
-            lock = use_lock(path.parent, path.name)
-            descriptor = os.open(lock.lock_file, os.O_CREAT | os.O_RDONLY, 0o644)
-            fcntl.flock(descriptor, fcntl.LOCK_SH)
-        try:
-            yield
-        finally:
-            if descriptor is not None:
-                os.close(descriptor)
-
     def free_bytes(self) -> int:
         """The room on the cache's disk, once what killed builds left is removed."""
         for kind in KINDS:

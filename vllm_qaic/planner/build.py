@@ -86,9 +86,7 @@ def build_program(
         weights = tuple(checkpoint.digests(store))
         Description(backend.name, spec, size, backend.chips, weights=weights).save(folder)
 
-    # A card's compiler reads the export's own files, for hours.
-    with store.using(graph.path):
-        program = store.get_or_build("programs", program_key, write_program, label=label)
+    program = store.get_or_build("programs", program_key, write_program, label=label)
     return Program(program.path, exported=not graph.hit, compiled=not program.hit)
 
 
