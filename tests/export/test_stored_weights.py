@@ -7,20 +7,26 @@ import onnx
 import onnx_ir as ir
 import pytest
 import torch
+from vllm import SamplingParams
 
+from tests.adapters import adapted_oracle, make_adapter
 from tests.checkpoints.edits import edit_tensors
 from tests.devices import build, card, checkpoint_of, decode_logprobs, open_device, tiny_spec
+from tests.engines import assert_logprobs_match, engine
 from tests.families import TOLERANCE, load_oracle, make_checkpoint, oracle_logprobs, random_tokens
 from tests.models.quantisers import QUANTISERS
+from tests.stand_in import compiler as stand_in_compiler
 from vllm_qaic.backends.card import compiler
 from vllm_qaic.backends.card.products import card_footprint
 from vllm_qaic.cost.export import four_bit_saving, stored_bytes
 from vllm_qaic.errors import CacheError
 from vllm_qaic.export.exporter import trace_without_weights
 from vllm_qaic.export.four_bit import four_bit_layouts
+from vllm_qaic.export.random_checkpoint import RandomCheckpoint
 from vllm_qaic.graph.passes.four_bit import keep_four_bit
 from vllm_qaic.graph.passes.fp16_weights import use_fp16_weights
 from vllm_qaic.graph.work import WorkCounter
+from vllm_qaic.models.architectures import measure
 from vllm_qaic.store import Store
 
 
@@ -33,21 +39,22 @@ def assert_matches(model, oracle, store, backend, spec=None):
 
 
 @pytest.fixture
-def given(monkeypatch):
+def given(sdk, monkeypatch):
     """The graphs that the compiler gets, each with the weights that were written for it alone."""
     graphs = []
-    run = compiler._run
 
-    def record(command, *rest):
+    def record(command, *_):
         path = next(word for word in command if word.startswith("-m=")).removeprefix("-m=")
         onnx.checker.check_model(path, full_check=True)
         graph = ir.load(path).graph
         tensors = [value.const_value for value in graph.initializers.values()]
         own = [t for t in tensors if str(getattr(t, "location", "")).startswith("compiling")]
         graphs.append((graph, [tensor.name for tensor in own]))
-        run(command, *rest)
+        assert stand_in_compiler.main(sdk.root, command) == 0
 
     monkeypatch.setattr(compiler, "_run", record)
+    for name, value in sdk.environ.items():
+        monkeypatch.setenv(name, value)
     return graphs
 
 
@@ -88,7 +95,7 @@ def test_weights_that_fp16_cannot_hold_stay_float32(tmp_path, store, sdk, given)
     assert {w.dtype for w in weights.values() if len(w.shape) == 3} == {ir.DataType.FLOAT16}
 
 
-def test_fp16_weights_reach_matmuls_in_branches_and_functions():
+def test_fp16_weights_reach_matmuls_in_branches():
     model = ir.from_onnx_text("""
         <ir_version: 8, opset_import: ["": 17, "own": 1]>
         main (float[1,2] x, bool c, int64 i) => (float[1,2] y)
@@ -109,7 +116,7 @@ def test_fp16_weights_reach_matmuls_in_branches_and_functions():
     (layer,) = model.functions.values()
     nodes = [*model.graph.all_nodes(), *layer]
     halves = [n.inputs[1] for n in nodes if n.op_type == "MatMul"]
-    assert {w.name for w in halves if w.dtype == ir.DataType.FLOAT16} == {"w", "b", "u"}
+    assert {w.name for w in halves if w.dtype == ir.DataType.FLOAT16} == {"w", "b"}
 
 
 def test_a_full_disk_is_foreseen(tiny, tmp_path, monkeypatch):
@@ -144,6 +151,26 @@ def test_4_bit_weights_reach_every_back_end(kind, tmp_path, store, sdk, given):
     for nodes in (graph, simulated):
         count = sum(node.op_type == "MatMulNBits" for node in nodes)
         assert count == 7 * oracle.config.num_hidden_layers
+
+
+def test_a_4_bit_layer_takes_an_adapter(tmp_path):
+    model, _ = QUANTISERS["awq"](tmp_path)
+    meant = str(tmp_path / "meant")
+    adapter = make_adapter(tmp_path / "adapter", meant)
+    with engine(model, enable_lora=True) as llm:
+        sampling = SamplingParams(max_tokens=3, temperature=0, logprobs=-1, detokenize=False)
+        prompt = {"prompt_token_ids": random_tokens(20)}
+        (result,) = llm.generate([prompt], sampling, lora_request=adapter)
+        memory = llm.llm_engine.vllm_config.qaic_plan.memory
+    assert_logprobs_match(result, adapted_oracle(meant, adapter))
+    assert memory.matmul_weights < 2 * measure(checkpoint_of(model).config).matmul_weights
+
+
+def test_random_weights_are_4_bit_where_the_config_says(tmp_path):
+    config = checkpoint_of(QUANTISERS["gptq"](tmp_path)[0]).config
+    weights = RandomCheckpoint(tmp_path, (), config).load().named_parameters()
+    found = {name: w.four_bit().packed()[0] for name, w in weights if w.four_bit}
+    assert found and found == four_bit_layouts(config)
 
 
 def test_the_plan_counts_4_bit_weights_from_the_config(tmp_path):

@@ -58,8 +58,9 @@ def compile_program(
 ) -> None:
     """Compile a graph into `folder`, and leave the compiler's settings and log beside it."""
     finalise(model, specialisations(spec), spec.subfunctions)
-    float32_list = _write_float32_list(model, options, folder)
-    use_fp16_weights(model, read_float32_list(float32_list) if float32_list else ())
+    float32 = _float32_values(model, options)
+    use_fp16_weights(model, float32)
+    float32_list = _write_float32_list(float32, options, folder)
     partition = None
     if options.mdp_load_partition_config:
         partition = _copy_partition(model, options.mdp_load_partition_config, folder)
@@ -99,10 +100,14 @@ def compile_program(
     shutil.rmtree(work)
 
 
-def _write_float32_list(model: ir.Model, options: CompilerOptions, folder: Path) -> Path | None:
+def _float32_values(model: ir.Model, options: CompilerOptions) -> list[str]:
     given = options.node_precision_info
     listed = read_float32_list(given) if given else []
-    outputs = float32_outputs(model, listed, with_marked=given is not False)
+    return float32_outputs(model, listed, with_marked=given is not False)
+
+
+def _write_float32_list(outputs: list[str], options: CompilerOptions, folder: Path) -> Path | None:
+    given = options.node_precision_info
     if not (outputs or given):
         return None
     # Any other key in the user's file is for the compiler to judge.

@@ -19,10 +19,16 @@ _MOVERS = ("Gather", "Identity", "Reshape", "Slice", "Split", "Squeeze", "Transp
 def use_fp16_weights(model: ir.Model, float32_outputs: Collection[str]) -> None:
     """Give the type fp16 to each weight that is stored small, and cast round its readers.
 
-    A MatMul whose result is in `float32_outputs` stays float32, and casts its weight.
+    A MatMul whose result is in `float32_outputs` stays float32, and casts its weight. So does a
+    call of a function, so run this before layers become calls.
     """
     narrow = {value for value in model.graph.initializers.values() if _is_small(value)}
-    _Narrowing(model, frozenset(float32_outputs)).rewrite(model.graph, narrow)
+    for weight in narrow:
+        weight.type = ir.TensorType(_HALF)
+    narrowing = _Narrowing(frozenset(float32_outputs))
+    for node in list(model.graph.all_nodes()):
+        if narrow.intersection(node.inputs):
+            narrowing.visit(node, narrow)
 
 
 def _is_small(weight: ir.Value) -> bool:
@@ -31,27 +37,14 @@ def _is_small(weight: ir.Value) -> bool:
 
 
 class _Narrowing:
-    """Follows fp16 values through a graph, its subgraphs and the functions that it calls."""
+    """Adds the casts that the readers of fp16 values need."""
 
-    def __init__(self, model: ir.Model, float32_outputs: frozenset[str]) -> None:
-        self._model = model
+    def __init__(self, float32_outputs: frozenset[str]) -> None:
         self._float32 = float32_outputs
         self._names = (f"fp16/{number}" for number in itertools.count())
 
-    def rewrite(self, graph: ir.Graph, narrow: set[ir.Value]) -> None:
-        """Change the readers of `narrow`, which are initializers or inputs of `graph`."""
-        calls: dict[ir.Function, list[ir.Node]] = {}
-        for value in narrow:
-            value.type = ir.TensorType(_HALF)
-        for node in list(graph.all_nodes()):
-            if function := self._model.functions.get(node.op_identifier()):
-                calls.setdefault(function, []).append(node)
-            elif narrow.intersection(node.inputs):
-                self._visit(node, narrow)
-        for function, own in calls.items():
-            self._pass_in(function, own, narrow)
-
-    def _visit(self, node: ir.Node, narrow: set[ir.Value]) -> None:
+    def visit(self, node: ir.Node, narrow: set[ir.Value]) -> None:
+        """Change a node that reads one of `narrow`, and add to those its fp16 results."""
         is_float32 = node.outputs[0].name in self._float32
         leaves = any(output.is_graph_output() for output in node.outputs)
         if node.op_type in _MOVERS and not leaves:
@@ -66,23 +59,6 @@ class _Narrowing:
             for at, value in enumerate(node.inputs):
                 if value in narrow:
                     self._cast_input(node, at, _FLOAT)
-
-    def _pass_in(self, function: ir.Function, calls: list[ir.Node], narrow: set[ir.Value]) -> None:
-        """A parameter becomes fp16 if every call of the function, anywhere, gives it one."""
-        given = [
-            (call, at) for call in calls for at, value in enumerate(call.inputs) if value in narrow
-        ]
-        if not given:
-            return
-        owners = (self._model.graph, *self._model.functions.values())
-        nodes = (node for owner in owners for node in owner.all_nodes())
-        count = sum(node.op_identifier() == function.identifier() for node in nodes)
-        places = [at for _, at in given]
-        shared = {at for at in places if places.count(at) == count}
-        for call, at in given:
-            if at not in shared:
-                self._cast_input(call, at, _FLOAT)
-        self.rewrite(function.graph, {function.inputs[at] for at in shared})
 
     def _cast(self, value: ir.Value | None, dtype: ir.DataType) -> ir.Node:
         assert value is not None
