@@ -45,21 +45,27 @@ def choose_shapes(
     chunk: int,
     drafts: int = 0,
     short_chunk: int = 0,
+    pool: int = 0,
 ) -> tuple[Shape, ...]:
     """Choose a decoder's shapes: buckets of batch size and context, for prefill and decode.
 
     `chunk` is the prefill length, and `drafts` the number of speculative tokens to verify. A
-    `short_chunk` adds a prefill shape of that length. Buckets that the user did not list are pruned
+    `short_chunk` adds a prefill shape of that length. `pool` is the tokens that paged KV can hold.
+    Buckets that the user did not list are pruned
     by their `cost`, to keep within MAX_DEFAULT_SHAPES.
     """
     mode = _MODES[performance_mode]
     batches = _batches(config, mode, slots, drafts)
-    prefill, decode = _contexts(config, mode, ctx_len, chunk)
+    # A full batch cannot have more than this context on average, so it needs a shape there.
+    share = -(-pool // slots // _CONTEXT_STEP) * _CONTEXT_STEP
+    prefill, decode = _contexts(config, mode, ctx_len, chunk, share)
     sampled = config.include_sampler
 
     prefills = [Shape(1, chunk, 1, context, sampled) for context in prefill]
     steps = [Shape(rows, 1, 1, context, sampled) for rows in batches for context in decode]
     steps += [Shape(rows, drafts + 1, drafts + 1) for rows in batches if drafts]
+
+    mixed = _mixed_shapes(config, slots, chunk, decode)
 
     # With a sampler on the device, only the largest shapes can also give their logits.
     fixed = [Shape(1, chunk, 1, prefill[-1]), Shape(batches[-1], 1, 1, decode[-1])]
@@ -71,7 +77,7 @@ def choose_shapes(
         fixed.append(Shape(1, short_chunk, 1, prefill[0], sampled))
 
     # The largest shapes stay, as they take any run. So does every size that the user lists.
-    required = {*fixed, *(prefills if config.prefill_contexts else prefills[-1:])}
+    required = {*fixed, *mixed[-1:], *(prefills if config.prefill_contexts else prefills[-1:])}
     kept_rows = {batches[-1], 1} if mode.keeps_one_row else {batches[-1]}
     required.update(
         shape
@@ -79,6 +85,7 @@ def choose_shapes(
         if (config.decode_batch_sizes or shape.batch_size in kept_rows)
         and (config.decode_contexts or shape.context in (0, decode[-1]))
     )
+    required.update(s for s in steps if share and (s.batch_size, s.context) == (slots, share))
     lists = {
         "decode_batch_sizes": config.decode_batch_sizes,
         "comp_ctx_lengths_prefill": config.prefill_contexts,
@@ -86,11 +93,23 @@ def choose_shapes(
     }
     check_shape_count(len(required), " or ".join(key for key in lists if lists[key]))
 
-    shapes = list(dict.fromkeys([*prefills, *steps, *fixed]))
+    shapes = list(dict.fromkeys([*prefills, *steps, *mixed, *fixed]))
     if len(required) >= MAX_DEFAULT_SHAPES:
         return tuple(shape for shape in shapes if shape in required)
     seconds = {shape: cost.seconds(shape, ctx_len) for shape in shapes}
-    return _prune(seconds, required, _expected_runs(prefills, steps))
+    return _prune(seconds, required, _expected_runs(prefills, steps, mixed))
+
+
+def _mixed_shapes(config: QaicConfig, slots: int, chunk: int, contexts: list[int]) -> list[Shape]:
+    """For each context, a shape with a row for each token of a chunk and for each other slot."""
+    if not config.mixed_batches:
+        return []
+    if config.include_sampler or config.prefill_only or min(slots, chunk) == 1:
+        raise ConfigError(
+            "mixed_batches needs max_num_seqs and a prefill chunk above 1, and takes neither "
+            "aic_include_sampler nor prefill_only."
+        )
+    return [Shape(chunk + slots - 1, 1, 1, context, chunk_rows=chunk) for context in contexts]
 
 
 def check_shape_count(count: int, setting: str) -> None:
@@ -133,10 +152,13 @@ def _can_run(shape: Shape, run: Shape) -> bool:
         and shape.seq_len >= run.seq_len
         and (shape.context or math.inf) >= (run.context or math.inf)
         and (shape.num_logits > 1) == (run.num_logits > 1)
+        and shape.chunk_rows == run.chunk_rows
     )
 
 
-def _expected_runs(prefills: Sequence[Shape], steps: Sequence[Shape]) -> dict[Shape, float]:
+def _expected_runs(
+    prefills: Sequence[Shape], steps: Sequence[Shape], mixed: Sequence[Shape]
+) -> dict[Shape, float]:
     """How often each shape is the tightest for a run, with nothing known of the traffic.
 
     Batch sizes and sequence lengths are log-uniform up to their limits. As many tokens are
@@ -153,6 +175,9 @@ def _expected_runs(prefills: Sequence[Shape], steps: Sequence[Shape]) -> dict[Sh
     context_shares = _shares({shape.context for shape in prefills})
     for shape in prefills:
         runs[shape] = runs.get(shape, 0) + decoded / shape.seq_len * context_shares[shape.context]
+    for shape in mixed:
+        share = _shares({other.context for other in mixed}, draws=shape.sequences)[shape.context]
+        runs[shape] = decoded / shape.chunk_rows * share
     return runs
 
 
@@ -176,7 +201,7 @@ def _batches(config: QaicConfig, mode: _Mode, slots: int, drafts: int) -> list[i
 
 
 def _contexts(
-    config: QaicConfig, mode: _Mode, ctx_len: int, chunk: int
+    config: QaicConfig, mode: _Mode, ctx_len: int, chunk: int, share: int
 ) -> tuple[list[int], list[int]]:
     """The context lengths for prefill and for decode, shortest first. [0] is the whole context."""
     listed = config.prefill_contexts or config.decode_contexts
@@ -193,6 +218,10 @@ def _contexts(
             _SHORTEST_CONTEXT // _CONTEXT_STEP, -(-ctx_len // _CONTEXT_STEP), mode.contexts
         )
         decode = [min(step * _CONTEXT_STEP, ctx_len) for step in steps]
+        if _SHORTEST_CONTEXT < share < ctx_len:
+            decode = sorted(
+                {decode[0], share, *(length for length in decode if length > 2 * share), ctx_len}
+            )
         prefill = decode
     if chunk == 1:
         return decode, decode
