@@ -11,7 +11,7 @@ from vllm_qaic.backends.reference.semantics import Numerics, write_executable
 from . import fp16, interface, mxfp6, partitions
 from .compiler_inputs import read_node_precision, require
 from .folding import Folder
-from .inlining import Inliner
+from .inlining import Inliner, inline_subfunctions, subfunction_outputs
 from .operator_rules import check_supported
 
 
@@ -26,6 +26,8 @@ def translate(machine, flags, specializations, folder):
 
     model = ir.load(path)
     node_outputs = {value.name for node in model.graph.all_nodes() for value in node.outputs}
+    if "sub-functions" in flags:
+        node_outputs |= subfunction_outputs(model)
     float32 = read_node_precision(flags.get("node-precision-info"), node_outputs)
     shapes = Folder(graph, weights, opset)
     tensors = interface.describe(model.graph, graph.reads, specializations, flags, shapes)
@@ -34,9 +36,12 @@ def translate(machine, flags, specializations, folder):
     if dump := flags.get("mdp-dump-partition-config"):
         partitions.dump_partition(dump, placed)
 
-    _prune_inputs(model, {tensor["name"] for tensor in tensors})
     if "convert-to-fp16" in flags:
         fp16.check_range(graph, weights, float32)
+    if "sub-functions" in flags:
+        float32 = inline_subfunctions(model, float32)
+    _prune_inputs(model, {tensor["name"] for tensor in tensors})
+    if "convert-to-fp16" in flags:
         fp16.widen(model)
         fp16.flush_subnormals(model.graph, float32)
     if "mxfp6-matmul" in flags:

@@ -23,6 +23,7 @@ from vllm_qaic.graph.passes.finalise import finalise
 from vllm_qaic.graph.passes.fp16_weights import use_fp16_weights
 from vllm_qaic.graph.passes.precision import float32_outputs, read_float32_list
 from vllm_qaic.graph.passes.stages import check_stages, cut_into_stages
+from vllm_qaic.graph.passes.subfunctions import fold_layers
 from vllm_qaic.graph.signature import retained_output
 
 # A second value for one of these would make a program that the runner misreads.
@@ -60,6 +61,9 @@ def compile_program(
     finalise(model, specialisations(spec), spec.subfunctions)
     float32 = _float32_values(model, options)
     use_fp16_weights(model, float32)
+    if spec.subfunctions:
+        # The last change to the graph, so that every other pass sees a flat one.
+        float32 = fold_layers(model, float32)
     float32_list = _write_float32_list(float32, options, folder)
     partition = None
     if options.mdp_load_partition_config:
