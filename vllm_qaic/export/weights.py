@@ -43,7 +43,7 @@ def declare_weights(
 
     def declare(name: str, tensor: torch.Tensor, axes: tuple[int, ...] | None) -> ir.Value:
         if axes == (1, 0) and (layout := four_bit.get(name.removesuffix(".T"))):
-            parts = (absent(f"{name}.{part}", *form) for part, *form in layout.parts())
+            parts = (absent(f"{name}.{part}", kind, size) for part, kind, size in layout.parts())
             return editor.initializer(FourBitWeight(name, *parts))
         shape = (tensor.permute(axes) if axes else tensor).shape
         dtype = np.float32 if tensor.is_floating_point() else np.int64

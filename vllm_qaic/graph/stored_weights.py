@@ -6,7 +6,7 @@ converts it as it writes its program.
 
 import json
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 import onnx_ir as ir
@@ -91,17 +91,16 @@ def unpack_nibbles(packed: np.ndarray) -> np.ndarray:
     return np.stack([packed & 15, packed >> 4], axis=-1).reshape(len(packed), -1)
 
 
-_KINDS = {"transposed": TransposedWeight, "four_bit": FourBitWeight}
+_KINDS: dict[str, type] = {"transposed": TransposedWeight, "four_bit": FourBitWeight}
 
 
 def save_export(model: ir.Model, folder: Path) -> None:
     """Save a graph whose weights are in `folder` already."""
-    derived = {
-        name: [kind, [_describe(part) for part in value.const_value.parts]]
-        for name, value in model.graph.initializers.items()
-        for kind, cls in _KINDS.items()
-        if isinstance(value.const_value, DerivedWeight) and type(value.const_value) is cls
-    }
+    kinds = {cls: kind for kind, cls in _KINDS.items()}
+    derived = {}
+    for name, value in model.graph.initializers.items():
+        if isinstance(tensor := value.const_value, DerivedWeight):
+            derived[name] = [kinds[type(tensor)], [_describe(part) for part in tensor.parts]]
     (folder / _PARTS_FILE).write_text(json.dumps(derived), encoding="utf-8")
     ir.save(model, folder / names.GRAPH_FILE)
 
@@ -111,17 +110,25 @@ def load_export(folder: Path) -> ir.Model:
     model = ir.load(folder / names.GRAPH_FILE)
     weights = model.graph.initializers
     for name, (kind, described) in json.loads((folder / _PARTS_FILE).read_bytes()).items():
-        parts = [
-            ir.ExternalTensor(
-                *place, ir.DataType(dtype), shape=ir.Shape(shape), name=own, base_dir=folder
-            )
-            for own, dtype, shape, *place in described
-        ]
+        parts = [_locate(part, folder) for part in described]
         weights[name].const_value = _KINDS[kind](name, *parts)
     for value in weights.values():
         if value.dtype == ir.DataType.FLOAT16:
             value.type = ir.TensorType(ir.DataType.FLOAT)
     return model
+
+
+def _locate(described: list[Any], folder: Path) -> ir.ExternalTensor:
+    name, dtype, shape, location, offset, length = described
+    return ir.ExternalTensor(
+        location,
+        offset,
+        length,
+        ir.DataType(dtype),
+        shape=ir.Shape(shape),
+        name=name,
+        base_dir=folder,
+    )
 
 
 def _describe(part: ir.ExternalTensor) -> list[object]:
