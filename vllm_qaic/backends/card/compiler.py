@@ -97,7 +97,7 @@ def compile_program(
     }
     given = [f"-{k}" if value is True else f"-{k}={value}" for k, value in flags.items() if value]
     with graph_file(model, work) as graph:
-        command = [*sdk.compiler, f"-m={graph}", *given]
+        command = [*sdk.compiler, *given, f"-m={graph}"]
         _run(command, sdk, folder / "compiler.log", work / "qpc" / names.PROGRAM_BINARY)
     for file in (work / "qpc").iterdir():
         file.rename(folder / file.name)
