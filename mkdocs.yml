@@ -33,6 +33,14 @@ nav:
       - Combinations: combinations.md
       - vLLM releases: compatibility.md
       - Performance: performance.md
+  - Graphs for the card:
+      - Experts: graphs/experts.md
+      - Sliding windows: graphs/sliding-windows.md
+      - Attention: graphs/attention.md
+      - Weights: graphs/weights.md
+      - Subfunctions: graphs/subfunctions.md
+      - Paged KV: graphs/paged-kv.md
+      - Mixed batches: graphs/mixed-batches.md
   - Design:
       - Architecture: architecture.md
       - A request through the code: request.md

@@ -48,7 +48,7 @@ def test_longrope_takes_its_short_factors_in_a_short_context(tiny, store):
     assert_close(decode_logprobs(device, 0, tokens, 20), expected)
 
 
-@pytest.mark.parametrize("family", ["mixtral", "gpt-oss"])
+@pytest.mark.parametrize("family", ["mixtral", "gpt-oss", "deepseek-v3"])
 def test_experts_in_mxfp6_are_alike_on_the_simulator_and_the_reference(family, tiny, store):
     tokens, spec = random_tokens(30), tiny_spec(mxfp6=True)
     sim, reference = (

@@ -2,6 +2,7 @@
 
 import argparse
 import json
+import logging
 import shlex
 
 from vllm_qaic.backends.card.calibration import constants_for
@@ -127,7 +128,12 @@ class Estimator:
             self._output_len,
         )
         targets = Targets(args.max_ttft_ms, args.max_tpot_ms, args.requests_per_s, args.concurrency)
-        return search.run(self._space(), targets)
+        # The rules would log their choices for every setting that is tried.
+        logging.disable(logging.WARNING)
+        try:
+            return search.run(self._space(), targets)
+        finally:
+            logging.disable(logging.NOTSET)
 
     def _space(self) -> Space:
         """What the command line sets stays as it is."""

@@ -59,6 +59,7 @@ def run(args: argparse.Namespace) -> Report:
     from vllm_qaic.cli.sizing import concurrency_limits, largest_settings, speed_bound
     from vllm_qaic.cost.export import export_needs
     from vllm_qaic.cost.memory import gib
+    from vllm_qaic.export.four_bit import four_bit_layouts
 
     _check_plot(args.plot)
     request_len = (args.input_len or DEFAULT_INPUT_LEN) + (args.output_len or DEFAULT_OUTPUT_LEN)
@@ -109,6 +110,8 @@ def run(args: argparse.Namespace) -> Report:
         "estimated_build_bytes": needs._asdict(),
         "problem": problem,
     }
+    unrounded = "4 bits and fp16" if four_bit_layouts(plan.model.hf_config) else "fp16"
+    weight_format = "MXFP6" if card.config.mxfp6 else unrounded
     kv_format = "MXINT8" if card.config.mxint8_kv else "fp16"
     rows = [
         ("Model", args.model),
@@ -118,7 +121,7 @@ def run(args: argparse.Namespace) -> Report:
             f"max_model_len={context}, max_num_seqs={batch}"
             + (", before the search" if _searches(args) else ""),
         ),
-        ("Weights", f"{gib(weights)} a chip, in {'MXFP6' if card.config.mxfp6 else 'fp16'}"),
+        ("Weights", f"{gib(weights)} a chip, in {weight_format}"),
         *([("Experts", experts.summary)] if experts else []),
         ("KV cache", "none, for pooling" if plan.pools else f"{gib(kv)} a chip, in {kv_format}"),
         ("Usable", f"{gib(usable)} a chip"),

@@ -153,6 +153,7 @@ def _facts(
         drafts,
         cache.block_size,
         cache.kv_cache_memory_bytes,
+        bool(drafts) and vllm_config.speculative_config.method == "draft_model",
     )
 
 

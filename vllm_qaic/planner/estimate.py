@@ -16,6 +16,7 @@ from vllm_qaic.batching.pack import pack_rows
 from vllm_qaic.batching.row import Row
 from vllm_qaic.export.exporter import trace_without_weights
 from vllm_qaic.graph import names
+from vllm_qaic.graph.passes.four_bit import keep_four_bit
 from vllm_qaic.graph.work import GraphWork, WorkCounter
 from vllm_qaic.planner.passes import apply_passes
 
@@ -62,6 +63,8 @@ class ProgramCost:
         if spec not in self._counters:
             model = self._traced.clone()
             apply_passes(model, spec, self._config)
+            # For a placement with MXFP6, `run_time` counts them as rounded instead.
+            keep_four_bit(model)
             self._counters[spec] = WorkCounter(model)
         if (spec, shape) not in self._counted:
             symbols = dataclasses.replace(spec, shapes=(*spec.shapes, shape)).symbols(shape)

@@ -8,7 +8,7 @@ from tqdm import tqdm
 
 from vllm_qaic.backends.sim.kernels import DOMAIN
 from vllm_qaic.graph.editor import Editor, constant_matmuls, inputs_of, static_dim
-from vllm_qaic.graph.microscaling import BLOCK, encode_mxfp6
+from vllm_qaic.graph.microscaling import BLOCK, encode_mxfp6, round_mxfp6
 from vllm_qaic.graph.weight_file import WeightFile, read_weight
 
 # The layout is that of `Packed` in kernels/linear.c, and the table that of kernels/bytes.h.
@@ -44,6 +44,13 @@ def use_mxfp6_kernel(editor: Editor, file: WeightFile) -> None:
         products = editor.multi_op(f"{DOMAIN}::Linear", inputs, len(nodes))
         for node, product in zip(nodes, products, strict=True):
             editor.replace(node.outputs[0], product)
+    # The kernel takes no matrix for each head, as latent attention has. Those are only rounded.
+    for node in constant_matmuls(editor, ranks=(3,)):
+        weight = inputs_of(node)[1]
+        exact = read_weight(weight)
+        pieces = (round_mxfp6(matrix.T).T for matrix in exact)
+        rounded = file.add(f"{weight.name}.mxfp6", np.float32, exact.shape, pieces)
+        node.replace_input_with(1, editor.initializer(rounded))
 
 
 def pack_weight(weight: ir.Value, file: WeightFile) -> ir.ExternalTensor:

@@ -151,7 +151,10 @@ class Bench:
     def _model(self, model_type: str) -> PreTrainedModel:
         if model_type not in self._models:
             self._models[model_type] = random_model(model_type)
-            self._models[model_type].save_pretrained(self._folder / model_type)
+            # In 16 bits, as real checkpoints are, since the export then gives another graph.
+            copy.deepcopy(self._models[model_type]).half().save_pretrained(
+                self._folder / model_type
+            )
         return self._models[model_type]
 
 

@@ -32,12 +32,12 @@ def choose(facts: Facts, spec: ProgramSpec, memory: MemoryPlan) -> tuple[Program
     # A card's compiler may pack the weights once for each form. onnxruntime shares them.
     if len(forms) > 1 and facts.backend != "reference":
         copy = math.ceil(facts.size.expert_weights * facts.footprint.matmul_weight)
-        if memory.with_weights(copy).fits(spec.ctx_len, spec.slots):
+        if memory.with_weights(copy).fits(spec.ctx_len, spec.slots) and not facts.leaves_room:
             memory = dataclasses.replace(memory.with_weights(copy), expert_copy=copy)
             remark = f"The memory plan counts {gib(copy)} for a second copy of their weights."
         else:
             experts = min(_DENSE, _GATHERED, key=lambda form: _token_seconds(facts, spec, form))
-            remark = f"A second form could take {gib(copy)} more, which does not fit."
+            remark = f"A second form could take {gib(copy)} more, and there is no room for it."
     logger.info("%s", f"Experts: {experts.summary}. {remark}".strip())
     return dataclasses.replace(spec, experts=experts), memory
 

@@ -25,6 +25,8 @@ class Facts(NamedTuple):
     # vLLM's block_size and kv_cache_memory_bytes.
     block_size: int = 16
     kv_cache_bytes: int | None = None
+    # Whether a draft model is planned next, in the memory that this program leaves.
+    leaves_room: bool = False
 
     @property
     def chips_a_stage(self) -> int:
