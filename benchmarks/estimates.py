@@ -1,6 +1,6 @@
 """Estimates for well-known models, and `plan` beside `vllm bench serve` on the timed back end.
 
-Run from the checkout: python -m benchmarks.estimates table (or: timed)
+Run from the checkout: python -m benchmarks.estimates table (or: graphs, timed)
 """
 
 import argparse
@@ -21,7 +21,11 @@ from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_N
 
 from tests.families import SMOLLM
 from tests.servers import VLLM, serve
+from vllm_qaic.backends.protocol import ProgramSpec, Shape
 from vllm_qaic.cli import main as command
+from vllm_qaic.graph.microscaling import MXFP6_BYTES
+from vllm_qaic.graph.passes.experts import ExpertSpec
+from vllm_qaic.planner.estimate import ProgramCost
 
 SIZES = "num_hidden_layers hidden_size intermediate_size num_attention_heads num_key_value_heads"
 LLAMA_3 = dict(vocab_size=128256, max_position_embeddings=131072)
@@ -51,15 +55,19 @@ def save(name, folder):
     return [*FORMATS, f"--tensor-parallel-size={chips}"]
 
 
+def report(folder, *flags):
+    with contextlib.redirect_stdout(io.StringIO()) as printed:
+        command(["plan", str(folder), "--json", "--card=ultra", *flags])
+    return json.loads(printed.getvalue())
+
+
 def plan(folder, flags, input_len, output_len, concurrency):
     traffic = [
         f"--input-len={input_len}",
         f"--output-len={output_len}",
         f"--concurrency={concurrency}",
     ]
-    with contextlib.redirect_stdout(io.StringIO()) as report:
-        command(["plan", str(folder), "--json", "--card=ultra", *traffic, *flags])
-    return json.loads(report.getvalue())["estimate"]
+    return report(folder, *traffic, *flags)["estimate"]
 
 
 def table(folder):
@@ -76,6 +84,23 @@ def table(folder):
             f"{many['throughput_bound']} | (planned in {seconds:.0f} s)",
             flush=True,
         )
+
+
+def graphs(folder):
+    """What the passes for experts, windows and many chips give."""
+    save("Qwen3 30B-A3B", folder)
+    one = plan(folder, ["--quantization=mxfp6", "--max-num-seqs=8"], 1024, 256, 1)
+    print(f"Qwen3 30B-A3B, 8 slots, one request: {one['tpot_ms']:.1f} ms a token")
+    save("gpt-oss-120b", folder)
+    spec = ProgramSpec(4096, 8, (), experts=ExpertSpec(None))
+    work = ProgramCost(AutoConfig.from_pretrained(folder), spec).work(Shape(1, 1), 4096)
+    print(f"gpt-oss-120b reads {work.matmul_weights * MXFP6_BYTES / 1e9:.2f} GB a token")
+    save("Gemma 3 27B", folder)
+    held = report(folder, "--max-model-len=32768", "--max-num-seqs=1")["bytes_per_chip"]["kv_cache"]
+    print(f"Gemma 3 27B at 32k: {4 * held / 2**30:.2f} GiB a sequence")
+    for name, chips in (("Llama 3.3 70B", 16), ("Qwen3 30B-A3B", 8)):
+        save(name, folder)
+        print(f"{name} on {chips} chips fits: {report(folder, f'-tp={chips}')['fits']}")
 
 
 def timed(folder):
@@ -105,7 +130,7 @@ def timed(folder):
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("what", choices=("table", "timed"))
-    benchmark = {"table": table, "timed": timed}[parser.parse_args().what]
+    parser.add_argument("what", choices=("table", "graphs", "timed"))
+    benchmark = {"table": table, "graphs": graphs, "timed": timed}[parser.parse_args().what]
     with tempfile.TemporaryDirectory() as scratch:
         benchmark(Path(scratch))

@@ -78,7 +78,7 @@ def _cuts(graph: ir.Graph) -> list[ir.Value]:
         if node.op_type != "Shape" and tokens.intersection(reads_of(node)):
             tokens.update(node.outputs)
     live = {value for value in graph.outputs if value.name in names.RESULTS} & tokens
-    cuts = []
+    cuts: list[ir.Value] = []
     for node in reversed(graph):
         if live.intersection(node.outputs):
             cuts += live if len(live) == 1 else ()

@@ -123,7 +123,7 @@ def _used_outside(
     """The values that are read anywhere but in the layer that makes them."""
     homes = {node: number for number, nodes in enumerate(layers) for node in nodes}
     readers: dict[ir.Value, set[int | None]] = {value: {None} for value in graph.outputs}
-    used = set()
+    used: set[ir.Value] = set()
     for node in reversed(graph):
         places = {homes.get(node)}
         if node in copied:
