@@ -14,7 +14,7 @@ from vllm_qaic.backends.card.products import PRODUCTS
 from vllm_qaic.backends.card.timing import CONSTANTS_FILE, Placement, fitted_constants
 from vllm_qaic.backends.protocol import ProgramSpec, Shape
 from vllm_qaic.cost.shapes import both_forms
-from vllm_qaic.models.architectures import measure
+from vllm_qaic.models.size import measure
 from vllm_qaic.planner.estimate import ProgramCost
 
 # An error of about this size in a figure weighs as much as one spread in a constant's prior.

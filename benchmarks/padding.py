@@ -11,7 +11,7 @@ from vllm_qaic.config import QaicConfig
 from vllm_qaic.cost.padding import workload
 from vllm_qaic.cost.shapes import ShapeCost
 from vllm_qaic.cost.work import ModelWork
-from vllm_qaic.models.architectures import ModelSize
+from vllm_qaic.models.size import ModelSize
 
 CONTEXT = 4096
 SLOTS = 16

@@ -18,7 +18,7 @@ from benchmarks.peers.contestant import EngineProcess
 from benchmarks.peers.engines import ENGINES
 from benchmarks.peers.report import OURS, plot, tables
 from vllm_qaic.graph.microscaling import MXFP6_BYTES
-from vllm_qaic.models.architectures import measure
+from vllm_qaic.models.size import measure
 
 ROOT = Path(__file__).resolve().parents[2]
 SAMPLING = {"greedy": 1.0, "top-p": 0.9}

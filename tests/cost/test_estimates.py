@@ -15,7 +15,7 @@ from vllm_qaic.cli import main
 from vllm_qaic.config import QaicConfig
 from vllm_qaic.cost.shapes import ShapeCost
 from vllm_qaic.graph.work import GraphWork
-from vllm_qaic.models.architectures import measure
+from vllm_qaic.models.size import measure
 from vllm_qaic.planner.estimate import Engine, ProgramCost, Traffic, estimate
 
 LAYERS, HIDDEN, INNER, KV_WIDTH, VOCABULARY = 36, 4096, 12288, 1024, 151936

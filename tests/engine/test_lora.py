@@ -26,7 +26,7 @@ from vllm_qaic.graph import names
 from vllm_qaic.graph.signature import Signature, Tensor
 from vllm_qaic.lora.snapshots import read_snapshot
 from vllm_qaic.lora.validator import AdapterValidator
-from vllm_qaic.models.architectures import projections
+from vllm_qaic.models.size import projections
 from vllm_qaic.planner.build import build_program
 from vllm_qaic.program import prune
 from vllm_qaic.store import is_intact, use_lock

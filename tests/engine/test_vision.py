@@ -14,7 +14,7 @@ from tests.engines import engine
 from tests.families import SMOLLM
 from tests.models.vision import CONTEXT, VISION_FAMILIES, Oracle, make_vision_model, picture, prompt
 from vllm_qaic.errors import ConfigError
-from vllm_qaic.models.architectures import VISION_TYPES
+from vllm_qaic.models.vision_types import VISION_TYPES
 
 SETTINGS = dict(skip_tokenizer_init=False, max_model_len=CONTEXT)
 # The ids from 259 on stand for images, and transformers would look for one more.

@@ -26,7 +26,7 @@ from vllm_qaic.export.random_checkpoint import RandomCheckpoint
 from vllm_qaic.graph.passes.four_bit import keep_four_bit
 from vllm_qaic.graph.passes.fp16_weights import use_fp16_weights
 from vllm_qaic.graph.work import WorkCounter
-from vllm_qaic.models.architectures import measure
+from vllm_qaic.models.size import measure
 from vllm_qaic.store import Store
 
 

@@ -25,7 +25,7 @@ from vllm_qaic.cost.work import ModelWork
 from vllm_qaic.graph.signature import Signature, Tensor, ring_name
 from vllm_qaic.kv_cache.slot_mapping import SlotMapper
 from vllm_qaic.kv_cache.slots import SlotManager, host_pool
-from vllm_qaic.models.architectures import ModelSize
+from vllm_qaic.models.size import ModelSize
 from vllm_qaic.sampling import Sampler
 from vllm_qaic.worker.model_runner import ModelRunner
 from vllm_qaic.worker.row_sampler import RowSampler

@@ -22,7 +22,7 @@ from vllm_qaic.config import CompilerOptions, QaicConfig
 from vllm_qaic.cost.memory import MemoryPlan
 from vllm_qaic.errors import UnsupportedError
 from vllm_qaic.graph.passes.blocked_attention import BlockSpec
-from vllm_qaic.models.architectures import ModelSize, measure
+from vllm_qaic.models.size import ModelSize, measure
 from vllm_qaic.planner.rules import attention
 from vllm_qaic.planner.rules.facts import Facts
 

@@ -5,7 +5,8 @@ import pytest
 
 from tests.devices import CHUNK, CONTEXT, decode_logprobs, feed, open_device, tiny_spec
 from tests.families import FAMILIES, SMOLLM, TOLERANCE, load_oracle, oracle_logprobs, random_tokens
-from vllm_qaic.models.architectures import DECODER_TYPES, measure
+from vllm_qaic.models.architectures import DECODER_TYPES
+from vllm_qaic.models.size import measure
 
 
 def assert_close(actual, expected):

@@ -21,7 +21,7 @@ from vllm_qaic.errors import CompileError
 from vllm_qaic.graph.check import check_graph
 from vllm_qaic.graph.microscaling import round_mxfp6
 from vllm_qaic.graph.passes.experts import ExpertSpec
-from vllm_qaic.models.architectures import measure
+from vllm_qaic.models.size import measure
 from vllm_qaic.planner.estimate import ProgramCost
 from vllm_qaic.planner.rules import experts as rule
 from vllm_qaic.planner.rules.facts import Facts

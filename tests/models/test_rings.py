@@ -13,7 +13,7 @@ from vllm_qaic.graph.passes.blocked_attention import BlockSpec
 from vllm_qaic.graph.signature import Indexing, Signature, Tensor, ring_name
 from vllm_qaic.graph.state.rings import RingSpec
 from vllm_qaic.kv_transfer.layout import EntryLayout
-from vllm_qaic.models.architectures import measure
+from vllm_qaic.models.size import measure
 from vllm_qaic.planner.rules import choose_passes, plan_memory
 from vllm_qaic.planner.rules.facts import Facts
 

@@ -16,7 +16,7 @@ from vllm_qaic.frontend.arguments import settings_of
 from vllm_qaic.graph.ops.recurrent import MAX_CHUNK
 from vllm_qaic.kv_cache.plan import blocks_for_one_request
 from vllm_qaic.lora.plan import adapter_elements
-from vllm_qaic.models.architectures import recurrent_layers
+from vllm_qaic.models.recurrent import recurrent_layers
 from vllm_qaic.planner.estimate import Engine, ProgramCost, Traffic, estimate
 from vllm_qaic.planner.search import Candidate, Search, Space, Targets
 

@@ -8,8 +8,9 @@ from vllm_qaic.cost.memory import gib
 from vllm_qaic.cost.work import ModelWork
 from vllm_qaic.errors import UnsupportedError
 from vllm_qaic.kv_cache.plan import affordable_blocks, blocks_for_one_request
-from vllm_qaic.models.architectures import longest_input, table_positions, text_config
+from vllm_qaic.models.architectures import table_positions, text_config
 from vllm_qaic.planner.plan import MAX_SLOTS
+from vllm_qaic.pooling.positions import longest_input
 
 # A core's scratch memory and L2, which could keep weights from one step to the next.
 _ON_CHIP_BYTES_A_CORE = 9 * 2**20

@@ -6,7 +6,7 @@ from dataclasses import dataclass, replace
 
 from vllm_qaic.backends.protocol import Footprint
 from vllm_qaic.errors import ConfigError
-from vllm_qaic.models.architectures import ModelSize
+from vllm_qaic.models.size import ModelSize
 
 # The rest is left for activations, buffers and the program's code.
 USABLE_SHARE = 0.9

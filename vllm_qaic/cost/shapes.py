@@ -8,7 +8,7 @@ from vllm_qaic.backends.protocol import ProgramSpec, Shape
 from vllm_qaic.config import QaicConfig
 from vllm_qaic.graph.passes.experts import ExpertSpec
 from vllm_qaic.graph.work import GraphWork
-from vllm_qaic.models.architectures import ModelSize
+from vllm_qaic.models.size import ModelSize
 
 # One layer of a Llama's graph has so many of each. The last two are in hidden widths a token.
 _MATMULS = 9

@@ -8,14 +8,8 @@ from collections import Counter
 import torch
 from transformers import PreTrainedConfig
 
-from vllm_qaic.models.architectures import (
-    WHISPER,
-    ModelSize,
-    holds_experts,
-    meta_model,
-    native_config,
-    text_config,
-)
+from vllm_qaic.models.architectures import WHISPER, meta_model, native_config, text_config
+from vllm_qaic.models.size import ModelSize, holds_experts
 
 
 @dataclasses.dataclass(frozen=True)

@@ -6,7 +6,7 @@ import torch
 
 from vllm_qaic.export.markers import mark, refuse_arguments
 from vllm_qaic.graph import names
-from vllm_qaic.models.architectures import holds_experts
+from vllm_qaic.models.size import holds_experts
 
 
 def mark_experts(model: torch.nn.Module) -> None:

@@ -12,7 +12,7 @@ from transformers import PreTrainedConfig
 from vllm_qaic.export.quant_config import scheme_of
 from vllm_qaic.graph.passes.precision import LARGEST_FP16
 from vllm_qaic.graph.stored_weights import FourBitLayout, pack_nibbles
-from vllm_qaic.models.architectures import projections
+from vllm_qaic.models.size import projections
 
 # The outputs of an MLP. Where it has no gate, AWQ divides their inputs.
 MLP_OUTPUTS = ("c_proj", "dense_4h_to_h", "down_proj", "fc_out", "fc2")

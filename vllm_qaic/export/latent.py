@@ -6,7 +6,7 @@ wait until the latents have been mixed.
 
 import torch
 
-from vllm_qaic.models.architectures import UP_PROJECTION, has_latent
+from vllm_qaic.models.size import UP_PROJECTION, has_latent
 
 
 class UpProjection(torch.nn.Module):

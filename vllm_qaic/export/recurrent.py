@@ -6,12 +6,16 @@ transformers names them alike in every model that has them, so that kernels can 
 import contextlib
 import sys
 
+import onnx_ir as ir
 import torch
+from transformers import PreTrainedModel
 from transformers.activations import ACT2FN
 
+from vllm_qaic.errors import UnsupportedError
 from vllm_qaic.export.markers import mark, refuse_arguments
 from vllm_qaic.export.swap import swapped
 from vllm_qaic.graph import names
+from vllm_qaic.models.architectures import text_config
 
 
 def retained_recurrences(decoder: torch.nn.Module) -> contextlib.AbstractContextManager[None]:
@@ -90,3 +94,15 @@ def _for_each_head(shared: torch.Tensor, values: torch.Tensor) -> torch.Tensor:
     """Repeat [batch, tokens, groups, width] along axis 2, for each head of `values`."""
     repeats = values.shape[2] // shared.shape[2]
     return shared[:, :, :, None].expand(-1, -1, -1, repeats, -1).flatten(2, 3)
+
+
+def require_state_in_each_layer(model: ir.Model, lm: PreTrainedModel) -> None:
+    """Refuse a traced decoder in which a layer has left no marker."""
+    kinds = [node.op_type for node in model.graph]
+    # A layer that looks back in some other way would forget all but the tokens of one run.
+    looking_back = sum(map(kinds.count, (names.ATTENTION, names.RECURRENCE, names.CONVOLUTION)))
+    if names.ATTENTION not in kinds or looking_back < text_config(lm.config).num_hidden_layers:
+        raise UnsupportedError(
+            f"In this release of transformers, {type(lm).__name__} has layers that do not use "
+            "its attention interface or its shared recurrent functions."
+        )

@@ -31,7 +31,7 @@ from vllm_qaic.frontend.rope_overrides import complete_rope_overrides
 from vllm_qaic.kv_transfer.settings import read_settings
 from vllm_qaic.lora.plan import spell_out_lora_modules
 from vllm_qaic.model_files import MODEL_FILES, PROCESSOR_FILES, check_for_transformers
-from vllm_qaic.models.architectures import recurrent_layers
+from vllm_qaic.models.recurrent import recurrent_layers
 from vllm_qaic.multimodal.plan import fill_multimodal_defaults, with_multimodal_limits
 from vllm_qaic.pooling.plan import DEFAULT_POOLED_SEQS, convert_for_task, schedule_whole_texts
 from vllm_qaic.program.description import describe

@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING
 from vllm_qaic.config import QaicConfig
 from vllm_qaic.config.parse import with_override, with_top_key
 from vllm_qaic.errors import ConfigError, UnsupportedError
-from vllm_qaic.models.architectures import measure
+from vllm_qaic.models.size import measure
 
 if TYPE_CHECKING:
     from vllm.config import ModelConfig

@@ -13,7 +13,7 @@ from vllm_qaic.config import QaicConfig
 from vllm_qaic.errors import AdapterError, ConfigError, UnsupportedError
 from vllm_qaic.lora.peft import read_config
 from vllm_qaic.lora.validator import AdapterValidator, BuiltInValidator, locate
-from vllm_qaic.models.architectures import projections
+from vllm_qaic.models.size import projections
 from vllm_qaic.program.precompiled import mismatch
 
 if TYPE_CHECKING:

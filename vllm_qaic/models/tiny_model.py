@@ -7,8 +7,9 @@ import torch
 from transformers import AutoModelForImageTextToText, PreTrainedConfig
 
 from vllm_qaic.errors import UnsupportedError
-from vllm_qaic.models.architectures import measure, meta_model, native_config, serves_text_only
+from vllm_qaic.models.architectures import meta_model, native_config, serves_text_only
 from vllm_qaic.models.rope_config import follow_vllm, rope_sets, rotary_modules
+from vllm_qaic.models.size import measure
 
 if TYPE_CHECKING:
     from transformers import PreTrainedModel

@@ -9,7 +9,7 @@ from transformers import PreTrainedConfig
 
 from vllm_qaic.backends.protocol import Batch, Encoder, Shape
 from vllm_qaic.graph import names
-from vllm_qaic.models.architectures import MAX_GRID_SIDE
+from vllm_qaic.models.vision_types import MAX_GRID_SIDE
 
 # The tensors that the processor made of one image or clip, by name.
 Item = Mapping[str, torch.Tensor]

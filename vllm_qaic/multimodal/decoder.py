@@ -9,7 +9,8 @@ from vllm_qaic.batching.buckets import DEFAULT_CHUNK
 from vllm_qaic.config import QaicConfig
 from vllm_qaic.errors import UnsupportedError
 from vllm_qaic.graph import names
-from vllm_qaic.models.architectures import WHISPER, token_inputs
+from vllm_qaic.models.architectures import WHISPER
+from vllm_qaic.models.vision_types import token_inputs
 
 # Most of Whisper's prompts are 4 tokens.
 SPEECH_PROMPT_LEN = 8

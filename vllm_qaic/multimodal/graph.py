@@ -11,7 +11,8 @@ from vllm_qaic.export.swap import swapped
 from vllm_qaic.export.trace import Input, Traced, trace
 from vllm_qaic.graph import names
 from vllm_qaic.graph.ops.functions import add_functions
-from vllm_qaic.models.architectures import PATCHED_TYPES, WHISPER
+from vllm_qaic.models.architectures import WHISPER
+from vllm_qaic.models.vision_types import PATCHED_TYPES
 
 _WHOLE = f"{names.OWN_DOMAIN}_whole"
 

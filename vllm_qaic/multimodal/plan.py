@@ -13,7 +13,8 @@ from vllm_qaic.backends.protocol import Backend, EncoderSpec
 from vllm_qaic.batching.buckets import check_shape_count
 from vllm_qaic.config import QaicConfig
 from vllm_qaic.errors import ConfigError, UnsupportedError
-from vllm_qaic.models.architectures import PATCHED_TYPES, VISION_TYPES, WHISPER, token_inputs
+from vllm_qaic.models.architectures import WHISPER
+from vllm_qaic.models.vision_types import PATCHED_TYPES, VISION_TYPES, token_inputs
 from vllm_qaic.multimodal.batchers import (
     FixedSizeBatcher,
     PatchBatcher,

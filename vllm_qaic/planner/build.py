@@ -21,12 +21,9 @@ from vllm_qaic.graph.check import check_graph
 from vllm_qaic.graph.passes.four_bit import keep_four_bit
 from vllm_qaic.graph.passes.precision import keep_residuals_in_float32
 from vllm_qaic.graph.stored_weights import load_export
-from vllm_qaic.models.architectures import (
-    MAX_GRID_SIDE,
-    OVERFLOWING_TYPES,
-    measure,
-    table_positions,
-)
+from vllm_qaic.models.architectures import OVERFLOWING_TYPES, table_positions
+from vllm_qaic.models.size import measure
+from vllm_qaic.models.vision_types import MAX_GRID_SIDE
 from vllm_qaic.planner.passes import apply_passes
 from vllm_qaic.program.description import Description
 from vllm_qaic.store import JSON, Store

@@ -13,7 +13,9 @@ from vllm_qaic.cost.shapes import ShapeCost
 from vllm_qaic.errors import ConfigError, UnsupportedError
 from vllm_qaic.graph.ops.recurrent import MAX_CHUNK
 from vllm_qaic.lora.plan import adapter_elements, check_precompiled_adapters, plan_adapters
-from vllm_qaic.models.architectures import ModelSize, check_positions, measure, recurrent_layers
+from vllm_qaic.models.architectures import check_positions
+from vllm_qaic.models.recurrent import recurrent_layers
+from vllm_qaic.models.size import ModelSize, measure
 from vllm_qaic.multimodal.decoder import decoder_needs
 from vllm_qaic.planner.rules import choose_passes, plan_memory
 from vllm_qaic.planner.rules.facts import Facts

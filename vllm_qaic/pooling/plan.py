@@ -9,8 +9,10 @@ from vllm_qaic.batching.buckets import DEFAULT_CONTEXT, MAX_DEFAULT_SHAPES, chec
 from vllm_qaic.config import QaicConfig
 from vllm_qaic.cost.memory import MemoryPlan
 from vllm_qaic.errors import ConfigError, UnsupportedError
-from vllm_qaic.models.architectures import ModelSize, check_positions, longest_input, measure
+from vllm_qaic.models.architectures import check_positions
+from vllm_qaic.models.size import ModelSize, measure
 from vllm_qaic.pooling.modules import Modules, SavedModel
+from vllm_qaic.pooling.positions import longest_input
 from vllm_qaic.program.description import describe
 from vllm_qaic.program.precompiled import mismatch
 

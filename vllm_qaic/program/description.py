@@ -17,7 +17,7 @@ from vllm_qaic.backends.protocol import (
 )
 from vllm_qaic.errors import ConfigError
 from vllm_qaic.graph import names
-from vllm_qaic.models.architectures import ModelSize
+from vllm_qaic.models.size import ModelSize
 from vllm_qaic.store import default_store, hash_files, hash_json
 
 DESCRIPTION_FILE = "program.json"

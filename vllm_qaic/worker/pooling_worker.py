@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING
 from vllm.v1.outputs import ModelRunnerOutput
 
 from vllm_qaic.cost.work import ModelWork
-from vllm_qaic.models.architectures import measure
+from vllm_qaic.models.size import measure
 from vllm_qaic.planner.plan import PoolingEnginePlan
 from vllm_qaic.planner.programs import obtain_program
 from vllm_qaic.pooling.head import Head

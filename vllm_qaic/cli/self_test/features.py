@@ -8,7 +8,6 @@ from vllm_qaic.backends.card import CardBackend
 from vllm_qaic.backends.protocol import AdapterSpec, SamplerSpec, Shape, Transfer
 from vllm_qaic.batching.pack import pack_rows
 from vllm_qaic.batching.row import Row
-from vllm_qaic.cli.self_test.accuracy import whole_context
 from vllm_qaic.cli.self_test.bench import (
     CHUNK,
     CONTEXT,
@@ -19,6 +18,7 @@ from vllm_qaic.cli.self_test.bench import (
     Skipped,
     compare,
     plain_with,
+    whole_context,
 )
 from vllm_qaic.cli.self_test.models import VOCAB
 from vllm_qaic.cli.self_test.state import sliced_device

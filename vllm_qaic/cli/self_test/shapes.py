@@ -19,7 +19,7 @@ from vllm_qaic.config import QaicConfig
 from vllm_qaic.cost.shapes import ShapeCost
 from vllm_qaic.errors import CompileError
 from vllm_qaic.frontend.arguments import DEFAULT_MAX_NUM_SEQS
-from vllm_qaic.models.architectures import ModelSize
+from vllm_qaic.models.size import ModelSize
 from vllm_qaic.spec_decode.plan import as_target
 
 _DRAFTS = 3

@@ -1,7 +1,6 @@
 """Give a traced graph the card's interface: retained KV, slots, and padding by position."""
 
 import functools
-from collections.abc import Sequence
 
 import onnx_ir as ir
 
@@ -9,6 +8,8 @@ from vllm_qaic.graph import names, signature
 from vllm_qaic.graph.editor import Editor, inputs_of, static_dim
 from vllm_qaic.graph.ops.attention import cached, overload
 from vllm_qaic.graph.ops.functions import add_function, add_functions
+from vllm_qaic.graph.state.markers import connect_marker
+from vllm_qaic.graph.state.recurrent import wire_recurrences
 
 
 def wire(model: ir.Model) -> None:
@@ -16,8 +17,9 @@ def wire(model: ir.Model) -> None:
     editor = Editor(model, "cache")
     positions = editor.input(names.POSITION_IDS)
     slots = editor.add_input(names.BATCH_INDEX, ir.DataType.INT64, [names.BATCH_SIZE, 1])
-    _wire_attention(editor, slots, positions)
-    _wire_recurrences(editor, slots, positions)
+    if editor.nodes(names.ATTENTION):
+        _wire_attention(editor, slots, positions)
+    wire_recurrences(editor, slots, positions)
     for layer, node in enumerate(editor.nodes(names.CROSS_ATTENTION)):
         (query,) = inputs_of(node)
         length = node.attributes.pop("length").as_int()
@@ -31,7 +33,7 @@ def wire(model: ir.Model) -> None:
             editor.add_state(kind.name(layer), shape)
             for kind in (signature.CROSS_KEY, signature.CROSS_VALUE)
         ]
-        _connect(editor, node, [query, *states, slots], [])
+        connect_marker(editor, node, [query, *states, slots], [])
 
     (select,) = editor.nodes(names.SELECT_TOKENS)
     narrow = editor.op("Cast", positions, to=ir.DataType.INT32)
@@ -81,7 +83,7 @@ def _wire_attention(editor: Editor, slots: ir.Value, positions: ir.Value) -> Non
         query, key, value, *sinks = inputs_of(node)
         _choose_body(editor.model, node)
         where = (slots, write_at, read_at, read_count, unread, mask)
-        _connect(editor, node, [query, key, value, *pair, *where, *sinks], pair)
+        connect_marker(editor, node, [query, key, value, *pair, *where, *sinks], pair)
 
 
 def _choose_body(model: ir.Model, marker: ir.Node) -> None:
@@ -97,34 +99,6 @@ def _choose_body(model: ir.Model, marker: ir.Node) -> None:
     marker.overload = overload(*features)
     if marker.op_identifier() not in model.functions:
         add_function(model, cached(TapeBuilder(), *features))
-
-
-def _wire_recurrences(editor: Editor, slots: ir.Value, positions: ir.Value) -> None:
-    def connect(node: ir.Node, name: str, *shape: int) -> None:
-        state = editor.add_input(name, ir.DataType.FLOAT, [names.FULL_BATCH_SIZE, *shape])
-        _connect(editor, node, [state, slots, positions, *inputs_of(node)], [state])
-
-    for index, node in enumerate(editor.nodes(names.CONVOLUTION)):
-        weight = inputs_of(node)[1]
-        taps = static_dim(weight, 0)
-        connect(node, signature.CONVOLUTION.name(index), 1, taps - 1, static_dim(weight, 1))
-    for index, node in enumerate(editor.nodes(names.RECURRENCE)):
-        _, key, value, _, *beta = inputs_of(node)
-        node.overload = names.DELTA if beta else ""
-        shape = static_dim(value, 2), static_dim(key, 3), static_dim(value, 3)
-        connect(node, signature.RECURRENCE.name(index), *shape)
-
-
-def _connect(
-    editor: Editor, node: ir.Node, inputs: Sequence[ir.Value], states: Sequence[ir.Value]
-) -> None:
-    """Replace a marker's inputs, and give it an output that retains each of `states`."""
-    node.resize_inputs(len(inputs))
-    for index, value in enumerate(inputs):
-        node.replace_input_with(index, value)
-    node.resize_outputs(1 + len(states))
-    for state, retained in zip(states, node.outputs[1:], strict=True):
-        editor.retain(state, retained)
 
 
 def _declare_caches(editor: Editor, layer: int, attention: ir.Node) -> list[ir.Value]:

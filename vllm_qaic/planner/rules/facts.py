@@ -6,7 +6,7 @@ from transformers import PreTrainedConfig
 
 from vllm_qaic.backends.protocol import Footprint
 from vllm_qaic.config import QaicConfig
-from vllm_qaic.models.architectures import ModelSize
+from vllm_qaic.models.size import ModelSize
 
 
 class Facts(NamedTuple):

@@ -1,0 +1,140 @@
+"""What a config says of a model's size."""
+
+import math
+from dataclasses import dataclass, replace
+
+import torch
+from transformers import PreTrainedConfig
+from transformers.pytorch_utils import Conv1D
+
+from vllm_qaic.models.architectures import AUTO_CLASSES_BY_TYPE, WHISPER, meta_model, text_config
+from vllm_qaic.models.recurrent import recurrent_layers, state_per_slot
+
+# The linear module of latent attention that makes keys and values of the latent.
+UP_PROJECTION = "kv_b_proj"
+
+
+@dataclass(frozen=True)
+class ModelSize:
+    """The dimensions and weight counts of a model, for planning its memory."""
+
+    # Only the layers with attention.
+    layers: int
+    hidden_size: int
+    heads: int
+    kv_heads: int
+    head_size: int
+    vocab_size: int
+    # Elements, as the graph holds them: a tied head is a second copy of the embedding table.
+    matmul_weights: int
+    other_weights: int
+    # Elements that each sequence keeps whatever its length: recurrent state, or an encoder's KV.
+    state_per_slot: int = 0
+    # The width of a value, if it is not `head_size`.
+    value_size: int = 0
+    # With latent attention, the one KV head is the latent and its RoPE part, `head_size` in all.
+    # The latent serves as the value too.
+    latent_size: int = 0
+    # The experts' part of the matmul weights, how many a layer has, and how many a token chooses.
+    expert_weights: int = 0
+    experts: int = 0
+    chosen_experts: int = 0
+
+    @property
+    def kv_per_token(self) -> int:
+        """The elements of KV cache that one token takes, over all layers."""
+        values = 0 if self.latent_size else self.value_size or self.head_size
+        return self.layers * self.kv_heads * (self.head_size + values)
+
+
+def measure(config: PreTrainedConfig, task: str = "generate") -> ModelSize:
+    """Work out a model's size from its config alone."""
+    model = meta_model(config, task)
+    text = text_config(model.config)
+    # An encoder beside the decoder is never rounded to MXFP6.
+    has_encoder = config.model_type in AUTO_CLASSES_BY_TYPE
+    parts = (model.get_decoder(), model.get_output_embeddings()) if has_encoder else (model,)
+    matmul_weights = sum(math.prod(pair) for part in parts for pair in _linears(part).values())
+    mixtures = filter(holds_experts, model.modules())
+    banks = [w for module in mixtures for w in module.parameters() if w.ndim == 3]
+    expert_weights = sum(bank.numel() for bank in banks)
+    matmul_weights += expert_weights
+    everything = sum(weight.numel() for _, weight in model.named_parameters(remove_duplicate=False))
+    recurrent = recurrent_layers(text)
+    heads = getattr(text, "num_attention_heads", 1)
+    state = state_per_slot(model, text, recurrent) if recurrent else 0
+    if config.model_type == WHISPER:
+        state = 2 * text.num_hidden_layers * config.max_source_positions * text.hidden_size
+    size = ModelSize(
+        layers=text.num_hidden_layers - recurrent,
+        hidden_size=text.hidden_size,
+        heads=heads,
+        kv_heads=_kv_heads(text) or heads,
+        head_size=getattr(text, "head_dim", None) or text.hidden_size // heads,
+        vocab_size=text.vocab_size,
+        matmul_weights=matmul_weights,
+        other_weights=everything - matmul_weights,
+        state_per_slot=state,
+        expert_weights=expert_weights,
+        experts=max(map(len, banks), default=0),
+        chosen_experts=(getattr(text, "num_experts_per_tok", None) or 0) if banks else 0,
+    )
+    return _with_cached_widths(size, model, text)
+
+
+def _with_cached_widths(
+    size: ModelSize, model: torch.nn.Module, config: PreTrainedConfig
+) -> ModelSize:
+    """Correct a size for attention whose keys and values are not both `head_dim` wide."""
+    if attention := next(filter(has_latent, model.modules()), None):
+        latent = attention.kv_b_proj.in_features
+        width = latent + attention.qk_rope_head_dim
+        return replace(size, kv_heads=1, head_size=width, latent_size=latent)
+    # config.json may hold a key that the model has no use for.
+    if "v_head_dim" not in config.__dataclass_fields__:
+        return size
+    keys = getattr(config, "qk_head_dim", None) or size.head_size
+    values = config.v_head_dim or keys
+    return replace(size, head_size=keys, value_size=0 if values == keys else values)
+
+
+def has_latent(module: torch.nn.Module) -> bool:
+    """Whether a module is latent attention, which expands a latent into each head's KV."""
+    parts = ("expand_kv", "qk_nope_head_dim", "qk_rope_head_dim", "v_head_dim")
+    up = getattr(module, UP_PROJECTION, None)
+    is_plain = isinstance(up, torch.nn.Linear) and up.bias is None
+    return is_plain and all(hasattr(module, part) for part in parts)
+
+
+def holds_experts(module: torch.nn.Module) -> bool:
+    """Whether a module keeps experts in 3-D weights, by the attributes that transformers sets."""
+    return hasattr(module, "is_transposed") and hasattr(module, "_apply_gate")
+
+
+def projections(config: PreTrainedConfig) -> dict[str, tuple[int, int]]:
+    """The input and output width of each linear module that the decoder's graph has."""
+    model = meta_model(config)
+    for attention in list(filter(has_latent, model.modules())):
+        delattr(attention, UP_PROJECTION)
+    decoder = next(name for name, part in model.named_modules() if part is model.get_decoder())
+    return {name: pair for name, pair in _linears(model).items() if name.startswith(f"{decoder}.")}
+
+
+def _linears(model: torch.nn.Module) -> dict[str, tuple[int, int]]:
+    widths = {}
+    for name, part in model.named_modules():
+        if isinstance(part, Conv1D):
+            widths[name] = (part.nx, part.nf)
+        elif isinstance(part, torch.nn.Linear):
+            widths[name] = (part.in_features, part.out_features)
+    return widths
+
+
+def _kv_heads(config: PreTrainedConfig) -> int | None:
+    if getattr(config, "new_decoder_architecture", False):
+        return config.num_kv_heads
+    if getattr(config, "multi_query", False):
+        return 1
+    # config.json may hold a key that the model has no use for.
+    declared = "num_key_value_heads" in (*config.__dataclass_fields__, *config.attribute_map)
+    return config.num_key_value_heads if declared else None
