@@ -9,6 +9,7 @@ from tests.adapters import adapted_oracle, make_adapter
 from tests.engine.test_disaggregation import consume, keys, role, was_transferred
 from tests.engines import TINY_ENGINE, assert_logprobs_match, counter, engine, generate
 from tests.families import load_oracle, random_tokens
+from tests.models.vision import make_vision_model
 from tests.services import free_port
 from vllm_qaic.backends.protocol import Run, Transfer
 from vllm_qaic.backends.rules import check_work
@@ -101,6 +102,12 @@ def test_pages_hand_off_to_slots_and_back(paged, tiny):
     for result in results:
         assert was_transferred(result)
         assert_logprobs_match(result, load_oracle(model))
+
+
+def test_pages_refuse_an_image_that_runs_past_its_blocks(tmp_path, byte_tokenizer):
+    model = make_vision_model(tmp_path, "gemma3", byte_tokenizer)
+    with pytest.raises(ConfigError, match="paged_kv does not support images"):
+        EngineArgs(model, max_model_len=64, **keys(**PAGED)).create_engine_config()
 
 
 @pytest.mark.parametrize(

@@ -98,6 +98,11 @@ def test_a_draft_model_with_rings_lora_and_sleep(tiny, tmp_path):
             check(llm, load_oracle(model), [text], tokens=27)
         accepted = counter(llm, "spec_decode_num_accepted_tokens")
         assert accepted == counter(llm, "spec_decode_num_draft_tokens") > 0
+        # Blocks that accepted drafts have filled serve as prefixes.
+        (first,) = check(llm, load_oracle(model), [TEXT[:10]], tokens=80)
+        longer = [*TEXT[:10], *first.outputs[0].token_ids]
+        for length in range(24, 88, 8):
+            check(llm, load_oracle(model), [[*longer[:length], 3]], tokens=1)
         llm.sleep()
         llm.wake_up()
         # The draft has no adapter, so now most drafts are rejected.

@@ -56,6 +56,11 @@ class MemoryPlan:
         """A copy with `more` bytes of weights, such as those of LoRA adapters."""
         return replace(self, weights=self.weights + math.ceil(more))
 
+    def with_kv_times(self, factor: float) -> "MemoryPlan":
+        """A copy whose KV cache is `factor` times as wide."""
+        rings = self.ring_per_token * factor
+        return replace(self, kv_per_token=self.kv_per_token * factor, ring_per_token=rings)
+
     def kv(self, ctx_len: int, slots: int) -> int:
         """The bytes of KV cache and other state for `slots` sequences of `ctx_len` tokens."""
         spared = self.ring_per_token * max(0, ctx_len - self.ring_length)
@@ -72,7 +77,7 @@ class MemoryPlan:
 
     def fits(self, ctx_len: int, slots: int) -> bool:
         """Whether the weights and that many sequences' state fit the device."""
-        return self.weights + self.kv(ctx_len, 1 if self.is_paged else slots) <= self.capacity
+        return self.weights + self.device_kv(ctx_len, slots) <= self.capacity
 
     def largest_context(self, slots: int) -> int:
         """The longest context that fits with so many slots, rounded down. 0 if none does."""

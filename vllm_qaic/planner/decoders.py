@@ -89,6 +89,10 @@ def plan_draft(vllm_config: "VllmConfig", target: DecoderPlan) -> DecoderPlan:
         kv_cache_dtype=speculation.kv_cache_dtype or vllm_config.cache_config.cache_dtype,
         role="draft",
     )
+    if own := [
+        key for key in config.given("paged_kv mixed_batches") if not target.config.given(key)
+    ]:
+        raise ConfigError(f"{own[0]} is for the target model. A draft model cannot have it.")
     # The proposer keeps each request in a slot, and runs prompts apart from drafts.
     config = dataclasses.replace(without_sampler(config), paged_kv=False, mixed_batches=False)
     config = dataclasses.replace(config, frontend_only=target.config.frontend_only)
@@ -107,9 +111,11 @@ def plan_draft(vllm_config: "VllmConfig", target: DecoderPlan) -> DecoderPlan:
         )
         memory = dataclasses.replace(memory, capacity=memory.capacity - taken)
     if config.qpc_path:
-        return _plan_precompiled(
-            config.qpc_path, vllm_config, config, backend, size, memory, context
-        )
+        sizes = (size, memory, context)
+        plan = _plan_precompiled(config.qpc_path, vllm_config, config, backend, *sizes)
+        if plan.spec.pages:
+            raise mismatch(config, "a draft model", "paged KV")
+        return plan
     spec = _choose_spec(vllm_config, model, facts, memory, context)
     spec, memory = choose_passes(facts, spec, memory)
     return DecoderPlan(config, backend, size, memory, spec, context, backend.can_transfer, facts)
@@ -221,6 +227,12 @@ def _plan_precompiled(
         if model.original_max_model_len in (None, _AUTO_FIT):
             context = min(context, spec.ctx_len)
     check_precompiled(description, spec, config, vllm_config, context)
+    memory = memory.with_kv_times(spec.kv_copies)
+    if spec.pages:
+        if vllm_config.cache_config.kv_cache_memory_bytes is not None:
+            raise mismatch(config, "kv_cache_memory_bytes", "a pool of its own size")
+        pool_bytes = memory.kv(spec.pages.length, 1)
+        memory = dataclasses.replace(memory, is_paged=True, pool_bytes=pool_bytes)
     can_transfer = backend.can_transfer and not description.has_rings
     return DecoderPlan(config, backend, size, memory, spec, context, can_transfer, None)
 

@@ -8,6 +8,7 @@ from vllm_qaic.backends import DRY_RUN_CARD, select_backend
 from vllm_qaic.backends.protocol import Backend
 from vllm_qaic.config import QaicConfig, parse_config
 from vllm_qaic.errors import ConfigError, UnsupportedError
+from vllm_qaic.graph import names
 from vllm_qaic.kv_cache.plan import blocks_for_every_slot, count_blocks
 from vllm_qaic.kv_transfer.plan import plan_kv_transfer
 from vllm_qaic.kv_transfer.settings import KVTransferSettings
@@ -97,6 +98,12 @@ def plan_engine(vllm_config: "VllmConfig") -> EnginePlan:
     has_draft = speculation and speculation.method == "draft_model"
 
     multimodal = plan_multimodal(vllm_config, config, main.backend)
+    takes_images = multimodal and model.multimodal_config.get_limit_per_prompt("image")
+    if main.spec.pages and takes_images and names.LOOKAHEAD in dict(main.spec.token_inputs):
+        raise UnsupportedError(
+            f"paged_kv does not support images with {model.hf_config.model_type}: a run goes on "
+            "to an image's end, which vLLM has given no blocks yet. Remove it."
+        )
     draft = plan_draft(vllm_config, main) if has_draft else None
     check_model(model, main)
     if draft:

@@ -122,3 +122,5 @@ def check_precompiled_drafts(
     drafts = draft_count(vllm_config)
     if drafts and not any(s.num_logits > drafts and not s.context for s in spec.shapes):
         raise mismatch(config, f"num_speculative_tokens={drafts}", "no shape to verify them")
+    if spec.rings and 2 * drafts > spec.rings.longest_row:
+        raise mismatch(config, f"num_speculative_tokens={drafts}", "rings with no room for them")

@@ -25,6 +25,6 @@ def choose_passes(
 ) -> tuple[ProgramSpec, MemoryPlan]:
     """Complete a spec that fits `memory`. A pass may take more of the memory that is left."""
     spec = dataclasses.replace(spec, subfunctions=facts.config.subfunctions)
-    for choose in (rings.choose, attention.choose, experts.choose, pages.choose):
+    for choose in (rings.choose, attention.choose, pages.choose, experts.choose):
         spec, memory = choose(facts, spec, memory)
     return spec, memory

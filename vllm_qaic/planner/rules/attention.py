@@ -21,19 +21,23 @@ MAX_BLOCKS = 64
 
 
 def resize(facts: Facts, memory: MemoryPlan) -> MemoryPlan:
-    """The memory with the copies of the KV heads, or with the simulator's second latent."""
+    """The simulator's kernel holds a latent once as a key, and once as a value."""
     size = facts.size
-    factor: float = kv_copies(facts)
-    if facts.backend == "sim":
-        # Its kernel holds a latent once as a key, and once as a value.
-        factor += size.latent_size / size.head_size
-    return dataclasses.replace(memory, kv_per_token=memory.kv_per_token * factor)
+    return memory.with_kv_times(1 + (facts.backend == "sim") * size.latent_size / size.head_size)
 
 
 def choose(facts: Facts, spec: ProgramSpec, memory: MemoryPlan) -> tuple[ProgramSpec, MemoryPlan]:
-    """The spec with its KV copies and its blocks."""
-    blocks = _blocks(facts, spec)
-    return dataclasses.replace(spec, kv_copies=kv_copies(facts), attention_blocks=blocks), memory
+    """The spec with its blocks, and with its KV copies if they fit."""
+    copies = kv_copies(facts)
+    if not memory.with_kv_times(copies).fits(spec.ctx_len, spec.slots):
+        logger.warning(
+            "Some chips get no KV head, as %d copies of each do not fit. Lower max_model_len or "
+            "max_num_seqs to make room.",
+            copies,
+        )
+        copies = 1
+    spec = dataclasses.replace(spec, kv_copies=copies, attention_blocks=_blocks(facts, spec))
+    return spec, memory.with_kv_times(copies)
 
 
 def kv_copies(facts: Facts) -> int:

@@ -42,5 +42,6 @@ def _rings(facts: Facts) -> RingSpec | None:
         return None
     for window, layers in ModelWork.of(facts.size, facts.model).windows:
         if window > 0:
-            return RingSpec.of(window, facts.chunk, layers)
+            # A block that accepted drafts fill is saved only after the next run's drafts.
+            return RingSpec.of(window, max(facts.chunk, 2 * facts.drafts), layers)
     return None
