@@ -3,7 +3,7 @@
 import json
 
 import torch
-from compressed_tensors.compressors import ModelCompressor
+from compressed_tensors.compressors import ModelCompressor, pack_to_int32
 from compressed_tensors.quantization import (
     QuantizationConfig,
     apply_quantization_config,
@@ -77,6 +77,19 @@ def gptq_asymmetric(borrows):
     return quantise
 
 
+def w4a16(weight):
+    """One tensor by the library's own functions, since it converts no bank of experts."""
+    args = group("W4A16", group_size=GROUP).weights
+    scale, zero = calculate_qparams(*weight.unflatten(1, (-1, GROUP)).aminmax(dim=-1), args)
+    meant = fake_quantize(weight, scale, zero, args)
+    values = (meant / scale.repeat_interleave(GROUP, 1)).round().to(torch.int8)
+    return meant, {
+        "weight_packed": pack_to_int32(values, 4),
+        "weight_scale": scale,
+        "weight_shape": torch.tensor(weight.shape),
+    }
+
+
 def gptq_by_shape(weight):
     """What _DYNAMIC says, for a model whose MLP is 128 wide."""
     if len(weight) == 128:
@@ -94,9 +107,9 @@ def fp8(rows, columns, name="weight_scale"):
     return quantise
 
 
-def by_projection(quantise, family="llama", **scheme):
+def by_projection(quantise, family="llama", sizes=None, **scheme):
     def make(folder):
-        make_checkpoint(folder / "meant", family, intermediate_size=128)
+        make_checkpoint(folder / "meant", family, intermediate_size=128, **(sizes or {}))
         meant, stored = load_file(folder / "meant/model.safetensors"), {}
         for name, weight in meant.items():
             module = name.removesuffix(".weight")

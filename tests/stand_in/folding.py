@@ -86,6 +86,11 @@ class Folder:
             return [Known.constant(np.array(sizes, np.int64))]
         if node.op == "MatMulNBits":
             return [Known(inputs[0].dtype, (*inputs[0].shape[:-1], node.get("N")))]
+        # The vendor's graphs have these two in an opset that lacks them.
+        if node.built_in and node.op == "Cast" and node.get("to") == onnx.TensorProto.UINT4:
+            return [Known("uint4", inputs[0].shape, inputs[0].fixed)]
+        if node.op == "DequantizeLinear" and node.get("block_size"):
+            return [Known(inputs[1].dtype, inputs[0].shape)]
         if node.op == "Range":
             # The vendor's functions give it vectors of one element, which ONNX does not allow.
             inputs = [replace(tensor, shape=()) for tensor in inputs]

@@ -129,6 +129,20 @@ def _quantize(node, data, scale, *_):
         yield "the scale must be a scalar"
 
 
+def _dequantize(node, data, scale, zero=None):
+    """Only the vendor's form is known for uint4: blocks along the last of three axes."""
+    block = node.get("block_size")
+    if data.dtype != "uint4":
+        if block:
+            yield "blocks need uint4"
+    elif not block or data.rank != 3 or node.get("axis") != 2 or data.shape[2] % block:
+        yield "uint4 needs whole blocks along the last of three axes"
+    elif scale.shape != (*data.shape[:2], data.shape[2] // block):
+        yield "each block needs one scale"
+    elif zero is None or (zero.dtype, zero.shape) != ("uint4", scale.shape):
+        yield "each block needs one uint4 zero point"
+
+
 def _if(node, condition):
     # The SDK's words, both.
     if any(len(branch.outputs) > 1 for branch in node.branches.values()):
@@ -144,6 +158,7 @@ _LIMITS = {
     "Cast": _cast,
     "Conv": _conv,
     "CumSum": _cum_sum,
+    "DequantizeLinear": _dequantize,
     "Einsum": _einsum,
     "If": _if,
     "OneHot": _one_hot,

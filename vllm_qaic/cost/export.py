@@ -39,13 +39,16 @@ class StoredBytes(NamedTuple):
     largest: int
 
 
-def four_bit_saving(config: PreTrainedConfig, footprint: Footprint) -> int:
+def four_bit_saving(
+    config: PreTrainedConfig, footprint: Footprint, only_experts: bool = False
+) -> int:
     """The bytes that a device saves by keeping a checkpoint's 4-bit weights as they are."""
     return int(
         sum(
-            layout.depth * layout.width * footprint.matmul_weight
+            layout.elements * footprint.matmul_weight
             - layout.size(scale_bytes=footprint.other_weight)
             for layout in four_bit_layouts(config).values()
+            if layout.experts or not only_experts
         )
     )
 
@@ -58,7 +61,7 @@ def stored_bytes(config: PreTrainedConfig, task: str, is_float32: bool, mxfp6: b
     if is_float32:
         return StoredBytes(_FLOAT32_BYTES * everything, 0, _FLOAT32_BYTES * max(sizes.values()))
     layouts = four_bit_layouts(config).values()
-    packed = sum(layout.depth * layout.width for layout in layouts)
+    packed = sum(layout.elements for layout in layouts)
     once = sum(sizes.values())
     export = _FP16_BYTES * (once - packed) + sum(layout.size(_FLOAT32_BYTES) for layout in layouts)
     # The compiler needs a tied head as a matrix of its own, and fp16 weights to round to MXFP6.

@@ -1,8 +1,8 @@
-"""Which weights of a checkpoint stay 4-bit, and their numbers in the form of MatMulNBits."""
+"""Which weights of a checkpoint stay 4-bit, and their numbers as the graph takes them."""
 
 import math
 import re
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -12,7 +12,7 @@ from transformers import PreTrainedConfig
 from vllm_qaic.export.quant_config import scheme_of
 from vllm_qaic.graph.passes.precision import LARGEST_FP16
 from vllm_qaic.graph.stored_weights import FourBitLayout, pack_nibbles
-from vllm_qaic.models.architectures import projections
+from vllm_qaic.models.architectures import holds_experts, meta_model, projections
 
 # The outputs of an MLP. Where it has no gate, AWQ divides their inputs.
 MLP_OUTPUTS = ("c_proj", "dense_4h_to_h", "down_proj", "fc_out", "fc2")
@@ -36,11 +36,13 @@ class Codes(NamedTuple):
         """The weight in float32."""
         return (self.codes.float() - self.zeros[:, self.groups]) * self.scales[:, self.groups]
 
-    def packed(self) -> tuple[FourBitLayout, list[np.ndarray]] | None:
+    def packed(
+        self, largest_block: int = _LARGEST_BLOCK
+    ) -> tuple[FourBitLayout, list[np.ndarray]] | None:
         """The inputs of MatMulNBits, or None if it cannot hold this weight."""
         width, depth = self.codes.shape
         groups = self.groups.numpy()
-        block = math.gcd(_LARGEST_BLOCK, *np.bincount(groups).tolist())
+        block = math.gcd(largest_block, *np.bincount(groups).tolist())
         # Written so that NaN fails too.
         if block < _SMALLEST_BLOCK or not self.scales.abs().max() * _LARGEST_CODE <= LARGEST_FP16:
             return None
@@ -54,6 +56,32 @@ class Codes(NamedTuple):
             pack_nibbles(self.zeros.numpy()[:, of_block]),
         ]
         return FourBitLayout(depth, width, block, reordered), parts + [blocks] * reordered
+
+
+# For each expert, the weights whose outputs lie side by side in its matrix, such as gate and up.
+Bank = list[list[Callable[[], Codes]]]
+
+
+def pack_bank(bank: Bank) -> tuple[FourBitLayout, list[np.ndarray]] | None:
+    """A bank's codes, scales and zero points, or None unless all its blocks are alike, in order."""
+    layouts = []
+    pieces = []
+    for codes in (read() for expert in bank for read in expert):
+        packed = codes.packed(_largest_bank_block(codes.codes.shape[1]))
+        if packed is None or packed[0].reordered:
+            return None
+        layouts.append(packed[0])
+        pieces.append(packed[1])
+    if len({layout.block for layout in layouts}) > 1:
+        return None
+    width = sum(layout.width for layout in layouts) // len(bank)
+    parts = [np.concatenate(same) for same in zip(*pieces, strict=True)]
+    return layouts[0]._replace(width=width, experts=len(bank)), parts
+
+
+def _largest_bank_block(depth: int) -> int:
+    """A column's zero points must fill whole bytes, so it has an even number of blocks."""
+    return math.gcd(2 * _LARGEST_BLOCK, depth) // 2 or 1
 
 
 def four_bit_layouts(config: PreTrainedConfig) -> dict[str, FourBitLayout]:
@@ -76,7 +104,46 @@ def four_bit_layouts(config: PreTrainedConfig) -> dict[str, FourBitLayout]:
             if block >= _SMALLEST_BLOCK:
                 is_reordered = reordered and 0 < size < depth
                 layouts[f"{module}.weight"] = FourBitLayout(depth, width, block, is_reordered)
+    return layouts | _bank_layouts(config, scheme)
+
+
+def _bank_layouts(config: PreTrainedConfig, scheme: Mapping[str, Any]) -> dict[str, FourBitLayout]:
+    model = meta_model(config)
+    grouping = _GROUPINGS[scheme["quant_method"]]
+    layouts = {}
+    for name, bank in model.named_parameters():
+        owner = model.get_submodule(name.rpartition(".")[0])
+        if bank.ndim != 3 or not holds_experts(owner) or owner.is_transposed:
+            continue
+        experts, width, depth = bank.shape
+        modules = _saved_modules(model.config.get_text_config().model_type, name, experts)
+        blocks = {_bank_block(grouping(module, scheme), depth) for module in modules}
+        if len(blocks) == 1 and (block := blocks.pop()) >= _SMALLEST_BLOCK:
+            layouts[name] = FourBitLayout(depth, width, block, experts=experts)
     return layouts
+
+
+def _bank_block(grouping: tuple[int, bool] | None, depth: int) -> int:
+    """The block of one expert's weight, or 0 if it is not 4-bit or its groups are out of order."""
+    if grouping is None or (grouping[1] and 0 < grouping[0] < depth):
+        return 0
+    return math.gcd(_largest_bank_block(depth), max(grouping[0], 0))
+
+
+def _saved_modules(model_type: str, bank: str, experts: int) -> list[str]:
+    """The linear modules that transformers stacks into a bank, as a checkpoint names them."""
+    # This imports much of transformers' modelling code.
+    from transformers.conversion_mapping import get_checkpoint_conversion_mapping
+
+    owner, _, projection = bank.rpartition(".")
+    kinds = []
+    for step in get_checkpoint_conversion_mapping(model_type) or ():
+        sources = " ".join(step.source_patterns)
+        if "block_sparse_moe" in sources:
+            owner = re.sub(r"\.(mlp|feed_forward)\.", ".block_sparse_moe.", owner)
+        if any(target.endswith(f"experts.{projection}") for target in step.target_patterns):
+            kinds += re.findall(r"\*\.(\w+)\.weight", sources)
+    return [f"{owner}.{expert}.{kind}" for expert in range(experts) for kind in kinds]
 
 
 def gptq_changes(module: str, dynamic: Mapping[str, Any]) -> Mapping[str, Any]:

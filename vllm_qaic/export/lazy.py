@@ -6,13 +6,13 @@ only records those steps, so a model of any size needs the memory of one tensor.
 
 import functools
 from collections.abc import Callable, Sequence
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, cast
 
 import torch
 from torch.utils._pytree import tree_leaves, tree_map_only
 
 if TYPE_CHECKING:
-    from vllm_qaic.export.four_bit import Codes
+    from vllm_qaic.export.four_bit import Bank, Codes
 
 # These give their input again, unless they change its type.
 _COPIES = ("alias", "clone", "detach", "_to_copy")
@@ -27,6 +27,8 @@ class Lazy(torch.Tensor):
     # Whether it comes from quantised tensors, and its numbers if it is just one 4-bit weight.
     was_quantised = False
     four_bit: "Callable[[], Codes] | None" = None
+    # Its numbers, if it is a bank of experts that was put together from 4-bit weights alone.
+    four_bit_bank: "Bank | None" = None
     __torch_function__ = torch._C._disabled_torch_function_impl
 
     @staticmethod
@@ -79,10 +81,27 @@ class Lazy(torch.Tensor):
         if name in _COPIES and like.dtype == sources[0].dtype:
             same = derive(like, sources[0]._make)
             same.four_bit = sources[0].four_bit
+            same.four_bit_bank = sources[0].four_bit_bank
             return same
         if isinstance(like, torch.Tensor):
-            return derive(like, compute)
+            whole = derive(like, compute)
+            if name in ("stack", "cat"):
+                dim = cast(int, args[1] if len(args) > 1 else named.get("dim", 0))
+                whole.four_bit_bank = _joined_bank(name, cast(list[torch.Tensor], args[0]), dim)
+            return whole
         return [derive(part, functools.partial(compute, at)) for at, part in enumerate(like)]
+
+
+def _joined_bank(name: str, tensors: Sequence[torch.Tensor], dim: int) -> "Bank | None":
+    """The bank that comes of stacking experts, or of joining two projections of each expert."""
+    lazy = [tensor for tensor in tensors if isinstance(tensor, Lazy)]
+    experts = [[tensor.four_bit] for tensor in lazy if tensor.four_bit]
+    if name == "stack" and dim == 0 and len(experts) == len(tensors):
+        return experts
+    banks = [tensor.four_bit_bank for tensor in lazy if tensor.four_bit_bank]
+    if name == "cat" and dim % 3 == 1 and len(banks) == len(tensors):
+        return [[part for own in expert for part in own] for expert in zip(*banks, strict=True)]
+    return None
 
 
 def read(tensor: torch.Tensor) -> torch.Tensor:

@@ -35,16 +35,22 @@ class RandomCheckpoint(Checkpoint):
         # A tied weight is listed once, and transformers ties it again.
         parameters = dict(empty.named_parameters())
         tied = dict(empty.named_parameters(remove_duplicate=False)).keys() - parameters.keys()
-        tensors = {
+        tensors: dict[str, torch.Tensor] = {
             name: Lazy(like.shape, torch.float32, functools.partial(_random, name, like.shape))
             for name, like in empty.state_dict().items()
             if name not in tied
         }
         for name, layout in four_bit_layouts(self.config).items():
-            codes = functools.partial(_random_codes, name, layout)
-            tensors[name] = Lazy(tensors[name].shape, torch.float32, functools.partial(_of, codes))
-            tensors[name].four_bit = codes
-        return dict(tensors)
+            experts = [_random_four_bit(f"{name}.{at}", layout) for at in range(layout.experts)]
+            tensors[name] = torch.stack(experts) if experts else _random_four_bit(name, layout)
+        return tensors
+
+
+def _random_four_bit(name: str, layout: FourBitLayout) -> Lazy:
+    codes = functools.partial(_random_codes, name, layout)
+    tensor = Lazy((layout.width, layout.depth), torch.float32, functools.partial(_of, codes))
+    tensor.four_bit = codes
+    return tensor
 
 
 def _random(name: str, shape: torch.Size) -> torch.Tensor:

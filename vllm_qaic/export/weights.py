@@ -9,6 +9,7 @@ import torch
 from tqdm import tqdm
 
 from vllm_qaic.errors import CheckpointError, UnsupportedError
+from vllm_qaic.export.four_bit import pack_bank
 from vllm_qaic.export.lazy import Lazy, read_stored
 from vllm_qaic.export.trace import WEIGHT_PREFIX
 from vllm_qaic.graph.editor import Editor
@@ -20,6 +21,10 @@ from vllm_qaic.graph.weight_file import WeightFile, row_pieces
 _NARROW_FROM_ELEMENTS = 2**10
 # fp16 has a step of 2**-24 near zero. Below this peak, that would lose more than rounding does.
 _SMALLEST_FP16_PEAK = 2.0**-12
+
+# How the graph reads a linear layer's weight, and a bank of experts.
+_ACROSS = (1, 0)
+_EACH_ACROSS = (0, 2, 1)
 
 # Given a weight's name in the graph, its tensor, and the order of its axes if that changes.
 _Store = Callable[[str, torch.Tensor, tuple[int, ...] | None], ir.Value]
@@ -42,7 +47,7 @@ def declare_weights(
         return ir.ExternalTensor("absent", 0, None, kind, shape=ir.Shape(shape), name=name)
 
     def declare(name: str, tensor: torch.Tensor, axes: tuple[int, ...] | None) -> ir.Value:
-        if axes == (1, 0) and (layout := four_bit.get(name.removesuffix(".T"))):
+        if axes in (_ACROSS, _EACH_ACROSS) and (layout := four_bit.get(name.removesuffix(".T"))):
             parts = (absent(f"{name}.{part}", kind, size) for part, kind, size in layout.parts())
             return editor.initializer(FourBitWeight(name, *parts))
         shape = (tensor.permute(axes) if axes else tensor).shape
@@ -63,11 +68,10 @@ class _Writer:
 
     def store(self, name: str, tensor: torch.Tensor, axes: tuple[int, ...] | None) -> ir.Value:
         """Write one weight, and give its initializer."""
-        if axes == (1, 0):
-            if id(tensor) in self._tables:
-                return self._editor.initializer(TransposedWeight(name, self._tables[id(tensor)]))
-            if packed := self._four_bit(name, tensor):
-                return self._editor.initializer(packed)
+        if axes == _ACROSS and id(tensor) in self._tables:
+            return self._editor.initializer(TransposedWeight(name, self._tables[id(tensor)]))
+        if axes in (_ACROSS, _EACH_ACROSS) and (packed := self._four_bit(name, tensor)):
+            return self._editor.initializer(packed)
         data = read_stored(tensor)
         peak = _peak(name, data)
         is_short = data.element_size() == 2 or (isinstance(tensor, Lazy) and tensor.was_quantised)
@@ -88,7 +92,11 @@ class _Writer:
         return value
 
     def _four_bit(self, name: str, tensor: torch.Tensor) -> FourBitWeight | None:
-        packed = isinstance(tensor, Lazy) and tensor.four_bit and tensor.four_bit().packed()
+        packed = None
+        if isinstance(tensor, Lazy) and tensor.four_bit:
+            packed = tensor.four_bit().packed()
+        elif isinstance(tensor, Lazy) and tensor.four_bit_bank:
+            packed = pack_bank(tensor.four_bit_bank)
         if not packed:
             return None
         layout, arrays = packed

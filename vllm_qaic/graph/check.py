@@ -73,7 +73,10 @@ class _Walk:
         """Check `nodes`, and add to `varying` their outputs that depend on a value in it."""
         for node in nodes:
             inputs = [value in varying for value in node.inputs]
-            if function := self._functions.get(node.op_identifier()):
+            if node.op_type == names.CAST_TO_UINT4:
+                # The compiler does not read its body.
+                outputs = inputs
+            elif function := self._functions.get(node.op_identifier()):
                 outputs = self._call(function, inputs)
             elif node.op_type == "If":
                 outputs = self._branch(node, varying)

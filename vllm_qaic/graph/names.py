@@ -85,6 +85,8 @@ CACHE_DOMAIN = "com.qualcomm.cloud"
 SCATTER = "CtxScatterCB"
 GATHER = "CtxGatherCB"
 NORM_DOMAIN = "com.qti.aisw.onnx"
+# The compiler knows this function by name, as it does the norm, whose domain it has.
+CAST_TO_UINT4 = "CastToUInt4"
 RMS_NORM = "CustomRMSNorm"
 
 GRAPH_FILE = "model.onnx"

@@ -5,6 +5,7 @@ converts it as it writes its program.
 """
 
 import json
+import math
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -30,7 +31,7 @@ class TransposedWeight(DerivedWeight):
 
 
 class FourBitLayout(NamedTuple):
-    """The sizes of a 4-bit weight, in the form that MatMulNBits takes."""
+    """The sizes of a 4-bit weight, in the form that MatMulNBits or ExpertMatMul takes."""
 
     depth: int
     width: int
@@ -38,10 +39,28 @@ class FourBitLayout(NamedTuple):
     block: int
     # Whether `g_idx` says which those are. Otherwise they are consecutive.
     reordered: bool = False
+    # How many such matrices a bank of experts has, or 0 for a linear layer.
+    experts: int = 0
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        """The shape of the weight that it stands for."""
+        return (self.experts, self.depth, self.width) if self.experts else (self.depth, self.width)
+
+    @property
+    def elements(self) -> int:
+        """How many numbers that weight has."""
+        return math.prod(self.shape)
 
     def parts(self) -> list[tuple[str, type, tuple[int, ...]]]:
         """The name, type and shape of each tensor, in the order of the operator's inputs."""
         blocks = self.depth // self.block
+        if self.experts:
+            return [
+                ("qweight", np.uint8, (self.experts, self.width, self.depth // 2)),
+                ("scales", np.float32, (self.experts, self.width, blocks)),
+                ("qzeros", np.uint8, (self.experts, self.width, blocks // 2)),
+            ]
         parts: list[tuple[str, type, tuple[int, ...]]] = [
             ("qweight", np.uint8, (self.width, blocks, self.block // 2)),
             ("scales", np.float32, (self.width * blocks,)),
@@ -59,25 +78,31 @@ class FourBitLayout(NamedTuple):
 
 
 class FourBitWeight(DerivedWeight):
-    """A [depth, width] weight that is stored as the inputs of MatMulNBits."""
+    """A [depth, width] weight, or one for each expert, that is stored as its layout's parts."""
 
     def __init__(self, name: str, *parts: ir.ExternalTensor) -> None:
-        width, blocks, half = parts[0].shape.numpy()
-        self.layout = FourBitLayout(blocks * half * 2, width, half * 2, reordered=len(parts) == 4)
-        super().__init__(name, ir.DataType.FLOAT, (self.layout.depth, width), parts)
+        if len(parts[1].shape) == 3:
+            experts, width, blocks = parts[1].shape.numpy()
+            depth = 2 * parts[0].shape.numpy()[2]
+            self.layout = FourBitLayout(depth, width, depth // blocks, experts=experts)
+        else:
+            width, blocks, half = parts[0].shape.numpy()
+            self.layout = FourBitLayout(blocks * half * 2, width, half * 2, len(parts) == 4)
+        super().__init__(name, ir.DataType.FLOAT, self.layout.shape, parts)
 
     def numpy(self) -> np.ndarray:
         """The numbers that it stands for."""
-        depth, width, block, _ = self.layout
+        depth, width, block, _, experts = self.layout
+        columns = width * max(1, experts)
         codes, scales, zeros, *order = map(map_tensor, self.parts)
         groups = order[0] if order else np.arange(depth) // block
-        codes, scales, zeros = (part.reshape(width, -1) for part in (codes, scales, zeros))
-        by_column = np.empty((width, depth), np.float32)
+        codes, scales, zeros = (part.reshape(columns, -1) for part in (codes, scales, zeros))
+        by_column = np.empty((columns, depth), np.float32)
         for rows in row_pieces(by_column.shape):
             steps = unpack_nibbles(codes[rows]).astype(np.float32)
             steps -= unpack_nibbles(zeros[rows])[:, groups]
             by_column[rows] = steps * scales[rows][:, groups]
-        return by_column.T
+        return by_column.reshape(experts, width, depth).swapaxes(1, 2) if experts else by_column.T
 
 
 def pack_nibbles(numbers: np.ndarray) -> np.ndarray:

@@ -7,6 +7,7 @@ from typing import NamedTuple
 
 import onnx_ir as ir
 
+from vllm_qaic.graph import names
 from vllm_qaic.graph.editor import shape_at, states_of
 from vllm_qaic.graph.signature import Indexing, retained_output
 from vllm_qaic.graph.static_shapes import Static, infer
@@ -50,6 +51,7 @@ class _Home(enum.Enum):
     """Where a tensor lies, by the field of GraphWork that reading it adds to."""
 
     WEIGHTS = "other_weights"
+    PACKED = "packed_weights"
     KV = "kv"
     RING = "rings"
     ADAPTER = "adapters"
@@ -148,6 +150,8 @@ class WorkCounter:
         return self._kinds[node]
 
     def _visit(self, node: ir.Node, inputs: _Tensors) -> tuple[list[_Tensor], Counter[str]]:
+        if node.op_type in (names.CAST_TO_UINT4, "DequantizeLinear"):
+            return _count_unpacking(node, [tensor.static for tensor in inputs if tensor])
         if function := self._model.functions.get(node.op_identifier()):
             tensors = {v: t for v, t in zip(function.inputs, inputs, strict=False) if t}
             counts = self._walk(function, tensors)
@@ -186,6 +190,16 @@ def _count_packed(node: ir.Node, inputs: list[Static]) -> tuple[list[_Tensor], C
         multiply_adds=rows.size * width,
         matmuls=1,
     )
+
+
+def _count_unpacking(node: ir.Node, inputs: list[Static]) -> tuple[list[_Tensor], Counter[str]]:
+    """A step from 4-bit experts to their MatMul, which is taken to read them in place."""
+    if node.op_type == names.CAST_TO_UINT4:
+        *outer, pairs = inputs[0].shape
+        codes = Static((*outer, 2 * pairs), ir.DataType.UINT4)
+        return [_Tensor(codes)], Counter(packed_bytes=inputs[0].size)
+    weights = Static(inputs[0].shape, inputs[1].dtype)
+    return [_Tensor(weights, _Home.PACKED)], Counter(packed_bytes=2 * inputs[1].size)
 
 
 def _count(

@@ -34,7 +34,7 @@ from vllm_qaic.store import JSON, Store
 logger = logging.getLogger(f"vllm.{__name__}")
 
 # Raise this with any change to the graphs that the exporter writes.
-EXPORT_REVISION = 5
+EXPORT_REVISION = 6
 _EXPORT_TOOLS = ("torch", "transformers", "onnx", "onnx-ir", "onnxscript")
 
 

@@ -7,6 +7,7 @@ import numpy as np
 import onnx_ir as ir
 from onnx_ir.passes import common as passes
 
+from vllm_qaic.backends.reference.four_bit import unpack_in_float32
 from vllm_qaic.backends.reference.half_precision import round_to_fp16
 from vllm_qaic.graph import names
 from vllm_qaic.graph.editor import Editor, inputs_of, made_by, states_of, static_dim
@@ -31,6 +32,7 @@ def write_executable(model: ir.Model, numerics: Numerics, folder: Path) -> None:
     file = WeightFile(folder)
     if numerics.fp16:
         round_to_fp16(editor, numerics.float32_nodes)
+    unpack_in_float32(editor)
     if numerics.mxfp6:
         _round_weights(editor, file)
     for node in editor.nodes(names.SCATTER):

@@ -69,10 +69,10 @@ def _use_kernels(editor: Editor, mxfp6: bool, folder: Path) -> None:
     _use_pointwise_kernels(editor)
     sort_groups(editor, file)
     for node in editor.nodes(names.EXPERTS):
-        rows, weights, chosen = inputs_of(node)
-        width = editor.constant([static_dim(weights, 2)])
+        rows, weights, chosen, *four_bit = inputs_of(node)
+        width = editor.constant([static_dim(weights, 1 if four_bit else 2)])
         weights = editor.initializer(pack_weight(weights, file)) if mxfp6 else weights
-        product = editor.op(f"{DOMAIN}::{names.EXPERTS}", rows, weights, chosen, width)
+        product = editor.op(f"{DOMAIN}::{names.EXPERTS}", rows, weights, chosen, width, *four_bit)
         editor.replace(node.outputs[0], product)
     editor.finish()
     fuse_erfgelu(editor.model)

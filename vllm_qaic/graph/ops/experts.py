@@ -1,11 +1,13 @@
 """Bodies of ExpertMatMul: one gathers the chosen experts, and one reads each expert once.
 
 All take `rows` [tokens, choices, depth], `weights` [experts, depth, width] and `chosen`
-[tokens, choices], and give [tokens, choices, width].
+[tokens, choices], and give [tokens, choices, width]. For a 4-bit bank, `weights` holds the codes
+[experts, width, depth / 2], and `scales` and `zeros` follow `chosen`.
 """
 
 from typing import TYPE_CHECKING, NamedTuple
 
+import numpy as np
 import onnx_ir as ir
 
 from vllm_qaic.graph import names
@@ -16,11 +18,13 @@ if TYPE_CHECKING:
 
 
 class Projection(NamedTuple):
-    """What the dense form must know of one projection."""
+    """What a body must know of one projection."""
 
     experts: int
     # Whether all of a token's experts get the same row, as in a layer's first projection.
     shares_rows: bool
+    # How many 4-bit codes share a scale, or 0 if the weights are floats.
+    block: int = 0
 
 
 def expert_matmul(projection: Projection, gather_up_to: int | None) -> ir.Function:
@@ -29,15 +33,15 @@ def expert_matmul(projection: Projection, gather_up_to: int | None) -> ir.Functi
     from onnxscript import TapeBuilder
 
     op = TapeBuilder()
-    t = Tensors("rows", "weights", "chosen")
+    t = Tensors("rows", "weights", "chosen", *(("scales", "zeros") if projection.block else ()))
     if gather_up_to is None:
-        t.products = _gathered(op, t)
+        t.products = _gathered(op, t, projection)
     elif gather_up_to == 0:
         t.products = _dense(op, t, projection)
     else:
         small = TapeBuilder()
         large = TapeBuilder()
-        t.gathered = _gathered(small, t)
+        t.gathered = _gathered(small, t, projection)
         t.dense = _dense(large, t, projection)
         t.tokens = op.Shape(t.chosen, end=1)
         t.too_many = op.Constant(value_ints=[gather_up_to + 1])
@@ -48,7 +52,40 @@ def expert_matmul(projection: Projection, gather_up_to: int | None) -> ir.Functi
             else_branch=_branch("dense", large, t.dense),
         )
     overload = f"{'shared' if projection.shares_rows else 'own'}_rows_{projection.experts}"
-    return make_function(op, t, names.EXPERTS, [t.products], overload=overload)
+    if projection.block:
+        overload += f"_block_{projection.block}"
+    function = make_function(op, t, names.EXPERTS, [t.products], overload=overload)
+    if projection.block:
+        function.opset_imports[names.NORM_DOMAIN] = 1
+    return function
+
+
+def cast_to_uint4() -> ir.Function:
+    """The function that splits each byte of a 3-D tensor into two numbers, the low half first."""
+    from onnxscript import TapeBuilder
+
+    op = TapeBuilder()
+    t = Tensors("pairs")
+    t.last = op.Constant(value_ints=[3])
+    t.base = op.Constant(value=ir.tensor(np.array(16, np.uint8)))
+    t.column = op.Unsqueeze(t.pairs, t.last)
+    t.low = op.Mod(t.column, t.base)
+    t.high = op.Div(t.column, t.base)
+    t.halves = op.Concat(t.low, t.high, axis=3)
+    t.three_axes = op.Constant(value_ints=[0, 0, -1])
+    t.in_order = op.Reshape(t.halves, t.three_axes)
+    t.numbers = op.Cast(t.in_order, to=ir.DataType.UINT4)
+    return make_function(op, t, names.CAST_TO_UINT4, [t.numbers], domain=names.NORM_DOMAIN)
+
+
+def _unpacked(
+    op: "TapeBuilder", t: Tensors, block: int, codes: ir.Value, scales: ir.Value, zeros: ir.Value
+) -> ir.Value:
+    """The vendor's pattern for 4-bit experts. It too has uint4 and `block_size` in opset 17."""
+    t.codes = op.CastToUInt4(codes, _domain=names.NORM_DOMAIN)
+    t.points = op.CastToUInt4(zeros, _domain=names.NORM_DOMAIN)
+    t.by_column = op.DequantizeLinear(t.codes, scales, t.points, axis=2, block_size=block)
+    return op.Transpose(t.by_column, perm=[0, 2, 1])
 
 
 def _branch(name: str, op: "TapeBuilder", output: ir.Value) -> ir.Graph:
@@ -59,7 +96,7 @@ def _branch(name: str, op: "TapeBuilder", output: ir.Value) -> ir.Graph:
     return ir.Graph([], [output], nodes=op.nodes, name=name)
 
 
-def _gathered(op: "TapeBuilder", t: Tensors) -> ir.Value:
+def _gathered(op: "TapeBuilder", t: Tensors, projection: Projection) -> ir.Value:
     """Read an expert once for each token that chose it.
 
     The Gather feeds the MatMul directly, as in the graphs whose banks have stayed MXFP6 on a card.
@@ -69,7 +106,13 @@ def _gathered(op: "TapeBuilder", t: Tensors) -> ir.Value:
     t.indices = op.Reshape(t.chosen, t.rest)
     t.flat_rows = op.Flatten(t.rows, axis=2)
     t.single_rows = op.Unsqueeze(t.flat_rows, t.middle)
-    t.matrices = op.Gather(t.weights, t.indices, axis=0)
+    if projection.block:
+        t.own_codes = op.Gather(t.weights, t.indices, axis=0)
+        t.own_scales = op.Gather(t.scales, t.indices, axis=0)
+        t.own_zeros = op.Gather(t.zeros, t.indices, axis=0)
+        t.matrices = _unpacked(op, t, projection.block, t.own_codes, t.own_scales, t.own_zeros)
+    else:
+        t.matrices = op.Gather(t.weights, t.indices, axis=0)
     t.flat_results = op.MatMul(t.single_rows, t.matrices)
     t.grid = op.Shape(t.chosen)
     t.result_shape = op.Concat(t.grid, t.rest, axis=0)
@@ -95,7 +138,9 @@ def _dense(op: "TapeBuilder", t: Tensors, projection: Projection) -> ir.Value:
         t.places = op.Transpose(t.picks, perm=[0, 2, 1])
         t.spread = op.MatMul(t.places, t.rows)
         t.by_expert = op.Transpose(t.spread, perm=[1, 0, 2])
-    t.results = op.MatMul(t.by_expert, t.weights)
+    if projection.block:
+        t.bank = _unpacked(op, t, projection.block, t.weights, t.scales, t.zeros)
+    t.results = op.MatMul(t.by_expert, t.bank if projection.block else t.weights)
     t.by_token = op.Transpose(t.results, perm=[1, 0, 2])
     # Not a product with zeros: an expert that was not chosen may have overflowed.
     return op.GatherND(t.by_token, t.choices, batch_dims=1)

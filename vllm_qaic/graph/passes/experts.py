@@ -6,9 +6,13 @@ import onnx_ir as ir
 from onnx_ir.passes import common as passes
 
 from vllm_qaic.graph import names
-from vllm_qaic.graph.editor import inputs_of, made_by, static_dim
-from vllm_qaic.graph.ops.experts import Projection, expert_matmul
+from vllm_qaic.graph.editor import Editor, inputs_of, made_by, static_dim
+from vllm_qaic.graph.ops.experts import Projection, cast_to_uint4, expert_matmul
 from vllm_qaic.graph.ops.functions import add_function
+from vllm_qaic.graph.stored_weights import FourBitWeight
+
+# In a node's `meta`: the ExpertSpec that it was given.
+_FORMS = "expert_forms"
 
 
 class ExpertSpec(NamedTuple):
@@ -46,7 +50,33 @@ def use_sparse_experts(model: ir.Model, experts: ExpertSpec) -> None:
             bodies[projection] = expert_matmul(projection, experts.gather_up_to)
             add_function(model, bodies[projection])
         node.overload = bodies[projection].overload
+        node.meta[_FORMS] = experts
     passes.RemoveUnusedFunctionsPass()(model)
+
+
+def use_four_bit_banks(editor: Editor) -> None:
+    """Give each ExpertMatMul of a 4-bit bank the bank's parts, and a body of the same forms."""
+    bodies: dict[Projection, ir.Function] = {}
+    for node in editor.nodes(names.EXPERTS):
+        rows, weights, *_ = inputs_of(node)
+        bank = weights.const_value
+        if not isinstance(bank, FourBitWeight):
+            continue
+        projection = Projection(bank.layout.experts, _repeats_one_row(rows), bank.layout.block)
+        if projection not in bodies:
+            forms = node.meta.get(_FORMS, ExpertSpec(0))
+            bodies[projection] = expert_matmul(projection, forms.gather_up_to)
+            add_function(editor.model, bodies[projection])
+        node.overload = bodies[projection].overload
+        node.resize_inputs(5)
+        stored = editor.graph.initializers
+        for at, part in zip((1, 3, 4), bank.parts, strict=True):
+            node.replace_input_with(at, stored.get(str(part.name)) or editor.initializer(part))
+        if not weights.uses():
+            del stored[str(weights.name)]
+    if bodies:
+        add_function(editor.model, cast_to_uint4())
+        passes.RemoveUnusedFunctionsPass()(editor.model)
 
 
 def _repeats_one_row(rows: ir.Value) -> bool:

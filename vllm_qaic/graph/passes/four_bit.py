@@ -1,8 +1,9 @@
-"""Multiply by a checkpoint's 4-bit weights as they are, with MatMulNBits."""
+"""Multiply by a checkpoint's 4-bit weights as they are. A linear layer becomes MatMulNBits."""
 
 import onnx_ir as ir
 
 from vllm_qaic.graph.editor import Editor
+from vllm_qaic.graph.passes.experts import use_four_bit_banks
 from vllm_qaic.graph.stored_weights import FourBitWeight
 
 DOMAIN = "com.microsoft"
@@ -12,6 +13,7 @@ FOUR_BIT_MATMUL = "MatMulNBits"
 def keep_four_bit(model: ir.Model) -> None:
     """Replace each MatMul by a 4-bit weight. Run it after the passes that look for MatMuls."""
     editor = Editor(model, "four_bit")
+    use_four_bit_banks(editor)
     for weight in list(model.graph.initializers.values()):
         tensor = weight.const_value
         matmuls = [node for node, at in weight.uses() if (node.op_type, at) == ("MatMul", 1)]

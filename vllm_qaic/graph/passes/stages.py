@@ -11,6 +11,7 @@ from vllm_qaic.graph.editor import states_of
 from vllm_qaic.graph.passes.subfunctions import INLINED_BELOW, is_layer_call
 from vllm_qaic.graph.signature import KEY, RING_KEY, retained_output
 
+_KNOWN_BY_NAME = (names.RMS_NORM, names.CAST_TO_UINT4)
 _NORMS = (names.RMS_NORM, "LayerNormalization")
 
 
@@ -73,8 +74,8 @@ def check_stages(model: ir.Model, stages: Sequence[Sequence[str]]) -> None:
 
 
 def _compiler_names(model: ir.Model, node: ir.Node) -> list[str]:
-    """The names that the compiler has for a node. It inlines small functions, but for the norm."""
+    """The names that the compiler has for a node. It inlines small functions that it lacks."""
     function = model.functions.get(node.op_identifier())
-    if function is None or node.op_type == names.RMS_NORM or len(function) >= INLINED_BELOW:
+    if function is None or node.op_type in _KNOWN_BY_NAME or len(function) >= INLINED_BELOW:
         return [str(node.name)]
     return [f"{node.name}/{inner.name}" for inner in function]

@@ -6,6 +6,7 @@ import math
 import statistics
 
 from vllm_qaic.backends.protocol import ProgramSpec
+from vllm_qaic.cost.export import four_bit_saving
 from vllm_qaic.cost.memory import MemoryPlan, gib
 from vllm_qaic.cost.shapes import ShapeCost, both_forms
 from vllm_qaic.graph.passes.experts import ExpertSpec
@@ -32,6 +33,8 @@ def choose(facts: Facts, spec: ProgramSpec, memory: MemoryPlan) -> tuple[Program
     # A card's compiler may pack the weights once for each form. onnxruntime shares them.
     if len(forms) > 1 and facts.backend != "reference":
         copy = math.ceil(facts.size.expert_weights * facts.footprint.matmul_weight)
+        if not facts.config.mxfp6:
+            copy -= four_bit_saving(facts.model, facts.footprint, only_experts=True)
         if memory.with_weights(copy).fits(spec.ctx_len, spec.slots) and not facts.leaves_room:
             memory = dataclasses.replace(memory.with_weights(copy), expert_copy=copy)
             remark = f"The memory plan counts {gib(copy)} for a second copy of their weights."
