@@ -1,5 +1,6 @@
 """Settings, tiers and fixtures that all tests share."""
 
+import contextlib
 import functools
 import logging
 import os
@@ -10,6 +11,7 @@ from unittest import mock
 
 import hypothesis
 import pytest
+from filelock import FileLock
 
 from tests.tiers import quick_modules
 
@@ -80,12 +82,21 @@ def pytest_collection_modifyitems(config, items):
             item.fixturenames.insert(0, "inspected")
 
 
+@pytest.fixture(scope="session")
+def shared_folder(tmp_path_factory):
+    """One for all of pytest's processes, so that no model is exported twice."""
+    base = tmp_path_factory.getbasetemp()
+    return base.parent if "PYTEST_XDIST_WORKER" in os.environ else base
+
+
 @pytest.fixture(scope="session", autouse=True)
-def cache_root(tmp_path_factory, pytestconfig):
+def cache_root(shared_folder, tmp_path_factory, pytestconfig):
     """An empty VLLM_CACHE_ROOT, so that no test reads or fills the user's cache."""
-    root = tmp_path_factory.mktemp("cache")
+    root = shared_folder / "vllm-cache"
+    root.mkdir(exist_ok=True)
     # vLLM starts a process to inspect each architecture, unless it has its notes from before.
-    (root / "modelinfos").symlink_to(pytestconfig.cache.mkdir("modelinfos"))
+    with contextlib.suppress(FileExistsError):
+        (root / "modelinfos").symlink_to(pytestconfig.cache.mkdir("modelinfos"))
     os.environ["VLLM_CACHE_ROOT"] = str(root)
     # A calibration of the user's own would change the estimates.
     os.environ["VLLM_CONFIG_ROOT"] = str(tmp_path_factory.mktemp("config"))
@@ -127,13 +138,14 @@ def store(cache_root):
 
 
 @pytest.fixture(scope="session")
-def tiny(tmp_path_factory):
+def tiny(shared_folder):
     """tiny(family) is a checkpoint's folder. Tests share it, and so share its export."""
     from tests.families import make_checkpoint
 
-    @functools.cache
     def make(family, task="generate"):
-        return make_checkpoint(tmp_path_factory.mktemp(family), family, task=task)
+        folder = shared_folder / f"tiny-{family}-{task}"
+        with FileLock(f"{folder}.lock"):
+            return str(folder) if folder.exists() else make_checkpoint(folder, family, task=task)
 
     return make
 

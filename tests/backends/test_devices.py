@@ -89,7 +89,7 @@ def test_a_slice_of_a_slot_moves_to_another(backend, tiny, store, mxint8_kv, ora
     in_place = feed(device, [(0, 25, tokens[25:])])
     held = {
         name: np.zeros((shape[1], 18, shape[3]), dtype)
-        for name, (_, shape, dtype) in device.signature.states.items()
+        for name, (_, shape, dtype, _) in device.signature.states.items()
     }
     assert device.run([Transfer(0, 7, held, False), Transfer(3, 7, held, True)]) == []
     # A card hands its cache over as fp16.
@@ -109,7 +109,7 @@ def test_transfers_between_runs_keep_their_order(backend, device, oracle, source
     feed(device, [(0, 0, [9] * 8), (1, 0, texts[1][:8]), (2, 0, [9] * 8)])
     held = {
         name: np.zeros((shape[1], 8, shape[3]), dtype)
-        for name, (_, shape, dtype) in device.signature.states.items()
+        for name, (_, shape, dtype, _) in device.signature.states.items()
     }
     # Slot 0 is copied just after its run, and slot 1 has nothing to wait for.
     first, _ = pack_rows([Row(0, 0, texts[0][:8], True)], device.spec)

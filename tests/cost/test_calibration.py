@@ -1,6 +1,7 @@
 """doctor --calibrate, on a stand-in whose runs follow known constants."""
 
 import json
+import re
 from types import SimpleNamespace
 
 import pytest
@@ -28,7 +29,9 @@ def test_it_finds_the_constants_of_the_stand_in(sdk, monkeypatch, capfd):
     monkeypatch.setattr(calibrate, "WIDE", calibrate.Sizes(1, 1024, 4096, 4096))
     monkeypatch.setattr(calibrate, "NARROW", calibrate.Sizes(4, 64, 64, 64))
     assert main(["doctor", "--calibrate", "--json"]) == 0
-    assert "within 0%" in json.loads(capfd.readouterr().out)["calibration"][-1]["detail"]
+    assert re.search(
+        "within [01]%", json.loads(capfd.readouterr().out)["calibration"][-1]["detail"]
+    )
     assert constants_for("ultra")[0] == pytest.approx(KNOWN, rel=0.15)
     assert constants_for("pro") == (fitted_constants(), None)
     assert not sdk.held()

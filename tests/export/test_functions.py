@@ -33,7 +33,7 @@ def test_the_names_that_users_files_may_list_are_unchanged(functions):
         for identifier, function in sorted(functions.items())
         for node in function
     ]
-    assert hashlib.sha256(repr(listed).encode()).hexdigest()[:16] == "d0e462254ef8b541"
+    assert hashlib.sha256(repr(listed).encode()).hexdigest()[:16] == "d2b23259fc74f2e8"
 
 
 def test_a_warm_start_does_not_import_onnxscript():

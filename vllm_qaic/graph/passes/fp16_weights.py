@@ -42,6 +42,7 @@ class _Narrowing:
     def __init__(self, float32_outputs: frozenset[str]) -> None:
         self._float32 = float32_outputs
         self._names = (f"fp16/{number}" for number in itertools.count())
+        self._casts: dict[object, ir.Node] = {}
 
     def visit(self, node: ir.Node, narrow: set[ir.Value]) -> None:
         """Change a node that reads one of `narrow`, and add to those its fp16 results."""
@@ -69,9 +70,12 @@ class _Narrowing:
         return cast
 
     def _cast_input(self, node: ir.Node, at: int, dtype: ir.DataType) -> None:
-        cast = self._cast(node.inputs[at], dtype)
-        node.prepend(cast)
-        node.replace_input_with(at, cast.outputs[0])
+        # One cast for all readers. Else the first layer would differ from the rest by its casts.
+        key = (node.graph, node.inputs[at])
+        if key not in self._casts:
+            self._casts[key] = self._cast(node.inputs[at], dtype)
+            node.prepend(self._casts[key])
+        node.replace_input_with(at, self._casts[key].outputs[0])
 
     def _widen_result(self, node: ir.Node) -> None:
         """The float32 result takes over the name, which an output or a float32 list may use."""
