@@ -20,6 +20,7 @@ def recurrent_layers(config: PreTrainedConfig) -> int:
 
 
 def state_per_slot(model: torch.nn.Module, config: PreTrainedConfig, layers: int) -> int:
+    """The elements of convolution and recurrent state that one sequence keeps."""
     convolutions = (part for part in model.modules() if isinstance(part, torch.nn.Conv1d))
     windows = sum(part.in_channels * (part.kernel_size[0] - 1) for part in convolutions)
     states = (math.prod(getattr(config, name, 0) for name in fields) for fields in _STATE_FIELDS)
