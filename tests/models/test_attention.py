@@ -116,11 +116,12 @@ def test_blocks_hold_in_fp16(tiny, store):
     assert_matches(device, tiny("llama"), atol=0.1)
 
 
-def plan(size, ctx_len=4096, rows=4, chunk=128, backend="card", **settings):
+def plan(size, ctx_len=4096, rows=4, chunk=128, backend="card", total=2**40, **settings):
     footprint = card_footprint(False, False)
     facts = Facts(None, size, QaicConfig(**settings), backend, footprint, rows, chunk)
     spec = ProgramSpec(ctx_len, rows, (Shape(1, chunk), Shape(rows, 1)))
-    return attention.choose(facts, spec, attention.resize(facts, MemoryPlan.of(size, footprint, 0)))
+    memory = attention.resize(facts, MemoryPlan.of(size, footprint, total))
+    return attention.choose(facts, spec, memory)
 
 
 @pytest.mark.parametrize(
@@ -128,6 +129,7 @@ def plan(size, ctx_len=4096, rows=4, chunk=128, backend="card", **settings):
     [
         (LLAMA_70B, dict(num_devices=16), 2),
         (LLAMA_70B, dict(num_devices=8), 1),
+        (LLAMA_70B, dict(num_devices=16, total=0), 1),
         (LLAMA_70B, dict(num_devices=16, compiler=CompilerOptions(stages=2)), 1),
         (QWEN3_30B, dict(num_devices=8), 2),
         (QWEN3_30B, dict(num_devices=8, backend="sim"), 1),
