@@ -1,15 +1,22 @@
 """Tiny random checkpoints, and transformers as the oracle for them."""
 
+import copy
+import functools
+import importlib
+import importlib.util
 from typing import NamedTuple
 
 import numpy as np
 import torch
+import transformers
 from transformers import (
-    AutoConfig,
     AutoModel,
     AutoModelForCausalLM,
+    AutoModelForImageTextToText,
     AutoModelForSequenceClassification,
+    PreTrainedConfig,
 )
+from transformers.models.auto.configuration_auto import CONFIG_MAPPING_NAMES
 
 SMOLLM = "HuggingFaceTB/SmolLM2-135M-Instruct"
 VOCAB = 320
@@ -61,6 +68,11 @@ class Family(NamedTuple):
     # What differs from _TINY.
     config: dict = {}  # noqa: RUF012
     real_weights: str = ""
+    # Whether CI checks it, as the one family for some kind of layer. The census checks them all.
+    ci: bool = False
+    # The multimodal type that it is published in, and that type's config but for `text_config`.
+    wrapper: str = ""
+    wrapper_config: dict = {}  # noqa: RUF012
 
 
 FAMILIES = {
@@ -188,10 +200,43 @@ AUTO_CLASSES = {
 }
 
 
+# Modules of tests/models, each with a FAMILIES of its own.
+_MORE_ROWS = ("plain_kinds", "attention_kinds", "recurrent_kinds")
+
+
+@functools.cache
+def decoder_families():
+    """Every decoder's row, by name."""
+    modules = filter(importlib.util.find_spec, (f"tests.models.{name}" for name in _MORE_ROWS))
+    rows = dict(FAMILIES)
+    for module in modules:
+        rows |= importlib.import_module(module).FAMILIES
+    return rows
+
+
+def ci_families():
+    return [name for name, family in decoder_families().items() if family.ci]
+
+
+def config_class(model_type):
+    """Not AutoConfig, into which an engine puts some classes of vLLM's own."""
+    return getattr(transformers, CONFIG_MAPPING_NAMES[model_type])
+
+
 def tiny_config(family, task="generate", **changes):
     if isinstance(family, str):
-        family = (FAMILIES if task == "generate" else POOLING_FAMILIES)[family]
-    return AutoConfig.for_model(family.model_type, **_TINY | family.config | changes)
+        family = (decoder_families() if task == "generate" else POOLING_FAMILIES)[family]
+    # A config class may change the lists and dicts that it is given.
+    config = config_class(family.model_type)(**copy.deepcopy(_TINY | family.config | changes))
+    if not family.wrapper:
+        return config
+    outer = dict(tie_word_embeddings=config.tie_word_embeddings) | family.wrapper_config
+    return config_class(family.wrapper)(text_config=config.to_dict(), **copy.deepcopy(outer))
+
+
+def _auto_class(config, task):
+    is_wrapper = task == "generate" and hasattr(config, "text_config")
+    return AutoModelForImageTextToText if is_wrapper else AUTO_CLASSES[task]
 
 
 def randomise(model, seed=0):
@@ -201,7 +246,7 @@ def randomise(model, seed=0):
         scales = name.endswith("weight") and any(word in name.lower() for word in ("norm", "ln_"))
         torch.nn.init.normal_(weight, mean=float(scales), std=0.2)
     for name, buffer in model.named_buffers():
-        if name.endswith("e_score_correction_bias"):
+        if name.endswith(("e_score_correction_bias", "expert_bias")):
             torch.nn.init.normal_(buffer, std=0.2)
     return model
 
@@ -209,14 +254,17 @@ def randomise(model, seed=0):
 def make_checkpoint(
     folder, family="llama", seed=0, dtype=torch.float32, shard="1GB", task="generate", **changes
 ):
-    model = AUTO_CLASSES[task].from_config(tiny_config(family, task, **changes))
+    config = tiny_config(family, task, **changes)
+    model = _auto_class(config, task).from_config(config)
     randomise(model, seed).to(dtype).save_pretrained(folder, max_shard_size=shard)
     return str(folder)
 
 
 def load_oracle(model, task="generate"):
-    options = dict(dtype=torch.float32, attn_implementation="eager")
-    return AUTO_CLASSES[task].from_pretrained(model, **options).eval()
+    saved, _ = PreTrainedConfig.get_config_dict(model)
+    config = config_class(saved["model_type"]).from_pretrained(model)
+    options = dict(config=config, dtype=torch.float32, attn_implementation="eager")
+    return _auto_class(config, task).from_pretrained(model, **options).eval()
 
 
 @torch.no_grad()

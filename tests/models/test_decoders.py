@@ -3,14 +3,10 @@
 import numpy as np
 import pytest
 
-from tests.devices import CHUNK, CONTEXT, decode_logprobs, feed, open_device, tiny_spec
-from tests.families import FAMILIES, SMOLLM, TOLERANCE, load_oracle, oracle_logprobs, random_tokens
+from tests.devices import decode_logprobs, open_device, tiny_spec
+from tests.families import FAMILIES, SMOLLM, load_oracle, oracle_logprobs, random_tokens
+from tests.models.decoder_check import assert_close, check_logits, check_state_size
 from vllm_qaic.models.architectures import DECODER_TYPES
-from vllm_qaic.models.size import measure
-
-
-def assert_close(actual, expected):
-    np.testing.assert_allclose(actual, expected, atol=TOLERANCE, rtol=0)
 
 
 def test_every_listed_architecture_has_a_family():
@@ -21,26 +17,8 @@ def test_every_listed_architecture_has_a_family():
 @pytest.mark.parametrize("family", FAMILIES)
 def test_family_matches_transformers(family, backend, tiny, store):
     device, oracle = open_device(tiny(family), store, backend=backend), load_oracle(tiny(family))
-    # The oracle always gets a whole context, since LongRoPE goes by the length.
-    first, second, beside = (random_tokens(CONTEXT, seed) for seed in range(3))
-    feed(device, [(0, 0, beside[:7])])
-
-    # Past every window and original RoPE length, then a shorter request in the same slot.
-    for tokens, prompt, stop in ((first, 2 * CHUNK + 5, CONTEXT), (second, 2, 6)):
-        expected = oracle_logprobs(oracle, tokens)[prompt - 1 : stop]
-        assert_close(decode_logprobs(device, 2, tokens[:stop], prompt), expected)
-
-    # Slot 0 has been an idle row all along. Now two rows share a run.
-    actual = feed(device, [(2, 6, second[6:7]), (0, 7, beside[7:8])])
-    assert_close(actual, [oracle_logprobs(oracle, second)[6], oracle_logprobs(oracle, beside)[7]])
-
-    size = measure(oracle.config)
-    planned = size.kv_per_token * CONTEXT + size.state_per_slot
-    assert sum(np.prod(tensor.shape[1:]) for tensor in device.signature.states.values()) >= planned
-    if backend == "reference":
-        assert (
-            sum(np.prod(tensor.shape[1:]) for tensor in device.signature.states.values()) == planned
-        )
+    check_logits(device, oracle)
+    check_state_size(device, oracle.config, is_exact=backend == "reference")
 
 
 def test_longrope_takes_its_short_factors_in_a_short_context(tiny, store):

@@ -9,6 +9,7 @@ from transformers import PreTrainedConfig
 from transformers.models.auto.configuration_auto import CONFIG_MAPPING_NAMES
 
 from vllm_qaic.errors import CheckpointError, UnsupportedError
+from vllm_qaic.models.census import PASSED_TYPES, PASSED_WRAPPERS
 from vllm_qaic.models.pooling_types import AUTO_CLASSES, POOLING_TYPES
 from vllm_qaic.models.quiet import quiet_libraries
 from vllm_qaic.models.rope_config import check_rope, rope_sets
@@ -18,8 +19,8 @@ from vllm_qaic.models.vision_types import VISION_TYPES
 if TYPE_CHECKING:
     from transformers import PreTrainedModel
 
-# Each has a row in tests/families.py. Any other is tried first: see planner/trial.py.
-DECODER_TYPES = frozenset(
+# Any other is tried first: see planner/trial.py.
+DECODER_TYPES = PASSED_TYPES | frozenset(
     """
     llama mistral qwen2 qwen3 gemma gemma2 gemma3_text phi phi3 granite olmo2 smollm3 starcoder2
     gpt_bigcode gpt2 gptj gpt_neox opt falcon mixtral qwen2_moe qwen3_moe granitemoe gpt_oss
@@ -31,7 +32,7 @@ _ALIASES = {"kimi_k2": "deepseek_v3"}
 
 WHISPER = "whisper"
 # Multimodal models whose text part is known to compute alone what it does within them.
-WRAPPER_TYPES = frozenset({"qwen3_5", "mistral3"})
+WRAPPER_TYPES = PASSED_WRAPPERS | {"qwen3_5", "mistral3"}
 # Their residual stream outgrows fp16, so a card computes it in float32.
 OVERFLOWING_TYPES = frozenset({"gemma3_text", "gpt_oss"})
 

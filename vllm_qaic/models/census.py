@@ -1,0 +1,15 @@
+"""The result of `python -m tests.models.census`: which types of decoder agree with transformers."""
+
+import json
+from pathlib import Path
+
+CENSUS_FILE = Path(__file__).with_name("census.json")
+FORMAT = 1
+
+_ENTRIES = json.loads(CENSUS_FILE.read_text(encoding="utf-8"))["types"]
+_PASSES = {name: entry for name, entry in _ENTRIES.items() if "failure" not in entry}
+PASSED_TYPES = frozenset(_PASSES)
+# The multimodal types that some of those were checked in.
+PASSED_WRAPPERS = frozenset(
+    name for entry in _PASSES.values() for name in entry.get("wrappers", ())
+)
