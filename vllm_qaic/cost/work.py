@@ -9,7 +9,7 @@ import torch
 from transformers import PreTrainedConfig
 
 from vllm_qaic.models.architectures import WHISPER, meta_model, native_config, text_config
-from vllm_qaic.models.size import ModelSize, holds_experts
+from vllm_qaic.models.size import ModelSize, expert_banks, holds_experts
 
 
 @dataclasses.dataclass(frozen=True)
@@ -46,14 +46,13 @@ class ModelWork:
             # The encoder projects the keys and values of cross-attention, once for a clip.
             computed -= 2 * size.layers * size.hidden_size**2
             computed += size.layers * config.max_source_positions * work.per_position
-        chosen = getattr(text, "num_experts_per_tok", None) or 0
+        chosen = size.chosen_experts
         if task == "generate" and not chosen:
             return dataclasses.replace(work, needed=computed, computed=computed)
 
         model = meta_model(config, task)
-        experts = [w for m in filter(holds_experts, model.modules()) for w in m.parameters()]
         # Each is [experts, in, out], and a token needs only the chosen experts.
-        stacked = [weight for weight in experts if weight.ndim == 3] if chosen else []
+        stacked = expert_banks(model) if chosen else []
         unused = sum(math.prod(w.shape[1:]) * (len(w) - chosen) for w in stacked)
         if task != "generate":
             # What lies outside the layers, such as a classifier, runs once for a text at most.
@@ -76,9 +75,14 @@ def _router_weights(model: torch.nn.Module) -> int:
 
 
 def _windows(text: PreTrainedConfig, layers: int) -> tuple[tuple[int, int], ...]:
+    kinds = getattr(text, "layer_types", None)
+    # A token sees at most a chunk, so a chunk counts as a window.
+    if chunked := (kinds or []).count("chunked_attention"):
+        return tuple(
+            Counter([text.attention_chunk_size] * chunked + [0] * (layers - chunked)).items()
+        )
     # config.json may hold a key that the model has no use for.
     has_window = "sliding_window" in text.__dataclass_fields__
     window = (has_window and text.sliding_window) or 0
-    kinds = getattr(text, "layer_types", None)
     sliding = kinds.count("sliding_attention") if kinds else layers
     return tuple(Counter([window] * sliding + [0] * (layers - sliding)).items())

@@ -28,6 +28,9 @@ class Complex:
         """Give both parts one more axis."""
         return Complex(self.real.unsqueeze(axis), self.imag.unsqueeze(axis))
 
+    def __getitem__(self, index: tuple[slice | None, ...]) -> "Complex":
+        return Complex(self.real[index], self.imag[index])
+
     def __mul__(self, other: "Complex") -> "Complex":
         real = self.real * other.real - self.imag * other.imag
         imag = self.real * other.imag + self.imag * other.real

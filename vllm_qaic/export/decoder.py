@@ -8,7 +8,9 @@ from transformers import PreTrainedModel
 from vllm_qaic.export.attention import cached_attention
 from vllm_qaic.export.complex_numbers import real_arithmetic
 from vllm_qaic.export.images import logits_with_images
+from vllm_qaic.export.indexers import dense_attention
 from vllm_qaic.export.markers import select_tokens
+from vllm_qaic.export.query_scales import scaled_queries
 from vllm_qaic.export.recurrent import require_state_in_each_layer, retained_recurrences
 from vllm_qaic.export.trace import Input, Traced, trace
 from vllm_qaic.graph import names
@@ -52,8 +54,15 @@ def trace_decoder(lm: PreTrainedModel) -> ir.Model:
     if lm.config.model_type == WHISPER:
         for layer in lm.get_decoder().layers:
             layer.encoder_attn.encoder_length = lm.config.max_source_positions
-    with cached_attention(lm), retained_recurrences(lm.get_decoder()), real_arithmetic():
-        model = trace(_Logits(lm), lm.get_decoder())
+    decoder = lm.get_decoder()
+    with (
+        cached_attention(lm),
+        dense_attention(decoder),
+        scaled_queries(decoder),
+        retained_recurrences(decoder),
+        real_arithmetic(),
+    ):
+        model = trace(_Logits(lm), decoder)
     require_state_in_each_layer(model, lm)
     wire(model)
     return model

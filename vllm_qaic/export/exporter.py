@@ -7,14 +7,17 @@ from pathlib import Path
 
 import onnx_ir as ir
 import torch
-from transformers import PreTrainedConfig
+from transformers import PreTrainedConfig, PreTrainedModel
 
+from vllm_qaic.export.alibi import mark_alibi
 from vllm_qaic.export.checkpoint import Checkpoint
 from vllm_qaic.export.decoder import trace_decoder
 from vllm_qaic.export.experts import mark_experts
 from vllm_qaic.export.four_bit import four_bit_layouts
 from vllm_qaic.export.latent import keep_latents
+from vllm_qaic.export.query_scales import tabulate_query_scales
 from vllm_qaic.export.rotary import tabulate_rotary
+from vllm_qaic.export.scaled_experts import mark_scaled_experts
 from vllm_qaic.export.weights import attach_weights, declare_weights
 from vllm_qaic.graph.stored_weights import save_export
 from vllm_qaic.models.architectures import meta_model
@@ -55,7 +58,7 @@ def export(
     tabulate_rotary(lm.get_decoder() if task == "generate" else lm, positions)
     mark_experts(lm)
     if task == "generate":
-        keep_latents(lm)
+        _prepare_decoder(lm, positions)
     wrapped = wrap(lm)
     tensors = _named_tensors(lm)
     model = trace(wrapped)
@@ -76,11 +79,19 @@ def trace_without_weights(config: PreTrainedConfig) -> ir.Model:
     # A run reads only its tokens' rows, so the table's length does not matter.
     tabulate_rotary(decoder, positions=2)
     mark_experts(lm)
-    keep_latents(lm)
+    _prepare_decoder(lm, positions=2)
     tensors = _named_tensors(lm)
     model = trace_decoder(lm)
     declare_weights(model, tensors, four_bit_layouts(config))
     return model
+
+
+def _prepare_decoder(lm: PreTrainedModel, positions: int) -> None:
+    """Change the modules that only a decoder's trace replaces. They may gain buffers."""
+    keep_latents(lm)
+    mark_alibi(lm)
+    mark_scaled_experts(lm)
+    tabulate_query_scales(lm.get_decoder(), positions)
 
 
 def _named_tensors(lm: torch.nn.Module) -> dict[str, torch.Tensor]:

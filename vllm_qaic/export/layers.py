@@ -5,8 +5,9 @@ the same operations on the same arguments, so nothing here knows any architectur
 """
 
 import contextlib
+import itertools
 from collections.abc import Callable, Iterator
-from typing import TypeAlias
+from typing import Any, TypeAlias
 
 import onnx_ir as ir
 import torch
@@ -18,6 +19,7 @@ from vllm_qaic.export.swap import swapped
 from vllm_qaic.graph.editor import Editor, inputs_of
 
 _ENTER = "EnterLayer"
+_OWN_INPUT = "LayerInput"
 _LEAVE = "LeaveLayer"
 _REPEAT = "RepeatLayer"
 
@@ -29,9 +31,16 @@ _Forward = Callable[..., _Output]
 class _Recorder(TorchDispatchMode):
     """Records the operators that one call of a layer runs, in terms that do not name the layer."""
 
-    def __init__(self, layer: torch.nn.Module, states: torch.Tensor) -> None:
+    def __init__(
+        self, layer: torch.nn.Module, states: torch.Tensor, inputs: dict[int, torch.Tensor]
+    ) -> None:
         super().__init__()
         own = [("states", states), *layer.named_parameters(), *layer.named_buffers()]
+        own += [(f"argument {place}", tensor) for place, tensor in inputs.items()]
+        self.own_places = list(inputs)
+        # The ids of the tensors that the layer makes, and of those that it reads from elsewhere.
+        self.made: set[int] = set()
+        self.borrowed: set[int] = set()
         self._labels = {id(tensor): (name, tensor.shape) for name, tensor in own}
         # Holding every tensor keeps its id from being reused.
         self.held: list[object] = []
@@ -52,7 +61,11 @@ class _Recorder(TorchDispatchMode):
             for leaf in tree_leaves((args, kwargs))
         ]
         self.steps.append(f"{func}{arguments}")
+        tensors = (leaf for leaf in tree_leaves((args, kwargs)) if isinstance(leaf, torch.Tensor))
+        self.borrowed.update(id(leaf) for leaf in tensors if id(leaf) not in self._labels)
         for index, leaf in enumerate(tree_leaves(result)):
+            if id(leaf) not in self.borrowed:
+                self.made.add(id(leaf))
             self._labels[id(leaf)] = (f"step {len(self.steps)}", index)
         self.held.append((args, kwargs, result))
         return result
@@ -76,16 +89,21 @@ class LayerStack:
         if len(recorders) != len(layers):
             return  # A layer is used twice, or not at all.
         first_of_kind: dict[tuple[str, ...], int] = {}
+        borrowed = {tensor for recorder in recorders for tensor in recorder.borrowed}
         for index, (layer, recorder) in enumerate(zip(layers, recorders, strict=True)):
             like = first_of_kind.setdefault(tuple(recorder.steps), index)
-            layer.forward = _marked(forwards[index], index, like, recorder.others)
+            # A layer that hands its keys and values to later ones has to run.
+            like = index if recorder.made & borrowed else like
+            layer.forward = _marked(forwards[index], index, like, recorder)
 
     def expand(self, editor: Editor, weight: Callable[[str, ir.Value], ir.Value]) -> None:
         """Copy a traced layer's nodes to each layer like it, and remove the markers.
 
         `weight(name, like)` declares one of the copy's weights.
         """
-        entries = {_index(node): node for node in editor.nodes(_ENTER)}
+        entries = {_index(node): [node] for node in editor.nodes(_ENTER)}
+        for node in editor.nodes(_OWN_INPUT):
+            entries[_index(node)].append(node)
         exits = {_index(node): node for node in editor.nodes(_LEAVE)}
         bodies = {index: list(self._body(editor, entries[index], exits[index])) for index in exits}
         for repeat in editor.nodes(_REPEAT):
@@ -93,26 +111,27 @@ class LayerStack:
             like = repeat.attributes["like"].as_int()
             old = f"{self._prefix}.{like}."
             new = f"{self._prefix}.{index}."
-            copies = {entries[like].outputs[0]: inputs_of(repeat)[0]}
+            given = inputs_of(repeat)
+            copies = {n.outputs[0]: given[n.attributes.get_int("input", 0)] for n in entries[like]}
             for node in bodies[like]:
                 for value in inputs_of(node):
                     if value not in copies and self._is_weight(value, like):
                         copies[value] = weight(str(value.name).replace(old, new, 1), value)
                 editor.graph.insert_before(repeat, _copy(node, copies, f"layer{index}/"))
             editor.replace(repeat.outputs[0], copies[inputs_of(exits[like])[0]])
-        for marker in (*entries.values(), *exits.values()):
+        for marker in itertools.chain(*entries.values(), exits.values()):
             marker.outputs[0].replace_all_uses_with(inputs_of(marker)[0])
 
     def _is_weight(self, value: ir.Value, index: int) -> bool:
         return value.producer() is None and str(value.name).startswith(f"{self._prefix}.{index}.")
 
-    def _body(self, editor: Editor, entry: ir.Node, leave: ir.Node) -> Iterator[ir.Node]:
-        """The nodes up to `leave` that depend on a layer's input or on its weights."""
-        dependent = set(entry.outputs)
+    def _body(self, editor: Editor, entries: list[ir.Node], leave: ir.Node) -> Iterator[ir.Node]:
+        """The nodes up to `leave` that depend on a layer's inputs or on its weights."""
+        dependent = {entry.outputs[0] for entry in entries}
         for node in editor.graph:
             if node is leave:
                 return
-            if any(v in dependent or self._is_weight(v, _index(entry)) for v in inputs_of(node)):
+            if any(v in dependent or self._is_weight(v, _index(leave)) for v in inputs_of(node)):
                 dependent.update(node.outputs)
                 yield node
 
@@ -121,7 +140,11 @@ def _recorded(layer: torch.nn.Module, forward: _Forward, recorders: list[_Record
     """Wrap a layer's `forward`, so that each call appends a recorder."""
 
     def record(hidden_states: torch.Tensor, *args: object, **kwargs: object) -> _Output:
-        with _Recorder(layer, hidden_states) as recorder:
+        # A slice of one tensor for all layers, such as Gemma's per-layer input, is a layer's own.
+        slices = {
+            at: x for at, x in enumerate(args) if isinstance(x, torch.Tensor) and _is_slice(x)
+        }
+        with _Recorder(layer, hidden_states, slices) as recorder:
             result = forward(hidden_states, *args, **kwargs)
         recorder.others = None if isinstance(result, torch.Tensor) else len(result) - 1
         recorders.append(recorder)
@@ -130,14 +153,25 @@ def _recorded(layer: torch.nn.Module, forward: _Forward, recorders: list[_Record
     return record
 
 
-def _marked(forward: _Forward, index: int, like: int, others: int | None) -> _Forward:
-    """Wrap a layer's `forward` between two markers, or skip it if it repeats layer `like`."""
+def _is_slice(tensor: torch.Tensor) -> bool:
+    base = tensor._base
+    return tensor.is_floating_point() and base is not None and base.numel() > tensor.numel()
 
-    def trace(hidden_states: torch.Tensor, *args: object, **kwargs: object) -> _Output:
+
+def _marked(forward: _Forward, index: int, like: int, recorder: _Recorder) -> _Forward:
+    """Wrap a layer's `forward` between two markers, or skip it if it repeats layer `like`."""
+    others = recorder.others
+    places = recorder.own_places
+
+    def trace(hidden_states: torch.Tensor, *args: Any, **kwargs: object) -> _Output:
         if like != index:
-            states = mark(_REPEAT, [hidden_states], index=index, like=like)
+            own = [args[place] for place in places]
+            states = mark(_REPEAT, [hidden_states, *own], index=index, like=like)
         else:
-            result = forward(mark(_ENTER, [hidden_states], index=index), *args, **kwargs)
+            given = list(args)
+            for number, place in enumerate(places, 1):
+                given[place] = mark(_OWN_INPUT, [args[place]], index=index, input=number)
+            result = forward(mark(_ENTER, [hidden_states], index=index), *given, **kwargs)
             states = mark(_LEAVE, [result if others is None else result[0]], index=index)
         return states if others is None else (states, *[None] * others)
 

@@ -67,6 +67,12 @@ SINKS = "sinks"
 LATENT = "latent"
 # Its values have another width than its keys.
 UNEVEN = "uneven"
+# Its window starts at a multiple of its length, and does not slide.
+CHUNKED = "chunked"
+# Each head lowers a score by its slope times the key's distance.
+ALIBI = "alibi"
+# It reads the caches that an earlier node has written, and writes none.
+SHARED = "shared"
 # The number of blocks follows it.
 BLOCKED = "blocked"
 WHOLE_ATTENTION = "WholeAttention"

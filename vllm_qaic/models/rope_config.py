@@ -9,6 +9,7 @@ from transformers import PreTrainedConfig
 
 from vllm_qaic.errors import UnsupportedError
 from vllm_qaic.fields import Fields
+from vllm_qaic.models.attention_kinds import check_attention
 
 COMMON_FIELDS = """rope_type type rope_theta partial_rotary_factor original_max_position_embeddings
     max_position_embeddings mrope_section mrope_interleaved interleaved finetuned"""
@@ -43,10 +44,11 @@ def rope_sets(config: PreTrainedConfig | None) -> dict[str | None, dict[str, Any
 
 
 def check_rope(model: torch.nn.Module, context: int) -> None:
-    """Raise an UnsupportedError for a RoPE field that the model would ignore.
+    """Raise an UnsupportedError for a field of RoPE or attention that would be ignored.
 
     `model` may be on the meta device.
     """
+    check_attention(model, context)
     config = model.config.get_text_config()
     own = [*(getattr(config, "ignore_keys_at_rope_validation", None) or ())]
     own += _OWN_FIELDS.get(config.model_type, [])

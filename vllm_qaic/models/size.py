@@ -8,6 +8,7 @@ from transformers import PreTrainedConfig
 from transformers.pytorch_utils import Conv1D
 
 from vllm_qaic.models.architectures import AUTO_CLASSES_BY_TYPE, WHISPER, meta_model, text_config
+from vllm_qaic.models.attention_kinds import indexed_modules
 from vllm_qaic.models.recurrent import recurrent_layers, state_per_slot
 
 # The linear module of latent attention that makes keys and values of the latent.
@@ -39,10 +40,15 @@ class ModelSize:
     expert_weights: int = 0
     experts: int = 0
     chosen_experts: int = 0
+    # If layers differ: the elements of KV cache that a token takes in each. One that shares
+    # another's has 0. `kv_heads` and `head_size` are then the largest.
+    kv_by_layer: tuple[int, ...] = ()
 
     @property
     def kv_per_token(self) -> int:
         """The elements of KV cache that one token takes, over all layers."""
+        if self.kv_by_layer:
+            return sum(self.kv_by_layer)
         values = 0 if self.latent_size else self.value_size or self.head_size
         return self.layers * self.kv_heads * (self.head_size + values)
 
@@ -50,16 +56,19 @@ class ModelSize:
 def measure(config: PreTrainedConfig, task: str = "generate") -> ModelSize:
     """Work out a model's size from its config alone."""
     model = meta_model(config, task)
+    _drop_indexers(model)
     text = text_config(model.config)
     # An encoder beside the decoder is never rounded to MXFP6.
     has_encoder = config.model_type in AUTO_CLASSES_BY_TYPE
     parts = (model.get_decoder(), model.get_output_embeddings()) if has_encoder else (model,)
     matmul_weights = sum(math.prod(pair) for part in parts for pair in _linears(part).values())
-    mixtures = filter(holds_experts, model.modules())
-    banks = [w for module in mixtures for w in module.parameters() if w.ndim == 3]
+    banks = expert_banks(model)
     expert_weights = sum(bank.numel() for bank in banks)
     matmul_weights += expert_weights
     everything = sum(weight.numel() for _, weight in model.named_parameters(remove_duplicate=False))
+    # transformers refuses to give one value for a field that differs by layer.
+    first = text.per_layer_config[0] if getattr(text, "is_heterogeneous", False) else text
+    chosen = getattr(text, "num_experts_per_tok", None) or getattr(text, "top_k_experts", None)
     recurrent = recurrent_layers(text)
     heads = getattr(text, "num_attention_heads", 1)
     state = state_per_slot(model, text, recurrent) if recurrent else 0
@@ -69,17 +78,32 @@ def measure(config: PreTrainedConfig, task: str = "generate") -> ModelSize:
         layers=text.num_hidden_layers - recurrent,
         hidden_size=text.hidden_size,
         heads=heads,
-        kv_heads=_kv_heads(text) or heads,
-        head_size=getattr(text, "head_dim", None) or text.hidden_size // heads,
+        kv_heads=_kv_heads(first) or heads,
+        head_size=getattr(first, "head_dim", None) or text.hidden_size // heads,
         vocab_size=text.vocab_size,
         matmul_weights=matmul_weights,
         other_weights=everything - matmul_weights,
         state_per_slot=state,
         expert_weights=expert_weights,
         experts=max(map(len, banks), default=0),
-        chosen_experts=(getattr(text, "num_experts_per_tok", None) or 0) if banks else 0,
+        chosen_experts=(chosen or 0) if banks else 0,
     )
-    return _with_cached_widths(size, model, text)
+    return _with_unlike_layers(_with_cached_widths(size, model, text), model.get_decoder())
+
+
+def _with_unlike_layers(size: ModelSize, decoder: torch.nn.Module) -> ModelSize:
+    """Correct a size for layers whose caches differ, by the widths of their projections."""
+    parts = ("q_proj", "head_dim", "layer_type")
+    layers = [m for m in decoder.modules() if all(hasattr(m, part) for part in parts)]
+    writers = [layer for layer in layers if hasattr(layer, "k_proj")]
+    # With no v_proj, the values are made of the same product as the keys.
+    widths = {m: m.k_proj.out_features + (m.v_proj or m.k_proj).out_features for m in writers}
+    by_layer = tuple(widths.get(layer, 0) for layer in layers)
+    if len(layers) != size.layers or len(set(by_layer)) < 2:
+        return size
+    kv_heads = max(layer.k_proj.out_features // layer.head_dim for layer in writers)
+    head_size = max(layer.head_dim for layer in writers)
+    return replace(size, kv_heads=kv_heads, head_size=head_size, kv_by_layer=by_layer)
 
 
 def _with_cached_widths(
@@ -111,12 +135,33 @@ def holds_experts(module: torch.nn.Module) -> bool:
     return hasattr(module, "is_transposed") and hasattr(module, "_apply_gate")
 
 
+def scales_expert_inputs(block: torch.nn.Module) -> bool:
+    """Whether a block has Llama 4's experts, whose inputs its router scales."""
+    return type(getattr(block, "experts", None)).__name__ == "Llama4TextExperts"
+
+
+def expert_banks(model: torch.nn.Module) -> list[torch.Tensor]:
+    """The 3-D weights of all the model's experts."""
+    modules = [*filter(holds_experts, model.modules())]
+    modules += (block.experts for block in filter(scales_expert_inputs, model.modules()))
+    return [weight for module in modules for weight in module.parameters() if weight.ndim == 3]
+
+
+def _drop_indexers(model: torch.nn.Module) -> None:
+    """Remove the indexers of sparse attention, which the graph lacks."""
+    for attention in indexed_modules(model):
+        attention.indexer = None
+
+
 def projections(config: PreTrainedConfig) -> dict[str, tuple[int, int]]:
     """The input and output width of each linear module that the decoder's graph has."""
     model = meta_model(config)
+    _drop_indexers(model)
     for attention in list(filter(has_latent, model.modules())):
         delattr(attention, UP_PROJECTION)
     decoder = next(name for name, part in model.named_modules() if part is model.get_decoder())
+    # Llama 4 gives itself, head and all, as its decoder.
+    decoder = decoder or "model"
     return {name: pair for name, pair in _linears(model).items() if name.startswith(f"{decoder}.")}
 
 

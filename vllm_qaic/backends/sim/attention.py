@@ -9,11 +9,14 @@ from vllm_qaic.backends.sim.kernels import DOMAIN
 from vllm_qaic.backends.sim.packing import TOKEN_SLOTS
 from vllm_qaic.graph import names
 from vllm_qaic.graph.editor import Editor, inputs_of, made_by, output_of, static_dim
+from vllm_qaic.graph.ops.attention import cache_writer
 from vllm_qaic.graph.signature import Indexing, kind_of
 
 _SWAP_HEADS_AND_TOKENS = (0, 2, 1, 3)
-# The index of `sinks` among the inputs of an attention node.
+# The index of `sinks` or `slopes` among the inputs of an attention node.
 _SINKS = 11
+# Words of an overload that the kernel takes as attributes.
+_FLAGS = (names.CHUNKED, names.ALIBI, names.SHARED)
 
 
 class InPlaceAttention:
@@ -63,12 +66,12 @@ class InPlaceAttention:
 
     def _indexing(self, node: ir.Node) -> tuple[str, int, list[ir.Value], dict[str, float]]:
         """The kernel for a node's kind of cache, the cache's length, and the kernel's extras."""
-        cache = inputs_of(node)[3]
+        cache = inputs_of(cache_writer(node))[3]
         if pages := self._spec.pages:
             table = self._editor.input(names.BLOCK_TABLE)
             return "PagedAttention", pages.length, [table], {"span": float(pages.block_size)}
         if kind_of(str(cache.name)).indexing is not Indexing.RING:
-            return "Attention", self._spec.ctx_len, [], {}
+            return "Attention", self._spec.ctx_len, [], {"span": 0.0}
         length = static_dim(cache, 2)
         slack = length - node.attributes["window"].as_int() + 1
         self.longest_write = min(self.longest_write, slack)
@@ -77,7 +80,8 @@ class InPlaceAttention:
     def swap(self, node: ir.Node) -> None:
         """Replace a CachedAttention node, and the Rotary nodes before it, with the kernel."""
         editor = self._editor
-        query, key, value, *caches = inputs_of(node)[:5]
+        query, key, value = inputs_of(node)[:3]
+        caches = inputs_of(cache_writer(node))[3:5]
         heads = static_dim(query, 1)
         if names.LATENT in node.overload:
             # The kernel's two products need two layouts, so the keys hold the latent again.
@@ -87,9 +91,10 @@ class InPlaceAttention:
         slots = 1 if tables else self._spec.slots
         for cache, new, rank in zip(caches, (key, value), (5, 4), strict=True):
             sizes = (static_dim(new, 1), length, static_dim(new, 3))
-            self._take_over(cache, Cache(*sizes, self._spec.mxint8_kv, slots), rank)
+            if names.SHARED not in node.overload:
+                self._take_over(cache, Cache(*sizes, self._spec.mxint8_kv, slots), rank)
 
-        has_sinks = names.SINKS in node.overload
+        has_sinks = names.SINKS in node.overload or names.ALIBI in node.overload
         sinks = (
             inputs_of(node)[_SINKS] if has_sinks else editor.constant([-np.inf] * heads, np.float32)
         )
@@ -112,6 +117,7 @@ class InPlaceAttention:
             window=float(node.attributes["window"].as_int()),
             cap=node.attributes["cap"].as_float(),
             **span,
+            **{flag: float(flag in node.overload) for flag in _FLAGS},
         )
         _replace_output(editor, node.outputs[0], attended, heads, static_dim(value, 3))
 

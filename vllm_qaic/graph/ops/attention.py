@@ -2,6 +2,7 @@
 
 import itertools
 import math
+from collections.abc import Collection
 from typing import TYPE_CHECKING
 
 import onnx_ir as ir
@@ -14,40 +15,80 @@ if TYPE_CHECKING:
     from onnxscript import TapeBuilder
 
 
-# The words of an overload, in the order of the arguments of `overload` and `cached`.
-_FEATURES = (names.CAPPED, names.SINKS, names.LATENT, names.UNEVEN)
+# The words that an attention marker may have as attributes, in their order in an overload.
+KINDS = (names.LATENT, names.UNEVEN, names.CHUNKED, names.ALIBI, names.SHARED)
 ATTRIBUTES = ("scale", "window", "cap")
+# The index of `past_key` among the inputs of an attention node.
+_PAST_KEY = 3
 
 
-def overload(capped: bool, sinks: bool, latent: bool = False, uneven: bool = False) -> str:
+def overload(capped: bool, sinks: bool, kinds: Collection[str] = ()) -> str:
     """The name of the overload of CachedAttention that has these features."""
-    return "_".join(itertools.compress(_FEATURES, (capped, sinks, latent, uneven)))
+    words = itertools.compress((names.CAPPED, names.SINKS), (capped, sinks))
+    return "_".join([*words, *(kind for kind in KINDS if kind in kinds)])
 
 
-def write_cache(op: "TapeBuilder", sinks: bool) -> Tensors:
+def cache_writer(node: ir.Node) -> ir.Node:
+    """The attention node that writes the caches which `node` reads. Most write their own."""
+    cache = node.inputs[_PAST_KEY]
+    return (cache.producer() if cache is not None else None) or node
+
+
+def write_cache(op: "TapeBuilder", plain: str) -> Tensors:
     """Begin a body of CachedAttention: its inputs, and the caches `new_key` and `new_value`."""
     t = Tensors(
         *("query", "key", "value", "past_key", "past_value"),
         *("batch_index", "write_at", "read_at", "read_count", "unread", "hidden"),
-        *(["sinks"] if sinks else []),
+        *(["sinks"] if names.SINKS in plain else []),
+        *(["slopes"] if names.ALIBI in plain else []),
     )
-    t.new_key = scatter(op, t.past_key, t.batch_index, t.write_at, t.key)
-    t.new_value = scatter(op, t.past_value, t.batch_index, t.write_at, t.value)
+    if names.SHARED not in plain:
+        t.new_key = scatter(op, t.past_key, t.batch_index, t.write_at, t.key)
+        t.new_value = scatter(op, t.past_value, t.batch_index, t.write_at, t.value)
     return t
 
 
+def written(t: Tensors) -> list[ir.Value]:
+    """The caches that a body has written, which are outputs. A shared one has none."""
+    return [t.new_key, t.new_value] if hasattr(t, "new_key") else []
+
+
+def read_cache(
+    op: "TapeBuilder", t: Tensors, into: Tensors, read_at: ir.Value, count: ir.Value
+) -> None:
+    """Set the `keys` and `raw_values` of `into`."""
+    keys, values = written(t) or (t.past_key, t.past_value)
+    into.keys = gather(op, keys, t.batch_index, read_at, count)
+    into.raw_values = gather(op, values, t.batch_index, read_at, count)
+
+
+def add_alibi(op: "TapeBuilder", t: Tensors, slopes: ir.Value, distances: ir.Value) -> ir.Value:
+    """Set `t.sloped`, which is `t.scores` with ALiBi. Gives the mask of the later keys."""
+    t.slope_axes = op.Constant(value_ints=[1, 2])
+    t.head_slopes = op.Unsqueeze(slopes, t.slope_axes)
+    t.distances = op.Cast(distances, to=ir.DataType.FLOAT)
+    t.penalties = op.Mul(t.distances, t.head_slopes)
+    t.sloped = op.Sub(t.scores, t.penalties)
+    t.no_distance = op.Constant(value_float=0.0)
+    t.later = op.Less(t.distances, t.no_distance)
+    return t.later
+
+
 def cached(
-    op: "TapeBuilder", capped: bool, sinks: bool, latent: bool = False, uneven: bool = False
+    op: "TapeBuilder", capped: bool, sinks: bool, kinds: Collection[str] = ()
 ) -> ir.Function:
     """Build CachedAttention, which writes the KV cache and then attends over it.
 
     The query heads that share a KV head are stacked as extra rows, so the cache is never repeated.
     `window` is already part of the mask `hidden`: it is for the back ends that swap in a kernel.
-    If `latent`, the values are the latent, and the keys only the RoPE part that follows it.
+    With a latent, the values are the latent, and the keys only the RoPE part that follows it.
+    With ALiBi, `hidden` holds each key's distance in int32, which is negative for a later key.
     """
-    t = write_cache(op, sinks)
-    t.keys = gather(op, t.new_key, t.batch_index, t.read_at, t.read_count)
-    t.raw_values = gather(op, t.new_value, t.batch_index, t.read_at, t.read_count)
+    plain = overload(capped, sinks, kinds)
+    latent = names.LATENT in kinds
+    uneven = names.UNEVEN in kinds
+    t = write_cache(op, plain)
+    read_cache(op, t, t, t.read_at, t.read_count)
     t.zero = op.Constant(value_float=0.0)
     t.values = op.Where(t.unread, t.zero, t.raw_values)
     if latent:
@@ -78,7 +119,11 @@ def cached(
         t.share = op.Div(t.scores, t.cap)
         t.squashed = op.Tanh(t.share)
         t.capped = op.Mul(t.squashed, t.cap)
-    t.visible_scores = op.Where(t.hidden, t.minus_infinity, t.capped if capped else t.scores)
+    if names.ALIBI in kinds:
+        later = add_alibi(op, t, t.slopes, t.hidden)
+        t.visible_scores = op.Where(later, t.minus_infinity, t.sloped)
+    else:
+        t.visible_scores = op.Where(t.hidden, t.minus_infinity, t.capped if capped else t.scores)
     if sinks:
         _softmax_with_sinks(op, t)
     else:
@@ -90,8 +135,8 @@ def cached(
         op,
         t,
         names.ATTENTION,
-        [t.attended, t.new_key, t.new_value],
-        overload=overload(capped, sinks, latent, uneven),
+        [t.attended, *written(t)],
+        overload=plain,
         attributes=ATTRIBUTES,
     )
 

@@ -9,9 +9,8 @@ from typing import TYPE_CHECKING, NamedTuple
 import onnx_ir as ir
 
 from vllm_qaic.graph import names
-from vllm_qaic.graph.ops.attention import ATTRIBUTES, write_cache
+from vllm_qaic.graph.ops.attention import ATTRIBUTES, add_alibi, read_cache, write_cache, written
 from vllm_qaic.graph.ops.builder import Tensors, float_attribute, make_function
-from vllm_qaic.graph.ops.cache import gather
 from vllm_qaic.graph.passes.precision import SMALLEST_NORMAL_FP16
 
 if TYPE_CHECKING:
@@ -44,7 +43,7 @@ def blocked(op: "TapeBuilder", plain: str, blocks: int) -> ir.Function:
 
     That length follows `read_count`, which must be at least `blocks`.
     """
-    t = write_cache(op, names.SINKS in plain)
+    t = write_cache(op, plain)
     _prepare(op, t, blocks)
     if names.CAPPED in plain:
         t.cap = float_attribute(op, "cap")
@@ -70,7 +69,7 @@ def blocked(op: "TapeBuilder", plain: str, blocks: int) -> ir.Function:
         op,
         t,
         names.ATTENTION,
-        [so_far.result, t.new_key, t.new_value],
+        [so_far.result, *written(t)],
         overload=blocked_overload(plain, blocks),
         attributes=ATTRIBUTES,
     )
@@ -112,9 +111,9 @@ def _read(op: "TapeBuilder", t: Tensors, b: Tensors, start: ir.Value) -> None:
     b.unread_numbers = op.Slice(t.unread_numbers, start, b.stop, t.key_axis)
     b.unread = op.Greater(b.unread_numbers, t.false)
     b.hidden_numbers = op.Slice(t.hidden_numbers, start, b.stop, t.score_axis)
-    b.hidden = op.Greater(b.hidden_numbers, t.false)
-    b.keys = gather(op, t.new_key, t.batch_index, b.read_at, b.read_count)
-    b.raw_values = gather(op, t.new_value, t.batch_index, b.read_at, b.read_count)
+    if not hasattr(t, "slopes"):
+        b.hidden = op.Greater(b.hidden_numbers, t.false)
+    read_cache(op, t, b, b.read_at, b.read_count)
     b.values = op.Where(b.unread, t.zero, b.raw_values)
 
 
@@ -131,7 +130,11 @@ def _attend(op: "TapeBuilder", t: Tensors, b: Tensors, plain: str) -> _Partial:
         b.share = op.Div(b.scores, t.cap)
         b.squashed = op.Tanh(b.share)
         b.capped = op.Mul(b.squashed, t.cap)
-    b.visible_scores = op.Where(b.hidden, t.hidden_score, b.capped if capped else b.scores)
+    if names.ALIBI in plain:
+        later = add_alibi(op, b, t.slopes, b.hidden_numbers)
+        b.visible_scores = op.Where(later, t.hidden_score, b.sloped)
+    else:
+        b.visible_scores = op.Where(b.hidden, t.hidden_score, b.capped if capped else b.scores)
     b.weights = op.Softmax(b.visible_scores, axis=-1)
     b.stacked_weights = op.Reshape(b.weights, t.row_shape)
     b.mixed = op.MatMul(b.stacked_weights, b.values)

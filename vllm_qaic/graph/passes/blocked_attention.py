@@ -7,6 +7,7 @@ import onnx_ir as ir
 
 from vllm_qaic.graph import names
 from vllm_qaic.graph.editor import Editor, inputs_of, static_dim
+from vllm_qaic.graph.ops.attention import cache_writer
 from vllm_qaic.graph.ops.blocked_attention import blocked, blocked_overload
 from vllm_qaic.graph.ops.functions import add_function
 from vllm_qaic.graph.signature import Indexing, kind_of
@@ -31,7 +32,7 @@ def block_attention(model: ir.Model, blocks: BlockSpec) -> None:
 
     editor = Editor(model, "blocks")
     for node in editor.nodes(names.ATTENTION):
-        count = _count(inputs_of(node)[_PAST_KEY], blocks)
+        count = _count(inputs_of(cache_writer(node))[_PAST_KEY], blocks)
         if count == 1:
             continue
         plain = node.overload

@@ -10,8 +10,8 @@ import onnx_ir as ir
 
 from vllm_qaic.graph import names
 from vllm_qaic.graph.editor import Editor, inputs_of
+from vllm_qaic.graph.ops.attention import write_cache, written
 from vllm_qaic.graph.ops.builder import Tensors, make_function
-from vllm_qaic.graph.ops.cache import scatter
 from vllm_qaic.graph.ops.functions import add_function
 
 if TYPE_CHECKING:
@@ -19,10 +19,6 @@ if TYPE_CHECKING:
 
 _MIXED = "mixed"
 _READER = "ReadingAttention"
-_INPUTS = (
-    *("query", "key", "value", "past_key", "past_value"),
-    *("batch_index", "write_at", "read_at", "read_count", "unread", "hidden", "sinks"),
-)
 
 
 def mix_batches(model: ir.Model) -> None:
@@ -128,10 +124,10 @@ class _Parts:
 
 def _mixed_attention(op: "TapeBuilder", reader: ir.Function) -> ir.Function:
     """Write the caches for all the rows, and then call `reader` for each of the two parts."""
-    t = Tensors(*_INPUTS[: len(reader.inputs)], "chunk_rows")
-    sinks = [t.sinks] if len(reader.inputs) == len(_INPUTS) else []
-    t.new_key = scatter(op, t.past_key, t.batch_index, t.write_at, t.key)
-    t.new_value = scatter(op, t.past_value, t.batch_index, t.write_at, t.value)
+    t = write_cache(op, reader.overload)
+    t.chunk_rows = ir.Value()
+    by_head = [getattr(t, name) for name in ("sinks", "slopes") if hasattr(t, name)]
+    mask_type = ir.DataType.INT32 if names.ALIBI in reader.overload else ir.DataType.BOOL
     parts = _Parts(op, t)
     # The card cannot slice booleans.
     unread = op.Cast(t.unread, to=ir.DataType.INT32)
@@ -145,20 +141,19 @@ def _mixed_attention(op: "TapeBuilder", reader: ir.Function) -> ir.Function:
         result = op.op(
             _READER,
             *map(by_token, (t.query, t.key, t.value)),
-            t.new_key,
-            t.new_value,
+            *(written(t) or (t.past_key, t.past_value)),
             *map(by_row, (t.batch_index, t.write_at, t.read_at)),
             t.read_count,
             op.Cast(by_row(unread), to=ir.DataType.BOOL),
-            op.Cast(by_token(hidden), to=ir.DataType.BOOL),
-            *sinks,
+            op.Cast(by_token(hidden), to=mask_type),
+            *by_head,
             _domain=names.OWN_DOMAIN,
             **passed,
         )
         result.producer().overload = reader.overload
         results.append(result)
     t.attended = parts.join(*results)
-    outputs = [t.attended, t.new_key, t.new_value]
+    outputs = [t.attended, *written(t)]
     return make_function(
         op, t, names.ATTENTION, outputs, overload=_mixed(reader.overload), attributes=list(kinds)
     )

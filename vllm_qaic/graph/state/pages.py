@@ -63,7 +63,8 @@ def use_pages(model: ir.Model, pages: PageSpec, ctx_len: int) -> None:
     only_slot = op("Mul", first[_SLOTS], zero)
     for node in layers:
         inputs = inputs_of(node)
-        for cache, retained in zip(inputs[3:5], node.outputs[1:], strict=True):
+        # A node that shares another's caches retains none.
+        for cache, retained in zip(inputs[3:5], node.outputs[1:], strict=False):
             cache.shape = ir.Shape([1, static_dim(cache, 1), pages.length, static_dim(cache, 3)])
             retained.shape = cache.shape
         node.replace_input_with(_SLOTS, only_slot)

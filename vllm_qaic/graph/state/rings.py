@@ -5,6 +5,7 @@ room for a window and for a chunk. That room also keeps a rejected draft from ov
 position that is still in the window.
 """
 
+import functools
 from typing import NamedTuple
 
 import onnx_ir as ir
@@ -12,6 +13,7 @@ import onnx_ir as ir
 from vllm_qaic.errors import UnsupportedError
 from vllm_qaic.graph import names, signature
 from vllm_qaic.graph.editor import Editor, inputs_of, made_by
+from vllm_qaic.graph.state.wiring import before_window
 
 # The simulator stores keys in strips of so many places.
 _ALIGNMENT = 16
@@ -68,11 +70,12 @@ def use_rings(model: ir.Model, rings: RingSpec) -> None:
     context = inputs_of(layers[0])[_READ_COUNT]
     if full := [node for node in layers if node not in sliding]:
         _read_context_from(context, inputs_of(full[0])[_CACHES][0])
-    places = _places(editor, rings, context)
+    places = functools.cache(functools.partial(_places, editor, rings, context))
     for node in sliding:
-        for cache, retained in zip(inputs_of(node)[_CACHES], node.outputs[1:], strict=True):
+        # A node that shares another's caches retains none.
+        for cache, retained in zip(inputs_of(node)[_CACHES], node.outputs[1:], strict=False):
             _shorten(cache, retained, rings)
-        for index, value in enumerate(places, _WRITE_AT):
+        for index, value in enumerate(places(names.CHUNKED in node.overload), _WRITE_AT):
             node.replace_input_with(index, value)
     editor.finish()
 
@@ -109,7 +112,7 @@ def _first_in_slot(editor: Editor, positions: ir.Value) -> ir.Value:
     return editor.reduce("ReduceMin", candidates, [1])
 
 
-def _places(editor: Editor, rings: RingSpec, context: ir.Value) -> _Places:
+def _places(editor: Editor, rings: RingSpec, context: ir.Value, chunked: bool) -> _Places:
     """Work out which position each place holds, from a row's newest one."""
     op = editor.op
     constant = editor.constant
@@ -144,6 +147,6 @@ def _places(editor: Editor, rings: RingSpec, context: ir.Value) -> _Places:
     if any(value.name == names.LOOKAHEAD for value in editor.graph.inputs):
         last = op("Add", own, op("Unsqueeze", editor.input(names.LOOKAHEAD), constant([1])))
     keys = op("Unsqueeze", held, constant([1]))
-    earlier = op("GreaterOrEqual", op("Sub", own, window), keys)
+    earlier = before_window(editor, own, keys, rings.window, chunked)
     hidden = op("Or", op("Greater", keys, last), earlier)
     return _Places(write_at, read_at, read_count, unread, hidden)

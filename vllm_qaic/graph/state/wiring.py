@@ -6,10 +6,14 @@ import onnx_ir as ir
 
 from vllm_qaic.graph import names, signature
 from vllm_qaic.graph.editor import Editor, inputs_of, static_dim
-from vllm_qaic.graph.ops.attention import cached, overload
+from vllm_qaic.graph.ops.attention import KINDS, cached, overload
 from vllm_qaic.graph.ops.functions import add_function, add_functions
 from vllm_qaic.graph.state.markers import connect_marker
 from vllm_qaic.graph.state.recurrent import wire_recurrences
+
+# ALiBi takes no key to be further off, so that fp16 holds every score. At the gentlest slope,
+# 1/256, such a key's weight is already down by e**64.
+_FURTHEST = 2**14
 
 
 def wire(model: ir.Model) -> None:
@@ -49,14 +53,18 @@ def _wire_attention(editor: Editor, slots: ir.Value, positions: ir.Value) -> Non
     op = editor.op
     constant = editor.constant
     layers = editor.nodes(names.ATTENTION)
-    caches = [_declare_caches(editor, index, node) for index, node in enumerate(layers)]
+    # Layers that attend over the very same keys and values share the first one's caches.
+    writers: dict[tuple[object, ...], ir.Node] = {}
+    for node in layers:
+        writers.setdefault(_cached_by(node), node)
+    caches = {node: _declare_caches(editor, at, node) for at, node in enumerate(writers.values())}
 
     zero = constant(0)
     invalid = constant(names.INVALID)
     padded = op("Less", positions, zero)
     write_at = op("Where", padded, invalid, positions)
 
-    read_count = op("Gather", op("Shape", caches[0][0]), constant(2))
+    read_count = op("Gather", op("Shape", caches[layers[0]][0]), constant(2))
     key_positions = op("Range", zero, read_count, constant(1))
     newest = op("Unsqueeze", editor.reduce("ReduceMax", positions, [1]), constant([2]))
     beyond = op("Greater", key_positions, newest)
@@ -70,32 +78,58 @@ def _wire_attention(editor: Editor, slots: ir.Value, positions: ir.Value) -> Non
         last = op("Add", own, op("Unsqueeze", editor.input(names.LOOKAHEAD), constant([1])))
 
     @functools.cache
-    def hidden(window: int) -> ir.Value:
+    def hidden(window: int, chunked: bool) -> ir.Value:
         later = op("Greater", key_positions, last)
         if not window:
             return later
-        return op(
-            "Or", later, op("GreaterOrEqual", op("Sub", own, constant(window)), key_positions)
-        )
+        return op("Or", later, before_window(editor, own, key_positions, window, chunked))
 
-    for node, pair in zip(layers, caches, strict=True):
-        mask = hidden(node.attributes["window"].as_int())
-        query, key, value, *sinks = inputs_of(node)
-        _choose_body(editor.model, node)
+    @functools.cache
+    def distances() -> ir.Value:
+        behind = op("Max", op("Sub", own, key_positions), constant(-1))
+        return op("Cast", op("Min", behind, constant(_FURTHEST)), to=ir.DataType.INT32)
+
+    for node in layers:
+        writer = writers[_cached_by(node)]
+        query, key, value, *by_head = inputs_of(node)
+        _choose_body(editor.model, node, shared=writer is not node)
+        window = node.attributes["window"].as_int()
+        is_alibi = names.ALIBI in node.overload
+        mask = distances() if is_alibi else hidden(window, names.CHUNKED in node.overload)
         where = (slots, write_at, read_at, read_count, unread, mask)
-        connect_marker(editor, node, [query, key, value, *pair, *where, *sinks], pair)
+        pair = caches.get(node) or writer.outputs[1:]
+        inputs = [query, key, value, *pair, *where, *by_head]
+        connect_marker(editor, node, inputs, caches.get(node, []))
 
 
-def _choose_body(model: ir.Model, marker: ir.Node) -> None:
+def before_window(
+    editor: Editor, own: ir.Value, keys: ir.Value, window: int, chunked: bool
+) -> ir.Value:
+    """Whether the positions `keys` lie before the window of a token at the position `own`."""
+    length = editor.constant(window)
+    if chunked:
+        return editor.op("Greater", editor.op("Sub", own, editor.op("Mod", own, length)), keys)
+    return editor.op("GreaterOrEqual", editor.op("Sub", own, length), keys)
+
+
+def _cached_by(marker: ir.Node) -> tuple[object, ...]:
+    """What a marker's caches hold. The window counts, since it decides on a ring."""
+    return (*marker.inputs[1:3], marker.attributes["window"].as_int())
+
+
+def _choose_body(model: ir.Model, marker: ir.Node, shared: bool) -> None:
     """Set an attention marker's overload, and store that body in the model."""
     # onnxscript is slow to import, which a warm start should not pay for.
     from onnxscript import TapeBuilder
 
-    _, key, value, *sinks = inputs_of(marker)
+    _, key, value, *by_head = inputs_of(marker)
     capped = bool(marker.attributes["cap"].as_float())
-    latent = marker.attributes.pop(names.LATENT, None) is not None
-    uneven = not latent and static_dim(key, 3) != static_dim(value, 3)
-    features = (capped, bool(sinks), latent, uneven)
+    kinds = {kind for kind in KINDS if marker.attributes.pop(kind, None) is not None}
+    if names.LATENT not in kinds and static_dim(key, 3) != static_dim(value, 3):
+        kinds.add(names.UNEVEN)
+    if shared:
+        kinds.add(names.SHARED)
+    features = (capped, bool(by_head) and names.ALIBI not in kinds, kinds)
     marker.overload = overload(*features)
     if marker.op_identifier() not in model.functions:
         add_function(model, cached(TapeBuilder(), *features))

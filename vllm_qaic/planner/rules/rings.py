@@ -1,6 +1,7 @@
 """The rule for rings: a sliding window gets one wherever that is shorter than the context."""
 
 import dataclasses
+import itertools
 
 from vllm_qaic.backends.protocol import ProgramSpec
 from vllm_qaic.cost.memory import MemoryPlan
@@ -16,6 +17,10 @@ def resize(facts: Facts, memory: MemoryPlan) -> MemoryPlan:
     if (rings := _rings(facts)) is None:
         return memory
     share = rings.layers / facts.size.layers
+    if widths := facts.size.kv_by_layer:
+        kinds = text_config(native_config(facts.model)).layer_types
+        sliding = (kind == "sliding_attention" for kind in kinds)
+        share = sum(itertools.compress(widths, sliding)) / sum(widths)
     return dataclasses.replace(
         memory, ring_per_token=memory.kv_per_token * share, ring_length=rings.length
     )
@@ -35,7 +40,8 @@ def _rings(facts: Facts) -> RingSpec | None:
         is_ours = (folder / DESCRIPTION_FILE).is_file()
         return getattr(read_description(folder).spec, "rings", None) if is_ours else None
     text = text_config(native_config(facts.model))
-    if facts.config.paged_kv or not getattr(text, "sliding_window", None):
+    lengths = (getattr(text, name, None) for name in ("sliding_window", "attention_chunk_size"))
+    if facts.config.paged_kv or not any(lengths):
         return None
     # Without layer_types, only the code of an unlisted model knows which layers have the window.
     if not (getattr(text, "layer_types", None) or is_listed(facts.model)):

@@ -9,12 +9,15 @@
 // RingAttention keeps a position at its remainder by `span`. PagedAttention has one slot for all, in
 // blocks of `span` positions, and takes each token's block table as a last input. Both spans are
 // whole strips.
+//
+// With `chunked`, a window starts at a multiple of its length. With `alibi`, `sinks` holds each head's
+// slope. With `shared`, an earlier node has written the caches, and this one only reads them.
 #include <math.h>
 
 #include "strips.h"
 
 enum { QUERY, KEY, VALUE, KEYS, VALUES, SLOTS, POSITIONS, LASTS, SINKS, COS, SIN };
-enum { SCALE, WINDOW, CAP, SPAN };
+enum { SCALE, WINDOW, CAP, SPAN, CHUNKED, ALIBI, SHARED };
 typedef enum { BY_POSITION, RING, PAGED } Indexing;
 enum { TOKENS_TO_WRITE = 8 };
 
@@ -105,13 +108,13 @@ static void write_tokens(void *data, size_t task) {
 
 static int64_t first_visible(const Job *job, int64_t token) {
     int64_t window = job->call->attributes[WINDOW];
+    if (job->call->attributes[CHUNKED]) return job->positions[token] / window * window;
     return window ? MAX(0, job->positions[token] - window + 1) : 0;
 }
 
 // Turns scores [start, stop) into weights, and all others into 0. Gives their sum, with the sink's.
 static float weigh(const Call *call, float *scores, int64_t start, int64_t stop, int64_t count, float sink) {
     Floats *vectors = (Floats *)scores;
-    Floats peaks = splat(sink);
     Floats sums = {0};
     float scale = call->attributes[SCALE];
     float cap = call->attributes[CAP];
@@ -119,6 +122,11 @@ static float weigh(const Call *call, float *scores, int64_t start, int64_t stop,
         vectors[i] *= scale;
         if (cap) vectors[i] = cap - 2 * cap / (1 + exponential(vectors[i] * (2 / cap)));
     }
+    if (call->attributes[ALIBI]) {
+        for (int64_t at = start; at < stop; at++) scores[at] -= sink * (stop - 1 - at);
+        sink = -INFINITY;
+    }
+    Floats peaks = splat(sink);
     for (int64_t at = 0; at < start; at++) scores[at] = -INFINITY;
     for (int64_t at = stop; at < count; at++) scores[at] = -INFINITY;
     for (int64_t i = 0; i < count / LANES; i++) peaks = larger(peaks, vectors[i]);
@@ -207,7 +215,7 @@ static void run(const Call *call, bool writes, Indexing indexing) {
         .narrow = in[KEYS].type != FLOAT_TENSOR,
         .out = output(call, 0, &in[QUERY], in[QUERY].width / in[KEY].width * in[VALUE].width),
     };
-    if (writes) parallel(call, write_tokens, &job, CEIL_DIV(job.tokens, TOKENS_TO_WRITE));
+    if (writes && !call->attributes[SHARED]) parallel(call, write_tokens, &job, CEIL_DIV(job.tokens, TOKENS_TO_WRITE));
     cut_tiles(&job);
     parallel(call, attend, &job, job.tile_count * job.kv_heads);
 }
@@ -217,7 +225,8 @@ static void only_read(const Call *call) { run(call, false, BY_POSITION); }
 static void use_ring(const Call *call) { run(call, true, RING); }
 static void use_pages(const Call *call) { run(call, true, PAGED); }
 
-const Kernel ATTENTION = {"Attention", write_and_read, {"scale", "window", "cap"}};
-const Kernel RING_ATTENTION = {"RingAttention", use_ring, {"scale", "window", "cap", "span"}};
-const Kernel PAGED_ATTENTION = {"PagedAttention", use_pages, {"scale", "window", "cap", "span"}};
+#define ATTRIBUTES {"scale", "window", "cap", "span", "chunked", "alibi", "shared"}
+const Kernel ATTENTION = {"Attention", write_and_read, ATTRIBUTES};
+const Kernel RING_ATTENTION = {"RingAttention", use_ring, ATTRIBUTES};
+const Kernel PAGED_ATTENTION = {"PagedAttention", use_pages, ATTRIBUTES};
 const Kernel CROSS_ATTENTION = {"CrossAttention", only_read, {"scale", "window", "cap"}};

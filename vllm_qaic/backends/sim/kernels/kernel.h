@@ -12,7 +12,7 @@
 #define MAX(a, b) ((a) > (b) ? (a) : (b))
 #define CEIL_DIV(a, b) (((a) + (b) - 1) / (b))
 
-enum { MAX_RANK = 6, MAX_INPUTS = 12, MAX_ATTRIBUTES = 4, FLOAT_TENSOR = 1 };
+enum { MAX_RANK = 6, MAX_INPUTS = 12, MAX_ATTRIBUTES = 7, FLOAT_TENSOR = 1 };
 // Elements that share a scale in the card's formats.
 enum { BLOCK = 32 };
 
