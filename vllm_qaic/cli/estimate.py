@@ -16,6 +16,7 @@ from vllm_qaic.frontend.arguments import settings_of
 from vllm_qaic.graph.ops.recurrent import MAX_CHUNK
 from vllm_qaic.kv_cache.plan import blocks_for_one_request
 from vllm_qaic.lora.plan import adapter_elements
+from vllm_qaic.models.architectures import native_config
 from vllm_qaic.models.recurrent import recurrent_layers
 from vllm_qaic.planner.estimate import Engine, ProgramCost, Traffic, estimate
 from vllm_qaic.planner.search import Candidate, Search, Space, Targets
@@ -143,7 +144,8 @@ class Estimator:
         clients = min(self._args.concurrency or 64, _LARGEST_BATCH, self._played.token_budget)
         batches = {clients, *(2**n for n in range(clients.bit_length()))}
         has_replicas = config.device_group or engine.data_parallel_size > 1
-        chunks = (128, MAX_CHUNK) if recurrent_layers(self._plan.model.hf_config) else (128, 512)
+        is_hybrid = recurrent_layers(native_config(self._plan.model.hf_config))
+        chunks = (128, MAX_CHUNK) if is_hybrid else (128, 512)
         chunk = config.prefill_seq_len or engine.long_prefill_token_threshold
         has_chips = engine.tensor_parallel_size or settings_of(engine).num_devices
         # Its stages follow from its chips, so the search cannot vary one without the other.

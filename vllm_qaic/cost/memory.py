@@ -83,6 +83,9 @@ class MemoryPlan:
         """The longest context that fits with so many slots, rounded down. 0 if none does."""
         slots = 1 if self.is_paged else slots
         room = self._free / slots - self.state_per_slot
+        if not self.kv_per_token:
+            # With no attention, a longer context takes no more memory.
+            return sys.maxsize if room >= 0 else 0
         tokens = int(room / self.kv_per_token)
         if self.ring_per_token and tokens >= self.ring_length:
             room -= self.ring_per_token * self.ring_length

@@ -1,4 +1,4 @@
-"""Replacements for the three functions through which a hybrid's layers see earlier tokens.
+"""Replacements for the functions through which a hybrid's layers see earlier tokens.
 
 transformers names them alike in every model that has them, so that kernels can replace them.
 """
@@ -16,6 +16,12 @@ from vllm_qaic.export.markers import mark, refuse_arguments
 from vllm_qaic.export.swap import swapped
 from vllm_qaic.graph import names
 from vllm_qaic.models.architectures import text_config
+from vllm_qaic.models.recurrent import (
+    convolutions,
+    layers_without_attention,
+    recurrences,
+    recurrent_layers,
+)
 
 
 def retained_recurrences(decoder: torch.nn.Module) -> contextlib.AbstractContextManager[None]:
@@ -25,7 +31,9 @@ def retained_recurrences(decoder: torch.nn.Module) -> contextlib.AbstractContext
         missing_ok=True,
         causal_conv1d_fn=_convolve,
         torch_chunk_gated_delta_rule=_gated_delta,
+        chunk_kimi_delta_attention=_gated_delta,
         mamba2_chunk_scan=_mamba2,
+        mamba_selective_scan=_mamba,
     )
 
 
@@ -52,13 +60,16 @@ def _gated_delta(
     use_qk_l2norm_in_kernel: bool = False,
     **others: object,
 ) -> tuple[torch.Tensor, None]:
-    """Emit a Recurrence marker with the delta rule. Inputs are [batch, tokens, heads, ...]."""
+    """Emit a Recurrence marker with the delta rule. Inputs are [batch, tokens, heads, ...].
+
+    The decay `g` is one number for a head, or one for each element of its key.
+    """
     refuse_arguments("The gated delta rule", others)
     if use_qk_l2norm_in_kernel:
         query = _unit_length(query)
         key = _unit_length(key)
     query, key = (_for_each_head(x, value) for x in (query * query.shape[-1] ** -0.5, key))
-    inputs = [query, key, value, g[..., None], beta[..., None]]
+    inputs = [query, key, value, g if g.ndim == key.ndim else g[..., None], beta[..., None]]
     return mark(names.RECURRENCE, inputs, value.shape), None
 
 
@@ -90,6 +101,31 @@ def _mamba2(
     return mark(names.RECURRENCE, [*inputs, step * A[:, None]], states.shape) + D[:, None] * states
 
 
+def _mamba(
+    states: torch.Tensor,
+    dt: torch.Tensor,
+    A: torch.Tensor,
+    B: torch.Tensor,
+    C: torch.Tensor,
+    D: torch.Tensor,
+    z: torch.Tensor,
+    delta_bias: torch.Tensor,
+    delta_softplus: bool,
+    use_mambapy: bool = False,
+    use_associative_scan: bool = False,
+    **others: object,
+) -> torch.Tensor:
+    """Emit a SelectiveScan marker for Mamba, whose tensors are [batch, width, tokens].
+
+    The two `use_` flags choose among transformers' ways to the same result.
+    """
+    refuse_arguments("The Mamba scan", others)
+    x, step, key, query, gate = (tensor.transpose(1, 2) for tensor in (states, dt, B, C, z))
+    step = torch.nn.functional.softplus(step + delta_bias) if delta_softplus else step + delta_bias
+    scanned = mark(names.SELECTIVE_SCAN, [query, key, x * step, step, A.T], x.shape)
+    return (torch.nn.functional.silu(gate) * (scanned + D * x)).transpose(1, 2)
+
+
 def _for_each_head(shared: torch.Tensor, values: torch.Tensor) -> torch.Tensor:
     """Repeat [batch, tokens, groups, width] along axis 2, for each head of `values`."""
     repeats = values.shape[2] // shared.shape[2]
@@ -99,9 +135,14 @@ def _for_each_head(shared: torch.Tensor, values: torch.Tensor) -> torch.Tensor:
 def require_state_in_each_layer(model: ir.Model, lm: PreTrainedModel) -> None:
     """Refuse a traced decoder in which a layer has left no marker."""
     kinds = [node.op_type for node in model.graph]
+    text = text_config(lm.config)
+    decoder = lm.get_decoder()
     # A layer that looks back in some other way would forget all but the tokens of one run.
-    looking_back = sum(map(kinds.count, (names.ATTENTION, names.RECURRENCE, names.CONVOLUTION)))
-    if names.ATTENTION not in kinds or looking_back < text_config(lm.config).num_hidden_layers:
+    needed = {(names.ATTENTION,): text.num_hidden_layers - layers_without_attention(text)}
+    if recurrent_layers(text):
+        needed[names.CONVOLUTION,] = max(recurrent_layers(text), len(convolutions(decoder)))
+        needed[names.RECURRENCE, names.SELECTIVE_SCAN] = len(recurrences(decoder))
+    if any(sum(map(kinds.count, markers)) < count for markers, count in needed.items()):
         raise UnsupportedError(
             f"In this release of transformers, {type(lm).__name__} has layers that do not use "
             "its attention interface or its shared recurrent functions."

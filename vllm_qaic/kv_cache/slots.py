@@ -136,9 +136,9 @@ class SlotManager(StateManager):
         transfers = self._save(needed + overwritten)
         if prefix[shared:]:
             transfers.append(self._transfer(number, shared, prefix[shared:], upload=True))
+        # With no cache of the full length, those copy nothing.
+        transfers = [transfer for transfer in transfers if transfer.arrays]
         if self._rings:
-            # If every layer has a ring, those copy nothing.
-            transfers = [transfer for transfer in transfers if transfer.arrays]
             held = _ring_blocks(slot.contents)
             transfers += self._rings.restore(number, held, _ring_blocks(prefix), shared)
         if prefix and self._recurrent:

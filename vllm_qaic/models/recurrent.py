@@ -1,27 +1,64 @@
-"""What a config says of the layers that keep a recurrent state."""
+"""What a config says of the layers that keep a recurrent state.
+
+The config must be of transformers' own class, since some of vLLM's have no `layer_types`.
+"""
 
 import math
 
 import torch
 from transformers import PreTrainedConfig
 
-_RECURRENT_LAYERS = ("linear_attention", "mamba")
-# The factors of one layer's recurrent state, for a gated delta net and for Mamba 2.
-_STATE_FIELDS = (
-    ("linear_num_value_heads", "linear_key_head_dim", "linear_value_head_dim"),
-    ("mamba_n_heads", "mamba_d_state", "mamba_d_head"),
+# Each has a row in tests/models/recurrent_kinds.py.
+RECURRENT_TYPES = frozenset(
+    """
+    qwen3_next qwen3_5_moe_text nemotron_h mamba2 mamba falcon_mamba jamba olmo_hybrid kimi_linear
+    falcon_h1 bamba zamba2 lfm2 lfm2_moe
+    """.split()  # noqa: SIM905
+)
+
+# transformers' names in `layer_types`. A hybrid layer has attention as well.
+_ONLY_RECURRENT = ("linear_attention", "mamba", "conv")
+_ALSO_RECURRENT = ("hybrid", "hybrid_sliding")
+_STATELESS = ("mlp", "moe")
+# A module's attributes whose product is its state: gated delta net, Kimi's delta rule, Mamba.
+_STATE_FACTORS = (
+    ("num_v_heads", "head_k_dim", "head_v_dim"),
+    ("qkv_dim", "head_dim"),
+    ("intermediate_size", "ssm_state_size"),
 )
 
 
 def recurrent_layers(config: PreTrainedConfig) -> int:
-    """How many layers have a recurrent state in place of a KV cache."""
-    kinds = getattr(config.get_text_config(), "layer_types", None) or ()
-    return sum(kind in _RECURRENT_LAYERS for kind in kinds)
+    """How many layers have a convolution or a recurrence, with or without attention."""
+    return _count(config, *_ONLY_RECURRENT, *_ALSO_RECURRENT)
 
 
-def state_per_slot(model: torch.nn.Module, config: PreTrainedConfig, layers: int) -> int:
+def layers_without_attention(config: PreTrainedConfig) -> int:
+    """How many layers have no KV cache: the recurrent ones, and those that are only an MLP."""
+    return _count(config, *_ONLY_RECURRENT, *_STATELESS)
+
+
+def state_per_slot(model: torch.nn.Module) -> int:
     """The elements of convolution and recurrent state that one sequence keeps."""
-    convolutions = (part for part in model.modules() if isinstance(part, torch.nn.Conv1d))
-    windows = sum(part.in_channels * (part.kernel_size[0] - 1) for part in convolutions)
-    states = (math.prod(getattr(config, name, 0) for name in fields) for fields in _STATE_FIELDS)
-    return windows + layers * max(states)
+    windows = (part.in_channels * (part.kernel_size[0] - 1) for part in convolutions(model))
+    return sum(windows) + sum(recurrences(model))
+
+
+def convolutions(model: torch.nn.Module) -> list[torch.nn.Conv1d]:
+    """A decoder's convolutions over tokens."""
+    return [part for part in model.modules() if isinstance(part, torch.nn.Conv1d)]
+
+
+def recurrences(model: torch.nn.Module) -> list[int]:
+    """The elements of state of each of a decoder's recurrences. Each follows a convolution."""
+    return [
+        math.prod(getattr(mixer, name) for name in factors)
+        for mixer in model.modules()
+        for factors in _STATE_FACTORS
+        if hasattr(mixer, "conv1d") and all(hasattr(mixer, name) for name in factors)
+    ]
+
+
+def _count(config: PreTrainedConfig, *wanted: str) -> int:
+    kinds = getattr(config.get_text_config(), "layer_types", None) or ()
+    return sum(kind in wanted for kind in kinds)

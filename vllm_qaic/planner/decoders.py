@@ -1,6 +1,7 @@
 """Plan the program of a model that generates text, and that of its draft model."""
 
 import dataclasses
+import logging
 from pathlib import Path
 from typing import TYPE_CHECKING
 
@@ -13,7 +14,7 @@ from vllm_qaic.cost.shapes import ShapeCost
 from vllm_qaic.errors import ConfigError, UnsupportedError
 from vllm_qaic.graph.ops.recurrent import MAX_CHUNK
 from vllm_qaic.lora.plan import adapter_elements, check_precompiled_adapters, plan_adapters
-from vllm_qaic.models.architectures import check_positions
+from vllm_qaic.models.architectures import check_positions, native_config
 from vllm_qaic.models.recurrent import recurrent_layers
 from vllm_qaic.models.size import ModelSize, measure
 from vllm_qaic.multimodal.decoder import decoder_needs
@@ -30,6 +31,8 @@ from vllm_qaic.spec_decode.plan import (
 
 if TYPE_CHECKING:
     from vllm.config import ModelConfig, VllmConfig
+
+logger = logging.getLogger(f"vllm.{__name__}")
 
 DEFAULT_MAX_TOP_K = 512
 _AUTO_FIT = -1  # vLLM's max_model_len for "the longest that fits".
@@ -128,9 +131,10 @@ def _measure(model: "ModelConfig", vllm_config: "VllmConfig") -> ModelSize:
     size = measure(model.hf_config)
     if not getattr(model.hf_config, "is_causal", True):
         raise UnsupportedError("A model with is_causal=False cannot generate text.")
-    if not size.layers:
-        raise UnsupportedError(f"{model.hf_config.model_type} has no layer with attention.")
-    if recurrent_layers(model.hf_config) and vllm_config.speculative_config:
+    is_recurrent = recurrent_layers(native_config(model.hf_config))
+    if not (size.layers or is_recurrent):
+        raise UnsupportedError(f"{model.hf_config.model_type} has no attention and no recurrence.")
+    if is_recurrent and vllm_config.speculative_config:
         raise UnsupportedError(
             f"{model.hf_config.model_type} has recurrent state, which cannot take back a "
             "rejected draft. Remove speculative_config."
@@ -173,10 +177,10 @@ def _choose_spec(
     memory.require(ctx_len, slots)
     check_positions(model.hf_config, "generate", ctx_len)
     needs = decoder_needs(model.hf_config, facts.config, ctx_len)
-    config = needs.config
+    config = needs.config if facts.size.layers else _without_attention(needs.config)
     chunk = min(facts.chunk, ctx_len)
     check_draft_count(drafts, chunk)
-    if recurrent_layers(model.hf_config) and chunk > MAX_CHUNK:
+    if recurrent_layers(native_config(model.hf_config)) and chunk > MAX_CHUNK:
         raise ConfigError(f"A hybrid model takes a prefill_seq_len of at most {MAX_CHUNK}.")
     if config.mixed_batches and facts.size.state_per_slot:
         raise UnsupportedError(
@@ -198,6 +202,18 @@ def _choose_spec(
         sampler,
         token_inputs=needs.token_inputs,
     )
+
+
+def _without_attention(config: QaicConfig) -> QaicConfig:
+    """The settings for a model with no KV cache, whose runs cost the same at any position."""
+    if config.ccl_enabled or config.prefill_contexts or config.decode_contexts:
+        raise ConfigError(
+            "The model has no attention, so it has no compute context lengths. Remove ccl_enabled "
+            "and comp_ctx_lengths."
+        )
+    if config.mxint8_kv:
+        logger.info("kv_cache_dtype has no effect, as the model has no KV cache.")
+    return dataclasses.replace(config, ccl_enabled=False)
 
 
 def _choose_sampler(config: QaicConfig, vocab_size: int) -> SamplerSpec | None:

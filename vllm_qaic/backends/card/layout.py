@@ -76,6 +76,8 @@ class Layout:
             return True
         if isinstance(spec, EncoderSpec) or spec.mxint8_kv or self.hides_state:
             return False
+        if not self.caches:
+            return any(state.shape[0] != spec.slots for state in _recurrent(self.retained))
         found = self.spec()
         rings = [cache for cache in self.caches if cache.kind.indexing is Indexing.RING]
         planned = {(spec.rings.window, spec.rings.length)} if spec.rings else set()
@@ -93,7 +95,11 @@ class Layout:
             task = "classify" if names.LOGITS in self.bindings else "embed"
             pools = task == "embed" and len(self.bindings[names.OUTPUT].shape) == 2
             return EncoderSpec(task, tuple(self.passed), pooling="as compiled" if pools else None)
-        caches = self.caches
+        if not (caches := self.caches):
+            raise DeviceError(
+                "The program has no KV cache, so its context cannot be read. Compile it with "
+                "`vllm-qaic compile`, which records it."
+            )
         if odd := [cache for cache in caches if len(cache.shape) != 4]:
             raise DeviceError(
                 f"The program shows a KV cache as {odd[0].shape}, so its slots and context cannot "
@@ -154,6 +160,10 @@ def _caches(retained: dict[str, Tensor]) -> list[StateSpec]:
     return [state for state in Signature.read((), retained).states.values() if state.kind.is_kv]
 
 
+def _recurrent(retained: dict[str, Tensor]) -> list[StateSpec]:
+    return list(Signature.read((), retained).states_with(Indexing.RECURRENT).values())
+
+
 def _shape_of(tensors: dict[str, Tensor]) -> Shape:
     if names.INPUT_IDS not in tensors:
         batch_size, seq_len, *_ = tensors[names.OUTPUT].shape
@@ -181,7 +191,7 @@ def _check_interface(
         problem = f"it needs {extra[0]}, which the runner does not supply"
     elif missing := sorted(_REQUIRED - moving):
         problem = f"it has no {missing[0]}"
-    elif retained and not _caches(retained):
+    elif retained and not (_caches(retained) or _recurrent(retained)):
         problem = "it retains no KV cache"
     elif names.BATCH_INDEX not in moving and rows > 1:
         problem = "it has several rows, and was compiled without continuous batching"

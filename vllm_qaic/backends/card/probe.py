@@ -81,13 +81,15 @@ class Probe:
         source = self._source
         caches = self._states(Indexing.POSITION, Indexing.RING)
         recurrent = self._states(Indexing.RECURRENT)
-        earlier = self._download(source, 0, self._arrays(caches, self._length))
+        # With no KV cache, only the recurrent state can show which slot a copy reached.
+        compared = caches or recurrent
+        earlier = self._download(source, 0, self._arrays(compared, self._length))
         self._feed(source, 0, self._prompts[0])
         state = self._arrays(caches, self._length) | self._arrays(recurrent)
         self._download(source, 0, state)
         # That run wrote just these positions, so a slice from elsewhere shows as one unchanged.
         stale = [n for n in caches if (_bytes(state[n]) == _bytes(earlier[n])).all((0, 2)).any()]
-        if stale == caches:
+        if stale and stale == caches:
             raise DeviceError(
                 f"a slice of {stale[0]} did not come from the slot and position asked for"
             )
@@ -98,16 +100,20 @@ class Probe:
         error = _distance(self._decode(0), self._after[0])
         if not error <= _SLICE_LIMIT * _distance(*self._after):
             raise DeviceError("a prompt that was copied to the host and back gave other logits")
+        if not caches:
+            # That run has changed all of the state.
+            self._device.submit([Transfer(0, 0, state, upload=True)])
         # An upload that ignored its slot would have passed so far.
         self._device.submit([Transfer(source, 0, earlier, upload=True)])
         for slot, held in {0: state, source: earlier}.items():
-            _require_equal(self._download(slot, 0, self._arrays(caches, self._length)), held)
+            _require_equal(self._download(slot, 0, self._arrays(compared, self._length)), held)
 
     def check_offsets(self) -> None:
         """Check that slices which start at position 1 agree with one that starts at 0."""
+        if not (caches := self._states(Indexing.POSITION, Indexing.RING)):
+            return
         if self._length < _PROMPT_LENGTH or not self._prompt_counts():
             raise DeviceError("the probe's prompts cannot show where a slice starts")
-        caches = self._states(Indexing.POSITION, Indexing.RING)
         both = self._download(0, 0, self._arrays(caches, 2))
         second = self._download(0, 1, self._arrays(caches, 1))
         _require_equal(second, {name: array[:, 1:] for name, array in both.items()})

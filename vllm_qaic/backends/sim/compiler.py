@@ -25,6 +25,8 @@ from vllm_qaic.graph.editor import (
 )
 from vllm_qaic.graph.weight_file import WeightFile
 
+_RECURRENT = (names.CONVOLUTION, names.RECURRENCE, names.SELECTIVE_SCAN)
+
 
 def compile_program(model: ir.Model, spec: ProgramSpec, folder: Path) -> None:
     """Write a decoder's program, which takes packed tokens and updates its state in place."""
@@ -35,7 +37,7 @@ def compile_program(model: ir.Model, spec: ProgramSpec, folder: Path) -> None:
     for node in editor.nodes(names.CROSS_ATTENTION):
         attention.swap_cross(node)
     _select_packed_tokens(editor)
-    for node in (*editor.nodes(names.CONVOLUTION), *editor.nodes(names.RECURRENCE)):
+    for node in [node for kind in _RECURRENT for node in editor.nodes(kind)]:
         state, _, _, *inputs = inputs_of(node)
         result = editor.op(
             f"{DOMAIN}::{node.op_type}", state, *attention.slots_and_positions, *inputs

@@ -45,5 +45,7 @@ def _build_functions() -> list[ir.Function]:
         *(attention.whole(TapeBuilder(), biased) for biased in both),
         recurrent.convolution(TapeBuilder()),
         *(recurrent.recurrence(TapeBuilder(), delta) for delta in both),
+        recurrent.delta_by_key(TapeBuilder()),
+        recurrent.selective_scan(TapeBuilder()),
         *(attention.cached(TapeBuilder(), *flags) for flags in itertools.product(both, both)),
     ]

@@ -4,7 +4,8 @@ A row that starts at position 0 starts from zeros, so a slot needs no clearing. 
 state as it is, and an idle row writes nothing.
 """
 
-from typing import TYPE_CHECKING
+from collections.abc import Iterator
+from typing import TYPE_CHECKING, NamedTuple
 
 import onnx_ir as ir
 
@@ -16,8 +17,19 @@ if TYPE_CHECKING:
     from onnxscript import TapeBuilder
 
 _DOUBLINGS = 8
-# The longest row for which the gated delta rule is solved.
+# The longest row for which the delta rule is solved, and Mamba's scan is whole.
 MAX_CHUNK = 2**_DOUBLINGS
+# A decay that leaves nothing of the state. MAX_CHUNK of them add up within fp16.
+_STEEPEST_DECAY = -30.0
+
+
+class _Level(NamedTuple):
+    """One doubling of the blocks of tokens. Both masks are [tokens, tokens]."""
+
+    # Whether two tokens share one of the doubled blocks.
+    together: ir.Value
+    # Whether the first is also in its later half, and the second in its earlier half.
+    corner: ir.Value
 
 
 def convolution(op: "TapeBuilder") -> ir.Function:
@@ -58,15 +70,7 @@ def recurrence(op: "TapeBuilder", delta: bool) -> ir.Function:
         *(["beta"] if delta else []),
     )
     _read_state(op, t)
-    t.at_1_3 = op.Constant(value_ints=[1, 3])
-    t.real_by_head = op.Unsqueeze(t.real, t.at_1_3)
-    t.q = op.Transpose(t.query, perm=[0, 2, 1, 3])
-    t.key_by_head = op.Transpose(t.key, perm=[0, 2, 1, 3])
-    t.value_by_head = op.Transpose(t.value, perm=[0, 2, 1, 3])
-    t.decay_by_head = op.Transpose(t.decay, perm=[0, 2, 1, 3])
-    t.k = op.Where(t.real_by_head, t.key_by_head, t.nothing)
-    t.v = op.Where(t.real_by_head, t.value_by_head, t.nothing)
-    t.g = op.Where(t.real_by_head, t.decay_by_head, t.nothing)
+    _split_by_head(op, t)
     t.k_across = op.Transpose(t.k, perm=[0, 1, 3, 2])
 
     t.below = op.Greater(t.row, t.column)
@@ -77,7 +81,13 @@ def recurrence(op: "TapeBuilder", delta: bool) -> ir.Function:
     t.fade = op.Where(t.above, t.nothing, t.any_fade)
     t.total = _sum_over_tokens(op, t, t.g, "total")
     t.since = op.Exp(t.total)
-    written = _delta_rule(op, t) if delta else t.v
+    written = t.v
+    if delta:
+        t.alike = op.MatMul(t.k, t.k_across)
+        t.faded_alike = op.Mul(t.alike, t.fade)
+        t.recalled = op.MatMul(t.k, t.before)
+        t.known = op.Mul(t.since, t.recalled)
+        written = _delta_rule(op, t, list(_levels(op, t)))
 
     t.answered = op.MatMul(t.q, t.before)
     t.old = op.Mul(t.since, t.answered)
@@ -100,8 +110,102 @@ def recurrence(op: "TapeBuilder", delta: bool) -> ir.Function:
     return make_function(op, t, names.RECURRENCE, [t.y, t.new_state], overload=variant)
 
 
+def delta_by_key(op: "TapeBuilder") -> ir.Function:
+    """Build the Recurrence with the delta rule whose decay differs for each element of a key.
+
+    Such a decay lies inside the product of a query and a key. It is split between the two at the
+    middle of the smallest block that holds both tokens, so that neither factor exceeds 1.
+    """
+    t = Tensors("state", "batch_index", "positions", "query", "key", "value", "decay", "beta")
+    _read_state(op, t)
+    _split_by_head(op, t)
+    t.steepest = op.Constant(value_float=_STEEPEST_DECAY)
+    t.finite = op.Max(t.g, t.steepest)
+    t.up_to = op.GreaterOrEqual(t.row, t.column)
+    t.later = op.Less(t.row, t.column)
+
+    def fade(block: ir.Value, side: ir.Value) -> ir.Value:
+        terms = op.Cast(op.And(block, side), to=ir.DataType.FLOAT)
+        return op.Exp(op.MatMul(terms, t.finite))
+
+    # `since` is the decay from the start of a token's block, and `keys` are faded to its end.
+    since = op.Exp(t.finite)
+    keys = op.Transpose(t.k, perm=[0, 1, 3, 2])
+    scores = op.Where(op.Equal(t.row, t.column), op.MatMul(t.q, keys), t.nothing)
+    alike = t.nothing
+    levels = list(_levels(op, t))
+    for together, corner in levels:
+        scores = op.Where(corner, op.MatMul(op.Mul(t.q, since), keys), scores)
+        alike = op.Where(corner, op.MatMul(op.Mul(t.k, since), keys), alike)
+        since = fade(together, t.up_to)
+        keys = op.Transpose(op.Mul(t.k, fade(together, t.later)), perm=[0, 1, 3, 2])
+    t.faded_alike = alike
+    t.known = op.MatMul(op.Mul(t.k, since), t.before)
+    written = _delta_rule(op, t, levels)
+
+    t.old = op.MatMul(op.Mul(t.q, since), t.before)
+    t.new = op.MatMul(scores, written)
+    t.y = op.Transpose(op.Add(t.old, t.new), perm=[0, 2, 1, 3])
+
+    t.last_since = op.Gather(since, op.Sub(t.length, t.one), axis=2)
+    t.at_3 = op.Constant(value_ints=[3])
+    t.left = op.Mul(op.Unsqueeze(t.last_since, t.at_3), t.before)
+    t.after = op.Add(t.left, op.MatMul(keys, written))
+    t.new_state = scatter(op, t.state, t.batch_index, t.write_at, t.after)
+    outputs = [t.y, t.new_state]
+    return make_function(op, t, names.RECURRENCE, outputs, overload=names.DELTA_BY_KEY)
+
+
+def selective_scan(op: "TapeBuilder") -> ir.Function:
+    """Build SelectiveScan, Mamba's recurrence, in which each element of state has its own decay.
+
+    For each token: state = exp(rates * step) * state + key x value, and y = query . state.
+    query and key are [batch, tokens, depth], value and step [batch, tokens, channels], rates
+    [depth, channels], and state [slots, 1, depth, channels].
+    """
+    t = Tensors("state", "batch_index", "positions", "query", "key", "value", "step", "rates")
+    _read_state(op, t)
+    t.at_3 = op.Constant(value_ints=[3])
+    t.real_token = op.Unsqueeze(t.real, t.at_2)
+    t.k = op.Unsqueeze(op.Where(t.real_token, t.key, t.nothing), t.at_3)
+    t.v = op.Unsqueeze(op.Where(t.real_token, t.value, t.nothing), t.at_2)
+    t.dt = op.Unsqueeze(op.Where(t.real_token, t.step, t.nothing), t.at_2)
+    t.fade = op.Exp(op.Mul(t.dt, t.rates))
+
+    # The first token takes in the old state, and then lets nothing through from before it.
+    t.is_first = op.Unsqueeze(op.Less(t.row, t.one), t.at_2)
+    t.carried = op.Where(t.is_first, op.Mul(t.fade, t.before), t.nothing)
+    states = op.Add(op.Mul(t.k, t.v), t.carried)
+    fade = op.Where(t.is_first, t.nothing, t.fade)
+    # Each round doubles how far back a token's state reaches.
+    for n in range(_DOUBLINGS):
+        earlier = op.Max(op.Sub(t.column, op.Constant(value_int=2**n)), t.zero)
+        states = op.Add(states, op.Mul(fade, op.Gather(states, earlier, axis=1)))
+        if n + 1 < _DOUBLINGS:
+            fade = op.Mul(fade, op.Gather(fade, earlier, axis=1))
+
+    t.y = op.Squeeze(op.MatMul(op.Unsqueeze(t.query, t.at_2), states), t.at_2)
+    t.last = op.Unsqueeze(op.Sub(t.length, t.one), t.at_0)
+    t.after = op.Gather(states, t.last, axis=1)
+    t.new_state = scatter(op, t.state, t.batch_index, t.write_at, t.after)
+    return make_function(op, t, names.SELECTIVE_SCAN, [t.y, t.new_state])
+
+
+def _split_by_head(op: "TapeBuilder", t: Tensors) -> None:
+    """Set `t.q`, `t.k`, `t.v` and `t.g`, [batch, heads, tokens, width]. Padding writes nothing."""
+    t.at_1_3 = op.Constant(value_ints=[1, 3])
+    t.real_by_head = op.Unsqueeze(t.real, t.at_1_3)
+    t.q = op.Transpose(t.query, perm=[0, 2, 1, 3])
+    t.key_by_head = op.Transpose(t.key, perm=[0, 2, 1, 3])
+    t.value_by_head = op.Transpose(t.value, perm=[0, 2, 1, 3])
+    t.decay_by_head = op.Transpose(t.decay, perm=[0, 2, 1, 3])
+    t.k = op.Where(t.real_by_head, t.key_by_head, t.nothing)
+    t.v = op.Where(t.real_by_head, t.value_by_head, t.nothing)
+    t.g = op.Where(t.real_by_head, t.decay_by_head, t.nothing)
+
+
 def _read_state(op: "TapeBuilder", t: Tensors) -> None:
-    """Set `t.before` to each row's state, and add the indices that both bodies use."""
+    """Set `t.before` to each row's state, and add the indices that every body uses."""
     t.zero = op.Constant(value_int=0)
     t.one = op.Constant(value_int=1)
     t.two = op.Constant(value_int=2)
@@ -142,18 +246,8 @@ def _sum_over_tokens(op: "TapeBuilder", t: Tensors, terms: ir.Value, prefix: str
     return op.Reshape(sums, shape)
 
 
-def _delta_rule(op: "TapeBuilder", t: Tensors) -> ir.Value:
-    """The values that a chunk writes: for each token, what the state lacks for its key.
-
-    They solve a triangular system, whose inverse is built from diagonal blocks that double in size.
-    """
-    t.beta_by_head = op.Transpose(t.beta, perm=[0, 2, 1, 3])
-    t.strength = op.Where(t.real_by_head, t.beta_by_head, t.nothing)
-    t.alike = op.MatMul(t.k, t.k_across)
-    t.faded_alike = op.Mul(t.alike, t.fade)
-    t.coupling = op.Mul(t.strength, t.faded_alike)
-    t.diagonal = op.Equal(t.row, t.column)
-    inverse = op.Cast(t.diagonal, to=ir.DataType.FLOAT, _outputs=["inverse_0"])
+def _levels(op: "TapeBuilder", t: Tensors) -> Iterator[_Level]:
+    """The masks of blocks of 2 tokens, of 4, and so on up to MAX_CHUNK."""
     row = op.Add(t.row, t.zero, _outputs=["row_0"])
     column = op.Add(t.column, t.zero, _outputs=["column_0"])
     for n in range(_DOUBLINGS):
@@ -161,15 +255,27 @@ def _delta_rule(op: "TapeBuilder", t: Tensors) -> ir.Value:
         block_column = op.Div(column, t.two, _outputs=[f"column_{n + 1}"])
         together = op.Equal(block_row, block_column, _outputs=[f"together_{n}"])
         lower = op.Greater(row, column, _outputs=[f"lower_{n}"])
-        corner = op.And(together, lower, _outputs=[f"corner_{n}"])
-        part = op.Where(corner, t.coupling, t.nothing, _outputs=[f"part_{n}"])
+        yield _Level(together, op.And(together, lower, _outputs=[f"corner_{n}"]))
+        row = block_row
+        column = block_column
+
+
+def _delta_rule(op: "TapeBuilder", t: Tensors, levels: list[_Level]) -> ir.Value:
+    """The values that a chunk writes: for each token, what the state lacks for its key.
+
+    They solve a triangular system, whose inverse is built from diagonal blocks that double in size.
+    `t.faded_alike` holds the products of the keys, and `t.known` what the old state gives for each.
+    """
+    t.beta_by_head = op.Transpose(t.beta, perm=[0, 2, 1, 3])
+    t.strength = op.Where(t.real_by_head, t.beta_by_head, t.nothing)
+    t.coupling = op.Mul(t.strength, t.faded_alike)
+    t.diagonal = op.Equal(t.row, t.column)
+    inverse = op.Cast(t.diagonal, to=ir.DataType.FLOAT, _outputs=["inverse_0"])
+    for n, level in enumerate(levels):
+        part = op.Where(level.corner, t.coupling, t.nothing, _outputs=[f"part_{n}"])
         half = op.MatMul(inverse, part, _outputs=[f"half_{n}"])
         change = op.MatMul(half, inverse, _outputs=[f"change_{n}"])
         inverse = op.Sub(inverse, change, _outputs=[f"inverse_{n + 1}"])
-        row = block_row
-        column = block_column
-    t.recalled = op.MatMul(t.k, t.before)
-    t.known = op.Mul(t.since, t.recalled)
     t.unknown = op.Sub(t.v, t.known)
     t.wished = op.Mul(t.strength, t.unknown)
     t.written = op.MatMul(inverse, t.wished)

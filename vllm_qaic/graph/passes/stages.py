@@ -9,7 +9,7 @@ from vllm_qaic.errors import CompileError
 from vllm_qaic.graph import names
 from vllm_qaic.graph.editor import states_of
 from vllm_qaic.graph.passes.subfunctions import INLINED_BELOW, is_layer_call
-from vllm_qaic.graph.signature import KEY, RING_KEY, retained_output
+from vllm_qaic.graph.signature import CONVOLUTION, KEY, RING_KEY, retained_output
 
 _KNOWN_BY_NAME = (names.RMS_NORM, names.CAST_TO_UINT4)
 _NORMS = (names.RMS_NORM, "LayerNormalization")
@@ -23,7 +23,7 @@ def cut_into_stages(model: ir.Model, stages: int) -> list[list[str]]:
     nodes = list(model.graph)
     starts = [at for at, node in enumerate(nodes) if is_layer_call(node)] or _layer_starts(model)
     if len(starts) < stages:
-        raise CompileError(f"stages={stages} is more than the {len(starts)} layers with attention.")
+        raise CompileError(f"stages={stages} is more than the {len(starts)} layers to divide.")
     cuts = [0, *(starts[len(starts) * n // stages] for n in range(1, stages)), len(nodes)]
     return [
         [name for node in nodes[start:stop] for name in _compiler_names(model, node)]
@@ -32,17 +32,19 @@ def cut_into_stages(model: ir.Model, stages: int) -> list[list[str]]:
 
 
 def _layer_starts(model: ir.Model) -> list[int]:
-    """The index of the first node of each layer with attention, in a flat graph."""
+    """The index of the first node of each layer with attention, in a flat graph.
+
+    In a model that has none, the layers with a convolution count.
+    """
     after_residual = 0
     starts: list[int] = []
     states = states_of(model.graph)
-    written_keys = {
-        retained_output(name) for name, kind in states.items() if kind in (KEY, RING_KEY)
-    }
+    counted = {KEY, RING_KEY}.intersection(states.values()) or {CONVOLUTION}
+    written = {retained_output(name) for name, kind in states.items() if kind in counted}
     for index, node in enumerate(model.graph):
         if node.op_type == "Add" and any(n.op_type in _NORMS for n in node.successors()):
             after_residual = index + 1
-        elif node.op_type == names.SCATTER and node.outputs[0].name in written_keys:
+        elif node.op_type == names.SCATTER and node.outputs[0].name in written:
             starts.append(after_residual if starts and after_residual > starts[-1] else index)
     return starts
 

@@ -1,13 +1,15 @@
-// CausalConv(state, slots, positions, x, weight) and
-// Recurrence(state, slots, positions, query, key, value, decay[, beta]).
+// CausalConv(state, slots, positions, x, weight),
+// Recurrence(state, slots, positions, query, key, value, decay[, beta]) and
+// SelectiveScan(state, slots, positions, query, key, value, step, rates).
 //
-// Both go through the tokens in order, and update each token's slot of the state in place.
+// Each goes through the tokens in order, and updates each token's slot of the state in place.
 #include <math.h>
 
 #include "kernel.h"
 
 enum { STATE, SLOTS, POSITIONS, X, WEIGHT };
 enum { QUERY = X, KEY, VALUE, DECAY, BETA };
+enum { STEP = DECAY, RATES };
 enum { TASK_CHANNELS = 256 };
 
 typedef struct {
@@ -53,25 +55,58 @@ static void recur_head(void *data, size_t head) {
     int64_t depth = in[KEY].width;
     int64_t width = in[VALUE].width;
     float written[width];
+    float fade[depth];
     for (int64_t token = 0, row = head; row < in[VALUE].rows; token++, row += heads) {
         float *restrict state = state_of(in, token, head);
         float *restrict out = job->out + row * width;
         const float *query = (float *)in[QUERY].data + row * depth;
         const float *key = (float *)in[KEY].data + row * depth;
-        float fade = expf(((float *)in[DECAY].data)[row]);
+        // There is one decay for the head, or one for each element of its key.
+        const float *decay = (float *)in[DECAY].data + row * in[DECAY].width;
+        for (int64_t k = 0; k < in[DECAY].width; k++) fade[k] = expf(decay[k]);
+        for (int64_t k = in[DECAY].width; k < depth; k++) fade[k] = fade[0];
         if (starts(in, token)) memset(state, 0, depth * width * sizeof *state);
         memcpy(written, (float *)in[VALUE].data + row * width, sizeof written);
         if (job->call->inputs > BETA) {
             for (int64_t k = 0; k < depth; k++)
-                for (int64_t i = 0; i < width; i++) written[i] -= fade * key[k] * state[k * width + i];
+                for (int64_t i = 0; i < width; i++) written[i] -= fade[k] * key[k] * state[k * width + i];
             for (int64_t i = 0; i < width; i++) written[i] *= ((float *)in[BETA].data)[row];
         }
         memset(out, 0, sizeof written);
         for (int64_t k = 0; k < depth; k++)
             for (int64_t i = 0; i < width; i++) {
-                state[k * width + i] = fade * state[k * width + i] + key[k] * written[i];
+                state[k * width + i] = fade[k] * state[k * width + i] + key[k] * written[i];
                 out[i] += query[k] * state[k * width + i];
             }
+    }
+}
+
+static void scan_channels(void *data, size_t task) {
+    const Job *job = data;
+    const Tensor *in = job->call->in;
+    int64_t depth = in[KEY].width;
+    int64_t width = in[VALUE].width;
+    int64_t first = task * TASK_CHANNELS;
+    int64_t stop = MIN(first + TASK_CHANNELS, width);
+    for (int64_t token = 0; token < in[VALUE].rows; token++) {
+        float *state = state_of(in, token, 0);
+        const float *query = (float *)in[QUERY].data + token * depth;
+        const float *key = (float *)in[KEY].data + token * depth;
+        bool fresh = starts(in, token);
+        for (int64_t at = first; at < stop; at += LANES) {
+            int64_t left = stop - at;
+            Floats value = load_part((float *)in[VALUE].data + token * width + at, left);
+            Floats step = load_part((float *)in[STEP].data + token * width + at, left);
+            Floats out = {0};
+            for (int64_t k = 0; k < depth; k++) {
+                Floats rates = load_part((float *)in[RATES].data + k * width + at, left);
+                Floats next = key[k] * value;
+                if (!fresh) next += exponential(rates * step) * load_part(state + k * width + at, left);
+                store_part(state + k * width + at, next, left);
+                out += query[k] * next;
+            }
+            store_part(job->out + token * width + at, out, left);
+        }
     }
 }
 
@@ -85,5 +120,11 @@ static void recur(const Call *call) {
     parallel(call, recur_head, &(Job){call, output(call, 0, value, value->width)}, call->in[STATE].dims[1]);
 }
 
+static void scan(const Call *call) {
+    const Tensor *value = &call->in[VALUE];
+    parallel(call, scan_channels, &(Job){call, output(call, 0, value, value->width)}, CEIL_DIV(value->width, TASK_CHANNELS));
+}
+
 const Kernel CONVOLUTION = {"CausalConv", convolve};
 const Kernel RECURRENCE = {"Recurrence", recur};
+const Kernel SELECTIVE_SCAN = {"SelectiveScan", scan};
