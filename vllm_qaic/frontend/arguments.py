@@ -31,6 +31,7 @@ from vllm_qaic.frontend.rope_overrides import complete_rope_overrides
 from vllm_qaic.kv_transfer.settings import read_settings
 from vllm_qaic.lora.plan import spell_out_lora_modules
 from vllm_qaic.model_files import MODEL_FILES, PROCESSOR_FILES, check_for_transformers
+from vllm_qaic.models.architectures import native_config
 from vllm_qaic.models.recurrent import recurrent_layers
 from vllm_qaic.multimodal.plan import fill_multimodal_defaults, with_multimodal_limits
 from vllm_qaic.pooling.plan import DEFAULT_POOLED_SEQS, convert_for_task, schedule_whole_texts
@@ -176,7 +177,8 @@ def fill_model_defaults(args: "EngineArgs", model: "ModelConfig", config: QaicCo
     if args.block_size is None:
         chunk = config.prefill_seq_len or args.long_prefill_token_threshold or DEFAULT_CHUNK
         # Each cached block of a hybrid comes with a whole recurrent state.
-        args.block_size = chunk if recurrent_layers(model.hf_config) else DEFAULT_BLOCK_SIZE
+        is_hybrid = recurrent_layers(native_config(model.hf_config))
+        args.block_size = chunk if is_hybrid else DEFAULT_BLOCK_SIZE
 
 
 def _lower_chunk(args: "EngineArgs", config: QaicConfig, context: int) -> None:

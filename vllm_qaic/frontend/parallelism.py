@@ -6,6 +6,8 @@ from typing import TYPE_CHECKING
 from vllm_qaic.config import QaicConfig
 from vllm_qaic.config.parse import with_override, with_top_key
 from vllm_qaic.errors import ConfigError, UnsupportedError
+from vllm_qaic.models.architectures import native_config
+from vllm_qaic.models.recurrent import recurrent_layers
 from vllm_qaic.models.size import measure
 
 if TYPE_CHECKING:
@@ -100,8 +102,9 @@ def check_model_divides(model: "ModelConfig", config: QaicConfig) -> None:
     size = measure(model.hf_config)
     if config.expert_parallel and not size.experts:
         raise ConfigError("enable_expert_parallel is set, and the model has no experts. Remove it.")
-    if is_cut and options.stages > size.layers:
+    layers = size.layers or recurrent_layers(native_config(model.hf_config))
+    if is_cut and options.stages > layers:
         raise ConfigError(
-            f"{setting} gives {options.stages} stages, and the model has {size.layers} layer(s) "
-            "with attention. Use fewer."
+            f"{setting} gives {options.stages} stages, and the model has {layers} layer(s) "
+            f"with {'attention' if size.layers else 'a recurrence'}. Use fewer."
         )

@@ -9,7 +9,7 @@ from transformers.pytorch_utils import Conv1D
 
 from vllm_qaic.models.architectures import AUTO_CLASSES_BY_TYPE, WHISPER, meta_model, text_config
 from vllm_qaic.models.attention_kinds import indexed_modules
-from vllm_qaic.models.recurrent import recurrent_layers, state_per_slot
+from vllm_qaic.models.recurrent import layers_without_attention, recurrent_layers, state_per_slot
 
 # The linear module of latent attention that makes keys and values of the latent.
 UP_PROJECTION = "kv_b_proj"
@@ -69,13 +69,12 @@ def measure(config: PreTrainedConfig, task: str = "generate") -> ModelSize:
     # transformers refuses to give one value for a field that differs by layer.
     first = text.per_layer_config[0] if getattr(text, "is_heterogeneous", False) else text
     chosen = getattr(text, "num_experts_per_tok", None) or getattr(text, "top_k_experts", None)
-    recurrent = recurrent_layers(text)
     heads = getattr(text, "num_attention_heads", 1)
-    state = state_per_slot(model, text, recurrent) if recurrent else 0
+    state = state_per_slot(model.get_decoder()) if recurrent_layers(text) else 0
     if config.model_type == WHISPER:
         state = 2 * text.num_hidden_layers * config.max_source_positions * text.hidden_size
     size = ModelSize(
-        layers=text.num_hidden_layers - recurrent,
+        layers=text.num_hidden_layers - layers_without_attention(text),
         hidden_size=text.hidden_size,
         heads=heads,
         kv_heads=_kv_heads(first) or heads,

@@ -119,7 +119,8 @@ class QaicWorkerAoT(BaseWorker):
         size = self._plan.size
         spec = full_attention_spec(
             block_size=self.cache_config.block_size,
-            num_kv_heads=size.layers * size.kv_heads,
+            # vLLM divides by a block's size, and a model may have no attention.
+            num_kv_heads=max(1, size.layers * size.kv_heads),
             head_size=size.head_size,
             dtype=torch.float16,
         )

@@ -55,7 +55,7 @@ def kv_copies(facts: Facts) -> int:
 
 def _blocks(facts: Facts, spec: ProgramSpec) -> BlockSpec | None:
     """The fewest blocks that fit a core's scratch memory in every shape. None for just one."""
-    if facts.backend == "sim" or spec.ctx_len <= DEFAULT_CONTEXT:
+    if facts.backend == "sim" or not facts.size.layers or spec.ctx_len <= DEFAULT_CONTEXT:
         return None
     keys = {shape: _keys_that_fit(facts, shape) for shape in spec.shapes}
     needed = max(math.ceil(spec.context_len(shape) / keys[shape]) for shape in spec.shapes)
