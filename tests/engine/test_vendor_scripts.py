@@ -14,7 +14,7 @@ from PIL import Image
 from vllm import LLM, EngineArgs, SamplingParams
 
 from tests.families import randomise
-from tests.models.vision import VISION_FAMILIES, Oracle, picture, prompt
+from tests.models.vision import ALL_VISION_FAMILIES, Oracle, picture, prompt
 
 CONTEXT = 4096
 PATCH_SIZES = {"llava": 14, "qwen2_5_vl": 14, "qwen3_vl": 16}
@@ -32,9 +32,9 @@ ROUNDING = 1.5
 def checkpoint(folder, kind, byte_tokenizer):
     """The examples count in pixels, so patches and the context have the real models' sizes."""
     tokenizer = hf.AutoTokenizer.from_pretrained(
-        byte_tokenizer, extra_special_tokens=VISION_FAMILIES[kind].tokens
+        byte_tokenizer, extra_special_tokens=ALL_VISION_FAMILIES[kind].tokens
     )
-    config, processor = VISION_FAMILIES[kind].make(tokenizer)
+    config, processor = ALL_VISION_FAMILIES[kind].make(tokenizer)
     config.text_config.max_position_embeddings = CONTEXT
     config.text_config.num_hidden_layers = 2
     config.text_config.layer_types = ["full_attention"] * 2

@@ -1,10 +1,14 @@
 """Vision-language engines, against transformers."""
 
 import functools
+import os
+import shutil
 
+import numpy as np
 import pytest
 import torch
 from peft import PeftModel
+from safetensors.torch import load_file, save_file
 from vllm import EngineArgs, SamplingParams
 from vllm.exceptions import VLLMValidationError
 from vllm.sampling_params import StructuredOutputsParams
@@ -12,7 +16,16 @@ from vllm.sampling_params import StructuredOutputsParams
 from tests.adapters import make_adapter
 from tests.engines import engine
 from tests.families import SMOLLM
-from tests.models.vision import CONTEXT, VISION_FAMILIES, Oracle, make_vision_model, picture, prompt
+from tests.models.vision import (
+    ALL_VISION_FAMILIES,
+    CONTEXT,
+    VISION_FAMILIES,
+    Oracle,
+    make_vision_model,
+    picture,
+    prompt,
+    video,
+)
 from vllm_qaic.errors import ConfigError
 from vllm_qaic.models.vision_types import VISION_TYPES
 
@@ -22,6 +35,7 @@ TEXT_ONLY = dict(temperature=0, max_tokens=4, ignore_eos=True, allowed_token_ids
 PARAMS = SamplingParams(logprobs=-1, **TEXT_ONLY)
 WIDE, TALL, OTHER = picture(24, 48), picture(40, 16), picture(24, 48, seed=1)
 SIZES = dict(mm_processor_kwargs=dict(max_pixels=64 * 64))
+ON_THE_STAND_IN = VISION_FAMILIES if "VISION_FAMILIES" in os.environ else ["qwen3_vl"]
 
 
 @pytest.fixture(scope="module")
@@ -60,14 +74,14 @@ def test_only_listed_sizes_give_a_tower_more_than_ten_shapes(
 
 
 def test_every_listed_architecture_has_a_family():
-    assert set(VISION_FAMILIES) == VISION_TYPES
+    assert set(ALL_VISION_FAMILIES) == set(VISION_TYPES)
 
 
 @pytest.mark.parametrize(
     ("kind", "name"),
     [
         *((kind, name) for kind in VISION_FAMILIES for name in ("sim", "reference")),
-        ("qwen3_vl", "card"),
+        *((kind, "card") for kind in ON_THE_STAND_IN),
     ],
 )
 def test_family_matches_transformers(kind, name, vision_model, exact_sdk):
@@ -84,6 +98,15 @@ def test_family_matches_transformers(kind, name, vision_model, exact_sdk):
         again, _, other = run(llm, oracle, [*prompts, ask("Look: ", OTHER, " Well?")])
         assert again.num_cached_tokens >= 16 and other.num_cached_tokens == 0
         assert llm.collective_rpc("items_encoded") == [3]
+        if VISION_TYPES[kind].video:
+            short = video(3, 16, 32)
+            # In Qwen2.5-VL its time then runs ahead of its tokens.
+            slow = ask(short, "?") | dict(mm_processor_kwargs=dict(fps=0.35))
+            run(
+                llm,
+                oracle,
+                [ask("See", video(6, 24, 24), "."), ask(TALL, short, "and", WIDE), slow],
+            )
 
 
 def test_the_encoder_on_a_chip_of_its_own(vision_model, exact_sdk):
@@ -167,7 +190,10 @@ def test_images_beyond_the_sizes_or_under_one_name_leave_the_engine_right(vision
     [
         ("llava", keys(height=64, width=64), "fixed"),
         ("qwen2_vl", keys(height=[64, 32], width=64), "same length"),
-        ("qwen2_vl", dict(limit_mm_per_prompt={"video": 1}), "video"),
+        ("llava", dict(limit_mm_per_prompt={"video": 1}), "video"),
+        ("qwen2_vl", dict(limit_mm_per_prompt={"video": 1}, runner="pooling"), "video"),
+        ("mistral3", keys(height=10**4, width=8), "longest_edge"),
+        ("mistral3", dict(enable_mm_embeds=True), "enable_mm_embeds"),
         ("qwen2_vl", dict(mm_processor_kwargs={"max_pixels": 10**9}), "max_pixels"),
         ("llava", dict(spec_method="draft_model", spec_model=SMOLLM, spec_tokens=2), "draft model"),
         ("qwen2_vl", keys(encoder_ctx_len=5), "encoder_ctx_len"),
@@ -178,6 +204,76 @@ def test_images_beyond_the_sizes_or_under_one_name_leave_the_engine_right(vision
 def test_a_bad_setting_is_named(kind, arguments, named, vision_model):
     with pytest.raises(ConfigError, match=named):
         EngineArgs(vision_model(kind), **arguments).create_engine_config()
+
+
+def test_a_bad_video_is_refused_and_leaves_the_engine_right(vision_model, monkeypatch):
+    model, ask = vision_model("qwen2_5_vl"), functools.partial(prompt, "qwen2_5_vl")
+    good = ask(WIDE, video(4, 16, 32), "?")
+    monkeypatch.setattr("vllm_qaic.multimodal.batchers.MAX_VIDEO_FRAMES", 4)
+
+    def carrying(frames):
+        return good | {"multi_modal_data": {"image": WIDE, "video": frames}}
+
+    def processed(given, **options):
+        return given | dict(mm_processor_kwargs=options)
+
+    large = dict(size=dict(shortest_edge=64, longest_edge=10**6))
+    with engine(model, **SETTINGS | SIZES) as llm:
+        for bad, reason in [
+            (ask(WIDE, video(6, 16, 32)), "6 frames"),
+            (ask(video(2, 16, 32), video(2, 16, 32)), "At most 1 video"),
+            (processed(ask(video(2, 72, 72)), **large), "max_pixels"),
+            (processed(good, fps=0.01), "reaches position"),
+            (processed(good, fps=-1.0), "fps"),
+            (processed(good, fps=1e-30), "fps"),
+            (carrying(np.full((2, 16, 32, 3), np.nan, np.float32)), None),
+            (carrying(np.zeros((0, 16, 32, 3), np.uint8)), None),
+            (carrying(np.zeros((2, 1, 999, 3), np.uint8)), None),
+            (carrying([None]), "uuid"),
+        ]:
+            with pytest.raises((VLLMValidationError, ValueError), match=reason):
+                llm.generate(bad, PARAMS)
+        run(llm, Oracle(model), [good])
+
+
+def without_processor(folder):
+    (folder / "processor_config.json").unlink()
+
+
+def without_encoder(folder):
+    tensors = load_file(folder / "model.safetensors")
+    save_file({n: t for n, t in tensors.items() if "vision" not in n}, folder / "model.safetensors")
+
+
+@pytest.mark.parametrize(
+    ("arguments", "edit", "reason"),
+    [
+        (dict(language_model_only=True), None, None),
+        (dict(limit_mm_per_prompt={"image": 0}), None, None),
+        (dict(skip_tokenizer_init=True), None, "tokenizer"),
+        (dict(enable_lora=True), None, "enable_lora"),
+        (dict(spec_method="draft_model", spec_tokens=2), None, "draft model"),
+        (keys(num_cores=16), None, "num_cores"),
+        (dict(mm_processor_kwargs=dict(size=dict(longest_edge=10**5))), None, "longest_edge"),
+        ({}, without_processor, "image processor"),
+        ({}, without_encoder, "missing"),
+    ],
+)
+def test_where_images_cannot_be_had_the_text_model_is_served(
+    arguments, edit, reason, vision_model, tiny, exact_sdk, logged, monkeypatch, tmp_path
+):
+    for name, value in (exact_sdk.environ | {"VLLM_QAIC_BACKEND": "card"}).items():
+        monkeypatch.setenv(name, value)
+    model = shutil.copytree(vision_model("mistral3"), tmp_path / "model")
+    if edit:
+        edit(model)
+    if "spec_method" in arguments:
+        arguments = arguments | dict(spec_model=tiny("llama"))
+    config = EngineArgs(str(model), **SETTINGS | arguments).create_engine_config()
+    assert config.qaic_plan.multimodal is None and not config.qaic_plan.spec.token_inputs
+    assert config.model_config.multimodal_config.get_limit_per_prompt("image") == 0
+    notes = [line for line in logged() if "for text only" in line]
+    assert [reason in note for note in notes] == ([True] if reason else [])
 
 
 def test_smolvlm_matches_transformers():

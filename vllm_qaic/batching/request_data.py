@@ -18,5 +18,7 @@ def adapter_of(params: "SamplingParams") -> str | None:
 
 
 def item_of(feature: "MultiModalFeatureSpec") -> dict[str, torch.Tensor]:
-    """The tensors that vLLM's processor made of one image or clip, by name."""
-    return feature.data.get_data() if feature.data else {}
+    """The tensors that vLLM's processor made of one image, video or clip, by name."""
+    data = feature.data.get_data() if feature.data else {}
+    # A video's timestamps are a list.
+    return {name: torch.as_tensor(value) for name, value in data.items()}

@@ -1,10 +1,8 @@
 """Plan the encoder of a model that takes images or speech."""
 
 import dataclasses
-import importlib.util
 import json
-import math
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 import torch
 
@@ -13,26 +11,31 @@ from vllm_qaic.backends.protocol import Backend, EncoderSpec
 from vllm_qaic.batching.buckets import check_shape_count
 from vllm_qaic.config import QaicConfig
 from vllm_qaic.errors import ConfigError, UnsupportedError
-from vllm_qaic.models.architectures import WHISPER
-from vllm_qaic.models.vision_types import PATCHED_TYPES, VISION_TYPES, token_inputs
+from vllm_qaic.models.architectures import WHISPER, table_positions
+from vllm_qaic.models.vision_types import (
+    VISION_TYPES,
+    WITH_IMAGES,
+    EncoderKind,
+    token_inputs,
+    vision_type,
+)
+from vllm_qaic.multimodal import text_only
 from vllm_qaic.multimodal.batchers import (
-    FixedSizeBatcher,
+    Batcher,
     PatchBatcher,
+    WholeImageBatcher,
     speech_batcher,
     tile_batcher,
 )
+from vllm_qaic.multimodal.layout import MRope
+from vllm_qaic.multimodal.sizes import bound_image_sizes, image_lengths
 
 if TYPE_CHECKING:
     from vllm.config import ModelConfig, VllmConfig
     from vllm.engine.arg_utils import EngineArgs
 
-MULTIMODAL_KEYS = """height width processor_kwargs skip_vision skip_lang encoder_ctx_len
-    encoder_device_group"""
 DEFAULT_IMAGES = 32
-# Attention over an image's patches is dense, so the models' own limit of 16,384 is a poor default.
-DEFAULT_IMAGE_TOKENS = 1024
-MAX_IMAGE_TOKENS = 4096
-_FEWEST_IMAGE_TOKENS = 64
+DEFAULT_VIDEOS = 1
 # A step must have room for a whole clip, and is better with several.
 _SPEECH_TOKENS_IN_A_STEP = 8192
 
@@ -50,7 +53,7 @@ class EncoderPlan:
 class MultimodalPlan:
     """How an engine takes images or speech: its encoder, and what the decoder gets from it."""
 
-    batcher: FixedSizeBatcher | PatchBatcher
+    batcher: Batcher
     # None if the engine takes only vectors that were made elsewhere.
     encoder: EncoderPlan | None
     # The decoder's further inputs for each token, with their widths.
@@ -58,6 +61,10 @@ class MultimodalPlan:
     is_encoder_decoder: bool
     # How many patches along a side become one token.
     merge: int
+    # None unless the decoder has M-RoPE.
+    mrope: MRope | None
+    # What vLLM calls each kind of item that the engine takes.
+    modalities: tuple[str, ...]
 
 
 def fill_multimodal_defaults(args: "EngineArgs", model: "ModelConfig", config: QaicConfig) -> None:
@@ -65,21 +72,44 @@ def fill_multimodal_defaults(args: "EngineArgs", model: "ModelConfig", config: Q
 
     A model whose encoder is not supported is served for text only.
     """
+    kind = model.hf_config.model_type
+    row = VISION_TYPES.get(kind)
+    if row is None and kind != WHISPER:
+        _refuse_multimodal_settings(model, config)
+        text_only.serve_text_only(model)
+    elif row is None or not row.text_type:
+        _fill_encoder_defaults(args, model, config)
+    elif not text_only.wants_images(model, config):
+        text_only.serve_text_only(model)
+    else:
+        try:
+            text_only.check_optional_images(model, config, bool(args.enable_lora))
+            _fill_encoder_defaults(args, model, config)
+            setattr(model.hf_config, WITH_IMAGES, True)
+        except ConfigError as error:
+            if text_only.needs_images(model, config):
+                raise
+            text_only.serve_text_only(model)
+            text_only.note_text_only(model, error)
+
+
+def _refuse_multimodal_settings(model: "ModelConfig", config: QaicConfig) -> None:
     multimodal = model.multimodal_config
-    hf_config = model.hf_config
-    if hf_config.model_type not in (*VISION_TYPES, WHISPER):
-        if given := config.given(MULTIMODAL_KEYS):
-            raise ConfigError(f"{given[0]} is for models that take images or speech. Remove it.")
-        if model.is_encoder_decoder or (multimodal and multimodal.enable_mm_embeds):
-            raise UnsupportedError(f"The encoder of {hf_config.model_type} is not supported.")
-        if multimodal:
-            multimodal.language_model_only = True
-        return
+    if given := config.given(text_only.MULTIMODAL_KEYS):
+        raise ConfigError(f"{given[0]} is for models that take images or speech. Remove it.")
+    if model.is_encoder_decoder or (multimodal and multimodal.enable_mm_embeds):
+        raise UnsupportedError(f"The encoder of {model.hf_config.model_type} is not supported.")
+    if multimodal and text_only.asked_limit(model, "video"):
+        raise _no_video(model)
+
+
+def _fill_encoder_defaults(args: "EngineArgs", model: "ModelConfig", config: QaicConfig) -> None:
+    multimodal = model.multimodal_config
+    kind = model.hf_config.model_type
     speculation = args.speculative_config or {}
     if (args.spec_model or speculation.get("model")) not in (None, "ngram"):
-        raise UnsupportedError(
-            f"For {hf_config.model_type}, vllm-qaic does not support a draft model."
-        )
+        raise UnsupportedError(f"With the encoder of {kind}, a draft model is not supported.")
+    _fill_limits(model, config)
     # vLLM rounds pixels to this type, and leaves their scaling to its own model if it may.
     model.dtype = torch.float32
     multimodal.mm_device_do_normalize = False
@@ -87,71 +117,43 @@ def fill_multimodal_defaults(args: "EngineArgs", model: "ModelConfig", config: Q
     multimodal.mm_processor_cache_gb = 0
     overrides = json.loads(config.processor_kwargs)
     multimodal.mm_processor_kwargs = (multimodal.mm_processor_kwargs or {}) | overrides
-    if config.skip_vision and hf_config.model_type != WHISPER:
-        multimodal.limit_per_prompt["image"].count = 0
-    if hf_config.model_type == WHISPER:
+    if kind == WHISPER:
         args.max_num_batched_tokens = args.max_num_batched_tokens or _SPEECH_TOKENS_IN_A_STEP
         args.enable_prefix_caching = False
-    if hf_config.model_type in PATCHED_TYPES:
-        _bound_image_sizes(model, config)
+    elif not VISION_TYPES[kind].tile_tokens:
+        bound_image_sizes(model, config)
 
 
-def with_multimodal_limits(limits: dict[str, Any]) -> dict[str, Any]:
-    """`limit_mm_per_prompt` with the plugin's defaults filled in. Video is refused."""
-    video = limits.get("video", 0)
-    videos = video.get("count", 1) if isinstance(video, dict) else video
-    if videos:
-        raise UnsupportedError(
-            "vllm-qaic does not support video: set its limit_mm_per_prompt to 0."
-        )
-    return {"image": DEFAULT_IMAGES, "video": 0} | limits
+def _fill_limits(model: "ModelConfig", config: QaicConfig) -> None:
+    """Fill in how many images and videos a prompt may hold."""
+    from vllm.config.multimodal import ImageDummyOptions, VideoDummyOptions
+
+    row = VISION_TYPES.get(model.hf_config.model_type)
+    limits = model.multimodal_config.limit_per_prompt
+    takes_video = row and row.video and model.runner_type == "generate" and not config.skip_vision
+    if text_only.asked_limit(model, "video") and not takes_video:
+        raise _no_video(model)
+    images = limits.setdefault("image", ImageDummyOptions(count=DEFAULT_IMAGES))
+    if config.skip_vision and row:
+        images.count = 0
+    videos = DEFAULT_VIDEOS if takes_video and images.count else 0
+    limits.setdefault("video", VideoDummyOptions(count=videos))
 
 
-def _token_side(model: "ModelConfig") -> int:
-    """How many pixels of an image one token covers, along a side."""
-    vision = model.hf_config.vision_config
-    return vision.patch_size * vision.spatial_merge_size
-
-
-def _bound_image_sizes(model: "ModelConfig", config: QaicConfig) -> None:
-    """Set the processor's least and most pixels, so that every image fits a compiled shape."""
-    if importlib.util.find_spec("transformers.vision_utils") is None:
-        raise UnsupportedError("Qwen's vision models need a newer transformers. Upgrade it.")
-    if len(config.height) != len(config.width):
-        raise ConfigError("height and width must be lists of the same length.")
-    side = _token_side(model)
-    options = model.multimodal_config.mm_processor_kwargs
-    pairs = zip(config.height, config.width, strict=True)
-    grids = [(max(1, round(h / side)), max(1, round(w / side))) for h, w in pairs]
-    if model.runner_type == "pooling" or model.multimodal_config.enable_mm_embeds:
-        # Between two engines an image's grid is lost, so it must be one that both know.
-        model.qaic_image_grids = grids or [(448 // side, 448 // side)]
-    size = options.pop("size", None) or {}
-    own_least, own_most = _saved_pixel_limits(model)
-    largest = max(map(math.prod, grids), default=0) * side**2
-    largest = largest or min(own_most, DEFAULT_IMAGE_TOKENS * side**2)
-    most = options.pop("max_pixels", size.get("longest_edge", largest))
-    smallest = min(own_least, most if type(most) is int else largest)
-    if hasattr(model, "qaic_image_grids"):
-        smallest = min(smallest, *(math.prod(grid) * side**2 for grid in model.qaic_image_grids))
-    least = options.pop("min_pixels", size.get("shortest_edge", smallest))
-    are_integers = type(least) is int and type(most) is int
-    if not (are_integers and 0 < least <= most <= MAX_IMAGE_TOKENS * side**2):
-        raise ConfigError(
-            f"min_pixels={least!r} and max_pixels={most!r} must be whole numbers in that order, "
-            f"and at most {MAX_IMAGE_TOKENS * side**2}."
-        )
-    options["size"] = {"shortest_edge": least, "longest_edge": most}
-
-
-def _saved_pixel_limits(model: "ModelConfig") -> tuple[int, int]:
-    saved = model.hf_image_processor_config or {}
-    area = _token_side(model) ** 2
-    size = saved.get("size") or {}
-    return (
-        saved.get("min_pixels") or size.get("shortest_edge") or 4 * area,
-        saved.get("max_pixels") or size.get("longest_edge") or MAX_IMAGE_TOKENS * area,
+def _no_video(model: "ModelConfig") -> UnsupportedError:
+    return UnsupportedError(
+        f"This {model.hf_config.model_type} engine cannot take video: set its limit_mm_per_prompt "
+        "to 0. Video needs a Qwen model that generates, with its encoder."
     )
+
+
+def make_room_for_videos(vllm_config: "VllmConfig") -> None:
+    """Let vLLM's encoder cache hold any video that fits the context. It counts on a short one."""
+    plan = vllm_config.qaic_plan
+    scheduler = vllm_config.scheduler_config
+    if plan.multimodal and "video" in plan.multimodal.modalities:
+        for name in ("encoder_cache_size", "max_num_encoder_input_tokens"):
+            setattr(scheduler, name, max(getattr(scheduler, name), plan.max_model_len))
 
 
 def plan_multimodal(
@@ -165,12 +167,15 @@ def plan_multimodal(
     model = vllm_config.model_config
     kind = model.hf_config.model_type
     multimodal = model.multimodal_config
-    if kind not in (*VISION_TYPES, WHISPER):
+    row = vision_type(model.hf_config)
+    if row is None and kind != WHISPER:
         return None
     _refuse_unsupported(vllm_config, config, decoder)
     batcher = _choose_batcher(model, config)
     encoder = None
-    if multimodal.get_limit_per_prompt("audio" if kind == WHISPER else "image"):
+    videos = ("video",) if multimodal.get_limit_per_prompt("video") else ()
+    modalities = ("image", *videos) if row else ("audio",)
+    if any(map(multimodal.get_limit_per_prompt, modalities)):
         own = _encoder_config(config) if decoder else dataclasses.replace(config, mxfp6=False)
         encoder = EncoderPlan(own, select_backend(own), EncoderSpec("encode", batcher.shapes()))
         try:
@@ -183,8 +188,13 @@ def plan_multimodal(
             encoder = None
     if encoder:
         check_shape_count(len(encoder.spec.shapes), "height and width")
-    merge = batcher.vision.spatial_merge_size if isinstance(batcher, PatchBatcher) else 1
-    return MultimodalPlan(batcher, encoder, token_inputs(model.hf_config), kind == WHISPER, merge)
+    merge = batcher.merge if isinstance(batcher, PatchBatcher) else 1
+    mrope = None
+    if row and row.mrope:
+        rate = getattr(model.hf_config.vision_config, "tokens_per_second", 0)
+        mrope = MRope(merge, rate, table_positions(model.hf_config, 1))
+    inputs = token_inputs(model.hf_config)
+    return MultimodalPlan(batcher, encoder, inputs, kind == WHISPER, merge, mrope, modalities)
 
 
 def why_no_prefix_caching(vllm_config: "VllmConfig") -> str | None:
@@ -200,14 +210,14 @@ def _refuse_unsupported(
 ) -> None:
     model = vllm_config.model_config
     kind = model.hf_config.model_type
+    row = vision_type(model.hf_config)
     for feature, asked in {
         "enable_lora": vllm_config.lora_config and (kind == WHISPER or not decoder),
         "runner='pooling'": kind == WHISPER and not decoder,
         "an SDK before 1.22": kind == WHISPER and decoder and not decoder.can_transfer,
-        "enable_mm_embeds": model.multimodal_config.enable_mm_embeds
-        and kind not in ("llava", *PATCHED_TYPES),
+        "enable_mm_embeds": model.multimodal_config.enable_mm_embeds and not (row and row.embeds),
         "skip_vision": config.skip_vision and kind == WHISPER,
-        "encoder_ctx_len": config.encoder_ctx_len and kind in PATCHED_TYPES,
+        "encoder_ctx_len": config.encoder_ctx_len and row and not row.tile_tokens,
         "skip_lang in an engine that generates": config.skip_lang and decoder,
         "skip_vision with runner='pooling'": config.skip_vision and not decoder,
     }.items():
@@ -215,17 +225,13 @@ def _refuse_unsupported(
             raise UnsupportedError(f"For {kind}, vllm-qaic does not support {feature}.")
 
 
-def _choose_batcher(model: "ModelConfig", config: QaicConfig) -> FixedSizeBatcher | PatchBatcher:
+def _choose_batcher(model: "ModelConfig", config: QaicConfig) -> Batcher:
     hf_config = model.hf_config
-    if hf_config.model_type in PATCHED_TYPES:
-        area = _token_side(model) ** 2
-        most = model.multimodal_config.mm_processor_kwargs["size"]["longest_edge"] // area
-        listed = [-(-h * w // area) for h, w in zip(config.height, config.width, strict=True)]
-        lengths = {length for length in listed or default_image_lengths(most) if length < most}
-        return PatchBatcher(hf_config.vision_config, sorted({*lengths, max(1, most)}))
-    batcher = (
-        speech_batcher(hf_config) if hf_config.model_type == WHISPER else tile_batcher(hf_config)
-    )
+    row = vision_type(hf_config)
+    if row and not row.tile_tokens:
+        kind = PatchBatcher if row.encoder is EncoderKind.PATCHES else WholeImageBatcher
+        return kind(hf_config, image_lengths(model, config))
+    batcher = tile_batcher(hf_config) if row else speech_batcher(hf_config)
     if {*config.height, *config.width} - {batcher.piece[-1]}:
         raise ConfigError(
             f"The encoder's size is fixed at {batcher.piece}: remove height and width."
@@ -233,11 +239,6 @@ def _choose_batcher(model: "ModelConfig", config: QaicConfig) -> FixedSizeBatche
     if config.encoder_ctx_len not in (None, batcher.tokens_per_piece):
         raise ConfigError(f"encoder_ctx_len is fixed at {batcher.tokens_per_piece}. Remove it.")
     return batcher
-
-
-def default_image_lengths(most: int) -> list[int]:
-    """The encoder's default buckets, in tokens: `most`, halved again and again."""
-    return [most >> n for n in range(most.bit_length()) if most >> n >= _FEWEST_IMAGE_TOKENS]
 
 
 def _encoder_config(config: QaicConfig) -> QaicConfig:

@@ -75,11 +75,15 @@ class MultimodalProvider(InputProvider):
     def _add_rope_offsets(self, row: RequestRow) -> None:
         request = row.request
         length = len(request.prompt)
+        mrope = self._plan.mrope
+        assert mrope is not None
         if request.id not in self._rope_offsets:
-            offsets = layout.rope_offsets(request.features, length, self._plan.merge)
-            self._rope_offsets[request.id] = offsets
-        positions = np.arange(row.start, row.stop).clip(max=length)
-        row.per_token[names.ROPE_OFFSETS] = self._rope_offsets[request.id][positions]
+            self._rope_offsets[request.id] = layout.rope_offsets(request.features, length, mrope)
+        positions = np.arange(row.start, row.stop)
+        offsets = self._rope_offsets[request.id][positions.clip(max=length)]
+        # After a slow video, a draft beyond the request's last token could pass the RoPE tables.
+        room = (mrope.positions - 1 - positions).clip(min=0)
+        row.per_token[names.ROPE_OFFSETS] = np.minimum(offsets, room[:, None])
 
     def _add_embeddings(self, row: RequestRow) -> None:
         count = len(row.tokens)

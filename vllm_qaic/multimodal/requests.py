@@ -2,17 +2,20 @@
 
 from typing import TYPE_CHECKING
 
+import numpy as np
 from vllm.exceptions import VLLMValidationError
 
 from vllm_qaic.batching.request_data import item_of
 from vllm_qaic.graph import names
-from vllm_qaic.multimodal.batchers import GRID
-from vllm_qaic.multimodal.layout import embed_positions
+from vllm_qaic.multimodal.batchers import GRID, grid_of
+from vllm_qaic.multimodal.layout import SECONDS_PER_STEP, MRope, embed_positions, rope_offsets
 from vllm_qaic.multimodal.plan import MultimodalPlan
 
 if TYPE_CHECKING:
     from vllm.multimodal.inputs import MultiModalFeatureSpec
     from vllm.v1.engine import EngineCoreRequest
+
+_DAY = 24 * 60 * 60
 
 
 def check_multimodal_inputs(request: "EngineCoreRequest", plan: MultimodalPlan | None) -> None:
@@ -22,21 +25,24 @@ def check_multimodal_inputs(request: "EngineCoreRequest", plan: MultimodalPlan |
     """
     features = request.mm_features or ()
     params = request.sampling_params
-    modality = "audio" if plan and plan.is_encoder_decoder else "image"
     try:
         if plan and (plan.is_encoder_decoder or params is None) and not features:
             raise ValueError("this engine needs one in every prompt")
         if features and params and params.prompt_logprobs is not None:
             params.skip_reading_prefix_cache = True
         for feature in features:
-            if plan is None or feature.modality != modality:
+            if plan is None or feature.modality not in plan.modalities:
                 raise ValueError(f"this engine takes no {feature.modality}")
             _check_item(feature, plan)
             # A client can choose the identifier, and the cached vectors must fit the prompt.
-            grid = item_of(feature)[GRID].tolist() if GRID in item_of(feature) else ""
-            feature.identifier += f":{len(embed_positions(feature))}{grid}"
+            item = item_of(feature)
+            feature.identifier += f":{len(embed_positions(feature))}{grid_of(item) or ''}"
+            if SECONDS_PER_STEP in item:
+                feature.identifier += f":{float(item[SECONDS_PER_STEP])}"
+        if plan and plan.mrope and any(feature.modality == "video" for feature in features):
+            _check_positions(request, plan.mrope)
     except ValueError as error:
-        message = f"The prompt's image or audio cannot be used: {error}."
+        message = f"The prompt's image, video or audio cannot be used: {error}."
         raise VLLMValidationError(message, parameter="multi_modal_data") from None
 
 
@@ -45,6 +51,10 @@ def _check_item(feature: "MultiModalFeatureSpec", plan: MultimodalPlan) -> None:
     placeholders = len(embed_positions(feature))
     if not item or not all(tensor.isfinite().all() for tensor in item.values()):
         raise ValueError("it is empty, or holds NaN or infinity")
+    if "video_embeds" in item:
+        raise ValueError("a video must be given as frames, and not as embeddings")
+    if SECONDS_PER_STEP in item and not 0 <= item[SECONDS_PER_STEP] <= _DAY:
+        raise ValueError("its fps is out of range")
     if (vectors := item.get(names.IMAGE_EMBEDS)) is not None:
         width = plan.token_inputs[names.IMAGE_EMBEDS]
         if vectors.ndim < 2 or vectors.shape[-1] != width:
@@ -60,3 +70,17 @@ def _check_item(feature: "MultiModalFeatureSpec", plan: MultimodalPlan) -> None:
         tokens = plan.batcher.count_tokens(item)
     if tokens != placeholders or not tokens:
         raise ValueError(f"it makes {tokens} tokens, and the prompt has room for {placeholders}")
+
+
+def _check_positions(request: "EngineCoreRequest", mrope: MRope) -> None:
+    """A video's positions follow its time, so they can run ahead of the prompt's."""
+    length = len(request.prompt_token_ids)
+    offsets = rope_offsets(request.mm_features, length, mrope).max(axis=1)
+    positions = np.arange(length + 1)
+    # The last token that is drawn is never run.
+    positions[-1] += request.sampling_params.max_tokens - 2
+    if (furthest := (positions + offsets)[offsets > 0].max(initial=0)) >= mrope.positions:
+        raise ValueError(
+            f"with its timing the request reaches position {furthest}, and the model has "
+            f"{mrope.positions}. Raise fps, or lower max_tokens"
+        )

@@ -20,8 +20,9 @@ def _build(context: ModuleType) -> dict[str, object]:
         self: "BaseProcessingInfo", mm_data: "MultiModalDataDict", *, validate: bool = True
     ) -> "MultiModalDataItems":
         model = self.ctx.model_config
-        if validate and "image" in mm_data:
-            _require_images(mm_data["image"])
+        for modality in ("image", "video"):
+            if validate and modality in mm_data:
+                _require_data(mm_data[modality], modality)
         if validate and "image" in mm_data and (grids := getattr(model, "qaic_image_grids", None)):
             from vllm_qaic.multimodal.grids import resize, resolve
 
@@ -38,10 +39,12 @@ def _build(context: ModuleType) -> dict[str, object]:
     return {"BaseProcessingInfo.parse_mm_data": parse_mm_data}
 
 
-def _require_images(images: object) -> None:
-    """Refuse an image that is given by uuid alone, since the processor's cache is off."""
-    if any(image is None for image in (images if isinstance(images, list) else [images])):
-        raise ValueError("vllm-qaic keeps no images by uuid. Send the image with each request.")
+def _require_data(items: object, modality: str) -> None:
+    """Refuse an item that is given by uuid alone, since the processor's cache is off."""
+    if any(item is None for item in (items if isinstance(items, list) else [items])):
+        raise ValueError(
+            f"vllm-qaic keeps no {modality}s by uuid. Send the {modality} with each request."
+        )
 
 
 def _check_clips(clips: "AudioProcessorItems", max_samples: int) -> None:
