@@ -89,6 +89,8 @@ class QaicPlatform(Platform):
     def check_and_update_config(cls, vllm_config: "VllmConfig") -> None:
         """Plan the engine, attach the plan as `qaic_plan`, and choose the worker."""
         from vllm_qaic.compat import warn_if_untested
+        from vllm_qaic.multimodal.plan import make_room_for_videos
+        from vllm_qaic.multimodal.text_only import plan_with_text_fallback
         from vllm_qaic.planner.plan import EnginePlan, plan_task
         from vllm_qaic.planner.programs import check_weights, compile_and_stop
 
@@ -96,9 +98,14 @@ class QaicPlatform(Platform):
         if vllm_config.model_config is None or hasattr(vllm_config, "qaic_plan"):
             return
         warn_if_untested()
-        plan = plan_task(vllm_config)
-        vllm_config.qaic_plan = plan
-        check_weights(vllm_config)
+
+        def make_plan() -> None:
+            vllm_config.qaic_plan = plan_task(vllm_config)
+            check_weights(vllm_config)
+
+        plan_with_text_fallback(vllm_config, make_plan)
+        plan = vllm_config.qaic_plan
+        make_room_for_videos(vllm_config)
 
         if plan.config.compile_only:
             compile_and_stop(vllm_config)

@@ -11,7 +11,7 @@ import pytest
 from tests.docs.options import OPTIONS, option_tables
 from tests.engine import test_combinations
 from tests.families import FAMILIES, POOLING_FAMILIES
-from tests.models.vision import VISION_FAMILIES
+from tests.models.vision import ALL_VISION_FAMILIES
 from vllm_qaic.config.tables import SETTINGS
 
 DOCS = Path(__file__).parents[2] / "docs"
@@ -37,7 +37,7 @@ PAGES = {
     "configuration.md": option_tables,
     "models.md": lambda: {
         "decoders": _families(FAMILIES),
-        "vision-language": _families(VISION_FAMILIES),
+        "vision-language": _families(ALL_VISION_FAMILIES),
         "pooling": _families(POOLING_FAMILIES),
     },
 }

@@ -15,7 +15,7 @@ from vllm_qaic.cost.work import ModelWork
 from vllm_qaic.errors import ConfigError
 from vllm_qaic.models.size import ModelSize
 from vllm_qaic.multimodal.decoder import SPEECH_PROMPT_LEN
-from vllm_qaic.multimodal.plan import MAX_IMAGE_TOKENS, default_image_lengths
+from vllm_qaic.multimodal.sizes import MAX_IMAGE_TOKENS, default_image_lengths
 from vllm_qaic.pooling.plan import choose_pooling_shapes
 
 MODES = ("throughput", "balanced", "interactivity")

@@ -32,7 +32,7 @@ from vllm_qaic.kv_transfer.settings import read_settings
 from vllm_qaic.lora.plan import spell_out_lora_modules
 from vllm_qaic.model_files import MODEL_FILES, PROCESSOR_FILES, check_for_transformers
 from vllm_qaic.models.recurrent import recurrent_layers
-from vllm_qaic.multimodal.plan import fill_multimodal_defaults, with_multimodal_limits
+from vllm_qaic.multimodal.plan import fill_multimodal_defaults
 from vllm_qaic.pooling.plan import DEFAULT_POOLED_SEQS, convert_for_task, schedule_whole_texts
 from vllm_qaic.program.description import describe
 from vllm_qaic.spec_decode.plan import check_speculation
@@ -145,7 +145,6 @@ def fill_defaults(args: "EngineArgs") -> QaicConfig:
         # Its prompts come whole, and saving a slot's prefix would cost each request a run.
         args.enable_prefix_caching = False
     convert_for_task(args, config)
-    args.limit_mm_per_prompt = with_multimodal_limits(args.limit_mm_per_prompt or {})
     register_architectures()
     # Mistral's repositories hold their own format too, and vLLM would prefer it.
     args.config_format = "hf"

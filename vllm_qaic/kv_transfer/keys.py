@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING
 from vllm_qaic.batching.request_data import adapter_of, item_of
 from vllm_qaic.export.checkpoint import describe_config
 from vllm_qaic.models.architectures import table_positions
+from vllm_qaic.models.vision_types import WITH_IMAGES
 from vllm_qaic.program.checkpoints import find_checkpoint
 from vllm_qaic.program.description import describe
 from vllm_qaic.store import default_store, hash_json, recorded_digests
@@ -32,7 +33,10 @@ def engine_key(vllm_config: "VllmConfig") -> str:
         # An engine that rounds by OCP's rule has other weights, and its key lacks this.
         formats.append("card rule")
     positions = table_positions(model.hf_config, plan.spec.ctx_len)
-    return hash_json([weights, describe_config(model.hf_config), formats, positions])
+    config = describe_config(model.hf_config)
+    # A text's state is the same whether or not the engine also takes images.
+    config.pop(WITH_IMAGES, None)
+    return hash_json([weights, config, formats, positions])
 
 
 def request_key(engine: str, request: "Request") -> str:

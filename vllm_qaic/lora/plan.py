@@ -95,7 +95,9 @@ def make_validator(
         model = vllm_config.model_config
         widths = adapter_widths(model.hf_config, spec)
         multimodal = model.multimodal_config
-        has_encoder = bool(multimodal and multimodal.get_limit_per_prompt("image"))
+        has_encoder = bool(multimodal) and any(
+            map(multimodal.get_limit_per_prompt, ("image", "video"))
+        )
         validator = AdapterValidator(model.model, widths, spec.rank, has_encoder)
     if config.lora_modules:
         logger.info("lora_modules are checked. A server offers only those in --lora-modules.")

@@ -14,7 +14,7 @@ from vllm_qaic.models.pooling_types import AUTO_CLASSES, POOLING_TYPES
 from vllm_qaic.models.quiet import quiet_libraries
 from vllm_qaic.models.rope_config import check_rope, rope_sets
 from vllm_qaic.models.text_models import text_part
-from vllm_qaic.models.vision_types import VISION_TYPES
+from vllm_qaic.models.vision_types import VISION_TYPES, vision_type
 
 if TYPE_CHECKING:
     from transformers import PreTrainedModel
@@ -78,7 +78,7 @@ def is_listed(config: PreTrainedConfig, task: str = "generate") -> bool:
     """Whether the tests cover this architecture for the task, so that it needs no trial."""
     listed = DECODER_TYPES if task == "generate" else POOLING_TYPES
     text = config.get_text_config()
-    if config.model_type in AUTO_CLASSES_BY_TYPE:
+    if config.model_type == WHISPER or vision_type(config):
         return True
     if serves_text_only(config) and config.model_type not in WRAPPER_TYPES:
         return False
@@ -89,7 +89,7 @@ def is_listed(config: PreTrainedConfig, task: str = "generate") -> bool:
 def serves_text_only(config: PreTrainedConfig) -> bool:
     """Whether the model is multimodal, and only its text model is built."""
     is_wrapper = isinstance(getattr(config, "text_config", None), PreTrainedConfig)
-    return is_wrapper and config.model_type not in AUTO_CLASSES_BY_TYPE
+    return is_wrapper and not vision_type(config)
 
 
 @quiet_libraries()

@@ -97,7 +97,8 @@ def follow_vllm(rotary: torch.nn.Module, positions: int) -> None:
 def rotary_modules(model: torch.nn.Module) -> Iterator[tuple[str, torch.nn.Module]]:
     """Yield the name and module of each rotary embedding in a model."""
     for name, module in list(model.named_modules()):
-        if type(module).__name__.endswith("RotaryEmbedding"):
+        # That of Llama 4's image encoder is a table already.
+        if type(module).__name__.endswith("RotaryEmbedding") and not hasattr(module, "freqs_ci"):
             yield name, module
 
 

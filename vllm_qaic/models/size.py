@@ -59,7 +59,7 @@ def measure(config: PreTrainedConfig, task: str = "generate") -> ModelSize:
     _drop_indexers(model)
     text = text_config(model.config)
     # An encoder beside the decoder is never rounded to MXFP6.
-    has_encoder = config.model_type in AUTO_CLASSES_BY_TYPE
+    has_encoder = model.config.model_type in AUTO_CLASSES_BY_TYPE
     parts = (model.get_decoder(), model.get_output_embeddings()) if has_encoder else (model,)
     matmul_weights = sum(math.prod(pair) for part in parts for pair in _linears(part).values())
     banks = expert_banks(model)
