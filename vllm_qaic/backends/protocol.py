@@ -139,6 +139,21 @@ class ProgramSpec:
 
 
 @dataclass(frozen=True)
+class ChunkedSpec(ProgramSpec):
+    """A decoder's program for pooling, whose `logits` are the last layer's hidden states."""
+
+    # The width of its output does not tell this.
+    vocab_size: int = 0
+    task: ClassVar[str] = "embed"
+    pooling: ClassVar[None] = None
+
+    @property
+    def every_token(self) -> bool:
+        """Whether it can give each token's hidden state, and not only the last one's."""
+        return any(shape.num_logits > 1 for shape in self.shapes)
+
+
+@dataclass(frozen=True)
 class EncoderSpec:
     """The sizes and options of a program with no state, whose runs each give one tensor."""
 

@@ -11,7 +11,7 @@ from pathlib import Path
 
 from transformers import PreTrainedConfig
 
-from vllm_qaic.backends.protocol import Backend, ProgramSpec, Spec, specialisations
+from vllm_qaic.backends.protocol import Backend, ChunkedSpec, ProgramSpec, Spec, specialisations
 from vllm_qaic.cost.export import four_bit_saving, stored_bytes
 from vllm_qaic.cost.memory import MemoryPlan, gib
 from vllm_qaic.errors import CacheError
@@ -65,7 +65,7 @@ def build_program(
 
     def write_graph(folder: Path) -> None:
         logger.info("Exporting %s to ONNX.", label)
-        _export(checkpoint, _positions(config, spec), folder, task)
+        _export(checkpoint, _positions(config, spec), folder, spec)
 
     graph = store.get_or_build("exports", export_key, write_graph, label=label)
 
@@ -157,6 +157,8 @@ def _keys(
         "checkpoint": checkpoint.identity(store),
         "positions": _positions(checkpoint.config, spec),
     }
+    if isinstance(spec, ChunkedSpec):
+        export_key["chunked"] = True
     program_key: dict[str, JSON] = {
         "export": store.digest(export_key),
         "backend": backend.name,
@@ -166,13 +168,16 @@ def _keys(
     return export_key, program_key
 
 
-def _export(checkpoint: Checkpoint, positions: int, folder: Path, task: str) -> None:
+def _export(checkpoint: Checkpoint, positions: int, folder: Path, spec: Spec) -> None:
     # The tracer takes seconds to import, which a warm start should not pay.
     from vllm_qaic.export.exporter import export
     from vllm_qaic.multimodal.graph import encoder_module, trace_encoder
-    from vllm_qaic.pooling.trace import trace_pooling
+    from vllm_qaic.pooling.trace import trace_chunked, trace_pooling
 
-    if task == "generate":
+    task = spec.task
+    if isinstance(spec, ChunkedSpec):
+        export(checkpoint, positions, folder, task, trace_chunked)
+    elif task == "generate":
         export(checkpoint, positions, folder)
     elif task == "encode":
         export(checkpoint, positions, folder, task, trace_encoder, encoder_module)

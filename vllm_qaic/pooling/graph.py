@@ -8,7 +8,10 @@ from vllm_qaic.graph.editor import Editor, static_dim
 
 
 def add_pooling(model: ir.Model, method: str) -> None:
-    """Reduce the output from [batch, tokens, width] to [batch, width]: CLS, LAST, MAX or MEAN."""
+    """Reduce the output from [batch, tokens, width] to [batch, width].
+
+    `method` is CLS, LAST, MAX, MEAN, or WEIGHTED_MEAN, in which the nth token has the weight n.
+    """
     if len(model.graph.outputs[0].shape or ()) < 3:
         return  # The model's head has pooled already.
     editor = Editor(model, "pooling")
@@ -31,8 +34,14 @@ def add_pooling(model: ir.Model, method: str) -> None:
     else:
         # In fp16, dividing by the count first would underflow, and dividing last would overflow.
         # So its root divides the terms, inside a matmul, and then their sum.
-        root = op("Sqrt", op("Cast", count, to=ir.DataType.FLOAT))
+        length = op("Cast", count, to=ir.DataType.FLOAT)
+        root = op("Sqrt", length)
         shares = op("Div", op("Cast", mask, to=ir.DataType.FLOAT), root)
+        if method == "WEIGHTED_MEAN":
+            # Each weight is taken relative to the mean of them all.
+            mean = op("Mul", op("Add", length, constant(1, np.float32)), constant(0.5, np.float32))
+            weights = op("Div", op("Cast", running_count, to=ir.DataType.FLOAT), mean)
+            shares = op("Mul", shares, weights)
         kept = op("Where", real, states, constant(0, np.float32))
         total = op("MatMul", op("Unsqueeze", shares, token_axis), kept)
         pooled = op("Div", op("Squeeze", total, token_axis), root)

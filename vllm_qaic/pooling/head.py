@@ -1,5 +1,6 @@
 """The host's part of pooling, which turns a program's output into a request's result."""
 
+from collections.abc import Sequence
 from typing import TYPE_CHECKING
 
 import numpy as np
@@ -7,6 +8,7 @@ import torch
 from vllm.model_executor.layers.pooler.activations import get_act_fn
 
 from vllm_qaic.pooling.modules import Modules
+from vllm_qaic.pooling.tasks import CLASSIFYING_TASKS, TOKEN_TASKS
 
 if TYPE_CHECKING:
     from vllm import PoolingParams
@@ -15,7 +17,8 @@ if TYPE_CHECKING:
 _POOLS = {
     "CLS": lambda states: states[0],
     "LAST": lambda states: states[-1],
-    "MEAN": lambda states: states.mean(0),
+    "MEAN": lambda states: states.mean(0, np.float64),
+    "WEIGHTED_MEAN": lambda states: np.average(states, 0, range(1, len(states) + 1)),
     "MAX": lambda states: states.max(0),
 }
 
@@ -28,21 +31,31 @@ class Head:
         self._pool = _POOLS[method]
         self._pooler = model.pooler_config
         self._dense = [layer.layer().requires_grad_(False) for layer in modules.dense]
-        self._activation = get_act_fn(model.hf_config) if task == "classify" else None
+        self._activation = None
+        if task in CLASSIFYING_TASKS:
+            # A request may keep only some of a token's labels.
+            self._activation = get_act_fn(model.hf_config, static_num_labels=task == "classify")
 
-    def finish(self, output: np.ndarray, length: int, params: "PoolingParams") -> torch.Tensor:
+    def finish(
+        self, output: np.ndarray, tokens: Sequence[int], params: "PoolingParams"
+    ) -> torch.Tensor:
         """Make one text's embedding or scores from its row of the program's output.
 
-        `output` is [width] if the program has pooled. Otherwise it is [tokens, width], of which the
-        first `length` are no padding.
+        `output` is [width] if the program has pooled. Otherwise it is [tokens, width], with any
+        padding at the end.
         """
         if output.ndim == 2:
-            tokens = output[:length]
-            output = tokens if params.task == "token_embed" else self._pool(tokens)
-        vector = torch.tensor(output)
+            output = output[: len(tokens)]
+            if params.task not in TOKEN_TASKS:
+                output = self._pool(output)
+            elif params.step_tag_id is not None:
+                output = output[np.equal(tokens, params.step_tag_id)]
+        vector = torch.tensor(output, dtype=torch.float32)
         for layer in self._dense:
             vector = layer(vector)
         if self._activation:
+            if params.returned_token_ids:
+                vector = vector[..., params.returned_token_ids]
             logits = (vector - (self._pooler.logit_mean or 0)) / (self._pooler.logit_sigma or 1)
             return self._activation(logits) if params.use_activation else logits
         saved = None if params.task == "token_embed" else self._modules.truncate_dim

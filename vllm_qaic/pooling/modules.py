@@ -20,6 +20,7 @@ _METHODS = {
     **dict.fromkeys(("cls", "cls_token"), "CLS"),
     **dict.fromkeys(("mean", "mean_tokens"), "MEAN"),
     **dict.fromkeys(("max", "max_tokens"), "MAX"),
+    **dict.fromkeys(("weightedmean", "weightedmean_tokens"), "WEIGHTED_MEAN"),
     "lasttoken": "LAST",
 }
 _OLDER_MODES = "cls_token mean_tokens max_tokens mean_sqrt_len_tokens weightedmean_tokens lasttoken"
@@ -63,6 +64,21 @@ FIELDS = {
     ),
     "Normalize": Fields("module_input_name module_output_name"),
 }
+# The same for a model that scores by late interaction. What these add gets a warning.
+_LATE_FIELDS = FIELDS | {
+    "model": Fields(
+        """__version__ prompts default_prompt_name similarity_fn_name keep_in_fp32_modules
+        query_prefix document_prefix query_length document_length do_query_expansion
+        attend_to_expansion_tokens skiplist_words""",
+        {"model_type": ["colbert", "multivectorencoder", "sentencetransformer"]},
+    ),
+    "Transformer": Fields(
+        f"{FIELDS['Transformer'].free} query_expansion query_length document_length",
+        FIELDS["Transformer"].limited,
+    ),
+    "MultiVectorMask": Fields("skiplist_words skiplist_tasks", {"keep_only_token_ids": []}),
+}
+_PYLATE_DENSE = "pylate.models.Dense.Dense"
 
 
 @dataclass(frozen=True)
@@ -95,16 +111,20 @@ class Modules:
 class SavedModel:
     """A model's sentence-transformers files. A model that has none gives the defaults."""
 
-    def __init__(self, model: str, revision: str | None) -> None:
+    def __init__(self, model: str, revision: str | None, is_colbert: bool = False) -> None:
         self._model = model
         self._revision = revision
         with self._named_errors():
             self.listed = list(read_json(model, "modules.json", revision) or ())
-            self._kinds = [module["type"].rpartition(".")[2] for module in self.listed]
-            for module in self.listed:
+            types = [module["type"] for module in self.listed]
+            self._kinds = [name.rpartition(".")[2] for name in types]
+            for module, name in zip(self.listed, types, strict=True):
                 FIELDS["entry"].check(module, "A module in modules.json")
-                if not module["type"].startswith("sentence_transformers."):
-                    raise UnsupportedError(f"The module {module['type']} is not supported.")
+                if not (name.startswith("sentence_transformers.") or name == _PYLATE_DENSE):
+                    raise UnsupportedError(f"The module {name} is not supported.")
+            kind = (read_json(model, _GENERAL_FILE, revision) or {}).get("model_type")
+            is_saved_so = kind in ("ColBERT", "MultiVectorEncoder") or _PYLATE_DENSE in types
+            self.late_interaction = is_colbert or is_saved_so
             self._general = self._read("model", _GENERAL_FILE)
             found = (self._read("Transformer", name) for name in _TRANSFORMER_FILES if self.listed)
             self.transformer: dict[str, Any] = next(filter(None, found), {})
@@ -120,7 +140,7 @@ class SavedModel:
         return name
 
     def method(self) -> str:
-        """The method of the Pooling module: CLS, MEAN, MAX or LAST."""
+        """The method of the Pooling module: CLS, MEAN, WEIGHTED_MEAN, MAX or LAST."""
         with self._named_errors():
             settings = self._settings(1)
             prefix = "pooling_mode_"
@@ -147,6 +167,29 @@ class SavedModel:
                 self._dense(layers, width, "sentence_embedding"), normalises, truncate_dim
             )
 
+    def after_tokens(self, width: int) -> Modules:
+        """The modules that each token's vector goes through, for late interaction."""
+        logger.warning(
+            "As in vLLM, late interaction scores texts as they are given. ColBERT's own code also "
+            "marks, pads and cuts them, and skips punctuation, so its scores differ."
+        )
+        if not self.listed:
+            return Modules(normalises=True)
+        layers = range(1, 1 + self._kinds.count("Dense"))
+        last = [kind for kind in ("MultiVectorMask", "Normalize") if kind in self._kinds]
+        self._require([*["Dense"] * len(layers), *last])
+        with self._named_errors():
+            for index in range(layers.stop, len(self._kinds)):
+                settings = self._settings(index)
+                _require_output(settings, "token_embeddings", default="token_embeddings")
+            similarity = self._general.get("similarity_fn_name") or "maxsim"
+            if similarity.lower() != "maxsim":
+                logger.warning("similarity_fn_name is %r, but `score` gives MaxSim.", similarity)
+            # PyLate normalises with no module for it.
+            lists_all = self._general.get("model_type") == "MultiVectorEncoder"
+            dense = self._dense(layers, width, "token_embeddings")
+            return Modules(dense, "Normalize" in last or not lists_all)
+
     def after_classifier(self, labels: int) -> Modules:
         """The modules that follow the classifier, in a cross-encoder with so many labels."""
         # sentence-transformers passes over an embedder's modules when it scores with its weights.
@@ -163,7 +206,8 @@ class SavedModel:
         if self._kinds != ["Transformer", *following]:
             raise UnsupportedError(
                 f"modules.json has {', '.join(self._kinds)}. After the Transformer, an embedder "
-                "may have Pooling, Dense layers and Normalize, and a cross-encoder Dense layers."
+                "may have Pooling, Dense layers and Normalize, and a cross-encoder Dense layers. "
+                "Late interaction may have Dense layers, MultiVectorMask and Normalize."
             )
 
     def _warn_of_prompts(self) -> None:
@@ -181,7 +225,8 @@ class SavedModel:
         for index in indices:
             settings = self._settings(index)
             name = f"{self.listed[index]['path']}/model.safetensors"
-            _require_output(settings, output)
+            default = output if self.late_interaction else "sentence_embedding"
+            _require_output(settings, output, default)
             activation = settings.get("activation_function", "Tanh").rpartition(".")[2]
             if activation not in _ACTIVATIONS:
                 raise UnsupportedError(f"The activation_function {activation} is not supported.")
@@ -204,7 +249,7 @@ class SavedModel:
 
     def _read(self, kind: str, name: str) -> dict[str, Any]:
         settings = dict(read_json(self._model, name, self._revision) or {})
-        FIELDS[kind].check(settings, name)
+        (_LATE_FIELDS if self.late_interaction else FIELDS)[kind].check(settings, name)
         return settings
 
     @contextlib.contextmanager
@@ -219,8 +264,10 @@ class SavedModel:
             ) from None
 
 
-def _require_output(settings: dict[str, Any], output: str) -> None:
+def _require_output(
+    settings: dict[str, Any], output: str, default: str = "sentence_embedding"
+) -> None:
     """Refuse a module that reads or writes any output but this one, as no other is computed."""
-    source = settings.get("module_input_name") or "sentence_embedding"
+    source = settings.get("module_input_name") or default
     names = {"module_input_name": source, "module_output_name": settings.get("module_output_name")}
     Fields("", dict.fromkeys(names, (output,))).check(names, "A module in modules.json")

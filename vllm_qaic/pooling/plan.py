@@ -4,15 +4,26 @@ import dataclasses
 import logging
 from typing import TYPE_CHECKING
 
-from vllm_qaic.backends.protocol import Backend, EncoderSpec, Shape
+from vllm_qaic.backends.protocol import Backend, ChunkedSpec, EncoderSpec, Shape, Spec
 from vllm_qaic.batching.buckets import DEFAULT_CONTEXT, MAX_DEFAULT_SHAPES, check_shape_count, up_to
 from vllm_qaic.config import QaicConfig
 from vllm_qaic.cost.memory import MemoryPlan
 from vllm_qaic.errors import ConfigError, UnsupportedError
 from vllm_qaic.models.architectures import check_positions
 from vllm_qaic.models.size import ModelSize, measure
+from vllm_qaic.pooling.chunks import can_chunk, chunked_spec
+from vllm_qaic.pooling.head_weights import HeadWeights
 from vllm_qaic.pooling.modules import Modules, SavedModel
+from vllm_qaic.pooling.older_fields import check_older_fields
 from vllm_qaic.pooling.positions import longest_input
+from vllm_qaic.pooling.tasks import (
+    CLASSIFYING_TASKS,
+    TOKEN_TASKS,
+    choose_task,
+    is_colbert,
+    label_tokens,
+    program_task,
+)
 from vllm_qaic.program.description import describe
 from vllm_qaic.program.precompiled import mismatch
 
@@ -41,12 +52,19 @@ class PoolingPlan:
     config: QaicConfig
     backend: Backend
     memory: MemoryPlan
-    spec: EncoderSpec
+    spec: EncoderSpec | ChunkedSpec
     max_model_len: int
     # The pooling method, which the host applies if the program gives a vector for every token.
     method: str
     modules: Modules
     notes: tuple[str, ...]
+    # The task of its requests. The program's is "embed" wherever the host has the head.
+    task: str = dataclasses.field(default="embed", kw_only=True)
+
+
+def gives_every_token(spec: EncoderSpec | ChunkedSpec) -> bool:
+    """Whether a program leaves the pooling to the host."""
+    return spec.every_token if isinstance(spec, ChunkedSpec) else spec.pooling is None
 
 
 def convert_for_task(args: "EngineArgs", config: QaicConfig) -> None:
@@ -59,7 +77,7 @@ def schedule_whole_texts(args: "EngineArgs") -> None:
     """Switch off the scheduler's features that need state to last from one step to the next."""
     for name in ("enable_chunked_prefill", "enable_prefix_caching", "async_scheduling"):
         if getattr(args, name):
-            logger.info("%s has no effect: a pooling program takes whole texts.", name)
+            logger.info("%s has no effect: a pooling engine takes each text in one step.", name)
         setattr(args, name, False)
     args.long_prefill_token_threshold = 0
 
@@ -73,66 +91,112 @@ def refuse_pooling_settings(config: QaicConfig) -> None:
 def plan_pooling(vllm_config: "VllmConfig", config: QaicConfig, backend: Backend) -> PoolingPlan:
     """Choose the task, the pooling method and the shapes, or check those of qpc_path."""
     model = vllm_config.model_config
-    task = _choose_task(model, config)
-    size = measure(model.hf_config, task)
-    _refuse_unsupported(vllm_config, size)
-    saved = SavedModel(model.model, model.revision)
-    method, modules = _resolve_head(model, config, task, saved, size)
+    check_older_fields(model.hf_config)
+    saved = _saved_model(model)
+    late_interaction = bool(saved and saved.late_interaction)
+    task = choose_task(model, config, late_interaction)
+    body = measure(model.hf_config, "embed")
+    _refuse_unsupported(vllm_config, body)
+    _check_step_pooling(model, task)
+    method, modules = _resolve_head(model, config, task, saved, body)
+    compiled = describe(config.qpc_path, backend) if config.qpc_path else None
+    length = _choose_length(model, config, saved, compiled.spec.ctx_len if compiled else None)
+    if compiled:
+        in_chunks = isinstance(compiled.spec, ChunkedSpec)
+    else:
+        is_long = length > DEFAULT_CONTEXT and not config.embed_seq_len
+        in_chunks = is_long and can_chunk(model.hf_config, body)
+    computed = program_task(model, task, in_chunks)
+    size = body if computed == "embed" else measure(model.hf_config, computed)
     memory = MemoryPlan.of(size, backend.footprint(), backend.memory().total)
-    length = model.max_model_len
-    asked = model.original_max_model_len not in (None, -1)
-    limit = longest_input(model.hf_config, task) or length
+    on_host = config.pooling_device == "cpu" or task in TOKEN_TASKS
 
-    if config.qpc_path:
-        description = describe(config.qpc_path, backend)
-        description.require_fit(config.qpc_path, backend, size)
-        spec = description.spec
-        if not isinstance(spec, EncoderSpec) or spec.task != task:
-            raise mismatch(config, f"the task {task}", f"the task {spec.task}")
-        if spec.pooling not in (None, "as compiled", method):
-            raise mismatch(config, f"{method} pooling", f"{spec.pooling} pooling")
-        limit = spec.ctx_len
-    if not asked:
-        length = min(length, saved.transformer.get("max_seq_length") or length)
-        length = min(length, limit, max(config.embed_seq_len, default=DEFAULT_CONTEXT))
-    elif length > limit:
-        raise ConfigError(f"max_model_len={length} is above the limit of {limit} positions.")
-    if not config.qpc_path:
-        check_positions(model.hf_config, task, length)
-        on_host = config.pooling_device == "cpu" or model.pooler_config.task == "token_embed"
+    spec: EncoderSpec | ChunkedSpec
+    if compiled and config.qpc_path:
+        compiled.require_fit(config.qpc_path, backend, size)
+        spec = _require_match(config, compiled.spec, computed, task, method)
+    elif in_chunks:
+        check_positions(model.hf_config, computed, length)
+        spec = chunked_spec(config, length, size.vocab_size, method == "LAST" and not on_host)
+        memory.require(length, spec.slots)
+    else:
+        check_positions(model.hf_config, computed, length)
         shapes = choose_pooling_shapes(config, length, vllm_config.scheduler_config.max_num_seqs)
-        spec = EncoderSpec(task, shapes, config.mxfp6, None if on_host else method)
+        spec = EncoderSpec(computed, shapes, config.mxfp6, None if on_host else method)
         memory.require_for_pooling(spec.ctx_len, spec.slots)
-    assert isinstance(spec, EncoderSpec)
-    notes = tuple(f"{key} has no effect on pooling" for key in config.given(_GENERATION_KEYS))
-    return PoolingPlan(config, backend, memory, spec, length, method, modules, notes)
+
+    classifies_on_host = task in CLASSIFYING_TASKS and computed == "embed"
+    # A front end with no worker has no use for weights.
+    if (late_interaction or classifies_on_host) and not config.frontend_only:
+        weights = HeadWeights(vllm_config, size.hidden_size)
+        dense = modules.dense
+        dense = weights.projection(dense) if late_interaction else weights.classifier() + dense
+        modules = dataclasses.replace(modules, dense=dense)
+    idle = [
+        key for key in config.given(_GENERATION_KEYS) if key != "prefill_seq_len" or not in_chunks
+    ]
+    notes = tuple(f"{key} has no effect on pooling" for key in idle)
+    if in_chunks and config.pooling_device == "qaic" and gives_every_token(spec):
+        notes += ("pooling_device has no effect: the host pools a text that runs in chunks",)
+    return PoolingPlan(config, backend, memory, spec, length, method, modules, notes, task=task)
 
 
-def _choose_task(model: "ModelConfig", config: QaicConfig) -> str:
-    asked = model.pooler_config.task
-    heads = [name.rpartition("For")[2] for name in model.architectures if "For" in name]
-    if asked not in (None, "embed", "token_embed", "classify") or "TokenClassification" in heads:
-        raise UnsupportedError(
-            "vllm-qaic pools for the tasks embed, token_embed and classify only."
-        )
-    if asked or config.task:
-        tasks = {name in ("classify", "score") for name in (asked, config.task) if name}
-        if len(tasks) > 1:
-            raise ConfigError(f"task={config.task!r} disagrees with pooler_config's {asked!r}.")
-        return "classify" if tasks.pop() else "embed"
-    classifies = model.convert_type == "classify" or "SequenceClassification" in heads
-    return "classify" if classifies else "embed"
+def _saved_model(model: "ModelConfig") -> SavedModel | None:
+    """The model's sentence-transformers files, unless classifier_from_token overrides them."""
+    if label_tokens(model) is None:
+        return SavedModel(model.model, model.revision, is_colbert(model))
+    logger.info("classifier_from_token gives the head, so no sentence-transformers file is read.")
+    return None
+
+
+def _choose_length(
+    model: "ModelConfig", config: QaicConfig, saved: SavedModel | None, compiled: int | None
+) -> int:
+    """The most tokens that a text may have. `compiled` is the limit of the program in qpc_path."""
+    length = model.max_model_len
+    limit = compiled or longest_input(model.hf_config, "embed") or length
+    if model.original_max_model_len in (None, -1):
+        length = min(length, (saved and saved.transformer.get("max_seq_length")) or length)
+        return min(length, limit, max(config.embed_seq_len, default=DEFAULT_CONTEXT))
+    if length > limit:
+        raise ConfigError(f"max_model_len={length} is above the limit of {limit} positions.")
+    return length
+
+
+def _require_match(
+    config: QaicConfig, spec: Spec, computed: str, task: str, method: str
+) -> EncoderSpec | ChunkedSpec:
+    """Raise a ConfigError unless the program in qpc_path gives what the host needs."""
+    if not isinstance(spec, EncoderSpec | ChunkedSpec) or spec.task != computed:
+        raise mismatch(config, f"the task {computed}", f"the task {spec.task}")
+    if not gives_every_token(spec):
+        pooling = spec.pooling or "LAST"
+        if task in TOKEN_TASKS:
+            raise mismatch(config, f"the task {task}", f"{pooling} pooling")
+        if pooling not in ("as compiled", method):
+            raise mismatch(config, f"{method} pooling", f"{pooling} pooling")
+    return spec
+
+
+def _check_step_pooling(model: "ModelConfig", task: str) -> None:
+    if model.pooler_config.tok_pooling_type != "STEP":
+        for name in sorted({"step_tag_id", "returned_token_ids"} & _set_by_user(model)):
+            raise ConfigError(f"{name} needs tok_pooling_type='STEP' in pooler_config.")
+    elif task not in TOKEN_TASKS:
+        raise ConfigError(f"STEP pooling is for the tasks {' and '.join(TOKEN_TASKS)}: set one.")
+
+
+def _set_by_user(model: "ModelConfig") -> set[str]:
+    """The fields of pooler_config that the user gave."""
+    return {name for name, source in model._pooler_config_sources.items() if source == "user"}
 
 
 def _refuse_unsupported(vllm_config: "VllmConfig", size: ModelSize) -> None:
-    model = vllm_config.model_config
     for feature, asked in {
         "enable_lora": vllm_config.lora_config,
         "speculative_config": vllm_config.speculative_config,
         "kv_cache_memory_bytes": vllm_config.cache_config.kv_cache_memory_bytes,
         "kv_transfer_config": vllm_config.kv_transfer_config,
-        "STEP pooling": model.pooler_config.tok_pooling_type == "STEP",
-        "classifier_from_token": getattr(model.hf_config, "classifier_from_token", None),
         "recurrent layers": size.state_per_slot,
     }.items():
         if asked:
@@ -140,37 +204,46 @@ def _refuse_unsupported(vllm_config: "VllmConfig", size: ModelSize) -> None:
 
 
 def _resolve_head(
-    model: "ModelConfig", config: QaicConfig, task: str, saved: SavedModel, size: ModelSize
+    model: "ModelConfig", config: QaicConfig, task: str, saved: SavedModel | None, size: ModelSize
 ) -> tuple[str, Modules]:
     """Choose the pooling method and the modules after it.
 
     The user's settings override the model's files, which override vLLM's default.
     """
     pooler = model.pooler_config
-    users = {name for name, source in model._pooler_config_sources.items() if source == "user"}
+    users = _set_by_user(model)
     chosen = pooler.seq_pooling_type if "seq_pooling_type" in users else None
     if config.pooling_method:
         chosen = config.pooling_method.upper().replace("AVG", "MEAN")
-    switch, other = ("softmax", "normalize") if task == "classify" else ("normalize", "softmax")
+    classifies = task in CLASSIFYING_TASKS
+    switch, other = ("softmax", "normalize") if classifies else ("normalize", "softmax")
     if getattr(config, other):
         raise ConfigError(f"{other} does not apply to the task {task}. Remove it.")
     if getattr(config, switch) is not None:
         pooler.use_activation = getattr(config, switch)
         users.add("use_activation")
 
-    if saved.transformer.get("do_lower_case"):
+    if saved and saved.transformer.get("do_lower_case"):
         # vLLM reads this only from a file that has max_seq_length too.
         model.encoder_config = saved.transformer
-    if task == "classify":
+    if classifies or saved is None:
         if chosen not in (None, model._model_info.default_seq_pooling_type):
             raise UnsupportedError("A classifier's head has its own pooling: leave that unset.")
+        if saved is None:
+            return "LAST", Modules()
         if activation := saved.activation():
             # This is where vLLM looks, and where older cross-encoders have it.
             model.hf_config.sentence_transformers = {"activation_fn": activation}
         return "LAST", saved.after_classifier(model.hf_config.num_labels)
-    if not saved.listed:
+    if saved.late_interaction:
+        if chosen:
+            raise UnsupportedError("Late interaction pools nothing: leave the method unset.")
+        modules = saved.after_tokens(size.hidden_size)
+        chosen = pooler.seq_pooling_type
+    elif saved.listed:
+        modules = saved.after_pooling(size.hidden_size)
+    else:
         return chosen or pooler.seq_pooling_type, Modules()
-    modules = saved.after_pooling(size.hidden_size)
     if "use_activation" in users:
         modules = dataclasses.replace(modules, normalises=False)
     else:

@@ -5,12 +5,17 @@ from typing import TYPE_CHECKING
 from vllm.exceptions import VLLMValidationError
 
 from vllm_qaic.compat import TOKEN_TYPES, second_text
+from vllm_qaic.pooling.tasks import reward_labels
 
 if TYPE_CHECKING:
     from vllm import PoolingParams
+    from vllm.config import ModelConfig
 
 # The fields of PoolingParams that are honoured.
-POOLING_PARAMS = {"dimensions", "extra_kwargs", "requires_token_ids", "task", "use_activation"}
+POOLING_PARAMS = {
+    "dimensions", "extra_kwargs", "requires_token_ids", "task", "use_activation",
+    "step_tag_id", "returned_token_ids",
+}  # fmt: skip
 
 
 def check_extra_kwargs(params: "PoolingParams") -> None:
@@ -18,6 +23,25 @@ def check_extra_kwargs(params: "PoolingParams") -> None:
     for key in (params.extra_kwargs or {}).keys() - {TOKEN_TYPES}:
         message = f"vllm-qaic has no use for {key} in extra_kwargs."
         raise VLLMValidationError(message, parameter="extra_kwargs")
+
+
+def check_step_params(params: "PoolingParams", model: "ModelConfig") -> None:
+    """Refuse options of STEP pooling that name no token, or no label, of the model."""
+    if params.step_tag_id is not None and not _is_below(params.step_tag_id, model.get_vocab_size()):
+        message = "step_tag_id must be the id of a token in the vocabulary."
+        raise VLLMValidationError(message, parameter="step_tag_id")
+    if (kept := params.returned_token_ids) is None:
+        return
+    labels = 0
+    if params.task == "token_classify":
+        labels = reward_labels(model) or model.hf_config.num_labels
+    if not isinstance(kept, list) or not all(_is_below(label, labels) for label in kept):
+        message = f"returned_token_ids must list labels, of which {params.task} has {labels}."
+        raise VLLMValidationError(message, parameter="returned_token_ids")
+
+
+def _is_below(index: object, count: int) -> bool:
+    return type(index) is int and 0 <= index < count
 
 
 def check_token_types(params: "PoolingParams") -> None:

@@ -1,28 +1,29 @@
 """The step of a pooling engine: group the texts, run them, and finish each vector."""
 
+from abc import ABC, abstractmethod
 from typing import TYPE_CHECKING
 
-import torch
+import numpy as np
 from vllm.v1.outputs import ModelRunnerOutput
 
-from vllm_qaic.backends.protocol import Encoder
+from vllm_qaic.backends.protocol import ChunkedSpec, Device, Encoder
 from vllm_qaic.batching.timeline import Timeline
 from vllm_qaic.compat import runner_output, second_text
 from vllm_qaic.cost import stats
-from vllm_qaic.cost.padding import pooling_workload
+from vllm_qaic.cost.padding import Workload, pooling_workload, workload
 from vllm_qaic.cost.work import ModelWork
 from vllm_qaic.pooling.batches import Text, group
+from vllm_qaic.pooling.chunks import chunk_runs, join_chunks
 from vllm_qaic.pooling.head import Head
 
 if TYPE_CHECKING:
     from vllm.v1.core.sched.output import SchedulerOutput
 
 
-class PoolingRunner:
+class PoolingRunner(ABC):
     """The model runner of a pooling engine. Each request is done within one step."""
 
-    def __init__(self, encoder: Encoder, head: Head, work: ModelWork, timeline: Timeline) -> None:
-        self._encoder = encoder
+    def __init__(self, head: Head, work: ModelWork, timeline: Timeline) -> None:
         self._head = head
         self._work = work
         self._timeline = timeline
@@ -30,21 +31,57 @@ class PoolingRunner:
     def execute(self, scheduled: "SchedulerOutput") -> ModelRunnerOutput:
         """Give each new request its vector, or its scores."""
         requests = scheduled.scheduled_new_reqs
+        texts = [Text(r.prompt_token_ids, second_text(r.pooling_params)) for r in requests]
+        outputs, load = self._run(texts)
+        with self._timeline.span("host", "report"):
+            vectors = [
+                self._head.finish(output, request.prompt_token_ids, request.pooling_params)
+                for request, output in zip(requests, outputs, strict=True)
+            ]
+        return runner_output(
+            [request.req_id for request in requests],
+            sampled_token_ids=[],
+            pooler_output=vectors,
+            cudagraph_stats=stats.pack(load),
+        )
+
+    @abstractmethod
+    def _run(self, texts: list[Text]) -> tuple[list[np.ndarray], Workload]:
+        """The program's output for each text, and the work that they all took."""
+
+
+class WholeTextRunner(PoolingRunner):
+    """Runs texts of like length together, on a program with no state."""
+
+    def __init__(self, encoder: Encoder, head: Head, work: ModelWork, timeline: Timeline) -> None:
+        super().__init__(head, work, timeline)
+        self._encoder = encoder
+
+    def _run(self, texts: list[Text]) -> tuple[list[np.ndarray], Workload]:
         with self._timeline.span("host", "prepare"):
-            texts = [Text(r.prompt_token_ids, second_text(r.pooling_params)) for r in requests]
             groups = list(group(texts, self._encoder.spec))
             batches = [batch for _, batch in groups]
         with self._timeline.span("device", "run", runs=len(batches)):
             outputs = self._encoder.run(batches)
-        with self._timeline.span("host", "report"):
-            vectors: dict[int, torch.Tensor] = {}
-            for (indices, _), output in zip(groups, outputs, strict=True):
-                for index, row in zip(indices, output, strict=False):
-                    params = requests[index].pooling_params
-                    vectors[index] = self._head.finish(row, len(texts[index].tokens), params)
-        return runner_output(
-            [request.req_id for request in requests],
-            sampled_token_ids=[],
-            pooler_output=[vectors[index] for index in range(len(requests))],
-            cudagraph_stats=stats.pack(pooling_workload(batches, self._work)),
-        )
+        rows: dict[int, np.ndarray] = {}
+        for (indices, _), output in zip(groups, outputs, strict=True):
+            rows.update(zip(indices, output, strict=False))
+        return [rows[index] for index in range(len(texts))], pooling_workload(batches, self._work)
+
+
+class ChunkedRunner(PoolingRunner):
+    """Runs one text after another, each in chunks, on a decoder's program."""
+
+    def __init__(self, device: Device, head: Head, work: ModelWork, timeline: Timeline) -> None:
+        super().__init__(head, work, timeline)
+        self._device = device
+
+    def _run(self, texts: list[Text]) -> tuple[list[np.ndarray], Workload]:
+        spec = self._device.spec
+        assert isinstance(spec, ChunkedSpec)
+        with self._timeline.span("host", "prepare"):
+            by_text = [chunk_runs(text, spec) for text in texts]
+            runs = [run for own in by_text for run in own]
+        with self._timeline.span("device", "run", runs=len(runs)):
+            outputs = [join_chunks(self._device.run(own), spec) for own in by_text]
+        return outputs, workload(runs, spec, self._work)

@@ -1,13 +1,17 @@
-"""The graph of a model that embeds or classifies. With no state, attention is the model's own."""
+"""The graphs of a model that embeds or classifies: for whole texts, or for chunks of one."""
 
 import onnx_ir as ir
 import torch
 from transformers import PreTrainedModel, masking_utils
 
+from vllm_qaic.export.attention import cached_attention
+from vllm_qaic.export.markers import select_tokens
+from vllm_qaic.export.recurrent import require_state_in_each_layer
 from vllm_qaic.export.swap import swapped
 from vllm_qaic.export.trace import Input, Traced, trace
 from vllm_qaic.graph import names
 from vllm_qaic.graph.ops.functions import add_functions
+from vllm_qaic.graph.state.wiring import wire
 
 
 class _Pooled(Traced):
@@ -17,7 +21,7 @@ class _Pooled(Traced):
         super().__init__(lm)
         types = [names.TOKEN_TYPE_IDS] if getattr(lm.config, "type_vocab_size", 0) > 1 else []
         self.inputs = dict.fromkeys([names.INPUT_IDS, names.ATTENTION_MASK, *types], Input())
-        self.output = names.LOGITS if task == "classify" else names.OUTPUT
+        self.output = names.OUTPUT if task == "embed" else names.LOGITS
 
     def forward(
         self,
@@ -37,8 +41,32 @@ class _Pooled(Traced):
         return lm(**given).logits
 
 
+class _HiddenStates(Traced):
+    """Gives a decoder's last hidden states where a model that generates gives logits."""
+
+    output = names.LOGITS
+
+    def __init__(self, lm: PreTrainedModel) -> None:
+        super().__init__(lm)
+        self.inputs = {names.INPUT_IDS: Input(), names.POSITION_IDS: Input()}
+
+    def forward(self, input_ids: torch.Tensor, position_ids: torch.Tensor) -> torch.Tensor:
+        positions = torch.where(position_ids < 0, 0, position_ids)
+        result = self.lm(input_ids=input_ids, position_ids=positions, use_cache=False)
+        return select_tokens(self, (result.last_hidden_state,))
+
+
+def trace_chunked(lm: PreTrainedModel) -> ir.Model:
+    """Trace a decoder with no head, and wire its KV cache."""
+    with cached_attention(lm):
+        model = trace(_HiddenStates(lm), lm)
+    require_state_in_each_layer(model, lm)
+    wire(model)
+    return model
+
+
 def trace_pooling(lm: PreTrainedModel, task: str) -> ir.Model:
-    """Trace a model for the task "embed" or "classify"."""
+    """Trace a model for whole texts. With no state, attention is the model's own."""
     lm.config.use_cache = False
     lm.set_attn_implementation("eager")
     # It would look at the mask's values, which the meta device does not have.

@@ -10,6 +10,7 @@ import msgspec
 
 from vllm_qaic.backends.protocol import (
     Backend,
+    ChunkedSpec,
     EncoderSpec,
     ProgramSpec,
     Shape,
@@ -136,6 +137,8 @@ def _read_fields(fields: dict[str, Any]) -> Description:
     """Convert the parsed JSON. msgspec raises a ValueError for a value of the wrong type."""
     given = fields["spec"] | {"shapes": list(map(_read_shape, fields["spec"]["shapes"]))}
     kind: type[Spec] = EncoderSpec if "task" in given else ProgramSpec
+    if "vocab_size" in given:
+        kind = ChunkedSpec
     spec: Any = msgspec.convert(msgspec.to_builtins(given), kind)
     if not spec.shapes or not all(_fits(shape, spec) for shape in spec.shapes):
         raise ValueError("it needs shapes, each within its slots and context")
