@@ -3,7 +3,7 @@ from pathlib import Path
 from setuptools import find_packages, setup
 
 ROOT = Path(__file__).parent
-EXTRAS = ("audio", "redis", "lmcache", "nixl", "ray")
+EXTRAS = ("audio", "redis", "lmcache", "nixl", "ray", "bitsandbytes", "gguf")
 
 
 def read_requirements(name: str) -> list[str]:

@@ -16,7 +16,15 @@ FLAG = "-"
 MXFP6 = "mxfp6"
 UNPACKED = "unpacked"
 CARDS = ("standard", "pro", "ultra", "080-ultra")
-CHECKPOINT_METHODS = ("awq", "gptq", "fp8", "compressed-tensors", "mxfp4")
+CHECKPOINT_METHODS = (
+    "awq",
+    "gptq",
+    "fp8",
+    "compressed-tensors",
+    "mxfp4",
+    "modelopt",
+    "bitsandbytes",
+)
 
 
 @dataclass(frozen=True)

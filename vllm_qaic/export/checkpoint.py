@@ -9,7 +9,7 @@ import torch
 from transformers import PreTrainedConfig
 
 from vllm_qaic.errors import CheckpointError
-from vllm_qaic.export import weight_files
+from vllm_qaic.export import bnb, weight_files
 from vllm_qaic.export.lazy import read
 from vllm_qaic.export.quant_config import scheme_of
 from vllm_qaic.export.quantised import unpack
@@ -40,13 +40,14 @@ class Checkpoint:
         revision: str | None = None,
         download_dir: str | None = None,
         token: str | bool | None = None,
+        load_format: str = "auto",
     ) -> "Checkpoint":
         """Locate the weights of a local folder, or download those of a model on the hub."""
         folder = Path(model)
         named = getattr(config, "transformers_weights", None)
         if not folder.is_dir():
-            folder = weight_files.fetch(model, named, revision, download_dir, token)
-        return cls(folder, weight_files.find(folder, named), config)
+            folder = weight_files.fetch(model, named, revision, download_dir, token, load_format)
+        return cls(folder, weight_files.find(folder, named, load_format), config)
 
     def identity(self, store: Store) -> dict[str, JSON]:
         """The checkpoint's part of a cache key, which changes with the weights or the config."""
@@ -110,6 +111,8 @@ class Checkpoint:
             tensors = {name: tensor for name, tensor in tensors.items() if text_name(name)}
         if scheme := scheme_of(self.config):
             tensors = unpack(tensors, scheme)
+            if scheme["quant_method"] == "bitsandbytes":
+                bnb.transpose_conv1d(tensors, empty)
         for name, tensor in tensors.items():
             if name.endswith(".weight") and tensor.dtype != torch.float32:
                 raise CheckpointError(

@@ -24,7 +24,14 @@ _MODULES = "lm_head modules_to_not_convert modules_to_convert modules_in_block_t
 _COMMON = f"{_HISTORY} {_ACTIVATIONS} {_MODULES}"
 _PACKED = {"pack_dtype": ["int32"], "data_type": ["int"]}
 _GPTQ_FORMATS = ["gptq", "gptq_v2"]
-COMPRESSED_FORMATS = ["pack-quantized", "int-quantized", "float-quantized", "naive-quantized"]
+COMPRESSED_FORMATS = [
+    "pack-quantized",
+    "int-quantized",
+    "float-quantized",
+    "naive-quantized",
+    "nvfp4-pack-quantized",
+]
+NVFP4_GROUP = 16
 
 SCHEME_FIELDS = {
     "awq": Fields(
@@ -54,6 +61,22 @@ SCHEME_FIELDS = {
         {"format": [*COMPRESSED_FORMATS, "mixed-precision"], "transform_config": []},
     ),
     "mxfp4": Fields(_COMMON),
+    "modelopt": Fields(
+        """quant_method producer quant_library config_groups ignore exclude_modules kv_cache_scheme
+        kv_cache_quant_algo""",
+        {"quant_algo": ["nvfp4", "w4a16_nvfp4", "fp8"], "group_size": [NVFP4_GROUP]},
+    ),
+    # Each weight's own tensors say how it is packed.
+    "bitsandbytes": Fields(
+        """quant_method bnb_4bit_compute_dtype bnb_4bit_use_double_quant llm_int8_threshold
+        llm_int8_skip_modules llm_int8_enable_fp32_cpu_offload llm_int8_has_fp16_weight""",
+        {
+            **dict.fromkeys(("load_in_8bit", "_load_in_8bit"), ()),
+            **dict.fromkeys(("load_in_4bit", "_load_in_4bit"), (True,)),
+            "bnb_4bit_quant_type": ["nf4", "fp4"],
+            "bnb_4bit_quant_storage": ["uint8", "int8", "float16", "bfloat16", "float32"],
+        },
+    ),
 }
 # One of compressed-tensors' config_groups, and its weights.
 GROUP_FIELDS = Fields(
@@ -63,7 +86,7 @@ GROUP_FIELDS = Fields(
 WEIGHT_FIELDS = Fields(
     """num_bits type symmetric group_size block_structure actorder scale_dtype zp_dtype observer
     observer_kwargs""",
-    {"strategy": ["tensor", "channel", "group", "block"], "dynamic": []},
+    {"strategy": ["tensor", "channel", "group", "block", "tensor_group"], "dynamic": []},
 )
 _SPARSITY_FIELDS = Fields(
     "targets ignore global_sparsity sparsity_structure registry_requires_subclass",
@@ -82,12 +105,21 @@ def scheme_of(config: PreTrainedConfig) -> dict[str, Any] | None:
     if not scheme:
         return None
     try:
-        # vLLM renames this method in the config that it has read.
-        scheme = scheme | {"quant_method": str(scheme.get("quant_method")).removeprefix("gpt_oss_")}
+        scheme = _in_one_form(scheme)
         _check(scheme)
     except (TypeError, AttributeError) as error:
         raise CheckpointError(f"The quantization_config is malformed: {error}.") from None
     return scheme
+
+
+def _in_one_form(scheme: dict[str, Any]) -> dict[str, Any]:
+    """Undo vLLM's renaming of methods, and give ModelOpt's two layouts the same fields."""
+    method = str(scheme.get("quant_method")).removeprefix("gpt_oss_")
+    if method.startswith("modelopt") or (scheme.get("producer") or {}).get("name") == "modelopt":
+        # hf_quant_config.json has its fields one level down.
+        outer = {name: value for name, value in scheme.items() if name != "quantization"}
+        return outer | (scheme.get("quantization") or {}) | {"quant_method": "modelopt"}
+    return scheme | {"quant_method": method}
 
 
 def _check(scheme: Mapping[str, Any]) -> None:
@@ -98,6 +130,8 @@ def _check(scheme: Mapping[str, Any]) -> None:
             f"Supported are {', '.join(SCHEME_FIELDS)}."
         )
     where = f"The {method} quantization_config"
+    if method == "bitsandbytes" and scheme.get("load_in_8bit"):
+        raise UnsupportedError(f"{where} has load_in_8bit. Only its 4-bit forms are supported.")
     SCHEME_FIELDS[method].check(scheme, where)
     for pattern, changes in (scheme.get("dynamic") or {}).items():
         SCHEME_FIELDS[method].check(changes or {}, f"{where}, for {pattern},")

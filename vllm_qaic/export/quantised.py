@@ -11,8 +11,10 @@ from typing import TYPE_CHECKING, Any, NamedTuple, TypeVar
 import torch
 
 from vllm_qaic.errors import CheckpointError, QaicError, UnsupportedError
+from vllm_qaic.export import bnb
 from vllm_qaic.export.four_bit import MLP_OUTPUTS, Codes, gptq_changes
 from vllm_qaic.export.lazy import Lazy, read
+from vllm_qaic.export.quant_config import NVFP4_GROUP
 
 if TYPE_CHECKING:
     from compressed_tensors.quantization import QuantizationArgs
@@ -202,7 +204,56 @@ def _compressed(tensors: Tensors, scheme: Mapping[str, Any]) -> _Unpacked:
         args = by_target[targets[0]] if targets else groups[0].weights
         if args is None:
             raise CheckpointError(f"{module} is quantised, and its config group has no weights.")
-        yield _compressed_weight(tensors, f"{module}.weight", args)
+        if args.type == "float" and args.num_bits == 4:
+            tensors.pop(f"{module}.input_global_scale", None)
+            yield _nvfp4(tensors, f"{module}.weight", "_packed", "_global_scale", torch.div)
+        elif args.strategy == "tensor_group":
+            raise UnsupportedError(f"{module} has the strategy tensor_group, and is not NVFP4.")
+        else:
+            yield _compressed_weight(tensors, f"{module}.weight", args)
+
+
+def _modelopt(tensors: Tensors, scheme: Mapping[str, Any]) -> _Unpacked:
+    if scheme["quant_algo"].lower() == "fp8":
+        yield from _fp8(tensors, scheme)
+        return
+    for module in _modules(tensors, ".weight_scale"):
+        yield _nvfp4(tensors, f"{module}.weight", "", "_scale_2", torch.mul)
+
+
+def _nvfp4(
+    tensors: Tensors,
+    name: str,
+    values_suffix: str,
+    overall_suffix: str,
+    rescale: Callable[[torch.Tensor, torch.Tensor], torch.Tensor],
+) -> _Weight:
+    """Unpack 4-bit floats that have an FP8 scale for each group, and one more for the tensor.
+
+    The two layouts differ in their names, and in whether the last scale multiplies or divides.
+    """
+    from compressed_tensors.compressors.nvfp4.helpers import unpack_fp4_from_uint8
+
+    values = tensors.pop(name + values_suffix)
+    scales = tensors.pop(f"{name}_scale")
+    overall = tensors.pop(name + overall_suffix)
+    if (values.dtype, values.ndim, scales.dtype) != (torch.uint8, 2, torch.float8_e4m3fn):
+        raise CheckpointError(f"{name} is not NVFP4: a matrix of bytes, with scales in FP8.")
+    shape = (len(values), values.shape[1] * 2)
+    block = (1, NVFP4_GROUP)
+    _require_shape(f"{name}_scale", scales, _scale_shape(shape, block))
+    _require_shape(name + overall_suffix, overall, ())
+
+    def weight(values: torch.Tensor, scales: torch.Tensor, overall: torch.Tensor) -> torch.Tensor:
+        numbers = unpack_fp4_from_uint8(values, *shape, dtype=torch.float32)
+        return numbers * _spread(rescale(scales.float(), overall.reshape(())), shape, block)
+
+    return _Weight(name, shape, _deferred(weight, values, scales, overall))
+
+
+def _bitsandbytes(tensors: Tensors, scheme: Mapping[str, Any]) -> _Unpacked:
+    for state in [name for name in tensors if bnb.STATE in name]:
+        yield _Weight(state.partition(bnb.STATE)[0], *bnb.take_weight(tensors, state))
 
 
 def _compressed_weight(tensors: Tensors, name: str, args: "QuantizationArgs") -> _Weight:
@@ -307,4 +358,6 @@ METHODS: dict[str, Callable[[Tensors, Mapping[str, Any]], _Unpacked]] = {
     "fp8": _fp8,
     "compressed-tensors": _compressed,
     "mxfp4": _mxfp4,
+    "modelopt": _modelopt,
+    "bitsandbytes": _bitsandbytes,
 }
