@@ -1,0 +1,67 @@
+"""Add to each request the sampling rules that depend on the engine's settings."""
+
+from collections.abc import Mapping, Sequence
+from typing import TYPE_CHECKING
+
+from vllm_qaic.batching.protocols import InputProvider
+from vllm_qaic.batching.request import Request
+from vllm_qaic.batching.row import RequestRow
+from vllm_qaic.compat import custom_logits_processors
+from vllm_qaic.sampling import SamplingState
+from vllm_qaic.sampling.processors import CustomRule, ProcessorPool
+from vllm_qaic.sampling.thinking import ThinkingBudget, ThinkingMarkers
+
+if TYPE_CHECKING:
+    from vllm.config import VllmConfig
+    from vllm.v1.core.sched.output import SchedulerOutput
+
+
+class EngineRules(InputProvider):
+    """Gives requests the custom logits processors, and their thinking budgets.
+
+    It does so before the device's sampler is asked, which leaves a request with rules to the host.
+    """
+
+    def __init__(self, vllm_config: "VllmConfig") -> None:
+        classes = custom_logits_processors(vllm_config.model_config.logits_processors)
+        self._pool = ProcessorPool(classes, vllm_config) if classes else None
+        self._markers = _thinking_markers(vllm_config)
+        # By request: the state that has the rules. A resumed request may get a new one.
+        self._states: dict[str, SamplingState] = {}
+
+    @property
+    def is_needed(self) -> bool:
+        """Whether any request of this engine can have such a rule."""
+        return bool(self._pool or self._markers)
+
+    def update(self, scheduled: "SchedulerOutput", requests: Mapping[str, Request]) -> None:
+        """Take back the processors of the requests that have ended."""
+        for request_id in scheduled.finished_req_ids:
+            self._forget(request_id)
+
+    def prepare(self, rows: Sequence[RequestRow]) -> None:
+        """Add the rules to each state that lacks them."""
+        for request in (row.request for row in rows):
+            state = request.sampling
+            if self._states.get(request.id) is state:
+                continue
+            self._forget(request.id)
+            self._states[request.id] = state
+            if self._pool:
+                state.add_custom(CustomRule(self._pool, request.params, request.given_token_ids))
+            budget = request.params.thinking_token_budget
+            if self._markers and budget is not None and budget >= 0:
+                state.add_budget(ThinkingBudget(budget, self._markers, request.prompt))
+
+    def _forget(self, request_id: str) -> None:
+        if state := self._states.pop(request_id, None):
+            state.close()
+
+
+def _thinking_markers(vllm_config: "VllmConfig") -> ThinkingMarkers | None:
+    config = vllm_config.reasoning_config
+    if config is None or not config.enabled:
+        return None
+    end = config.reasoning_end_token_ids
+    natural_end = config.natural_reasoning_end_token_ids or end
+    return ThinkingMarkers(config.reasoning_start_token_ids, end, natural_end)
