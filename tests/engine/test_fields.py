@@ -13,7 +13,7 @@ from vllm.v1.engine import EngineCoreRequest
 
 from vllm_qaic.compat import decodable_request
 from vllm_qaic.errors import UnsupportedError
-from vllm_qaic.frontend import arguments, requests
+from vllm_qaic.frontend import refusals, requests
 from vllm_qaic.frontend.argument_tables import CHOICES, HONOURED, NO_EFFECT, REFUSED
 from vllm_qaic.frontend.prompt_logprobs import MAX_PROMPT_LOGPROBS, one_request
 
@@ -82,7 +82,6 @@ def test_a_field_from_a_later_release_must_keep_its_default():
 @pytest.mark.parametrize(
     ("settings", "name"),
     [
-        (dict(thinking_token_budget=0), "thinking_token_budget"),
         (dict(extra_args={"kv_transfer_params": {"do_remote_decode": True}}), "kv_transfer_params"),
         (dict(extra_args={"ngram_size": 3}), "extra_args"),
         (dict(bad_words=["a", " \n"]), "bad_words"),
@@ -121,7 +120,7 @@ def test_a_lone_surrogate_is_refused_offline_too(field):
 
 @pytest.mark.parametrize("make", [EngineArgs, from_command_line, from_llm, from_a_round_trip])
 def test_defaults_pass_with_no_remark(make, logged):
-    arguments.refuse_unsupported(make())
+    refusals.refuse_unsupported(make())
     assert logged() == []
 
 
@@ -138,7 +137,7 @@ def test_a_round_trip_changes_no_argument():
 
 def test_what_was_set_is_still_refused_after_a_round_trip():
     with pytest.raises(UnsupportedError, match="enable_fault_tolerance"):
-        arguments.refuse_unsupported(from_a_round_trip(enable_fault_tolerance=True))
+        refusals.refuse_unsupported(from_a_round_trip(enable_fault_tolerance=True))
 
 
 @pytest.mark.parametrize("name", sorted(ARGUMENTS & {*REFUSED, *CHOICES}))
@@ -146,24 +145,30 @@ def test_a_refused_argument_is_named(name):
     args = EngineArgs()
     setattr(args, name, 7)
     with pytest.raises(UnsupportedError, match=name):
-        arguments.refuse_unsupported(args)
+        refusals.refuse_unsupported(args)
 
 
 def test_flags_for_a_gpu_are_accepted_and_logged(logged):
     flags = ["--enforce-eager", "--gpu-memory-utilization=0.5", "--no-async-scheduling"]
-    arguments.refuse_unsupported(from_command_line(*flags))
-    assert {line.split()[0] for line in logged()} == {"enforce_eager", "gpu_memory_utilization"}
+    flags += ["--attention-backend=FLASHINFER", "--load-format=fastsafetensors"]
+    flags += ["--quantization=awq_marlin", "--kv-cache-dtype=fp8_e5m2"]
+    args = from_command_line(*flags)
+    refusals.refuse_unsupported(args)
+    (line,) = set(logged())
+    named = "enforce_eager gpu_memory_utilization attention_backend fastsafetensors marlin e5m2"
+    assert all(name in line for name in named.split())
+    assert (args.quantization, args.load_format, args.kv_cache_dtype) == ("awq", "auto", "fp8")
 
 
 def test_arguments_from_a_later_release_must_keep_their_defaults(monkeypatch):
     # With empty tables, every argument is as new to the plugin as a later release's would be.
     for table in ("HONOURED", "REFUSED", "NO_EFFECT"):
-        monkeypatch.setattr(arguments, table, {})
-    arguments.refuse_unsupported(EngineArgs())
-    arguments.refuse_unsupported(from_command_line())
+        monkeypatch.setattr(refusals, table, {})
+    refusals.refuse_unsupported(EngineArgs())
+    refusals.refuse_unsupported(from_command_line())
     for name, value in (("max_logprobs", 0), ("enforce_eager", True)):
         with pytest.raises(UnsupportedError, match=f"{name} is newer"):
-            arguments.refuse_unsupported(EngineArgs(**{name: value}))
+            refusals.refuse_unsupported(EngineArgs(**{name: value}))
 
 
 @pytest.mark.parametrize("form", [dict, ProfilerConfig])
@@ -178,6 +183,6 @@ def test_arguments_from_a_later_release_must_keep_their_defaults(monkeypatch):
     ],
 )
 def test_a_profiler_option_that_the_trace_lacks_is_named(form, options):
-    arguments.refuse_unsupported(EngineArgs(profiler_config=form(**PROFILER, ignore_frontend=True)))
+    refusals.refuse_unsupported(EngineArgs(profiler_config=form(**PROFILER, ignore_frontend=True)))
     with pytest.raises(UnsupportedError, match=f"profiler_config.{next(iter(options))}"):
-        arguments.refuse_unsupported(EngineArgs(profiler_config=form(**PROFILER | options)))
+        refusals.refuse_unsupported(EngineArgs(profiler_config=form(**PROFILER | options)))

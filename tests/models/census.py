@@ -31,11 +31,12 @@ from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_N
 from tests import stand_in
 from tests.devices import backend_for, card, tiny_spec
 from tests.families import Family, config_class, decoder_families, load_oracle, make_checkpoint
-from tests.models.decoder_check import check_logits, check_state_size
+from tests.models.decoder_check import check_embeddings, check_logits, check_state_size
 from tests.stand_in import compiler as stand_in_compiler
 from vllm_qaic.backends.card import compiler
-from vllm_qaic.errors import CompileError
+from vllm_qaic.errors import CompileError, UnsupportedError
 from vllm_qaic.export.checkpoint import Checkpoint
+from vllm_qaic.graph import names
 from vllm_qaic.models.census import CENSUS_FILE, FORMAT
 from vllm_qaic.models.quiet import quiet_libraries
 from vllm_qaic.planner.build import build_program
@@ -57,6 +58,15 @@ _FULL_SIZE = {
     "glm4_moe": dict(head_dim=128),
     "hunyuan_v1_dense": dict(head_dim=128),
     "hunyuan_v1_moe": dict(head_dim=128, num_experts=64, moe_topk=8),
+    "kimi_linear": dict(
+        linear_attn_config=dict(
+            kda_layers=[n for n in range(1, 27) if n % 4],
+            full_attn_layers=[*range(4, 27, 4), 27],
+            num_heads=32,
+            head_dim=128,
+            short_conv_kernel_size=4,
+        )
+    ),
     "lfm2_moe": dict(layer_types=["conv", "conv", "full_attention", "conv"] * 8),
     "nemotron": dict(num_key_value_heads=8),
 }
@@ -91,7 +101,7 @@ def examine(model_type, sdk, verbose=False):
     """A type's entry in the result."""
     entry = {"rows": fingerprint(model_type)}
     with tempfile.TemporaryDirectory() as scratch, quiet_libraries():
-        steps = _steps(model_type, sdk, Path(scratch))
+        steps = _steps(model_type, sdk, Path(scratch), entry)
         step = next(steps)
         try:
             for step in steps:  # noqa: B007
@@ -104,8 +114,8 @@ def examine(model_type, sdk, verbose=False):
     return entry | ({"wrappers": wrappers} if wrappers else {})
 
 
-def _steps(model_type, sdk, scratch):
-    """Check a type, and yield the name of each step before it starts."""
+def _steps(model_type, sdk, scratch, entry):
+    """Check a type, and yield the name of each step before it starts. This adds to `entry`."""
     from vllm.transformers_utils.config import get_config
 
     store = Store(scratch / "store")
@@ -124,8 +134,25 @@ def _steps(model_type, sdk, scratch):
             with contextlib.closing(backend.load(program.folder, spec)) as device:
                 check_logits(device, oracle)
                 check_state_size(device, checkpoint.config, is_exact=choice != "sim")
+        yield "With prompt embeddings"
+        if index == 0 and _takes_embeddings(checkpoint, oracle, store):
+            entry["embeddings"] = True
     yield "In `plan`"
     _plan(model_type, scratch / "full-size")
+
+
+def _takes_embeddings(checkpoint, oracle, store):
+    """False if the plugin refuses them. If it takes them, they must give transformers' results."""
+    width = oracle.config.get_text_config().hidden_size
+    spec = tiny_spec(token_inputs=((names.IMAGE_EMBEDS, width), (names.IS_IMAGE, 1)))
+    backend = backend_for("sim", spec)
+    try:
+        program = build_program(checkpoint, spec, backend, store, "embeddings")
+    except UnsupportedError:
+        return False
+    with contextlib.closing(backend.load(program.folder, spec)) as device:
+        check_embeddings(device, oracle, width)
+    return True
 
 
 def _plan(model_type, folder):

@@ -1,9 +1,13 @@
 """The one check that every family of decoders passes, in CI and in the census."""
 
 import numpy as np
+import torch
 
 from tests.devices import CHUNK, CONTEXT, decode_logprobs, feed
 from tests.families import TOLERANCE, oracle_logprobs, random_tokens
+from vllm_qaic.batching.pack import pack_rows
+from vllm_qaic.batching.row import Row
+from vllm_qaic.graph import names
 from vllm_qaic.models.size import measure
 
 
@@ -25,6 +29,19 @@ def check_logits(device, oracle):
     # Slot 0 has been an idle row all along. Now two rows share a run.
     actual = feed(device, [(2, 6, second[6:7]), (0, 7, beside[7:8])])
     assert_close(actual, [of_second[6], of_beside[7]])
+
+
+@torch.no_grad()
+def check_embeddings(device, oracle, width):
+    """A prompt of vectors gives what `inputs_embeds` does, and one of tokens is as before."""
+    given = torch.randn(CONTEXT, width, generator=torch.Generator().manual_seed(0)) / 5
+    inputs = {names.IMAGE_EMBEDS: given.numpy(), names.IS_IMAGE: np.ones((CONTEXT, 1), np.int64)}
+    row = Row(0, 0, [0] * CONTEXT, True, per_token=inputs)
+    actual = np.concatenate(device.run(pack_rows([row], device.spec)[0]))[-1]
+    expected = oracle(inputs_embeds=given[None]).logits[0, -1]
+    assert_close(torch.tensor(actual).log_softmax(0), expected.log_softmax(0))
+    tokens = random_tokens(CONTEXT)
+    assert_close(feed(device, [(1, 0, tokens)])[0], oracle_logprobs(oracle, tokens)[-1])
 
 
 def check_state_size(device, config, is_exact):

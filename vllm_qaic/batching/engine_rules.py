@@ -51,11 +51,12 @@ class EngineRules(InputProvider):
                 state.add_custom(CustomRule(self._pool, request.params, request.given_token_ids))
             budget = request.params.thinking_token_budget
             if self._markers and budget is not None and budget >= 0:
-                state.add_budget(ThinkingBudget(budget, self._markers, request.prompt))
+                state.rules.append(ThinkingBudget(budget, self._markers, request.prompt))
 
     def _forget(self, request_id: str) -> None:
-        if state := self._states.pop(request_id, None):
-            state.close()
+        state = self._states.pop(request_id, None)
+        if state and state.custom:
+            state.custom.close()
 
 
 def _thinking_markers(vllm_config: "VllmConfig") -> ThinkingMarkers | None:

@@ -1,8 +1,11 @@
 """The requests that the runner knows, kept in step with vLLM's scheduler."""
 
 import dataclasses
+import itertools
 from collections.abc import Hashable, Sequence
 from typing import TYPE_CHECKING
+
+import numpy as np
 
 from vllm_qaic.batching.prompt_logprobs import PromptLogprobs
 from vllm_qaic.batching.protocols import StateManager
@@ -21,13 +24,18 @@ class Request:
         params = data.sampling_params
         self.params = params
         self.id: str = data.req_id
-        self.prompt: list[int] = list(data.prompt_token_ids)
+        # [tokens, hidden size], if the prompt came as embeddings. A token's row is infinite.
+        self.embeds = None if data.prompt_embeds is None else data.prompt_embeds.numpy()
+        self.is_embedded = np.isfinite(() if self.embeds is None else self.embeds[:, 0])
+        ids = data.prompt_token_ids
+        self.given_token_ids: list[int] | None = None if ids is None else list(ids)
+        self.prompt = self.given_token_ids or [0] * len(self.is_embedded)
         self.max_len: int = len(self.prompt) + params.max_tokens
         # A hash of whatever its KV cache depends on, apart from its tokens and features.
         self.salt = 0
         # Its images or its speech.
         self.features: list[MultiModalFeatureSpec] = list(data.mm_features)
-        self.sampling = SamplingState(params, self.prompt)
+        self.sampling = self._new_state()
         self.prompt_logprobs: PromptLogprobs | None = None
         if params.prompt_logprobs is not None:
             self.prompt_logprobs = PromptLogprobs(self.prompt, params.prompt_logprobs)
@@ -55,10 +63,11 @@ class Request:
         return self.prompt[start:stop] + output
 
     def content(self, start: int, stop: int) -> list[Hashable]:
-        """What the KV at these positions depends on: the tokens, and the ids of their images."""
+        """What the KV at these positions depends on: tokens, images' ids and embeddings."""
         spans = ((feature.identifier, feature.mm_position) for feature in self.features)
         images = [name for name, span in spans if start - span.length < span.offset < stop]
-        return [*self.tokens(start, stop), *images]
+        vectors = [] if self.embeds is None else [self.embeds[start:stop].tobytes()]
+        return [*self.tokens(start, stop), *images, *vectors]
 
     def resume_from(self, token_ids: Sequence[int]) -> None:
         """Take the scheduler's tokens, which may lack one that was sampled here."""
@@ -67,8 +76,14 @@ class Request:
         self.pending_prompt_logprobs = None if output else self.prompt_logprobs
         if output != self.sampling.output_token_ids:
             # A sampling state can only grow.
-            self.sampling = SamplingState(self.params, self.prompt)
+            self.sampling = self._new_state()
             self.sampling.output_token_ids += output
+
+    def _new_state(self) -> SamplingState:
+        if self.embeds is None:
+            return SamplingState(self.params, self.prompt)
+        # A penalty counts only real tokens.
+        return SamplingState(self.params, [*itertools.compress(self.prompt, ~self.is_embedded)])
 
 
 class RequestTable(dict[str, Request]):

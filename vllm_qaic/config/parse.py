@@ -10,6 +10,7 @@ from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any, Literal, TypeVar
 
 from vllm_qaic.config import tables, values
+from vllm_qaic.config.corrections import with_correction
 from vllm_qaic.config.schema import CompilerOptions, QaicConfig
 from vllm_qaic.errors import ConfigError, UnsupportedError
 
@@ -151,15 +152,18 @@ def _parse(parse: Callable[[object], _T], label: str, value: object) -> _T:
 
 def _read_precision(quantization: str | None, kv_cache_dtype: str) -> dict[str, Any]:
     if quantization not in (None, tables.MXFP6, tables.UNPACKED, *tables.CHECKPOINT_METHODS):
-        raise UnsupportedError(
+        error = UnsupportedError(
             f"quantization={quantization!r} is not supported. "
             "Use 'mxfp6', or leave it unset: a quantised checkpoint names its own method."
         )
+        raise with_correction(error, quantization=None)
     if kv_cache_dtype not in _MXINT8_BY_KV_DTYPE:
-        raise UnsupportedError(
+        error = UnsupportedError(
             f"kv_cache_dtype={kv_cache_dtype!r} is not supported. "
             f"Use one of {', '.join(_MXINT8_BY_KV_DTYPE)}."
         )
+        # Every other value compresses the cache.
+        raise with_correction(error, kv_cache_dtype="mxint8")
     return {"mxfp6": quantization == "mxfp6", "mxint8_kv": _MXINT8_BY_KV_DTYPE[kv_cache_dtype]}
 
 

@@ -5,6 +5,7 @@ import sys
 from dataclasses import dataclass, replace
 
 from vllm_qaic.backends.protocol import Footprint
+from vllm_qaic.config.corrections import with_correction
 from vllm_qaic.errors import ConfigError
 from vllm_qaic.models.size import ModelSize
 
@@ -110,19 +111,16 @@ class MemoryPlan:
     def require(self, ctx_len: int, slots: int) -> None:
         """Raise a DoesNotFitError unless this context and number of slots fit."""
         if not self.fits(ctx_len, slots):
-            raise DoesNotFitError(self, ctx_len, slots)
+            fixes = self._fixes(ctx_len, slots)
+            error = DoesNotFitError(self, ctx_len, slots)
+            raise with_correction(error, **fixes[0]) if fixes else error
 
     def refusal(self, ctx_len: int, slots: int) -> str:
         """The message for settings that do not fit, with the nearest ones that would."""
-        context = self.largest_context(slots)
-        batch = self.largest_batch(ctx_len)
-        fixes = []
-        if context:
-            fixes.append(f"max_model_len={context}")
-        if batch:
-            fixes.append(f"max_num_seqs={batch}")
-        if not fixes and (alone := min(ctx_len, self.largest_context(1))):
-            fixes.append(f"max_model_len={alone} with max_num_seqs=1")
+        fixes = [
+            " with ".join(f"{name}={value}" for name, value in fix.items())
+            for fix in self._fixes(ctx_len, slots)
+        ]
         advice = f"Set {' or '.join(fixes)}." if fixes else "The weights alone leave no room."
         return (
             f"max_model_len={ctx_len} with max_num_seqs={slots} does not fit: the weights take "
@@ -130,6 +128,17 @@ class MemoryPlan:
             f"{gib(self.capacity)} usable. {advice} "
             'More chips also help, as do quantization="mxfp6" and kv_cache_dtype="mxint8".'
         )
+
+    def _fixes(self, ctx_len: int, slots: int) -> list[dict[str, int]]:
+        """The nearest engine arguments that fit."""
+        fixes = []
+        if context := self.largest_context(slots):
+            fixes.append({"max_model_len": context})
+        if batch := self.largest_batch(ctx_len):
+            fixes.append({"max_num_seqs": batch})
+        if not fixes and (alone := min(ctx_len, self.largest_context(1))):
+            fixes.append({"max_model_len": alone, "max_num_seqs": 1})
+        return fixes
 
     @property
     def _free(self) -> int:

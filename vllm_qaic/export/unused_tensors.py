@@ -18,9 +18,9 @@ _TABLES = re.compile(
 _OTHER_HEADS = re.compile(r"(model\.)?(mtp|mtp_layers|medusa_heads?|v_head)\.")
 # A pooling model may come from a checkpoint that was saved for another task.
 _TASK_HEADS = re.compile(
-    r"((bert|roberta|mpnet|electra|model)\.)?"
+    r"((bert|roberta|deberta|mpnet|electra|model)\.)?"
     r"(lm_head|embed_out|cls|pooler|classifier|score|qa_outputs|\w+_predictions|vocab_\w+"
-    r"|head|decoder(?=\.(weight|bias)$))\."
+    r"|head|(colbert_)?linear|decoder(?=\.(weight|bias)$))\."
 )
 # The scales of activations and of the KV cache, which keep the back end's formats.
 _RUN_TIME_SCALES = re.compile(r"\.(input|output|activation|[qkv]|kv|prob)_(scale|zero_point)$")
@@ -50,7 +50,7 @@ def unexplained(
             _TABLES.search(name)
             or _OTHER_HEADS.match(name)
             or _RUN_TIME_SCALES.search(name)
-            or (task in ("embed", "classify") and _TASK_HEADS.match(name))
+            or (task in ("embed", "classify", "token_classify") and _TASK_HEADS.match(name))
             or (layer and int(layer[1]) in spare and not ENCODER_PARTS.match(name))
             or _is_zero_bias(name, tensors)
         )

@@ -43,7 +43,8 @@ HONOURED = _names("""
     data_parallel_external_lb data_parallel_hybrid_lb data_parallel_multi_port_external_lb
     data_parallel_rank data_parallel_rpc_port data_parallel_size data_parallel_size_local
     data_parallel_start_rank enable_sleep_mode kv_transfer_config
-    enable_expert_parallel pipeline_parallel_size
+    enable_expert_parallel pipeline_parallel_size enable_prompt_embeds logits_processors
+    model_weights
 """)
 
 # Honoured with these values, and refused with any other.
@@ -52,8 +53,22 @@ CHOICES = {
     "convert": ("auto", "none", "embed", "classify"),
     "distributed_executor_backend": (None, "uni", "mp"),
     "mm_tensor_ipc": ("direct_rpc",),
-    "load_format": ("auto", "hf", "safetensors", "dummy"),
+    "load_format": ("auto", "hf", "safetensors", "pt", "dummy"),
     "quantization": (None, MXFP6, *CHECKPOINT_METHODS),
+}
+
+# Values that choose a GPU's kernel, loader or number format, each with what it amounts to here.
+SAME_AS: dict[str, dict[str, str | None]] = {
+    "kv_cache_dtype": dict.fromkeys(("fp8_e4m3", "fp8_e5m2"), "fp8") | {"bfloat16": "auto"},
+    "load_format": dict.fromkeys(("fastsafetensors", "instanttensor", "runai_streamer"), "auto"),
+    "quantization": {
+        **dict.fromkeys(("awq_marlin", "auto_awq"), "awq"),
+        **dict.fromkeys(("gptq_marlin", "auto_gptq"), "gptq"),
+        "gpt_oss_mxfp4": "mxfp4",
+        "modelopt_fp4": "modelopt",
+        # A kernel for AWQ and GPTQ alike, so the checkpoint says which.
+        "moe_wna16": None,
+    },
 }
 
 # Each of these must stay at vLLM's default, or be off.
@@ -71,27 +86,24 @@ REFUSED = _reasons({
     "several hosts": "nnodes node_rank",
     "vLLM's choice of devices (use QAIC_VISIBLE_DEVICES)": "device_ids",
     "NUMA binding (use numactl)": "numa_bind numa_bind_cpus numa_bind_nodes",
-    "prompt embeddings": "enable_prompt_embeds",
-    "custom logits processors": "logits_processors",
     "sampling masks": "return_sampling_mask",
     "masking tokens for all requests (use logit_bias)": "masked_token_ids",
     "watermarks": "watermark_config",
     "replaying tokens": "enable_trace_replay",
     "outputs beside tokens and logprobs": "enable_return_routed_experts aux_output_config",
     "weight offloading": "cpu_offload_gb offload_group_size",
-    "weights from outside the checkpoint": "model_weights weight_transfer_config",
+    "weights from outside the checkpoint": "weight_transfer_config",
     "vLLM's quantisation schemes": "quantization_config",
     "a KV format for each layer": "kv_cache_dtype_skip_layers",
     "a KV cache that grows": "enable_extensible_kv_cache",
     "prefix hits within a block (use block_size)": "prefix_match_unit",
     "dropping a model's sliding window": "disable_sliding_window",
     "vLLM model classes": "model_class_overrides",
-    "vLLM's attention back ends": "attention_backend",
     "plugins for inputs and outputs": "io_processor_plugin",
     "diffusion models": "diffusion_config",
     "models with Engram tables": "engram_config",
     "encoder connectors": "mm_encoder_only ec_transfer_config ec_events_config",
-    "video": "video_pruning_method video_pruning_rate",
+    "pruning a video's tokens": "video_pruning_method video_pruning_rate",
 })  # fmt: skip
 
 # A command line written for a GPU may hold these. They are accepted, and start-up says so.
@@ -99,7 +111,8 @@ NO_EFFECT = _reasons({
     "the back end fixes the arithmetic": "dtype use_fp64_gumbel allow_deprecated_quantization",
     "max_model_len and max_num_seqs fix the memory": "gpu_memory_utilization",
     "the model runs as one compiled program": """
-        attention_config compilation_config cudagraph_capture_sizes cudagraph_metrics
+        attention_backend attention_config compilation_config cudagraph_capture_sizes
+        cudagraph_metrics
         disable_cascade_attn enable_flashinfer_autotune enable_layerwise_nvtx_tracing enforce_eager
         ir_op_priority jit_monitor_mode jit_monitor_verbose kernel_config linear_backend
         max_cudagraph_capture_size model_impl monokernel optimization_level

@@ -4,6 +4,7 @@ import logging
 from typing import TYPE_CHECKING
 
 from vllm_qaic.config import QaicConfig
+from vllm_qaic.config.corrections import with_correction
 from vllm_qaic.config.parse import with_override, with_top_key
 from vllm_qaic.errors import ConfigError, UnsupportedError
 from vllm_qaic.models.architectures import native_config
@@ -73,10 +74,11 @@ def _stages_for_whole_experts(chips: int, stages: int, given: QaicConfig) -> int
     if options.mdts_mos == 1 or (chips == stages and not options.mdp_load_partition_config):
         return stages
     if stages > 1 or options.mdp_load_partition_config:
-        raise ConfigError(
+        error = ConfigError(
             "enable_expert_parallel keeps experts whole by giving each chip a stage of its own. "
             "Remove it, or else pipeline_parallel_size, stages and mdp_load_partition_config."
         )
+        raise with_correction(error, enable_expert_parallel=None)
     logger.warning(
         "enable_expert_parallel makes a pipeline of %d stages, so that each expert is whole on "
         "one chip. A lone request then uses one chip at a time: compare with `vllm-qaic plan`.",
@@ -101,7 +103,10 @@ def check_model_divides(model: "ModelConfig", config: QaicConfig) -> None:
         return
     size = measure(model.hf_config)
     if config.expert_parallel and not size.experts:
-        raise ConfigError("enable_expert_parallel is set, and the model has no experts. Remove it.")
+        error = ConfigError(
+            "enable_expert_parallel is set, but the model has no experts. Remove it."
+        )
+        raise with_correction(error, enable_expert_parallel=None)
     layers = size.layers or recurrent_layers(native_config(model.hf_config))
     if is_cut and options.stages > layers:
         raise ConfigError(

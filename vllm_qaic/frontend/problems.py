@@ -6,15 +6,19 @@ import dataclasses
 import logging
 import sys
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, TypeVar
 
+from vllm_qaic.backends import DRY_RUN_CARD
 from vllm_qaic.config.corrections import correction_of
-from vllm_qaic.errors import ConfigError, QaicError, explain
+from vllm_qaic.errors import CheckpointError, ConfigError, UnsupportedError, explain
 from vllm_qaic.frontend.command_line import corrected_call, corrected_command
 from vllm_qaic.frontend.defaults import default_of
+from vllm_qaic.planner.plan import ONLY_PLANNING
 
 if TYPE_CHECKING:
     from vllm.engine.arg_utils import EngineArgs
+
+_Config = TypeVar("_Config")
 
 
 def copy_of(args: "EngineArgs", changes: Mapping[str, object]) -> "EngineArgs":
@@ -29,22 +33,34 @@ def copy_of(args: "EngineArgs", changes: Mapping[str, object]) -> "EngineArgs":
     return changed
 
 
-def with_later_problems(
-    args: "EngineArgs", problems: Sequence[Exception], plan: Callable[["EngineArgs"], object]
-) -> list[Exception]:
-    """Add what the next starts would find, by planning the corrected engine until that works."""
-    found = list(problems)
-    while all(map(correction_of, found)):
-        changes = _changes(found)
+def configure(
+    args: "EngineArgs",
+    find_problems: Callable[["EngineArgs"], Sequence[Exception]],
+    make_config: Callable[["EngineArgs"], _Config],
+) -> _Config:
+    """Make the engine's config, or raise one error for all that stands in its way."""
+    given = copy_of(args, {})
+    problems = [*find_problems(args)]
+    if not problems:
         try:
-            with _no_log():
-                plan(copy_of(args, changes))
-            break
+            return make_config(args)
+        except ConfigError as error:
+            # A dry run reports the error itself, or tries other settings.
+            if not correction_of(error) or DRY_RUN_CARD.get():
+                raise
+            problems.append(error)
+    # Each start would show one more, so plan the corrected engine until that works.
+    changes: dict[str, object] = {}
+    while all(map(correction_of, problems)) and changes != (changes := _changes(problems)):
+        corrected = copy_of(given, changes)
+        try:
+            with _only_planning():
+                problems += (more := find_problems(corrected))
+                if not more:
+                    make_config(corrected)
         except Exception as error:  # vLLM refuses bad input with errors of any type.
-            found.append(error)
-        if _changes(found) == changes:
-            break
-    return found
+            problems.append(error)
+    raise one_error(given, problems) from None
 
 
 def one_error(args: "EngineArgs", problems: Sequence[Exception]) -> Exception:
@@ -65,7 +81,9 @@ def one_error(args: "EngineArgs", problems: Sequence[Exception]) -> Exception:
             lines.append(f"  {corrected}")
     if len(lines) == 1:
         return problems[0]
-    kind = type(problems[0]) if isinstance(problems[0], QaicError) else ConfigError
+    # Other kinds of error are made of more than a message.
+    kinds = (UnsupportedError, CheckpointError)
+    kind = next((kind for kind in kinds if isinstance(problems[0], kind)), ConfigError)
     return kind("\n".join(lines))
 
 
@@ -74,11 +92,13 @@ def _changes(problems: Sequence[Exception]) -> dict[str, object]:
 
 
 @contextlib.contextmanager
-def _no_log() -> Iterator[None]:
-    """Keep quiet about an engine that will not start."""
+def _only_planning() -> Iterator[None]:
+    """Fetch no weights for an engine that will not start, and log nothing about it."""
     before = logging.root.manager.disable
     logging.disable(logging.WARNING)
+    token = ONLY_PLANNING.set(True)
     try:
         yield
     finally:
+        ONLY_PLANNING.reset(token)
         logging.disable(before)

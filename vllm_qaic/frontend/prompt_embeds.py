@@ -22,6 +22,8 @@ def prepare_prompt_embeds(request: "EngineCoreRequest", model: "ModelConfig") ->
         return
     if not model.enable_prompt_embeds:
         _refuse("needs an engine with enable_prompt_embeds")
+    if request.mm_features:
+        _refuse("cannot share a prompt with images or video")
     width = model.hf_text_config.hidden_size
     if embeds.ndim != 2 or embeds.shape[1] != width or not len(embeds):
         _refuse(f"must have the shape [tokens, {width}], and has {list(embeds.shape)}")

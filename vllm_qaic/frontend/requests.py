@@ -10,12 +10,16 @@ from vllm import PoolingParams, SamplingParams
 from vllm.exceptions import VLLMValidationError
 from vllm.v1.serial_utils import MsgpackDecoder, MsgpackEncoder
 
+from vllm_qaic.batching.request_data import ADAPTER_ARGUMENT
+from vllm_qaic.compat import custom_logits_processors
 from vllm_qaic.frontend.grammars import check_grammar, check_schema
 from vllm_qaic.frontend.json_values import check_value
 from vllm_qaic.frontend.prompt_logprobs import check_prompt_logprobs
 from vllm_qaic.pooling.requests import POOLING_PARAMS, check_extra_kwargs, check_token_types
+from vllm_qaic.sampling.timestamps import TIMESTAMPS_ARGUMENT
 
 if TYPE_CHECKING:
+    from vllm.config import ModelConfig
     from vllm.v1.engine import EngineCoreRequest
 
 # The fields of SamplingParams, in every release that was tested. Any other must keep its default.
@@ -23,7 +27,7 @@ HONOURED_PARAMS = frozenset({
     # By the worker.
     "allowed_token_ids", "bad_words", "frequency_penalty", "logit_bias", "logprob_token_ids",
     "logprobs", "min_p", "min_tokens", "presence_penalty", "prompt_logprobs", "repetition_penalty",
-    "seed", "structured_outputs", "temperature", "top_k", "top_p",
+    "seed", "structured_outputs", "temperature", "thinking_token_budget", "top_k", "top_p",
     # By vLLM's scheduler and front end.
     "detokenize", "extra_args", "flat_logprobs", "ignore_eos", "include_stop_str_in_output",
     "max_tokens", "n", "output_kind", "repetition_detection", "skip_clone",
@@ -38,12 +42,13 @@ REFUSED_PARAMS = {
     "prompt_logprob_start": "scoring part of a prompt",
     "prompt_logprob_token_ids": "scoring chosen tokens in a prompt",
     "routed_experts_prompt_start": "routed experts in the output",
-    "thinking_token_budget": "thinking budgets",
     "trace_decode_token_ids": "replaying tokens",
     "watermarking": "watermarks",
 }
 # The keys of extra_args that vLLM reads with no connector and no custom logits processor.
 _EXTRA_ARGS = ("kv_cache_report_mode", "session_id")
+# Those that a custom logits processor cannot have either.
+_RESERVED_ARGS = ("kv_transfer_params", "ec_transfer_params", ADAPTER_ARGUMENT, TIMESTAMPS_ARGUMENT)
 _NUMBERS = (
     "temperature",
     "top_p",
@@ -61,10 +66,25 @@ _INTEGERS = (
     "logprobs",
     "prompt_logprobs",
     "stream_interval",
+    "thinking_token_budget",
 )
 
 
-def check_params(params: SamplingParams | PoolingParams, has_connector: bool = False) -> None:
+def has_processors(model: "ModelConfig") -> bool:
+    """Whether the engine has custom logits processors, which may read any key of extra_args."""
+    return bool(model.logits_processors) or _has_installed_processors()
+
+
+@functools.cache
+def _has_installed_processors() -> bool:
+    return bool(custom_logits_processors(None))
+
+
+def check_params(
+    params: SamplingParams | PoolingParams,
+    has_connector: bool = False,
+    has_processors: bool = False,
+) -> None:
     """Check a request's parameters as the caller gave them, before vLLM has worked on them.
 
     Raises a VLLMValidationError that names the field.
@@ -90,7 +110,7 @@ def check_params(params: SamplingParams | PoolingParams, has_connector: bool = F
         if key == "kv_transfer_params" and has_connector:
             if not isinstance(params.extra_args[key], dict):
                 _refuse(key, f"{key} must be a dict.")
-        elif key not in _EXTRA_ARGS:
+        elif key not in _EXTRA_ARGS and (key in _RESERVED_ARGS or not has_processors):
             _refuse(
                 key if key in ("kv_transfer_params", "ec_transfer_params") else "extra_args",
                 f"{key} is not valid in extra_args or vllm_xargs: vllm-qaic has no connector "
@@ -119,15 +139,14 @@ def check_request(request: "EngineCoreRequest", vocab_size: int) -> None:
     params = request.sampling_params
     if request.resumable:
         _refuse("prompt", "vllm-qaic does not support streaming input.")
-    if request.prompt_token_ids is None or request.prompt_embeds is not None:
-        _refuse("prompt_embeds", "vllm-qaic does not support prompt embeddings.")
+    prompt = request.prompt_token_ids or []
     _check_integer("priority", request.priority)
     check_value("cache_salt", request.cache_salt)
-    _check_token_ids("prompt", request.prompt_token_ids, vocab_size)
+    _check_token_ids("prompt", prompt, vocab_size)
     if params is None:
         check_token_types(request.pooling_params)
     else:
-        _check_sampling(params, len(request.prompt_token_ids), vocab_size)
+        _check_sampling(params, len(prompt), vocab_size)
     _check_serialisable(request)
 
 
@@ -164,7 +183,7 @@ def _check_sampling(params: SamplingParams, prompt_length: int, vocab_size: int)
 
 def _check_serialisable(request: "EngineCoreRequest") -> None:
     """Encode and decode the request as the engine will. A failure there would hang it."""
-    request = msgspec.structs.replace(request, mm_features=None)
+    request = msgspec.structs.replace(request, mm_features=None, prompt_embeds=None)
     try:
         MsgpackDecoder(type(request)).decode(MsgpackEncoder().encode(request))
     except Exception as error:  # vLLM's own checks raise several unrelated types.

@@ -1,12 +1,14 @@
-"""The arguments that name a GGUF file, or a checkpoint of bitsandbytes or ModelOpt.
+"""The arguments that name a GGUF file, or a checkpoint of bitsandbytes.
 
-vLLM leaves the first two to plugins for GPUs. Their command lines work here without those plugins.
+vLLM leaves both to plugins for GPUs. Their command lines work here without those plugins.
 """
 
 import re
 from pathlib import Path
 from typing import TYPE_CHECKING
 
+from vllm_qaic.config.corrections import with_correction
+from vllm_qaic.config.tables import MXFP6
 from vllm_qaic.errors import CheckpointError, ConfigError, UnsupportedError
 from vllm_qaic.export.weight_files import GGUF_SUFFIX
 from vllm_qaic.model_files import read_json
@@ -31,8 +33,6 @@ def resolve_weight_forms(args: "EngineArgs") -> None:
         _require_quantised(args)
     if args.load_format == "bitsandbytes":
         args.load_format = "auto"
-    if args.quantization == "modelopt_fp4":
-        args.quantization = "modelopt"
 
 
 def _is_gguf(model: object) -> bool:
@@ -68,7 +68,8 @@ def _require_quantised(args: "EngineArgs") -> None:
     if not isinstance(config, dict):
         return
     if not any("quantization_config" in part for part in (config, config.get("text_config") or {})):
-        raise UnsupportedError(
+        error = UnsupportedError(
             f"{source} is not quantised, and bitsandbytes is supported only for a checkpoint that "
             "it has saved. Leave load_format unset, and use quantization='mxfp6'."
         )
+        raise with_correction(error, load_format=None, quantization=MXFP6)

@@ -3,6 +3,7 @@
 from typing import TYPE_CHECKING
 
 from vllm_qaic.backends.memory import host_memory
+from vllm_qaic.config.corrections import with_correction
 from vllm_qaic.cost.memory import MemoryPlan, gib
 from vllm_qaic.errors import ConfigError
 
@@ -28,10 +29,11 @@ def count_blocks(vllm_config: "VllmConfig", memory: MemoryPlan, context: int, po
     is_sized = vllm_config.cache_config.kv_cache_memory_bytes is not None
     if not pooled:
         if is_sized:
-            raise ConfigError(
+            error = ConfigError(
                 "kv_cache_memory_bytes sizes the prefix cache, and prefix caching is off. "
                 "Remove it."
             )
+            raise with_correction(error, kv_cache_memory_bytes=None)
         return every_slot
     affordable = affordable_blocks(vllm_config, memory, context)
     return affordable if is_sized else min(every_slot, affordable)
@@ -47,8 +49,9 @@ def affordable_blocks(vllm_config: "VllmConfig", memory: MemoryPlan, context: in
     if asked is None:
         return max(one_request, int(host * _DEFAULT_HOST_SHARE) // block_bytes)
     if not one_request * block_bytes <= asked <= host:
-        raise ConfigError(
+        error = ConfigError(
             f"kv_cache_memory_bytes={asked} must be at least {one_request * block_bytes}, for one "
             f"request of max_model_len={context}, and at most the host's {gib(host)}."
         )
+        raise with_correction(error, kv_cache_memory_bytes=None)
     return asked // block_bytes

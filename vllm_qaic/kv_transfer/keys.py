@@ -49,7 +49,10 @@ def request_key(engine: str, request: "Request") -> str:
         is_built_in = not Path(snapshot).is_absolute()
         adapter = request.lora_request.lora_name if is_built_in else _digests(Path(snapshot))
     images = list(map(_content, request.mm_features))
-    return hash_json([engine, salt, adapter, images, list(map(int, request.prompt_token_ids))])
+    if request.prompt_embeds is not None:
+        images.append(hashlib.sha256(request.prompt_embeds.numpy()).hexdigest())
+    ids = () if request.prompt_token_ids is None else request.prompt_token_ids
+    return hash_json([engine, salt, adapter, images, list(map(int, ids))])
 
 
 def _digests(snapshot: Path) -> list[str]:

@@ -2,6 +2,7 @@
 
 import torch
 
+from vllm_qaic.config.corrections import with_correction
 from vllm_qaic.errors import UnsupportedError
 
 # Fields of MPT's `attn_config` that transformers ignores, each with the value that it implements.
@@ -25,10 +26,11 @@ def check_attention(model: torch.nn.Module, context: int) -> None:
     """Raise an UnsupportedError unless attention is as the config says, up to `context` tokens."""
     config = model.config.get_text_config()
     if indexed_modules(model) and context > config.index_topk:
-        raise UnsupportedError(
+        error = UnsupportedError(
             f"{config.model_type} attends sparsely past index_topk={config.index_topk} tokens, "
             f"which is not implemented. Set max_model_len={config.index_topk} or less."
         )
+        raise with_correction(error, max_model_len=config.index_topk)
     if config.model_type != "mpt":
         return
     fields = [(config.attn_config, *pair) for pair in _FIXED_ALIBI_FIELDS.items()]

@@ -13,3 +13,5 @@ PASSED_TYPES = frozenset(_PASSES)
 PASSED_WRAPPERS = frozenset(
     name for entry in _PASSES.values() for name in entry.get("wrappers", ())
 )
+# The types whose graphs also agree when they are given `inputs_embeds`.
+TAKE_EMBEDDINGS = frozenset(name for name, entry in _PASSES.items() if entry.get("embeddings"))

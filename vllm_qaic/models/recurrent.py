@@ -8,14 +8,6 @@ import math
 import torch
 from transformers import PreTrainedConfig
 
-# Each has a row in tests/models/recurrent_kinds.py.
-RECURRENT_TYPES = frozenset(
-    """
-    qwen3_next qwen3_5_moe_text nemotron_h mamba2 mamba falcon_mamba jamba olmo_hybrid kimi_linear
-    falcon_h1 bamba zamba2 lfm2 lfm2_moe
-    """.split()  # noqa: SIM905
-)
-
 # transformers' names in `layer_types`. A hybrid layer has attention as well.
 _ONLY_RECURRENT = ("linear_attention", "mamba", "conv")
 _ALSO_RECURRENT = ("hybrid", "hybrid_sliding")

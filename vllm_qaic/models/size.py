@@ -52,6 +52,10 @@ class ModelSize:
         values = 0 if self.latent_size else self.value_size or self.head_size
         return self.layers * self.kv_heads * (self.head_size + values)
 
+    def numbers(self) -> dict[str, int]:
+        """The fields that are one number each, by which a compiled program is told from another."""
+        return {name: value for name, value in vars(self).items() if isinstance(value, int)}
+
 
 def measure(config: PreTrainedConfig, task: str = "generate") -> ModelSize:
     """Work out a model's size from its config alone."""

@@ -24,20 +24,22 @@ def _build(arg_utils: ModuleType) -> dict[str, object]:
 
     @functools.wraps(stock)
     def create_engine_config(self: "EngineArgs", *args: Any, **kwargs: Any) -> "VllmConfig":
-        from vllm_qaic.frontend import arguments
+        from vllm_qaic.frontend import arguments, problems, refusals
 
-        arguments.refuse_unsupported(self)
-        parsed = _settings.set(arguments.fill_defaults(self))
-        try:
-            return stock(self, *args, **kwargs)
-        except ValidationError as wrapped:
-            # Pydantic turns what the platform raises into a long report of its own.
-            cause = wrapped.errors()[0].get("ctx", {}).get("error")
-            if isinstance(cause, QaicError):
-                raise cause from None
-            raise
-        finally:
-            _settings.reset(parsed)
+        def make_config(engine: "EngineArgs") -> "VllmConfig":
+            parsed = _settings.set(arguments.fill_defaults(engine))
+            try:
+                return stock(engine, *args, **kwargs)
+            except ValidationError as wrapped:
+                # Pydantic turns what the platform raises into a long report of its own.
+                cause = wrapped.errors()[0].get("ctx", {}).get("error")
+                if isinstance(cause, QaicError):
+                    raise cause from None
+                raise
+            finally:
+                _settings.reset(parsed)
+
+        return problems.configure(self, refusals.find_problems, make_config)
 
     stock_model = arg_utils.EngineArgs.create_model_config
 

@@ -25,13 +25,19 @@ def _build(input_processor: ModuleType) -> dict[str, object]:
         *args: Any,
         **kwargs: Any,
     ) -> "EngineCoreRequest":
-        from vllm_qaic.frontend.requests import check_params, check_request
+        from vllm_qaic.frontend.prompt_embeds import prepare_prompt_embeds
+        from vllm_qaic.frontend.requests import check_params, check_request, has_processors
         from vllm_qaic.lora.requests import validate_adapter
         from vllm_qaic.multimodal.requests import check_multimodal_inputs
+        from vllm_qaic.pooling.requests import check_step_params
 
-        check_params(params, self.vllm_config.kv_transfer_config is not None)
+        has_connector = self.vllm_config.kv_transfer_config is not None
+        check_params(params, has_connector, has_processors(self.model_config))
         request = stock(self, request_id, prompt, params, *args, **kwargs)
+        prepare_prompt_embeds(request, self.model_config)
         check_request(decodable_request(request), self.model_config.get_vocab_size())
+        if request.pooling_params is not None:
+            check_step_params(request.pooling_params, self.model_config)
         check_multimodal_inputs(request, self.vllm_config.qaic_plan.multimodal)
         validate_adapter(request, self.vllm_config.qaic_plan.adapter_validator)
         if self.model_config.is_encoder_decoder:

@@ -31,7 +31,7 @@ from vllm_qaic.store import JSON, Store
 logger = logging.getLogger(f"vllm.{__name__}")
 
 # Raise this with any change to the graphs that the exporter writes.
-EXPORT_REVISION = 6
+EXPORT_REVISION = 7
 _EXPORT_TOOLS = ("torch", "transformers", "onnx", "onnx-ir", "onnxscript")
 
 
@@ -79,7 +79,7 @@ def build_program(
             keep_residuals_in_float32(model)
         check_graph(model, specialisations(spec))
         backend.compile(model, spec, folder)
-        size = dataclasses.asdict(measure(config, task))
+        size = measure(config, task).numbers()
         weights = tuple(checkpoint.digests(store))
         Description(backend.name, spec, size, backend.chips, weights=weights).save(folder)
 
@@ -129,7 +129,7 @@ def build_without_weights(
             keep_four_bit(model)
         check_graph(model, specialisations(spec))
         backend.compile(model, spec, folder)
-        Description(backend.name, spec, dataclasses.asdict(measure(config)), backend.chips).save(
+        Description(backend.name, spec, measure(config).numbers(), backend.chips).save(
             folder
         )
 

@@ -9,6 +9,7 @@ from vllm_qaic.backends import select_backend
 from vllm_qaic.backends.protocol import Backend, ProgramSpec, SamplerSpec, Shape
 from vllm_qaic.batching.buckets import DEFAULT_CONTEXT, choose_shapes
 from vllm_qaic.config import QaicConfig, parse_config
+from vllm_qaic.config.corrections import with_correction
 from vllm_qaic.cost.memory import MemoryPlan
 from vllm_qaic.cost.shapes import ShapeCost
 from vllm_qaic.errors import ConfigError, UnsupportedError
@@ -18,6 +19,7 @@ from vllm_qaic.models.architectures import check_positions, native_config
 from vllm_qaic.models.recurrent import recurrent_layers
 from vllm_qaic.models.size import ModelSize, measure
 from vllm_qaic.multimodal.decoder import decoder_needs
+from vllm_qaic.planner.prompt_embeds import check_program_takes_embeds, prompt_embed_inputs
 from vllm_qaic.planner.rules import choose_passes, plan_memory
 from vllm_qaic.planner.rules.facts import Facts
 from vllm_qaic.program.description import describe
@@ -69,6 +71,7 @@ def plan_decoder(vllm_config: "VllmConfig", config: QaicConfig, backend: Backend
         plan = _plan_precompiled(config.qpc_path, vllm_config, config, backend, size, memory)
         check_precompiled_drafts(vllm_config, config, plan.spec)
         check_precompiled_adapters(vllm_config, config, plan.spec.adapters)
+        check_program_takes_embeds(model, config, plan.spec)
         return plan
 
     if adapters := plan_adapters(vllm_config, config):
@@ -135,10 +138,11 @@ def _measure(model: "ModelConfig", vllm_config: "VllmConfig") -> ModelSize:
     if not (size.layers or is_recurrent):
         raise UnsupportedError(f"{model.hf_config.model_type} has no attention and no recurrence.")
     if is_recurrent and vllm_config.speculative_config:
-        raise UnsupportedError(
+        error = UnsupportedError(
             f"{model.hf_config.model_type} has recurrent state, which cannot take back a "
             "rejected draft. Remove speculative_config."
         )
+        raise with_correction(error, speculative_config=None)
     return size
 
 
@@ -200,7 +204,7 @@ def _choose_spec(
         config.mxfp6,
         config.mxint8_kv,
         sampler,
-        token_inputs=needs.token_inputs,
+        token_inputs=needs.token_inputs or prompt_embed_inputs(model),
     )
 
 

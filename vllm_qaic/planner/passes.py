@@ -4,10 +4,12 @@ import onnx_ir as ir
 from transformers import PreTrainedConfig
 
 from vllm_qaic.backends.protocol import EncoderSpec, Spec
+from vllm_qaic.graph import names
 from vllm_qaic.graph.passes.blocked_attention import block_attention
 from vllm_qaic.graph.passes.experts import use_sparse_experts
 from vllm_qaic.graph.passes.kv_heads import replicate_kv_heads
 from vllm_qaic.graph.passes.mixed_batches import mix_batches
+from vllm_qaic.graph.passes.prompt_embeds import take_embeddings
 from vllm_qaic.graph.passes.sampler import add_sampler
 from vllm_qaic.graph.passes.variants import keep_several_logits, limit_context
 from vllm_qaic.graph.state.pages import use_pages
@@ -22,6 +24,8 @@ def apply_passes(model: ir.Model, spec: Spec, config: PreTrainedConfig) -> None:
         if spec.pooling:
             add_pooling(model, spec.pooling)
         return
+    if width := dict(spec.token_inputs).get(names.IMAGE_EMBEDS):
+        take_embeddings(model, width, config.get_text_config().model_type)
     if spec.adapters:
         add_adapters(model, spec.adapters, config)
     if any(shape.num_logits > 1 for shape in spec.shapes):

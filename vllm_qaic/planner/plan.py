@@ -1,12 +1,14 @@
 """Turn vLLM's config into the one plan that the worker carries out."""
 
 import time
+from contextvars import ContextVar
 from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING
 
 from vllm_qaic.backends import DRY_RUN_CARD, select_backend
 from vllm_qaic.backends.protocol import Backend
 from vllm_qaic.config import QaicConfig, parse_config
+from vllm_qaic.config.corrections import with_correction
 from vllm_qaic.errors import ConfigError, UnsupportedError
 from vllm_qaic.graph import names
 from vllm_qaic.kv_cache.plan import blocks_for_every_slot, count_blocks
@@ -18,12 +20,15 @@ from vllm_qaic.multimodal.plan import MultimodalPlan, plan_multimodal, why_no_pr
 from vllm_qaic.planner.decoders import DecoderPlan, plan_decoder, plan_draft
 from vllm_qaic.planner.encoder_engine import plan_encoder_engine
 from vllm_qaic.planner.programs import check_model
+from vllm_qaic.planner.prompt_embeds import check_prompt_embeds
 from vllm_qaic.pooling.plan import PoolingPlan, plan_pooling, refuse_pooling_settings
 from vllm_qaic.spec_decode.plan import as_target, draft_count, require_supported_method
 
 if TYPE_CHECKING:
     from vllm.config import VllmConfig
 
+# Set while an engine is planned only to find what is wrong with its arguments.
+ONLY_PLANNING: ContextVar[bool] = ContextVar("only_planning", default=False)
 MAX_SLOTS = 4096
 _NO_PREFIX_CACHING = (
     "prefix caching is off: it needs SDK 1.22 or newer, and "
@@ -70,10 +75,14 @@ class PoolingEnginePlan(PoolingPlan):
 def plan_task(vllm_config: "VllmConfig") -> EnginePlan | PoolingEnginePlan:
     """Plan an engine of either kind, by vLLM's runner type. Nothing is compiled or loaded yet."""
     model = vllm_config.model_config
+    check_prompt_embeds(model)
     if model.runner_type == "generate":
         return plan_engine(vllm_config)
     if model.runner_type != "pooling":
         raise UnsupportedError(f"vllm-qaic does not support runner={model.runner_type!r}.")
+    if model.logits_processors:
+        error = ConfigError("logits_processors are for a model that generates. Remove them.")
+        raise with_correction(error, logits_processors=None)
     config = _read_config(vllm_config)
     backend = select_backend(config)
     if multimodal := plan_multimodal(vllm_config, config, None):
@@ -166,7 +175,7 @@ def _read_config(vllm_config: "VllmConfig") -> QaicConfig:
     is_extra_server = parallel._api_process_count > 1 and parallel._api_process_rank >= 0
     if is_extra_server or not parallel.data_parallel_size_local:
         config = replace(config, frontend_only=True)
-    if DRY_RUN_CARD.get():
+    if DRY_RUN_CARD.get() or ONLY_PLANNING.get():
         # Such a plan is never carried out, so it needs no weights.
         config = replace(config, frontend_only=True, compile_only=False)
     pools = vllm_config.model_config.runner_type == "pooling"

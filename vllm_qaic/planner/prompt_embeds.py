@@ -7,13 +7,12 @@ from vllm_qaic.config import QaicConfig
 from vllm_qaic.config.corrections import with_correction
 from vllm_qaic.errors import UnsupportedError
 from vllm_qaic.graph import names
+from vllm_qaic.models.census import TAKE_EMBEDDINGS
+from vllm_qaic.models.vision_types import vision_type
 from vllm_qaic.program.precompiled import mismatch
 
 if TYPE_CHECKING:
     from vllm.config import ModelConfig
-
-# A model whose config sets one of these reads the token ids again in its layers.
-_READS_TOKEN_IDS = ("hidden_size_per_layer_input", "num_hash_layers", "ngram_vocab_size_ratio")
 
 
 def prompt_embed_inputs(model: "ModelConfig") -> tuple[tuple[str, int], ...]:
@@ -27,11 +26,16 @@ def check_prompt_embeds(model: "ModelConfig") -> None:
     """Refuse `enable_prompt_embeds` for a model that cannot do without token ids."""
     if not model.enable_prompt_embeds:
         return
-    reads_ids = any(getattr(model.hf_text_config, name, None) for name in _READS_TOKEN_IDS)
-    if model.runner_type != "generate" or model.is_encoder_decoder or reads_ids:
+    config = model.hf_config
+    is_known = vision_type(config) or model.hf_text_config.model_type in TAKE_EMBEDDINGS
+    # With these, the layers read the token ids too, or the embeddings are of another width.
+    text = model.hf_text_config
+    per_layer = getattr(text, "hidden_size_per_layer_input", 0)
+    is_projected = getattr(text, "word_embed_proj_dim", text.hidden_size) != text.hidden_size
+    if model.runner_type != "generate" or not is_known or per_layer or is_projected:
         error = UnsupportedError(
-            "Prompt embeddings are for a decoder that generates, and that reads its tokens only to "
-            "embed them: leave enable_prompt_embeds unset."
+            "Prompt embeddings are for a listed decoder that generates, and that reads its tokens "
+            "only to embed them: leave enable_prompt_embeds unset."
         )
         raise with_correction(error, enable_prompt_embeds=None)
 

@@ -14,7 +14,8 @@ from vllm.entrypoints.cli import serve as vllm_serve
 from vllm.utils.argparse_utils import FlexibleArgumentParser
 
 from vllm_qaic.errors import ConfigError, explain
-from vllm_qaic.frontend.arguments import refuse_unsupported, settings_of
+from vllm_qaic.frontend.arguments import settings_of
+from vllm_qaic.frontend.refusals import refuse_unsupported
 
 
 class _Parser(FlexibleArgumentParser):

@@ -96,17 +96,16 @@ class Sampler:
         if state.greedy:
             return greedy_token(row)
         key = self._unseeded_keys.getrandbits(63) if state.key is None else state.key
-        return random_token(
-            row,
-            *self._work,
-            state.temperature,
-            state.min_p,
-            state.top_k,
-            state.top_p,
-            key,
-            position,
-            process_row,
-        )
+        temperature = state.temperature
+        min_p = state.min_p
+        if state.custom and state.custom.has_late:
+            # This draw is dropped. It leaves the row as those processors expect it.
+            random_token(row, *self._work, temperature, min_p, 0, 1.0, key, position, True)
+            state.custom.apply_late(row)
+            temperature = 1.0
+            min_p = 0.0
+        limits = (min_p, state.top_k, state.top_p)
+        return random_token(row, *self._work, temperature, *limits, key, position, process_row)
 
     def logprobs(
         self, token_id: int, raw: Floats, processed: Floats, state: SamplingState

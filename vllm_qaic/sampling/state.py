@@ -11,6 +11,8 @@ from vllm_qaic.sampling.token_rules import AllowedTokens, BadWords, LogitBias, M
 if TYPE_CHECKING:
     from vllm import SamplingParams
 
+    from vllm_qaic.sampling.processors import CustomRule
+
 # vLLM's threshold.
 _GREEDY_BELOW = 1e-5
 
@@ -40,10 +42,22 @@ class SamplingState:
         self.logprob_count: int | None = params.num_logprobs
         self.logprob_token_ids: list[int] | None = params.logprob_token_ids or None
         self.has_grammar = params.structured_outputs is not None
-        self.rules = _rules_in_order(params, prompt_token_ids)
+        self.custom: CustomRule | None = None
+        self.rules, penalties = _rules_in_order(params, prompt_token_ids)
+        self._custom_at = len(self.rules)
+        self.rules += penalties
+
+    def add_custom(self, custom: "CustomRule") -> None:
+        """Add the engine's logits processors, which vLLM applies before the penalties."""
+        self.custom = custom
+        self.rules.insert(self._custom_at, custom)
 
 
-def _rules_in_order(params: "SamplingParams", prompt_token_ids: list[int]) -> list[Rule]:
+def _rules_in_order(
+    params: "SamplingParams", prompt_token_ids: list[int]
+) -> tuple[list[Rule], list[Rule]]:
+    """The rules that come before custom processors, and those that come after."""
+    later: list[Rule] = []
     rules: list[Rule] = []
     if params.allowed_token_ids:
         rules.append(AllowedTokens(params.allowed_token_ids))
@@ -54,7 +68,7 @@ def _rules_in_order(params: "SamplingParams", prompt_token_ids: list[int]) -> li
     if params.logit_bias:
         rules.append(LogitBias(params.logit_bias))
     if Penalties.wanted(params):
-        rules.append(Penalties(params, prompt_token_ids))
+        later.append(Penalties(params, prompt_token_ids))
     if ids := (params.extra_args or {}).get(TIMESTAMPS_ARGUMENT):
-        rules.append(Timestamps(*ids))
-    return rules
+        later.append(Timestamps(*ids))
+    return rules, later

@@ -54,7 +54,8 @@ class RejectionSampler:
         if index == 0:
             self.forget(request.id)
         # vLLM drops a draft that breaks the grammar, which would skew the choice among the rest.
-        if state.greedy or state.has_grammar:
+        # A custom processor must see only the model's own logits.
+        if state.greedy or state.has_grammar or state.custom:
             return greedy_token(logits)
         row = logits.copy()
         position = len(state.output_token_ids) + index

@@ -3,6 +3,7 @@
 from vllm_qaic.batching.row import RequestRow
 from vllm_qaic.sampling import Sampler
 from vllm_qaic.sampling.grammar import apply_bitmask
+from vllm_qaic.sampling.processors import ProcessorError
 from vllm_qaic.sampling.rejection import accept_drafts
 from vllm_qaic.spec_decode.rejection_sampler import RejectionSampler
 
@@ -30,8 +31,14 @@ class RowSampler:
         if row.sampled:
             row.token_ids = [row.device_token]
             request.sampling.output_token_ids.append(row.device_token)
-        else:
+            return
+        try:
             row.token_ids = accept_drafts(row.drafts, lambda index: self._draw(row, index))
+        except ProcessorError as error:
+            assert request.sampling.custom is not None
+            request.sampling.custom.close(failed=True)
+            request.error = str(error)
+            row.logprobs.clear()
 
     def _draw(self, row: RequestRow, index: int) -> tuple[int, bool]:
         """The token after `index` accepted drafts, and whether that accepts the next draft."""

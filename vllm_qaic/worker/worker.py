@@ -11,10 +11,13 @@ from vllm.distributed.kv_transfer import ensure_kv_transfer_shutdown
 
 from vllm_qaic.backends.paged import PagedDevice, with_slots
 from vllm_qaic.batching.device_sampler import DeviceSamplerProvider
+from vllm_qaic.batching.engine_rules import EngineRules
+from vllm_qaic.batching.prompt_embeds import PromptEmbedsProvider
 from vllm_qaic.batching.protocols import InputProvider, StateManager
 from vllm_qaic.compat import full_attention_spec
 from vllm_qaic.cost.work import ModelWork
 from vllm_qaic.errors import AdapterError, SlicesError
+from vllm_qaic.graph import names
 from vllm_qaic.kv_cache.pages import PageManager
 from vllm_qaic.kv_cache.plan import blocks_for_every_slot
 from vllm_qaic.kv_cache.slots import SlotManager, host_pool
@@ -78,10 +81,11 @@ class QaicWorkerAoT(BaseWorker):
                 encoder = self._hold(part.backend.load_encoder(folder, part.spec))
             self._encoder_runner = EncoderRunner(plan.multimodal, encoder, self._timeline)
 
-        # Made again on waking, it would repeat its random numbers.
+        # Made again on waking, these would repeat their random numbers and their rules.
         if not hasattr(self, "_sampler"):
             self._sampler = Sampler(plan.size.vocab_size, model.seed, model.logprobs_mode)
             self._sampler.warm_up()
+            self._engine_rules = EngineRules(self.vllm_config)
         if settings := self.vllm_config.speculative_config:
             self._speculator = Speculator(
                 settings,
@@ -167,6 +171,10 @@ class QaicWorkerAoT(BaseWorker):
             yield self.lora_manager
         if self._encoder_runner:
             yield MultimodalProvider(self._encoder_runner, self._device.signature)
+        if self.model_config.enable_prompt_embeds:
+            yield PromptEmbedsProvider(dict(plan.spec.token_inputs)[names.IMAGE_EMBEDS])
+        if self._engine_rules.is_needed:
+            yield self._engine_rules
         if self._connector:
             yield self._connector.input_provider(self._device.signature)
         if plan.spec.sampler:
