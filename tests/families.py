@@ -3,7 +3,6 @@
 import copy
 import functools
 import importlib
-import importlib.util
 from typing import NamedTuple
 
 import numpy as np
@@ -14,6 +13,7 @@ from transformers import (
     AutoModelForCausalLM,
     AutoModelForImageTextToText,
     AutoModelForSequenceClassification,
+    AutoModelForTokenClassification,
     PreTrainedConfig,
 )
 from transformers.models.auto.configuration_auto import CONFIG_MAPPING_NAMES
@@ -68,8 +68,6 @@ class Family(NamedTuple):
     # What differs from _TINY.
     config: dict = {}  # noqa: RUF012
     real_weights: str = ""
-    # Whether CI checks it, as the one family for some kind of layer. The census checks them all.
-    ci: bool = False
     # The multimodal type that it is published in, and that type's config but for `text_config`.
     wrapper: str = ""
     wrapper_config: dict = {}  # noqa: RUF012
@@ -185,18 +183,51 @@ FAMILIES = {
 }
 POOLING_FAMILIES = {
     "bert": Family(
-        "BERT", "bert", "token types", real_weights="all-MiniLM-L6-v2, ms-marco-MiniLM-L6-v2"
+        "BERT",
+        "bert",
+        "token types",
+        real_weights="all-MiniLM-L6-v2, ms-marco-MiniLM-L6-v2, bert-base-NER",
     ),
     "roberta": Family("RoBERTa", "roberta", "offset positions", dict(type_vocab_size=1)),
     "xlm-roberta": Family("XLM-RoBERTa", "xlm-roberta", "offset positions"),
     "mpnet": Family("MPNet", "mpnet", "relative positions", real_weights="all-mpnet-base-v2"),
     "mistral": Family("Mistral (E5)", "mistral", "sliding window", _WINDOW),
-    "qwen3": Family("Qwen3-Embedding", "qwen3", "", dict(head_dim=32)),
+    "qwen3": Family("Qwen3-Embedding, Qwen3-Reranker", "qwen3", "", dict(head_dim=32)),
+    "modernbert": Family(
+        "ModernBERT",
+        "modernbert",
+        "windows both ways",
+        dict(local_attention=12, global_attn_every_n_layers=2, cls_token_id=1, sep_token_id=2),
+    ),
+    "deberta-v2": Family(
+        "DeBERTa-v2 and v3",
+        "deberta-v2",
+        "disentangled attention, positions in buckets",
+        dict(relative_attention=True, position_buckets=16, pos_att_type=["p2c", "c2p"])
+        | dict(position_biased_input=False, share_att_key=True, norm_rel_ebd="layer_norm")
+        | dict(pooler_hidden_size=64),
+    ),
+    "nomic-bert": Family(
+        "NomicBERT",
+        "nomic_bert",
+        "RoPE",
+        # vLLM reads the fields of the model's remote code.
+        dict(activation_function="swiglu", n_embd=64, n_head=4, n_layer=3, n_inner=112)
+        | dict(mlp_fc1_bias=False, mlp_fc2_bias=False, qkv_proj_bias=False)
+        | dict(rotary_emb_scale_base=None, rotary_emb_interleaved=False, layer_norm_epsilon=1e-12),
+    ),
+    "embedding-gemma": Family(
+        "EmbeddingGemma",
+        "gemma3_text",
+        "a decoder that attends both ways",
+        dict(head_dim=16, use_bidirectional_attention=True) | _ALTERNATING,
+    ),
 }
 AUTO_CLASSES = {
     "generate": AutoModelForCausalLM,
     "embed": AutoModel,
     "classify": AutoModelForSequenceClassification,
+    "token_classify": AutoModelForTokenClassification,
 }
 
 
@@ -207,15 +238,10 @@ _MORE_ROWS = ("plain_kinds", "attention_kinds", "recurrent_kinds")
 @functools.cache
 def decoder_families():
     """Every decoder's row, by name."""
-    modules = filter(importlib.util.find_spec, (f"tests.models.{name}" for name in _MORE_ROWS))
     rows = dict(FAMILIES)
-    for module in modules:
-        rows |= importlib.import_module(module).FAMILIES
+    for module in _MORE_ROWS:
+        rows |= importlib.import_module(f"tests.models.{module}").FAMILIES
     return rows
-
-
-def ci_families():
-    return [name for name, family in decoder_families().items() if family.ci]
 
 
 def config_class(model_type):

@@ -106,7 +106,9 @@ def test_reasoning_ends_at_its_budget(llm, budget):
     tokenizer = llm.get_tokenizer()
     end = tokenizer.encode("</t>")
     params = SamplingParams(**GREEDY | dict(max_tokens=12), thinking_token_budget=budget)
-    free, bound = generate(llm, [tokenizer.encode("Why?<t>")] * 2, [SamplingParams(**GREEDY), params])
+    free, bound = generate(
+        llm, [tokenizer.encode("Why?<t>")] * 2, [SamplingParams(**GREEDY), params]
+    )
     expected = [*free.outputs[0].token_ids[:budget], *end]
     assert bound.outputs[0].token_ids[: len(expected)] == expected
 

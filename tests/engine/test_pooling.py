@@ -100,7 +100,7 @@ def test_a_reranker_keeps_the_activation_that_it_was_saved_with(tmp_path):
     CrossEncoder(RERANKER, activation_fn=torch.nn.Sigmoid()).save(str(tmp_path))
     model = EngineArgs(str(tmp_path)).create_engine_config().model_config
     score = Head(model, "classify", "LAST", Modules()).finish(
-        np.float32([-1.5]), 1, PoolingParams(use_activation=True)
+        np.float32([-1.5]), [1], PoolingParams(use_activation=True)
     )
     assert_close(score, CrossEncoder(str(tmp_path)).activation_fn(torch.tensor([-1.5])))
 
@@ -113,8 +113,8 @@ def test_a_prompt_that_is_not_applied_gets_a_warning(tmp_path, byte_tokenizer, l
 
 
 def test_pooling_that_is_not_built_is_named(tmp_path, byte_tokenizer):
-    model, _ = stacked(tmp_path, byte_tokenizer, "bert", models.Pooling(64, "weightedmean"))
-    with pytest.raises(ConfigError, match="weightedmean"):
+    model, _ = stacked(tmp_path, byte_tokenizer, "bert", models.Pooling(64, "mean_sqrt_len_tokens"))
+    with pytest.raises(ConfigError, match="mean_sqrt_len_tokens"):
         EngineArgs(model).create_engine_config()
 
 

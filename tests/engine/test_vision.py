@@ -19,6 +19,7 @@ from tests.families import SMOLLM
 from tests.models.vision import (
     ALL_VISION_FAMILIES,
     CONTEXT,
+    LONG_CONTEXT,
     VISION_FAMILIES,
     Oracle,
     make_vision_model,
@@ -74,7 +75,7 @@ def test_only_listed_sizes_give_a_tower_more_than_ten_shapes(
 
 
 def test_every_listed_architecture_has_a_family():
-    assert set(ALL_VISION_FAMILIES) == set(VISION_TYPES)
+    assert {kind.partition("-")[0] for kind in ALL_VISION_FAMILIES} == set(VISION_TYPES)
 
 
 @pytest.mark.parametrize(
@@ -87,7 +88,10 @@ def test_every_listed_architecture_has_a_family():
 def test_family_matches_transformers(kind, name, vision_model, exact_sdk):
     oracle, ask = Oracle(vision_model(kind)), functools.partial(prompt, kind)
     environ = exact_sdk.environ | {"VLLM_QAIC_BACKEND": name}
-    with engine(vision_model(kind), environ, **SETTINGS | (SIZES if "qwen" in kind else {})) as llm:
+    settings = SETTINGS | (SIZES if "qwen" in kind else {})
+    if kind.startswith(("gemma4", "smolvlm")):
+        settings["max_model_len"] = LONG_CONTEXT
+    with engine(vision_model(kind), environ, **settings) as llm:
         run(
             llm,
             oracle,
@@ -98,7 +102,9 @@ def test_family_matches_transformers(kind, name, vision_model, exact_sdk):
         again, _, other = run(llm, oracle, [*prompts, ask("Look: ", OTHER, " Well?")])
         assert again.num_cached_tokens >= 16 and other.num_cached_tokens == 0
         assert llm.collective_rpc("items_encoded") == [3]
-        if VISION_TYPES[kind].video:
+        if kind == "smolvlm":
+            run(llm, oracle, [ask("See", video(3, 24, 40, fps=0.02), "."), ask(video(1, 16, 16))])
+        elif kind.startswith("qwen"):
             short = video(3, 16, 32)
             # In Qwen2.5-VL its time then runs ahead of its tokens.
             slow = ask(short, "?") | dict(mm_processor_kwargs=dict(fps=0.35))

@@ -81,7 +81,7 @@ def cut_short(folder):
 @pytest.mark.parametrize(
     ("damage", "message"),
     [
-        (lambda folder: (folder / "model.safetensors").unlink(), "safetensors only"),
+        (lambda folder: (folder / "model.safetensors").unlink(), "has no model.safetensors"),
         (cut_short, "model.safetensors is damaged"),
         (lambda folder: edit_tensors(folder, lambda t: t.pop("lm_head.weight")), "lm_head.weight"),
         (lambda folder: set_config(folder, intermediate_size=96), "wrong shape"),

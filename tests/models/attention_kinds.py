@@ -37,7 +37,6 @@ FAMILIES: dict[str, Family] = {
         dict(head_dim=16, attention_chunk_size=20, floor_scale=12, attn_scale=0.4)
         | dict(num_hidden_layers=2, no_rope_layers=[1, 0], moe_layers=[1])
         | dict(num_local_experts=4, num_experts_per_tok=2, intermediate_size_mlp=96),
-        ci=True,
         wrapper="llama4",
         wrapper_config=dict(vision_config=_LLAMA_VISION),
     ),
@@ -46,7 +45,6 @@ FAMILIES: dict[str, Family] = {
         "gemma4_text",
         "shared KV, per-layer inputs, two head sizes",
         _SHARING | dict(global_head_dim=32, use_double_wide_mlp=True, final_logit_softcapping=30.0),
-        ci=True,
         wrapper="gemma4",
     ),
     "gemma4-moe": Family(
@@ -65,7 +63,7 @@ FAMILIES: dict[str, Family] = {
         "shared KV, per-layer inputs, AltUp, sparse activations",
         _SHARING | dict(laurel_rank=8, activation_sparsity_pattern=[0.95] * 2 + [0.0] * 4),
     ),
-    "bloom": Family("BLOOM", "bloom", "ALiBi", dict(hidden_size=96, num_attention_heads=6), ci=True),
+    "bloom": Family("BLOOM", "bloom", "ALiBi", dict(hidden_size=96, num_attention_heads=6)),
     "mpt": Family(
         "MPT",
         "mpt",

@@ -4,8 +4,8 @@
     python -m tests.models.census TYPE...    # these again, with a traceback for each failure
 
 The result goes to vllm_qaic/models/census.json after each type, so a run can be resumed. The plugin
-lists the types that pass there, and docs/models.md shows them all. Rows come from `decoder_families`
-in tests/families.py. `--result FILE` leaves the plugin's own file alone.
+lists the types that pass there, and docs/models.md shows them all. Rows come from tests/families.py
+and the modules that it names. `--result FILE` leaves the plugin's own file alone.
 """
 
 import argparse
@@ -80,6 +80,11 @@ def decoder_types():
     return sorted(model_type for model_type, name in CLASSES.items() if name in known)
 
 
+def all_types():
+    """Those, and the types that have a row though vLLM loads them through transformers."""
+    return sorted({*decoder_types(), *(row.model_type for row in decoder_families().values())})
+
+
 def rows_of(model_type):
     """The rows that a type must pass. One that has none gets its defaults, made small."""
     families = decoder_families().values()
@@ -99,7 +104,7 @@ def fingerprint(model_type):
 
 def examine(model_type, sdk, verbose=False):
     """A type's entry in the result."""
-    entry = {"rows": fingerprint(model_type)}
+    entry = {"rows": fingerprint(model_type), "in_vllm": model_type in decoder_types()}
     with tempfile.TemporaryDirectory() as scratch, quiet_libraries():
         steps = _steps(model_type, sdk, Path(scratch), entry)
         step = next(steps)
@@ -218,7 +223,7 @@ def main():
     # At Python's default, collecting takes a sixth of the time.
     gc.set_threshold(200_000)
 
-    types = decoder_types()
+    types = all_types()
     if unknown := sorted(set(args.types) - set(types)):
         parser.error(f"{unknown} not among {' '.join(types)}")
     header = {"format": FORMAT, "vllm": version("vllm"), "transformers": version("transformers")}
@@ -239,8 +244,9 @@ def main():
             args.result.write_text(json.dumps(result, indent=1) + "\n")
             outcome = entries[name].get("failure", "passes")
             print(f"{name} ({time.process_time() - start:.0f} s): {outcome}", flush=True)
-    passed = sum("failure" not in entry for entry in entries.values())
-    print(f"{passed} of {len(types)} types pass, and {len(types) - len(entries)} have no result.")
+    counted = decoder_types()
+    passed = sum("failure" not in entries[name] for name in entries.keys() & counted)
+    print(f"{passed} of vLLM's {len(counted)} types pass.")
     return int(any("failure" in entries[name] for name in chosen))
 
 

@@ -117,7 +117,11 @@ _ROWS = (
         "Mellum 2",
         "mellum",
         "RoPE for each type of layer, experts",
-        _PLAIN | _WINDOWS | _LOCAL_EXPERTS | _NARROW | dict(rope_parameters=_ROPE_BY_LAYER),
+        _PLAIN
+        | _WINDOWS
+        | _LOCAL_EXPERTS
+        | _NARROW
+        | dict(rope_parameters=_ROPE_BY_LAYER, use_sliding_window=True),
     ),
     Family(
         "MiniCPM3",

@@ -10,7 +10,7 @@ from compressed_tensors.quantization import (
     preset_name_to_scheme,
 )
 from compressed_tensors.quantization.lifecycle.forward import fake_quantize
-from compressed_tensors.quantization.utils import calculate_qparams
+from compressed_tensors.quantization.utils import calculate_qparams, generate_gparam
 from safetensors.torch import load_file, save_file
 from vllm.model_executor.layers.quantization.utils import quant_utils
 from vllm.scalar_type import scalar_types
@@ -166,12 +166,16 @@ def compressed(*groups):
                     low, high = -peaks, peaks
                 else:
                     low, high = part.weight.reshape(*part.weight_scale.shape, -1).aminmax(dim=-1)
-                scale, zero = calculate_qparams(low, high, args)
+                overall = None
+                if hasattr(part, "weight_global_scale"):
+                    overall = generate_gparam(low.min(), high.max())
+                    part.weight_global_scale.copy_(overall)
+                scale, zero = calculate_qparams(low, high, args, overall)
                 part.weight_scale.copy_(scale)
                 if hasattr(part, "weight_zero_point"):
                     part.weight_zero_point.copy_(zero)
                 meant.get_submodule(name).weight.data = fake_quantize(
-                    part.weight, scale, zero, args
+                    part.weight, scale, zero, args, global_scale=overall
                 )
         compressor = ModelCompressor.from_pretrained_model(model)
         compressor.compress_model(model)
@@ -212,6 +216,7 @@ QUANTISERS = {
     "w8a8": compressed(group("W8A8")),
     "w4a16": compressed(group("W4A16", group_size=GROUP)),
     "w4a16-asymmetric": compressed(group("W4A16_ASYM", group_size=GROUP)),
+    "nvfp4": compressed(group("NVFP4A16")),
     "uneven-blocks": compressed(group("FP8_BLOCK", block_structure=[48, 48])),
     "general-group-first": compressed(
         group("W8A16", ["re:.*proj$"], group_size=GROUP),

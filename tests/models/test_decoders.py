@@ -1,20 +1,36 @@
 """The one check that every family of decoders passes. Building a program checks its graph."""
 
+import json
+
 import numpy as np
 import pytest
 
 from tests.devices import decode_logprobs, open_device, tiny_spec
-from tests.families import FAMILIES, SMOLLM, load_oracle, oracle_logprobs, random_tokens
+from tests.families import SMOLLM, load_oracle, oracle_logprobs, random_tokens
+from tests.models import census
 from tests.models.decoder_check import assert_close, check_logits, check_state_size
 from vllm_qaic.models.architectures import DECODER_TYPES
+from vllm_qaic.models.census import CENSUS_FILE
+
+# One family for each kind of layer, or of config. The census checks every family.
+KINDS = """llama llama-tied-biased llama-3 qwen2 gemma2 gemma3 phi3 gpt2 gptj falcon-40b qwen3-moe
+    gpt-oss deepseek-v2 deepseek-v3 deepseek-v32 llama4 gemma4 gemma4-moe bloom mimo-v2 qwen3.5
+    nemotron-h mamba kimi-linear""".split()  # noqa: SIM905
+ON_EVERY_LIST = """qwen3_5 qwen3_5_moe qwen3_next glm4_moe deepseek_v3 llama4 gemma4_text
+    ministral3 nemotron_h""".split()  # noqa: SIM905
 
 
-def test_every_listed_architecture_has_a_family():
-    assert {family.model_type for family in FAMILIES.values()} == DECODER_TYPES
+def test_the_census_is_of_todays_rows():
+    """If not, run `python -m tests.models.census`."""
+    entries = json.loads(CENSUS_FILE.read_text())["types"]
+    rows = {name: census.fingerprint(name) for name in census.all_types()}
+    assert {name: entry["rows"] for name, entry in entries.items()} == rows
+    assert len(DECODER_TYPES.intersection(census.decoder_types())) >= 90
+    assert DECODER_TYPES.issuperset(ON_EVERY_LIST)
 
 
 @pytest.mark.parametrize("backend", ["sim", "reference"])
-@pytest.mark.parametrize("family", FAMILIES)
+@pytest.mark.parametrize("family", KINDS)
 def test_family_matches_transformers(family, backend, tiny, store):
     device, oracle = open_device(tiny(family), store, backend=backend), load_oracle(tiny(family))
     check_logits(device, oracle)

@@ -18,6 +18,7 @@ POOLS = {
     "CLS": lambda states: states[0],
     "LAST": lambda states: states[-1],
     "MEAN": lambda states: states.mean(0),
+    "WEIGHTED_MEAN": lambda states: np.average(states, 0, range(1, len(states) + 1)),
     "MAX": lambda states: states.amax(0),
 }
 

@@ -45,7 +45,8 @@ def test_mxfp6_goes_on_top(tmp_path, store):
 @pytest.mark.parametrize(
     ("scheme", "named"),
     [
-        (dict(quant_method="bitsandbytes"), "bitsandbytes"),
+        (dict(quant_method="bitsandbytes", load_in_8bit=True), "load_in_8bit"),
+        (dict(quant_method="quark"), "quark"),
         (dict(quant_method="awq", version="gemv"), "gemv"),
         (dict(quant_method="gptq", bits=3), "bits=3"),
         (dict(quant_method="gptq", bits=4, rotation="hadamard"), "rotation"),

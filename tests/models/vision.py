@@ -10,9 +10,11 @@ import transformers as hf
 from PIL import Image
 from transformers.models.auto.configuration_auto import CONFIG_MAPPING_NAMES
 
-from tests.families import FAMILIES, TOLERANCE, Family, randomise, tiny_config
+from tests.families import FAMILIES, TOLERANCE, Family, decoder_families, randomise, tiny_config
 
 CONTEXT = 128
+# For the families whose images, or whose words around a video, cannot be made short.
+LONG_CONTEXT = 640
 _TOWER = dict(hidden_size=32, intermediate_size=48, num_hidden_layers=3, num_attention_heads=2)
 _TILES = _TOWER | dict(image_size=32, patch_size=4)
 _QWEN = dict(depth=3, num_heads=2, patch_size=4)
@@ -35,6 +37,8 @@ _WINDOWS = dict(
 )
 _SIGLIP = dict(model_type="siglip_vision_model", vision_use_head=False)
 _LAYOUTS = dict(image_grid_pinpoints=[[12, 24], [24, 12], [24, 24], [36, 12]])
+_GEMMA_TOKENS = dict(boi_token="<boi>", eoi_token="<eoi>", image_token="<soft>")
+_GEMMA_TOKENS |= dict(boa_token="<boa>", eoa_token="<eoa>", audio_token="<audio>")
 _GLM_PROMPT = "<|begin_of_image|><|image|><|end_of_image|>"
 _GLM_TOKENS = {
     "image_token": "<|image|>",
@@ -57,10 +61,11 @@ def _idefics(name, **parts):
         tokenizer.add_special_tokens({"additional_special_tokens": _IDEFICS_TOKENS})
         sizes = dict(size={"longest_edge": 64}, max_image_size={"longest_edge": 32})
         images = getattr(hf, f"{name}ImageProcessor")(**sizes)
-        more = {key: getattr(hf, part)() for key, part in parts.items()}
+        more = {key: getattr(hf, part)(**sizes) for key, part in parts.items()}
         processor = getattr(hf, f"{name}Processor")(images, tokenizer, image_seq_len=4, **more)
         ids = dict(image_token_id=tokenizer.convert_tokens_to_ids("<image>"), pad_token_id=0)
         parts_of_model = dict(text_config=_text("llama"), vision_config=_TILES)
+        parts_of_model["text_config"]["max_position_embeddings"] = LONG_CONTEXT
         return getattr(hf, f"{name}Config")(scale_factor=4, **parts_of_model, **ids), processor
 
     return make
@@ -86,6 +91,23 @@ def _gemma3(tokenizer):
         text_config=_text("gemma3"), vision_config=vision, mm_tokens_per_image=16, **ids
     )
     return config, hf.Gemma3Processor(images, tokenizer, image_seq_length=16)
+
+
+def _gemma4(family, **vision):
+    def make(tokenizer):
+        images = hf.Gemma4ImageProcessor(patch_size=4, pooling_kernel_size=2, max_soft_tokens=70)
+        parts = hf.Gemma4AudioFeatureExtractor(), images, tokenizer, hf.Gemma4VideoProcessor()
+        processor = hf.Gemma4Processor(*parts, image_seq_length=70)
+        ids = {
+            f"{n}_token_id": getattr(tokenizer, f"{n}_token_id") for n in ("boi", "eoi", "image")
+        }
+        tower = _TOWER | dict(num_key_value_heads=2, head_dim=16, position_embedding_size=64)
+        tower |= dict(patch_size=4, pooling_kernel_size=2, default_output_length=70)
+        text = _text(decoder_families()[family]._replace(wrapper=""))
+        text["max_position_embeddings"] = LONG_CONTEXT
+        return hf.Gemma4Config(text_config=text, vision_config=tower | vision, **ids), processor
+
+    return make
 
 
 def _llava_next(tokenizer):
@@ -178,6 +200,8 @@ def _qwen(name, family, processor="Qwen3VL", **vision):
             rope_type="default", rope_theta=100.0, mrope_section=[4, 2, 2]
         )
         del text["model_type"]
+        if not text.get("layer_types"):
+            text.pop("layer_types", None)
         ids = {f"{key}_id": getattr(tokenizer, f"{key}_id") for key in _QWEN_TOKENS}
         config = getattr(hf, f"{name}Config")(text_config=text, vision_config=_QWEN | vision, **ids)
         videos = hf.Qwen3VLVideoProcessor if processor == "Qwen3VL" else hf.Qwen2VLVideoProcessor
@@ -233,7 +257,12 @@ ALL_VISION_FAMILIES = {
         "Idefics3, SmolVLM", "tiles", _idefics("Idefics3"), "<image>", {}, "SmolVLM-256M-Instruct"
     ),
     "smolvlm": VisionFamily(
-        "SmolVLM2", "", _idefics("SmolVLM", video_processor="SmolVLMVideoProcessor"), "<image>"
+        "SmolVLM2",
+        "video",
+        _idefics("SmolVLM", video_processor="SmolVLMVideoProcessor"),
+        "<image>",
+        {},
+        "SmolVLM2-256M-Video-Instruct",
     ),
     "llava": VisionFamily("LLaVA-1.5", "", _llava, "<image>"),
     "gemma3": VisionFamily(
@@ -241,7 +270,21 @@ ALL_VISION_FAMILIES = {
         "attention both ways within an image",
         _gemma3,
         "<boi>",
-        dict(boi_token="<boi>", eoi_token="<eoi>", image_token="<soft>"),
+        _GEMMA_TOKENS,
+    ),
+    "gemma4": VisionFamily(
+        "Gemma 4 26B, 31B",
+        "attention both ways within an image, in sliding layers only",
+        _gemma4("gemma4-moe", standardize=True),
+        "<soft>",
+        _GEMMA_TOKENS,
+    ),
+    "gemma4-e": VisionFamily(
+        "Gemma 4 E2B, E4B",
+        "per-layer inputs, clipped projections",
+        _gemma4("gemma4", use_clipped_linears=True),
+        "<soft>",
+        _GEMMA_TOKENS,
     ),
     "internvl": VisionFamily(
         "InternVL3 and 3.5 (the `-hf` checkpoints)",
@@ -331,7 +374,7 @@ ALL_VISION_FAMILIES = {
 }
 # CI runs one family for each kind of encoder. VISION_FAMILIES=all, or a list of keys, runs others.
 _CHOSEN = os.environ.get(
-    "VISION_FAMILIES", "idefics3,gemma3,llava_next,mistral3,qwen2_5_vl,qwen3_vl"
+    "VISION_FAMILIES", "smolvlm,gemma4,llava_next,mistral3,qwen2_5_vl,qwen3_vl"
 )
 VISION_FAMILIES = {
     kind: ALL_VISION_FAMILIES[kind]
@@ -344,7 +387,13 @@ def make_vision_model(folder, kind, byte_tokenizer):
         byte_tokenizer, extra_special_tokens=ALL_VISION_FAMILIES[kind].tokens
     )
     config, processor = ALL_VISION_FAMILIES[kind].make(tokenizer)
-    randomise(hf.AutoModelForImageTextToText.from_config(config)).save_pretrained(folder)
+    model = randomise(hf.AutoModelForImageTextToText.from_config(config))
+    for name, buffer in model.named_buffers():
+        if name.endswith(("put_min", "put_max")):
+            buffer.fill_(-2 if name.endswith("min") else 2.5)
+        elif name.endswith(("std_bias", "std_scale")):
+            buffer.normal_()
+    model.save_pretrained(folder)
     processor.save_pretrained(folder)
     return str(folder)
 
@@ -372,7 +421,7 @@ def prompt(kind, *parts):
         if isinstance(part, str):
             text += part
         elif isinstance(part, Video):
-            text += _QWEN_VIDEO
+            text += "<video>" if kind == "smolvlm" else _QWEN_VIDEO
             data.setdefault("video", []).append(tuple(part))
         else:
             text += ALL_VISION_FAMILIES[kind].image
@@ -396,7 +445,7 @@ class Oracle:
             options["videos"] = [frames for frames, _ in videos]
             options["do_sample_frames"] = False
             # vLLM gives the older processors the frames alone.
-            if isinstance(self.processor, hf.Qwen3VLProcessor):
+            if isinstance(self.processor, hf.Qwen3VLProcessor | hf.SmolVLMProcessor):
                 options["video_metadata"] = [
                     {key: value for key, value in metadata.items() if key != "do_sample_frames"}
                     for _, metadata in videos
@@ -408,7 +457,8 @@ class Oracle:
     def check(self, given, result, tolerance=TOLERANCE):
         """transformers' processor must make the same prompt, and its model the same logprobs."""
         inputs = self.inputs(given)
-        assert inputs["input_ids"][0].tolist() == result.prompt_token_ids
+        both = (inputs["input_ids"][0].tolist(), result.prompt_token_ids)
+        assert both[0] == both[1], "\n".join(map(self.processor.tokenizer.decode, both))
         output, start = result.outputs[0], len(result.prompt_token_ids) - 1
         drawn = torch.tensor([list(output.token_ids)])
         for name, more in dict(

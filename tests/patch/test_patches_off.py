@@ -15,6 +15,7 @@ import pytest
 import torch
 from PIL import Image
 from pydantic.dataclasses import rebuild_dataclass
+from transformers.models.smolvlm.processing_smolvlm import DEFAULT_CHAT_TEMPLATE
 from vllm import EngineArgs, SamplingParams
 from vllm.config import CacheConfig
 from vllm.model_executor.models import registry
@@ -25,7 +26,7 @@ from tests import stand_in
 from tests.adapters import adapted_oracle, make_adapter
 from tests.engines import TINY_ENGINE, assert_logprobs_match, engine, generate
 from tests.families import load_oracle, make_checkpoint, random_tokens
-from tests.models import vision
+from tests.models import heads, vision
 from tests.patch import switch
 from tests.patch.switch import patch_off
 from tests.server.models import make_chat_model
@@ -271,6 +272,25 @@ def test_patch_embeddings_only_takes_a_prompt_with_no_pixels(off, describe):
         describe()
 
 
+def test_patch_video_template_keeps_the_video_in_the_prompt(off, tmp_path, byte_tokenizer):
+    model = vision.make_vision_model(tmp_path, "smolvlm", byte_tokenizer)
+    published = DEFAULT_CHAT_TEMPLATE.replace(
+        "{% elif line['type'] == 'video' %}{{ '<video>' }}", ""
+    )
+    (tmp_path / "chat_template.jinja").write_text(published)
+    file = io.BytesIO()
+    vision.picture(16, 24).save(file, "JPEG")
+    frame = base64.b64encode(file.getvalue()).decode()
+    url = f"data:video/jpeg;base64,{frame},{frame}"
+    chat = [dict(role="user", content=[{"type": "video_url", "video_url": {"url": url}}])]
+    params = SamplingParams(max_tokens=1)
+    with engine(model, skip_tokenizer_init=False, max_model_len=vision.LONG_CONTEXT) as llm:
+        (result,) = llm.chat(chat, params, use_tqdm=False)
+        assert "series of two frames" in llm.get_tokenizer().decode(result.prompt_token_ids)
+        with off(), pytest.raises(ValueError, match="chat template"):
+            llm.chat(chat, params, use_tqdm=False)
+
+
 # The server's routes
 
 
@@ -383,6 +403,23 @@ def test_patch_shutdown_lets_the_worker_close_its_program(http, server, card):
         while card.held():
             time.sleep(0.05)
     assert card.events()[-1]["event"] != "deactivate"
+
+
+@pytest.mark.parametrize("always_off", [(), ("patch_late_interaction",)], ids=["on", "off"])
+def test_patch_late_interaction_scores_and_ranks(always_off, tmp_path, byte_tokenizer):
+    model, max_sim = heads.colbert(tmp_path, byte_tokenizer)
+    texts = ["x", "A cat sleeps."]
+    flags = ["--max-model-len=16"]
+    with serve_with_switches(model, flags, {}, *always_off) as server, server.client() as http:
+        scored = http.post("/score", json=dict(text_1="Who?", text_2=texts))
+        ranked = http.post("/rerank", json=dict(query="Who?", documents=texts))
+    if always_off:
+        assert scored.status_code == ranked.status_code == 400
+        return
+    expected = pytest.approx([max_sim("Who?", text) for text in texts], abs=1e-3)
+    assert [entry["score"] for entry in scored.json()["data"]] == expected
+    by_index = sorted(ranked.json()["results"], key=lambda entry: entry["index"])
+    assert [entry["relevance_score"] for entry in by_index] == expected
 
 
 def test_patch_transcription_keeps_the_text_after_the_last_timestamp():

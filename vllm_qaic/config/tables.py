@@ -89,7 +89,11 @@ SETTINGS = (
     Setting("guided_sampler", switch, "aic_include_guided_decoding"),
     Setting("max_top_k", _tokens, "max_top_k_ids"),
     Setting("pooling_device", choice("cpu", "qaic"), "pooling_device"),
-    Setting("pooling_method", choice("mean", "avg", "weighted_mean", "cls", "max", "last"), "pooling_method"),
+    Setting(
+        "pooling_method",
+        choice("mean", "avg", "weighted_mean", "cls", "max", "last"),
+        "pooling_method",
+    ),
     Setting("task", choice("embed", "encode", "classify", "score", "reward"), "task"),
     Setting("normalize", switch, "normalize"),
     Setting("softmax", switch, "softmax"),

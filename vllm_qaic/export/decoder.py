@@ -17,7 +17,7 @@ from vllm_qaic.graph import names
 from vllm_qaic.graph.inputs import token_input
 from vllm_qaic.graph.state.wiring import wire
 from vllm_qaic.models.architectures import WHISPER
-from vllm_qaic.models.vision_types import token_inputs
+from vllm_qaic.models.vision_types import looks_ahead_only_in_windows, token_inputs
 
 
 class _Logits(Traced):
@@ -64,6 +64,8 @@ def trace_decoder(lm: PreTrainedModel) -> ir.Model:
     ):
         model = trace(_Logits(lm), decoder)
     require_state_in_each_layer(model, lm)
+    if names.LOOKAHEAD in token_inputs(lm.config) and looks_ahead_only_in_windows(lm.config):
+        model.metadata_props[names.LOOKAHEAD_IN_WINDOWS] = "1"
     wire(model)
     return model
 

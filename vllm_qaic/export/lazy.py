@@ -70,6 +70,9 @@ class Lazy(torch.Tensor):
             result = func(*given, **named)
             return result if index is None else result[index]
 
+        # A model's initialisation makes such a tensor to fill, even for a weight that is loaded.
+        if name == "empty_like":
+            return torch.empty(sources[0].shape, dtype=sources[0].dtype)
         if func._schema.is_mutable:
             raise RuntimeError(f"{func} would change one of the checkpoint's tensors in place")
         if "Tensor" not in str(func._schema.returns[0].type):

@@ -8,7 +8,14 @@ from vllm_qaic.errors import UnsupportedError
 from vllm_qaic.graph import names
 
 # Arguments that transformers passes down, and that have no bearing on a result.
-_HARMLESS_ARGUMENTS = {"dropout", "position_ids", "cache_position", "use_cache", "return_dict"}
+_HARMLESS_ARGUMENTS = {
+    "dropout",
+    "position_ids",
+    "cache_position",
+    "use_cache",
+    "return_dict",
+    "logits_to_keep",
+}
 
 
 def mark(

@@ -37,6 +37,11 @@ def retained_recurrences(decoder: torch.nn.Module) -> contextlib.AbstractContext
     )
 
 
+def _refuse(caller: str, arguments: dict[str, object]) -> None:
+    # A hybrid's layer may hand RoPE's angles to whichever mixer it has.
+    refuse_arguments(caller, arguments | {"position_embeddings": None})
+
+
 def _convolve(
     states: torch.Tensor,
     weight: torch.Tensor,
@@ -45,7 +50,7 @@ def _convolve(
     **others: object,
 ) -> torch.Tensor:
     """Emit a CausalConv marker for `states` [batch, channels, tokens]."""
-    refuse_arguments("The convolution", others)
+    _refuse("The convolution", others)
     result = mark(names.CONVOLUTION, [states.transpose(1, 2), weight.T])
     result = result if bias is None else result + bias
     return (ACT2FN[activation](result) if activation else result).transpose(1, 2)
@@ -64,7 +69,7 @@ def _gated_delta(
 
     The decay `g` is one number for a head, or one for each element of its key.
     """
-    refuse_arguments("The gated delta rule", others)
+    _refuse("The gated delta rule", others)
     if use_qk_l2norm_in_kernel:
         query = _unit_length(query)
         key = _unit_length(key)
@@ -94,7 +99,7 @@ def _mamba2(
     **others: object,
 ) -> torch.Tensor:
     """Emit a Recurrence marker for Mamba 2: C is the query, B the key, and no delta rule."""
-    refuse_arguments("The Mamba 2 scan", others)
+    _refuse("The Mamba 2 scan", others)
     step = torch.nn.functional.softplus(dt + dt_bias) if dt_softplus else dt + dt_bias
     step = step.clamp(dt_limit[0], None if dt_limit[1] == torch.inf else dt_limit[1])[..., None]
     inputs = [_for_each_head(C, states), _for_each_head(B, states), states * step]
@@ -119,7 +124,7 @@ def _mamba(
 
     The two `use_` flags choose among transformers' ways to the same result.
     """
-    refuse_arguments("The Mamba scan", others)
+    _refuse("The Mamba scan", others)
     x, step, key, query, gate = (tensor.transpose(1, 2) for tensor in (states, dt, B, C, z))
     step = torch.nn.functional.softplus(step + delta_bias) if delta_softplus else step + delta_bias
     scanned = mark(names.SELECTIVE_SCAN, [query, key, x * step, step, A.T], x.shape)

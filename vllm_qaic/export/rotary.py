@@ -26,6 +26,8 @@ class RotaryTable(torch.nn.Module):
             given = by_axis
             if axes > 1:
                 given = by_axis.T if self.axial else by_axis[:, None]
+            if self.axial and type(rotary).__name__.startswith("Gemma"):
+                given = given[None]  # It alone takes a batch of images.
             result = rotary(torch.empty(0), given, *more)
             # DeepSeek-V2's gives cos + i sin.
             self.is_complex = isinstance(result, torch.Tensor) and result.is_complex()

@@ -2,6 +2,7 @@
 
 import contextlib
 import logging
+import re
 import warnings
 from collections.abc import Iterator, Sequence
 from importlib.metadata import version
@@ -59,7 +60,8 @@ def trace(module: Traced, layered: torch.nn.Module) -> ir.Model:
     except RuntimeError as error:
         raise UnsupportedError(
             f"In transformers {version('transformers')}, {type(module.lm).__name__} cannot run "
-            f"without its data ({error}), so it cannot be exported. Try a newer transformers."
+            f"without its data ({_first_sentence(error)}), so it cannot be exported. Try a newer "
+            "transformers."
         ) from error
     axes = torch.export.ShapesCollection()
     for tensor, given in zip(example, module.inputs.values(), strict=True):
@@ -88,6 +90,10 @@ def trace(module: Traced, layered: torch.nn.Module) -> ir.Model:
     lower_operators(editor)
     editor.finish()
     return model
+
+
+def _first_sentence(error: Exception) -> str:
+    return re.split(r"[.,]\s", str(error))[0]
 
 
 def _example(given: Input) -> torch.Tensor:

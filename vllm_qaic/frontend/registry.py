@@ -7,6 +7,10 @@ from vllm import ModelRegistry
 
 # Architectures that vLLM lacks, each with one that it has and that can do the same.
 _ALIKE = {
+    "DebertaV2Model": "BertModel",
+    "DebertaV2ForMaskedLM": "BertModel",
+    "DebertaV2ForSequenceClassification": "BertForSequenceClassification",
+    "DebertaV2ForTokenClassification": "BertForTokenClassification",
     "MPNetModel": "BertModel",
     "MPNetForMaskedLM": "BertModel",
     "MPNetForSequenceClassification": "BertForSequenceClassification",

@@ -28,6 +28,8 @@ IS_IMAGE = "is_image"
 ROPE_OFFSETS = "rope_offsets"
 # How many later tokens it sees: Gemma 3 attends both ways within an image.
 LOOKAHEAD = "lookahead"
+# A key in the model's metadata, if only the layers with a window look ahead.
+LOOKAHEAD_IN_WINDOWS = "lookahead_in_windows"
 TOKEN_INPUTS = frozenset({IMAGE_EMBEDS, IS_IMAGE, ROPE_OFFSETS, LOOKAHEAD})
 PIXEL_VALUES = "pixel_values"
 INPUT_FEATURES = "input_features"

@@ -20,19 +20,13 @@ if TYPE_CHECKING:
     from transformers import PreTrainedModel
 
 # Any other is tried first: see planner/trial.py.
-DECODER_TYPES = PASSED_TYPES | frozenset(
-    """
-    llama mistral qwen2 qwen3 gemma gemma2 gemma3_text phi phi3 granite olmo2 smollm3 starcoder2
-    gpt_bigcode gpt2 gptj gpt_neox opt falcon mixtral qwen2_moe qwen3_moe granitemoe gpt_oss
-    qwen3_5_text granitemoehybrid deepseek_v2 deepseek_v3
-    """.split()  # noqa: SIM905
-)
+DECODER_TYPES = PASSED_TYPES
 # Types that transformers lacks, each with the type whose architecture it has.
 _ALIASES = {"kimi_k2": "deepseek_v3"}
 
 WHISPER = "whisper"
 # Multimodal models whose text part is known to compute alone what it does within them.
-WRAPPER_TYPES = PASSED_WRAPPERS | {"qwen3_5", "mistral3"}
+WRAPPER_TYPES = PASSED_WRAPPERS
 # Their residual stream outgrows fp16, so a card computes it in float32.
 OVERFLOWING_TYPES = frozenset({"gemma3_text", "gpt_oss"})
 
@@ -40,7 +34,6 @@ AUTO_CLASSES_BY_TYPE = {
     **dict.fromkeys(VISION_TYPES, "AutoModelForImageTextToText"),
     WHISPER: "AutoModelForSpeechSeq2Seq",
 }
-_RARE_SWITCHES = ("alibi", "use_bidirectional_attention")
 # Fields that vLLM reads, each with the one value that transformers' model implements.
 _FIXED_FIELDS: dict[str, dict[str, object]] = {
     "deepseek_v2": {"scoring_func": "softmax", "norm_topk_prob": False, "moe_layer_freq": 1},
@@ -56,7 +49,13 @@ def native_config(config: PreTrainedConfig) -> PreTrainedConfig:
     if name is None or type(config) is (native := getattr(transformers, name)):
         copied = copy.deepcopy(config)
     else:
-        copied = native(**{k: value for k, value in config.to_dict().items() if k != "model_type"})
+        fields = config.to_dict()
+        del fields["model_type"]
+        # Some of vLLM's classes have None for these, which transformers does not take for absent.
+        for unset in ("rope_scaling", "auto_map"):
+            if fields.get(unset) is None:
+                fields.pop(unset, None)
+        copied = native(**fields)
     # vLLM may have written an alias into the class itself.
     if copied.model_type in _ALIASES:
         copied.model_type = model_type
@@ -83,7 +82,10 @@ def is_listed(config: PreTrainedConfig, task: str = "generate") -> bool:
     if serves_text_only(config) and config.model_type not in WRAPPER_TYPES:
         return False
     model_type = _ALIASES.get(text.model_type, text.model_type)
-    return model_type in listed and not any(getattr(text, key, 0) for key in _RARE_SWITCHES)
+    both_ways = getattr(text, "use_bidirectional_attention", None) not in (None, False, "vision")
+    is_embedding_gemma = model_type == "gemma3_text" and task != "generate"
+    is_rare = getattr(text, "alibi", False) or (both_ways and not is_embedding_gemma)
+    return model_type in listed and not is_rare
 
 
 def serves_text_only(config: PreTrainedConfig) -> bool:

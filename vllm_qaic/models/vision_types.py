@@ -25,6 +25,8 @@ class EncoderKind(enum.Enum):
     PATCHES = enum.auto()
     # An image of any size, which the host cuts into patches, as in Pixtral.
     WHOLE_IMAGE = enum.auto()
+    # An image that the processor has scaled to a budget of tokens and cut up, as in Gemma 4.
+    BUDGETED_PATCHES = enum.auto()
 
 
 def tile_side(config: PreTrainedConfig) -> int:
@@ -82,7 +84,7 @@ _GLM = VisionType(EncoderKind.PATCHES, mrope=True, interpolation="bicubic", pixe
 # Each has a row in tests/models/vision.py. Of any other such model, only the text part is served.
 VISION_TYPES = {
     "idefics3": VisionType(_TILES, _idefics_tokens),
-    "smolvlm": VisionType(_TILES, _idefics_tokens, "llama"),
+    "smolvlm": VisionType(_TILES, _idefics_tokens, "llama", video=True),
     "llava": VisionType(_TILES, _llava_tokens, embeds=True),
     "gemma3": VisionType(_TILES, lambda config: config.mm_tokens_per_image, lookahead=True),
     "internvl": VisionType(_TILES, lambda config: config.image_seq_length, "qwen2"),
@@ -91,6 +93,7 @@ VISION_TYPES = {
     "llava_next": VisionType(EncoderKind.JOINED_TILES, _llava_tokens, "llama"),
     "llava_onevision": VisionType(EncoderKind.JOINED_TILES, _llava_tokens, "qwen2"),
     "mistral3": VisionType(EncoderKind.WHOLE_IMAGE, text_type="mistral"),
+    "gemma4": VisionType(EncoderKind.BUDGETED_PATCHES, text_type="gemma4_text"),
     "qwen2_vl": _QWEN2,
     "qwen2_5_vl": _QWEN2,
     "qwen3_vl": _QWEN3,
@@ -112,7 +115,16 @@ def vision_type(config: PreTrainedConfig) -> VisionType | None:
 
 def merge_size(config: PreTrainedConfig) -> int:
     """How many patches along a side become one token, in an encoder for images of any size."""
-    return getattr(config.vision_config, "spatial_merge_size", None) or config.spatial_merge_size
+    vision = config.vision_config
+    own = getattr(vision, "spatial_merge_size", None) or getattr(
+        vision, "pooling_kernel_size", None
+    )
+    return own or config.spatial_merge_size
+
+
+def looks_ahead_only_in_windows(config: PreTrainedConfig) -> bool:
+    """Whether an image's tokens attend both ways in the sliding layers, and in no others."""
+    return getattr(config.get_text_config(), "use_bidirectional_attention", None) == "vision"
 
 
 def token_inputs(config: PreTrainedConfig) -> dict[str, int]:
@@ -125,4 +137,5 @@ def token_inputs(config: PreTrainedConfig) -> dict[str, int]:
     inputs = {names.IMAGE_EMBEDS: layers * config.get_text_config().hidden_size, names.IS_IMAGE: 1}
     if row.mrope:
         inputs[names.ROPE_OFFSETS] = 3
-    return inputs | ({names.LOOKAHEAD: 1} if row.lookahead else {})
+    looks_ahead = row.lookahead or looks_ahead_only_in_windows(config)
+    return inputs | ({names.LOOKAHEAD: 1} if looks_ahead else {})

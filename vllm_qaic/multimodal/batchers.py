@@ -153,7 +153,7 @@ class PatchBatcher:
         if tokens > max(self.lengths) or max(height, width) > MAX_GRID_SIDE:
             raise ValueError(
                 f"it makes {tokens} tokens, and the encoder takes {max(self.lengths)}. "
-                "Raise the processor's max_pixels or size when the engine starts"
+                "Raise the processor's max_pixels, size or max_soft_tokens when the engine starts"
             )
         return steps * tokens
 
@@ -225,6 +225,20 @@ class WholeImageBatcher(PatchBatcher):
         cut = image.unflatten(2, (-1, merge, patch)).unflatten(1, (-1, merge, patch))
         by_token = cut.permute(1, 4, 2, 5, 0, 3, 6)
         return by_token.reshape(1, height // patch, width // patch, channels * patch**2)
+
+
+class BudgetedBatcher(PatchBatcher):
+    """A PatchBatcher for Gemma 4, whose processor gives the patches row by row, and pads them."""
+
+    def _patches(self, item: Item) -> torch.Tensor:
+        merge = self.merge
+        pixels = item[names.PIXEL_VALUES]
+        width, height = (item["pixel_position_ids"].amax(0) + 1).tolist()
+        is_whole = min(height, width) > 0 and not (height % merge or width % merge)
+        if not is_whole or pixels.shape[1] != 3 * self.config.vision_config.patch_size**2:
+            raise ValueError("the processor's patches are not those of the model")
+        cut = pixels[: height * width].reshape(height // merge, merge, width // merge, merge, -1)
+        return cut.transpose(1, 2).reshape(1, height, width, -1)
 
 
 Batcher = FixedSizeBatcher | PatchBatcher

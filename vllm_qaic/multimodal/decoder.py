@@ -40,6 +40,8 @@ def decoder_needs(hf_config: PreTrainedConfig, config: QaicConfig, ctx_len: int)
         return needs
     # An image's tokens attend to one another, so it must fit in one run, anywhere in the context.
     if config.ccl_enabled or config.prefill_contexts or config.decode_contexts:
-        raise UnsupportedError("Gemma 3 with images takes no compute context lengths.")
+        raise UnsupportedError("Gemma with images takes no compute context lengths.")
     config = dataclasses.replace(config, ccl_enabled=False)
-    return needs._replace(config=config, min_chunk=hf_config.mm_tokens_per_image)
+    tile = getattr(hf_config, "mm_tokens_per_image", None)
+    longest = tile or hf_config.vision_config.default_output_length
+    return needs._replace(config=config, min_chunk=longest)

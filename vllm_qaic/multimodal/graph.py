@@ -19,7 +19,7 @@ from vllm_qaic.export.trace import Input, Traced, trace
 from vllm_qaic.graph import names
 from vllm_qaic.graph.ops.functions import add_functions
 from vllm_qaic.models.architectures import WHISPER
-from vllm_qaic.models.vision_types import VISION_TYPES, EncoderKind, tile_side
+from vllm_qaic.models.vision_types import VISION_TYPES, EncoderKind, merge_size, tile_side
 
 _WHOLE = f"{names.OWN_DOMAIN}_whole"
 # How many entries of a table of learnt positions make up that of one patch.
@@ -100,6 +100,11 @@ def _simplify_llama4(vision: torch.nn.Module) -> None:
     rotary.register_buffer("cos", table.real.contiguous())
     rotary.register_buffer("sin", table.imag.contiguous())
     rotary.forward = lambda _: _Rotation(rotary.cos, rotary.sin)
+    for layer in vision.model.layers:
+        # The trace of a stack of layers needs the states as the first argument.
+        layer.register_forward_pre_hook(
+            lambda _, __, given: ((given.pop("hidden_state"),), given), with_kwargs=True
+        )
     patch = vision.config.patch_size
 
     def unfold(tiles: torch.Tensor) -> torch.Tensor:
@@ -214,10 +219,41 @@ class _Pixtral(_Encoder):
         return self.lm.model.multi_modal_projector(chosen, None)[None]
 
 
-def _patch_inputs(merge: int, convolution: torch.nn.Module) -> dict[str, Input]:
+class _Gemma4(_Encoder):
+    """Gemma 4's encoder, with the same inputs as `_Patches`. A token is the mean of its patches."""
+
+    def __init__(self, lm: PreTrainedModel) -> None:
+        super().__init__(lm)
+        tower = lm.model.vision_tower
+        self.inputs = _patch_inputs(merge_size(lm.config), tower.patch_embedder.input_proj)
+        # The model scales the means up, beyond fp16, just before this norm. That comes to the same.
+        lm.model.embed_vision.embedding_pre_projection_norm.eps /= tower.config.hidden_size
+
+    def layered(self) -> torch.nn.Module:
+        return self.lm.model.vision_tower.encoder
+
+    def forward(self, *inputs: torch.Tensor) -> torch.Tensor:
+        tower = self.lm.model.vision_tower
+        pixels, rows_first, segments = (tensor.flatten(0, 2) for tensor in inputs)
+        positions = torch.stack([rows_first[:, 1], rows_first[:, 0]], 1)[None]
+        states = tower.patch_embedder(pixels[None], positions, segments[None, :, 0] < 1)
+        given = dict(
+            position_embeddings=tower.encoder.rotary_emb(states, positions),
+            position_ids=positions,
+            cu_seq_lens_q=_mask(segments[:, 0]),
+        )
+        for layer in tower.encoder.layers:
+            states = layer(states, **given)
+        means = states.unflatten(1, (-1, inputs[0].shape[2])).mean(2)
+        if tower.config.standardize:
+            means = (means - tower.std_bias / tower.pooler.root_hidden_size) * tower.std_scale
+        return self.lm.model.embed_vision(means)
+
+
+def _patch_inputs(merge: int, embedding: torch.nn.Module) -> dict[str, Input]:
     by_patch = (1, names.SEQ_LEN, merge**2)
     return {
-        names.PIXEL_VALUES: Input((*by_patch, convolution.weight[0].numel()), torch.float32),
+        names.PIXEL_VALUES: Input((*by_patch, embedding.weight[0].numel()), torch.float32),
         names.PATCH_POSITIONS: Input((*by_patch, 2)),
         names.SEGMENTS: Input((*by_patch, 2)),
     }
@@ -250,7 +286,11 @@ def encoder_module(lm: PreTrainedModel) -> _Encoder:
     kind = lm.config.model_type
     if kind == WHISPER:
         return _Speech(lm)
-    any_size = {EncoderKind.PATCHES: _Patches, EncoderKind.WHOLE_IMAGE: _Pixtral}
+    any_size = {
+        EncoderKind.PATCHES: _Patches,
+        EncoderKind.WHOLE_IMAGE: _Pixtral,
+        EncoderKind.BUDGETED_PATCHES: _Gemma4,
+    }
     return any_size.get(VISION_TYPES[kind].encoder, _Tiles)(lm)
 
 

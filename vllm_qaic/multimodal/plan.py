@@ -22,6 +22,7 @@ from vllm_qaic.models.vision_types import (
 from vllm_qaic.multimodal import text_only
 from vllm_qaic.multimodal.batchers import (
     Batcher,
+    BudgetedBatcher,
     PatchBatcher,
     WholeImageBatcher,
     speech_batcher,
@@ -36,6 +37,11 @@ if TYPE_CHECKING:
 
 DEFAULT_IMAGES = 32
 DEFAULT_VIDEOS = 1
+_ANY_SIZE = {
+    EncoderKind.PATCHES: PatchBatcher,
+    EncoderKind.WHOLE_IMAGE: WholeImageBatcher,
+    EncoderKind.BUDGETED_PATCHES: BudgetedBatcher,
+}
 # A step must have room for a whole clip, and is better with several.
 _SPEECH_TOKENS_IN_A_STEP = 8192
 
@@ -126,7 +132,7 @@ def _fill_encoder_defaults(args: "EngineArgs", model: "ModelConfig", config: Qai
 
 def _fill_limits(model: "ModelConfig", config: QaicConfig) -> None:
     """Fill in how many images and videos a prompt may hold."""
-    from vllm.config.multimodal import ImageDummyOptions, VideoDummyOptions
+    from vllm.config.multimodal import AudioDummyOptions, ImageDummyOptions, VideoDummyOptions
 
     row = VISION_TYPES.get(model.hf_config.model_type)
     limits = model.multimodal_config.limit_per_prompt
@@ -138,12 +144,15 @@ def _fill_limits(model: "ModelConfig", config: QaicConfig) -> None:
         images.count = 0
     videos = DEFAULT_VIDEOS if takes_video and images.count else 0
     limits.setdefault("video", VideoDummyOptions(count=videos))
+    has_audio = getattr(model.hf_config, "audio_config", None)
+    if has_audio and limits.setdefault("audio", AudioDummyOptions(count=0)).count:
+        raise UnsupportedError("Only Whisper takes audio: set its limit_mm_per_prompt to 0.")
 
 
 def _no_video(model: "ModelConfig") -> UnsupportedError:
     return UnsupportedError(
         f"This {model.hf_config.model_type} engine cannot take video: set its limit_mm_per_prompt "
-        "to 0. Video needs a Qwen model that generates, with its encoder."
+        "to 0. Video needs a Qwen or SmolVLM2 model that generates, with its encoder."
     )
 
 
@@ -229,8 +238,7 @@ def _choose_batcher(model: "ModelConfig", config: QaicConfig) -> Batcher:
     hf_config = model.hf_config
     row = vision_type(hf_config)
     if row and not row.tile_tokens:
-        kind = PatchBatcher if row.encoder is EncoderKind.PATCHES else WholeImageBatcher
-        return kind(hf_config, image_lengths(model, config))
+        return _ANY_SIZE[row.encoder](hf_config, image_lengths(model, config))
     batcher = tile_batcher(hf_config) if row else speech_batcher(hf_config)
     if {*config.height, *config.width} - {batcher.piece[-1]}:
         raise ConfigError(

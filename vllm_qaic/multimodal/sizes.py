@@ -15,6 +15,8 @@ if TYPE_CHECKING:
 DEFAULT_IMAGE_TOKENS = 1024
 MAX_IMAGE_TOKENS = 4096
 _FEWEST_IMAGE_TOKENS = 64
+# The values of max_soft_tokens that Gemma 4's processor takes.
+_BUDGETS = (70, 140, 280, 560, 1120)
 
 
 def bound_image_sizes(model: "ModelConfig", config: QaicConfig) -> None:
@@ -23,7 +25,9 @@ def bound_image_sizes(model: "ModelConfig", config: QaicConfig) -> None:
         raise UnsupportedError("Images of any size need a newer transformers. Upgrade it.")
     if len(config.height) != len(config.width):
         raise ConfigError("height and width must be lists of the same length.")
-    if _is_bound_by_side(model):
+    if _kind(model) is EncoderKind.BUDGETED_PATCHES:
+        _set_budget(model, config)
+    elif _is_bound_by_side(model):
         _bound_side(model, config)
     else:
         _bound_pixels(model, config)
@@ -31,6 +35,8 @@ def bound_image_sizes(model: "ModelConfig", config: QaicConfig) -> None:
 
 def image_lengths(model: "ModelConfig", config: QaicConfig) -> list[int]:
     """The encoder's buckets, in tokens, once `bound_image_sizes` has run."""
+    if _kind(model) is EncoderKind.BUDGETED_PATCHES:
+        return [model.hf_config.vision_config.default_output_length]
     side = _token_side(model)
     limit = model.multimodal_config.mm_processor_kwargs["size"]["longest_edge"]
     most = (-(-limit // side)) ** 2 if _is_bound_by_side(model) else limit // _token_pixels(model)
@@ -44,8 +50,25 @@ def default_image_lengths(most: int) -> list[int]:
     return [most >> n for n in range(most.bit_length()) if most >> n >= _FEWEST_IMAGE_TOKENS]
 
 
+def _kind(model: "ModelConfig") -> EncoderKind:
+    return VISION_TYPES[model.hf_config.model_type].encoder
+
+
 def _is_bound_by_side(model: "ModelConfig") -> bool:
-    return VISION_TYPES[model.hf_config.model_type].encoder is EncoderKind.WHOLE_IMAGE
+    return _kind(model) is EncoderKind.WHOLE_IMAGE
+
+
+def _set_budget(model: "ModelConfig", config: QaicConfig) -> None:
+    """Put the tokens of an image into the config, where the planner and vLLM both read them."""
+    if config.height:
+        raise ConfigError("Remove height and width: the processor's max_soft_tokens sets the size.")
+    vision = model.hf_config.vision_config
+    options = model.multimodal_config.mm_processor_kwargs
+    budget = options.get("max_soft_tokens", getattr(vision, "default_output_length", _BUDGETS[2]))
+    if budget not in _BUDGETS:
+        raise ConfigError(f"max_soft_tokens={budget!r} must be one of {_BUDGETS}.")
+    options["max_soft_tokens"] = budget
+    vision.default_output_length = budget
 
 
 def _token_side(model: "ModelConfig") -> int:

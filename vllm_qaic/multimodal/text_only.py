@@ -115,4 +115,6 @@ def _try_processor(model: "ModelConfig") -> None:
             )
     # A missing package, file or token each has an error of its own.
     except Exception as error:
-        raise UnsupportedError(f"vLLM's processor for it fails: {error!r}") from error
+        raise UnsupportedError(
+            f"vLLM's processor for it fails: {error.__cause__ or error!r}"
+        ) from error

@@ -15,6 +15,7 @@ from vllm_qaic.patch import (
     patch_huge_images,
     patch_input_processor,
     patch_kv_cache_dtype,
+    patch_late_interaction,
     patch_lora_routes,
     patch_media_inputs,
     patch_mem_utils,
@@ -29,6 +30,7 @@ from vllm_qaic.patch import (
     patch_shutdown,
     patch_suffix_decoding,
     patch_transcription,
+    patch_video_template,
 )
 from vllm_qaic.patch.base import PatchState
 
@@ -47,9 +49,11 @@ PATCHES = (
     patch_model_config.PATCH,
     patch_model_files.PATCH,
     patch_model_modules.PATCH,
+    patch_video_template.PATCH,
     patch_health.PATCH,
     patch_shutdown.PATCH,
     patch_lora_routes.PATCH,
+    patch_late_interaction.PATCH,
     patch_suffix_decoding.PATCH,
     patch_beam_search.PATCH,
     patch_request_bodies.PATCH,

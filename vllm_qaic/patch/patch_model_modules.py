@@ -3,11 +3,12 @@
 import functools
 import sys
 from types import ModuleType
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 from vllm_qaic.patch.base import Patch
 
 if TYPE_CHECKING:
+    from transformers import Qwen3VLProcessor
     from vllm.model_executor.models.idefics3 import Idefics3ProcessingInfo
     from vllm.model_executor.models.registry import _LazyRegisteredModel
 
@@ -28,8 +29,18 @@ def _build(registry: ModuleType) -> dict[str, object]:
             for name in _REMOVED:
                 vars(sys.modules[str(error.name)]).setdefault(name, None)
             model_class = stock(self)
-        if self.module_name.endswith(".idefics3"):
+        if self.module_name.endswith((".idefics3", ".smolvlm")):
             _count_the_whole_image(sys.modules[self.module_name].Idefics3ProcessingInfo)
+        if self.module_name.endswith(".smolvlm"):
+            from vllm_qaic.multimodal.smolvlm_video import add_video
+
+            add_video(model_class)
+        if qwen := sys.modules.get("vllm.model_executor.models.qwen3_vl"):
+            _allow_videos_apart(qwen.Qwen3VLProcessor)
+            # vLLM guesses this wrongly, and would put one more pair of markers round a video.
+            qwen.Qwen3VLMultiModalProcessor._expands_only_video_token = staticmethod(
+                lambda _: False
+            )
         return model_class
 
     return {"_LazyRegisteredModel.load_model_cls": load_model_cls}
@@ -42,11 +53,24 @@ def _count_the_whole_image(info: type["Idefics3ProcessingInfo"]) -> None:
     info.get_num_patches = lambda *args, **kwargs: max(1, stock(*args, **kwargs))
 
 
+@functools.cache
+def _allow_videos_apart(processor: type["Qwen3VLProcessor"]) -> None:
+    """Let a text have a video's token and no video: vLLM processes each apart, and counts them."""
+    stock = processor.validate_inputs
+
+    def validate_inputs(self: "Qwen3VLProcessor", **given: Any) -> None:
+        if given.get("videos") is None and isinstance(texts := given.get("text"), list):
+            given["text"] = [text.replace(self.video_token, "") for text in texts]
+        stock(self, **given)
+
+    processor.validate_inputs = validate_inputs
+
+
 PATCH = Patch(
     name="patch_model_modules",
     module="vllm.model_executor.models.registry",
     targets={"_LazyRegisteredModel.load_model_cls": "self"},
-    why="vLLM 0.28 cannot import Pixtral beside new transformers, and drops unsplit SmolVLM images",
+    why="beside new transformers vLLM fails on Pixtral and on Qwen3's video; SmolVLM lacks parts",
     remove_when="no supported vLLM has these faults",
     build=_build,
 )

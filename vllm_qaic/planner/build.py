@@ -129,9 +129,7 @@ def build_without_weights(
             keep_four_bit(model)
         check_graph(model, specialisations(spec))
         backend.compile(model, spec, folder)
-        Description(backend.name, spec, measure(config).numbers(), backend.chips).save(
-            folder
-        )
+        Description(backend.name, spec, measure(config).numbers(), backend.chips).save(folder)
 
     key: dict[str, JSON] = {
         "export": exporter_identity() | {"config": describe_config(config)},

@@ -37,7 +37,9 @@ def make(folder, recipe):
             )
             for name, shape in shapes.items()
         }
-    save_file({f"{name}.weight": weight for name, weight in meant.items()}, folder / "meant.safetensors")
+    save_file(
+        {f"{name}.weight": weight for name, weight in meant.items()}, folder / "meant.safetensors"
+    )
     (folder / "generation_config.json").unlink(missing_ok=True)
 
 

@@ -41,14 +41,14 @@ def write_executable(model: ir.Model, numerics: Numerics, folder: Path) -> None:
             node.replace_input_with(3, round_mxint8_in_graph(editor, updates, static_dim(cache, 3)))
     editor.finish()
 
+    # The card's own gathers are within its functions. These are the model's.
+    others = set(editor.nodes("GatherND"))
     passes.InlinePass()(model)
+    for node in editor.nodes("GatherND") if states_of(model.graph) else ():
+        if node not in others and not node.attributes.get_int("batch_dims", 0):
+            _spoil_invalid_reads(editor, node)
     for node in editor.nodes("ScatterND"):
         _drop_invalid_writes(editor, node)
-    has_state = bool(states_of(model.graph))
-    for node in editor.nodes("GatherND"):
-        # The card's own gathers, whose indices name a slot.
-        if has_state and not node.attributes.get_int("batch_dims", 0):
-            _spoil_invalid_reads(editor, node)
     editor.finish()
     file.adopt(model.graph)
     ir.save(model, folder / names.GRAPH_FILE)

@@ -72,7 +72,8 @@ class InPlaceAttention:
             return "PagedAttention", pages.length, [table], {"span": float(pages.block_size)}
         if kind_of(str(cache.name)).indexing is not Indexing.RING:
             return "Attention", self._spec.ctx_len, [], {"span": 0.0}
-        length = static_dim(cache, 2)
+        assert self._spec.rings is not None
+        length = self._spec.rings.length
         slack = length - node.attributes["window"].as_int() + 1
         self.longest_write = min(self.longest_write, slack)
         return "RingAttention", length, [], {"span": float(length)}
@@ -104,17 +105,19 @@ class InPlaceAttention:
         if first and second and first.inputs[1:] == second.inputs[1:]:
             query, *angles = inputs_of(first)
             key = inputs_of(second)[0]
+        window = node.attributes["window"].as_int()
+        is_causal = not window and names.LOOKAHEAD_IN_WINDOWS in editor.model.metadata_props
         attended = editor.op(
             f"{DOMAIN}::{kernel}",
             *(_by_token(editor, tensor) for tensor in (query, key, value)),
             *caches,
             *self.slots_and_positions,
-            self._last_visible,
+            editor.input(names.POSITION_IDS) if is_causal else self._last_visible,
             sinks,
             *angles,
             *tables,
             scale=node.attributes["scale"].as_float(),
-            window=float(node.attributes["window"].as_int()),
+            window=float(window),
             cap=node.attributes["cap"].as_float(),
             **span,
             **{flag: float(flag in node.overload) for flag in _FLAGS},

@@ -79,7 +79,8 @@ def _wire_attention(editor: Editor, slots: ir.Value, positions: ir.Value) -> Non
 
     @functools.cache
     def hidden(window: int, chunked: bool) -> ir.Value:
-        later = op("Greater", key_positions, last)
+        is_causal = not window and names.LOOKAHEAD_IN_WINDOWS in editor.model.metadata_props
+        later = op("Greater", key_positions, own if is_causal else last)
         if not window:
             return later
         return op("Or", later, before_window(editor, own, key_positions, window, chunked))
