@@ -3,6 +3,7 @@
 A page holds each between `<!-- table: NAME -->` and `<!-- end of table -->`.
 """
 
+import json
 import re
 from pathlib import Path
 
@@ -10,9 +11,10 @@ import pytest
 
 from tests.docs.options import OPTIONS, option_tables
 from tests.engine import test_combinations
-from tests.families import FAMILIES, POOLING_FAMILIES
+from tests.families import POOLING_FAMILIES, decoder_families
 from tests.models.vision import ALL_VISION_FAMILIES
 from vllm_qaic.config.tables import SETTINGS
+from vllm_qaic.models.census import CENSUS_FILE, PASSED_TYPES
 
 DOCS = Path(__file__).parents[2] / "docs"
 _TABLE = re.compile(r"<!-- table: (.+?) -->\n.*?<!-- end of table -->", re.DOTALL)
@@ -22,7 +24,7 @@ def _families(families):
     rows = [
         [
             family.title,
-            f"`{getattr(family, 'model_type', key)}`",
+            f"`{getattr(family, 'model_type', key.partition('-')[0])}`",
             family.covers,
             family.real_weights,
         ]
@@ -31,12 +33,30 @@ def _families(families):
     return [["Family", "`model_type`", "The check includes", "Also run with"], *rows]
 
 
+def _census():
+    result = json.loads(CENSUS_FILE.read_text())
+    entries = result["types"]
+    rows = {row.title: row for row in decoder_families().values()}
+    rows = {title: rows[title] for title in sorted(rows, key=str.lower)}
+    counted = [name for name, entry in entries.items() if entry["in_vllm"]]
+    passed = PASSED_TYPES.intersection(counted)
+    totals = [result["vllm"], result["transformers"], str(len(counted)), str(len(passed))]
+    failures = [[f"`{name}`", e["failure"]] for name, e in entries.items() if "failure" in e]
+    return {
+        "census": [["vLLM", "transformers", "Types that both have", "That pass"], totals],
+        "decoders": _families(
+            {t: row for t, row in rows.items() if row.model_type in PASSED_TYPES}
+        ),
+        "failures": [["`model_type`", "Why it fails"], *failures],
+    }
+
+
 # For each page, a function that gives its tables by name.
 PAGES = {
     "combinations.md": lambda: {"combinations": test_combinations.table()},
     "configuration.md": option_tables,
     "models.md": lambda: {
-        "decoders": _families(FAMILIES),
+        **_census(),
         "vision-language": _families(ALL_VISION_FAMILIES),
         "pooling": _families(POOLING_FAMILIES),
     },

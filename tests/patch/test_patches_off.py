@@ -272,23 +272,33 @@ def test_patch_embeddings_only_takes_a_prompt_with_no_pixels(off, describe):
         describe()
 
 
-def test_patch_video_template_keeps_the_video_in_the_prompt(off, tmp_path, byte_tokenizer):
-    model = vision.make_vision_model(tmp_path, "smolvlm", byte_tokenizer)
-    published = DEFAULT_CHAT_TEMPLATE.replace(
-        "{% elif line['type'] == 'video' %}{{ '<video>' }}", ""
-    )
-    (tmp_path / "chat_template.jinja").write_text(published)
+@pytest.fixture(scope="module")
+def watch(tmp_path_factory, byte_tokenizer):
+    """Sends SmolVLM2 a `video_url`, and gives the text of the prompt."""
+    folder = tmp_path_factory.mktemp("smolvlm")
+    model = vision.make_vision_model(folder, "smolvlm", byte_tokenizer)
+    branch = "{% elif line['type'] == 'video' %}{{ '<video>' }}"
+    (folder / "chat_template.jinja").write_text(DEFAULT_CHAT_TEMPLATE.replace(branch, ""))
     file = io.BytesIO()
     vision.picture(16, 24).save(file, "JPEG")
     frame = base64.b64encode(file.getvalue()).decode()
     url = f"data:video/jpeg;base64,{frame},{frame}"
     chat = [dict(role="user", content=[{"type": "video_url", "video_url": {"url": url}}])]
-    params = SamplingParams(max_tokens=1)
     with engine(model, skip_tokenizer_init=False, max_model_len=vision.LONG_CONTEXT) as llm:
-        (result,) = llm.chat(chat, params, use_tqdm=False)
-        assert "series of two frames" in llm.get_tokenizer().decode(result.prompt_token_ids)
-        with off(), pytest.raises(ValueError, match="chat template"):
-            llm.chat(chat, params, use_tqdm=False)
+        yield lambda: llm.get_tokenizer().decode(
+            llm.chat(chat, SamplingParams(max_tokens=1), use_tqdm=False)[0].prompt_token_ids
+        )
+
+
+def test_patch_video_template_keeps_the_video_in_the_prompt(off, watch):
+    assert "series of two frames" in watch()
+    with off(), pytest.raises(ValueError, match="chat template"):
+        watch()
+
+
+def test_patch_video_loader_finds_the_processor(off, watch):
+    with off(), pytest.raises(TypeError, match="dict"):
+        watch()
 
 
 # The server's routes

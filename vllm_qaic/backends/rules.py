@@ -4,13 +4,24 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from vllm_qaic.backends.protocol import Batch, Device, EncoderSpec, ProgramSpec, Run, Transfer, Work
+from vllm_qaic.backends.protocol import (
+    Batch,
+    ChunkedSpec,
+    Device,
+    EncoderSpec,
+    ProgramSpec,
+    Run,
+    Transfer,
+    Work,
+)
 from vllm_qaic.errors import DeviceError
 from vllm_qaic.graph import names
 
 
 def check_work(work: Sequence[Work], device: Device, vocab_size: int) -> None:
     """Raise a DeviceError for a run or a transfer that the device's program cannot take."""
+    if isinstance(device.spec, ChunkedSpec):
+        vocab_size = device.spec.vocab_size
     for item in work:
         if isinstance(item, Run):
             _check_run(item, device.spec, vocab_size)

@@ -20,6 +20,16 @@ class Complex:
         """The device of both parts."""
         return self.real.device
 
+    @property
+    def shape(self) -> torch.Size:
+        """The shape of both parts."""
+        return self.real.shape
+
+    @property
+    def ndim(self) -> int:
+        """The number of axes of both parts."""
+        return self.real.ndim
+
     def to(self, device: torch.device) -> "Complex":
         """Move both parts to a device."""
         return Complex(self.real.to(device), self.imag.to(device))

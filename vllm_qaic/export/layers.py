@@ -120,7 +120,10 @@ class LayerStack:
                 editor.graph.insert_before(repeat, _copy(node, copies, f"layer{index}/"))
             editor.replace(repeat.outputs[0], copies[inputs_of(exits[like])[0]])
         for marker in itertools.chain(*entries.values(), exits.values()):
-            marker.outputs[0].replace_all_uses_with(inputs_of(marker)[0])
+            if marker.outputs[0].is_graph_output():
+                editor.replace(marker.outputs[0], editor.op("Identity", inputs_of(marker)[0]))
+            else:
+                marker.outputs[0].replace_all_uses_with(inputs_of(marker)[0])
 
     def _is_weight(self, value: ir.Value, index: int) -> bool:
         return value.producer() is None and str(value.name).startswith(f"{self._prefix}.{index}.")

@@ -227,7 +227,9 @@ class _Gemma4(_Encoder):
         tower = lm.model.vision_tower
         self.inputs = _patch_inputs(merge_size(lm.config), tower.patch_embedder.input_proj)
         # The model scales the means up, beyond fp16, just before this norm. That comes to the same.
-        lm.model.embed_vision.embedding_pre_projection_norm.eps /= tower.config.hidden_size
+        lm.model.embed_vision.embedding_pre_projection_norm.variance_epsilon /= (
+            tower.config.hidden_size
+        )
 
     def layered(self) -> torch.nn.Module:
         return self.lm.model.vision_tower.encoder

@@ -30,6 +30,7 @@ from vllm_qaic.patch import (
     patch_shutdown,
     patch_suffix_decoding,
     patch_transcription,
+    patch_video_loader,
     patch_video_template,
 )
 from vllm_qaic.patch.base import PatchState
@@ -49,6 +50,7 @@ PATCHES = (
     patch_model_config.PATCH,
     patch_model_files.PATCH,
     patch_model_modules.PATCH,
+    patch_video_loader.PATCH,
     patch_video_template.PATCH,
     patch_health.PATCH,
     patch_shutdown.PATCH,
