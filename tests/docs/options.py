@@ -79,7 +79,10 @@ OPTIONS = {
         "max_top_k_ids": Option("The largest `top_k` that it takes", "512"),
     },
     "pooling keys": {
-        "task": Option("What the model does. `encode` means `embed`.", "by the architecture"),
+        "task": Option(
+            "What the model does. `encode` means `embed`, and `reward` means `token_classify`.",
+            "by the architecture",
+        ),
         "pooling_method": Option(
             "How the tokens' vectors become one. `avg` means `mean`.", "the model's"
         ),

@@ -8,7 +8,8 @@ from vllm_qaic.errors import UnsupportedError
 
 
 @pytest.mark.parametrize(
-    ("family", "name"), [("qwen3.5", "sim"), ("qwen3.5", "card"), ("granite-4-h", "reference")]
+    ("family", "name"),
+    [("qwen3.5", "sim"), ("qwen3.5", "card"), ("nemotron-h", "reference"), ("mamba", "sim")],
 )
 def test_cached_prefixes_bring_their_recurrent_state(family, name, tiny, sdk):
     sdk.configure(exact_state=True)

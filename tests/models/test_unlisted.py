@@ -1,17 +1,29 @@
 """An architecture that is not listed is served only if a small copy agrees with transformers."""
 
 import pytest
+import torch
 from transformers import AutoConfig, Ministral3Config
 from transformers.models.cohere import modeling_cohere
-from transformers.models.ministral3 import modeling_ministral3
 from vllm import EngineArgs
 
 from tests.devices import backend_for, tiny_spec
 from tests.engines import assert_logprobs_match, engine, generate
-from tests.families import Family, load_oracle, make_checkpoint, random_tokens, tiny_config
+from tests.families import (
+    Family,
+    decoder_families,
+    load_oracle,
+    make_checkpoint,
+    random_tokens,
+    tiny_config,
+)
 from vllm_qaic.errors import UnsupportedError
 from vllm_qaic.models.tiny_model import tiny_model
 from vllm_qaic.planner.trial import require_agreement
+
+
+@pytest.fixture(autouse=True)
+def no_decoder_is_listed(monkeypatch):
+    monkeypatch.setattr("vllm_qaic.models.architectures.DECODER_TYPES", frozenset())
 
 
 def trial(model_type, store, task="generate", **config):
@@ -51,12 +63,11 @@ def test_the_trial_passes_each_length_in_the_config(store, monkeypatch):
     rope = Ministral3Config().rope_parameters
     settings = dict(head_dim=16, rope_parameters=rope, max_position_embeddings=2**18)
     trial("ministral3", store, **settings)
-    stock = modeling_ministral3.get_llama_4_attn_scale
 
-    def scale(positions, *more):
-        return stock(positions * (positions.device.type != "meta"), *more)
+    def no_scales(decoder, positions):
+        decoder.register_buffer("query_scales", torch.ones(positions, 1))
 
-    monkeypatch.setattr(modeling_ministral3, "get_llama_4_attn_scale", scale)
+    monkeypatch.setattr("vllm_qaic.export.exporter.tabulate_query_scales", no_scales)
     with pytest.raises(UnsupportedError, match="differ from transformers"):
         trial("ministral3", store, rms_norm_eps=1e-4, **settings)
 
@@ -81,7 +92,7 @@ def test_the_copy_of_a_large_model_is_small_and_has_each_kind_of_layer(model_typ
 @pytest.mark.parametrize(
     ("model_type", "config", "named"),
     [
-        ("llama4_text", dict(head_dim=16, intermediate_size_mlp=32), "llama4_text"),
+        ("dbrx", decoder_families()["dbrx"].config, "dbrx"),
         ("falcon", dict(alibi=True), "mask|bias"),
     ],
 )

@@ -466,6 +466,8 @@ class Oracle:
         ).items():
             if name in inputs:
                 inputs[name] = torch.cat([inputs[name], 0 * drawn + more], 1)
+        if "pixel_values" in inputs:
+            inputs["pixel_values"] = inputs["pixel_values"].float()
         expected = self.lm(**inputs).logits[0, start:-1].log_softmax(-1).numpy()
         for row, entries in zip(expected, output.logprobs, strict=True):
             actual = [entry.logprob for entry in entries.values()]

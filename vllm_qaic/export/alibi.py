@@ -1,6 +1,7 @@
 """Attention with ALiBi, whose modules in transformers do not use its attention interface."""
 
 import functools
+from collections.abc import Callable
 
 import torch
 
@@ -11,7 +12,10 @@ from vllm_qaic.graph import names
 
 def mark_alibi(model: torch.nn.Module) -> None:
     """Make each attention module of BLOOM's or MPT's layout emit a marker when it is traced."""
-    forwards = {"BloomAttention": _head_by_head, "MptAttention": _part_by_part}
+    forwards: dict[str, Callable[..., object]] = {
+        "BloomAttention": _head_by_head,
+        "MptAttention": _part_by_part,
+    }
     for module in model.modules():
         if forward := forwards.get(type(module).__name__):
             module.register_buffer("slopes", _slopes(module.hidden_size // module.head_dim))

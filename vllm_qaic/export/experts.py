@@ -14,6 +14,8 @@ def mark_experts(model: torch.nn.Module) -> None:
     for module in filter(holds_experts, model.modules()):
         unmet = {"a norm after each expert": getattr(module, "has_post_expert_norm", False)}
         refuse_arguments(type(module).__name__, unmet)
+        # LongCat gives each choice that is no expert the index of some expert, with a share of 0.
+        module.repeats_choices = bool(getattr(model.config, "zero_expert_num", 0))
         module.forward = functools.partial(_forward, module)
 
 
@@ -26,6 +28,9 @@ def _forward(
     """
 
     def project(rows: torch.Tensor, name: str) -> torch.Tensor:
+        if module.repeats_choices:
+            # A body may add up the rows that one expert gets of one token.
+            rows = torch.where(shares[..., None] > 0, rows, 0.0)
         weight = getattr(module, name)
         weight = weight if module.is_transposed else weight.transpose(1, 2)
         result = mark(names.EXPERTS, [rows, weight, chosen], (*chosen.shape, weight.shape[2]))

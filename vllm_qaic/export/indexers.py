@@ -29,5 +29,5 @@ def dense_attention(decoder: torch.nn.Module) -> Iterator[None]:
         module.indexer = _EveryToken()
     makers = ("create_compression_mask", "build_attention_mask_from_topk") if indexed else ()
     causal = dict.fromkeys(makers, lambda *_, **__: placeholder_mask(0))
-    with swapped(sys.modules[type(decoder).__module__], **causal):
+    with swapped(sys.modules[type(decoder).__module__], missing_ok=False, **causal):
         yield

@@ -143,7 +143,9 @@ def require_state_in_each_layer(model: ir.Model, lm: PreTrainedModel) -> None:
     text = text_config(lm.config)
     decoder = lm.get_decoder()
     # A layer that looks back in some other way would forget all but the tokens of one run.
-    needed = {(names.ATTENTION,): text.num_hidden_layers - layers_without_attention(text)}
+    needed: dict[tuple[str, ...], int] = {
+        (names.ATTENTION,): text.num_hidden_layers - layers_without_attention(text)
+    }
     if recurrent_layers(text):
         needed[names.CONVOLUTION,] = max(recurrent_layers(text), len(convolutions(decoder)))
         needed[names.RECURRENCE, names.SELECTIVE_SCAN] = len(recurrences(decoder))

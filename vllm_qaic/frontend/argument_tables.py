@@ -59,7 +59,7 @@ CHOICES = {
 
 # Values that choose a GPU's kernel, loader or number format, each with what it amounts to here.
 SAME_AS: dict[str, dict[str, str | None]] = {
-    "kv_cache_dtype": dict.fromkeys(("fp8_e4m3", "fp8_e5m2"), "fp8") | {"bfloat16": "auto"},
+    "kv_cache_dtype": {"fp8_e4m3": "fp8", "fp8_e5m2": "fp8", "bfloat16": "auto"},
     "load_format": dict.fromkeys(("fastsafetensors", "instanttensor", "runai_streamer"), "auto"),
     "quantization": {
         **dict.fromkeys(("awq_marlin", "auto_awq"), "awq"),

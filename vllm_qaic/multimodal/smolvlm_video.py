@@ -92,7 +92,10 @@ def _process(
 ) -> tuple[torch.Tensor, str]:
     """A video's tiles [frames, channels, side, side], and the text that stands for it."""
     known = {field.name for field in dataclasses.fields(VideoMetadata)}
-    whole = {"total_num_frames": len(frames), "frames_indices": list(range(len(frames)))}
+    whole: dict[str, Any] = {
+        "total_num_frames": len(frames),
+        "frames_indices": list(range(len(frames))),
+    }
     timing = whole | {name: metadata[name] for name in known & metadata.keys()}
     # vLLM sets this if it has decoded every frame.
     samples = bool(metadata.get("do_sample_frames"))

@@ -29,7 +29,9 @@ class VisionWorker(StatelessWorker):
         plan = self._plan
         assert plan.multimodal is not None
         program = obtain_encoder_program(self.vllm_config)
-        encoder = self._hold_measured(lambda: plan.backend.load_encoder(program.folder, plan.spec))
+        encoder = self._hold_measured(
+            lambda: plan.backend.load_encoder(program.folder, plan.multimodal.encoder.spec)
+        )
         self._encoder_runner = EncoderRunner(plan.multimodal, encoder, self._timeline)
         self._load_seconds = time.monotonic() - started
         logger.info("%s", pooling_report(plan, program, self._load_seconds, self._loaded_bytes))

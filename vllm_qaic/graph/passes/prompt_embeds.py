@@ -31,7 +31,9 @@ def take_embeddings(model: ir.Model, width: int, model_type: str) -> None:
     flags = editor.add_input(names.IS_IMAGE, ir.DataType.INT64, [*grid, 1])
     chosen = editor.op("Where", editor.op("Greater", flags, editor.constant(0)), given, None)
     editor.replace(embedded, chosen)
-    chosen.producer().replace_input_with(2, embedded)
+    where = chosen.producer()
+    assert where is not None
+    where.replace_input_with(2, embedded)
     editor.finish()
 
 
