@@ -21,7 +21,12 @@ setup(
     python_requires=">=3.11",
     packages=find_packages(include=["vllm_qaic", "vllm_qaic.*"]),
     package_data={
-        "vllm_qaic": ["py.typed", "backends/card/timing.json", "backends/sim/kernels/*.[ch]"]
+        "vllm_qaic": [
+            "py.typed",
+            "backends/card/timing.json",
+            "backends/sim/kernels/*.[ch]",
+            "models/census.json",
+        ]
     },
     extras_require={name: read_requirements(f"{name}.txt") for name in EXTRAS},
     install_requires=read_requirements("common.txt"),
