@@ -6,6 +6,7 @@ import torch
 from vllm import SamplingParams
 from vllm.config import ReasoningConfig
 from vllm.exceptions import VLLMValidationError
+from vllm.sampling_params import StructuredOutputsParams
 from vllm.v1.sample.logits_processor import AdapterLogitsProcessor
 
 from tests.devices import CHUNK
@@ -80,6 +81,20 @@ def test_a_processor_changes_only_its_own_request_and_fails_only_that(llm, oracl
         assert_logprobs_match(plain, oracle)
         assert failed.outputs[0].finish_reason == "error"
         assert "Counting failed" in failed.outputs[0].stop_reason
+
+
+def test_a_processor_may_fail_on_the_first_token_of_a_scored_prompt(llm):
+    params = SamplingParams(**GREEDY, prompt_logprobs=1, extra_args=dict(first=5, fail_at=0))
+    [result] = generate(llm, [[3, 4, 5]], params)
+    assert result.outputs[0].finish_reason == "error"
+
+
+def test_a_grammar_wins_over_a_budget_and_a_processor(llm):
+    for more in (dict(thinking_token_budget=2), dict(extra_args=dict(first=10))):
+        grammar = StructuredOutputsParams(regex="a{10}")
+        params = SamplingParams(temperature=0, max_tokens=6, structured_outputs=grammar, **more)
+        [result] = generate(llm, [llm.get_tokenizer().encode("<t>")], params)
+        assert result.outputs[0].text == "aaaaaa"
 
 
 def test_a_processor_checks_its_arguments_in_the_front_end(llm):

@@ -85,8 +85,10 @@ class Sampler:
         for rule in state.rules:
             rule.apply(row, state.output_token_ids)
         # vLLM fails a request whose token breaks its grammar, so the other rules give way.
-        if by_grammar is not None and row.max() == MASKED:
-            row[:] = by_grammar
+        if by_grammar is not None:
+            row[by_grammar == MASKED] = MASKED
+            if row.max() == MASKED:
+                row[:] = by_grammar
 
     def choose(self, row: Floats, state: SamplingState, position: int, process_row: bool) -> int:
         """Choose the output's token at `position`, by temperature, min-p, top-k and top-p.
@@ -101,7 +103,10 @@ class Sampler:
         if state.custom and state.custom.has_late:
             # This draw is dropped. It leaves the row as those processors expect it.
             random_token(row, *self._work, temperature, min_p, 0, 1.0, key, position, True)
+            masked = row == MASKED
             state.custom.apply_late(row)
+            if state.has_grammar:
+                row[masked] = MASKED
             temperature = 1.0
             min_p = 0.0
         limits = (min_p, state.top_k, state.top_p)

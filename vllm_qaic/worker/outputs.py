@@ -21,7 +21,8 @@ def step_output(rows: Mapping[str, RequestRow], work: Workload) -> ModelRunnerOu
         request = row.request
         if request.error:
             errors[request.id] = request.error
-        if request.prompt_logprobs and row.reports_prompt_logprobs:
+        # vLLM asserts that a row with no token has no prompt logprobs.
+        elif request.prompt_logprobs and row.reports_prompt_logprobs:
             prompt_logprobs[request.id] = request.prompt_logprobs.tensors()
     output = runner_output(
         list(rows),
