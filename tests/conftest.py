@@ -182,5 +182,8 @@ def logged(caplog):
     logger = logging.getLogger("vllm.vllm_qaic")
     logger.addHandler(caplog.handler)
     with caplog.at_level(logging.INFO, logger.name):
-        yield lambda: [r.getMessage() for r in caplog.records if r.name.startswith(logger.name)]
+        # Newer releases of pytest listen to vLLM's logger too, and so get each record twice.
+        yield lambda: [
+            r.getMessage() for r in dict.fromkeys(caplog.records) if r.name.startswith(logger.name)
+        ]
     logger.removeHandler(caplog.handler)

@@ -38,6 +38,7 @@ def new_request(prefill_token_ids):
     return SimpleNamespace(
         req_id="a",
         mm_features=[],
+        prompt_embeds=None,
         prompt_token_ids=[1, 2],
         prefill_token_ids=prefill_token_ids,
         sampling_params=SamplingParams(),

@@ -229,7 +229,7 @@ def test_a_bad_video_is_refused_and_leaves_the_engine_right(vision_model, monkey
             (ask(WIDE, video(6, 16, 32)), "6 frames"),
             (ask(video(2, 16, 32), video(2, 16, 32)), "At most 1 video"),
             (processed(ask(video(2, 72, 72)), **large), "max_pixels"),
-            (processed(good, fps=0.01), "reaches position"),
+            (processed(good, fps=5e-5), "reaches position"),
             (processed(good, fps=-1.0), "fps"),
             (processed(good, fps=1e-30), "fps"),
             (carrying(np.full((2, 16, 32, 3), np.nan, np.float32)), None),
@@ -280,6 +280,12 @@ def test_where_images_cannot_be_had_the_text_model_is_served(
     assert config.model_config.multimodal_config.get_limit_per_prompt("image") == 0
     notes = [line for line in logged() if "for text only" in line]
     assert [reason in note for note in notes] == ([True] if reason else [])
+
+
+def test_video_that_cannot_be_had_is_refused_and_costs_no_images(vision_model):
+    limits = dict(limit_mm_per_prompt={"image": 4, "video": 1})
+    with pytest.raises(ConfigError, match="cannot take video"):
+        EngineArgs(str(vision_model("mistral3")), **SETTINGS | limits).create_engine_config()
 
 
 def test_smolvlm_matches_transformers():

@@ -93,10 +93,13 @@ def fill_model_defaults(args: "EngineArgs", model: "ModelConfig", config: QaicCo
         schedule_whole_texts(args)
         return
     _lower_chunk(args, config, model.max_model_len)
+    is_hybrid = recurrent_layers(native_config(model.hf_config))
+    if is_hybrid and args.enable_prefix_caching is None and model.is_attention_free:
+        # vLLM leaves it off for a model with no attention.
+        args.enable_prefix_caching = True
     if args.block_size is None:
         chunk = config.prefill_seq_len or args.long_prefill_token_threshold or DEFAULT_CHUNK
         # Each cached block of a hybrid comes with a whole recurrent state.
-        is_hybrid = recurrent_layers(native_config(model.hf_config))
         args.block_size = chunk if is_hybrid else DEFAULT_BLOCK_SIZE
 
 

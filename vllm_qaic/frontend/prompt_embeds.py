@@ -39,7 +39,10 @@ def prepare_prompt_embeds(request: "EngineCoreRequest", model: "ModelConfig") ->
     if is_token is not None or request.prompt_token_ids is not None:
         lengths = {len(embeds), len(is_token or ()), len(request.prompt_token_ids or ())}
         if len(lengths) > 1 or any(type(flag) is not bool for flag in is_token):
-            _refuse("with prompt_token_ids needs prompt_is_token_ids, a bool for each position")
+            _refuse(
+                "among tokens cannot be truncated, and needs prompt_is_token_ids, a bool for each "
+                "position"
+            )
         # Caches know a prompt by its ids and these bytes, so the bytes must show what is a token.
         embeds[torch.tensor(is_token)] = torch.inf
     request.prompt_embeds = embeds

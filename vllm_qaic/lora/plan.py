@@ -23,6 +23,7 @@ if TYPE_CHECKING:
 logger = logging.getLogger(f"vllm.{__name__}")
 
 BUILT_IN_FILE = "adaptername_to_id.json"
+_REUSING_LAYERS = ("hrm_text", "zamba2")
 MAX_LORAS = 256
 
 
@@ -45,6 +46,11 @@ def plan_adapters(vllm_config: "VllmConfig", config: QaicConfig) -> AdapterSpec 
         return None
     if lora.max_loras > MAX_LORAS:
         raise ConfigError(f"max_loras={lora.max_loras} is above {MAX_LORAS}, the limit.")
+    if (kind := vllm_config.model_config.hf_config.model_type) in _REUSING_LAYERS:
+        raise ConfigError(
+            f"{kind} runs one layer in several places, so enable_lora is not supported. Remove "
+            "it, and merge the adapter into the checkpoint."
+        )
     kinds = {_kind(name) for name in projections(vllm_config.model_config.hf_config)}
     if unknown := sorted(set(lora.target_modules or ()) - kinds):
         raise ConfigError(

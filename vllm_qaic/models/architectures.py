@@ -152,4 +152,5 @@ def table_positions(config: PreTrainedConfig, ctx_len: int) -> int:
         original = rope.get("original_max_position_embeddings", trained)
         if rope["rope_type"] == "longrope" and ctx_len <= original:
             return original
-    return max(trained, ctx_len)
+    # Llama 4 Scout has 10 million positions, whose tables would take 5 GiB.
+    return max(trained if trained <= 2**20 else 2**18, ctx_len)

@@ -73,6 +73,10 @@ class MultimodalPlan:
     modalities: tuple[str, ...]
 
 
+class _ModalityError(UnsupportedError):
+    """Video or audio is asked for and cannot be had. Serving text alone would not mend that."""
+
+
 def fill_multimodal_defaults(args: "EngineArgs", model: "ModelConfig", config: QaicConfig) -> None:
     """Adjust vLLM's multimodal settings to a compiled encoder, before it builds its processor.
 
@@ -93,7 +97,7 @@ def fill_multimodal_defaults(args: "EngineArgs", model: "ModelConfig", config: Q
             _fill_encoder_defaults(args, model, config)
             setattr(model.hf_config, WITH_IMAGES, True)
         except ConfigError as error:
-            if text_only.needs_images(model, config):
+            if text_only.needs_images(model, config) or isinstance(error, _ModalityError):
                 raise
             text_only.serve_text_only(model)
             text_only.note_text_only(model, error)
@@ -146,11 +150,11 @@ def _fill_limits(model: "ModelConfig", config: QaicConfig) -> None:
     limits.setdefault("video", VideoDummyOptions(count=videos))
     has_audio = getattr(model.hf_config, "audio_config", None)
     if has_audio and limits.setdefault("audio", AudioDummyOptions(count=0)).count:
-        raise UnsupportedError("Only Whisper takes audio: set its limit_mm_per_prompt to 0.")
+        raise _ModalityError("Only Whisper takes audio: set its limit_mm_per_prompt to 0.")
 
 
 def _no_video(model: "ModelConfig") -> UnsupportedError:
-    return UnsupportedError(
+    return _ModalityError(
         f"This {model.hf_config.model_type} engine cannot take video: set its limit_mm_per_prompt "
         "to 0. Video needs a Qwen or SmolVLM2 model that generates, with its encoder."
     )
