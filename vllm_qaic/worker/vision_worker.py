@@ -27,11 +27,10 @@ class VisionWorker(StatelessWorker):
     def _load(self) -> None:
         started = time.monotonic()
         plan = self._plan
-        assert plan.multimodal is not None
+        assert plan.multimodal is not None and plan.multimodal.encoder is not None
+        spec = plan.multimodal.encoder.spec
         program = obtain_encoder_program(self.vllm_config)
-        encoder = self._hold_measured(
-            lambda: plan.backend.load_encoder(program.folder, plan.multimodal.encoder.spec)
-        )
+        encoder = self._hold_measured(lambda: plan.backend.load_encoder(program.folder, spec))
         self._encoder_runner = EncoderRunner(plan.multimodal, encoder, self._timeline)
         self._load_seconds = time.monotonic() - started
         logger.info("%s", pooling_report(plan, program, self._load_seconds, self._loaded_bytes))
