@@ -20,8 +20,12 @@ def main() -> None:
         max_model_len=512,
         max_num_seqs=4,
         speculative_config={"model": args.draft, "num_speculative_tokens": 3},
-        # The target takes the other cores.
-        additional_config={"draft_override_qaic_config": {"num_cores": 6}},
+        additional_config={
+            # The target takes the other cores.
+            "draft_override_qaic_config": {"num_cores": 6},
+            # By default the engine drafts only where that pays.
+            "override_qaic_config": {"adaptive_speculation": False},
+        },
         disable_log_stats=False,
     )
     chats = [[{"role": "user", "content": question}] for question in QUESTIONS]

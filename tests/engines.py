@@ -20,7 +20,12 @@ TINY_ENGINE = dict(
 
 
 @contextlib.contextmanager
-def engine(model, environ=None, **arguments):
+def engine(model, environ=None, backs_off=False, **arguments):
+    if arguments.get("speculative_config") and not backs_off:
+        # On `sim`, how much it drafts would depend on the machine's speed.
+        given = arguments.get("additional_config") or {}
+        keys = given.get("override_qaic_config", {}) | {"adaptive_speculation": False}
+        arguments["additional_config"] = given | {"override_qaic_config": keys}
     with mock.patch.dict(os.environ, {"VLLM_ENABLE_V1_MULTIPROCESSING": "0"} | (environ or {})):
         llm = LLM(model, **TINY_ENGINE | arguments)
     try:

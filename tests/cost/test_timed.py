@@ -7,8 +7,9 @@ import numpy as np
 import pytest
 from prometheus_client import REGISTRY
 
-from tests.engines import engine, generate
+from tests.engines import counter, engine, generate
 from tests.families import random_tokens, tiny_config
+from tests.heads.heads import eagle3_for
 from vllm_qaic.backends.card.products import PRODUCTS
 from vllm_qaic.backends.card.timing import Placement, fitted_constants
 from vllm_qaic.errors import UnsupportedError
@@ -48,10 +49,19 @@ def test_an_engine_takes_the_time_that_plan_estimates(config_only, monkeypatch, 
 
 
 def test_what_it_cannot_time_is_refused(config_only):
-    draft = dict(model=config_only, num_speculative_tokens=2)
-    for settings in (dict(runner="pooling"), dict(speculative_config=draft)):
-        with pytest.raises(UnsupportedError, match="timed"), engine(config_only, TIMED, **settings):
-            pass
+    pooling = engine(config_only, TIMED, runner="pooling")
+    with pytest.raises(UnsupportedError, match="timed"), pooling:
+        pass
+
+
+def test_drafts_are_accepted_at_the_given_rate(config_only, tmp_path):
+    head = dict(method="eagle3", model=eagle3_for(config_only, tmp_path), num_speculative_tokens=1)
+    environ = TIMED | {"VLLM_QAIC_ACCEPTANCE_RATE": "0.7"}
+    with engine(config_only, environ, speculative_config=head, disable_log_stats=False) as llm:
+        generate(llm, [[5, 6]] * 12, max_tokens=50)
+        accepted = counter(llm, "spec_decode_num_accepted_tokens")
+        rate = accepted / counter(llm, "spec_decode_num_draft_tokens")
+    assert rate == pytest.approx(0.7, abs=0.08)
 
 
 def test_random_weights_need_no_files(config_only):

@@ -72,6 +72,8 @@ OPTIONS = {
         "full_batch_size": Option("Only checked: it must equal `max_num_seqs`."),
         "batch_size": Option("Only checked: it must equal `max_num_seqs`, or 1."),
         "num_speculative_tokens": Option("Only checked: it must agree with `speculative_config`."),
+        "adaptive_speculation": Option("Draft only as many tokens as pay, down to none", "on"),
+        "acceptance_rate": Option("On `timed`, the chance that each draft is accepted"),
     },
     "sampler keys": {
         "aic_include_sampler": Option("Put a sampler into the program", "off"),

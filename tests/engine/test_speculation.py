@@ -1,5 +1,6 @@
 """Drafts change how soon tokens come, and never their distribution unless that is asked for."""
 
+import json
 import re
 from collections import Counter
 
@@ -14,7 +15,9 @@ from vllm.sampling_params import StructuredOutputsParams
 from tests.devices import CHUNK, CONTEXT
 from tests.engines import TINY_ENGINE, assert_logprobs_match, counter, engine, generate
 from tests.families import load_oracle, make_checkpoint, oracle_logprobs, random_tokens
+from tests.heads.heads import eagle3_for
 from vllm_qaic.errors import ConfigError
+from vllm_qaic.spec_decode.head_proposer import HeadProposer
 
 DRAFTS = 3
 FEW = [10, 11, 12]
@@ -83,6 +86,56 @@ def test_the_output_is_that_of_plain_decoding(
                 assert_logprobs_match(result, load_oracle(model))
         accepted = counter(llm, "spec_decode_num_accepted_tokens")
         assert 10 < accepted < counter(llm, "spec_decode_num_draft_tokens")
+
+
+def test_a_head_with_async_scheduling_gives_that_output_too(
+    plain, model, byte_tokenizer, tmp_path, monkeypatch
+):
+    # A random head is never right, so its drafts are taken from the few allowed tokens.
+    monkeypatch.setattr(HeadProposer, "_token", lambda _, request, at, __: FEW[len(request) % 3])
+    settings = speculation("eagle3", eagle3_for(model, tmp_path)) | dict(num_gpu_blocks_override=9)
+    with start(model, byte_tokenizer, **settings) as llm:
+        assert llm.llm_engine.vllm_config.scheduler_config.async_scheduling
+        for results in (answers(llm), answers(llm)):
+            assert [result.outputs[0].token_ids for result in results] == plain
+            assert_logprobs_match(results[1], load_oracle(model))
+        accepted = counter(llm, "spec_decode_num_accepted_tokens")
+        assert 10 < accepted < counter(llm, "spec_decode_num_draft_tokens")
+        assert counter(llm, "num_preemptions")
+
+
+def test_a_greedy_head_keeps_its_logits_on_the_card(model, exact_sdk, tmp_path):
+    settings = dict(kv_cache_dtype="mxint8", enable_lora=True)
+    outputs = []
+    for more in ({}, speculation("eagle3", eagle3_for(model, tmp_path))):
+        with engine(model, exact_sdk.environ, **settings, **more) as llm:
+            outputs.append([r.outputs[0].token_ids for r in generate(llm, PROMPTS[:4])])
+            plan = llm.llm_engine.vllm_config.qaic_plan
+    assert outputs[0] == outputs[1]
+    assert plan.draft.spec.sampler and len(plan.draft.spec.shapes) <= 10
+
+
+def test_drafts_that_do_not_pay_stop(plain, model, byte_tokenizer, exact_sdk, tmp_path):
+    settings = speculation("draft_model", make_checkpoint(tmp_path, seed=5)) | dict(backs_off=True)
+    with start(model, byte_tokenizer, exact_sdk.environ, **settings) as llm:
+        assert [result.outputs[0].token_ids for result in answers(llm)] == plain
+        assert counter(llm, "spec_decode_num_drafts") < 0.2 * sum(map(len, plain))
+
+
+@pytest.mark.parametrize(
+    ("fields", "words"),
+    [
+        (dict(vocab_size=300), "vocab"),
+        (dict(hidden_size=32), "hidden_size=32"),
+        (dict(eagle_aux_hidden_state_layer_ids=[0, 1, 9]), "the target has 3"),
+    ],
+)
+def test_a_head_for_another_target_is_refused(model, tmp_path, fields, words):
+    settings = speculation("eagle3", eagle3_for(model, tmp_path))
+    config = tmp_path / "config.json"
+    config.write_text(json.dumps(json.loads(config.read_text()) | fields))
+    with pytest.raises(ConfigError, match=words):
+        EngineArgs(model, **settings, **TINY_ENGINE).create_engine_config()
 
 
 def test_a_perfect_draft_shares_the_chip_and_the_metrics_are_true(model, exact_sdk):
@@ -189,7 +242,7 @@ def test_synthetic_rates_decide_acceptance(model, shaky_draft, byte_tokenizer, r
 @pytest.mark.parametrize(
     ("settings", "words"),
     [
-        (dict(method="eagle", model="a/b"), "'eagle' is not supported"),
+        (dict(method="eagle"), "name of the eagle head"),
         (dict(method="medusa", model="a/b"), "'medusa' is not supported"),
         (dict(method="ngram", rejection_sample_method="block"), "rejection_sample_method"),
         (dict(method="ngram", **SAMPLED), "draft_sample_method"),

@@ -16,6 +16,7 @@ from vllm.sampling_params import StructuredOutputsParams
 from tests.adapters import make_adapter
 from tests.engines import engine
 from tests.families import SMOLLM
+from tests.heads.heads import eagle3_for
 from tests.models.vision import (
     ALL_VISION_FAMILIES,
     CONTEXT,
@@ -129,7 +130,7 @@ def test_the_encoder_on_a_chip_of_its_own(vision_model, exact_sdk):
         }
 
 
-@pytest.mark.parametrize("method", [None, "ngram", "suffix"])
+@pytest.mark.parametrize("method", [None, "ngram", "eagle3"])
 def test_with_the_other_features(method, vision_model, tmp_path):
     model, ask = vision_model("qwen2_vl"), functools.partial(prompt, "qwen2_vl")
     plain, adapted = Oracle(model), Oracle(model)
@@ -137,7 +138,9 @@ def test_with_the_other_features(method, vision_model, tmp_path):
     adapted.lm = PeftModel.from_pretrained(adapted.lm, lora.lora_path)
     settings = keys(comp_ctx_lengths_decode=[24], aic_include_sampler=True) | SIZES
     if method:
-        more = dict(prompt_lookup_max=1) if method == "ngram" else {}
+        more = dict(prompt_lookup_max=1)
+        if method == "eagle3":
+            more = dict(model=eagle3_for(model, tmp_path / "head"))
         settings["speculative_config"] = dict(method=method, num_speculative_tokens=3, **more)
     with engine(model, enable_lora=True, **SETTINGS | settings) as llm:
         given = ask("abab", WIDE, "abababab")
@@ -223,15 +226,19 @@ def test_a_bad_video_is_refused_and_leaves_the_engine_right(vision_model, monkey
     def processed(given, **options):
         return given | dict(mm_processor_kwargs=options)
 
+    def timed(fps):
+        metadata = dict(fps=fps, total_num_frames=4, frames_indices=[0, 1, 2, 3])
+        return processed(good, video_metadata=[metadata])
+
     large = dict(size=dict(shortest_edge=64, longest_edge=10**6))
     with engine(model, **SETTINGS | SIZES) as llm:
         for bad, reason in [
             (ask(WIDE, video(6, 16, 32)), "6 frames"),
             (ask(video(2, 16, 32), video(2, 16, 32)), "At most 1 video"),
             (processed(ask(video(2, 72, 72)), **large), "max_pixels"),
-            (processed(good, fps=5e-5), "reaches position"),
-            (processed(good, fps=-1.0), "fps"),
-            (processed(good, fps=1e-30), "fps"),
+            (timed(0.01), "reaches position"),
+            (timed(-1.0), "fps"),
+            (timed(1e-30), "fps"),
             (carrying(np.full((2, 16, 32, 3), np.nan, np.float32)), None),
             (carrying(np.zeros((0, 16, 32, 3), np.uint8)), None),
             (carrying(np.zeros((2, 1, 999, 3), np.uint8)), None),

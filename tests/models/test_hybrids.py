@@ -1,10 +1,8 @@
 import pytest
-from vllm import EngineArgs
 
 from tests.devices import CHUNK, SLOTS
-from tests.engines import assert_logprobs_match, engine, generate
+from tests.engines import assert_logprobs_match, counter, engine, generate
 from tests.families import load_oracle, random_tokens
-from vllm_qaic.errors import UnsupportedError
 
 
 @pytest.mark.parametrize(
@@ -33,7 +31,18 @@ def test_cached_prefixes_bring_their_recurrent_state(family, name, tiny, sdk):
         run([[*random_tokens(CHUNK + 4, seed=9), last] for last in range(3, 6)])
 
 
-def test_speculation_is_refused(tiny):
-    speculation = dict(method="ngram", num_speculative_tokens=2)
-    with pytest.raises(UnsupportedError, match="recurrent state"):
-        EngineArgs(tiny("qwen3.5"), speculative_config=speculation).create_engine_config()
+@pytest.mark.parametrize("family", ["qwen3.5", "nemotron-h"])
+def test_a_rejected_draft_leaves_the_recurrent_state_alone(family, tiny):
+    settings = dict(method="ngram", num_speculative_tokens=3, prompt_lookup_max=1)
+    # With few tokens to choose from, the lookups find something.
+    few = dict(allowed_token_ids=[10, 11, 12], temperature=2, seed=0, logprobs=5)
+    prompts = [[10, 11, 12, *random_tokens(length)] for length in (1, CHUNK - 4, CHUNK + 2)]
+    with engine(tiny(family), speculative_config=settings, disable_log_stats=False) as llm:
+        results = generate(llm, prompts, max_tokens=30, **few)
+        # These hit blocks that were completed among drafts.
+        longer = [[*r.prompt_token_ids, *r.outputs[0].token_ids] for r in results]
+        results += generate(llm, longer, max_tokens=4, **few)
+        for result in results:
+            assert_logprobs_match(result, load_oracle(tiny(family)))
+        accepted = counter(llm, "spec_decode_num_accepted_tokens")
+        assert 5 < accepted < counter(llm, "spec_decode_num_draft_tokens")

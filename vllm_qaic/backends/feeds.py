@@ -42,12 +42,15 @@ def live_rows(run: Run) -> slice | np.ndarray:
     return slice(count) if live[:count].all() else live
 
 
-def result_of(outputs: Mapping[str, np.ndarray], rows: slice | np.ndarray) -> Result:
-    """Take `rows` of a run's logits and sampled tokens from the graph's outputs."""
+def result_of(outputs: Mapping[str, np.ndarray], run: Run, rows: slice | np.ndarray) -> Result:
+    """Take `rows` of a run's logits and sampled tokens, and a copy of its hidden states."""
     logits = outputs[names.LOGITS]
     logits = logits.reshape(-1, logits.shape[-1])
     tokens = outputs.get(names.NEXT_TOKENS, np.zeros(len(logits), np.int64)).ravel()
-    return Result(logits[rows].astype(np.float32, copy=False), tokens[rows])
+    hidden = outputs.get(names.HIDDEN_STATES)
+    if hidden is not None:
+        hidden = hidden[run.position_ids >= 0].astype(np.float32, copy=False)
+    return Result(logits[rows].astype(np.float32, copy=False), tokens[rows], hidden)
 
 
 def idle_run(spec: ProgramSpec) -> Run:

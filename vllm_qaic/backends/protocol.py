@@ -13,6 +13,7 @@ from vllm_qaic.graph import inputs, names
 from vllm_qaic.graph.inputs import TensorSpec
 from vllm_qaic.graph.passes.blocked_attention import BlockSpec
 from vllm_qaic.graph.passes.experts import ExpertSpec
+from vllm_qaic.graph.passes.hidden_states import HiddenSpec
 from vllm_qaic.graph.signature import Signature
 from vllm_qaic.graph.state.pages import PageSpec
 from vllm_qaic.graph.state.rings import RingSpec
@@ -91,6 +92,9 @@ class ProgramSpec:
     kv_copies: int = 1
     # Whether the compiler gets each layer as a call of one function.
     subfunctions: bool = False
+    hidden: HiddenSpec | None = None
+    # How many tokens it embeds, if its logits have another width.
+    input_vocab: int = 0
     task: ClassVar[str] = "generate"
 
     @property
@@ -274,6 +278,8 @@ class Result(NamedTuple):
     logits: np.ndarray
     # What the program's sampler chose, if it has one.
     tokens: np.ndarray
+    # float32 [tokens, width], if the program gives them: for every real token, logits or not.
+    hidden: np.ndarray | None = None
 
 
 class Footprint(NamedTuple):
@@ -355,8 +361,11 @@ class Backend(Protocol):
     def memory(self) -> DeviceMemory:
         """The device's total and free memory."""
 
-    def share_with(self, guest: "Backend") -> bool:
-        """Make room for an engine's second program. False if that has chips of its own."""
+    def share_with(self, guest: "Backend", parts: int = 2) -> bool:
+        """Make room for another of an engine's programs. False if that has chips of its own.
+
+        Unless num_cores says otherwise, it gets one in `parts` of the cores.
+        """
 
     def compile(self, model: "ir.Model", spec: Spec, folder: Path) -> None:
         """Fill the empty `folder` with a program. This may change `model`."""

@@ -22,6 +22,7 @@ def check_work(work: Sequence[Work], device: Device, vocab_size: int) -> None:
     """Raise a DeviceError for a run or a transfer that the device's program cannot take."""
     if isinstance(device.spec, ChunkedSpec):
         vocab_size = device.spec.vocab_size
+    vocab_size = device.spec.input_vocab or vocab_size
     for item in work:
         if isinstance(item, Run):
             _check_run(item, device.spec, vocab_size)

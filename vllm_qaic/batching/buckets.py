@@ -46,13 +46,14 @@ def choose_shapes(
     drafts: int = 0,
     short_chunk: int = 0,
     pool: int = 0,
+    replays: bool = False,
 ) -> tuple[Shape, ...]:
     """Choose a decoder's shapes: buckets of batch size and context, for prefill and decode.
 
     `chunk` is the prefill length, and `drafts` the number of speculative tokens to verify. A
     `short_chunk` adds a prefill shape of that length. `pool` is the tokens that paged KV can hold.
-    Buckets that the user did not list are pruned
-    by their `cost`, to keep within MAX_DEFAULT_SHAPES.
+    With `replays`, a row may also begin with the last step's drafts. Buckets that the user did not
+    list are pruned by their `cost`, to keep within MAX_DEFAULT_SHAPES.
     """
     mode = _MODES[performance_mode]
     batches = _batches(config, mode, slots, drafts)
@@ -63,7 +64,8 @@ def choose_shapes(
 
     prefills = [Shape(1, chunk, 1, context, sampled) for context in prefill]
     steps = [Shape(rows, 1, 1, context, sampled) for rows in batches for context in decode]
-    steps += [Shape(rows, drafts + 1, drafts + 1) for rows in batches if drafts]
+    verified = 1 + drafts * (2 if replays else 1)
+    steps += [Shape(rows, verified, verified) for rows in batches if drafts]
 
     mixed = _mixed_shapes(config, slots, chunk, decode)
 
@@ -98,6 +100,20 @@ def choose_shapes(
         return tuple(shape for shape in shapes if shape in required)
     seconds = {shape: cost.seconds(shape, ctx_len) for shape in shapes}
     return _prune(seconds, required, _expected_runs(prefills, steps, mixed))
+
+
+def choose_head_shapes(target: Sequence[Shape], drafts: int, sampled: bool) -> tuple[Shape, ...]:
+    """A draft head's shapes, for the target's batch sizes.
+
+    A step's first run takes the tokens that were accepted, and each later one a draft.
+    """
+    chunk = max(shape.seq_len for shape in target)
+    batches = sorted({shape.batch_size for shape in target if shape.num_logits > 1})
+    # The smallest and the largest ones stay.
+    del batches[1 : 1 + max(0, len(batches) - (MAX_DEFAULT_SHAPES - 2) // 2)]
+    steps = [Shape(rows, length, 1, 0, sampled) for rows in batches for length in (1, drafts + 1)]
+    # A card's probe needs logits.
+    return tuple(dict.fromkeys([Shape(1, chunk, 1, 0, sampled), *steps, Shape(1, chunk)]))
 
 
 def _mixed_shapes(config: QaicConfig, slots: int, chunk: int, contexts: list[int]) -> list[Shape]:

@@ -53,7 +53,10 @@ def pack_rows(
             add([prefilling.pop(0), *decoding], together, mixed)
             decoding = []
     longest = max((len(rows[index].tokens) for index in decoding), default=1)
-    widest = max(shape.batch_size for shape in shapes if shape.num_logits >= longest)
+    several = longest > 1 and any(rows[index].every_token for index in decoding)
+    widest = max(
+        s.batch_size for s in shapes if (s.num_logits if several else s.seq_len) >= longest
+    )
     for first in range(0, len(decoding), widest):
         batch = decoding[first : first + widest]
         add(batch, [rows[index] for index in batch])

@@ -53,3 +53,6 @@ class InputProvider:
 
     def finish(self, rows: Sequence[RequestRow]) -> None:
         """Take note that the device has done a step's rows, and their transfers."""
+
+    def observe(self, rows: Sequence[RequestRow]) -> None:
+        """Take note of the tokens that a step's rows have drawn."""

@@ -36,6 +36,8 @@ class Row:
     joins_next: np.ndarray | None = None
     # How many of its last tokens are drafts.
     drafts: int = 0
+    # How many of its first tokens are accepted drafts that a recurrent state has yet to take in.
+    replayed: int = 0
     # What to copy out at the moment that the slot holds so many tokens.
     saves: dict[int, list[Transfer]] = field(default_factory=dict)
     # What to copy out after the run that gives the slot so many. No chunk is cut for it.
@@ -48,7 +50,7 @@ class Row:
 
     def downloads(self) -> list[Transfer]:
         """What to copy out after a run of just these tokens."""
-        due = list(self.saves.get(self.stop, ()))
+        due = list(self.saves.get(self.stop - self.drafts, ()))
         for tokens, saves in self.ring_saves.items():
             if self.start < tokens <= self.stop:
                 due += saves
@@ -61,7 +63,7 @@ class Row:
         """
         # A row with transfers must stay in order, and not copy out what that batch may write.
         can_join = self.transfers is None or (is_next and all(t.upload for t in self.transfers))
-        return len(self.tokens) == 1 + self.drafts and can_join
+        return len(self.tokens) == self.replayed + 1 + self.drafts and can_join
 
     def chunk(self, start: int, stop: int) -> "Row":
         """The row of `tokens[start:stop]`."""
@@ -113,4 +115,4 @@ class RequestRow(Row):
         self.tokens = self.request.tokens(self.start, self.scheduled_stop) + drafts
         self.drafts = len(drafts)
         self.wants_logits = self.scheduled_stop == len(self.request)
-        self.every_token = bool(drafts or self.request.pending_prompt_logprobs)
+        self.every_token = bool(drafts or self.replayed or self.request.pending_prompt_logprobs)

@@ -56,16 +56,19 @@ class DryRunCard(CardBackend):
         """Its chips and number formats, for the cost model."""
         config = self.config
         stages = config.compiler.stages
-        return Placement(self.product, self.chips, stages, config.mxfp6, config.mxint8_kv)
+        share = self.target.cores / self.product.cores if self.is_shared else 1
+        return Placement(self.product, self.chips, stages, config.mxfp6, config.mxint8_kv, share)
 
     def memory(self) -> DeviceMemory:
         """The published memory of its chips, all of it free."""
         return self.product.free_memory(self.chips)
 
-    def share_with(self, guest: Backend) -> bool:
+    def share_with(self, guest: Backend, parts: int = 2) -> bool:
         """Make room for a second program, and note whether that uses these chips."""
-        self.is_shared = super().share_with(guest)
-        return self.is_shared
+        assert isinstance(guest, DryRunCard)
+        guest.is_shared = super().share_with(guest, parts)
+        self.is_shared |= guest.is_shared
+        return guest.is_shared
 
 
 @dataclasses.dataclass(frozen=True)
@@ -116,7 +119,7 @@ def dry_run(args: argparse.Namespace, context: int = 0, memory: int = 0) -> DryR
     plan = vllm_config.qaic_plan
     batch = vllm_config.scheduler_config.max_num_seqs
     needed = plan.memory
-    if (draft := getattr(plan, "draft", None)) and plan.backend.is_shared:
+    if (draft := getattr(plan, "draft", None)) and draft.backend.is_shared:
         needed = dataclasses.replace(
             needed.with_weights(draft.memory.weights),
             kv_per_token=needed.kv_per_token + draft.memory.kv_per_token,

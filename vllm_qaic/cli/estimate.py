@@ -18,7 +18,8 @@ from vllm_qaic.kv_cache.plan import blocks_for_one_request
 from vllm_qaic.lora.plan import adapter_elements
 from vllm_qaic.models.architectures import native_config
 from vllm_qaic.models.recurrent import recurrent_layers
-from vllm_qaic.planner.estimate import Engine, ProgramCost, Traffic, estimate
+from vllm_qaic.planner.estimate import Engine, ProgramCost, Speculation, Traffic, estimate
+from vllm_qaic.planner.heads import HeadPlan
 from vllm_qaic.planner.search import Candidate, Search, Space, Targets
 
 # Beyond this, the search adds replicas.
@@ -61,6 +62,7 @@ class Estimator:
             constants,
             budget,
             scheduler.async_scheduling,
+            speculation=self._speculation(constants),
         )
         # The default pool follows the host that serves, which need not be this one.
         if not (cache.num_gpu_blocks_override or cache.kv_cache_memory_bytes):
@@ -70,15 +72,35 @@ class Estimator:
         each = blocks_for_one_request(plan.vllm_config, self._input_len + self._output_len)
         return engine._replace(most_running=max(1, blocks // each))
 
+    def _speculation(self, constants: Constants) -> Speculation | None:
+        vllm_config = self._plan.vllm_config
+        settings = vllm_config.speculative_config
+        rate = self._args.acceptance_rate
+        if (settings is None) != (rate is None):
+            raise ConfigError(
+                "For an estimate, give both --speculative-config and --acceptance-rate."
+            )
+        if settings is None:
+            return None
+        speculation = Speculation(settings.num_speculative_tokens, rate)
+        if draft := vllm_config.qaic_plan.draft:
+            model = (
+                draft.model
+                if isinstance(draft, HeadPlan)
+                else settings.draft_model_config.hf_config
+            )
+            engine = Engine(draft.spec, draft.cheapest_first, draft.backend.placement, constants, 0)
+            return speculation._replace(cost=ProgramCost(model, draft.spec), engine=engine)
+        return speculation
+
     def _check(self) -> None:
         plan = self._plan
         engine = self._engine
         for what, asked in {
             "a pooling model": plan.pools,
             "a model that takes speech": plan.model.is_encoder_decoder,
-            "speculative decoding": engine.speculative_config
-            or engine.spec_method
-            or engine.spec_model,
+            "speculative decoding in mixed batches": settings_of(engine).mixed_batches
+            and plan.vllm_config.speculative_config,
             "disaggregated serving": engine.kv_transfer_config,
             "prefill with no chunks": engine.enable_chunked_prefill is False,
         }.items():
@@ -116,6 +138,8 @@ class Estimator:
         """Every setting that fits, the best first."""
         plan = self._plan
         args = self._args
+        if self._played.speculation:
+            raise UnsupportedError("plan cannot search for settings with speculative decoding.")
         planned = plan.vllm_config.qaic_plan
         adapters = planned.spec.adapters
         elements = adapter_elements(plan.model.hf_config, adapters) if adapters else 0

@@ -37,6 +37,11 @@ def add_parser(commands: Subparsers) -> None:
     traffic.add_argument(
         "--concurrency", type=_within(int, 4096), help="clients at once (default: 1)"
     )
+    traffic.add_argument(
+        "--acceptance-rate",
+        type=_within(float, 1),
+        help="with --speculative-config, the chance that each draft is accepted in its turn",
+    )
     targets = parser.add_argument_group("targets", "any of these starts a search for settings")
     targets.add_argument("--max-ttft-ms", type=_within(float, 1e9), help="time to first token")
     targets.add_argument("--max-tpot-ms", type=_within(float, 1e9), help="time per output token")
@@ -169,7 +174,8 @@ def _estimates(
     """What the flags for traffic and targets add: data, paragraphs, and whether all is well."""
     data: dict[str, object] = {"estimate": None, "search": None}
     searches = _searches(args)
-    if not (searches or (fits and (args.input_len or args.output_len or args.concurrency))):
+    traffic = args.input_len or args.output_len or args.concurrency
+    if not (searches or (fits and (traffic or args.acceptance_rate is not None))):
         return data, [], fits
     from vllm_qaic.cli.dry_run import dry_run
     from vllm_qaic.cli.estimate import Estimator

@@ -79,6 +79,9 @@ class QaicConfig:
     encoder_device_group: tuple[int, ...] | None = None
     # Each adapter's name and path.
     lora_modules: tuple[tuple[str, str], ...] = ()
+    adaptive_speculation: bool = True
+    # The chance that the timed back end accepts each draft.
+    acceptance_rate: float | None = None
     # The names of the settings that are for a draft model.
     draft_settings: tuple[str, ...] = ()
     max_cpu_threads: int | None = None

@@ -77,6 +77,8 @@ SETTINGS = (
     Setting("batch_size", _sequences, "batch_size"),
     Setting("full_batch_size", _sequences, "full_batch_size"),
     Setting("draft_count", integer(0, 2**16), "num_speculative_tokens"),
+    Setting("adaptive_speculation", switch, "adaptive_speculation"),
+    Setting("acceptance_rate", values.chance, "acceptance_rate VLLM_QAIC_ACCEPTANCE_RATE"),
     Setting("lora_modules", values.adapters, "lora_modules"),
     Setting("ccl_enabled", switch, "ccl_enabled"),
     Setting("prefill_contexts", values.sizes, "comp_ctx_lengths_prefill"),

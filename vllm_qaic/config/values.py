@@ -1,5 +1,6 @@
 """Parsers of single values. Each raises a ValueError that completes "SETTING is VALUE, but ..."."""
 
+import contextlib
 import json
 import re
 from collections.abc import Callable
@@ -191,3 +192,11 @@ def compiler_args(value: object) -> list[tuple[str, str]]:
             raise ValueError(f"{item!r} is neither a name nor name=value")
         pairs.append((match[1], match[2] or ""))
     return pairs
+
+
+def chance(value: object) -> float:
+    """A number from 0 to 1."""
+    with contextlib.suppress(ValueError):
+        if 0 <= (number := float(str(value))) <= 1:
+            return number
+    raise ValueError("must be a number from 0 to 1")

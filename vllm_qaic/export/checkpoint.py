@@ -73,7 +73,15 @@ class Checkpoint:
     def load(self, task: str = "generate") -> "PreTrainedModel":
         """Load the unmodified transformers model in float32, with `Lazy` weights."""
         empty = meta_model(self.config, task)
-        tensors = self._tensors(empty)
+        return self._load(empty, self._tensors(empty), task)
+
+    def tensors(self) -> dict[str, torch.Tensor]:
+        """Its `Lazy` tensors by name, with the quantised ones unpacked."""
+        return self._tensors(meta_model(self.config))
+
+    def _load(
+        self, empty: "PreTrainedModel", tensors: dict[str, torch.Tensor], task: str
+    ) -> "PreTrainedModel":
         try:
             model, report = type(empty).from_pretrained(
                 None,

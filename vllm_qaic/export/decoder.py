@@ -17,18 +17,19 @@ from vllm_qaic.graph import names
 from vllm_qaic.graph.inputs import token_input
 from vllm_qaic.graph.state.wiring import wire
 from vllm_qaic.models.architectures import WHISPER
+from vllm_qaic.models.draft_heads import head_inputs
 from vllm_qaic.models.vision_types import looks_ahead_only_in_windows, token_inputs
 
 
 class _Logits(Traced):
-    """Gives a decoder's logits, from token ids, positions and any inputs for images."""
+    """Gives a decoder's logits, from token ids, positions and any other inputs for each token."""
 
     output = names.LOGITS
 
     def __init__(self, lm: PreTrainedModel) -> None:
         super().__init__(lm)
         self.inputs = {names.INPUT_IDS: Input(), names.POSITION_IDS: Input()}
-        for name, width in token_inputs(lm.config).items():
+        for name, width in (head_inputs(lm.config) or token_inputs(lm.config)).items():
             dtype = _torch_type(token_input(name, width).dtype)
             self.inputs[name] = Input((names.BATCH_SIZE, names.SEQ_LEN, width), dtype)
 
@@ -39,7 +40,10 @@ class _Logits(Traced):
         positions = torch.where(position_ids < 0, 0, position_ids)
         if more:
             by_name = dict(zip([*self.inputs][2:], more, strict=True))
-            return logits_with_images(lm, input_ids, positions, by_name)
+            if names.GIVEN_STATES not in by_name:
+                return logits_with_images(lm, input_ids, positions, by_name)
+            states = lm.draft(lm.get_input_embeddings()(input_ids), positions, *more)
+            return lm(inputs_embeds=states, position_ids=positions, use_cache=False).logits
         if lm.config.model_type != WHISPER:
             return lm(input_ids=input_ids, position_ids=positions, use_cache=False).logits
         # What cross-attention makes of this is dropped: the encoder's program gives the real thing.

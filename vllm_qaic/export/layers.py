@@ -96,16 +96,18 @@ class LayerStack:
             like = index if recorder.made & borrowed else like
             layer.forward = _marked(forwards[index], index, like, recorder)
 
-    def expand(self, editor: Editor, weight: Callable[[str, ir.Value], ir.Value]) -> None:
+    def expand(self, editor: Editor, weight: Callable[[str, ir.Value], ir.Value]) -> list[ir.Value]:
         """Copy a traced layer's nodes to each layer like it, and remove the markers.
 
-        `weight(name, like)` declares one of the copy's weights.
+        `weight(name, like)` declares one of the copy's weights. Returns the values that enter each
+        layer, and then the one that leaves the last.
         """
         entries = {_index(node): [node] for node in editor.nodes(_ENTER)}
         for node in editor.nodes(_OWN_INPUT):
             entries[_index(node)].append(node)
         exits = {_index(node): node for node in editor.nodes(_LEAVE)}
         bodies = {index: list(self._body(editor, entries[index], exits[index])) for index in exits}
+        results = {index: inputs_of(node)[0] for index, node in exits.items()}
         for repeat in editor.nodes(_REPEAT):
             index = _index(repeat)
             like = repeat.attributes["like"].as_int()
@@ -118,12 +120,21 @@ class LayerStack:
                     if value not in copies and self._is_weight(value, like):
                         copies[value] = weight(str(value.name).replace(old, new, 1), value)
                 editor.graph.insert_before(repeat, _copy(node, copies, f"layer{index}/"))
-            editor.replace(repeat.outputs[0], copies[inputs_of(exits[like])[0]])
+            results[index] = copies[inputs_of(exits[like])[0]]
+            editor.replace(repeat.outputs[0], results[index])
+        # The optimiser drops a layer whose result nothing reads.
+        is_whole = 0 in entries and sorted(results) == list(range(len(results)))
+        between = (
+            [inputs_of(entries[0][0])[0], *(results[at] for at in sorted(results))]
+            if is_whole
+            else []
+        )
         for marker in itertools.chain(*entries.values(), exits.values()):
             if marker.outputs[0].is_graph_output():
                 editor.replace(marker.outputs[0], editor.op("Identity", inputs_of(marker)[0]))
             else:
                 marker.outputs[0].replace_all_uses_with(inputs_of(marker)[0])
+        return between
 
     def _is_weight(self, value: ir.Value, index: int) -> bool:
         return value.producer() is None and str(value.name).startswith(f"{self._prefix}.{index}.")

@@ -1,6 +1,7 @@
 """Trace an unmodified transformers model, on the meta device, into a graph with no weights."""
 
 import contextlib
+import json
 import logging
 import re
 import warnings
@@ -86,7 +87,8 @@ def trace(module: Traced, layered: torch.nn.Module) -> ir.Model:
         node.metadata_props.clear()
 
     editor = Editor(model, "layers")
-    stack.expand(editor, lambda name, like: _declare(model.graph, name, like))
+    between = stack.expand(editor, lambda name, like: _declare(model.graph, name, like))
+    model.metadata_props[names.LAYER_INPUTS] = json.dumps([value.name for value in between])
     lower_operators(editor)
     editor.finish()
     return model

@@ -41,8 +41,8 @@ LORA_IDS = TensorSpec(names.LORA_IDS, np.int64, Per.ROW)
 
 
 def token_input(name: str, width: int) -> TensorSpec:
-    """One of the inputs that a vision-language decoder takes for each token."""
-    dtype = np.float32 if name == names.IMAGE_EMBEDS else np.int64
+    """One of the inputs that a decoder may take for each token."""
+    dtype = np.float32 if name in (names.IMAGE_EMBEDS, names.GIVEN_STATES) else np.int64
     return TensorSpec(name, dtype, Per.TOKEN, width)
 
 

@@ -30,7 +30,13 @@ ROPE_OFFSETS = "rope_offsets"
 LOOKAHEAD = "lookahead"
 # A key in the model's metadata, if only the layers with a window look ahead.
 LOOKAHEAD_IN_WINDOWS = "lookahead_in_windows"
-TOKEN_INPUTS = frozenset({IMAGE_EMBEDS, IS_IMAGE, ROPE_OFFSETS, LOOKAHEAD})
+# For each token of a hybrid that verifies drafts, or of a draft head: whether it is a draft.
+IS_DRAFT = "is_draft"
+# For each token of a draft head: the target's hidden states, or for a draft the head's own.
+GIVEN_STATES = "given_states"
+TOKEN_INPUTS = frozenset({IMAGE_EMBEDS, IS_IMAGE, ROPE_OFFSETS, LOOKAHEAD, IS_DRAFT, GIVEN_STATES})
+# A key in the model's metadata: the values that enter each layer, and that leave the last.
+LAYER_INPUTS = "layer_inputs"
 PIXEL_VALUES = "pixel_values"
 INPUT_FEATURES = "input_features"
 # For a vision encoder that takes any number of patches.
@@ -40,7 +46,8 @@ GRID_INDICES = "grid_indices"
 GRID_WEIGHTS = "grid_weights"
 LOGITS = "logits"
 NEXT_TOKENS = "next_tokens"
-RESULTS = frozenset({OUTPUT, LOGITS, NEXT_TOKENS})
+HIDDEN_STATES = "hidden_states"
+RESULTS = frozenset({OUTPUT, LOGITS, NEXT_TOKENS, HIDDEN_STATES})
 TEMPERATURES = "temperatures"
 MIN_PS = "min_ps"
 TOP_KS = "top_ks"

@@ -118,7 +118,7 @@ class SlotManager(StateManager):
                     self._rings.note_load(request.slot, row.start)
         row.slot = request.slot
         known = len(self._slots[row.slot].contents)
-        row.saves = self.record(row.slot, row.scheduled_stop, row.start)
+        row.saves = self.record(row.slot, row.scheduled_stop, row.start + row.replayed)
         if self._rings:
             self._record_rings(self._rings, row, known)
 

@@ -10,6 +10,7 @@ from transformers.models.auto.configuration_auto import CONFIG_MAPPING_NAMES
 
 from vllm_qaic.errors import CheckpointError, UnsupportedError
 from vllm_qaic.models.census import PASSED_TYPES, PASSED_WRAPPERS
+from vllm_qaic.models.draft_heads import add_head_modules
 from vllm_qaic.models.pooling_types import AUTO_CLASSES, POOLING_TYPES
 from vllm_qaic.models.quiet import quiet_libraries
 from vllm_qaic.models.rope_config import check_rope, rope_sets
@@ -118,7 +119,7 @@ def meta_model(config: PreTrainedConfig, task: str = "generate") -> "PreTrainedM
     )
     try:
         with torch.device("meta"):
-            return auto_class.from_config(config, trust_remote_code=remote)
+            model = auto_class.from_config(config, trust_remote_code=remote)
     except ValueError as error:
         reason = str(error).partition("\n")[0]
         raise UnsupportedError(
@@ -129,6 +130,8 @@ def meta_model(config: PreTrainedConfig, task: str = "generate") -> "PreTrainedM
             f"transformers cannot build {config.model_type} from its config.json and any "
             f"hf_overrides: {error!r}. RoPE is set to {rope_sets(config.get_text_config())}."
         ) from None
+    add_head_modules(model)
+    return model
 
 
 def check_positions(config: PreTrainedConfig, task: str, ctx_len: int) -> None:

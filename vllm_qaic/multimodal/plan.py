@@ -117,7 +117,9 @@ def _fill_encoder_defaults(args: "EngineArgs", model: "ModelConfig", config: Qai
     multimodal = model.multimodal_config
     kind = model.hf_config.model_type
     speculation = args.speculative_config or {}
-    if (args.spec_model or speculation.get("model")) not in (None, "ngram"):
+    has_head = (args.spec_method or speculation.get("method")) in ("eagle", "eagle3")
+    has_model = (args.spec_model or speculation.get("model")) not in (None, "ngram")
+    if has_model and (kind == WHISPER or not has_head):
         raise UnsupportedError(f"With the encoder of {kind}, a draft model is not supported.")
     _fill_limits(model, config)
     # vLLM rounds pixels to this type, and leaves their scaling to its own model if it may.
@@ -189,6 +191,10 @@ def plan_multimodal(
     videos = ("video",) if multimodal.get_limit_per_prompt("video") else ()
     modalities = ("image", *videos) if row else ("audio",)
     if any(map(multimodal.get_limit_per_prompt, modalities)):
+        if config.backend == "timed":
+            raise UnsupportedError(
+                "VLLM_QAIC_BACKEND=timed does not support an encoder of images or speech."
+            )
         own = _encoder_config(config) if decoder else dataclasses.replace(config, mxfp6=False)
         encoder = EncoderPlan(own, select_backend(own), EncoderSpec("encode", batcher.shapes()))
         try:

@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING
 
 from vllm_qaic.config import QaicConfig
 from vllm_qaic.errors import CheckpointError, ConfigError, UnsupportedError
+from vllm_qaic.graph import names
 from vllm_qaic.models.architectures import is_listed
 from vllm_qaic.models.vision_types import VISION_TYPES, WITH_IMAGES, vision_type
 
@@ -85,7 +86,7 @@ def plan_with_text_fallback(vllm_config: "VllmConfig", plan: Callable[[], None])
     try:
         _try_processor(model)
         plan()
-        if not vllm_config.qaic_plan.spec.token_inputs:
+        if names.IMAGE_EMBEDS not in dict(vllm_config.qaic_plan.spec.token_inputs):
             raise UnsupportedError("The program in qpc_path takes no images.")
         return
     except ConfigError as error:

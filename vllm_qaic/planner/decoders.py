@@ -13,7 +13,9 @@ from vllm_qaic.config.corrections import with_correction
 from vllm_qaic.cost.memory import MemoryPlan
 from vllm_qaic.cost.shapes import ShapeCost
 from vllm_qaic.errors import ConfigError, UnsupportedError
+from vllm_qaic.graph import names
 from vllm_qaic.graph.ops.recurrent import MAX_CHUNK
+from vllm_qaic.graph.passes.hidden_states import HiddenSpec
 from vllm_qaic.lora.plan import adapter_elements, check_precompiled_adapters, plan_adapters
 from vllm_qaic.models.architectures import check_positions, native_config
 from vllm_qaic.models.recurrent import recurrent_layers
@@ -61,15 +63,22 @@ class DecoderPlan:
         return ShapeCost.of(self.size, self.config).cheapest_first(self.spec)
 
 
-def plan_decoder(vllm_config: "VllmConfig", config: QaicConfig, backend: Backend) -> DecoderPlan:
-    """Plan the engine's main decoder, or check the one in qpc_path against the settings."""
+def plan_decoder(
+    vllm_config: "VllmConfig", config: QaicConfig, backend: Backend, hidden: HiddenSpec | None
+) -> DecoderPlan:
+    """Plan the engine's main decoder, or check the one in qpc_path against the settings.
+
+    `hidden` is what a draft head needs of it.
+    """
     model = vllm_config.model_config
     size = _measure(model, vllm_config)
     facts = _facts(vllm_config, model, size, config, backend, draft_count(vllm_config))
     memory = plan_memory(facts, backend.memory().total)
     if config.qpc_path:
         plan = _plan_precompiled(config.qpc_path, vllm_config, config, backend, size, memory)
-        check_precompiled_drafts(vllm_config, config, plan.spec)
+        check_precompiled_drafts(vllm_config, config, plan.spec, _is_hybrid(model))
+        if hidden and plan.spec.hidden != hidden:
+            raise mismatch(config, "this draft head", "other hidden states, or none")
         check_precompiled_adapters(vllm_config, config, plan.spec.adapters)
         check_program_takes_embeds(model, config, plan.spec)
         return plan
@@ -79,7 +88,9 @@ def plan_decoder(vllm_config: "VllmConfig", config: QaicConfig, backend: Backend
         memory = memory.with_weights(elements * backend.footprint().other_weight)
     ctx_len = _choose_context(model, memory, facts.slots)
     spec = _choose_spec(vllm_config, model, facts, memory, ctx_len)
-    spec, memory = choose_passes(facts, dataclasses.replace(spec, adapters=adapters), memory)
+    spec, memory = choose_passes(
+        facts, dataclasses.replace(spec, adapters=adapters, hidden=hidden), memory
+    )
     return DecoderPlan(config, backend, size, memory, spec, ctx_len, backend.can_transfer, facts)
 
 
@@ -91,6 +102,30 @@ def plan_draft(vllm_config: "VllmConfig", target: DecoderPlan) -> DecoderPlan:
     speculation = vllm_config.speculative_config
     model = speculation.draft_model_config
     context = target.max_model_len
+    config = draft_config(vllm_config, target)
+    backend = select_backend(config)
+    size = _measure(model, vllm_config)
+    if size.vocab_size != target.size.vocab_size:
+        raise ConfigError(
+            f"The draft model has a vocabulary of {size.vocab_size} tokens, and the target one of "
+            f"{target.size.vocab_size}. Choose a draft from the target's family."
+        )
+    facts = _facts(vllm_config, model, size, config, backend, drafts=0)
+    memory = memory_beside(target, facts, backend, parts=2)
+    if config.qpc_path:
+        sizes = (size, memory, context)
+        plan = _plan_precompiled(config.qpc_path, vllm_config, config, backend, *sizes)
+        if plan.spec.pages:
+            raise mismatch(config, "a draft model", "paged KV")
+        return plan
+    spec = _choose_spec(vllm_config, model, facts, memory, context)
+    spec, memory = choose_passes(facts, spec, memory)
+    return DecoderPlan(config, backend, size, memory, spec, context, backend.can_transfer, facts)
+
+
+def draft_config(vllm_config: "VllmConfig", target: DecoderPlan) -> QaicConfig:
+    """The plugin's settings for a draft model or a head."""
+    speculation = vllm_config.speculative_config
     config = parse_config(
         vllm_config.additional_config,
         quantization=speculation.quantization or vllm_config.model_config.quantization,
@@ -103,30 +138,16 @@ def plan_draft(vllm_config: "VllmConfig", target: DecoderPlan) -> DecoderPlan:
         raise ConfigError(f"{own[0]} is for the target model. A draft model cannot have it.")
     # The proposer keeps each request in a slot, and runs prompts apart from drafts.
     config = dataclasses.replace(without_sampler(config), paged_kv=False, mixed_batches=False)
-    config = dataclasses.replace(config, frontend_only=target.config.frontend_only)
-    backend = select_backend(config)
-    size = _measure(model, vllm_config)
-    if size.vocab_size != target.size.vocab_size:
-        raise ConfigError(
-            f"The draft model has a vocabulary of {size.vocab_size} tokens, and the target one of "
-            f"{target.size.vocab_size}. Choose a draft from the target's family."
-        )
-    facts = _facts(vllm_config, model, size, config, backend, drafts=0)
+    return dataclasses.replace(config, frontend_only=target.config.frontend_only)
+
+
+def memory_beside(target: DecoderPlan, facts: Facts, backend: Backend, parts: int) -> MemoryPlan:
+    """A draft's memory. On shared chips it gets what the target leaves, and 1 in `parts` cores."""
     memory = plan_memory(facts, backend.memory().total)
-    if target.backend.share_with(backend):
-        taken = target.memory.weights + target.memory.device_kv(
-            target.spec.ctx_len, target.spec.slots
-        )
-        memory = dataclasses.replace(memory, capacity=memory.capacity - taken)
-    if config.qpc_path:
-        sizes = (size, memory, context)
-        plan = _plan_precompiled(config.qpc_path, vllm_config, config, backend, *sizes)
-        if plan.spec.pages:
-            raise mismatch(config, "a draft model", "paged KV")
-        return plan
-    spec = _choose_spec(vllm_config, model, facts, memory, context)
-    spec, memory = choose_passes(facts, spec, memory)
-    return DecoderPlan(config, backend, size, memory, spec, context, backend.can_transfer, facts)
+    if not target.backend.share_with(backend, parts):
+        return memory
+    taken = target.memory.weights + target.memory.device_kv(target.spec.ctx_len, target.spec.slots)
+    return dataclasses.replace(memory, capacity=memory.capacity - taken)
 
 
 def _measure(model: "ModelConfig", vllm_config: "VllmConfig") -> ModelSize:
@@ -134,16 +155,20 @@ def _measure(model: "ModelConfig", vllm_config: "VllmConfig") -> ModelSize:
     size = measure(model.hf_config)
     if not getattr(model.hf_config, "is_causal", True):
         raise UnsupportedError("A model with is_causal=False cannot generate text.")
-    is_recurrent = recurrent_layers(native_config(model.hf_config))
+    is_recurrent = _is_hybrid(model)
     if not (size.layers or is_recurrent):
         raise UnsupportedError(f"{model.hf_config.model_type} has no attention and no recurrence.")
-    if is_recurrent and vllm_config.speculative_config:
+    if is_recurrent and model is not vllm_config.model_config:
         error = UnsupportedError(
-            f"{model.hf_config.model_type} has recurrent state, which cannot take back a "
-            "rejected draft. Remove speculative_config."
+            f"{model.hf_config.model_type} has recurrent state, which a draft model cannot have. "
+            "Use another draft model, or another method."
         )
         raise with_correction(error, speculative_config=None)
     return size
+
+
+def _is_hybrid(model: "ModelConfig") -> bool:
+    return bool(recurrent_layers(native_config(model.hf_config)))
 
 
 def _facts(
@@ -169,7 +194,7 @@ def _facts(
         drafts,
         cache.block_size,
         cache.kv_cache_memory_bytes,
-        bool(drafts) and vllm_config.speculative_config.method == "draft_model",
+        bool(drafts) and vllm_config.speculative_config.method not in ("ngram", "suffix"),
     )
 
 
@@ -183,8 +208,9 @@ def _choose_spec(
     needs = decoder_needs(model.hf_config, facts.config, ctx_len)
     config = needs.config if facts.size.layers else _without_attention(needs.config)
     chunk = min(facts.chunk, ctx_len)
-    check_draft_count(drafts, chunk)
-    if recurrent_layers(native_config(model.hf_config)) and chunk > MAX_CHUNK:
+    is_hybrid = _is_hybrid(model)
+    check_draft_count(drafts, chunk, is_hybrid)
+    if is_hybrid and chunk > MAX_CHUNK:
         raise ConfigError(f"A hybrid model takes a prefill_seq_len of at most {MAX_CHUNK}.")
     if config.mixed_batches and facts.size.state_per_slot:
         raise UnsupportedError(
@@ -193,9 +219,9 @@ def _choose_spec(
         )
     mode = vllm_config.performance_mode
     cost = ShapeCost.of(facts.size, config)
-    shapes = choose_shapes(
-        config, cost, mode, ctx_len, slots, chunk, drafts, needs.short_chunk, memory.pool_tokens
-    )
+    sizes = (ctx_len, slots, chunk, drafts, needs.short_chunk, memory.pool_tokens)
+    shapes = choose_shapes(config, cost, mode, *sizes, replays=is_hybrid)
+    inputs = needs.token_inputs or prompt_embed_inputs(model)
     sampler = _choose_sampler(config, model.get_vocab_size())
     return ProgramSpec(
         ctx_len,
@@ -204,7 +230,7 @@ def _choose_spec(
         config.mxfp6,
         config.mxint8_kv,
         sampler,
-        token_inputs=needs.token_inputs or prompt_embed_inputs(model),
+        token_inputs=(*inputs, (names.IS_DRAFT, 1)) if is_hybrid and drafts else inputs,
     )
 
 

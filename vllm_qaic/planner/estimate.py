@@ -95,6 +95,18 @@ class Engine(NamedTuple):
     is_async: bool = True
     # How many requests its KV blocks can hold.
     most_running: int = sys.maxsize
+    speculation: "Speculation | None" = None
+
+
+class Speculation(NamedTuple):
+    """An engine's drafts, as far as their speed goes."""
+
+    # The most drafts of a request in a step, and the chance that each is accepted in its turn.
+    drafts: int
+    acceptance_rate: float
+    # The program that drafts. None for a lookup, which is taken always to find something.
+    cost: ProgramCost | None = None
+    engine: Engine | None = None
 
 
 @dataclasses.dataclass(eq=False)
@@ -189,6 +201,9 @@ class _Runner:
         self._contexts = sorted({engine.spec.context_len(shape) for shape in engine.spec.shapes})
         self._pipeline = Pipeline(engine.placement.stages)
         self._runs = functools.cache(self._pack)
+        self._drafter = None
+        if (given := engine.speculation) and given.cost and given.engine:
+            self._drafter = _Runner(given.cost, given.engine, traffic)
         self.chunks: list[RunTime] = []
         self.decodes: list[RunTime] = []
 
@@ -224,7 +239,12 @@ class _Runner:
             runs = self._times(len(stops), context - 1, 1, sum(stops), prefills[0])
             self._queue([], runs, now)
             return _Step(self._pipeline.done_at, first, last)
-        chunks = [run for at, count in prefills for run in self._times(1, at, count, at + count)]
+        chunks = [
+            run
+            for at, count in prefills
+            for runner in filter(None, (self, self._drafter))
+            for run in runner._times(1, at, count, at + count)
+        ]
         decodes = []
         if stops:
             repeats = 1
@@ -234,10 +254,31 @@ class _Runner:
             for request in running:
                 request.computed += repeats - 1
             held = sum(stops) + len(stops) * (repeats - 1) / 2
-            once = self._times(len(stops), context - 1, 1, held)
+            once = self._token_times(len(stops), context, held)
             decodes = [RunTime(*(repeats * part for part in run)) for run in once]
         self._queue(chunks, decodes, now)
         return _Step(self._pipeline.done_at, first, last)
+
+    def _token_times(self, rows: int, context: int, held: float) -> list[RunTime]:
+        """What one more token for each row takes, with the number of drafts that is fastest."""
+        best = self._times(rows, context - 1, 1, held)
+        if (given := self._engine.speculation) is None:
+            return best
+        longest = given.drafts + 1
+        verified = self._times(rows, context - longest, longest, held, drafts=given.drafts)
+        drafting = []
+        for count in range(1, longest):
+            if self._drafter:
+                # A head's first run also takes in the accepted tokens.
+                has_states = self._drafter._engine.spec.hidden and count == 1
+                tokens = longest if has_states else 1
+                drafting += self._drafter._times(
+                    rows, context - tokens, tokens, held, drafts=tokens - 1
+                )
+            made = sum(given.acceptance_rate**depth for depth in range(count + 1))
+            each = [RunTime(*(part / made for part in run)) for run in verified + drafting]
+            best = min(best, each, key=lambda runs: sum(map(sum, runs)))
+        return best
 
     def _queue(self, chunks: list[RunTime], decodes: list[RunTime], now: float) -> None:
         # A decode run needs the tokens of the step before. A prompt's chunks can go ahead of it.
@@ -249,7 +290,13 @@ class _Runner:
         self.decodes += decodes
 
     def _times(
-        self, rows: int, start: int, tokens: int, held: float, chunk: tuple[int, int] | None = None
+        self,
+        rows: int,
+        start: int,
+        tokens: int,
+        held: float,
+        chunk: tuple[int, int] | None = None,
+        drafts: int = 0,
     ) -> list[RunTime]:
         """The runs of `rows` alike rows, which together hold `held` tokens of context.
 
@@ -258,16 +305,21 @@ class _Runner:
         engine = self._engine
         return [
             run_time(work, engine.placement, engine.constants, share * (held + sum(chunk or ())))
-            for work, share in self._runs(rows, start, tokens, chunk)
+            for work, share in self._runs(rows, start, tokens, chunk, drafts)
         ]
 
     def _pack(
-        self, rows: int, start: int, tokens: int, chunk: tuple[int, int] | None
+        self, rows: int, start: int, tokens: int, chunk: tuple[int, int] | None, drafts: int
     ) -> list[tuple[GraphWork, float]]:
         """Each run's work, and the share of its context that one token of the rows fills."""
         spec = self._engine.spec
         sampled = spec.sampler is not None
-        given = [Row(slot, start, [0] * tokens, True, sampled=sampled) for slot in range(rows)]
+        # A head wants only a row's last logits.
+        verifies = bool(drafts and not spec.input_vocab)
+        given = [
+            Row(slot, start, [0] * tokens, True, verifies, sampled=sampled, drafts=drafts)
+            for slot in range(rows)
+        ]
         if chunk:
             given.append(Row(rows, chunk[0], [0] * chunk[1], True))
         held = sum(row.stop for row in given)

@@ -7,10 +7,12 @@ from vllm_qaic.backends.protocol import EncoderSpec, Spec
 from vllm_qaic.graph import names
 from vllm_qaic.graph.passes.blocked_attention import block_attention
 from vllm_qaic.graph.passes.experts import use_sparse_experts
+from vllm_qaic.graph.passes.hidden_states import give_hidden_states
 from vllm_qaic.graph.passes.kv_heads import replicate_kv_heads
 from vllm_qaic.graph.passes.mixed_batches import mix_batches
 from vllm_qaic.graph.passes.prompt_embeds import take_embeddings
 from vllm_qaic.graph.passes.sampler import add_sampler
+from vllm_qaic.graph.passes.uncommitted_drafts import leave_drafts_uncommitted
 from vllm_qaic.graph.passes.variants import keep_several_logits, limit_context
 from vllm_qaic.graph.state.pages import use_pages
 from vllm_qaic.graph.state.rings import use_rings
@@ -26,6 +28,10 @@ def apply_passes(model: ir.Model, spec: Spec, config: PreTrainedConfig) -> None:
         return
     if width := dict(spec.token_inputs).get(names.IMAGE_EMBEDS):
         take_embeddings(model, width, config.get_text_config().model_type)
+    if spec.hidden:
+        give_hidden_states(model, spec.hidden)
+    if names.IS_DRAFT in dict(spec.token_inputs):
+        leave_drafts_uncommitted(model)
     if spec.adapters:
         add_adapters(model, spec.adapters, config)
     if any(shape.num_logits > 1 for shape in spec.shapes):

@@ -19,9 +19,11 @@ from vllm_qaic.lora.validator import AdapterValidator, BuiltInValidator
 from vllm_qaic.multimodal.plan import MultimodalPlan, plan_multimodal, why_no_prefix_caching
 from vllm_qaic.planner.decoders import DecoderPlan, plan_decoder, plan_draft
 from vllm_qaic.planner.encoder_engine import plan_encoder_engine
+from vllm_qaic.planner.heads import plan_head
 from vllm_qaic.planner.programs import check_model
 from vllm_qaic.planner.prompt_embeds import check_prompt_embeds
 from vllm_qaic.pooling.plan import PoolingPlan, plan_pooling, refuse_pooling_settings
+from vllm_qaic.spec_decode.head_config import read_head
 from vllm_qaic.spec_decode.plan import as_target, draft_count, require_supported_method
 
 if TYPE_CHECKING:
@@ -101,7 +103,10 @@ def plan_engine(vllm_config: "VllmConfig") -> EnginePlan:
     started = time.monotonic()
     config = _read_config(vllm_config)
     refuse_pooling_settings(config)
-    main = plan_decoder(vllm_config, config, select_backend(config))
+    head = read_head(vllm_config)
+    main = plan_decoder(
+        vllm_config, config, select_backend(config), head.from_target if head else None
+    )
     _check_duplicate_settings(config, vllm_config, main.max_model_len)
     validator = make_validator(vllm_config, config, main.spec.adapters, main.backend)
     has_draft = speculation and speculation.method == "draft_model"
@@ -117,6 +122,8 @@ def plan_engine(vllm_config: "VllmConfig") -> EnginePlan:
     check_model(model, main)
     if draft:
         check_model(speculation.draft_model_config, draft)
+    if head:
+        draft = plan_head(vllm_config, main, head)
 
     wants_caching = vllm_config.cache_config.enable_prefix_caching
     obstacle = why_no_prefix_caching(vllm_config) if multimodal else None
@@ -184,8 +191,14 @@ def _read_config(vllm_config: "VllmConfig") -> QaicConfig:
         raise UnsupportedError(f"VLLM_QAIC_BACKEND=timed does not support {what}.")
     if config.qpc_path and config.compile_only:
         raise ConfigError("qpc_path is precompiled, so compile_only has nothing to do.")
-    if config.draft_settings and not (speculation and speculation.method == "draft_model"):
+    if config.draft_settings and not (
+        speculation and speculation.method not in ("ngram", "suffix")
+    ):
         raise ConfigError(f"{config.draft_settings[0]} is set, and there is no draft model.")
+    if config.acceptance_rate is not None and not (speculation and config.backend == "timed"):
+        raise ConfigError("acceptance_rate needs speculative_config and VLLM_QAIC_BACKEND=timed.")
+    if not (speculation or config.adaptive_speculation):
+        raise ConfigError("adaptive_speculation is set, and there is no speculative_config.")
     if speculation is None:
         return config
     # vLLM changes the method when it recognises the draft's architecture.

@@ -16,9 +16,11 @@ from vllm_qaic.planner.build import (
     require_room,
 )
 from vllm_qaic.planner.decoders import DecoderPlan
+from vllm_qaic.planner.heads import HeadPlan
 from vllm_qaic.planner.trial import require_agreement
 from vllm_qaic.pooling.plan import PoolingPlan
 from vllm_qaic.program.checkpoints import find_checkpoint
+from vllm_qaic.spec_decode.head_checkpoint import find_head_checkpoint
 from vllm_qaic.store import JSON, default_store
 
 if TYPE_CHECKING:
@@ -49,7 +51,7 @@ def check_weights(vllm_config: "VllmConfig") -> None:
     for own_model, own_plan in wanted:
         config = own_plan.config
         if not (config.qpc_path or config.frontend_only or not own_plan.backend.computes):
-            checkpoint = find_checkpoint(vllm_config, own_model)
+            checkpoint = _checkpoint_of(vllm_config, own_plan, own_model)
             _check_checkpoint(checkpoint, own_plan.spec.task)
             require_room(
                 checkpoint, own_plan.spec, own_plan.backend, default_store(), own_model.model
@@ -119,13 +121,19 @@ def compile_and_stop(vllm_config: "VllmConfig") -> NoReturn:
     raise QaicCompilationComplete(obtain_program(vllm_config).folder)
 
 
+def _checkpoint_of(vllm_config: "VllmConfig", plan: object, model: "ModelConfig") -> Checkpoint:
+    if isinstance(plan, HeadPlan):
+        return find_head_checkpoint(vllm_config, plan.model)
+    return find_checkpoint(vllm_config, model)
+
+
 def _obtain(
     vllm_config: "VllmConfig", plan: DecoderPlan | PoolingPlan | EncoderPlan, model: "ModelConfig"
 ) -> Program:
     if plan.config.qpc_path:
         return Program(plan.config.qpc_path)
     if not plan.backend.computes and isinstance(plan, DecoderPlan):
-        store = default_store()
-        return build_without_weights(model.hf_config, plan.spec, plan.backend, store, model.model)
-    checkpoint = find_checkpoint(vllm_config, model)
+        config = plan.model if isinstance(plan, HeadPlan) else model.hf_config
+        return build_without_weights(config, plan.spec, plan.backend, default_store(), model.model)
+    checkpoint = _checkpoint_of(vllm_config, plan, model)
     return build_program(checkpoint, plan.spec, plan.backend, default_store(), label=model.model)

@@ -9,6 +9,7 @@ from vllm_qaic.batching.pack import pack_rows
 from vllm_qaic.batching.request import Request
 from vllm_qaic.batching.row import Row
 from vllm_qaic.sampling.kernel import Floats
+from vllm_qaic.spec_decode.proposer import Proposer
 
 # Chooses a draft token, given its request, its index among the drafts, and the logits.
 DraftChooser = Callable[[Request, int, Floats], int]
@@ -19,7 +20,7 @@ def greedy_draft(request: Request, index: int, logits: Floats) -> int:
     return int(logits.argmax())
 
 
-class DraftModelProposer:
+class DraftModelProposer(Proposer):
     """Runs the draft model token by token. A request has the same slot here as in the target."""
 
     def __init__(
@@ -39,12 +40,18 @@ class DraftModelProposer:
         rows = {at: self._catch_up(request) for at, request in enumerate(requests) if limits[at]}
         # After a wholly accepted draft, a row is two tokens behind, and a prefill chunk costs more.
         behind = {at: row for at, row in rows.items() if len(row.tokens) == 2}
-        self._run([Row(row.slot, row.start, row.tokens[:1], False) for row in behind.values()])
+        ahead = self._submit([Row(r.slot, r.start, r.tokens[:1], False) for r in behind.values()])[
+            0
+        ]
         rows |= {
             at: Row(row.slot, row.start + 1, row.tokens[1:], True) for at, row in behind.items()
         }
         while rows:
-            results = self._run(list(rows.values()))
+            runs, owners = self._submit(list(rows.values()))
+            # Collected together, the simulator joins these runs into one pass.
+            every = [row for result in self._device.collect(ahead + runs) for row in result.logits]
+            results = [every[at] for at in np.argsort(owners)]
+            ahead = 0
             for (at, row), logits in zip(list(rows.items()), results, strict=True):
                 token = self._choose(requests[at], len(drafts[at]), logits)
                 drafts[at].append(token)
@@ -52,8 +59,10 @@ class DraftModelProposer:
             rows = {at: row for at, row in rows.items() if len(drafts[at]) < limits[at]}
         return drafts
 
-    def forget(self, request_id: str) -> None:
-        """Leave the slot's tokens, since the next request there may start with them."""
+    def backlog(self, request: Request) -> int:
+        """How many of the request's tokens its slot lacks, beyond those of a usual step."""
+        held, owner, _ = self._held.get(request.slot or 0, ([], "", 0))
+        return max(0, len(request) - 2 - (len(held) if owner == request.id else 0))
 
     def _catch_up(self, request: Request) -> Row:
         """The row of the request's tokens that its slot lacks, or at least of its last token."""
@@ -72,11 +81,11 @@ class DraftModelProposer:
         self._held[request.slot] = held, request.id, len(request)
         return Row(request.slot, same, request.tokens(same, len(request)), True)
 
-    def _run(self, rows: list[Row]) -> list[Floats]:
-        """The logits of each row that wants them. They last until the next run."""
+    def _submit(self, rows: list[Row]) -> tuple[int, list[int]]:
+        """Queue rows. Gives the number of runs, and whose each row of logits will be."""
         for row in rows:
             self._held[row.slot][0][row.start :] = row.tokens
             self._furthest[row.slot] = max(row.stop, self._furthest[row.slot] if row.start else 0)
         work, owners = pack_rows(rows, self._device.spec, self._shapes)
-        logits = [row for result in self._device.run(work) for row in result]
-        return [logits[at] for at in np.argsort(owners)]
+        self._device.submit(work)
+        return len(work), owners

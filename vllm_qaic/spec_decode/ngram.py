@@ -5,9 +5,10 @@ from collections.abc import Sequence
 
 from vllm_qaic.batching.request import Request
 from vllm_qaic.spec_decode.history import History
+from vllm_qaic.spec_decode.proposer import Proposer
 
 
-class NgramProposer:
+class NgramProposer(Proposer):
     """Drafts what followed the longest earlier match of a request's last tokens."""
 
     def __init__(self, shortest: int, longest: int) -> None:

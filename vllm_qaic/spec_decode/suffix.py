@@ -9,12 +9,13 @@ from collections.abc import Sequence
 
 from vllm_qaic.batching.request import Request
 from vllm_qaic.spec_decode.history import History
+from vllm_qaic.spec_decode.proposer import Proposer
 
 # Earlier answers are kept in two halves, and the older half is dropped whole.
 _TOKENS_IN_A_HALF = 2**18
 
 
-class SuffixProposer:
+class SuffixProposer(Proposer):
     """Drafts the commonest continuation of the longest match, in a request or earlier answers."""
 
     def __init__(self, depth: int, answers: int, factor: float, least_chance: float) -> None:

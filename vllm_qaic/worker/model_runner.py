@@ -107,6 +107,8 @@ class ModelRunner:
                 row.device_token = token
             for row in rows:
                 self._sampler.sample(row)
+        for provider in self._providers:
+            provider.observe(rows)
 
     def sample(self, grammar: "GrammarOutput | None") -> AsyncOutput:
         """Queue the rows that waited for their grammar masks. Reading the output samples."""

@@ -27,6 +27,7 @@ from vllm_qaic.kv_transfer.worker_connector import start_worker_connector
 from vllm_qaic.lora.manager import LoraManager
 from vllm_qaic.multimodal.encoder_runner import EncoderRunner
 from vllm_qaic.multimodal.provider import MultimodalProvider
+from vllm_qaic.planner.heads import HeadPlan
 from vllm_qaic.planner.plan import EnginePlan
 from vllm_qaic.planner.programs import obtain_draft_program, obtain_encoder_program, obtain_program
 from vllm_qaic.sampling import Sampler
@@ -35,6 +36,7 @@ from vllm_qaic.worker.base import BaseWorker
 from vllm_qaic.worker.model_runner import ModelRunner
 from vllm_qaic.worker.report import startup_report
 from vllm_qaic.worker.row_sampler import RowSampler
+from vllm_qaic.worker.speculation import start_speculation
 from vllm_qaic.worker.step import AsyncOutput
 
 if TYPE_CHECKING:
@@ -73,7 +75,11 @@ class QaicWorkerAoT(BaseWorker):
         self.lora_manager = LoraManager(self._device, plan.adapter_validator, before_sleep)
         if draft := plan.draft:
             folder = obtain_draft_program(self.vllm_config).folder
-            draft_device = self._hold(draft.backend.load(folder, draft.spec, transfers=False))
+            # The prefix cache holds a head's KV too.
+            copies = plan.prefix_caching and isinstance(draft, HeadPlan)
+            draft_device = self._hold(draft.backend.load(folder, draft.spec, copies))
+            if copies and draft_device.transfer_fault:
+                plan = self._do_without_transfers(draft_device.transfer_fault)
         if plan.multimodal:
             encoder = None
             if part := plan.multimodal.encoder:
@@ -86,13 +92,9 @@ class QaicWorkerAoT(BaseWorker):
             self._sampler = Sampler(plan.size.vocab_size, model.seed, model.logprobs_mode)
             self._sampler.warm_up()
             self._engine_rules = EngineRules(self.vllm_config)
-        if settings := self.vllm_config.speculative_config:
-            self._speculator = Speculator(
-                settings,
-                draft_device,
-                draft.cheapest_first if draft else {},
-                plan.max_model_len,
-                self._sampler,
+        if self.vllm_config.speculative_config:
+            self._speculator, self._device = start_speculation(
+                self.vllm_config, self._device, draft_device, self._sampler
             )
         self._load_seconds = time.monotonic() - started
         block_size = self.cache_config.block_size
@@ -225,7 +227,7 @@ class QaicWorkerAoT(BaseWorker):
         if self._speculator is None:
             return None
         with self._timeline.span("host", "draft"):
-            return self._speculator.propose(self.model_runner.decoding())
+            return self._speculator.take_drafts(self.model_runner.decoding())
 
     def add_lora(self, lora_request: "LoRARequest") -> bool:
         """Check an adapter, and write it to the device."""

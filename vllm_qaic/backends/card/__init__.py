@@ -15,7 +15,7 @@ from vllm_qaic.backends.card.compiler import OWN_FLAGS, Target, compile_program
 from vllm_qaic.backends.card.device import CardDevice
 from vllm_qaic.backends.card.encoder import CardEncoder
 from vllm_qaic.backends.card.loading import load_probed
-from vllm_qaic.backends.card.products import PRODUCTS, card_footprint
+from vllm_qaic.backends.card.products import PRODUCTS, card_footprint, divide_cores
 from vllm_qaic.backends.card.sdk import Sdk
 from vllm_qaic.backends.card.session import Session
 from vllm_qaic.backends.memory import DeviceMemory
@@ -45,6 +45,8 @@ class CardBackend:
     """The back end for Cloud AI 100 cards. It chooses the chips, and drives the SDK."""
 
     name = "card"
+    # Those of each chip that the engine's other programs have.
+    _lent_cores = 0
     arithmetic = "fp16"
     computes = True
     replica = 0
@@ -103,7 +105,7 @@ class CardBackend:
         free = min(c.free_memory for c in chips)
         return DeviceMemory(total * self.chips, free * self.chips)
 
-    def share_with(self, guest: Backend) -> bool:
+    def share_with(self, guest: Backend, parts: int = 2) -> bool:
         """Divide each chip's cores with a second program. False if that has its own chips."""
         assert isinstance(guest, CardBackend)
         ours = self._config.device_group
@@ -115,15 +117,9 @@ class CardBackend:
                 raise ConfigError("The second program needs more chips: give it a device_group.")
             guest._host = self
         total = min((chip.cores for chip in self._chosen), default=PRODUCTS["pro"].cores)
-        first = self._config.compiler.num_cores
-        second = guest._config.compiler.num_cores
-        first = first or total - (second or total // 2)
-        second = second or total - first
-        if min(first, second) < 1 or first + second > total:
-            raise ConfigError(
-                f"Two programs share a chip of {total} cores, and num_cores leaves too few. Give "
-                "each its part in num_cores, or the second a device_group of its own."
-            )
+        asked = (self._config.compiler.num_cores, guest._config.compiler.num_cores)
+        first, second = divide_cores(total - self._lent_cores, *asked, parts)
+        self._lent_cores += second
         self.target = dataclasses.replace(self.target, cores=first)
         guest.target = dataclasses.replace(guest.target, cores=second)
         return True

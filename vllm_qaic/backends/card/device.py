@@ -96,9 +96,11 @@ class CardDevice(ActiveProgram, Device):
         # Before the wait, since whatever comes after it keeps the chip idle.
         rows = None if run is None else live_rows(run)
         outputs = execution.finish()
-        if rows is not None:
-            result = result_of(outputs, rows)
-            self._results.append(Result(*map(np.copy, result)) if is_reused else result)
+        if run is not None and rows is not None:
+            result = result_of(outputs, run, rows)
+            if is_reused:
+                result = result._replace(logits=result.logits.copy(), tokens=result.tokens.copy())
+            self._results.append(result)
 
 
 def _pair_up(work: Sequence[Work]) -> list[_Launch]:

@@ -36,6 +36,8 @@ class Placement(NamedTuple):
     stages: int = 1
     mxfp6: bool = False
     mxint8_kv: bool = False
+    # Its share of each chip's cores. That slows its arithmetic, and is taken not to slow its reads.
+    core_share: float = 1
 
 
 class RunTime(NamedTuple):
@@ -96,7 +98,7 @@ def run_time(
     )
     # No speed is published for 4-bit weights, so they are taken to unpack as MXFP6 does.
     packed = work.packed_weights + (work.matmul_weights if placement.mxfp6 else 0)
-    unpacking = packed / constants.mxfp6_weights_per_s
+    unpacking = packed / constants.mxfp6_weights_per_s / placement.core_share
     kv_bytes = (filled * work.kv + work.rings) * size.kv / min(width, work.kv_heads or width)
     state_bytes = work.other_state * size.other_weight / width
     matmuls = 2 * work.multiply_adds / (product.flops * constants.matmul_share)
@@ -107,7 +109,8 @@ def run_time(
     return RunTime(
         weights=(weight_bytes / dram + unpacking) / width,
         kv=(kv_bytes + state_bytes) / dram,
-        arithmetic=(matmuls + vectors) / width + work.matmuls * constants.matmul_start_s,
+        arithmetic=(matmuls + vectors) / (width * placement.core_share)
+        + work.matmuls * constants.matmul_start_s,
         links=received / constants.link_bytes_per_s + exchanges * constants.exchange_s,
         host=constants.run_s + work.host_bytes / constants.host_bytes_per_s,
     )

@@ -81,7 +81,7 @@ class ReferenceDevice(_Interpreted, Device):
         for item in work:
             if isinstance(item, Run):
                 outputs = self._compute(graph_inputs(item) | length_inputs(item.shape))
-                self._results.append(result_of(outputs, live_rows(item)))
+                self._results.append(result_of(outputs, item, live_rows(item)))
             else:
                 item.apply(state)
 

@@ -23,7 +23,7 @@ if TYPE_CHECKING:
     import onnx_ir as ir
 
 # Raise this with any change to the programs that `compile` writes.
-REVISION = 5
+REVISION = 6
 
 
 class SimBackend:
@@ -55,7 +55,7 @@ class SimBackend:
         """The host's memory."""
         return host_memory()
 
-    def share_with(self, guest: Backend) -> bool:
+    def share_with(self, guest: Backend, parts: int = 2) -> bool:
         """A second program always shares the host."""
         return True
 

@@ -23,9 +23,8 @@ from vllm_qaic.graph.editor import (
     states_of,
     static_dim,
 )
+from vllm_qaic.graph.passes.uncommitted_drafts import RECURRENT_NODES
 from vllm_qaic.graph.weight_file import WeightFile
-
-_RECURRENT = (names.CONVOLUTION, names.RECURRENCE, names.SELECTIVE_SCAN)
 
 
 def compile_program(model: ir.Model, spec: ProgramSpec, folder: Path) -> None:
@@ -37,12 +36,7 @@ def compile_program(model: ir.Model, spec: ProgramSpec, folder: Path) -> None:
     for node in editor.nodes(names.CROSS_ATTENTION):
         attention.swap_cross(node)
     _select_packed_tokens(editor)
-    for node in [node for kind in _RECURRENT for node in editor.nodes(kind)]:
-        state, _, _, *inputs = inputs_of(node)
-        result = editor.op(
-            f"{DOMAIN}::{node.op_type}", state, *attention.slots_and_positions, *inputs
-        )
-        editor.replace(node.outputs[0], result)
+    _use_recurrent_kernels(editor, spec, *attention.slots_and_positions)
     for node in editor.nodes(names.LOW_RANK):
         # The kernel needs no input after `lora_ids`.
         editor.replace(node.outputs[0], editor.op(f"{DOMAIN}::LowRank", *node.inputs[:5]))
@@ -63,6 +57,23 @@ def compile_encoder(model: ir.Model, spec: EncoderSpec, folder: Path) -> None:
         fuse_whole_attention(editor, node)
     _use_kernels(editor, spec.mxfp6, folder)
     ir.save(model, folder / names.GRAPH_FILE)
+
+
+def _use_recurrent_kernels(
+    editor: Editor, spec: ProgramSpec, slots: ir.Value, positions: ir.Value
+) -> None:
+    op = editor.op
+    if names.IS_DRAFT in dict(spec.token_inputs):
+        # The kernels undo what a draft writes. They know one by its slot, given as -1 - slot.
+        flags = op("Reshape", editor.input(names.IS_DRAFT), editor.constant([-1]))
+        is_draft = op("Greater", flags, editor.constant(0))
+        slots = op("Where", is_draft, op("Sub", editor.constant(-1), slots), slots)
+    for node in [node for kind in RECURRENT_NODES for node in editor.nodes(kind)]:
+        state, _, _, *inputs = inputs_of(node)
+        # A twin that only gives the new state is not needed.
+        if node.outputs[0].uses():
+            result = op(f"{DOMAIN}::{node.op_type}", state, slots, positions, *inputs)
+            editor.replace(node.outputs[0], result)
 
 
 def _use_kernels(editor: Editor, mxfp6: bool, folder: Path) -> None:

@@ -117,19 +117,26 @@ class SimDevice(Device):
         inputs, counts = pack(runs, self.signature)
         logits = np.empty((sum(counts), 1, self._vocab_size), np.float32)
         tokens = np.zeros((sum(counts), 1, 1), np.int64)
+        outputs: dict[str, np.ndarray] = {names.LOGITS: logits, names.NEXT_TOKENS: tokens}
+        states: Sequence[np.ndarray | None] = [None] * len(runs)
+        if self.spec.hidden:
+            hidden = np.empty((*inputs[names.INPUT_IDS].shape, self.spec.hidden.width), np.float32)
+            outputs[names.HIDDEN_STATES] = hidden
+            states = np.split(
+                hidden[0], np.cumsum([run.lengths.sum() for run in runs[:-1]], dtype=int)
+            )
         if inputs[names.INPUT_IDS].size:
             for name, array in inputs.items():
                 self._binding.bind_cpu_input(name, array)
-            outputs: list[np.ndarray] = [logits, tokens]
-            for name, array in zip(self._outputs, outputs, strict=False):
-                self._binding.bind_output(name, *_memory_of(array))
+            for name in self._outputs:
+                self._binding.bind_output(name, *_memory_of(outputs[name]))
             self._session.run_with_iobinding(self._binding)
         results = []
         start = 0
-        for run, count in zip(runs, counts, strict=True):
+        for run, count, own in zip(runs, counts, states, strict=True):
             rows = slice(start, start + count)
             width = 1 if run.sampled else None
-            results.append(Result(logits[rows, 0, :width], tokens[rows, 0, 0]))
+            results.append(Result(logits[rows, 0, :width], tokens[rows, 0, 0], own))
             start += count
         return results
 

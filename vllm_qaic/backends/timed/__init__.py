@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, NoReturn
 import numpy as np
 
 from vllm_qaic.backends.card.calibration import constants_for
-from vllm_qaic.backends.card.products import PRODUCTS, card_footprint
+from vllm_qaic.backends.card.products import PRODUCTS, card_footprint, divide_cores
 from vllm_qaic.backends.card.timing import Placement
 from vllm_qaic.backends.memory import DeviceMemory
 from vllm_qaic.backends.protocol import Backend, Device, EncoderSpec, Footprint, ProgramSpec, Spec
@@ -42,6 +42,7 @@ class TimedBackend:
     def __init__(self, config: QaicConfig) -> None:
         product = PRODUCTS[config.card]
         stages = config.compiler.stages
+        self._config = config
         self.chips = config.num_devices or 1
         config.compiler.require_even_stages(self.chips)
         self._constants, _ = constants_for(config.card)
@@ -60,9 +61,17 @@ class TimedBackend:
         """The published memory of its chips, all of it free."""
         return self._placement.product.free_memory(self.chips)
 
-    def share_with(self, guest: Backend) -> bool:
-        """Refuse a second program, since nothing is known of how two share a chip."""
-        _refuse("a draft model, or an encoder of images or speech")
+    def share_with(self, guest: Backend, parts: int = 2) -> bool:
+        """Divide each chip's cores with a second program. False if that has its own chips."""
+        assert isinstance(guest, TimedBackend)
+        theirs = set(guest._config.device_group or ())
+        if theirs and not theirs & set(self._config.device_group or range(self.chips)):
+            return False
+        total = self._placement.product.cores
+        asked = (self._config.compiler.num_cores, guest._config.compiler.num_cores)
+        for backend, cores in zip((self, guest), divide_cores(total, *asked, parts), strict=True):
+            backend._placement = backend._placement._replace(core_share=cores / total)
+        return True
 
     def compile(self, model: "ir.Model", spec: Spec, folder: Path) -> None:
         """Save the work of each shape, and the shapes of the retained state."""

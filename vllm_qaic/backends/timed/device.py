@@ -78,7 +78,10 @@ class TimedDevice(Device):
         token = min(_TOKEN, self._vocab_size // 2)
         logits = np.zeros((rows, 1 if run.sampled else self._vocab_size), np.float32)
         logits[:, token : token + 1] = _LEAD
-        return Result(logits, np.full(rows, token))
+        hidden = self.spec.hidden and np.zeros(
+            (run.lengths.sum(), self.spec.hidden.width), np.float32
+        )
+        return Result(logits, np.full(rows, token), hidden)
 
     def _work_of(self, run: Run) -> GraphWork:
         """Its shape's work, less the reads that a card skips: those of adapters that no row has."""

@@ -19,6 +19,8 @@ def finalise(model: ir.Model, specialisations: Specialisations, subfunctions: bo
     if not has_identifying_input(model.graph, specialisations):
         _add_tag(model)
     inline_own_functions(model)
+    # A call may have had an output that nothing reads, even a write of state.
+    passes.RemoveUnusedNodesPass()(model)
     if subfunctions:
         avoid_invalid_reads(model)
     # Partitions and float32 lists name nodes and values, so each needs a name of its own.

@@ -72,6 +72,6 @@ def add_sampler(model: ir.Model, max_top_k: int, guided: bool) -> None:
     tokens.name = names.NEXT_TOKENS
     tokens.dtype = types.INT64
     tokens.shape = ir.Shape([*leading, 1])
-    model.graph.outputs.append(tokens)
+    model.graph.outputs.insert(1, tokens)
     add_functions(model)
     editor.finish()

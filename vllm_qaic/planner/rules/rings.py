@@ -8,6 +8,7 @@ from vllm_qaic.cost.memory import MemoryPlan
 from vllm_qaic.cost.work import ModelWork
 from vllm_qaic.graph.state.rings import RingSpec
 from vllm_qaic.models.architectures import is_listed, native_config, text_config
+from vllm_qaic.models.draft_heads import head_of
 from vllm_qaic.planner.rules.facts import Facts
 from vllm_qaic.program.description import DESCRIPTION_FILE, read_description
 
@@ -41,7 +42,8 @@ def _rings(facts: Facts) -> RingSpec | None:
         return getattr(read_description(folder).spec, "rings", None) if is_ours else None
     text = text_config(native_config(facts.model))
     lengths = (getattr(text, name, None) for name in ("sliding_window", "attention_chunk_size"))
-    if facts.config.paged_kv or not any(lengths):
+    # A head's cache is copied with its target's, whose rings it knows nothing of.
+    if facts.config.paged_kv or head_of(facts.model) or not any(lengths):
         return None
     # Without layer_types, only the code of an unlisted model knows which layers have the window.
     if not (getattr(text, "layer_types", None) or is_listed(facts.model)):

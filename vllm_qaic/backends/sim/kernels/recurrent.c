@@ -3,7 +3,9 @@
 // SelectiveScan(state, slots, positions, query, key, value, step, rates).
 //
 // Each goes through the tokens in order, and updates each token's slot of the state in place.
+// A draft's slot is given as -1 - slot. After a row's last draft, its state is put back.
 #include <math.h>
+#include <stdlib.h>
 
 #include "kernel.h"
 
@@ -19,8 +21,29 @@ typedef struct {
 
 static float *state_of(const Tensor *in, int64_t token, int64_t head) {
     const int64_t *dims = in[STATE].dims;
-    const int64_t slot = ((int64_t *)in[SLOTS].data)[token];
+    const int64_t given = ((int64_t *)in[SLOTS].data)[token];
+    const int64_t slot = given < 0 ? -1 - given : given;
     return (float *)in[STATE].data + (slot * dims[1] + head) * dims[2] * dims[3];
+}
+
+// One task's part of a state: so many lines of `count` floats, `stride` apart.
+typedef struct {
+    int64_t lines, count, stride;
+    float *saved;
+} Part;
+
+// Call it before a token with `side` -1, and after it with 1.
+static void around_drafts(const Tensor *in, int64_t token, int side, float *state, Part *part) {
+    const int64_t *slots = in[SLOTS].data;
+    const int64_t next = token + side;
+    if (slots[token] >= 0 || (next >= 0 && next < in[SLOTS].dims[0] && slots[next] == slots[token])) return;
+    size_t bytes = part->count * sizeof(float);
+    if (side < 0) part->saved = malloc(part->lines * bytes);
+    for (int64_t line = 0; line < part->lines; line++) {
+        float *live = state + line * part->stride, *saved = part->saved + line * part->count;
+        memcpy(side < 0 ? saved : live, side < 0 ? live : saved, bytes);
+    }
+    if (side > 0) free(part->saved);
 }
 
 static bool starts(const Tensor *in, int64_t token) { return !((int64_t *)in[POSITIONS].data)[token]; }
@@ -33,8 +56,10 @@ static void convolve_channels(void *data, size_t task) {
     int64_t first = task * TASK_CHANNELS;
     size_t count = MIN(TASK_CHANNELS, width - first);
     size_t bytes = count * sizeof(float);
+    Part part = {held, count, width, NULL};
     for (int64_t token = 0; token < in[X].rows; token++) {
         float *state = state_of(in, token, 0) + first;
+        around_drafts(in, token, -1, state, &part);
         float *restrict out = job->out + token * width + first;
         const float *x = (float *)in[X].data + token * width + first;
         memset(out, 0, bytes);
@@ -45,6 +70,7 @@ static void convolve_channels(void *data, size_t task) {
             for (size_t i = 0; i < count; i++) out[i] += seen[i] * weight[i];
             if (tap) memcpy(state + (tap - 1) * width, seen, bytes);
         }
+        around_drafts(in, token, 1, state, &part);
     }
 }
 
@@ -56,8 +82,10 @@ static void recur_head(void *data, size_t head) {
     int64_t width = in[VALUE].width;
     float written[width];
     float fade[depth];
+    Part part = {depth, width, width, NULL};
     for (int64_t token = 0, row = head; row < in[VALUE].rows; token++, row += heads) {
         float *restrict state = state_of(in, token, head);
+        around_drafts(in, token, -1, state, &part);
         float *restrict out = job->out + row * width;
         const float *query = (float *)in[QUERY].data + row * depth;
         const float *key = (float *)in[KEY].data + row * depth;
@@ -78,6 +106,7 @@ static void recur_head(void *data, size_t head) {
                 state[k * width + i] = fade[k] * state[k * width + i] + key[k] * written[i];
                 out[i] += query[k] * state[k * width + i];
             }
+        around_drafts(in, token, 1, state, &part);
     }
 }
 
@@ -88,8 +117,10 @@ static void scan_channels(void *data, size_t task) {
     int64_t width = in[VALUE].width;
     int64_t first = task * TASK_CHANNELS;
     int64_t stop = MIN(first + TASK_CHANNELS, width);
+    Part part = {depth, stop - first, width, NULL};
     for (int64_t token = 0; token < in[VALUE].rows; token++) {
         float *state = state_of(in, token, 0);
+        around_drafts(in, token, -1, state + first, &part);
         const float *query = (float *)in[QUERY].data + token * depth;
         const float *key = (float *)in[KEY].data + token * depth;
         bool fresh = starts(in, token);
@@ -107,6 +138,7 @@ static void scan_channels(void *data, size_t task) {
             }
             store_part(job->out + token * width + at, out, left);
         }
+        around_drafts(in, token, 1, state + first, &part);
     }
 }
 
