@@ -227,8 +227,7 @@ def test_a_bad_video_is_refused_and_leaves_the_engine_right(vision_model, monkey
         return given | dict(mm_processor_kwargs=options)
 
     def timed(fps):
-        metadata = dict(fps=fps, total_num_frames=4, frames_indices=[0, 1, 2, 3])
-        return processed(good, video_metadata=[metadata])
+        return ask(video(4, 16, 32, fps))
 
     large = dict(size=dict(shortest_edge=64, longest_edge=10**6))
     with engine(model, **SETTINGS | SIZES) as llm:
@@ -240,7 +239,7 @@ def test_a_bad_video_is_refused_and_leaves_the_engine_right(vision_model, monkey
             (timed(-1.0), "fps"),
             (timed(1e-30), "fps"),
             (carrying(np.full((2, 16, 32, 3), np.nan, np.float32)), None),
-            (carrying(np.zeros((0, 16, 32, 3), np.uint8)), None),
+            (carrying(np.zeros((0, 16, 32, 3), np.uint8)), "no frames"),
             (carrying(np.zeros((2, 1, 999, 3), np.uint8)), None),
             (carrying([None]), "uuid"),
         ]:

@@ -444,12 +444,10 @@ class Oracle:
         if videos := data.get("video"):
             options["videos"] = [frames for frames, _ in videos]
             options["do_sample_frames"] = False
-            # vLLM gives the older processors the frames alone.
-            if isinstance(self.processor, hf.Qwen3VLProcessor | hf.SmolVLMProcessor):
-                options["video_metadata"] = [
-                    {key: value for key, value in metadata.items() if key != "do_sample_frames"}
-                    for _, metadata in videos
-                ]
+            options["video_metadata"] = [
+                {key: value for key, value in metadata.items() if key != "do_sample_frames"}
+                for _, metadata in videos
+            ]
         images = data.get("image")
         return self.processor(text=given["prompt"], images=images, return_tensors="pt", **options)
 

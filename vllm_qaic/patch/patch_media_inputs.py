@@ -8,7 +8,7 @@ from vllm_qaic.patch.base import Patch
 
 if TYPE_CHECKING:
     from vllm.inputs import MultiModalDataDict
-    from vllm.multimodal.parse import AudioProcessorItems, MultiModalDataItems
+    from vllm.multimodal.parse import AudioProcessorItems, MultiModalDataItems, VideoProcessorItems
     from vllm.multimodal.processing.context import BaseProcessingInfo
 
 
@@ -34,6 +34,8 @@ def _build(context: ModuleType) -> dict[str, object]:
         items = stock(self, mm_data, validate=validate)
         if validate and "audio" in items and model.hf_config.model_type == "whisper":
             _check_clips(items["audio"], self.get_feature_extractor().n_samples)
+        if validate and hasattr(items.get("video"), "metadata"):
+            _prepare_videos(items["video"], model.hf_config.model_type)
         return items
 
     return {"BaseProcessingInfo.parse_mm_data": parse_mm_data}
@@ -45,6 +47,25 @@ def _require_data(items: object, modality: str) -> None:
         raise ValueError(
             f"vllm-qaic keeps no {modality}s by uuid. Send the {modality} with each request."
         )
+
+
+def _prepare_videos(videos: "VideoProcessorItems", model_type: str) -> None:
+    """Refuse an empty video, and keep the timing that Qwen2.5-VL's positions follow."""
+    given = videos.get_all()
+    if not all(len(video[0] if isinstance(video, tuple) else video) for video in given):
+        raise ValueError("The video has no frames.")
+    # vLLM 0.28 hands on the frames alone, which transformers takes for 24 a second.
+    if (
+        model_type == "qwen2_5_vl"
+        and given
+        and all(videos.metadata)
+        and not isinstance(given[0], tuple)
+    ):
+        timings = [
+            {key: value for key, value in metadata.items() if key != "do_sample_frames"}
+            for metadata in videos.metadata
+        ]
+        videos.get_processor_data = lambda: {"videos": given, "video_metadata": timings}
 
 
 def _check_clips(clips: "AudioProcessorItems", max_samples: int) -> None:
