@@ -1,12 +1,16 @@
 """What speculation gains and LoRA costs, beside a plain engine: python -m benchmarks.features"""
 
 import argparse
+import os
 import statistics
 import tempfile
 import time
 
+from transformers import LlamaConfig
+
 from benchmarks.engine import MODEL, SamplingParams, start, tokens
 from tests.adapters import make_adapter
+from tests.engines import counter
 
 TARGET = "HuggingFaceTB/SmolLM2-360M-Instruct"
 TEXT = (
@@ -21,6 +25,20 @@ TASKS = {
     "editing": f"Correct the spelling in this text, and write all of it again:\n\n{TEXT}",
     "prose": "Write a short story about a fox who finds a key.",
 }
+UNSEEN = (
+    TASKS["prose"],
+    "How does a refrigerator work?",
+    "Give me advice for my first job interview.",
+)
+LLAMA_3_8B = dict(
+    architectures=["LlamaForCausalLM"],
+    vocab_size=128256,
+    hidden_size=4096,
+    intermediate_size=14336,
+    num_attention_heads=32,
+    num_key_value_heads=8,
+    max_position_embeddings=8192,
+)
 
 
 def timed(action):
@@ -30,29 +48,86 @@ def timed(action):
     return time.perf_counter() - started, result
 
 
-def speculation(rounds):
-    """Compare n-gram and draft-model speculation with plain decoding, on two tasks."""
+def compare(title, engines, questions, rounds, **sampling):
+    """Print each engine's tokens a second against those of the one named plain."""
+    params = SamplingParams(**dict(temperature=0, max_tokens=128) | sampling)
+    chats = [[{"role": "user", "content": question}] for question in questions]
+    rates = {name: [] for name in engines}
+    for _ in range(rounds):
+        for name, llm in engines.items():
+            seconds, results = timed(lambda: llm.chat(chats, params, use_tqdm=False))  # noqa: B023
+            rates[name].append(sum(len(r.outputs[0].token_ids) for r in results) / seconds)
+    plain = statistics.median(rates.pop("plain"))
+    ratios = (f"{name} {statistics.median(rate) / plain:.2f}x" for name, rate in rates.items())
+    print(f"{title}: plain {plain:.0f} tokens/s, {', '.join(ratios)}", flush=True)
+
+
+def speculation(args):
+    """Compare n-gram and draft-model speculation with plain decoding, where it pays and not."""
     methods = {
         "plain": None,
         "ngram": dict(method="ngram", num_speculative_tokens=10),
         "draft model": dict(model=MODEL, num_speculative_tokens=3),
     }
-    settings = dict(max_model_len=512, max_num_seqs=4, enable_prefix_caching=False)
+    settings = dict(max_model_len=512, max_num_seqs=16, enable_prefix_caching=False)
     engines = {k: start(TARGET, speculative_config=v, **settings) for k, v in methods.items()}
-    params = SamplingParams(temperature=0, max_tokens=128)
     for task, question in TASKS.items():
-        rates = {name: [] for name in engines}
-        chat = [{"role": "user", "content": question}]
-        for _ in range(rounds):
-            for name, llm in engines.items():
-                seconds, (result,) = timed(lambda: llm.chat(chat, params, use_tqdm=False))  # noqa: B023
-                rates[name].append(len(result.outputs[0].token_ids) / seconds)
-        plain = statistics.median(rates.pop("plain"))
-        ratios = (f"{name} {statistics.median(rate) / plain:.2f}x" for name, rate in rates.items())
-        print(f"{task}: plain {plain:.0f} tokens/s, {', '.join(ratios)}")
+        compare(task, engines, [question], args.rounds)
+    for count in (1, 16):
+        hot = dict(temperature=1.5, ignore_eos=True, max_tokens=128 if count == 1 else 48)
+        compare(
+            f"{count} at temperature 1.5", engines, [TASKS["prose"]] * count, args.rounds, **hot
+        )
 
 
-def lora(rounds):
+def head(args):
+    """Compare the EAGLE-3 head of `benchmarks.train_head` with plain decoding, on new prompts."""
+    drafts = dict(method="eagle3", model=args.head, num_speculative_tokens=3)
+    settings = dict(max_model_len=512, max_num_seqs=16, enable_prefix_caching=False)
+    settings |= dict(disable_log_stats=False)
+    engines = {"plain": start(**settings), "eagle3": start(speculative_config=drafts, **settings)}
+    for question in UNSEEN:
+        compare(question, engines, [question], args.rounds)
+    accepted, steps = (
+        counter(engines["eagle3"], f"spec_decode_num_{name}")
+        for name in ("accepted_tokens", "drafts")
+    )
+    print(f"Accepted length: {1 + accepted / steps:.2f} tokens in a step with drafts")
+    for count in (1, 16):
+        hot = dict(temperature=1.5, ignore_eos=True, max_tokens=128 if count == 1 else 48)
+        compare(
+            f"{count} at temperature 1.5", engines, [TASKS["prose"]] * count, args.rounds, **hot
+        )
+
+
+def timed_head(args):
+    """Play EAGLE-3 on Llama-3-8B and an Ultra, with 70% of drafts accepted. It is an estimate."""
+    os.environ.update(VLLM_QAIC_BACKEND="timed", VLLM_QAIC_CARD="ultra")
+    params = SamplingParams(temperature=0, max_tokens=512, ignore_eos=True)
+    with tempfile.TemporaryDirectory() as folder:
+        target, drafter = f"{folder}/target", f"{folder}/head"
+        LlamaConfig(**LLAMA_3_8B, num_hidden_layers=32).save_pretrained(target)
+        LlamaConfig(**LLAMA_3_8B, num_hidden_layers=1, draft_vocab_size=32000).save_pretrained(
+            drafter
+        )
+        drafts = dict(
+            speculative_config=dict(method="eagle3", model=drafter, num_speculative_tokens=3),
+            additional_config={"override_qaic_config": {"acceptance_rate": 0.7}},
+        )
+        rates = []
+        for more in ({}, drafts):
+            chips = dict(tensor_parallel_size=4, max_num_seqs=1, skip_tokenizer_init=True)
+            llm = start(target, **chips, **more)
+            seconds = sum(
+                timed(lambda: llm.generate([tokens(128)], params, use_tqdm=False))[0]  # noqa: B023
+                for _ in range(args.rounds)
+            )
+            rates.append(args.rounds * params.max_tokens / seconds)
+            llm.llm_engine.engine_core.shutdown()
+    print(f"Estimated: plain {rates[0]:.0f} tokens/s, eagle3 {rates[1] / rates[0]:.2f}x")
+
+
+def lora(args):
     """Time the loading of an adapter, and a batch over four adapters beside the base model."""
     engines = start(), start(enable_lora=True, max_loras=4)
     params = SamplingParams(temperature=0, max_tokens=64, ignore_eos=True)
@@ -66,14 +141,17 @@ def lora(rounds):
         loras = [make_adapter(f"{folder}/{n}", MODEL, n, **style) for n in range(1, 5)]
         loads = [timed(lambda new=new: engines[1].llm_engine.add_lora(new))[0] for new in loras]
         print(f"Loading a new adapter: {1000 * statistics.median(loads):.0f} ms")
-        ratios = [batch(engines[0], None) / batch(engines[1], loras * 4) for _ in range(rounds)]
+        ratios = [
+            batch(engines[0], None) / batch(engines[1], loras * 4) for _ in range(args.rounds)
+        ]
     print(f"16 requests over 4 adapters: {statistics.median(ratios):.0%} of the base throughput")
 
 
 if __name__ == "__main__":
-    parts = {part.__name__: part for part in (speculation, lora)}
+    parts = {part.__name__: part for part in (speculation, head, timed_head, lora)}
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("part", choices=parts)
     parser.add_argument("--rounds", type=int, default=3)
+    parser.add_argument("--head", help="the folder that benchmarks.train_head wrote")
     args = parser.parse_args()
-    parts[args.part](args.rounds)
+    parts[args.part](args)
