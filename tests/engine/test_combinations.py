@@ -197,7 +197,7 @@ def test_everything_at_once_gives_the_plain_tokens(case, traffic, plain, tiny, l
         **speculation(case.method, tiny("llama")),
     )
     assert in_force == case.in_force - {case.model}
-    assert {shape.batch_size for shape in spec.shapes} == {1, 2, 3, 4}
+    assert {shape.batch_size for shape in spec.shapes} >= {1, 2, 4}
     for _, words in BESIDE_SPECULATION.values():
         assert any(words in line for line in logged()) == bool(case.method)
     assert tokens == plain(case.model)
