@@ -243,6 +243,7 @@ def test_synthetic_rates_decide_acceptance(model, shaky_draft, byte_tokenizer, r
     ("settings", "words"),
     [
         (dict(method="eagle"), "name of the eagle head"),
+        (dict(method="mtp", revision="v2"), "revision"),
         (dict(method="medusa", model="a/b"), "'medusa' is not supported"),
         (dict(method="ngram", rejection_sample_method="block"), "rejection_sample_method"),
         (dict(method="ngram", **SAMPLED), "draft_sample_method"),

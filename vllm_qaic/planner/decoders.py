@@ -132,9 +132,8 @@ def draft_config(vllm_config: "VllmConfig", target: DecoderPlan) -> QaicConfig:
         kv_cache_dtype=speculation.kv_cache_dtype or vllm_config.cache_config.cache_dtype,
         role="draft",
     )
-    if own := [
-        key for key in config.given("paged_kv mixed_batches") if not target.config.given(key)
-    ]:
+    given = config.given("paged_kv mixed_batches adaptive_speculation acceptance_rate")
+    if own := [key for key in given if not target.config.given(key)]:
         raise ConfigError(f"{own[0]} is for the target model. A draft model cannot have it.")
     # The proposer keeps each request in a slot, and runs prompts apart from drafts.
     config = dataclasses.replace(without_sampler(config), paged_kv=False, mixed_batches=False)

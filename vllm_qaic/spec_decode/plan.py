@@ -23,9 +23,10 @@ _KEYS = {
     "ngram": ("prompt_lookup_min", "prompt_lookup_max"),
     "suffix": tuple(f"suffix_decoding_{key}" for key in _SUFFIX_KEYS),
     **dict.fromkeys(
-        ("draft_model", *HEAD_METHODS),
+        ("draft_model", "eagle3", "eagle"),
         ("revision", "code_revision", "quantization", "kv_cache_dtype"),
     ),
+    "mtp": ("quantization", "kv_cache_dtype"),
 }
 _COMMON_KEYS = (
     "synthetic_acceptance_rates",
