@@ -133,7 +133,7 @@ def test_a_second_copy_is_counted_and_a_lone_request_keeps_its_shape():
 def test_with_no_room_for_a_copy_one_form_is_chosen_and_named(model, chips, form, logged):
     spec, more = planned(model, chips)
     assert (spec.experts, more) == (form, 0)
-    assert any(form.summary in line and "does not fit" in line for line in logged())
+    assert any(form.summary in line and "no room" in line for line in logged())
 
 
 @pytest.mark.parametrize(
