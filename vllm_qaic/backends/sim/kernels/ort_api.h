@@ -49,7 +49,9 @@ typedef struct {
     OrtStatus *(*KernelContext_GetInput)(const OrtKernelContext *, size_t index, const OrtValue **);
     OrtStatus *(*KernelContext_GetOutput)(OrtKernelContext *, size_t index, const int64_t *dims,
                                           size_t rank, OrtValue **);
-    void *unused_92[7];
+    void *unused_92[1];
+    void (*ReleaseStatus)(OrtStatus *);
+    void *unused_94[5];
     void (*ReleaseTensorTypeAndShapeInfo)(OrtTensorTypeAndShapeInfo *);
     void *unused_100[174];
     OrtStatus *(*KernelContext_ParallelFor)(const OrtKernelContext *, void (*task)(void *, size_t),

@@ -99,10 +99,12 @@ static OrtStatus *create(const OrtCustomOp *op, const OrtApi *same_api, const Or
     node->kernel = kernel_of(op);
     *created = node;
     const char *const *names = node->kernel->attributes;
-    OrtStatus *status = NULL;
-    for (int i = 0; i < MAX_ATTRIBUTES && names[i] && !status; i++)
-        status = api->KernelInfoGetAttribute_float(info, names[i], &node->attributes[i]);
-    return status;
+    for (int i = 0; i < MAX_ATTRIBUTES && names[i]; i++) {
+        // The programs of earlier releases lack the newer attributes, for which 0 means off.
+        OrtStatus *absent = api->KernelInfoGetAttribute_float(info, names[i], &node->attributes[i]);
+        if (absent) api->ReleaseStatus(absent);
+    }
+    return NULL;
 }
 
 static const char *name(const OrtCustomOp *op) { return kernel_of(op)->name; }
