@@ -11,6 +11,7 @@ from tests.checkpoints.edits import configure
 from tests.devices import backend_for, tiny_spec
 from tests.engines import assert_logprobs_match, engine, generate
 from tests.families import FAMILIES, Family, random_tokens, randomise, tiny_config
+from tests.models.vision import ALL_VISION_FAMILIES
 from vllm_qaic.errors import UnsupportedError
 from vllm_qaic.models.architectures import WRAPPER_TYPES
 from vllm_qaic.planner.trial import require_agreement
@@ -26,7 +27,6 @@ EXPERTS = dict(
 WRAPPERS = {
     "qwen3_5": ("qwen3.5", QWEN_VISION),
     "mistral3": ("mistral", SMALL | dict(model_type="pixtral", head_dim=16, image_size=28)),
-    # These are not listed, so each has a trial.
     "qwen3_5_moe": (
         Family("", "qwen3_5_moe_text", config=FAMILIES["qwen3.5"].config | EXPERTS),
         QWEN_VISION,
@@ -55,7 +55,7 @@ def make_wrapper(folder, kind):
 
 
 def test_every_listed_wrapper_is_tested():
-    assert {*WRAPPERS} > WRAPPER_TYPES
+    assert {*WRAPPERS, *ALL_VISION_FAMILIES} > WRAPPER_TYPES
 
 
 @pytest.mark.parametrize("kind", WRAPPERS)

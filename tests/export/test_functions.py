@@ -32,6 +32,8 @@ def test_the_names_that_users_files_may_list_are_unchanged(functions):
         (*identifier, node.name, node.op_type, [value.name for value in node.outputs])
         for identifier, function in sorted(functions.items())
         for node in function
+        # These two came after the release.
+        if not {names.SELECTIVE_SCAN, names.DELTA_BY_KEY} & {*identifier}
     ]
     assert hashlib.sha256(repr(listed).encode()).hexdigest()[:16] == "d2b23259fc74f2e8"
 

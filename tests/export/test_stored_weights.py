@@ -137,7 +137,7 @@ def test_the_config_tells_which_weights_stay_4_bit(kind, tmp_path):
             torch.testing.assert_close(weight.four_bit().weight(), oracle.get_parameter(name))
             found[name] = weight.four_bit().packed()[0]
     assert found == four_bit_layouts(checkpoint.config)
-    assert bool(found) == (not kind.startswith(("fp8", "w8", "uneven", "mxfp4", "gptq-8")))
+    assert bool(found) == (not kind.startswith(("fp8", "w8", "uneven", "mxfp4", "nvfp4", "gptq-8")))
 
 
 @pytest.mark.parametrize("kind", ["gptq", "w4a16-asymmetric"])

@@ -7,6 +7,7 @@ import torch
 from transformers import PreTrainedConfig
 
 from vllm_qaic.export.lazy import read
+from vllm_qaic.models.pooling_types import COLBERT_ARCHITECTURES, COLBERT_PROJECTIONS
 from vllm_qaic.models.text_models import ENCODER_PARTS
 
 # Tables that a model works out for itself.
@@ -20,7 +21,7 @@ _OTHER_HEADS = re.compile(r"(model\.)?(mtp|mtp_layers|medusa_heads?|v_head)\.")
 _TASK_HEADS = re.compile(
     r"((bert|roberta|deberta|mpnet|electra|model)\.)?"
     r"(lm_head|embed_out|cls|pooler|classifier|score|qa_outputs|\w+_predictions|vocab_\w+"
-    r"|head|(colbert_)?linear|decoder(?=\.(weight|bias)$))\."
+    r"|head|decoder(?=\.(weight|bias)$))\."
 )
 # The scales of activations and of the KV cache, which keep the back end's formats.
 _RUN_TIME_SCALES = re.compile(r"\.(input|output|activation|[qkv]|kv|prob)_(scale|zero_point)$")
@@ -44,6 +45,9 @@ def unexplained(
     drafting = getattr(text, "num_nextn_predict_layers", None) or 0
     spare = range(layers, max(layers, saved_layers) + drafting)
 
+    # The host applies ColBERT's projection.
+    is_colbert = not COLBERT_ARCHITECTURES.isdisjoint(config.architectures or ())
+
     def is_harmless(name: str) -> bool:
         layer = _LAYER.search(name)
         return bool(
@@ -51,6 +55,7 @@ def unexplained(
             or _OTHER_HEADS.match(name)
             or _RUN_TIME_SCALES.search(name)
             or (task in ("embed", "classify", "token_classify") and _TASK_HEADS.match(name))
+            or (is_colbert and name.partition(".")[0] in COLBERT_PROJECTIONS)
             or (layer and int(layer[1]) in spare and not ENCODER_PARTS.match(name))
             or _is_zero_bias(name, tensors)
         )
