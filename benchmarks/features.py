@@ -86,13 +86,16 @@ def head(args):
     settings = dict(max_model_len=512, max_num_seqs=16, enable_prefix_caching=False)
     settings |= dict(disable_log_stats=False)
     engines = {"plain": start(**settings), "eagle3": start(speculative_config=drafts, **settings)}
+    # vLLM counts a step that backed off as one with drafts, so this engine gives the length.
+    fixed = {"override_qaic_config": {"adaptive_speculation": False}}
+    engines["always"] = start(speculative_config=drafts, additional_config=fixed, **settings)
     for question in UNSEEN:
         compare(question, engines, [question], args.rounds)
     accepted, steps = (
-        counter(engines["eagle3"], f"spec_decode_num_{name}")
+        counter(engines["always"], f"spec_decode_num_{name}")
         for name in ("accepted_tokens", "drafts")
     )
-    print(f"Accepted length: {1 + accepted / steps:.2f} tokens in a step with drafts")
+    print(f"Accepted length: {1 + accepted / steps:.2f} tokens a step")
     for count in (1, 16):
         hot = dict(temperature=1.5, ignore_eos=True, max_tokens=128 if count == 1 else 48)
         compare(
