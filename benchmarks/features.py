@@ -6,6 +6,7 @@ import statistics
 import tempfile
 import time
 
+import numpy as np
 from transformers import LlamaConfig
 
 from benchmarks.engine import MODEL, SamplingParams, start, tokens
@@ -57,9 +58,18 @@ def compare(title, engines, questions, rounds, **sampling):
         for name, llm in engines.items():
             seconds, results = timed(lambda: llm.chat(chats, params, use_tqdm=False))  # noqa: B023
             rates[name].append(sum(len(r.outputs[0].token_ids) for r in results) / seconds)
-    plain = statistics.median(rates.pop("plain"))
-    ratios = (f"{name} {statistics.median(rate) / plain:.2f}x" for name, rate in rates.items())
-    print(f"{title}: plain {plain:.0f} tokens/s, {', '.join(ratios)}", flush=True)
+    plain = np.array(rates.pop("plain"))
+    # Round by round, since the machine's speed drifts.
+    ratios = (f"{name} {np.median(rate / plain):.2f}x" for name, rate in rates.items())
+    print(f"{title}: plain {np.median(plain):.0f} tokens/s, {', '.join(ratios)}", flush=True)
+
+
+def compare_on_bad_drafts(engines, rounds):
+    """The same at temperature 1.5. The differences are small, so it takes more rounds."""
+    for count, length, times in ((1, 128, 5), (16, 48, 3)):
+        hot = dict(temperature=1.5, ignore_eos=True, max_tokens=length)
+        questions = [TASKS["prose"]] * count
+        compare(f"{count} at temperature 1.5", engines, questions, times * rounds, **hot)
 
 
 def speculation(args):
@@ -73,11 +83,7 @@ def speculation(args):
     engines = {k: start(TARGET, speculative_config=v, **settings) for k, v in methods.items()}
     for task, question in TASKS.items():
         compare(task, engines, [question], args.rounds)
-    for count in (1, 16):
-        hot = dict(temperature=1.5, ignore_eos=True, max_tokens=128 if count == 1 else 48)
-        compare(
-            f"{count} at temperature 1.5", engines, [TASKS["prose"]] * count, args.rounds, **hot
-        )
+    compare_on_bad_drafts(engines, args.rounds)
 
 
 def head(args):
@@ -96,11 +102,8 @@ def head(args):
         for name in ("accepted_tokens", "drafts")
     )
     print(f"Accepted length: {1 + accepted / steps:.2f} tokens a step")
-    for count in (1, 16):
-        hot = dict(temperature=1.5, ignore_eos=True, max_tokens=128 if count == 1 else 48)
-        compare(
-            f"{count} at temperature 1.5", engines, [TASKS["prose"]] * count, args.rounds, **hot
-        )
+    del engines["always"]
+    compare_on_bad_drafts(engines, args.rounds)
 
 
 def timed_head(args):

@@ -22,6 +22,7 @@ QUICK = (
     "sampling/test_rejection.py",
     "sampling/test_sampler.py",
     "scale/test_catalogue.py",
+    "test_back_off.py",
     "test_compat.py",
     "test_config.py",
     "test_envs.py",

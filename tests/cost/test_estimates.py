@@ -138,6 +138,15 @@ def test_a_search_gives_a_command_that_has_its_estimate(plan, tmp_path):
     assert (tmp_path / "plot.png").read_bytes().startswith(b"\x89PNG")
 
 
+def test_drafts_shorten_a_token_by_their_acceptance(plan):
+    flags = (
+        "--max-num-seqs=1",
+        '--speculative-config={"method":"ngram","num_speculative_tokens":3}',
+    )
+    half, whole = (plan(*flags, f"--acceptance-rate={rate}")[1]["estimate"] for rate in (0.5, 1))
+    assert half["tpot_ms"] / whole["tpot_ms"] == pytest.approx(4 / (1 + 0.5 + 0.25 + 0.125), 0.02)
+
+
 def test_plan_prefers_a_calibration(plan, tmp_path, monkeypatch):
     before = plan("--concurrency=1")[1]["estimate"]
     monkeypatch.setenv("VLLM_CONFIG_ROOT", str(tmp_path))

@@ -1,7 +1,5 @@
 """A broken head is only rejected, so each head's own logits are compared with an oracle's."""
 
-import functools
-
 import numpy as np
 import pytest
 import torch
@@ -73,11 +71,18 @@ def test_eagle3_matches_speculators(form, name, on, monkeypatch, tmp_path):
 
 @pytest.mark.parametrize(
     ("family", "name"),
-    [("eagle", "sim"), ("deepseek-v3", "sim"), ("qwen3.5", "card")],
+    [
+        ("eagle", "sim"),
+        ("deepseek-v3", "sim"),
+        ("qwen3.5", "card"),
+        ("glm4_moe", "sim"),
+        ("qwen3-next", "sim"),
+        ("eagle3-qwen3", "sim"),
+    ],
 )
-def test_eagle_and_mtp_match_transformers(family, name, on, monkeypatch, tmp_path):
-    make = heads.eagle if family == "eagle" else functools.partial(heads.mtp, family=family)
-    target, settings, head = make(tmp_path)
+def test_other_heads_match_transformers(family, name, on, monkeypatch, tmp_path):
+    make = {"eagle": heads.eagle, "eagle3-qwen3": heads.eagle3_of_qwen3}.get(family)
+    target, settings, head = make(tmp_path) if make else heads.mtp(tmp_path, family)
     oracle = load_oracle(target)
     tokens = random_tokens(PROMPT)
     for _ in range(20):

@@ -5,7 +5,7 @@ from pathlib import Path
 
 import torch
 from safetensors.torch import load_file, save_file
-from transformers import LlamaModel
+from transformers import LlamaModel, Qwen3Model
 from transformers.modeling_layers import MtpLayer
 
 from tests.families import load_oracle, make_checkpoint, randomise, tiny_config
@@ -67,6 +67,35 @@ def eagle(folder):
     return target, dict(method="eagle", model=str(folder / "head")), head
 
 
+def eagle3_of_qwen3(folder):
+    """The same for speculators' form with a Qwen3 layer, which reads only the last states."""
+    target = make_checkpoint(folder / "target")
+    config = tiny_config("qwen3", num_hidden_layers=1)
+    model = Qwen3Model(config)
+    del model.embed_tokens
+    (layer,) = model.layers
+    layer.hidden_norm = type(model.norm)(config.hidden_size, config.rms_norm_eps)
+    for name in ("q_proj", "k_proj", "v_proj"):
+        outputs = getattr(layer.self_attn, name).out_features
+        setattr(layer.self_attn, name, torch.nn.Linear(2 * config.hidden_size, outputs, False))
+    randomise(model, seed=1).eval()
+    saved = json.loads((EAGLE3 / "plain/config.json").read_text())
+    saved |= dict(transformer_layer_config=config.to_dict(), draft_vocab_size=config.vocab_size)
+    saved |= dict(use_aux_hidden_state=False, norm_output=True, norm_before_residual=False)
+    (folder / "head").mkdir()
+    (folder / "head/config.json").write_text(json.dumps(saved))
+    save_file(model.state_dict(), folder / "head/model.safetensors")
+
+    def head(embeds, states):
+        joined = torch.cat([layer.input_layernorm(embeds), layer.hidden_norm(states)], -1)
+        rope = model.rotary_emb(embeds, torch.arange(embeds.shape[1])[None])
+        mask = torch.full((embeds.shape[1],) * 2, -torch.inf).triu(1)[None, None]
+        states = states + layer.self_attn(joined, rope, mask)[0]
+        return model.norm(states + layer.mlp(layer.post_attention_layernorm(states)))
+
+    return target, dict(method="eagle3", model=str(folder / "head")), head
+
+
 def mtp(folder, family):
     """The same for a target that holds its MTP head, which is transformers' MtpLayer."""
     is_qwen = family.startswith("qwen")
@@ -96,7 +125,8 @@ def mtp(folder, family):
         if not is_qwen:
             embeds = embeds * (positions[..., None] > 0)
         mask = torch.full((embeds.shape[1],) * 2, -torch.inf).triu(1)[None, None]
-        rope = decoder.rotary_emb(embeds, positions.expand(3, 1, -1) if is_qwen else positions)
+        axes = positions.expand(3, 1, -1) if family == "qwen3.5" else positions
+        rope = decoder.rotary_emb(embeds, axes)
         return layer(embeds, states, rope, mask, positions, None)
 
     return target, dict(method="mtp"), head

@@ -22,6 +22,8 @@ _MARGIN = 1.05
 _EXPLORATION = 0.01
 # A backlog is taken to serve at most so many further tokens.
 _HORIZON = 64
+# Choosing takes 3% of a small model's step. So a choice of no drafts holds for so many more steps.
+_IDLE_STEPS = 15
 
 
 @dataclass
@@ -67,8 +69,12 @@ class BackOff:
         self._records: dict[str, _Record] = defaultdict(_Record)
         # Acceptance falls with the temperature, so the engine's rates go by that.
         self._engine: dict[int, tuple[_Rate, _Rate]] = defaultdict(lambda: (_Rate(), _Rate()))
-        # The seconds that may be spent on trying.
+        # The seconds of the latest batch with no drafts, and those that may be spent on trying.
+        self._plain = 0.0
         self._credit = 0.0
+        # The batch that last got no drafts, and for how many more steps that holds.
+        self._idle_batch: list[str] = []
+        self._idle_steps = 0
 
     def choose(
         self, requests: Sequence[Request], limits: Sequence[int], backlogs: Sequence[int]
@@ -77,9 +83,31 @@ class BackOff:
 
         `backlogs` are the tokens that the proposer would first have to prefill.
         """
-        chances = np.array([self._update(request) for request in requests])
+        batch = [request.id for request in requests]
+        if self._idle_steps and batch == self._idle_batch:
+            self._idle_steps -= 1
+            self._credit += _EXPLORATION * self._plain
+            return [0] * len(batch)
+        self._idle_steps = 0
+        chances = [self._update(request) for request in requests]
         if not any(limits):
             return list(limits)
+        self._plain = self._target.decode(len(batch))
+        counts = self._fastest(requests, np.array(chances), limits, backlogs)
+        # A lookup is scored in every step, for nothing.
+        if self._draft and not any(counts):
+            counts = self._explore(self._draft, limits, backlogs)
+            if not any(counts):
+                self._idle_batch, self._idle_steps = batch, _IDLE_STEPS
+        return counts
+
+    def _fastest(
+        self,
+        requests: Sequence[Request],
+        chances: np.ndarray,
+        limits: Sequence[int],
+        backlogs: Sequence[int],
+    ) -> list[int]:
         count = len(requests)
         depths = np.arange(max(limits))
         # The chance that each draft is accepted, and what making it costs: [requests, depths].
@@ -94,11 +122,10 @@ class BackOff:
         totals = np.arange(1, len(best_first) + 1)
         seconds = self._target.verify(count, totals) + costs.ravel()[best_first].cumsum()
         speeds = (count + gains.ravel()[best_first].cumsum()) / seconds
-        plain = self._target.decode(count)
-        if speeds.max() > _MARGIN * count / plain:
-            chosen = best_first[: speeds.argmax() + 1] // len(depths)
-            return np.bincount(chosen, minlength=count).tolist()
-        return self._explore(limits, backlogs, plain)
+        if speeds.max() <= _MARGIN * count / self._plain:
+            return [0] * count
+        chosen = best_first[: speeds.argmax() + 1] // len(depths)
+        return np.bincount(chosen, minlength=count).tolist()
 
     def note(self, request: Request, drafts: Sequence[int]) -> None:
         """Keep what was drafted, to compare it with the tokens that come."""
@@ -133,15 +160,15 @@ class BackOff:
         later = record.rates[1].given(shared[1].given(first))
         return later if record.on_track else first, later
 
-    def _explore(self, limits: Sequence[int], backlogs: Sequence[int], plain: float) -> list[int]:
-        """One draft for one request, if that can be afforded. A lookup is scored for nothing."""
+    def _explore(
+        self, draft: RunCosts, limits: Sequence[int], backlogs: Sequence[int]
+    ) -> list[int]:
+        """One draft for one request, if that can be afforded."""
         counts = [0] * len(limits)
-        if self._draft is None:
-            return counts
-        self._credit += _EXPLORATION * plain
+        self._credit += _EXPLORATION * self._plain
         at = min((at for at, limit in enumerate(limits) if limit), key=backlogs.__getitem__)
-        extra = self._target.verify(len(limits), np.ones(1))[0] - plain
-        price = self._draft.prefill(backlogs[at]) + self._row_costs[0] + extra
+        extra = self._target.verify(len(limits), np.ones(1))[0] - self._plain
+        price = draft.prefill(backlogs[at]) + self._row_costs[0] + extra
         if price <= self._credit:
             self._credit -= price
             counts[at] = 1

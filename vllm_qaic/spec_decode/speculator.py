@@ -120,6 +120,8 @@ class Speculator(InputProvider):
         back_off = self._back_off
         if back_off and not self._is_lookup:
             limits = back_off.choose(requests, limits, list(map(self._proposer.backlog, requests)))
+            if not any(limits):
+                return [[] for _ in requests]
         drafts = self._proposer.propose(requests, limits)
         if self._played_rate is not None:
             drafts = list(map(self._played, requests, drafts))
