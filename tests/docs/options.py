@@ -45,6 +45,7 @@ OPTIONS = {
             "Put [a chunk and the decode rows](graphs/mixed-batches.md) in one run", "off"
         ),
         "num_cores": Option("How many cores to use on each chip", "automatic"),
+        "mxfp6_refine": Option("Win back [most of MXFP6's error](accuracy.md#mxfp6_refine)", "off"),
         "mxfp6_matmul": Option(
             "Hold the matmul weights in MXFP6",
             'on with `quantization="mxfp6"`',

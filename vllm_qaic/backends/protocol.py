@@ -95,6 +95,8 @@ class ProgramSpec:
     hidden: HiddenSpec | None = None
     # How many tokens it embeds, if its logits have another width.
     input_vocab: int = 0
+    # Whether its matmuls correct the MXFP6 rounding of their loudest channels.
+    refined: bool = False
     task: ClassVar[str] = "generate"
 
     @property
@@ -165,6 +167,7 @@ class EncoderSpec:
     shapes: tuple[Shape, ...]
     mxfp6: bool = False
     subfunctions: ClassVar[bool] = False
+    refined: ClassVar[bool] = False
     # How the graph makes one vector of each row. None: every token's vector comes back.
     pooling: str | None = None
 

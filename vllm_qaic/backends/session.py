@@ -10,7 +10,7 @@ _ERRORS_ONLY = 3
 
 
 def open_session(
-    graph: Path, threads: int | None, optimise: bool = True, kernels: Path | None = None
+    graph: Path | bytes, threads: int | None, optimise: bool = True, kernels: Path | None = None
 ) -> onnxruntime.InferenceSession:
     """Load a graph on the CPU, with the custom operators of the library `kernels`.
 

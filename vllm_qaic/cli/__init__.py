@@ -5,7 +5,7 @@ import json
 import sys
 from collections.abc import Sequence
 
-from vllm_qaic.cli import cache, compile, doctor, plan, route, serve
+from vllm_qaic.cli import cache, compile, doctor, eval, plan, route, serve
 from vllm_qaic.cli.output import stdout_to_stderr
 from vllm_qaic.errors import explain
 
@@ -16,10 +16,10 @@ def main(argv: Sequence[str] | None = None) -> int:
     """Run a subcommand and print its report. Returns 0, 1 for a failed check, or 2 for an error."""
     parser = argparse.ArgumentParser(
         prog="vllm-qaic",
-        description="Check a host, size a model, manage programs, or run a proxy.",
+        description="Check a host, size or evaluate a model, manage programs, or run a proxy.",
     )
     commands = parser.add_subparsers(required=True, metavar="COMMAND")
-    for command in (doctor, plan, compile, cache, serve, route):
+    for command in (doctor, plan, compile, eval, cache, serve, route):
         command.add_parser(commands)
     args, others = parser.parse_known_args(argv)
     if "engine_flags" in args:

@@ -84,9 +84,9 @@ def run(args: argparse.Namespace) -> Report:
     if not (problem or tightest.sequences):
         problem = f"No request of max_model_len={context} can run. The limit: {tightest.cause}."
     speed = None if problem or plan.pools else speed_bound(plan)
-    needs = export_needs(
-        plan.model.hf_config, "embed" if plan.pools else "generate", memory, card.placement
-    )
+    task = "embed" if plan.pools else "generate"
+    refined = card.config.mxfp6_refine
+    needs = export_needs(plan.model.hf_config, task, memory, card.placement, refined)
     pipeline = plan.arguments.pipeline_parallel_size
     parallelism = f"tensor_parallel_size={card.chips // pipeline}"
     if card.placement.stages > 1:
@@ -104,6 +104,7 @@ def run(args: argparse.Namespace) -> Report:
         "max_model_len": context,
         "max_num_seqs": batch,
         "mxfp6": card.config.mxfp6,
+        "mxfp6_refine": refined,
         "mxint8_kv": card.config.mxint8_kv,
         "bytes_per_chip": {"weights": weights, "kv_cache": kv, "usable": usable},
         "fits": not problem,
@@ -116,7 +117,9 @@ def run(args: argparse.Namespace) -> Report:
         "problem": problem,
     }
     unrounded = "4 bits and fp16" if four_bit_layouts(plan.model.hf_config) else "fp16"
-    weight_format = "MXFP6" if card.config.mxfp6 else unrounded
+    weight_format = (
+        "refined " * refined + "MXFP6" if card.config.mxfp6 else unrounded
+    )
     kv_format = "MXINT8" if card.config.mxint8_kv else "fp16"
     rows = [
         ("Model", args.model),

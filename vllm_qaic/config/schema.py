@@ -46,6 +46,7 @@ class QaicConfig:
     frontend_only: bool = False
     prefill_only: bool | None = None
     mxfp6: bool = False
+    mxfp6_refine: bool = False
     mxint8_kv: bool = False
     prefill_seq_len: int | None = None
     # These repeat engine arguments, and are kept only to be checked against them.

@@ -71,6 +71,7 @@ SETTINGS = (
     Setting("num_devices", integer(1, values.MAX_DEVICES), "num_devices"),
     Setting("tensor_parallel_size", integer(1, values.MAX_DEVICES), "tensor_parallel_size"),
     Setting("mxfp6", format_switch("mxfp6"), "mxfp6_matmul mxfp6 mxfp6_en"),
+    Setting("mxfp6_refine", switch, "mxfp6_refine"),
     Setting("mxint8_kv", format_switch("mxint8"), "mxint8_kv_cache mxint8 mxint8_en"),
     Setting("prefill_seq_len", _tokens, "prefill_seq_len"),
     Setting("ctx_len", _tokens, "ctx_len"),

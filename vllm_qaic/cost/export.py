@@ -53,19 +53,23 @@ def four_bit_saving(
     )
 
 
-def stored_bytes(config: PreTrainedConfig, task: str, is_float32: bool, mxfp6: bool) -> StoredBytes:
+def stored_bytes(
+    config: PreTrainedConfig, task: str, is_float32: bool, mxfp6: bool, refined: bool = False
+) -> StoredBytes:
     """Estimate them from the config. `is_float32` tells of the checkpoint's weights."""
     model = meta_model(config, task)
     sizes = {name: weight.numel() for name, weight in model.named_parameters()}
     everything = sum(weight.numel() for _, weight in model.named_parameters(remove_duplicate=False))
     if is_float32:
-        return StoredBytes(_FLOAT32_BYTES * everything, 0, _FLOAT32_BYTES * max(sizes.values()))
+        whole = _FLOAT32_BYTES * everything
+        return StoredBytes(whole, whole * refined, _FLOAT32_BYTES * max(sizes.values()))
     layouts = four_bit_layouts(config).values()
     packed = sum(layout.elements for layout in layouts)
     once = sum(sizes.values())
     export = _FP16_BYTES * (once - packed) + sum(layout.size(_FLOAT32_BYTES) for layout in layouts)
     # The compiler needs a tied head as a matrix of its own, and fp16 weights to round to MXFP6.
-    written = everything - once + (packed if mxfp6 else 0)
+    # A refined weight is a new matrix too.
+    written = everything if refined else everything - once + (packed if mxfp6 else 0)
     # A bank of experts is held beside the tensors that it is stacked from.
     held = (weight.numel() * _FP16_BYTES * max(1, weight.ndim - 1) for weight in model.parameters())
     in_layers = (size for name, size in sizes.items() if ".layers." in name and scheme_of(config))
@@ -74,11 +78,15 @@ def stored_bytes(config: PreTrainedConfig, task: str, is_float32: bool, mxfp6: b
 
 
 def export_needs(
-    config: PreTrainedConfig, task: str, memory: MemoryPlan, placement: Placement
+    config: PreTrainedConfig,
+    task: str,
+    memory: MemoryPlan,
+    placement: Placement,
+    refined: bool = False,
 ) -> ExportNeeds:
     """The peak of one build, beside the checkpoint itself."""
     is_float32 = config.dtype in (torch.float32, "float32") and not scheme_of(config)
-    stored = stored_bytes(config, task, is_float32, placement.mxfp6)
+    stored = stored_bytes(config, task, is_float32, placement.mxfp6, refined)
     # On a card, each chip of a stage has had its own copy of what is no matmul's weight.
     copies = placement.chips // placement.stages
     matmuls = memory.matmul_weights + memory.expert_copy

@@ -10,6 +10,7 @@ from vllm.exceptions import VLLMValidationError
 MAX_PROMPT_LOGPROBS = 2**23
 # What each prompt of this HTTP request has asked for. The request's tasks share the one list.
 _asked: ContextVar[list[int]] = ContextVar("prompt_logprobs")
+_is_limited = ContextVar("limit_prompt_logprobs", default=True)
 
 
 @contextmanager
@@ -22,12 +23,22 @@ def one_request() -> Iterator[None]:
         _asked.reset(token)
 
 
+@contextmanager
+def no_limit() -> Iterator[None]:
+    """Lift the limit inside this block, for a caller that reads the logprobs as tensors."""
+    token = _is_limited.set(False)
+    try:
+        yield
+    finally:
+        _is_limited.reset(token)
+
+
 def check_prompt_logprobs(count: int | None, n: int, tokens: int, vocab_size: int) -> None:
     """Add a prompt's logprobs to its HTTP request's total, and refuse a total over the limit.
 
     `count` is the request's `prompt_logprobs`. Each of its `n` sequences gets logprobs of its own.
     """
-    if count is None:
+    if count is None or not _is_limited.get():
         return
     asked = _asked.get([])
     # With 0, each token still has its own logprob.

@@ -31,10 +31,18 @@ def _power_of_two_below(magnitudes: np.ndarray) -> np.ndarray:
     return (magnitudes.view(np.uint32) & np.uint32(0x7F800000)).view(np.float32)
 
 
-def _steps(blocks: np.ndarray, steps_to_largest: int) -> np.ndarray:
+def mxfp6_steps(peaks: np.ndarray, rule: str = "card") -> np.ndarray:
+    """An eighth of the scale of each block, from the float32 magnitude of its largest element."""
     # The floor keeps the step of an all-zero block a normal number.
-    largest = np.maximum(np.abs(blocks).max(axis=-1), np.float32(2.0**-120))
-    return _power_of_two_below(largest) / np.float32(steps_to_largest)
+    largest = np.maximum(peaks, np.float32(2.0**-120))
+    return _power_of_two_below(largest) / np.float32(8 << MXFP6_RULES[rule])
+
+
+def nearest_eighths(eighths: np.ndarray, largest: int = 60) -> np.ndarray:
+    """Round float32 counts of eighths to those that E2M3 holds."""
+    # Three mantissa bits: the spacing is 1 below 16 eighths, and doubles with each octave.
+    spacing = np.maximum(_power_of_two_below(eighths) / 8, 1)
+    return np.clip(np.rint(eighths / spacing) * spacing, -largest, largest)
 
 
 def encode_mxfp6(values: np.ndarray, rule: str = "card") -> tuple[np.ndarray, np.ndarray]:
@@ -43,11 +51,8 @@ def encode_mxfp6(values: np.ndarray, rule: str = "card") -> tuple[np.ndarray, np
     An element is a multiple of 1/8 up to 7.5, so int8 holds it exactly, counted in eighths.
     """
     blocks = _blocks(values)
-    steps = _steps(blocks, 8 << MXFP6_RULES[rule])
-    eighths = blocks / steps[..., None]
-    # Three mantissa bits: the spacing is 1 below 16 eighths, and doubles with each octave.
-    spacing = np.maximum(_power_of_two_below(eighths) / 8, 1)
-    return np.clip(np.rint(eighths / spacing) * spacing, -60, 60).astype(np.int8), steps
+    steps = mxfp6_steps(np.abs(blocks).max(axis=-1), rule)
+    return nearest_eighths(blocks / steps[..., None]).astype(np.int8), steps
 
 
 def round_mxfp6(values: np.ndarray, rule: str = "card") -> np.ndarray:

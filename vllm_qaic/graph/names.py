@@ -112,6 +112,10 @@ PROGRAM_BINARY = "programqpc.bin"
 FLOAT32_NODES = "FP32NodeInstanceNames"
 
 
+# Ends the name of a weight that `mxfp6_refine` has given more rows.
+REFINED = ".refined"
+
+
 def module_of(weight: str) -> str:
     """The name of the transformers module that owns one of the graph's weights."""
-    return weight.removesuffix(".T").removesuffix(".weight")
+    return weight.removesuffix(REFINED).removesuffix(".T").removesuffix(".weight")

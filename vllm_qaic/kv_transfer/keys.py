@@ -32,6 +32,8 @@ def engine_key(vllm_config: "VllmConfig") -> str:
     if plan.spec.mxfp6 and plan.backend.name != "card" and weights != model.model:
         # An engine that rounds by OCP's rule has other weights, and its key lacks this.
         formats.append("card rule")
+    if plan.spec.refined:
+        formats.append("refined")
     positions = table_positions(model.hf_config, plan.spec.ctx_len)
     config = describe_config(model.hf_config)
     # A text's state is the same whether or not the engine also takes images.

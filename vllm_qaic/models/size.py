@@ -62,10 +62,7 @@ def measure(config: PreTrainedConfig, task: str = "generate") -> ModelSize:
     model = meta_model(config, task)
     _drop_indexers(model)
     text = text_config(model.config)
-    # An encoder beside the decoder is never rounded to MXFP6.
-    has_encoder = model.config.model_type in AUTO_CLASSES_BY_TYPE
-    parts = (model.get_decoder(), model.get_output_embeddings()) if has_encoder else (model,)
-    matmul_weights = sum(math.prod(pair) for part in parts for pair in _linears(part).values())
+    matmul_weights = sum(map(math.prod, _decoder_linears(model).values()))
     banks = expert_banks(model)
     expert_weights = sum(bank.numel() for bank in banks)
     matmul_weights += expert_weights
@@ -166,6 +163,25 @@ def projections(config: PreTrainedConfig) -> dict[str, tuple[int, int]]:
     # Llama 4 gives itself, head and all, as its decoder.
     decoder = decoder or "model"
     return {name: pair for name, pair in _linears(model).items() if name.startswith(f"{decoder}.")}
+
+
+def rounded_linears(config: PreTrainedConfig, task: str = "generate") -> dict[str, tuple[int, int]]:
+    """The same for each linear module that is one matmul by MXFP6 weights, the head included."""
+    model = meta_model(config, task)
+    _drop_indexers(model)
+    for attention in list(filter(has_latent, model.modules())):
+        delattr(attention, UP_PROJECTION)
+    return _decoder_linears(model)
+
+
+def _decoder_linears(model: torch.nn.Module) -> dict[str, tuple[int, int]]:
+    """Leaves out an encoder beside the decoder, which is never rounded to MXFP6."""
+    if model.config.model_type not in AUTO_CLASSES_BY_TYPE:
+        return _linears(model)
+    own = {*model.get_decoder().modules(), model.get_output_embeddings()}
+    return {
+        name: pair for name, pair in _linears(model).items() if model.get_submodule(name) in own
+    }
 
 
 def _linears(model: torch.nn.Module) -> dict[str, tuple[int, int]]:

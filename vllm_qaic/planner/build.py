@@ -8,9 +8,12 @@ import logging
 from dataclasses import dataclass
 from importlib.metadata import version
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 from transformers import PreTrainedConfig
 
+from vllm_qaic.accuracy.channels import REVISION as CHANNELS_REVISION
+from vllm_qaic.accuracy.channels import loudest_channels
 from vllm_qaic.backends.protocol import Backend, ChunkedSpec, ProgramSpec, Spec, specialisations
 from vllm_qaic.cost.export import four_bit_saving, stored_bytes
 from vllm_qaic.cost.memory import MemoryPlan, gib
@@ -26,7 +29,10 @@ from vllm_qaic.models.size import measure
 from vllm_qaic.models.vision_types import MAX_GRID_SIDE
 from vllm_qaic.planner.passes import apply_passes
 from vllm_qaic.program.description import Description
-from vllm_qaic.store import JSON, Store
+from vllm_qaic.store import JSON, Entry, Store
+
+if TYPE_CHECKING:
+    import onnx_ir as ir
 
 logger = logging.getLogger(f"vllm.{__name__}")
 
@@ -56,35 +62,45 @@ def build_program(
 
     `label` names the model in the log and in `vllm-qaic cache list`.
     """
-    task = spec.task
-    config = checkpoint.config
-    export_key, program_key = _keys(checkpoint, spec, backend, store)
+    _, program_key = _keys(checkpoint, spec, backend, store)
     if program := store.find("programs", program_key):
         return Program(program.path)
     require_room(checkpoint, spec, backend, store, label)
-
-    def write_graph(folder: Path) -> None:
-        logger.info("Exporting %s to ONNX.", label)
-        _export(checkpoint, _positions(config, spec), folder, spec)
-
-    graph = store.get_or_build("exports", export_key, write_graph, label=label)
+    graph = _obtain_export(checkpoint, spec, store, label)
 
     def write_program(folder: Path) -> None:
+        model = program_graph(checkpoint, spec, store, label)
         logger.info("Compiling %s for the %s back end.", label, backend.name)
-        model = load_export(graph.path)
-        apply_passes(model, spec, config)
-        if not spec.mxfp6:
-            keep_four_bit(model)
-        if config.get_text_config().model_type in OVERFLOWING_TYPES:
-            keep_residuals_in_float32(model)
-        check_graph(model, specialisations(spec))
         backend.compile(model, spec, folder)
-        size = measure(config, task).numbers()
+        size = measure(checkpoint.config, spec.task).numbers()
         weights = tuple(checkpoint.digests(store))
         Description(backend.name, spec, size, backend.chips, weights=weights).save(folder)
 
     program = store.get_or_build("programs", program_key, write_program, label=label)
     return Program(program.path, exported=not graph.hit, compiled=not program.hit)
+
+
+def program_graph(checkpoint: Checkpoint, spec: Spec, store: Store, label: str) -> "ir.Model":
+    """The graph that a back end compiles for a spec."""
+    config = checkpoint.config
+    model = load_export(_obtain_export(checkpoint, spec, store, label).path)
+    channels = loudest_channels(checkpoint, store, label) if spec.refined else None
+    apply_passes(model, spec, config, channels)
+    if not spec.mxfp6:
+        keep_four_bit(model)
+    if config.get_text_config().model_type in OVERFLOWING_TYPES:
+        keep_residuals_in_float32(model)
+    check_graph(model, specialisations(spec))
+    return model
+
+
+def _obtain_export(checkpoint: Checkpoint, spec: Spec, store: Store, label: str) -> Entry:
+    def write_graph(folder: Path) -> None:
+        logger.info("Exporting %s to ONNX.", label)
+        _export(checkpoint, _positions(checkpoint.config, spec), folder, spec)
+
+    key = _export_key(checkpoint, spec, store)
+    return store.get_or_build("exports", key, write_graph, label=label)
 
 
 def require_room(
@@ -96,7 +112,9 @@ def require_room(
     # The size of the decoder says nothing of its encoder's.
     if spec.task == "encode" or store.find("programs", program_key):
         return
-    stored = stored_bytes(config, spec.task, mostly_float32(checkpoint.files), spec.mxfp6)
+    stored = stored_bytes(
+        config, spec.task, mostly_float32(checkpoint.files), spec.mxfp6, spec.refined
+    )
     export = 0 if store.find("exports", export_key) else stored.export
     footprint = backend.footprint()
     program = MemoryPlan.of(measure(config, spec.task), footprint, total=0).weights
@@ -145,23 +163,30 @@ def _positions(config: PreTrainedConfig, spec: Spec) -> int:
     return MAX_GRID_SIDE if spec.task == "encode" else table_positions(config, spec.ctx_len)
 
 
-def _keys(
-    checkpoint: Checkpoint, spec: Spec, backend: Backend, store: Store
-) -> tuple[dict[str, JSON], dict[str, JSON]]:
-    """The cache keys of the export and of the program."""
-    export_key: dict[str, JSON] = {
+def _export_key(checkpoint: Checkpoint, spec: Spec, store: Store) -> dict[str, JSON]:
+    key: dict[str, JSON] = {
         **exporter_identity(),
         "task": spec.task,
         "checkpoint": checkpoint.identity(store),
         "positions": _positions(checkpoint.config, spec),
     }
-    if isinstance(spec, ChunkedSpec):
-        export_key["chunked"] = True
+    return key | {"chunked": True} if isinstance(spec, ChunkedSpec) else key
+
+
+def _keys(
+    checkpoint: Checkpoint, spec: Spec, backend: Backend, store: Store
+) -> tuple[dict[str, JSON], dict[str, JSON]]:
+    """The cache keys of the export and of the program."""
+    export_key = _export_key(checkpoint, spec, store)
+    fields = dataclasses.asdict(spec)
+    # Left out when it is off, so that the programs from before that field are still found.
+    if fields.pop("refined", False):
+        fields["refined"] = CHANNELS_REVISION
     program_key: dict[str, JSON] = {
         "export": store.digest(export_key),
         "backend": backend.name,
         "tools": backend.identity(),
-        "spec": dataclasses.asdict(spec),
+        "spec": fields,
     }
     return export_key, program_key
 

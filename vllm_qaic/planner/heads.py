@@ -49,7 +49,9 @@ def plan_head(vllm_config: "VllmConfig", target: DecoderPlan, given: HeadConfig)
     if config.compiler.node_precision_info == target.config.compiler.node_precision_info:
         # That file names the target's nodes.
         whole = dataclasses.replace(whole, node_precision_info=None)
-    config = dataclasses.replace(config, compiler=whole)
+    if config.mxfp6_refine and not target.config.mxfp6_refine:
+        raise UnsupportedError("mxfp6_refine does not support a draft head. Remove it.")
+    config = dataclasses.replace(config, compiler=whole, mxfp6_refine=False)
     backend = select_backend(config)
     model = given.config
     head = head_of(model)

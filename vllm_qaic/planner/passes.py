@@ -3,6 +3,8 @@
 import onnx_ir as ir
 from transformers import PreTrainedConfig
 
+from vllm_qaic.accuracy.channels import Channels, any_channels
+from vllm_qaic.accuracy.refine import refine_matmuls
 from vllm_qaic.backends.protocol import EncoderSpec, Spec
 from vllm_qaic.graph import names
 from vllm_qaic.graph.passes.blocked_attention import block_attention
@@ -20,8 +22,13 @@ from vllm_qaic.lora.graph import add_adapters
 from vllm_qaic.pooling.graph import add_pooling
 
 
-def apply_passes(model: ir.Model, spec: Spec, config: PreTrainedConfig) -> None:
-    """Change `model` in place. Each pass reads only its own field of the spec."""
+def apply_passes(
+    model: ir.Model, spec: Spec, config: PreTrainedConfig, channels: Channels | None = None
+) -> None:
+    """Change `model` in place. Each pass reads only its own field of the spec.
+
+    A refined graph that is to be run, and not only measured, needs its `channels`.
+    """
     if isinstance(spec, EncoderSpec):
         if spec.pooling:
             add_pooling(model, spec.pooling)
@@ -52,3 +59,5 @@ def apply_passes(model: ir.Model, spec: Spec, config: PreTrainedConfig) -> None:
         mix_batches(model)
     if spec.experts:
         use_sparse_experts(model, spec.experts)
+    if spec.refined:
+        refine_matmuls(model, channels or any_channels(config))

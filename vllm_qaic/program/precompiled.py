@@ -33,6 +33,7 @@ def check_precompiled(
             f"one of {spec.chunk}",
         ),
         (config.mxfp6 and lacks_mxfp6, "mxfp6", "unquantised weights"),
+        (config.mxfp6_refine and not spec.refined, "mxfp6_refine", "weights without it"),
         (config.mxint8_kv and not spec.mxint8_kv, "mxint8", "an unquantised KV cache"),
         (config.include_sampler and not spec.sampler, "aic_include_sampler", "no sampler"),
         (config.paged_kv and not spec.pages, "paged_kv", "slots"),

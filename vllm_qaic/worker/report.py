@@ -74,7 +74,7 @@ def _block(
 
 def _precision(plan: _Plan, *more: str) -> str:
     plain = "as compiled" if plan.config.qpc_path else "unquantised"
-    weights = f"weights {'MXFP6' if plan.spec.mxfp6 else plain}"
+    weights = f"weights {'MXFP6' if plan.spec.mxfp6 else plain}{' refined' * plan.spec.refined}"
     return ", ".join([weights, *more, f"arithmetic {plan.backend.arithmetic}"])
 
 

@@ -14,6 +14,13 @@ _MOVERS = {"Constant", "Reshape", "Transpose", "Squeeze", "Unsqueeze", "Expand",
 _MOVERS |= {"Concat", "Where", "Neg", "Identity"}
 
 
+def makes_floats(value: ir.Value) -> bool:
+    """Whether a value holds floats that its node has computed, and not only moved."""
+    node = value.producer()
+    is_moved = node is None or node.op_type in _MOVERS or node.domain == names.CACHE_DOMAIN
+    return value.dtype == ir.DataType.FLOAT and not is_moved
+
+
 def round_to_fp16(editor: Editor, float32_nodes: frozenset[str]) -> None:
     """Round each float result but `float32_nodes` to fp16, and add an output for its overflow.
 
@@ -24,10 +31,8 @@ def round_to_fp16(editor: Editor, float32_nodes: frozenset[str]) -> None:
     zero = editor.constant(0, np.float32)
     smallest = editor.constant(SMALLEST_NORMAL_FP16, np.float32)
     for node in nodes:
-        if node.op_type in _MOVERS or node.domain == names.CACHE_DOMAIN:
-            continue
         for exact in node.outputs:
-            if exact.dtype != ir.DataType.FLOAT or exact.name in float32_nodes:
+            if not makes_floats(exact) or exact.name in float32_nodes:
                 continue
             uses = list(exact.uses())
             narrow = op("Cast", op("Cast", exact, to=ir.DataType.FLOAT16), to=ir.DataType.FLOAT)

@@ -39,8 +39,21 @@ def write_executable(model: ir.Model, numerics: Numerics, folder: Path) -> None:
         cache, *_, updates = inputs_of(node)
         if cache.name in numerics.mxint8:
             node.replace_input_with(3, round_mxint8_in_graph(editor, updates, static_dim(cache, 3)))
-    editor.finish()
+    _use_plain_operators(editor)
+    file.adopt(model.graph)
+    ir.save(model, folder / names.GRAPH_FILE)
 
+
+def make_executable(model: ir.Model) -> None:
+    """Change a graph for the card's compiler into one that onnxruntime runs in float32."""
+    editor = Editor(model, "reference")
+    unpack_in_float32(editor)
+    _use_plain_operators(editor)
+
+
+def _use_plain_operators(editor: Editor) -> None:
+    model = editor.model
+    editor.finish()
     # The card's own gathers are within its functions. These are the model's.
     others = set(editor.nodes("GatherND"))
     passes.InlinePass()(model)
@@ -50,8 +63,6 @@ def write_executable(model: ir.Model, numerics: Numerics, folder: Path) -> None:
     for node in editor.nodes("ScatterND"):
         _drop_invalid_writes(editor, node)
     editor.finish()
-    file.adopt(model.graph)
-    ir.save(model, folder / names.GRAPH_FILE)
 
 
 def _round_weights(editor: Editor, file: WeightFile) -> None:

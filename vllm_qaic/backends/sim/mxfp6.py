@@ -7,8 +7,9 @@ import onnx_ir as ir
 from tqdm import tqdm
 
 from vllm_qaic.backends.sim.kernels import DOMAIN
-from vllm_qaic.graph.editor import Editor, constant_matmuls, inputs_of, static_dim
+from vllm_qaic.graph.editor import Editor, constant_matmuls, inputs_of, made_by, static_dim
 from vllm_qaic.graph.microscaling import BLOCK, encode_mxfp6, round_mxfp6
+from vllm_qaic.graph.operators import constant_numbers
 from vllm_qaic.graph.weight_file import WeightFile, read_weight
 
 # The layout is that of `Packed` in kernels/linear.c, and the table that of kernels/bytes.h.
@@ -38,9 +39,10 @@ def use_mxfp6_kernel(editor: Editor, file: WeightFile) -> None:
     merged = [nodes for sharing in groups.values() for nodes in sharing]
     for nodes in tqdm(merged, desc="Rounding to MXFP6", unit="matmul", delay=2):
         weights = [inputs_of(node)[1] for node in nodes]
-        widths = editor.constant([static_dim(weight, 1) for weight in weights])
+        states, repeated = _repeated_channels(inputs_of(nodes[0])[0])
+        widths = editor.constant([*(static_dim(weight, 1) for weight in weights), *repeated])
         packed = [editor.initializer(pack_weight(weight, file)) for weight in weights]
-        inputs = [inputs_of(nodes[0])[0], widths, *packed]
+        inputs = [states, widths, *packed]
         products = editor.multi_op(f"{DOMAIN}::Linear", inputs, len(nodes))
         for node, product in zip(nodes, products, strict=True):
             editor.replace(node.outputs[0], product)
@@ -51,6 +53,18 @@ def use_mxfp6_kernel(editor: Editor, file: WeightFile) -> None:
         pieces = (round_mxfp6(matrix.T).T for matrix in exact)
         rounded = file.add(f"{weight.name}.mxfp6", np.float32, exact.shape, pieces)
         node.replace_input_with(1, editor.initializer(rounded))
+
+
+def _repeated_channels(states: ir.Value) -> tuple[ir.Value, list[int]]:
+    """The input, and the blocks of its channels that `mxfp6_refine` has put in front of it."""
+    join = made_by(states, "Concat")
+    if join and len(join.inputs) == 2 and (pick := made_by(join.inputs[0], "Gather")):
+        source, channels = inputs_of(pick)
+        on_last_axis = all(node.attributes.get_int("axis", 0) == -1 for node in (join, pick))
+        repeated = constant_numbers(channels)
+        if on_last_axis and source is join.inputs[1] and repeated and not len(repeated) % BLOCK:
+            return source, repeated
+    return states, []
 
 
 def pack_weight(weight: ir.Value, file: WeightFile) -> ir.ExternalTensor:

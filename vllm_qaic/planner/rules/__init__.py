@@ -24,7 +24,8 @@ def choose_passes(
     facts: Facts, spec: ProgramSpec, memory: MemoryPlan
 ) -> tuple[ProgramSpec, MemoryPlan]:
     """Complete a spec that fits `memory`. A pass may take more of the memory that is left."""
-    spec = dataclasses.replace(spec, subfunctions=facts.config.subfunctions)
+    config = facts.config
+    spec = dataclasses.replace(spec, subfunctions=config.subfunctions, refined=config.mxfp6_refine)
     for choose in (rings.choose, attention.choose, pages.choose, experts.choose):
         spec, memory = choose(facts, spec, memory)
     return spec, memory

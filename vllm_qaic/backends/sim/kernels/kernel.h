@@ -75,9 +75,11 @@ INLINE float lane_sum(Floats x) { return _mm512_reduce_add_ps(x); }
 INLINE float lane_max(Floats x) { return _mm512_reduce_max_ps(x); }
 #else
 INLINE Floats larger(Floats a, Floats b) { return choose(a > b, a, b); }
+#if LANES == 8
 INLINE float lane_sum(Floats x) {
     return ((x[0] + x[4]) + (x[1] + x[5])) + ((x[2] + x[6]) + (x[3] + x[7]));
 }
+#endif
 INLINE float lane_max(Floats x) {
     float result = x[0];
     UNROLL for (int lane = 1; lane < LANES; lane++) result = MAX(result, x[lane]);
