@@ -58,10 +58,12 @@ class Plugin(Vllm):
     """vllm-qaic on its simulator."""
 
     package = "vllm-qaic"
-    form = "MXFP6, MXINT8 KV"
+    form = "refined MXFP6, MXINT8 KV"
 
     def __init__(self, model):
-        super().__init__(model, quantization="mxfp6", kv_cache_dtype="mxint8")
+        refine = {"override_qaic_config": {"mxfp6_refine": True}}
+        formats = dict(quantization="mxfp6", kv_cache_dtype="mxint8", additional_config=refine)
+        super().__init__(model, **formats)
 
 
 class VllmCpu(Vllm):

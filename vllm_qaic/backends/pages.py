@@ -8,8 +8,6 @@ from collections.abc import Sequence
 import numpy as np
 from numpy.typing import DTypeLike
 
-_HUGE_FROM_BYTES = 2**22
-
 
 def mapped_zeros(shape: Sequence[int], dtype: DTypeLike) -> np.ndarray:
     """An array of zeros in an anonymous memory map.
@@ -18,8 +16,7 @@ def mapped_zeros(shape: Sequence[int], dtype: DTypeLike) -> np.ndarray:
     """
     size = math.prod(shape) * np.dtype(dtype).itemsize
     pages = mmap.mmap(-1, max(size, 1), flags=mmap.MAP_PRIVATE)
-    if size >= _HUGE_FROM_BYTES:
-        # As numpy does. A kernel may lack them.
-        with contextlib.suppress(OSError):
-            pages.madvise(mmap.MADV_HUGEPAGE)
+    # With huge pages, the first token of each head would take the memory of its whole context.
+    with contextlib.suppress(OSError):
+        pages.madvise(mmap.MADV_NOHUGEPAGE)
     return np.ndarray(tuple(shape), dtype, pages)

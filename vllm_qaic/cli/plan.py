@@ -117,9 +117,7 @@ def run(args: argparse.Namespace) -> Report:
         "problem": problem,
     }
     unrounded = "4 bits and fp16" if four_bit_layouts(plan.model.hf_config) else "fp16"
-    weight_format = (
-        "refined " * refined + "MXFP6" if card.config.mxfp6 else unrounded
-    )
+    weight_format = "refined " * refined + "MXFP6" if card.config.mxfp6 else unrounded
     kv_format = "MXINT8" if card.config.mxint8_kv else "fp16"
     rows = [
         ("Model", args.model),

@@ -2,6 +2,7 @@
 
 import random
 from collections.abc import Sequence
+from concurrent.futures import ThreadPoolExecutor
 from typing import NamedTuple
 
 import numpy as np
@@ -12,6 +13,9 @@ from vllm_qaic.sampling.kernel import MASKED, Floats
 from vllm_qaic.sampling.logprobs import TokenLogprobs, check_mode, score
 from vllm_qaic.sampling.softmax import Workspace
 from vllm_qaic.sampling.state import SamplingState
+
+# Fewer would be done before another thread had woken.
+_LOGITS_FOR_A_THREAD = 2**18
 
 
 class SampleResult(NamedTuple):
@@ -24,7 +28,9 @@ class SampleResult(NamedTuple):
 class Sampler:
     """Draws the next token of each request. It reuses its buffers: call it from one thread."""
 
-    def __init__(self, vocab_size: int, seed: int, logprobs_mode: str = "raw_logprobs") -> None:
+    def __init__(
+        self, vocab_size: int, seed: int, logprobs_mode: str = "raw_logprobs", threads: int = 1
+    ) -> None:
         check_mode(logprobs_mode)
         self._vocab_size = vocab_size
         self._mode = logprobs_mode
@@ -33,6 +39,9 @@ class Sampler:
         self.unseeded = np.random.default_rng(seed % 2**64)
         self._work = Workspace.for_vocabulary(vocab_size)
         self._raw_row = np.empty(vocab_size, np.float32)
+        self._more_work = [Workspace.for_vocabulary(vocab_size) for _ in range(threads - 1)]
+        # It starts its threads on first use, and they end with it.
+        self._pool = ThreadPoolExecutor(threads, "qaic-sampler")
 
     def warm_up(self) -> None:
         """Compile or load every kernel, so that no request waits for it."""
@@ -62,11 +71,7 @@ class Sampler:
 
     def draw(self, row: Floats, state: SamplingState) -> tuple[int, TokenLogprobs | None]:
         """Draw a token from one row [vocabulary], and append it to `state`. Overwrites `row`."""
-        # The kernels check no bounds.
-        if row.shape != (self._vocab_size,) or row.dtype != np.float32:
-            raise ValueError(f"Expected {self._vocab_size} float32, got {row.shape} {row.dtype}.")
-        if not row.flags.carray:
-            row = row.copy()
+        row = self._checked(row)
         is_scored = state.logprob_count is not None
         raw = row
         if state.rules:
@@ -78,6 +83,38 @@ class Sampler:
         token_id = self.choose(row, state, len(state.output_token_ids), process_row)
         state.output_token_ids.append(token_id)
         return token_id, self.logprobs(token_id, raw, row, state)
+
+    def draw_together(self, rows: Sequence[Floats], states: Sequence[SamplingState]) -> list[int]:
+        """As `draw` for each row, on several threads. Each state must be `only_random`."""
+        keys = list(map(self._key, states))
+        tokens = [0] * len(rows)
+        # The threads share it, so one that starts late takes fewer rows.
+        pending = iter(range(len(rows)))
+
+        def work_through(work: Workspace) -> None:
+            for at in pending:
+                state = states[at]
+                limits = (state.temperature, state.min_p, state.top_k, state.top_p)
+                place = (keys[at], len(state.output_token_ids))
+                tokens[at] = random_token(self._checked(rows[at]), *work, *limits, *place, False)
+                state.output_token_ids.append(tokens[at])
+
+        helpers = self._more_work[: len(rows) * self._vocab_size // _LOGITS_FOR_A_THREAD]
+        started = [self._pool.submit(work_through, work) for work in helpers]
+        work_through(self._work)
+        for helper in started:
+            if not helper.cancel():
+                helper.result()
+        return tokens
+
+    def _checked(self, row: Floats) -> Floats:
+        # The kernels check no bounds.
+        if row.shape != (self._vocab_size,) or row.dtype != np.float32:
+            raise ValueError(f"Expected {self._vocab_size} float32, got {row.shape} {row.dtype}.")
+        return row if row.flags.carray else row.copy()
+
+    def _key(self, state: SamplingState) -> int:
+        return self._unseeded_keys.getrandbits(63) if state.key is None else state.key
 
     def apply_rules(self, row: Floats, state: SamplingState) -> None:
         """Apply the request's penalties and rules about tokens to a row, in place."""
@@ -97,7 +134,7 @@ class Sampler:
         """
         if state.greedy:
             return greedy_token(row)
-        key = self._unseeded_keys.getrandbits(63) if state.key is None else state.key
+        key = self._key(state)
         temperature = state.temperature
         min_p = state.min_p
         if state.custom and state.custom.has_late:

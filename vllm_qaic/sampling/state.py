@@ -47,6 +47,12 @@ class SamplingState:
         self._custom_at = len(self.rules)
         self.rules += penalties
 
+    @property
+    def only_random(self) -> bool:
+        """Whether its tokens are drawn at random, with no rule, processor or logprobs."""
+        extras = self.rules or self.custom or self.has_grammar or self.logprob_count is not None
+        return not (self.greedy or extras)
+
     def add_custom(self, custom: "CustomRule") -> None:
         """Add the engine's logits processors, which vLLM applies before the penalties."""
         self.custom = custom

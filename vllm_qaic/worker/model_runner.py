@@ -105,8 +105,7 @@ class ModelRunner:
             for row, (logits, token) in zip(step.owners, outputs, strict=True):
                 row.logits.append(logits)
                 row.device_token = token
-            for row in rows:
-                self._sampler.sample(row)
+            self._sampler.sample(rows)
         for provider in self._providers:
             provider.observe(rows)
 

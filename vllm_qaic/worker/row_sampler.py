@@ -1,5 +1,7 @@
 """Turn the logits of a step's rows into tokens and logprobs."""
 
+from collections.abc import Sequence
+
 from vllm_qaic.batching.row import RequestRow
 from vllm_qaic.sampling import Sampler
 from vllm_qaic.sampling.grammar import apply_bitmask
@@ -19,8 +21,23 @@ class RowSampler:
         self._sampler = sampler
         self._rejection_sampler = rejection_sampler
 
-    def sample(self, row: RequestRow) -> None:
-        """Fill in the row's results from its logits."""
+    def sample(self, rows: Sequence[RequestRow]) -> None:
+        """Fill in the rows' results from their logits."""
+        plain = []
+        for row in rows:
+            request = row.request
+            has_more = row.sampled or row.drafts or request.pending_prompt_logprobs is not None
+            if row.wants_logits and request.sampling.only_random and not has_more:
+                plain.append(row)
+            else:
+                self._sample(row)
+        if plain:
+            states = [row.request.sampling for row in plain]
+            tokens = self._sampler.draw_together([row.logits[-1] for row in plain], states)
+            for row, token_id in zip(plain, tokens, strict=True):
+                row.token_ids = [token_id]
+
+    def _sample(self, row: RequestRow) -> None:
         request = row.request
         if row.every_token and request.pending_prompt_logprobs:
             request.pending_prompt_logprobs.add(row.start, row.logits, self._sampler)

@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING
 import torch
 from vllm.distributed.kv_transfer import ensure_kv_transfer_shutdown
 
+from vllm_qaic.backends.memory import threads_for
 from vllm_qaic.backends.paged import PagedDevice, with_slots
 from vllm_qaic.batching.device_sampler import DeviceSamplerProvider
 from vllm_qaic.batching.engine_rules import EngineRules
@@ -46,6 +47,8 @@ if TYPE_CHECKING:
     from vllm.v1.outputs import DraftTokenIds, ModelRunnerOutput
 
 logger = logging.getLogger(f"vllm.{__name__}")
+
+_MOST_SAMPLER_THREADS = 4
 
 
 class QaicWorkerAoT(BaseWorker):
@@ -89,7 +92,8 @@ class QaicWorkerAoT(BaseWorker):
 
         # Made again on waking, these would repeat their random numbers and their rules.
         if not hasattr(self, "_sampler"):
-            self._sampler = Sampler(plan.size.vocab_size, model.seed, model.logprobs_mode)
+            threads = min(_MOST_SAMPLER_THREADS, threads_for(plan.config))
+            self._sampler = Sampler(plan.size.vocab_size, model.seed, model.logprobs_mode, threads)
             self._sampler.warm_up()
             self._engine_rules = EngineRules(self.vllm_config)
         if self.vllm_config.speculative_config:

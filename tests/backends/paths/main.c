@@ -22,7 +22,7 @@ int main(void) {
     int64_t *sizes = take(4 * sizeof *sizes);
     int64_t rows = sizes[0], depth = sizes[1], width = sizes[2], repeated = sizes[3];
     int64_t panels = CEIL_DIV(width, PANEL);
-    Call call = {.inputs = 3};
+    Call call = {.inputs = 3, .attributes = (float[MAX_ATTRIBUTES]){0}};
     call.in[1] = (Tensor){take((1 + repeated) * sizeof *sizes), .width = 1 + repeated};
     call.in[0] = (Tensor){take(rows * depth * sizeof(float)), .width = depth, .rows = rows};
     call.in[2] = (Tensor){take(panels * CEIL_DIV(repeated + depth, BLOCK) * sizeof(Packed)), .dims = {panels}};

@@ -23,7 +23,7 @@ if TYPE_CHECKING:
     import onnx_ir as ir
 
 # Raise this with any change to the programs that `compile` writes.
-REVISION = 6
+REVISION = 7
 
 
 class SimBackend:

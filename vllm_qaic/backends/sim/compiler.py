@@ -11,6 +11,7 @@ from vllm_qaic.backends.protocol import EncoderSpec, ProgramSpec
 from vllm_qaic.backends.sim.attention import InPlaceAttention, fuse_whole_attention
 from vllm_qaic.backends.sim.four_bit import sort_groups
 from vllm_qaic.backends.sim.kernels import DOMAIN
+from vllm_qaic.backends.sim.linear_fusions import fuse_into_linears
 from vllm_qaic.backends.sim.mxfp6 import pack_weight, use_mxfp6_kernel
 from vllm_qaic.backends.sim.packing import LOGIT_TOKENS
 from vllm_qaic.graph import names
@@ -95,6 +96,7 @@ def _use_kernels(editor: Editor, mxfp6: bool, folder: Path) -> None:
     if mxfp6:
         use_mxfp6_kernel(editor, file)
         editor.finish()
+        fuse_into_linears(editor)
     file.adopt(graph)
 
 

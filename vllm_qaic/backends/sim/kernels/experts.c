@@ -107,7 +107,7 @@ static void multiply(const Call *call, int64_t expert, float *x, int64_t rows, f
     } else {
         Tensor states = {x, .width = depth, .rows = rows};
         Tensor packed = {(char *)weights->data + offset, .dims = {weights->dims[1]}};
-        multiply_mxfp6(&(Call){{states, in[WIDTH], packed}, 3, .context = call->context}, &out);
+        multiply_mxfp6(&(Call){{states, in[WIDTH], packed}, 3, call->attributes, call->context}, &out);
     }
 }
 

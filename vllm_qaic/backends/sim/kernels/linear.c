@@ -2,7 +2,13 @@
 //
 // A weight is [panels, blocks] of Packed. A panel is 16 columns, and a block is 32 depths.
 // `widths` may go on with whole blocks of channels, which are then repeated in front of the input.
+//
+// With `norms` or `gates`, the second input of RmsNorm or SwiGlu follows the weights, and that step
+// comes first. With `adds`, a last input is added to the one output.
 #include "bytes.h"
+#include "rows.h"
+
+enum { NORMS, EPSILON, GATES, ADDS };
 
 // As many rows as leave their sums in registers.
 enum { TILE_ROWS = LANES == 16 ? 8 : 4, LINE = 64 };
@@ -27,6 +33,7 @@ typedef struct {
     Activations *activations;
     int weights;
     float *const *outputs;
+    const float *residual;
 } Job;
 
 INLINE void round_block(const float *from, int64_t count, Activations *a) {
@@ -43,6 +50,18 @@ INLINE void round_block(const float *from, int64_t count, Activations *a) {
     prepare_undo(a);
 }
 
+// The row after the step that comes before the matmul, if there is one.
+INLINE const float *prepared(const Job *job, int64_t row, const float *states) {
+    const float *attributes = job->call->attributes;
+    if (!attributes[NORMS] && !attributes[GATES]) return states;
+    int64_t width = job->call->in[0].width;
+    const float *second = job->call->in[2 + job->weights].data;
+    float *out = scratch(FOR_TASK, width * sizeof *out);
+    if (attributes[NORMS]) rms_norm(states, second, attributes[EPSILON], width, out);
+    else swiglu(states, second + row * width, width, out);
+    return out;
+}
+
 static void round_rows(void *data, size_t task) {
     const Job *job = data;
     const Tensor *states = &job->call->in[0];
@@ -50,6 +69,7 @@ static void round_rows(void *data, size_t task) {
     int64_t stop = MIN(job->rows, (int64_t)(task + 1) * ROWS_TO_ROUND);
     for (int64_t row = task * ROWS_TO_ROUND; row < stop; row++) {
         const float *from = (float *)states->data + row * states->width;
+        from = prepared(job, row, from);
         Activations *a = job->activations + row * job->blocks;
         for (int64_t block = 0; block < job->repeated_blocks; block++) {
             float picked[BLOCK];
@@ -115,7 +135,7 @@ INLINE void multiply_tile(const int rows, const Unpacked *panel, const Activatio
 }
 
 static void multiply_panel(const Job *job, const Packed *panel, int64_t first_row, float *out,
-                           int64_t width, int64_t columns) {
+                           int64_t width, int64_t column) {
     int64_t rows = MIN(TASK_ROWS, job->rows - first_row);
     int64_t blocks = job->blocks;
     Unpacked *unpacked = rows > 1 ? scratch(FOR_TASK, blocks * sizeof *unpacked) : NULL;
@@ -130,8 +150,13 @@ static void multiply_panel(const Job *job, const Packed *panel, int64_t first_ro
 #define CASE(n) case n: if (n <= TILE_ROWS) multiply_tile(n, unpacked, a, blocks, ahead, lines, tile); break
         else switch (count) { CASE(1); CASE(2); CASE(3); CASE(4); CASE(5); CASE(6); CASE(7); CASE(8); }
         for (int i = 0; i < count; i++)
-            UNROLL for (int at = 0; at < PANEL; at += LANES)
-                store_part(out + (first_row + row + i) * width + at, tile[i][at / LANES], columns - at);
+            UNROLL for (int vector = 0; vector < VECTORS; vector++) {
+                int64_t left = width - column - vector * LANES;
+                int64_t at = (first_row + row + i + 1) * width - left;
+                Floats result = tile[i][vector];
+                if (job->residual) result += load_part(job->residual + at, left);
+                store_part(out + at, result, left);
+            }
     }
 }
 
@@ -145,16 +170,21 @@ static void multiply_task(void *data, size_t task) {
         const Tensor *weight = &job->call->in[2 + index];
         for (int64_t panel = MAX(first, 0); panel < MIN(stop, weight->dims[0]); panel++)
             multiply_panel(job, (const Packed *)weight->data + panel * job->blocks,
-                           task / job->column_tasks * TASK_ROWS, job->outputs[index] + panel * PANEL,
-                           widths[index], widths[index] - panel * PANEL);
+                           task / job->column_tasks * TASK_ROWS, job->outputs[index], widths[index],
+                           panel * PANEL);
         first -= weight->dims[0];
         stop -= weight->dims[0];
     }
 }
 
+static int count_weights(const Call *call) {
+    return call->inputs - 2 - call->attributes[NORMS] - call->attributes[GATES] - call->attributes[ADDS];
+}
+
 void multiply_mxfp6(const Call *call, float *const outputs[]) {
     const Tensor *states = &call->in[0];
-    Job job = {call, states->rows, .weights = call->inputs - 2, outputs};
+    Job job = {call, states->rows, .weights = count_weights(call), outputs};
+    if (call->attributes[ADDS]) job.residual = call->in[call->inputs - 1].data;
     job.repeated_blocks = (call->in[1].width - job.weights) / BLOCK;
     job.blocks = job.repeated_blocks + CEIL_DIV(states->width, BLOCK);
     int64_t panels = 0;
@@ -168,9 +198,9 @@ void multiply_mxfp6(const Call *call, float *const outputs[]) {
 
 static void run(const Call *call) {
     float *outputs[MAX_INPUTS];
-    for (size_t index = 0; index + 2 < call->inputs; index++)
+    for (int index = 0; index < count_weights(call); index++)
         outputs[index] = output(call, index, &call->in[0], ((int64_t *)call->in[1].data)[index]);
     multiply_mxfp6(call, outputs);
 }
 
-const Kernel LINEAR = {"Linear", run};
+const Kernel LINEAR = {"Linear", run, {"norms", "epsilon", "gates", "adds"}};

@@ -1,7 +1,5 @@
 // RmsNorm(states, weight), LayerNorm(states, weight, bias) and SwiGlu(gate, up), row by row.
-#include <math.h>
-
-#include "kernel.h"
+#include "rows.h"
 
 enum { TASK_ELEMENTS = 8192 };
 
@@ -26,20 +24,9 @@ static void by_rows(const Call *call, void (*do_row)(const Call *, int64_t, floa
     parallel(call, do_rows, &job, CEIL_DIV(first->rows, job.task_rows));
 }
 
-static void scale_row(const Call *call, const float *states, float *out) {
-    const float *weight = call->in[1].data;
-    int64_t width = call->in[0].width;
-    Floats squares = {0};
-    for (int64_t at = 0; at < width; at += LANES) {
-        Floats x = load_part(states + at, width - at);
-        squares += x * x;
-    }
-    float scale = 1 / sqrtf(lane_sum(squares) / width + call->attributes[0]);
-    for (int64_t at = 0; at < width; at++) out[at] = states[at] * scale * weight[at];
-}
-
 static void norm_row(const Call *call, int64_t offset, float *out) {
-    scale_row(call, (float *)call->in[0].data + offset, out);
+    const Tensor *in = call->in;
+    rms_norm((float *)in[0].data + offset, in[1].data, call->attributes[0], in[0].width, out);
 }
 
 static void layer_norm_row(const Call *call, int64_t offset, float *out) {
@@ -51,23 +38,19 @@ static void layer_norm_row(const Call *call, int64_t offset, float *out) {
     float mean = lane_sum(sums) / width;
     float centred[width];
     for (int64_t at = 0; at < width; at++) centred[at] = states[at] - mean;
-    scale_row(call, centred, out);
+    rms_norm(centred, call->in[1].data, call->attributes[0], width, out);
     for (int64_t at = 0; at < width; at++) out[at] += bias[at];
 }
 
 static void swiglu_row(const Call *call, int64_t offset, float *out) {
-    const float *gates = (float *)call->in[0].data + offset;
-    const float *ups = (float *)call->in[1].data + offset;
-    for (int64_t at = 0, left = call->in[0].width; left > 0; at += LANES, left -= LANES) {
-        Floats gate = load_part(gates + at, left);
-        store_part(out + at, gate / (1 + exponential(-gate)) * load_part(ups + at, left), left);
-    }
+    const Tensor *in = call->in;
+    swiglu((float *)in[0].data + offset, (float *)in[1].data + offset, in[0].width, out);
 }
 
 static void norm(const Call *call) { by_rows(call, norm_row); }
 static void layer_norm(const Call *call) { by_rows(call, layer_norm_row); }
-static void swiglu(const Call *call) { by_rows(call, swiglu_row); }
+static void gate(const Call *call) { by_rows(call, swiglu_row); }
 
 const Kernel RMS_NORM = {"RmsNorm", norm, {"epsilon"}};
 const Kernel LAYER_NORM = {"LayerNorm", layer_norm, {"epsilon"}};
-const Kernel SWIGLU = {"SwiGlu", swiglu};
+const Kernel SWIGLU = {"SwiGlu", gate};
