@@ -19,6 +19,7 @@ nav:
   - Guides:
       - Sizing a deployment: sizing.md
       - Serving: serving.md
+      - Accuracy: accuracy.md
       - Images and speech: multimodal.md
       - LoRA: lora.md
       - Speculative decoding: speculation.md

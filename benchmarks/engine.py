@@ -3,6 +3,7 @@
 import argparse
 import json
 import os
+import resource
 import statistics
 import tempfile
 import time
@@ -92,9 +93,28 @@ def scaling(rounds):
     report("80 requests", 80, 32, 16)
 
 
+def memory(rounds):
+    """Weigh the peak memory beyond vLLM's import against the weights and the KV in use.
+
+    Run it twice, since the first run may have to compile.
+    """
+    os.environ["VLLM_ENABLE_V1_MULTIPROCESSING"] = "0"
+    imported = psutil.Process().memory_info().rss
+    refine = {"override_qaic_config": {"mxfp6_refine": True}}
+    llm = start(max_model_len=1280, max_num_seqs=16, additional_config=refine)
+    print(f"Started: {(psutil.Process().memory_info().rss - imported) / 2**20:.0f} MiB")
+    planned = llm.llm_engine.vllm_config.qaic_plan.memory
+    for requests in (1, 16):
+        # The first prompt stays cached, so the second case has one fewer of its own.
+        seconds(llm, [tokens(1024) for _ in range(requests - (requests > 1))], 16)
+        peak = 1024 * resource.getrusage(resource.RUSAGE_SELF).ru_maxrss - imported
+        needed = planned.weights + planned.kv(1024 + 16, requests)
+        print(f"{requests} x 1040 tokens: {peak / 2**20:.0f} MiB, {peak / needed:.2f}x")
+
+
 def main():
     """Run the part that the command line names."""
-    parts = {part.__name__: part for part in (start_up, prefix, scaling)}
+    parts = {part.__name__: part for part in (start_up, prefix, scaling, memory)}
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("part", choices=parts)
     parser.add_argument("--rounds", type=int, default=5)

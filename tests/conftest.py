@@ -160,6 +160,17 @@ def sdk(tmp_path):
         yield sdk
 
 
+@pytest.fixture(scope="module")
+def exact_sdk(tmp_path_factory):
+    """In fp16, a tiny model's large keys would move a logprob by more than the tolerance."""
+    from tests import stand_in
+
+    sdk = stand_in.install(tmp_path_factory.mktemp("sdk"))
+    sdk.configure(exact_state=True, log_runs=True)
+    with sdk.activate():
+        yield sdk
+
+
 @pytest.fixture(scope="session")
 def byte_tokenizer(tmp_path_factory):
     """The folder of a tokenizer with a token for each byte, so that nothing is downloaded."""

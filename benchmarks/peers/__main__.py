@@ -17,6 +17,7 @@ from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer
 from benchmarks.peers.contestant import EngineProcess
 from benchmarks.peers.engines import ENGINES
 from benchmarks.peers.report import OURS, plot, tables
+from vllm_qaic.accuracy.channels import added_weights
 from vllm_qaic.graph.microscaling import MXFP6_BYTES
 from vllm_qaic.models.size import measure
 
@@ -85,7 +86,8 @@ def compare(model, args):
         for facts, kl in zip(engines.values(), found, strict=True):
             facts["kl"] = kl
     speed = bandwidth()
-    weights = measure(AutoConfig.from_pretrained(model)).matmul_weights
+    config = AutoConfig.from_pretrained(model)
+    weights = measure(config).matmul_weights + added_weights(config)
     return dict(cases=cases, engines=engines, bandwidth=speed, bound=speed / weights / MXFP6_BYTES)
 
 

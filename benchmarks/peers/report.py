@@ -3,6 +3,7 @@
 from pathlib import Path
 from statistics import median
 
+from matplotlib import rc_context
 from matplotlib.figure import Figure
 
 OURS = "vllm-qaic"
@@ -39,18 +40,28 @@ def tables(results: dict) -> str:
         + _table(["First token, and each later one, in ms", *engines], latency)
         + _table(["Engine", "Version and format", "Peak MiB", "KL from float32"], facts)
         + f"Memory reads at {results['bandwidth'] / 1e9:.0f} GB/s, which bounds one request at "
-        f"{results['bound']:.0f} tokens/s with MXFP6 weights.\n"
+        f"{results['bound']:.0f} tokens/s with refined MXFP6 weights.\n"
     )
 
 
 def plot(results: dict, file: Path) -> None:
-    """Save a bar chart of the throughput in each case."""
-    cases = results["cases"]
-    figure = Figure(figsize=(7, 1.5 * len(cases)), layout="constrained")
-    for axes, case in zip(figure.subplots(len(cases), squeeze=False)[:, 0], cases, strict=True):
-        rates = {name: median(figures["rate"]) for name, figures in cases[case].items()}
-        colours = ["tab:blue" if name == OURS else "tab:gray" for name in rates]
-        axes.bar_label(axes.barh(list(rates), list(rates.values()), color=colours), fmt="%.0f")
+    """Save bar charts of each engine's throughput in each case, beside its KL and its memory."""
+    engines = results["engines"]
+    panels = [
+        ("KL from float32 (less is better)", "%.3f", [facts["kl"] for facts in engines.values()]),
+        ("Peak MiB (less is better)", "%.0f", [facts["peak_mib"] for facts in engines.values()]),
+    ]
+    for case, figures in results["cases"].items():
+        rates = [median(figures[name]["rate"]) for name in engines]
+        panels.append((f"{case}: output tokens/s", "%.0f", rates))
+    rows = -(-len(panels) // 2)
+    figure = Figure(figsize=(9, 1.5 * rows), layout="constrained")
+    colours = ["tab:blue" if name == OURS else "tab:gray" for name in engines]
+    for at, (title, form, values) in enumerate(panels):
+        axes = figure.add_subplot(rows, 2, at + 1)
+        axes.bar_label(axes.barh(list(engines), values, color=colours), fmt=form)
         axes.invert_yaxis()
-        axes.set_title(f"{case}: output tokens/s on a CPU", loc="left", fontsize=10)
-    figure.savefig(file)
+        axes.margins(x=0.15)
+        axes.set_title(title, loc="left", fontsize=10)
+    with rc_context({"svg.fonttype": "none"}):
+        figure.savefig(file)

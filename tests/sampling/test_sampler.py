@@ -138,3 +138,12 @@ def test_misuse_is_refused():
         Sampler(VOCAB, 0, "logprobs")
     with pytest.raises(ValueError, match=r"Expected .* float32"):
         Sampler(VOCAB + 1, 0).sample(ROWS[:1], [state_of()])
+
+
+def test_threads_draw_the_tokens_that_one_thread_draws():
+    rows = np.random.default_rng(0).standard_normal((24, 40_000), np.float32)
+    settings = [dict(top_p=0.9, top_k=at % 3 * 50, seed=at if at % 2 else None) for at in range(24)]
+    alone, together = ([state_of(**own) for own in settings] for _ in range(2))
+    one, four = Sampler(40_000, 0), Sampler(40_000, 0, threads=4)
+    for _ in range(5):
+        assert four.draw_together(rows.copy(), together) == one.sample(rows.copy(), alone).token_ids

@@ -108,9 +108,8 @@ class DecoderComparison:
         with no_limit():
             self._engine.add_request("eval", {"prompt_token_ids": tokens}, params)
         # vLLM's front end would make a Python object of each logprob, so this goes round it.
-        outputs = []
-        while not outputs:
-            outputs = self._engine.engine_core.get_output().outputs
+        while not (outputs := self._engine.engine_core.get_output().outputs):
+            pass
         self._engine.abort_request(["eval"])
         if (found := outputs[0].new_prompt_logprobs_tensors) is None:
             raise DeviceError("The engine failed the request. Its log has the cause.")

@@ -72,7 +72,6 @@ class EmbedderComparison:
 
     def _served(self, tokens: list[int]) -> torch.Tensor:
         self._engine.add_request("eval", {"prompt_token_ids": tokens}, PoolingParams(task="embed"))
-        outputs = []
-        while not outputs:
-            outputs = self._engine.step()
+        while not (outputs := self._engine.step()):
+            pass
         return outputs[0].outputs.data

@@ -52,5 +52,5 @@ def _inputs(graph: ir.Graph, spec: Spec, tokens: list[int]) -> dict[str, np.ndar
     inputs = graph_inputs(run) | length_inputs(run.shape) | states | tag
     if spec.pages:
         table = inputs[names.BLOCK_TABLE]
-        table[:] = np.arange(1, 1 + table.shape[1])
+        table[:] = np.arange(1, 1 + table.size)
     return inputs

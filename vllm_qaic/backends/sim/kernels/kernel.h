@@ -79,6 +79,8 @@ INLINE Floats larger(Floats a, Floats b) { return choose(a > b, a, b); }
 INLINE float lane_sum(Floats x) {
     return ((x[0] + x[4]) + (x[1] + x[5])) + ((x[2] + x[6]) + (x[3] + x[7]));
 }
+#else
+INLINE float lane_sum(Floats x) { return (x[0] + x[2]) + (x[1] + x[3]); }
 #endif
 INLINE float lane_max(Floats x) {
     float result = x[0];
