@@ -22,12 +22,12 @@ RUN_MS = 12
 STEPS = 200
 GREEDY = dict(temperature=0)
 TOP_P = dict(top_p=0.9)
-ON_DEVICE = dict(additional_config={"override_qaic_config": {"aic_include_sampler": True}})
-# An engine's arguments, and how its requests sample. The device's sampler needs a top-k.
+KEYS = dict(aic_include_sampler=True, sample_without_top_k=True)
+ON_DEVICE = dict(additional_config={"override_qaic_config": KEYS})
 ENGINES = {
-    "default": ({}, [GREEDY, TOP_P]),
-    "async_scheduling=False": (dict(async_scheduling=False), [GREEDY, TOP_P]),
-    "aic_include_sampler": (ON_DEVICE, [GREEDY, TOP_P | dict(top_k=50)]),
+    "default": {},
+    "async_scheduling=False": dict(async_scheduling=False),
+    "on the device": ON_DEVICE,
 }
 
 
@@ -59,7 +59,7 @@ def main():
         sdk = stand_in.install(folder / "sdk")
         sdk.configure(run_ms=RUN_MS, compute=False, log_runs=True)
         os.environ.update(sdk.environ, VLLM_CACHE_ROOT=str(folder / "cache"))
-        for name, (arguments, samplings) in ENGINES.items():
+        for name, arguments in ENGINES.items():
             llm = LLM(
                 model,
                 skip_tokenizer_init=True,
@@ -68,7 +68,7 @@ def main():
                 profiler_config=dict(profiler="torch", torch_profiler_dir=str(folder / "traces")),
                 **arguments,
             )
-            for settings in samplings:
+            for settings in (GREEDY, TOP_P):
                 result = measure(llm, sdk, folder / "traces", settings)
                 print(f"{name}, {settings}: {result}")
             llm.llm_engine.engine_core.shutdown()

@@ -16,7 +16,9 @@ from vllm_qaic.config import CompilerOptions
 from vllm_qaic.errors import CompileError, ConfigError, QaicCompilationComplete
 from vllm_qaic.graph.passes.finalise import finalise
 
-SAMPLER = dict(aic_include_sampler=True, aic_include_guided_decoding=True)
+SAMPLER = dict(
+    aic_include_sampler=True, aic_include_guided_decoding=True, sample_without_top_k=True
+)
 LONG = dict(max_model_len=4096, max_num_seqs=16, hf_overrides=dict(max_position_embeddings=4096))
 NGRAM = dict(method="ngram", num_speculative_tokens=3, prompt_lookup_max=2)
 

@@ -80,6 +80,7 @@ OPTIONS = {
         "aic_include_sampler": Option("Put a sampler into the program", "off"),
         "aic_include_guided_decoding": Option("Let that sampler take a grammar's mask", "off"),
         "max_top_k_ids": Option("The largest `top_k` that it takes", "512"),
+        "sample_without_top_k": Option("Let that sampler take requests with no `top_k`", "off"),
     },
     "pooling keys": {
         "task": Option(

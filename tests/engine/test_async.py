@@ -13,6 +13,7 @@ from vllm_qaic.sampling import Sampler, SamplingState
 
 BUCKETS = dict(comp_ctx_lengths_prefill="20,40", comp_ctx_lengths_decode=[20, 33])
 SAMPLER = dict(aic_include_sampler=True, aic_include_guided_decoding=True, max_top_k_ids=40)
+SAMPLER |= dict(sample_without_top_k=True)
 LENGTHS = [CONTEXT - 1, 1, 19, 20, 21, 33, 40, 5, 41]
 
 
@@ -42,8 +43,9 @@ def mixed_traffic(llm):
         dict(temperature=0),
         dict(temperature=0, structured_outputs=grammar),
         dict(temperature=0, frequency_penalty=1.0, repetition_penalty=1.3),
-        dict(seed=3, top_p=0.9),
-        dict(seed=4, structured_outputs=grammar),
+        # The host samples these in any engine, so one seed gives the same tokens.
+        dict(seed=3, top_p=0.6),
+        dict(seed=4, top_k=41, structured_outputs=grammar),
         dict(temperature=0, stop_token_ids=list(range(0, VOCAB, 5))),
     ]
     core, tokens = llm.llm_engine, {}
@@ -102,12 +104,16 @@ def test_a_card_gets_the_cheapest_shape_and_keeps_its_logits(llm, exact_sdk):
 @pytest.mark.parametrize("backend", ["sim"], indirect=True)
 @pytest.mark.parametrize(
     "settings",
-    [dict(top_k=12, temperature=0.5), dict(top_k=40, top_p=0.8, min_p=0.1, temperature=1.5)],
+    [
+        dict(top_k=12, temperature=0.5),
+        dict(top_k=40, top_p=0.8, min_p=0.1, temperature=1.5),
+        dict(top_p=0.7, temperature=1.2),
+    ],
 )
 def test_the_devices_sampler_draws_as_the_hosts_does(llm, model, settings):
     prompt, count = [5], 600
     row = oracle_logprobs(load_oracle(model), prompt)[-1]
-    state = SamplingState(SamplingParams(logprobs=40, **settings), prompt)
+    state = SamplingState(SamplingParams(logprobs=VOCAB, **settings), prompt)
     _, (ids, logprobs, _) = Sampler(len(row), 0, "processed_logprobs").draw(row, state)
     chances = {int(t): np.exp(float(p)) for t, p in zip(ids, logprobs, strict=True) if p > -np.inf}
 

@@ -60,6 +60,8 @@ class SamplerSpec(NamedTuple):
     max_top_k: int
     # Whether it takes a grammar's mask.
     guided: bool = False
+    # Whether it can also draw from the whole vocabulary.
+    without_top_k: bool = False
 
 
 class AdapterSpec(NamedTuple):

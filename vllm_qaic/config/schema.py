@@ -65,6 +65,7 @@ class QaicConfig:
     include_sampler: bool = False
     guided_sampler: bool = False
     max_top_k: int | None = None
+    sample_without_top_k: bool = False
     pooling_device: str | None = None
     pooling_method: str | None = None
     task: str | None = None

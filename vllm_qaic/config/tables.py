@@ -91,6 +91,7 @@ SETTINGS = (
     Setting("include_sampler", switch, "aic_include_sampler"),
     Setting("guided_sampler", switch, "aic_include_guided_decoding"),
     Setting("max_top_k", _tokens, "max_top_k_ids"),
+    Setting("sample_without_top_k", switch, "sample_without_top_k"),
     Setting("pooling_device", choice("cpu", "qaic"), "pooling_device"),
     Setting(
         "pooling_method",

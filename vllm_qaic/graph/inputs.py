@@ -38,6 +38,10 @@ class TensorSpec(NamedTuple):
 
 
 LORA_IDS = TensorSpec(names.LORA_IDS, np.int64, Per.ROW)
+# A row with no top-k gets so many draws, each from two integers of 1 to the limit. Floats would be
+# rounded to fp16 on their way in.
+NUCLEUS_DRAWS = 8
+RANDOM_INTEGER_LIMIT = 2**24
 
 
 def token_input(name: str, width: int) -> TensorSpec:
@@ -46,11 +50,15 @@ def token_input(name: str, width: int) -> TensorSpec:
     return TensorSpec(name, dtype, Per.TOKEN, width)
 
 
-def sampler_inputs(vocab_size: int, max_top_k: int, guided: bool) -> tuple[TensorSpec, ...]:
+def sampler_inputs(
+    vocab_size: int, max_top_k: int, guided: bool, without_top_k: bool
+) -> tuple[TensorSpec, ...]:
     """The inputs of a sampler in the graph. Together, their fill values choose greedily."""
     mask = TensorSpec(names.TOKEN_BITMASKS, np.bool_, Per.LOGIT, vocab_size, fill=True)
+    integers = TensorSpec(names.RANDOM_INTEGERS, np.int32, Per.LOGIT, 2 * NUCLEUS_DRAWS, fill=1)
     return (
         *([mask] if guided else []),
+        *([integers] if without_top_k else []),
         TensorSpec(names.TEMPERATURES, np.float32, Per.LOGIT, fill=1),
         TensorSpec(names.MIN_PS, np.float32, Per.LOGIT),
         TensorSpec(names.TOP_KS, np.int32, Per.LOGIT, fill=1),

@@ -53,6 +53,7 @@ MIN_PS = "min_ps"
 TOP_KS = "top_ks"
 TOP_PS = "top_ps"
 RANDOM_NUMBERS = "random_numbers"
+RANDOM_INTEGERS = "random_integers"
 TOKEN_BITMASKS = "token_bitmasks"
 
 BATCH_SIZE = "batch_size"

@@ -179,7 +179,9 @@ def _keys(
     """The cache keys of the export and of the program."""
     export_key = _export_key(checkpoint, spec, store)
     fields = dataclasses.asdict(spec)
-    # Left out when it is off, so that the programs from before that field are still found.
+    # These are left out when off, so that the programs from before them are still found.
+    if (sampler := fields.get("sampler")) and not sampler.without_top_k:
+        fields["sampler"] = sampler[:-1]
     if fields.pop("refined", False):
         fields["refined"] = CHANNELS_REVISION
     program_key: dict[str, JSON] = {

@@ -246,11 +246,15 @@ def _without_attention(config: QaicConfig) -> QaicConfig:
 
 
 def _choose_sampler(config: QaicConfig, vocab_size: int) -> SamplerSpec | None:
+    if config.sample_without_top_k and config.compiler.node_precision_info is False:
+        raise ConfigError("sample_without_top_k needs float32 nodes. Remove node_precision_info.")
     if config.include_sampler:
         top_k = min(config.max_top_k or DEFAULT_MAX_TOP_K, vocab_size)
-        return SamplerSpec(vocab_size, top_k, config.guided_sampler)
+        return SamplerSpec(vocab_size, top_k, config.guided_sampler, config.sample_without_top_k)
     if config.guided_sampler or config.max_top_k:
         raise ConfigError("aic_include_guided_decoding and max_top_k_ids need aic_include_sampler.")
+    if config.sample_without_top_k:
+        raise ConfigError("sample_without_top_k needs aic_include_sampler.")
     return None
 
 

@@ -46,7 +46,7 @@ def apply_passes(
     if any(shape.context for shape in spec.shapes):
         limit_context(model)
     if spec.sampler:
-        add_sampler(model, spec.sampler.max_top_k, spec.sampler.guided)
+        add_sampler(model, spec.sampler.max_top_k, spec.sampler.guided, spec.sampler.without_top_k)
     if spec.kv_copies > 1:
         replicate_kv_heads(model, spec.kv_copies)
     if spec.rings:

@@ -38,7 +38,7 @@ DEFAULT_POOLED_SEQS = 256
 _POOLING_KEYS = "pooling_device pooling_method task normalize softmax embed_seq_len"
 _GENERATION_KEYS = """mxint8_kv prefill_seq_len ccl_enabled prefill_contexts decode_contexts
     decode_batch_sizes include_sampler guided_sampler max_top_k lora_modules prefill_only
-    paged_kv mixed_batches mxfp6_refine"""
+    paged_kv mixed_batches mxfp6_refine sample_without_top_k"""
 # Each length gets two shapes.
 _MOST_LENGTHS = MAX_DEFAULT_SHAPES // 2
 _SHORTEST = 16

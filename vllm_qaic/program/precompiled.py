@@ -36,6 +36,11 @@ def check_precompiled(
         (config.mxfp6_refine and not spec.refined, "mxfp6_refine", "weights without it"),
         (config.mxint8_kv and not spec.mxint8_kv, "mxint8", "an unquantised KV cache"),
         (config.include_sampler and not spec.sampler, "aic_include_sampler", "no sampler"),
+        (
+            config.sample_without_top_k and not (spec.sampler and spec.sampler.without_top_k),
+            "sample_without_top_k",
+            "no such sampler",
+        ),
         (config.paged_kv and not spec.pages, "paged_kv", "slots"),
         (config.mixed_batches and not spec.mixes, "mixed_batches", "no shape for them"),
         (wants_ccl and not spec.shapes[0].context, "compute context lengths", "none"),

@@ -6,6 +6,8 @@ import numpy as np
 
 from vllm_qaic.backends.protocol import SamplerSpec
 from vllm_qaic.graph import names
+from vllm_qaic.graph.inputs import NUCLEUS_DRAWS, RANDOM_INTEGER_LIMIT
+from vllm_qaic.graph.passes.nucleus import SMALLEST_TOP_P
 from vllm_qaic.graph.passes.precision import SMALLEST_NORMAL_FP16
 from vllm_qaic.sampling.state import SamplingState
 
@@ -15,13 +17,18 @@ _HOTTEST = 2.0**14
 
 
 def suits_device(state: SamplingState, spec: SamplerSpec) -> bool:
-    """Whether the device would draw as the host does. It sees only the likeliest few tokens."""
+    """Whether the device would draw as the host does."""
     within = 0 < state.top_k <= spec.max_top_k or spec.max_top_k == spec.vocab_size
     smallest = min(state.temperature, state.top_p, state.min_p or 1)
     fits_fp16 = smallest >= SMALLEST_NORMAL_FP16 and state.temperature <= _HOTTEST
-    draws = state.greedy or (within and fits_fp16)
+    draws = state.greedy or ((within or _draws_from_all(state, spec)) and fits_fp16)
     grammar = spec.guided or not state.has_grammar
     return draws and grammar and not state.rules and state.logprob_count is None
+
+
+def _draws_from_all(state: SamplingState, spec: SamplerSpec) -> bool:
+    has_top_k = 0 < state.top_k < spec.vocab_size
+    return spec.without_top_k and not has_top_k and state.top_p >= SMALLEST_TOP_P
 
 
 def device_inputs(
@@ -37,10 +44,15 @@ def device_inputs(
     generator = unseeded
     if state.key is not None:
         generator = np.random.default_rng([state.key % 2**64, len(state.output_token_ids)])
-    return inputs | {
+    inputs |= {
         names.TEMPERATURES: state.temperature,
         names.MIN_PS: state.min_p,
-        names.TOP_KS: state.top_k if state.top_k > 0 else spec.max_top_k,
         names.TOP_PS: state.top_p,
+    }
+    if _draws_from_all(state, spec):
+        integers = generator.integers(RANDOM_INTEGER_LIMIT, size=2 * NUCLEUS_DRAWS)
+        return inputs | {names.TOP_KS: 0, names.RANDOM_INTEGERS: 1 + integers}
+    return inputs | {
+        names.TOP_KS: state.top_k if state.top_k > 0 else spec.max_top_k,
         names.RANDOM_NUMBERS: generator.uniform(*_UNIFORM_RANGE, spec.max_top_k),
     }

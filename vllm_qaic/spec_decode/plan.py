@@ -112,7 +112,13 @@ def as_target(config: QaicConfig) -> QaicConfig:
 
 def without_sampler(config: QaicConfig) -> QaicConfig:
     """The settings with the device's sampler switched off."""
-    return dataclasses.replace(config, include_sampler=False, guided_sampler=False, max_top_k=None)
+    return dataclasses.replace(
+        config,
+        include_sampler=False,
+        guided_sampler=False,
+        max_top_k=None,
+        sample_without_top_k=False,
+    )
 
 
 def check_draft_count(drafts: int, chunk: int, is_hybrid: bool) -> None:

@@ -31,7 +31,7 @@ _KNOWN = _REQUIRED | {names.BATCH_INDEX, names.NUM_LOGITS, names.CONTEXT, names.
 _KNOWN |= {names.TAG, names.BLOCK_TABLE, names.CHUNK_ROWS, names.HIDDEN_STATES, *names.TOKEN_INPUTS}
 _ENCODER_INPUTS = {names.PIXEL_VALUES, names.INPUT_FEATURES}
 _SAMPLER = {names.HOST_LOGITS, names.NEXT_TOKENS, names.RANDOM_NUMBERS, names.TOKEN_BITMASKS}
-_SAMPLER |= {names.TEMPERATURES, names.MIN_PS, names.TOP_KS, names.TOP_PS}
+_SAMPLER |= {names.TEMPERATURES, names.MIN_PS, names.TOP_KS, names.TOP_PS, names.RANDOM_INTEGERS}
 
 
 @dataclass(frozen=True)

@@ -1,6 +1,6 @@
 """Which nodes a card must compute in float32. It computes all the others in fp16."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from pathlib import Path
 
 import numpy as np
@@ -18,6 +18,12 @@ BEYOND_FP16 = "beyond_fp16"
 
 _MARK = "float32"
 _NORMS = (names.RMS_NORM, "LayerNormalization")
+
+
+def keep_in_float32(nodes: Iterable[ir.Node]) -> None:
+    """Mark nodes to be computed in float32."""
+    for node in nodes:
+        node.meta[_MARK] = True
 
 
 def keep_residuals_in_float32(model: ir.Model) -> None:

@@ -4,6 +4,7 @@ The inputs have the vendor's names. The steps are in vLLM's order, so a request 
 distribution wherever it is sampled: mask, temperature, min-p, top-k, top-p.
 """
 
+import functools
 import math
 
 import numpy as np
@@ -13,13 +14,15 @@ from vllm_qaic.graph import names
 from vllm_qaic.graph.editor import Editor, static_dim
 from vllm_qaic.graph.inputs import sampler_inputs
 from vllm_qaic.graph.ops.functions import add_functions
+from vllm_qaic.graph.passes.nucleus import draw_from_nucleus
 from vllm_qaic.graph.passes.precision import LARGEST_FP16
 
 
-def add_sampler(model: ir.Model, max_top_k: int, guided: bool) -> None:
+def add_sampler(model: ir.Model, max_top_k: int, guided: bool, without_top_k: bool) -> None:
     """Add the sampler's inputs and the output `next_tokens`, [batch, num_logits, 1].
 
     It draws among the `max_top_k` likeliest tokens. With `guided`, it takes a grammar's mask.
+    With `without_top_k`, a row whose top-k is 0 draws from the whole vocabulary.
     """
     editor = Editor(model, "sampler")
     op = editor.op
@@ -30,8 +33,10 @@ def add_sampler(model: ir.Model, max_top_k: int, guided: bool) -> None:
     leading = list(logits.shape or ())[:2]
     lowest = constant(-LARGEST_FP16, np.float32)
 
-    declared = {spec.name: spec for spec in sampler_inputs(vocab_size, max_top_k, guided)}
+    inputs = sampler_inputs(vocab_size, max_top_k, guided, without_top_k)
+    declared = {spec.name: spec for spec in inputs}
 
+    @functools.cache
     def per_row(name: str) -> ir.Value:
         return op("Unsqueeze", editor.add_row_input(declared[name]), constant([1]))
 
@@ -69,6 +74,11 @@ def add_sampler(model: ir.Model, max_top_k: int, guided: bool) -> None:
     noisy = op("Sub", scores, op("Log", op("Neg", op("Log", uniform))))
     rank = op("ArgMax", op("Where", kept, noisy, lowest), axis=2)
     tokens = op("GatherElements", ids, rank, axis=2)
+    if without_top_k:
+        taken = (names.TEMPERATURES, names.MIN_PS, names.TOP_PS, names.RANDOM_INTEGERS)
+        drawn = draw_from_nucleus(model, logits, vocab_size, *map(per_row, taken))
+        has_top_k = op("Greater", per_row(names.TOP_KS), constant(0, np.int32))
+        tokens = op("Where", has_top_k, tokens, drawn)
     tokens.name = names.NEXT_TOKENS
     tokens.dtype = types.INT64
     tokens.shape = ir.Shape([*leading, 1])
