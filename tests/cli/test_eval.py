@@ -5,12 +5,14 @@ import pytest
 import torch
 import yaml
 from transformers import AutoTokenizer
+from vllm import EngineArgs
 
 from tests.devices import checkpoint_of, decode_logprobs, open_device, tiny_spec
 from tests.families import load_oracle, oracle_logprobs, random_tokens
 from tests.loud import kl, loud_checkpoint, rounded
 from vllm_qaic.accuracy.oracle import oracle
 from vllm_qaic.config import CompilerOptions, QaicConfig
+from vllm_qaic.errors import QaicCompilationComplete
 
 TEXT = "The tide turns at noon.\nBoats wait in the café's lee until the harbour light goes green."
 
@@ -81,6 +83,24 @@ def test_the_list_that_it_writes_ends_the_overflow(evaluate, model, store, tmp_p
     assert {*listed} > {*overflows(None)} > set() and overflows(file) == []
 
 
+def test_the_simulators_list_is_for_the_cards_graph(evaluate, tiny, sdk, monkeypatch, tmp_path):
+    lm = load_oracle(tiny("mixtral")).requires_grad_(False)
+    for weight in lm.model.layers[1].mlp.experts.parameters():
+        weight *= 150
+    lm.save_pretrained(folder := str(tmp_path / "large"))
+    file = tmp_path / "float32.yaml"
+    report = evaluate(folder, "--tokens=16", "--write-node-precision-info", file, "--json").json
+    assert report["backend"] == "sim" and report["overflows"]
+    for name, value in sdk.environ.items():
+        monkeypatch.setenv(name, value)
+    keys = {"override_qaic_config": dict(compile_only=True, node_precision_info=str(file))}
+    sizes = dict(max_model_len=64, max_num_seqs=4, skip_tokenizer_init=True)
+    # A name that the card's graph lacks would be a ConfigError.
+    with pytest.raises(QaicCompilationComplete):
+        EngineArgs(folder, **sizes, additional_config=keys).create_engine_config()
+    assert "dense/results" in file.read_text() and "gathered/flat_results" in file.read_text()
+
+
 def test_an_embedder_gets_cosines(evaluate, model, byte_tokenizer, monkeypatch, tmp_path):
     monkeypatch.setenv("VLLM_QAIC_BACKEND", "reference")
     (tmp_path / "text").write_text("One line.\n\nAnd another.")
@@ -116,6 +136,9 @@ def test_the_oracle_is_the_same_with_no_room_for_weights(tiny):
         (b"text", ("--tokens=1",), "--tokens"),
         (b"text", ("--max-kl=nan",), "--max-kl"),
         (b"text", ("--runner=pooling", "--max-kl=1"), "An embedder has no KL"),
+        (b"text", ("--model=other",), "Remove --model"),
+        (b"text", ("--load-format=dummy",), "weights are random"),
+        (b"text", ("--write-node-precision-info=/proc/list.yaml",), "cannot write"),
         (b"text", ("--max-logprobs=5",), "Remove --max-logprobs"),
     ],
 )

@@ -166,7 +166,8 @@ OPTIONS = {
             "`auto`",
         ),
         "VLLM_QAIC_CARD": Option(
-            "The card that the [timed back end](sizing.md#a-server-with-a-cards-timing) plays",
+            "The card that the [timed back end](sizing.md#a-server-with-a-cards-timing) plays, "
+            "and whose graph [`eval`](accuracy.md#overflows) searches on the simulator",
             "`pro`",
         ),
         "VLLM_QAIC_SDK_DIR": Option("The SDK's root folder", "`/opt/qti-aic`", "a path"),

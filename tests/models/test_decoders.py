@@ -43,8 +43,9 @@ def test_longrope_takes_its_short_factors_in_a_short_context(tiny, store):
     assert_close(decode_logprobs(device, 0, tokens, 20), expected)
 
 
-@pytest.mark.parametrize("family", ["mixtral", "gpt-oss", "deepseek-v3"])
-def test_experts_in_mxfp6_are_alike_on_the_simulator_and_the_reference(family, tiny, store):
+# Those with experts, and one whose matmuls share a weight.
+@pytest.mark.parametrize("family", ["mixtral", "gpt-oss", "deepseek-v3", "gemma3n"])
+def test_mxfp6_is_alike_on_the_simulator_and_the_reference(family, tiny, store):
     tokens, spec = random_tokens(30), tiny_spec(mxfp6=True)
     sim, reference = (
         decode_logprobs(open_device(tiny(family), store, spec, backend), 0, tokens, 5)

@@ -3,6 +3,7 @@
 Only one piece's weights are in memory at a time, so the model may be larger than the host's.
 """
 
+from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
 from typing import NamedTuple
 
@@ -15,7 +16,7 @@ from vllm_qaic.backends.reference.half_precision import makes_floats
 from vllm_qaic.backends.reference.semantics import make_executable
 from vllm_qaic.backends.session import open_session
 from vllm_qaic.graph import names
-from vllm_qaic.graph.layers import reads_of
+from vllm_qaic.graph.layers import branches_of, reads_of
 from vllm_qaic.graph.passes.precision import LARGEST_FP16
 from vllm_qaic.graph.weight_file import read_weight
 
@@ -30,8 +31,8 @@ class Overflow(NamedTuple):
     # The last module whose weight the graph has read by then.
     module: str
     peak: float
-    # The results of the nodes that read it, which must take it in float32.
-    readers: list[str]
+    # What must stay float32 for it: itself, and the results of the nodes that read it.
+    float32_values: list[str]
 
 
 def find_overflows(model: ir.Model, runs: Sequence[Mapping[str, np.ndarray]]) -> list[Overflow]:
@@ -68,14 +69,25 @@ def _watched(graph: ir.Graph) -> dict[str, Overflow]:
     """Each value that a card computes in fp16, by its name."""
     watched = {}
     module = ""
+    readers = defaultdict(list)
+    for node in graph:
+        for value in reads_of(node):
+            readers[value].append(node)
     for node in graph:
         for weight in reads_of(node):
             if weight.is_initializer() and ".weight" in str(weight.name):
                 module = names.module_of(str(weight.name))
         for value in filter(makes_floats, node.outputs):
-            readers = [str(out.name) for reader in value.consumers() for out in reader.outputs]
-            watched[str(value.name)] = Overflow(str(value.name), module, 0, readers)
+            needed = [name for own in (node, *readers[value]) for name in _results(own)]
+            watched[str(value.name)] = Overflow(str(value.name), module, 0, needed)
     return watched
+
+
+def _results(node: ir.Node) -> Iterator[str]:
+    """The names of a node's results. Those of experts' two forms are inside an If."""
+    yield from (str(value.name) for value in node.outputs if value.name)
+    for branch in branches_of(node):
+        yield from (str(v.name) for inner in branch for v in inner.outputs if makes_floats(v))
 
 
 def _pieces(nodes: Sequence[ir.Node]) -> Iterator[list[ir.Node]]:

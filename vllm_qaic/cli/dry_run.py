@@ -29,6 +29,9 @@ if TYPE_CHECKING:
     from vllm.config import ModelConfig, VllmConfig
     from vllm.engine.arg_utils import AsyncEngineArgs
 
+# Bytes of a chip, to plan a model that would not fit.
+AMPLE_MEMORY = 2**50
+
 
 class DryRunCard(CardBackend):
     """The card back end with a product's published chips, and no SDK. It can only plan."""

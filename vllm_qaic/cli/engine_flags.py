@@ -38,6 +38,8 @@ def engine_arguments(args: argparse.Namespace, **defaults: object) -> "AsyncEngi
     parser = AsyncEngineArgs.add_cli_args(Parser())
     parser.set_defaults(model=args.model, **defaults)
     engine = AsyncEngineArgs.from_cli_args(parser.parse_args(args.engine_flags))
+    if engine.model != args.model:
+        raise ConfigError("MODEL names the model. Remove --model.")
     if settings_of(engine).qpc_path:
         raise ConfigError("qpc_path is precompiled, and this is for a new program. Unset it.")
     return engine

@@ -16,7 +16,6 @@ if TYPE_CHECKING:
 
 DEFAULT_INPUT_LEN = 1024
 DEFAULT_OUTPUT_LEN = 256
-_AMPLE_MEMORY = 2**50
 
 
 def add_parser(commands: Subparsers) -> None:
@@ -178,12 +177,12 @@ def _estimates(
     traffic = args.input_len or args.output_len or args.concurrency
     if not (searches or (fits and (traffic or args.acceptance_rate is not None))):
         return data, [], fits
-    from vllm_qaic.cli.dry_run import dry_run
+    from vllm_qaic.cli.dry_run import AMPLE_MEMORY, dry_run
     from vllm_qaic.cli.estimate import Estimator
 
     if plan.vllm_config is None:
         # The search may add chips, and needs the rest of the engine's plan.
-        plan = dry_run(args, plan.context, _AMPLE_MEMORY)
+        plan = dry_run(args, plan.context, AMPLE_MEMORY)
     lengths = (args.input_len or DEFAULT_INPUT_LEN, args.output_len or DEFAULT_OUTPUT_LEN)
     estimator = Estimator(args, plan, *lengths)
     if not searches:

@@ -1,5 +1,6 @@
 """Run constant matmuls on a kernel that holds the card's MXFP6 weights exactly, in 6.25 bits."""
 
+import functools
 from collections import defaultdict
 
 import numpy as np
@@ -36,13 +37,17 @@ def use_mxfp6_kernel(editor: Editor, file: WeightFile) -> None:
             sharing.append([])
         sharing[-1].append(node)
 
+    # Matmuls with different inputs may share a weight, as in Gemma 3n.
+    @functools.cache
+    def pack(weight: ir.Value) -> ir.Value:
+        return editor.initializer(pack_weight(weight, file))
+
     merged = [nodes for sharing in groups.values() for nodes in sharing]
     for nodes in tqdm(merged, desc="Rounding to MXFP6", unit="matmul", delay=2):
         weights = [inputs_of(node)[1] for node in nodes]
         states, repeated = _repeated_channels(inputs_of(nodes[0])[0])
         widths = editor.constant([*(static_dim(weight, 1) for weight in weights), *repeated])
-        packed = [editor.initializer(pack_weight(weight, file)) for weight in weights]
-        inputs = [states, widths, *packed]
+        inputs = [states, widths, *map(pack, weights)]
         products = editor.multi_op(f"{DOMAIN}::Linear", inputs, len(nodes))
         for node, product in zip(nodes, products, strict=True):
             editor.replace(node.outputs[0], product)

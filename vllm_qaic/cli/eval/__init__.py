@@ -2,6 +2,7 @@
 
 import argparse
 import math
+import os
 from pathlib import Path
 
 from vllm_qaic.cli.engine_flags import add_model
@@ -33,14 +34,23 @@ def run(args: argparse.Namespace) -> Report:
         raise ConfigError(f"--tokens must be from 2 to {MOST_TOKENS}.")
     if args.max_kl is not None and not 0 <= args.max_kl < math.inf:
         raise ConfigError("--max-kl must be a number, 0 or more.")
-    file = args.write_node_precision_info
-    if file and (file.is_dir() or not file.parent.is_dir()):
-        raise ConfigError(f"--write-node-precision-info: {file} must be a file in a folder.")
+    if args.write_node_precision_info:
+        _require_writable(args.write_node_precision_info)
     text = _read(args.text) if args.text else None
 
     from vllm_qaic.cli.eval.evaluation import evaluate
 
     return evaluate(args, text)
+
+
+def _require_writable(file: Path) -> None:
+    is_new = not os.path.lexists(file)
+    try:
+        file.open("ab").close()
+    except OSError as error:
+        raise ConfigError(f"--write-node-precision-info: cannot write {file} ({error}).") from None
+    if is_new:
+        file.unlink()
 
 
 def _read(file: Path) -> str:

@@ -14,7 +14,7 @@ from vllm_qaic.accuracy.overflow import Overflow
 from vllm_qaic.cli.engine_flags import engine_arguments
 from vllm_qaic.cli.eval.decoder import DecoderComparison
 from vllm_qaic.cli.eval.embedder import EmbedderComparison
-from vllm_qaic.cli.eval.fp16 import overflows_of
+from vllm_qaic.cli.eval.fp16 import overflows_of, plan_for_card
 from vllm_qaic.cli.output import Report, table
 from vllm_qaic.errors import ConfigError, UnsupportedError
 from vllm_qaic.graph import names
@@ -48,6 +48,7 @@ def evaluate(args: argparse.Namespace, text: str | None) -> Report:
     config = arguments.create_engine_config()
     _refuse_unsupported(config, args, text)
     plan = config.qaic_plan
+    card_plan = plan_for_card(args, plan)
     checkpoint = find_checkpoint(config, config.model_config)
     # vLLM forks its engine, which must happen before torch has started any thread.
     engine = LLMEngine.from_vllm_config(config, disable_log_stats=True)
@@ -69,7 +70,7 @@ def evaluate(args: argparse.Namespace, text: str | None) -> Report:
                 errors = {name: comparison.error(exact, own) for name, own in rounded.items()}
     finally:
         engine.engine_core.shutdown()
-    overflows, listed = overflows_of(checkpoint, plan, texts[:_SEARCHED_TEXTS], args.model)
+    overflows, listed = overflows_of(checkpoint, card_plan, texts[:_SEARCHED_TEXTS], args.model)
     if file := args.write_node_precision_info:
         file.write_text(yaml.safe_dump({names.FLOAT32_NODES: listed}), encoding="utf-8")
     data = {
@@ -103,6 +104,7 @@ def _refuse_unsupported(config: "VllmConfig", args: argparse.Namespace, text: st
         "the timed back end, which computes nothing": not plan.backend.computes,
         "speech": model.is_encoder_decoder,
         "a classifier, a reranker or a vector for each token": pools and plan.task != "embed",
+        "load_format dummy, whose weights are random": config.load_config.load_format == "dummy",
         "kv_transfer_config": config.kv_transfer_config,
         "an engine that only encodes images": pools and plan.multimodal,
     }.items():

@@ -1,5 +1,6 @@
 """Search the graph of an engine's plan for overflows of fp16, whatever its back end."""
 
+import argparse
 from collections.abc import Sequence
 
 import numpy as np
@@ -8,6 +9,7 @@ import onnx_ir as ir
 from vllm_qaic.accuracy.overflow import Overflow, find_overflows
 from vllm_qaic.backends.feeds import graph_inputs, length_inputs, one_row_run
 from vllm_qaic.backends.protocol import EncoderSpec, ProgramSpec, Spec, specialisations
+from vllm_qaic.cli.dry_run import AMPLE_MEMORY, dry_run
 from vllm_qaic.export.checkpoint import Checkpoint
 from vllm_qaic.graph import names
 from vllm_qaic.graph.editor import shape_at, states_of
@@ -18,6 +20,17 @@ from vllm_qaic.planner.decoders import DecoderPlan
 from vllm_qaic.pooling.batches import Text, group
 from vllm_qaic.pooling.plan import PoolingPlan
 from vllm_qaic.store import default_store
+
+
+def plan_for_card(
+    args: argparse.Namespace, plan: DecoderPlan | PoolingPlan
+) -> DecoderPlan | PoolingPlan:
+    """The plan whose graph a card gets. The simulator's has kernels in place of some passes."""
+    if plan.backend.name != "sim":
+        return plan
+    args = argparse.Namespace(**vars(args), card=plan.config.card)
+    config = dry_run(args).vllm_config or dry_run(args, memory=AMPLE_MEMORY).vllm_config
+    return config.qaic_plan
 
 
 def overflows_of(
@@ -32,7 +45,7 @@ def overflows_of(
     covered = float32_outputs(model, listed, with_marked=given is not False)
     runs = [_inputs(model.graph, spec, tokens) for tokens in texts]
     overflows = [found for found in find_overflows(model, runs) if found.value not in covered]
-    needed = (name for found in overflows for name in (found.value, *found.readers))
+    needed = (name for found in overflows for name in found.float32_values)
     return overflows, sorted({*listed, *needed})
 
 

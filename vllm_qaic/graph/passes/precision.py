@@ -56,7 +56,7 @@ def float32_outputs(model: ir.Model, listed: Sequence[str], with_marked: bool) -
     for node in model.graph:
         if any(value is not None and _fp16_cannot_hold(value) for value in node.inputs):
             chosen.update([node, *node.successors()])
-    outputs = {str(value.name): node for node in model.graph for value in node.outputs}
+    outputs = {str(value.name): node for node in model.graph.all_nodes() for value in node.outputs}
     if unknown := sorted(set(listed) - outputs.keys()):
         raise ConfigError(f"node_precision_info names {unknown[0]!r}, which the graph lacks.")
     return sorted({*listed, *(name for name, node in outputs.items() if node in chosen)})
