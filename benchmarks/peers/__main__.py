@@ -76,7 +76,8 @@ def compare(model, args):
         for work, requests, kind in itertools.product(args.work, args.requests, args.sampling):
             case = f"{requests} x {work}, {kind}"
             if case not in args.skip:
-                cases[case] = time_in_turns(processes, requests, work, SAMPLING[kind], args.rounds)
+                rounds = args.rounds if requests == 1 else args.batch_rounds
+                cases[case] = time_in_turns(processes, requests, work, SAMPLING[kind], rounds)
                 print(case, json.dumps(cases[case]), flush=True)
         engines = {
             name: dict(description=engine.description, peak_mib=engine.peak_mib())
@@ -100,7 +101,8 @@ def main():
     parser.add_argument("--sampling", nargs="+", default=SAMPLING, choices=SAMPLING)
     parser.add_argument("--peers", nargs="*", default=ENGINES, choices=ENGINES)
     parser.add_argument("--skip", nargs="+", default=[], help="cases, as '16 x 1024/128, top-p'")
-    parser.add_argument("--rounds", type=int, default=3)
+    parser.add_argument("--rounds", type=int, default=3, help="of a case with one request")
+    parser.add_argument("--batch-rounds", type=int, default=1, help="of a case with more")
     parser.add_argument("--folder", type=Path, default=ROOT / ".venv-peers")
     args = parser.parse_args()
     args.folder = args.folder.resolve()

@@ -50,7 +50,8 @@ def device_inputs(
         names.TOP_PS: state.top_p,
     }
     if _draws_from_all(state, spec):
-        integers = generator.integers(RANDOM_INTEGER_LIMIT, size=2 * NUCLEUS_DRAWS)
+        # The device is waiting, and `generator.integers` takes three times as long.
+        integers = generator.bit_generator.random_raw(2 * NUCLEUS_DRAWS) % RANDOM_INTEGER_LIMIT
         return inputs | {names.TOP_KS: 0, names.RANDOM_INTEGERS: 1 + integers}
     return inputs | {
         names.TOP_KS: state.top_k if state.top_k > 0 else spec.max_top_k,
