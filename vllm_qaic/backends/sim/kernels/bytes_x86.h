@@ -21,7 +21,8 @@ INLINE Floats load_scales(const uint8_t *exponents) {
     return (Floats)((Ints)_mm512_cvtepu8_epi32(_mm_loadu_si128((const void *)exponents)) << 23);
 }
 INLINE void narrow(const Ints wide[2], int8_t *to) {
-    UNROLL for (int i = 0; i < 2; i++) _mm_storeu_si128((void *)(to + i * LANES), _mm512_cvtsepi32_epi8(RAW(wide[i])));
+    // One store, since a load that spans two would wait for both to reach the cache.
+    _mm256_storeu_si256((void *)to, _mm256_set_m128i(_mm512_cvtsepi32_epi8(RAW(wide[1])), _mm512_cvtsepi32_epi8(RAW(wide[0]))));
 }
 #else
 #define OP(name) _mm256_##name

@@ -146,6 +146,12 @@ static void multiply_panel(const Job *job, const Packed *panel, int64_t first_ro
         const Activations *a = job->activations + (first_row + row) * blocks;
         Floats tile[TILE_ROWS][VECTORS] = {0};
         int count = MIN(TILE_ROWS, rows - row);
+        // A tile's results are a row apart, which is too far for the CPU to fetch them ahead.
+        for (int i = 0; i < count; i++) {
+            int64_t at = (first_row + row + i) * width + column;
+            __builtin_prefetch(out + at, 1);
+            if (job->residual) __builtin_prefetch(job->residual + at);
+        }
         if (!unpacked) multiply_row(panel, a, blocks, tile[0]);
 #define CASE(n) case n: if (n <= TILE_ROWS) multiply_tile(n, unpacked, a, blocks, ahead, lines, tile); break
         else switch (count) { CASE(1); CASE(2); CASE(3); CASE(4); CASE(5); CASE(6); CASE(7); CASE(8); }
