@@ -24,7 +24,8 @@ Channels = Mapping[str, Sequence[int]]
 # Raise this with any change to which channels are found.
 REVISION = 1
 _FILE = "channels.json"
-_ROWS, _TOKENS = 8, 128
+_ROWS = 8
+_TOKENS = 128
 # A down projection's inputs are less uneven, and a block of it is a smaller share of its bytes.
 _BLOCKS_OF_WIDE_INPUT = 3
 

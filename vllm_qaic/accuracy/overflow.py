@@ -21,7 +21,8 @@ from vllm_qaic.graph.passes.precision import LARGEST_FP16
 from vllm_qaic.graph.weight_file import read_weight
 
 # A piece ends once it has so many nodes, or so many weights.
-_NODES, _WEIGHTS = 200, 2**26
+_NODES = 200
+_WEIGHTS = 2**26
 
 
 class Overflow(NamedTuple):
@@ -98,7 +99,8 @@ def _pieces(nodes: Sequence[ir.Node]) -> Iterator[list[ir.Node]]:
         weights += sum(v.const_value.size for v in reads_of(node) if v.const_value is not None)
         if len(piece) == _NODES or weights >= _WEIGHTS or node is nodes[-1]:
             yield piece
-            piece, weights = [], 0
+            piece = []
+            weights = 0
 
 
 def _widened(weight: ir.Value) -> np.ndarray:

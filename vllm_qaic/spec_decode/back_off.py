@@ -98,7 +98,8 @@ class BackOff:
         if self._draft and not any(counts):
             counts = self._explore(self._draft, limits, backlogs)
             if not any(counts):
-                self._idle_batch, self._idle_steps = batch, _IDLE_STEPS
+                self._idle_batch = batch
+                self._idle_steps = _IDLE_STEPS
         return counts
 
     def _fastest(

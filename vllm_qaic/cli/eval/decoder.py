@@ -113,7 +113,8 @@ class DecoderComparison:
         self._engine.abort_request(["eval"])
         if (found := outputs[0].new_prompt_logprobs_tensors) is None:
             raise DeviceError("The engine failed the request. Its log has the cause.")
-        ids, logprobs = found.logprob_token_ids[:, 1:].long(), found.logprobs[:, 1:]
+        ids = found.logprob_token_ids[:, 1:].long()
+        logprobs = found.logprobs[:, 1:]
         return torch.empty_like(logprobs).scatter_(1, ids, logprobs)
 
 

@@ -28,7 +28,8 @@ def draw_from_nucleus(
 ) -> ir.Value:
     """Add the nodes that draw a token, [batch, num_logits, 1]. The inputs have three axes too."""
     editor = Editor(model, "nucleus")
-    op, constant = editor.op, editor.constant
+    op = editor.op
+    constant = editor.constant
     before = len(model.graph)
     zero = constant(0, np.float32)
     # A token is found by its block and then its place, so that no running sum is long.
