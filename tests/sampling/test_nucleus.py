@@ -17,9 +17,11 @@ from vllm_qaic.batching.pack import pack_rows
 from vllm_qaic.batching.row import Row
 from vllm_qaic.config import QaicConfig
 from vllm_qaic.errors import ConfigError
+from vllm_qaic.graph import names
 from vllm_qaic.graph.editor import Editor
-from vllm_qaic.graph.inputs import NUCLEUS_DRAWS, RANDOM_INTEGER_LIMIT
+from vllm_qaic.graph.inputs import NUCLEUS_DRAWS, RANDOM_INTEGER_LIMIT, sampler_inputs
 from vllm_qaic.graph.passes.nucleus import SMALLEST_TOP_P, draw_from_nucleus
+from vllm_qaic.graph.passes.sampler import add_sampler
 from vllm_qaic.sampling import SamplingState
 from vllm_qaic.sampling.on_device import device_inputs, suits_device
 
@@ -69,6 +71,29 @@ def test_the_extreme_numbers_draw_no_masked_token(integer, token):
     logits = np.full(11, -65504)
     logits[[3, 7]] = 0
     assert draws(logits, np.full((1, 2 * NUCLEUS_DRAWS), integer)) == [token]
+
+
+@pytest.mark.parametrize("settings", [dict(top_p=0.9), dict(top_k=4), dict(temperature=0)])
+def test_nan_is_masked_and_infinity_wins(settings):
+    cases = [(bad, at) for bad in (np.inf, np.nan, -np.inf) for at in (0, 5, VOCAB - 1)]
+    logits = np.zeros((len(cases), 1, VOCAB), np.float32)
+    logits[..., 40] = 100
+    for row, (bad, at) in enumerate(cases):
+        logits[row, 0, at] = bad
+    model = ir.Model(ir.Graph([], [], nodes=[], opset_imports={"": 17}, name="s"), ir_version=8)
+    editor = Editor(model, "test")
+    given = editor.add_input("given", ir.DataType.FLOAT, logits.shape)
+    model.graph.outputs.append(given)
+    add_sampler(model, 8, guided=False, without_top_k=True)
+    session = open_session(ir.to_proto(model).SerializeToString(), None, False)
+    state = SamplingState(SamplingParams(**settings), [0])
+    own = device_inputs(state, SAMPLER, np.random.default_rng(0), None)
+    feeds = {given.name: logits, names.HOST_LOGITS: np.zeros(1, np.int64)}
+    for spec in sampler_inputs(VOCAB, 8, guided=False, without_top_k=True):
+        feeds[spec.name] = spec.filled(len(cases), 1)
+        feeds[spec.name][:] = own.get(spec.name, spec.fill)
+    (tokens,) = session.run([names.NEXT_TOKENS], feeds)
+    assert list(tokens.ravel()) == [at if bad == np.inf else 40 for bad, at in cases]
 
 
 def test_the_host_keeps_a_top_p_that_could_need_more_draws():

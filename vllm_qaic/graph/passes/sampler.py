@@ -48,6 +48,10 @@ def add_sampler(model: ir.Model, max_top_k: int, guided: bool, without_top_k: bo
     cut.shape = ir.Shape([*leading, names.LOGITS_WIDTH])
     model.graph.outputs[0] = cut
 
+    # As on the host, NaN is masked and +inf is the largest number. Either would spoil a whole row.
+    highest = constant(LARGEST_FP16, np.float32)
+    logits = op("Where", op("Greater", logits, lowest), logits, lowest)
+    logits = op("Where", op("Less", logits, highest), logits, highest)
     if guided:
         logits = op("Where", per_row(names.TOKEN_BITMASKS), logits, lowest)
     best, ids = editor.multi_op("TopK", [logits, constant([max_top_k])], 2, axis=2)
