@@ -132,6 +132,7 @@ def quick_exports():
 
 @pytest.fixture(scope="session")
 def store(cache_root):
+    """Other processes build here too. A test that lists a store's files makes one of its own."""
     from vllm_qaic.store import Store
 
     return Store(cache_root / "qaic")

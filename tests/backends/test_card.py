@@ -18,6 +18,7 @@ from vllm_qaic.batching.pack import pack_rows
 from vllm_qaic.batching.row import Row
 from vllm_qaic.config import QaicConfig, parse_config
 from vllm_qaic.errors import CompileError, ConfigError, DeviceError
+from vllm_qaic.store import Store
 
 TOKENS = random_tokens(20)
 
@@ -149,14 +150,14 @@ def test_a_chip_that_turns_out_busy_is_passed_over_unless_it_was_named(sdk, mode
     assert sdk.held() == set()
 
 
-def test_a_failed_compile_shows_the_command_and_caches_nothing(sdk, model, store):
-    spec, programs = tiny_spec(ctx_len=48), store.root / "programs"
+def test_a_failed_compile_shows_the_command_and_caches_nothing(sdk, model, tmp_path):
+    spec, store = tiny_spec(), Store(tmp_path / "cache")
     with sdk.fault("compile_fails"), pytest.raises(CompileError) as failure:
         build(model, store, spec, card(sdk))
     summary, command, _, words = str(failure.value).split("\n", 3)
     assert "SDK 1.22.0 ended with code 255" in summary and "qaic-compile -aic-hw" in command
     assert "(nothing)" not in words
-    assert list(programs.glob(".staging/*")) == []
+    assert list(store.root.glob("*/.staging/*")) == []
     assert build(model, store, spec, card(sdk)).compiled
 
 
