@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import gc
 import logging
 import os
 import runpy
@@ -21,6 +22,8 @@ os.environ.update(LMCACHE_TRACK_USAGE="false", RAY_USAGE_STATS_ENABLED="0")
 # Torch's idle threads would spin on the core that the other pytest process needs.
 if "PYTEST_XDIST_WORKER" in os.environ:
     os.environ["OMP_NUM_THREADS"] = "1"
+# A library that vLLM's model modules import would start two processes to build GPU kernels.
+os.environ["HUMMING_DISABLE_PARALLEL_BUILD"] = "1"
 STARTUP = Path(__file__).with_name("startup")
 os.environ["PYTHONPATH"] = os.pathsep.join(filter(None, [str(STARTUP), os.getenv("PYTHONPATH")]))
 
@@ -127,6 +130,19 @@ def quick_exports():
     from torch.onnx._internal._lazy_import import onnxscript_apis as apis
 
     with mock.patch.object(apis, "get_torchlib_ops", functools.cache(apis.get_torchlib_ops)):
+        yield
+
+
+@pytest.fixture(scope="module", autouse=True)
+def quick_collections():
+    """Keep the garbage collector to the objects that this module's tests make.
+
+    vLLM unfreezes the heap and collects all of it as each engine starts and stops. With the
+    libraries that this process has imported, that takes a fifth of the tests' time.
+    """
+    gc.collect()
+    gc.freeze()
+    with mock.patch.multiple(gc, freeze=lambda: None, unfreeze=lambda: None):
         yield
 
 

@@ -11,6 +11,11 @@ from tests.families import load_oracle, random_tokens
 from vllm_qaic.backends.pages import mapped_zeros
 
 
+@pytest.fixture(scope="module", autouse=True)
+def quick_collections():
+    """Leave the garbage collector as it is: sleep must also free what vLLM has frozen."""
+
+
 def test_sleep_gives_the_chip_back_and_waking_compiles_nothing(tiny, backend, exact_sdk, tmp_path):
     model, lora = tiny("llama"), make_adapter(tmp_path, tiny("llama"))
     on_card = backend["VLLM_QAIC_BACKEND"] == "card"
