@@ -5,11 +5,13 @@ import dataclasses
 import io
 import json
 import os
+import pickle
 import sys
 import time
 import typing
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
+from unittest import mock
 
 import pytest
 import torch
@@ -18,7 +20,10 @@ from pydantic.dataclasses import rebuild_dataclass
 from transformers.models.smolvlm.processing_smolvlm import DEFAULT_CHAT_TEMPLATE
 from vllm import EngineArgs, SamplingParams
 from vllm.config import CacheConfig
+from vllm.exceptions import VLLMValidationError
 from vllm.model_executor.models import registry
+from vllm.multimodal.media import AudioEmbeddingMediaIO, ImageEmbeddingMediaIO
+from vllm.renderers.embed_utils import safe_load_prompt_embeds
 from vllm.sampling_params import StructuredOutputsParams
 from vllm.triton_utils import HAS_TRITON
 
@@ -128,6 +133,24 @@ def test_patch_model_modules_imports_llava(off, byte_tokenizer, tmp_path, monkey
     monkeypatch.setattr(registry, "_try_inspect_model_cls", uncached)
     with off(), pytest.raises(ValueError, match="failed to be inspected"):
         arguments.create_model_config()
+
+
+@pytest.mark.parametrize("field", ["prompt_embeds", "image_embeds", "audio_embeds"])
+def test_patch_damaged_tensors_blames_the_request(off, field):
+    config = mock.Mock(dtype=torch.float32, get_hidden_size=lambda: 4)
+    load = {
+        "prompt_embeds": lambda text: safe_load_prompt_embeds(config, text),
+        "image_embeds": lambda text: ImageEmbeddingMediaIO().load_base64("", text),
+        "audio_embeds": lambda text: AudioEmbeddingMediaIO().load_base64("", text),
+    }[field]
+    file, tensor = io.BytesIO(), torch.rand(3, 4)
+    torch.save(tensor, file)
+    assert load(base64.b64encode(file.getvalue())).equal(tensor)
+    for damaged in map(base64.b64encode, (b"", b"no tensor", file.getvalue()[:200])):
+        with pytest.raises(VLLMValidationError, match=field):
+            load(damaged)
+        with off(), pytest.raises((EOFError, pickle.UnpicklingError, RuntimeError)):
+            load(damaged)
 
 
 # LLM

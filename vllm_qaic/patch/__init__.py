@@ -7,6 +7,7 @@ from vllm_qaic.patch import (
     patch_beam_search,
     patch_block_table,
     patch_choices,
+    patch_damaged_tensors,
     patch_embeddings_only,
     patch_engine_args,
     patch_failed_requests,
@@ -65,6 +66,7 @@ PATCHES = (
     patch_guidance.PATCH,
     patch_transcription.PATCH,
     patch_huge_images.PATCH,
+    patch_damaged_tensors.PATCH,
     patch_embeddings_only.PATCH,
 )
 _STATES = tuple(patch.apply() for patch in PATCHES)
