@@ -8,7 +8,7 @@ from transformers import AutoTokenizer
 from vllm import EngineArgs
 
 from tests.devices import checkpoint_of, decode_logprobs, open_device, tiny_spec
-from tests.families import load_oracle, oracle_logprobs, random_tokens
+from tests.families import load_oracle, make_checkpoint, oracle_logprobs, random_tokens
 from tests.loud import kl, loud_checkpoint, rounded
 from vllm_qaic.accuracy.oracle import oracle
 from vllm_qaic.config import CompilerOptions, QaicConfig
@@ -38,6 +38,7 @@ def test_the_figures_on_a_card(evaluate, model, byte_tokenizer, exact_sdk, monke
     result = evaluate(model, *flags)
     report = result.json
     assert (result.code, report["backend"], report["overflows"]) == (1, "card", [])
+    assert "Comparing: 100%" in result.err and "Ranking layers: 100%" in result.err
 
     tokens = AutoTokenizer.from_pretrained(byte_tokenizer).encode(TEXT)
     pieces = [tokens[:63], tokens[63:]]
@@ -118,8 +119,9 @@ def test_an_embedder_gets_cosines(evaluate, model, byte_tokenizer, monkeypatch, 
     assert len(report["layers"]) == 3
 
 
-def test_the_oracle_is_the_same_with_no_room_for_weights(tiny):
-    model = tiny("mixtral")
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=str)
+def test_the_oracle_is_the_same_with_no_room_for_weights(tmp_path, dtype):
+    model = make_checkpoint(tmp_path, "mixtral", dtype=dtype)
     ids = torch.tensor([random_tokens(9)])
     with oracle(checkpoint_of(model), keeps_weights=False) as lm:
         actual = lm(ids).logits

@@ -42,7 +42,8 @@ def round_each_layer(
         result[row] += _error(module, states, channels.get(name, ()))
         return result.reshape(output.shape)
 
-    with hooked(model, {name: functools.partial(add_error, name) for name in modules}):
+    hooks = {name: functools.partial(add_error, name) for name in modules}
+    with hooked(model, hooks, "Ranking layers"):
         exact, *rounded = run(1 + len(layers))
     return exact, dict(zip(layers, rounded, strict=True))
 

@@ -76,7 +76,11 @@ def _measure(checkpoint: Checkpoint) -> Channels:
         found[name] = sorted(np.argsort(-squares, kind="stable")[: counts[name]].tolist())
 
     hooks = {name: functools.partial(note, name) for name in counts}
-    with one_thread(), oracle(checkpoint, keeps_weights=False) as lm, hooked(lm, hooks):
+    with (
+        one_thread(),
+        oracle(checkpoint, keeps_weights=False) as lm,
+        hooked(lm, hooks, "Finding loud channels"),
+    ):
         lm(input_ids=_random_tokens(lm.config), use_cache=False)
     return found
 

@@ -5,13 +5,15 @@ from collections.abc import Callable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager
 from typing import TYPE_CHECKING
 
+import numpy as np
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_map_only
+from tqdm import tqdm
 
 from vllm_qaic.backends.memory import host_memory
 from vllm_qaic.export.checkpoint import Checkpoint
-from vllm_qaic.export.lazy import Lazy, read
+from vllm_qaic.export.lazy import Lazy, read_stored
 from vllm_qaic.models.quiet import quiet_libraries
 
 if TYPE_CHECKING:
@@ -50,7 +52,10 @@ class _ReadOnUse(TorchDispatchMode):
     def _data(self, weight: Lazy) -> torch.Tensor:
         if held := self._kept.get(id(weight)) or self._recent.get(id(weight)):
             return held[1]
-        data = read(weight)
+        data = read_stored(weight)
+        if data.dtype != weight.dtype:
+            # numpy asks for huge pages. In torch's memory, page faults take half of a short pass.
+            data = torch.from_numpy(np.empty(data.shape, np.float32)).copy_(data)
         if data.nbytes <= self._room:
             self._room -= data.nbytes
             self._kept[id(weight)] = weight, data
@@ -75,9 +80,17 @@ def oracle(
 
 
 @contextmanager
-def hooked(model: torch.nn.Module, hooks: Mapping[str, Hook]) -> Iterator[None]:
-    """Inside the block, call each hook after the module that has its name."""
-    with ExitStack() as stack:
+def hooked(model: torch.nn.Module, hooks: Mapping[str, Hook], step: str) -> Iterator[None]:
+    """For one pass inside the block, call each hook after the module that has its name.
+
+    A pass of a large model takes minutes, so a progress bar named `step` counts those modules.
+    """
+    with tqdm(total=len(hooks), desc=step, unit="matmul") as progress, ExitStack() as stack:
+
+        def count(*_: object) -> None:
+            progress.update()
+
         for name, hook in hooks.items():
-            stack.enter_context(model.get_submodule(name).register_forward_hook(hook))
+            for own in (hook, count):
+                stack.enter_context(model.get_submodule(name).register_forward_hook(own))
         yield
