@@ -155,10 +155,14 @@ def test_embeddings_among_tokens(llm, oracle):
     tokens = random_tokens(CHUNK + 4)
     is_token = [not CHUNK - 2 <= at < CHUNK + 2 for at in range(len(tokens))]
     given = torch.randn(len(tokens), 64, generator=torch.manual_seed(1)) / 5
-    prompt = dict(prompt_embeds=given, prompt_token_ids=tokens, prompt_is_token_ids=is_token)
+    # A chat's vectors stand in for a token that vLLM adds after the model's last.
+    ids = [*tokens[:CHUNK], oracle.config.vocab_size, *tokens[CHUNK + 1 :]]
+    prompt = dict(prompt_embeds=given, prompt_token_ids=ids, prompt_is_token_ids=is_token)
     (result,) = llm.generate(prompt, SamplingParams(**GREEDY, logprobs=-1), use_tqdm=False)
     looked_up = oracle.get_input_embeddings()(torch.tensor(tokens)).detach()
     check_embeds(result, torch.where(torch.tensor(is_token)[:, None], looked_up, given), oracle)
+    with pytest.raises(VLLMValidationError, match="out of vocabulary"):
+        llm.generate(prompt | dict(prompt_is_token_ids=[True] * len(ids)), use_tqdm=False)
 
 
 @pytest.mark.parametrize(

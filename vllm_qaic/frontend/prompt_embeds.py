@@ -5,11 +5,11 @@ from typing import TYPE_CHECKING, NoReturn
 import torch
 from vllm.exceptions import VLLMValidationError
 
+from vllm_qaic.graph.passes.precision import LARGEST_FP16
+
 if TYPE_CHECKING:
     from vllm.config import ModelConfig
     from vllm.v1.engine import EngineCoreRequest
-
-_LARGEST = torch.finfo(torch.float16).max
 
 
 def prepare_prompt_embeds(request: "EngineCoreRequest", model: "ModelConfig") -> None:
@@ -32,7 +32,7 @@ def prepare_prompt_embeds(request: "EngineCoreRequest", model: "ModelConfig") ->
     if request.sampling_params.prompt_logprobs is not None:
         _refuse("has no tokens for prompt_logprobs, or for echo with logprobs, to score")
     embeds = embeds.detach().to(torch.float32, copy=True).contiguous()
-    if not (embeds.abs() <= _LARGEST).all():
+    if not (embeds.abs() <= LARGEST_FP16).all():
         _refuse("holds NaN, or a number that is too large for fp16")
 
     is_token = request.prompt_is_token_ids
@@ -45,6 +45,12 @@ def prepare_prompt_embeds(request: "EngineCoreRequest", model: "ModelConfig") ->
             )
         # Caches know a prompt by its ids and these bytes, so the bytes must show what is a token.
         embeds[torch.tensor(is_token)] = torch.inf
+        # In a chat, vLLM marks a vector's place with a new token, which the model may not have.
+        vocabulary = range(model.get_vocab_size())
+        request.prompt_token_ids = [
+            token if flag or token in vocabulary else 0
+            for token, flag in zip(request.prompt_token_ids, is_token, strict=True)
+        ]
     request.prompt_embeds = embeds
 
 
