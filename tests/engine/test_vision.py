@@ -167,7 +167,14 @@ def test_the_vendors_two_engines(kind, vision_model):
         for bad in (vectors * torch.nan, vectors[..., :5]):
             with pytest.raises((VLLMValidationError, ValueError)):
                 language.generate(carrying(bad), PARAMS)
-        Oracle(vision_model(kind)).check(given, language.generate(carrying(vectors), PARAMS)[0])
+        for bad in (vectors.long(), vectors.cfloat(), vectors * 1e9):
+            with pytest.raises(VLLMValidationError, match="floating-point"):
+                language.generate(carrying(bad), PARAMS)
+        for bad in (vectors[..., :0, :], vectors.to_sparse(), vectors.to("meta")):
+            with pytest.raises(ValueError, match=r"empty tensor|0 vectors|dense"):
+                language.generate(carrying(bad), PARAMS)
+        for good in (vectors, vectors.clone().requires_grad_()):
+            Oracle(vision_model(kind)).check(given, language.generate(carrying(good), PARAMS)[0])
 
 
 def test_with_mxfp6_and_mxint8(vision_model):

@@ -151,6 +151,11 @@ def test_patch_damaged_tensors_blames_the_request(off, field):
             load(damaged)
         with off(), pytest.raises((EOFError, pickle.UnpicklingError, RuntimeError)):
             load(damaged)
+    nested = io.BytesIO()
+    torch.save(torch.nested.nested_tensor([tensor, tensor[:2]]), nested)
+    for bad in (base64.encodebytes(file.getvalue()), base64.b64encode(nested.getvalue())):
+        with pytest.raises(VLLMValidationError, match=f"{field}.*no line breaks"):
+            load(bad)
 
 
 # LLM

@@ -11,6 +11,7 @@ import numpy as np
 
 from vllm_qaic import model_files
 from vllm_qaic.errors import AdapterError, CacheError, CheckpointError
+from vllm_qaic.graph.passes.precision import LARGEST_FP16
 from vllm_qaic.lora import peft, snapshots
 from vllm_qaic.models.text_models import text_name
 from vllm_qaic.store import JSON, default_store, hash_json, is_intact
@@ -19,7 +20,6 @@ logger = logging.getLogger(f"vllm.{__name__}")
 
 MAX_ADAPTER_BYTES = 2**33
 _FILES = (peft.CONFIG_FILE, peft.WEIGHTS_FILE)
-_LARGEST_FP16 = 65504
 # Words that tell one packaging or tuning of a base model from another.
 _VARIANTS = re.compile(r"unsloth|bnb|\d+bit|instruct|chat|base|\b(hf|it)\b|awq|gptq|b?fp?\d+|meta")
 
@@ -124,7 +124,7 @@ class AdapterValidator:
         if len(pair.a) > self.rank:
             raise AdapterError(f"{module} has rank {len(pair.a)}, above max_lora_rank={self.rank}")
         for matrix, scale in ((pair.a, 1), (pair.b, pair.scale)):
-            if not np.abs(matrix.float().numpy()).max() * abs(scale) <= _LARGEST_FP16:
+            if not np.abs(matrix.float().numpy()).max() * abs(scale) <= LARGEST_FP16:
                 raise AdapterError(f"{module} holds NaN, or a number too large for fp16")
 
 

@@ -7,6 +7,7 @@ from vllm.exceptions import VLLMValidationError
 
 from vllm_qaic.batching.request_data import item_of
 from vllm_qaic.graph import names
+from vllm_qaic.graph.passes.precision import LARGEST_FP16
 from vllm_qaic.multimodal.batchers import GRID, grid_of
 from vllm_qaic.multimodal.layout import SECONDS_PER_STEP, MRope, embed_positions, rope_offsets
 from vllm_qaic.multimodal.plan import MultimodalPlan
@@ -59,6 +60,8 @@ def _check_item(feature: "MultiModalFeatureSpec", plan: MultimodalPlan) -> None:
         width = plan.token_inputs[names.IMAGE_EMBEDS]
         if vectors.ndim < 2 or vectors.shape[-1] != width:
             raise ValueError(f"each of its vectors must have {width} numbers")
+        if not vectors.is_floating_point() or (vectors.float().abs() > LARGEST_FP16).any():
+            raise ValueError("its vectors must be floating-point numbers that fp16 can hold")
         if GRID in item and (
             item[GRID][0] != 1 or (item[GRID][1:] % plan.merge).any() or item[GRID].min() < 1
         ):

@@ -23,6 +23,7 @@ def _build(context: ModuleType) -> dict[str, object]:
         for modality in ("image", "video"):
             if validate and modality in mm_data:
                 _require_data(mm_data[modality], modality)
+                mm_data = {**mm_data, modality: _detached(mm_data[modality], modality)}
         if validate and "image" in mm_data and (grids := getattr(model, "qaic_image_grids", None)):
             from vllm_qaic.multimodal.grids import resize, resolve
 
@@ -47,6 +48,22 @@ def _require_data(items: object, modality: str) -> None:
         raise ValueError(
             f"vllm-qaic keeps no {modality}s by uuid. Send the {modality} with each request."
         )
+
+
+def _detached(items: object, modality: str) -> object:
+    """Drop the gradients that an encoder left on its vectors. vLLM cannot hash such a tensor."""
+    import torch
+    from torch.utils._pytree import tree_map_only
+
+    def detach(tensor: torch.Tensor) -> torch.Tensor:
+        if tensor.is_nested or tensor.is_meta or tensor.layout != torch.strided:
+            raise ValueError(f"The {modality} must be given as dense tensors.")
+        # Outside a list, the first axis counts the items, and there may be none.
+        if 0 in (tensor.shape if isinstance(items, list) else tensor.shape[1:]):
+            raise ValueError(f"The {modality} has an empty tensor.")
+        return tensor.detach()
+
+    return tree_map_only(torch.Tensor, detach, items)
 
 
 def _prepare_videos(videos: "VideoProcessorItems", model_type: str) -> None:
