@@ -24,7 +24,7 @@ setup(
     package_data={
         "vllm_qaic": [
             "py.typed",
-            "backends/card/timing.json",
+            "cost/timing.json",
             "backends/sim/kernels/*.[ch]",
             "models/census.json",
         ]
@@ -35,7 +35,7 @@ setup(
         # One name in every group, so that VLLM_PLUGINS=qaic enables them together.
         "vllm.platform_plugins": ["qaic = vllm_qaic:register"],
         "vllm.general_plugins": ["qaic = vllm_qaic:register_patches"],
-        "vllm.stat_logger_plugins": ["qaic = vllm_qaic.metrics:PaddingMetrics"],
+        "vllm.stat_logger_plugins": ["qaic = vllm_qaic.worker.metrics:PaddingMetrics"],
         "console_scripts": ["vllm-qaic = vllm_qaic.cli:main"],
     },
 )

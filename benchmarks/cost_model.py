@@ -9,13 +9,13 @@ import json
 import statistics
 
 from benchmarks.published import EXPERT_FIGURES, FIGURES, MODELS, QWEN3_30B_A3B
-from vllm_qaic.backends.card.calibration import Timing, fit
-from vllm_qaic.backends.card.products import PRODUCTS
-from vllm_qaic.backends.card.timing import CONSTANTS_FILE, Placement, fitted_constants
 from vllm_qaic.backends.protocol import ProgramSpec, Shape
+from vllm_qaic.cost.calibration import Timing, fit
+from vllm_qaic.cost.products import PRODUCTS
 from vllm_qaic.cost.shapes import both_forms
+from vllm_qaic.cost.timing import CONSTANTS_FILE, Placement, fitted_constants
 from vllm_qaic.models.size import measure
-from vllm_qaic.planner.estimate import ProgramCost
+from vllm_qaic.tools.sizing.estimate import ProgramCost
 
 # An error of about this size in a figure weighs as much as one spread in a constant's prior.
 NOISE = 0.1

@@ -25,7 +25,7 @@ from vllm_qaic.backends.protocol import ProgramSpec, Shape
 from vllm_qaic.cli import main as command
 from vllm_qaic.graph.microscaling import MXFP6_BYTES
 from vllm_qaic.graph.passes.experts import ExpertSpec
-from vllm_qaic.planner.estimate import ProgramCost
+from vllm_qaic.tools.sizing.estimate import ProgramCost
 
 SIZES = "num_hidden_layers hidden_size intermediate_size num_attention_heads num_key_value_heads"
 LLAMA_3 = dict(vocab_size=128256, max_position_embeddings=131072)

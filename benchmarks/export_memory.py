@@ -36,9 +36,9 @@ def build(folder, shape):
 
     from vllm_qaic.backends.protocol import ProgramSpec, Shape
     from vllm_qaic.backends.sim import SimBackend
+    from vllm_qaic.checkpoints.checkpoint import Checkpoint
     from vllm_qaic.config import QaicConfig
-    from vllm_qaic.export.checkpoint import Checkpoint
-    from vllm_qaic.planner.build import build_program
+    from vllm_qaic.program.build import build_program
     from vllm_qaic.store import Store
 
     model = str(folder / "model")

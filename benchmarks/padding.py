@@ -2,16 +2,16 @@
 
 import numpy as np
 
-from vllm_qaic.backends.card.timing import fitted_constants, run_time
 from vllm_qaic.backends.protocol import ProgramSpec, Shape
-from vllm_qaic.batching.buckets import choose_shapes
-from vllm_qaic.batching.pack import pack_rows
-from vllm_qaic.batching.row import Row
 from vllm_qaic.config import QaicConfig
 from vllm_qaic.cost.padding import workload
 from vllm_qaic.cost.shapes import ShapeCost
+from vllm_qaic.cost.timing import fitted_constants, run_time
 from vllm_qaic.cost.work import ModelWork
 from vllm_qaic.models.size import ModelSize
+from vllm_qaic.planner.shapes import choose_shapes
+from vllm_qaic.runtime.batching.pack import pack_rows
+from vllm_qaic.runtime.batching.row import Row
 
 CONTEXT = 4096
 SLOTS = 16

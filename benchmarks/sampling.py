@@ -14,7 +14,7 @@ from cpuinfo import get_cpu_info
 from vllm import SamplingParams
 from vllm.v1.sample.ops import topk_topp_sampler
 
-from vllm_qaic.sampling import Sampler, SamplingState
+from vllm_qaic.runtime.sampling import Sampler, SamplingState
 
 ROWS = 16
 VOCAB = 128_256

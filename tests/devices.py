@@ -8,11 +8,11 @@ from transformers import AutoConfig
 
 from vllm_qaic.backends import select_backend
 from vllm_qaic.backends.protocol import ProgramSpec, Shape
-from vllm_qaic.batching.pack import pack_rows
-from vllm_qaic.batching.row import Row
+from vllm_qaic.checkpoints.checkpoint import Checkpoint
 from vllm_qaic.config import QaicConfig
-from vllm_qaic.export.checkpoint import Checkpoint
-from vllm_qaic.planner.build import build_program
+from vllm_qaic.program.build import build_program
+from vllm_qaic.runtime.batching.pack import pack_rows
+from vllm_qaic.runtime.batching.row import Row
 
 CHUNK, CONTEXT, SLOTS = 16, 64, 4
 

@@ -3,8 +3,8 @@ from types import SimpleNamespace
 import pytest
 
 from vllm_qaic.backends.protocol import Shape
-from vllm_qaic.spec_decode.back_off import BackOff
-from vllm_qaic.spec_decode.costs import ShapeCosts
+from vllm_qaic.features.spec_decode.back_off import BackOff
+from vllm_qaic.features.spec_decode.costs import ShapeCosts
 
 DRAFTS = 3
 TARGET = {Shape(1, 1): 1.0, Shape(1, DRAFTS + 1, DRAFTS + 1): 1.2, Shape(1, 128): 3.0}

@@ -6,7 +6,7 @@ import vllm
 from vllm import SamplingParams
 
 from vllm_qaic import compat
-from vllm_qaic.batching.request import RequestTable
+from vllm_qaic.runtime.batching.request import RequestTable
 
 
 @pytest.mark.parametrize(

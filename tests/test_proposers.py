@@ -1,8 +1,8 @@
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from vllm_qaic.spec_decode.ngram import NgramProposer
-from vllm_qaic.spec_decode.suffix import SuffixProposer
+from vllm_qaic.features.spec_decode.ngram import NgramProposer
+from vllm_qaic.features.spec_decode.suffix import SuffixProposer
 
 
 class Text:

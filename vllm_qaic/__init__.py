@@ -23,13 +23,13 @@ def register_patches() -> None:
     from vllm.platforms import current_platform
 
     import vllm_qaic.patch  # noqa: F401
+    from vllm_qaic.features.kv_transfer.settings import CONNECTORS
     from vllm_qaic.frontend.vllm_log import correct_vllms_log
-    from vllm_qaic.kv_transfer.settings import CONNECTORS
 
     if current_platform.device_name == "qaic":
         correct_vllms_log()
     for name in CONNECTORS:
         if name not in KVConnectorFactory._registry:
             KVConnectorFactory.register_connector(
-                name, "vllm_qaic.kv_transfer.connector", "QaicConnector"
+                name, "vllm_qaic.features.kv_transfer.connector", "QaicConnector"
             )

@@ -89,9 +89,9 @@ class QaicPlatform(Platform):
     def check_and_update_config(cls, vllm_config: "VllmConfig") -> None:
         """Plan the engine, attach the plan as `qaic_plan`, and choose the worker."""
         from vllm_qaic.compat import warn_if_untested
-        from vllm_qaic.multimodal.plan import make_room_for_videos
+        from vllm_qaic.features.multimodal.plan import make_room_for_videos
         from vllm_qaic.planner.plan import EnginePlan, plan_task
-        from vllm_qaic.planner.programs import check_weights, compile_and_stop
+        from vllm_qaic.program.programs import check_weights, compile_and_stop
         from vllm_qaic.worker.report import log_context
 
         # The plan travels with the config, so the engine's process need not make it again.
@@ -121,7 +121,7 @@ class QaicPlatform(Platform):
         scheduler = vllm_config.scheduler_config
         if plan.spec.mixes and scheduler.scheduler_cls is None:
             kind = "AsyncOnePromptScheduler" if scheduler.async_scheduling else "OnePromptScheduler"
-            scheduler.scheduler_cls = f"vllm_qaic.batching.scheduler.{kind}"
+            scheduler.scheduler_cls = f"vllm_qaic.runtime.batching.scheduler.{kind}"
         if scheduler.enable_chunked_prefill:
             # One chunk of a prompt in a step, so that a long one does not stall the others.
             scheduler.long_prefill_token_threshold = plan.spec.chunk

@@ -17,7 +17,7 @@ from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer
 from benchmarks.peers.contestant import EngineProcess
 from benchmarks.peers.engines import ENGINES
 from benchmarks.peers.report import OURS, plot, tables
-from vllm_qaic.accuracy.channels import added_weights
+from vllm_qaic.features.refine.channels import added_weights
 from vllm_qaic.graph.microscaling import MXFP6_BYTES
 from vllm_qaic.models.size import measure
 

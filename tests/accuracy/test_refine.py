@@ -11,13 +11,13 @@ from tests.devices import build, card, checkpoint_of, decode_logprobs, open_devi
 from tests.engines import TINY_ENGINE
 from tests.families import load_oracle, oracle_logprobs, random_tokens
 from tests.loud import LOUD, kl, loud_checkpoint, rounded
-from vllm_qaic.accuracy.channels import added_weights, loudest_channels
-from vllm_qaic.accuracy.refine import with_errors
 from vllm_qaic.backends.protocol import AdapterSpec, Shape
 from vllm_qaic.errors import ConfigError
+from vllm_qaic.features.refine.channels import added_weights, loudest_channels
+from vllm_qaic.features.refine.graph import with_errors
 from vllm_qaic.graph.microscaling import round_mxfp6
-from vllm_qaic.planner.estimate import ProgramCost
 from vllm_qaic.store import Store, hash_files
+from vllm_qaic.tools.sizing.estimate import ProgramCost
 
 REFINED = tiny_spec(mxfp6=True, refined=True)
 REFINE = dict(additional_config={"override_qaic_config": {"mxfp6_refine": True}})

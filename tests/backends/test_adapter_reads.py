@@ -10,11 +10,11 @@ import pytest
 from tests.devices import backend_for, tiny_spec
 from tests.families import tiny_config
 from vllm_qaic.backends.protocol import AdapterSpec
-from vllm_qaic.batching.pack import pack_rows
-from vllm_qaic.batching.row import Row
 from vllm_qaic.export.exporter import trace_without_weights
 from vllm_qaic.graph import names
 from vllm_qaic.planner.passes import apply_passes
+from vllm_qaic.runtime.batching.pack import pack_rows
+from vllm_qaic.runtime.batching.row import Row
 
 RANK = 8
 SPEC = tiny_spec(adapters=AdapterSpec(3, RANK, ("q_proj", "down_proj")))

@@ -14,10 +14,10 @@ from tests.families import TOLERANCE, load_oracle, oracle_logprobs, random_token
 from vllm_qaic.backends import select_backend
 from vllm_qaic.backends.card.chips import idle_chips, parse_chips
 from vllm_qaic.backends.protocol import Transfer
-from vllm_qaic.batching.pack import pack_rows
-from vllm_qaic.batching.row import Row
 from vllm_qaic.config import QaicConfig, parse_config
 from vllm_qaic.errors import CompileError, ConfigError, DeviceError
+from vllm_qaic.runtime.batching.pack import pack_rows
+from vllm_qaic.runtime.batching.row import Row
 from vllm_qaic.store import Store
 
 TOKENS = random_tokens(20)

@@ -25,9 +25,9 @@ from tests.families import (
     random_tokens,
 )
 from vllm_qaic.backends.protocol import Run, Transfer
-from vllm_qaic.batching.pack import pack_rows
-from vllm_qaic.batching.row import Row
 from vllm_qaic.errors import DeviceError
+from vllm_qaic.runtime.batching.pack import pack_rows
+from vllm_qaic.runtime.batching.row import Row
 
 
 @pytest.fixture(scope="module", params=["sim", "reference", "card-1.22.0", "card-1.21.6"])

@@ -18,13 +18,13 @@ from tests.families import load_oracle, oracle_logprobs, random_tokens, tiny_con
 from tests.stand_in.compiler_inputs import Rejected
 from tests.stand_in.inlining import Inliner
 from vllm_qaic.backends.protocol import AdapterSpec, specialisations
-from vllm_qaic.cli.self_test import features
-from vllm_qaic.cli.self_test.bench import Bench, plain_with
 from vllm_qaic.config import CompilerOptions
 from vllm_qaic.export.exporter import trace_without_weights
 from vllm_qaic.graph.passes.finalise import finalise
 from vllm_qaic.graph.passes.subfunctions import fold_layers, is_layer_call
 from vllm_qaic.planner.passes import apply_passes
+from vllm_qaic.tools.conformance.self_test import features
+from vllm_qaic.tools.conformance.self_test.bench import Bench, plain_with
 
 SPEC = tiny_spec(subfunctions=True)
 # Past a chunk, and past the tiny models' window.

@@ -14,10 +14,10 @@ from tests.checkpoints.edits import configure, flip_a_bit, set_config
 from tests.devices import build, checkpoint_of, tiny_spec
 from tests.engine.test_disaggregation import role
 from tests.families import load_oracle, make_checkpoint
+from vllm_qaic.checkpoints.checkpoint import Checkpoint
+from vllm_qaic.checkpoints.lazy import read
 from vllm_qaic.errors import CheckpointError, ConfigError
-from vllm_qaic.export.checkpoint import Checkpoint
-from vllm_qaic.export.lazy import read
-from vllm_qaic.kv_transfer.keys import engine_key
+from vllm_qaic.features.kv_transfer.keys import engine_key
 from vllm_qaic.program.description import read_description
 
 INDEX = "model.safetensors.index.json"

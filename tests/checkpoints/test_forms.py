@@ -16,9 +16,9 @@ from vllm import EngineArgs
 from tests.devices import checkpoint_of
 from tests.engines import TINY_ENGINE, assert_logprobs_match, engine, generate
 from tests.families import load_oracle, make_checkpoint, random_tokens
+from vllm_qaic.checkpoints.find import find_checkpoint
+from vllm_qaic.checkpoints.lazy import read
 from vllm_qaic.errors import CheckpointError, ConfigError, UnsupportedError
-from vllm_qaic.export.lazy import read
-from vllm_qaic.program.checkpoints import find_checkpoint
 
 MODELOPT = Path(__file__).with_name("modelopt")
 

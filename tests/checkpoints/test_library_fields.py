@@ -15,10 +15,10 @@ from sentence_transformers.multi_vector_encoder.modules import MultiVectorMask
 from transformers.modeling_rope_utils import ROPE_INIT_FUNCTIONS, RopeParameters
 from vllm.model_executor.layers.rotary_embedding.yarn_scaling_rope import YaRNScalingRotaryEmbedding
 
-from vllm_qaic.export import quant_config
-from vllm_qaic.lora import peft as lora
+from vllm_qaic.checkpoints import quant_config
+from vllm_qaic.features.lora import peft as lora
+from vllm_qaic.features.pooling import colbert, modules
 from vllm_qaic.models import rope_config
-from vllm_qaic.pooling import colbert, modules
 
 
 def parameters(function, kind=inspect.Parameter.POSITIONAL_OR_KEYWORD):

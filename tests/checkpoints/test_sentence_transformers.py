@@ -15,8 +15,8 @@ from tests.engine.test_pooling import assert_close, embed, keys, stacked
 from tests.engines import engine
 from tests.families import make_checkpoint
 from vllm_qaic.errors import CheckpointError, UnsupportedError
+from vllm_qaic.features.pooling.modules import SavedModel
 from vllm_qaic.model_files import read_json
-from vllm_qaic.pooling.modules import SavedModel
 
 TEXTS = ["A cat sleeps.", "It rains."]
 GENERAL = "config_sentence_transformers.json"

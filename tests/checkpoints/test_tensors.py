@@ -7,8 +7,8 @@ from tests.checkpoints.edits import configure, edit_tensors, set_config
 from tests.devices import checkpoint_of
 from tests.engines import assert_logprobs_match, engine, generate
 from tests.families import load_oracle, make_checkpoint, random_tokens
+from vllm_qaic.checkpoints.lazy import read
 from vllm_qaic.errors import CheckpointError
-from vllm_qaic.export.lazy import read
 
 
 @pytest.mark.parametrize(

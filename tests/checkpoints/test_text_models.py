@@ -13,8 +13,8 @@ from tests.engines import assert_logprobs_match, engine, generate
 from tests.families import FAMILIES, Family, random_tokens, randomise, tiny_config
 from tests.models.vision import ALL_VISION_FAMILIES
 from vllm_qaic.errors import UnsupportedError
+from vllm_qaic.frontend.trial import require_agreement
 from vllm_qaic.models.architectures import WRAPPER_TYPES
-from vllm_qaic.planner.trial import require_agreement
 
 SMALL = dict(hidden_size=32, intermediate_size=32, num_hidden_layers=1, num_attention_heads=2)
 QWEN_VISION = dict(depth=1, hidden_size=32, num_heads=2, out_hidden_size=64)

@@ -4,7 +4,7 @@ import vllm_qaic.patch
 from tests.patch.switch import broken
 from vllm_qaic.backends.sim.caches import Caches
 from vllm_qaic.backends.sim.device import SimDevice
-from vllm_qaic.cli import self_test
+from vllm_qaic.tools.conformance import self_test
 
 
 def named(checks, result):

@@ -10,9 +10,9 @@ from vllm import EngineArgs
 from tests.devices import checkpoint_of, decode_logprobs, open_device, tiny_spec
 from tests.families import load_oracle, make_checkpoint, oracle_logprobs, random_tokens
 from tests.loud import kl, loud_checkpoint, rounded
-from vllm_qaic.accuracy.oracle import oracle
 from vllm_qaic.config import CompilerOptions, QaicConfig
 from vllm_qaic.errors import QaicCompilationComplete
+from vllm_qaic.features.refine.oracle import oracle
 
 TEXT = "The tide turns at noon.\nBoats wait in the café's lee until the harbour light goes green."
 

@@ -9,7 +9,7 @@ from tests.cli.test_doctor import named
 from tests.stand_in import install
 from vllm_qaic.backends.card.chips import parse_chips
 from vllm_qaic.backends.card.sdk import Sdk
-from vllm_qaic.cli import host_settings
+from vllm_qaic.tools.conformance import host_settings
 
 P2P, TIMEOUT, FILES = "PCIe peer-to-peer", "response timeout", "open files"
 

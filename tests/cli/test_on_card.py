@@ -11,9 +11,9 @@ import pytest
 from tests.cli.test_compile import TINY
 from tests.cli.test_doctor import named, only_probes
 from tests.stand_in import install
-from vllm_qaic.cli.self_test.bench import Bench, Mismatch
-from vllm_qaic.cli.self_test.gil import waiting_releases_the_gil
 from vllm_qaic.config import parse_config
+from vllm_qaic.tools.conformance.self_test.bench import Bench, Mismatch
+from vllm_qaic.tools.conformance.self_test.gil import waiting_releases_the_gil
 
 
 @pytest.fixture

@@ -6,10 +6,11 @@ from types import SimpleNamespace
 
 import pytest
 
-from vllm_qaic.backends.card.calibration import calibration_file, constants_for, save_constants
-from vllm_qaic.backends.card.timing import Constants, fitted_constants
-from vllm_qaic.cli import calibrate, main
+from vllm_qaic.cli import main
+from vllm_qaic.cost.calibration import calibration_file, constants_for, save_constants
+from vllm_qaic.cost.timing import Constants, fitted_constants
 from vllm_qaic.errors import ConfigError
+from vllm_qaic.tools.conformance import calibrate
 
 KNOWN = Constants(0.5, 1e11, 0.25, 1e11, 8e-6, 5e9, 3e-5, 4e9, 1e-4)
 

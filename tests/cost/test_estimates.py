@@ -7,16 +7,16 @@ import pytest
 from transformers import Qwen3Config
 
 from tests.families import tiny_config
-from vllm_qaic.backends.card.calibration import calibration_file, save_constants
-from vllm_qaic.backends.card.products import PRODUCTS, Product
-from vllm_qaic.backends.card.timing import Constants, Placement, RunTime, fitted_constants, run_time
 from vllm_qaic.backends.protocol import ProgramSpec, Shape
 from vllm_qaic.cli import main
 from vllm_qaic.config import QaicConfig
+from vllm_qaic.cost.calibration import calibration_file, save_constants
+from vllm_qaic.cost.graph_work import GraphWork
+from vllm_qaic.cost.products import PRODUCTS, Product
 from vllm_qaic.cost.shapes import ShapeCost
-from vllm_qaic.graph.work import GraphWork
+from vllm_qaic.cost.timing import Constants, Placement, RunTime, fitted_constants, run_time
 from vllm_qaic.models.size import measure
-from vllm_qaic.planner.estimate import Engine, ProgramCost, Traffic, estimate
+from vllm_qaic.tools.sizing.estimate import Engine, ProgramCost, Traffic, estimate
 
 LAYERS, HIDDEN, INNER, KV_WIDTH, VOCABULARY = 36, 4096, 12288, 1024, 151936
 BODY = LAYERS * HIDDEN * (2 * HIDDEN + 2 * KV_WIDTH + 3 * INNER)
@@ -86,7 +86,7 @@ class TestTheEnginesLoop:
         def seconds(work, *_):
             return RunTime(3 if work.multiply_adds > 100 * BODY else 1)
 
-        monkeypatch.setattr("vllm_qaic.planner.estimate.run_time", seconds)
+        monkeypatch.setattr("vllm_qaic.tools.sizing.estimate.run_time", seconds)
         shapes = (Shape(2, 1), Shape(1, 128))
         card = Placement(PRODUCTS["pro"], 1)
         engine = Engine(ProgramSpec(512, 2, shapes), shapes, card, fitted_constants(), 2048)
@@ -98,7 +98,7 @@ class TestTheEnginesLoop:
         assert play(1)[:3] == pytest.approx((6000, 1000, 11 / 16))
 
     def test_a_client_that_comes_second_holds_up_the_first(self, play, monkeypatch):
-        monkeypatch.setattr("vllm_qaic.planner.estimate._REQUESTS_A_CLIENT", 1)
+        monkeypatch.setattr("vllm_qaic.tools.sizing.estimate._REQUESTS_A_CLIENT", 1)
         # The first has its token at 6 s and ends at 22. The second has its at 14, and ends at 24.
         assert play(2)[:3] == pytest.approx((10_000, 1300, 22 / 24))
         # With no step ahead, the second starts a chunk sooner: 9 and 22 s, then 13 and 23.

@@ -10,11 +10,11 @@ from prometheus_client import REGISTRY
 from tests.engines import ALWAYS_DRAFT, ONE_PROCESS, counter, engine, generate
 from tests.families import random_tokens, tiny_config
 from tests.heads.heads import eagle3_for
-from vllm_qaic.backends.card.products import PRODUCTS
-from vllm_qaic.backends.card.timing import Placement, fitted_constants
+from vllm_qaic.cost.products import PRODUCTS
+from vllm_qaic.cost.timing import Placement, fitted_constants
 from vllm_qaic.errors import UnsupportedError
-from vllm_qaic.metrics import PaddingMetrics
-from vllm_qaic.planner.estimate import Engine, ProgramCost, Traffic, estimate
+from vllm_qaic.tools.sizing.estimate import Engine, ProgramCost, Traffic, estimate
+from vllm_qaic.worker.metrics import PaddingMetrics
 
 TIMED = {"VLLM_QAIC_BACKEND": "timed", "VLLM_QAIC_CARD": "ultra"}
 

@@ -9,7 +9,7 @@ from vllm.sampling_params import StructuredOutputsParams
 from tests.devices import CONTEXT, SLOTS
 from tests.engines import ONE_PROCESS, assert_logprobs_match, engine, generate
 from tests.families import TOLERANCE, VOCAB, load_oracle, oracle_logprobs, random_tokens
-from vllm_qaic.sampling import Sampler, SamplingState
+from vllm_qaic.runtime.sampling import Sampler, SamplingState
 
 BUCKETS = dict(comp_ctx_lengths_prefill="20,40", comp_ctx_lengths_decode=[20, 33])
 SAMPLER = dict(aic_include_sampler=True, aic_include_guided_decoding=True, max_top_k_ids=40)

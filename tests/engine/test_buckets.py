@@ -5,18 +5,18 @@ import pytest
 
 from benchmarks import padding
 from vllm_qaic.backends.protocol import ProgramSpec, Shape
-from vllm_qaic.batching.buckets import choose_shapes
-from vllm_qaic.batching.pack import pack_rows
-from vllm_qaic.batching.row import Row
 from vllm_qaic.config import QaicConfig, parse_config
 from vllm_qaic.cost.padding import workload
 from vllm_qaic.cost.shapes import ShapeCost
 from vllm_qaic.cost.work import ModelWork
 from vllm_qaic.errors import ConfigError
+from vllm_qaic.features.multimodal.decoder import SPEECH_PROMPT_LEN
+from vllm_qaic.features.pooling.plan import choose_pooling_shapes
+from vllm_qaic.frontend.image_sizes import MAX_IMAGE_TOKENS, default_image_lengths
 from vllm_qaic.models.size import ModelSize
-from vllm_qaic.multimodal.decoder import SPEECH_PROMPT_LEN
-from vllm_qaic.multimodal.sizes import MAX_IMAGE_TOKENS, default_image_lengths
-from vllm_qaic.pooling.plan import choose_pooling_shapes
+from vllm_qaic.planner.shapes import choose_shapes
+from vllm_qaic.runtime.batching.pack import pack_rows
+from vllm_qaic.runtime.batching.row import Row
 
 MODES = ("throughput", "balanced", "interactivity")
 

@@ -23,9 +23,9 @@ from tests.families import TOLERANCE, load_oracle, oracle_logprobs, random_token
 from tests.models import vision
 from tests.services import free_port, redis_server
 from vllm_qaic.errors import ConfigError
-from vllm_qaic.kv_transfer.stores import SHARED_MEMORY
-from vllm_qaic.kv_transfer.worker_connector import start_worker_connector
-from vllm_qaic.planner.programs import Programs
+from vllm_qaic.features.kv_transfer.stores import SHARED_MEMORY
+from vllm_qaic.features.kv_transfer.worker_connector import start_worker_connector
+from vllm_qaic.program.programs import Programs
 
 LENGTHS = (2, CHUNK - 1, CHUNK, CHUNK + 1, CHUNK + 2, CONTEXT - 4)
 PROMPTS = [random_tokens(length, seed) for seed in range(17) for length in LENGTHS][:100]

@@ -9,7 +9,7 @@ from tests.devices import CHUNK
 from tests.engines import ALWAYS_DRAFT, ONE_PROCESS, engine, generate
 from tests.families import load_oracle, oracle_logprobs, random_tokens
 from tests.heads import heads
-from vllm_qaic.spec_decode.rejection_sampler import RejectionSampler
+from vllm_qaic.features.spec_decode.rejection_sampler import RejectionSampler
 
 DRAFTS = 3
 PROMPT = 2 * CHUNK + 3

@@ -20,7 +20,7 @@ from tests.engines import (
 from tests.families import load_oracle, random_tokens
 from tests.services import free_port
 from vllm_qaic.errors import ConfigError
-from vllm_qaic.kv_transfer.stores import SHARED_MEMORY
+from vllm_qaic.features.kv_transfer.stores import SHARED_MEMORY
 
 TARGETS = ["q_a_proj", "q_b_proj", "kv_a_proj_with_mqa", "o_proj"]
 PROMPTS = [random_tokens(length) for length in (17, 40)]

@@ -22,13 +22,13 @@ from tests.engines import ONE_PROCESS, assert_logprobs_match, engine, generate
 from tests.families import make_checkpoint, random_tokens
 from vllm_qaic.backends.protocol import AdapterSpec
 from vllm_qaic.errors import AdapterError
+from vllm_qaic.features.lora.snapshots import read_snapshot
+from vllm_qaic.features.lora.validator import AdapterValidator
 from vllm_qaic.graph import names
 from vllm_qaic.graph.signature import Signature, Tensor
-from vllm_qaic.lora.snapshots import read_snapshot
-from vllm_qaic.lora.validator import AdapterValidator
 from vllm_qaic.models.size import projections
-from vllm_qaic.planner.build import build_program
 from vllm_qaic.program import prune
+from vllm_qaic.program.build import build_program
 from vllm_qaic.store import is_intact, use_lock
 
 MAX_LORAS = 4
@@ -81,7 +81,7 @@ def test_pinned_adapters_stay_and_leave_the_others_an_index(stepped, model, adap
         core.pin_lora(4)
     check(llm, model, adapters[10:14])
     with monkeypatch.context() as patch:
-        patch.setattr("vllm_qaic.lora.manager.read_snapshot", None)
+        patch.setattr("vllm_qaic.features.lora.manager.read_snapshot", None)
         check(llm, model, adapters[:3])
     assert all(map(core.remove_lora, (1, 2, 3))) and not core.list_loras() & {1, 2, 3}
 
@@ -245,7 +245,7 @@ def test_an_adapter_that_is_lost_fails_its_own_requests_only(
             shutil.rmtree(tmp_path)
         else:
             full = mock.Mock(side_effect=OSError(errno.ENOSPC, "No space left on device"))
-            patch.setattr("vllm_qaic.lora.snapshots.write_snapshot", full)
+            patch.setattr("vllm_qaic.features.lora.snapshots.write_snapshot", full)
         results = finish(core)
     for name, used in others.items():
         assert_logprobs_match(results[name], adapted_oracle(model, used))

@@ -12,8 +12,8 @@ from vllm import EngineArgs, LLMEngine, PoolingParams, SamplingParams
 from tests.families import random_tokens, tiny_config
 from tests.overflowing import BAD, overflowing
 from vllm_qaic.cost.work import ModelWork
-from vllm_qaic.metrics import PaddingMetrics
 from vllm_qaic.models.size import measure
+from vllm_qaic.worker.metrics import PaddingMetrics
 
 # The tiny models: 3 layers of width 64, with 4 heads of 16, 2 KV heads, and 320 tokens.
 ATTENTION = 2 * 64 * 64 + 2 * 64 * 32

@@ -9,7 +9,7 @@ from tests.devices import CHUNK, SLOTS, feed, open_device, tiny_spec
 from tests.engines import assert_logprobs_match, engine, generate, keys
 from tests.families import load_oracle, random_tokens
 from tests.overflowing import BAD, overflowing
-from vllm_qaic.sampling.overflow import has_overflowed
+from vllm_qaic.runtime.sampling.overflow import has_overflowed
 
 GREEDY = dict(temperature=0, ignore_eos=True, max_tokens=4)
 

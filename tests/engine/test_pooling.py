@@ -20,7 +20,7 @@ from tests.families import VOCAB, load_oracle, make_checkpoint, random_tokens
 from tests.server.bodies import Bodies, assert_no_server_error
 from tests.servers import FORK, serve
 from vllm_qaic.errors import ConfigError, QaicCompilationComplete
-from vllm_qaic.pooling.head import Head
+from vllm_qaic.features.pooling.head import Head
 
 MINILM, MPNET = (f"sentence-transformers/all-{n}-v2" for n in ("MiniLM-L6", "mpnet-base"))
 RERANKER = "cross-encoder/ms-marco-MiniLM-L6-v2"

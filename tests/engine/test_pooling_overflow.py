@@ -57,7 +57,7 @@ def test_whole_texts(task, tmp_path, byte_tokenizer):
 def test_a_text_in_chunks_leaves_nothing_in_the_slot(
     tmp_path, backend, byte_tokenizer, monkeypatch
 ):
-    monkeypatch.setattr("vllm_qaic.pooling.plan.DEFAULT_CONTEXT", 32)
+    monkeypatch.setattr("vllm_qaic.features.pooling.plan.DEFAULT_CONTEXT", 32)
     model = overflowing(tmp_path, byte_tokenizer, "mistral", "embed")
     rows = load_oracle(model, "embed")(torch.tensor([GOOD]))[0][0].detach()
     with engine(

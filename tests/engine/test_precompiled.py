@@ -11,9 +11,9 @@ from vllm.config import LoadConfig
 from tests.devices import CHUNK, CONTEXT, SLOTS, build, card
 from tests.engines import assert_logprobs_match, engine, generate
 from tests.families import load_oracle, make_checkpoint, random_tokens
+from vllm_qaic.checkpoints.same_weights import require_same_weights
 from vllm_qaic.errors import ConfigError, QaicCompilationComplete
 from vllm_qaic.program.description import read_description
-from vllm_qaic.program.weights import require_same_weights
 
 PROMPTS = [random_tokens(length) for length in (1, CHUNK, CHUNK + 1, 40, 5, 2)]
 

@@ -19,8 +19,8 @@ from tests.engines import (
 from tests.families import TOLERANCE, load_oracle, random_tokens
 from tests.models.vision import Oracle, make_vision_model, prompt
 from tests.services import free_port
-from vllm_qaic.kv_transfer.stores import SHARED_MEMORY
-from vllm_qaic.planner.programs import Programs
+from vllm_qaic.features.kv_transfer.stores import SHARED_MEMORY
+from vllm_qaic.program.programs import Programs
 
 # The window is 20, so the rings have 32 places and none to spare.
 RINGS = dict(max_model_len=112, long_prefill_token_threshold=13, block_size=8, max_num_seqs=2)

@@ -21,10 +21,10 @@ from tests.families import make_checkpoint
 from tests.models.heads import with_head
 from tests.servers import FORK, serve
 from vllm_qaic.errors import ConfigError, QaicCompilationComplete
-from vllm_qaic.pooling.head import Head
-from vllm_qaic.pooling.layout import LAYOUT
-from vllm_qaic.pooling.modules import Modules
-from vllm_qaic.pooling.similarity import OF_VECTORS
+from vllm_qaic.features.pooling.head import Head
+from vllm_qaic.features.pooling.layout import LAYOUT
+from vllm_qaic.features.pooling.modules import Modules
+from vllm_qaic.features.pooling.similarity import OF_VECTORS
 
 GENERAL = "config_sentence_transformers.json"
 PROMPTS = {"query": "ask: ", "document": "see this: "}

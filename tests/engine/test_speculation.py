@@ -25,7 +25,7 @@ from tests.families import load_oracle, make_checkpoint, oracle_logprobs, random
 from tests.heads.heads import eagle3_for
 from vllm_qaic.compat import find_rejection_sample
 from vllm_qaic.errors import ConfigError
-from vllm_qaic.spec_decode.head_proposer import HeadProposer
+from vllm_qaic.features.spec_decode.head_proposer import HeadProposer
 
 DRAFTS = 3
 FEW = [10, 11, 12]
@@ -174,7 +174,7 @@ def rejection_sample(request, monkeypatch):
     """Later releases lack vLLM's function, and the worker then calls the NumPy ones directly."""
     if request.param == "NumPy":
         monkeypatch.setattr(
-            "vllm_qaic.spec_decode.rejection_sampler.find_rejection_sample", lambda: None
+            "vllm_qaic.features.spec_decode.rejection_sampler.find_rejection_sample", lambda: None
         )
     elif find_rejection_sample() is None:
         pytest.skip("this vLLM has no rejection_sample")

@@ -90,8 +90,8 @@ def test_weighted_mean(tmp_path, byte_tokenizer):
 
 @pytest.mark.parametrize(("method", "name"), [("last", "card"), ("mean", "sim")])
 def test_a_long_text_runs_in_chunks(method, name, tmp_path, sdk, byte_tokenizer, monkeypatch):
-    monkeypatch.setattr("vllm_qaic.pooling.plan.DEFAULT_CONTEXT", 32)
-    monkeypatch.setattr("vllm_qaic.pooling.chunks._CONTEXTS", (32,))
+    monkeypatch.setattr("vllm_qaic.features.pooling.plan.DEFAULT_CONTEXT", 32)
+    monkeypatch.setattr("vllm_qaic.features.pooling.chunks._CONTEXTS", (32,))
     model = make_checkpoint(tmp_path / "model", "mistral", task="embed")
     oracle = load_oracle(model, "embed")
     texts = [random_tokens(length) for length in (64, 1, 16, 17, 33)]

@@ -227,7 +227,7 @@ def test_a_bad_setting_is_named(kind, arguments, named, vision_model):
 def test_a_bad_video_is_refused_and_leaves_the_engine_right(vision_model, monkeypatch):
     model, ask = vision_model("qwen2_5_vl"), functools.partial(prompt, "qwen2_5_vl")
     good = ask(WIDE, video(4, 16, 32), "?")
-    monkeypatch.setattr("vllm_qaic.multimodal.batchers.MAX_VIDEO_FRAMES", 4)
+    monkeypatch.setattr("vllm_qaic.features.multimodal.batchers.MAX_VIDEO_FRAMES", 4)
 
     def carrying(frames):
         return good | {"multi_modal_data": {"image": WIDE, "video": frames}}

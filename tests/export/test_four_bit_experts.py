@@ -11,14 +11,14 @@ from tests.families import TOLERANCE, oracle_logprobs, random_tokens
 from tests.models.quantisers import GROUP, awq, by_projection, gptq, gptq_asymmetric, group, w4a16
 from tests.stand_in import compiler as stand_in_compiler
 from vllm_qaic.backends.card import compiler
-from vllm_qaic.backends.card.products import card_footprint
+from vllm_qaic.checkpoints.four_bit import four_bit_layouts, pack_bank
+from vllm_qaic.checkpoints.random_checkpoint import RandomCheckpoint
 from vllm_qaic.config import CompilerOptions
-from vllm_qaic.cost.export import four_bit_saving
-from vllm_qaic.export.four_bit import four_bit_layouts, pack_bank
-from vllm_qaic.export.random_checkpoint import RandomCheckpoint
+from vllm_qaic.cost.products import card_footprint
 from vllm_qaic.graph.passes.experts import ExpertSpec
 from vllm_qaic.models.size import measure
-from vllm_qaic.planner.estimate import ProgramCost
+from vllm_qaic.program.disk import four_bit_saving
+from vllm_qaic.tools.sizing.estimate import ProgramCost
 
 # Decode steps gather, and chunks do not.
 BOTH = ExpertSpec(tiny_spec().slots)

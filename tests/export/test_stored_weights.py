@@ -17,16 +17,16 @@ from tests.families import TOLERANCE, load_oracle, make_checkpoint, oracle_logpr
 from tests.models.quantisers import QUANTISERS
 from tests.stand_in import compiler as stand_in_compiler
 from vllm_qaic.backends.card import compiler
-from vllm_qaic.backends.card.products import card_footprint
-from vllm_qaic.cost.export import four_bit_saving, stored_bytes
+from vllm_qaic.checkpoints.four_bit import four_bit_layouts
+from vllm_qaic.checkpoints.random_checkpoint import RandomCheckpoint
+from vllm_qaic.cost.graph_work import WorkCounter
+from vllm_qaic.cost.products import card_footprint
 from vllm_qaic.errors import CacheError
 from vllm_qaic.export.exporter import trace_without_weights
-from vllm_qaic.export.four_bit import four_bit_layouts
-from vllm_qaic.export.random_checkpoint import RandomCheckpoint
 from vllm_qaic.graph.passes.four_bit import keep_four_bit
 from vllm_qaic.graph.passes.fp16_weights import use_fp16_weights
-from vllm_qaic.graph.work import WorkCounter
 from vllm_qaic.models.size import measure
+from vllm_qaic.program.disk import four_bit_saving, stored_bytes
 from vllm_qaic.store import Store
 
 

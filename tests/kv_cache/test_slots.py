@@ -21,14 +21,14 @@ from vllm.v1.request import Request, RequestStatus
 from tests.devices import CONTEXT, SLOTS, tiny_spec
 from tests.engines import ONE_PROCESS, engine
 from vllm_qaic.backends.protocol import Result, Run
-from vllm_qaic.batching.timeline import Timeline
 from vllm_qaic.cost.work import ModelWork
 from vllm_qaic.graph.signature import Signature, Tensor, ring_name
-from vllm_qaic.kv_cache.free_slots import FreeSlots
-from vllm_qaic.kv_cache.slot_mapping import SlotMapper
-from vllm_qaic.kv_cache.slots import SlotManager, host_pool
 from vllm_qaic.models.size import ModelSize
-from vllm_qaic.sampling import Sampler
+from vllm_qaic.runtime.batching.timeline import Timeline
+from vllm_qaic.runtime.kv_cache.free_slots import FreeSlots
+from vllm_qaic.runtime.kv_cache.slot_mapping import SlotMapper
+from vllm_qaic.runtime.kv_cache.slots import SlotManager, host_pool
+from vllm_qaic.runtime.sampling import Sampler
 from vllm_qaic.worker.model_runner import ModelRunner
 from vllm_qaic.worker.row_sampler import RowSampler
 from vllm_qaic.worker.step import AsyncOutput

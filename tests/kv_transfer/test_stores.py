@@ -16,10 +16,10 @@ from hypothesis import strategies as st
 from tests.releases import needs_the_pinned_release
 from tests.services import free_port, redis_server
 from vllm_qaic.errors import ConfigError
-from vllm_qaic.kv_transfer import entries
-from vllm_qaic.kv_transfer.exchange import Exchange
-from vllm_qaic.kv_transfer.settings import KVTransferSettings
-from vllm_qaic.kv_transfer.stores import RedisStore, SharedMemoryStore
+from vllm_qaic.features.kv_transfer import entries
+from vllm_qaic.features.kv_transfer.exchange import Exchange
+from vllm_qaic.features.kv_transfer.settings import KVTransferSettings
+from vllm_qaic.features.kv_transfer.stores import RedisStore, SharedMemoryStore
 
 KEY, OTHER = "ab" * 32, "cd" * 32
 ARRAYS = {"past_key.0": np.arange(2**20, dtype=np.uint16).reshape(2, -1, 16)}
@@ -115,7 +115,7 @@ def another_engine(settings):
     """A process that holds the store until the block ends."""
     script = f"""
 import sys, types
-from vllm_qaic.kv_transfer.stores import SharedMemoryStore
+from vllm_qaic.features.kv_transfer.stores import SharedMemoryStore
 SharedMemoryStore(types.SimpleNamespace(**{vars(settings)}))
 print("joined", flush=True)
 sys.stdin.read()

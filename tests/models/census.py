@@ -41,12 +41,12 @@ from tests.families import (
 from tests.models.decoder_check import check_embeddings, check_logits, check_state_size
 from tests.stand_in import compiler as stand_in_compiler
 from vllm_qaic.backends.card import compiler
+from vllm_qaic.checkpoints.checkpoint import Checkpoint
 from vllm_qaic.errors import CompileError, UnsupportedError
-from vllm_qaic.export.checkpoint import Checkpoint
 from vllm_qaic.graph import names
 from vllm_qaic.models.census import CENSUS_FILE, FORMAT
 from vllm_qaic.models.quiet import quiet_libraries
-from vllm_qaic.planner.build import build_program
+from vllm_qaic.program.build import build_program
 from vllm_qaic.sources import source_digest
 from vllm_qaic.store import Store
 
@@ -177,8 +177,9 @@ def _takes_embeddings(checkpoint, oracle, store):
 
 def _plan(model_type, folder):
     """Run `vllm-qaic plan` on the full-size config, as for a listed type. It need not fit."""
-    from vllm_qaic.cli import dry_run, plan
-    from vllm_qaic.planner import trial
+    from vllm_qaic.cli import plan
+    from vllm_qaic.frontend import trial
+    from vllm_qaic.tools.sizing import dry_run
 
     config = config_class(model_type)(**_FULL_SIZE.get(model_type, {}))
     config.architectures = [CLASSES[model_type]]

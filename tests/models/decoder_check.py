@@ -5,10 +5,10 @@ import torch
 
 from tests.devices import CHUNK, CONTEXT, decode_logprobs, feed
 from tests.families import TOLERANCE, oracle_logprobs, random_tokens
-from vllm_qaic.batching.pack import pack_rows
-from vllm_qaic.batching.row import Row
 from vllm_qaic.graph import names
 from vllm_qaic.models.size import measure
+from vllm_qaic.runtime.batching.pack import pack_rows
+from vllm_qaic.runtime.batching.row import Row
 
 
 def assert_close(actual, expected):

@@ -16,10 +16,10 @@ from tests.families import (
     random_tokens,
     tiny_config,
 )
-from vllm_qaic.backends.card.products import card_footprint
 from vllm_qaic.backends.protocol import ProgramSpec, Shape
 from vllm_qaic.config import CompilerOptions, QaicConfig
 from vllm_qaic.cost.memory import MemoryPlan
+from vllm_qaic.cost.products import card_footprint
 from vllm_qaic.errors import UnsupportedError
 from vllm_qaic.graph.passes.blocked_attention import BlockSpec
 from vllm_qaic.models.size import ModelSize, measure

@@ -17,10 +17,10 @@ from tests.families import (
 from tests.models import census
 from tests.models.decoder_check import assert_close, check_logits, check_state_size
 from tests.releases import needs_the_pinned_release
-from vllm_qaic.export.checkpoint import Checkpoint
+from vllm_qaic.checkpoints.checkpoint import Checkpoint
 from vllm_qaic.models.architectures import DECODER_TYPES
 from vllm_qaic.models.census import CENSUS_FILE
-from vllm_qaic.planner.build import build_program
+from vllm_qaic.program.build import build_program
 
 # One family for each kind of layer, or of config. The census checks every family.
 KINDS = """llama llama-tied-biased llama-3 qwen2 gemma2 gemma3 phi3 gpt2 gptj falcon-40b qwen3-moe

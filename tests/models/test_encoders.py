@@ -8,9 +8,9 @@ from tests import stand_in
 from tests.devices import backend_for, card, checkpoint_of
 from tests.families import POOLING_FAMILIES, TOLERANCE, load_oracle, random_tokens
 from vllm_qaic.backends.protocol import EncoderSpec, Shape
+from vllm_qaic.features.pooling.batches import Text, group
 from vllm_qaic.models.pooling_types import POOLING_TYPES
-from vllm_qaic.planner.build import build_program
-from vllm_qaic.pooling.batches import Text, group
+from vllm_qaic.program.build import build_program
 
 SHAPES = (Shape(1, 8), Shape(4, 8), Shape(1, 40), Shape(2, 40))
 POOLS = {

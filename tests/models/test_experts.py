@@ -11,20 +11,20 @@ from tests.devices import card, decode_logprobs, feed, open_device
 from tests.families import load_oracle, oracle_logprobs, random_tokens, tiny_config
 from tests.stand_in import compiler as stand_in_compiler
 from vllm_qaic.backends.card import compiler
-from vllm_qaic.backends.card.products import PRODUCTS, card_footprint
 from vllm_qaic.backends.protocol import ProgramSpec, Shape
-from vllm_qaic.batching.buckets import choose_shapes
 from vllm_qaic.config import CompilerOptions, QaicConfig
 from vllm_qaic.cost.memory import MemoryPlan
+from vllm_qaic.cost.products import PRODUCTS, card_footprint
 from vllm_qaic.cost.shapes import ShapeCost
 from vllm_qaic.errors import CompileError
 from vllm_qaic.graph.check import check_graph
 from vllm_qaic.graph.microscaling import round_mxfp6
 from vllm_qaic.graph.passes.experts import ExpertSpec
 from vllm_qaic.models.size import measure
-from vllm_qaic.planner.estimate import ProgramCost
 from vllm_qaic.planner.rules import experts as rule
 from vllm_qaic.planner.rules.facts import Facts
+from vllm_qaic.planner.shapes import choose_shapes
+from vllm_qaic.tools.sizing.estimate import ProgramCost
 
 BOTH, DENSE, GATHERED = ExpertSpec(2), ExpertSpec(0), ExpertSpec(None)
 TOKENS = random_tokens(22)

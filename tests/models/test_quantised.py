@@ -8,9 +8,9 @@ from tests.devices import checkpoint_of, decode_logprobs, open_device, tiny_spec
 from tests.engines import assert_logprobs_match, engine, generate
 from tests.families import oracle_logprobs, random_tokens
 from tests.models.quantisers import QUANTISERS
+from vllm_qaic.checkpoints.lazy import read
+from vllm_qaic.checkpoints.quant_config import scheme_of
 from vllm_qaic.errors import CheckpointError, ConfigError, UnsupportedError
-from vllm_qaic.export.lazy import read
-from vllm_qaic.export.quant_config import scheme_of
 
 
 @pytest.mark.parametrize("kind", QUANTISERS)

@@ -9,10 +9,10 @@ from tests.families import TOLERANCE, load_oracle, oracle_logprobs, random_token
 from vllm_qaic.backends.protocol import Footprint, ProgramSpec, Shape
 from vllm_qaic.config import QaicConfig
 from vllm_qaic.errors import DeviceError, UnsupportedError
+from vllm_qaic.features.kv_transfer.layout import EntryLayout
 from vllm_qaic.graph.passes.blocked_attention import BlockSpec
 from vllm_qaic.graph.signature import Indexing, Signature, Tensor, ring_name
 from vllm_qaic.graph.state.rings import RingSpec
-from vllm_qaic.kv_transfer.layout import EntryLayout
 from vllm_qaic.models.size import measure
 from vllm_qaic.planner.rules import choose_passes, plan_memory
 from vllm_qaic.planner.rules.facts import Facts

@@ -19,9 +19,9 @@ from tests.families import (
     tiny_config,
 )
 from vllm_qaic.errors import UnsupportedError
+from vllm_qaic.frontend.trial import require_agreement
 from vllm_qaic.models import census
 from vllm_qaic.models.tiny_model import random_model, tiny_configs
-from vllm_qaic.planner.trial import require_agreement
 from vllm_qaic.store import Store
 
 

@@ -7,7 +7,7 @@ import pytest
 import torch
 from PIL import ExifTags, Image
 
-from vllm_qaic.multimodal.grids import resize
+from vllm_qaic.features.multimodal.grids import resize
 
 GRIDS, SIDE = [(2, 4), (4, 2)], 8
 PIXELS = np.random.default_rng(0).integers(0, 256, (21, 45, 3), np.uint8)

@@ -23,8 +23,8 @@ from tests.engines import engine, generate
 from tests.families import make_checkpoint, random_tokens
 from tests.services import free_port
 from vllm_qaic.cli import main
-from vllm_qaic.kv_transfer.stores import SHARED_MEMORY
-from vllm_qaic.proxy.catalogue import read_catalogue
+from vllm_qaic.features.kv_transfer.stores import SHARED_MEMORY
+from vllm_qaic.tools.proxy.catalogue import read_catalogue
 
 SIZES = dict(vocab_size=64, hidden_size=32, intermediate_size=32, num_hidden_layers=1)
 PROMPT = random_tokens(20, vocab=64)
@@ -110,7 +110,7 @@ def record(out):
     sdk = stand_in.install("sdk")
     sdk.configure(exact_state=True)
     # A checkpoint's own stamp would hold its path.
-    stamp = mock.patch("vllm_qaic.export.checkpoint.file_stamp", lambda file: [file.name])
+    stamp = mock.patch("vllm_qaic.checkpoints.checkpoint.file_stamp", lambda file: [file.name])
     with sdk.activate(), stamp:
         reports = {"compile": record_programs(out, sdk)}
         record_cache(out)

@@ -14,12 +14,12 @@ from tests.engines import assert_logprobs_match, engine, generate, keys
 from tests.families import load_oracle, random_tokens
 from tests.released.record import FLAGS, report
 from tests.services import free_port
-from vllm_qaic.kv_transfer import entries
-from vllm_qaic.kv_transfer.stores import SHARED_MEMORY
+from vllm_qaic.features.kv_transfer import entries
+from vllm_qaic.features.kv_transfer.stores import SHARED_MEMORY
 from vllm_qaic.program.description import read_description
 from vllm_qaic.program.prune import list_items
-from vllm_qaic.proxy.catalogue import read_catalogue
 from vllm_qaic.store import MANIFEST, Store
+from vllm_qaic.tools.proxy.catalogue import read_catalogue
 
 RELEASES = sorted(file.parent for file in Path(__file__).parent.glob("*/answers.json"))
 
@@ -58,7 +58,7 @@ def test_a_cache_entry_opens_and_an_outdated_one_is_not_reused(release, tmp_path
 
     # With the same checkpoint and tools, only the plugin's own code keeps the keys apart.
     exported = read(release / "export-manifest.json")["key"]
-    with mock.patch("vllm_qaic.export.checkpoint.file_stamp", lambda file: [file.name]):
+    with mock.patch("vllm_qaic.checkpoints.checkpoint.file_stamp", lambda file: [file.name]):
         new = build(str(release / "model"), store, read_description(old).spec)
     (export,) = tmp_path.glob(f"exports/*/{MANIFEST}")
     assert read(export)["key"]["checkpoint"] == exported["checkpoint"]

@@ -7,7 +7,7 @@ from scipy.stats import chisquare
 from vllm import SamplingParams
 
 from tests.sampling.stock_sampler import PROMPT, stock_logprobs, stock_scores
-from vllm_qaic.sampling import Sampler, SamplingState
+from vllm_qaic.runtime.sampling import Sampler, SamplingState
 
 VOCAB = 1500  # several blocks, the last one partial
 MODES = ["raw_logprobs", "raw_logits", "processed_logprobs", "processed_logits"]

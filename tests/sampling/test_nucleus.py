@@ -13,8 +13,6 @@ from tests.engines import TINY_ENGINE
 from tests.families import VOCAB
 from vllm_qaic.backends.protocol import SamplerSpec
 from vllm_qaic.backends.session import open_session
-from vllm_qaic.batching.pack import pack_rows
-from vllm_qaic.batching.row import Row
 from vllm_qaic.config import QaicConfig
 from vllm_qaic.errors import ConfigError
 from vllm_qaic.graph import names
@@ -22,8 +20,10 @@ from vllm_qaic.graph.editor import Editor
 from vllm_qaic.graph.inputs import NUCLEUS_DRAWS, RANDOM_INTEGER_LIMIT, sampler_inputs
 from vllm_qaic.graph.passes.nucleus import SMALLEST_TOP_P, draw_from_nucleus
 from vllm_qaic.graph.passes.sampler import add_sampler
-from vllm_qaic.sampling import SamplingState
-from vllm_qaic.sampling.on_device import device_inputs, suits_device
+from vllm_qaic.runtime.batching.pack import pack_rows
+from vllm_qaic.runtime.batching.row import Row
+from vllm_qaic.runtime.sampling import SamplingState
+from vllm_qaic.runtime.sampling.on_device import device_inputs, suits_device
 
 SAMPLER = SamplerSpec(VOCAB, 8, without_top_k=True)
 

@@ -1,7 +1,7 @@
 import numpy as np
 import pytest
 
-from vllm_qaic.sampling.rejection import recover_tokens, verify_greedy, verify_random
+from vllm_qaic.runtime.sampling.rejection import recover_tokens, verify_greedy, verify_random
 
 TARGET = np.array([[0.25, 0.25, 0.5]], np.float32)
 DRAFT = np.array([[0.5, 0.5, 0.0]], np.float32)

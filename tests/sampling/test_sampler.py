@@ -8,7 +8,7 @@ from scipy.stats import chisquare
 from vllm import SamplingParams
 
 from vllm_qaic.errors import ConfigError, RequestError
-from vllm_qaic.sampling import Sampler, SamplingState
+from vllm_qaic.runtime.sampling import Sampler, SamplingState
 
 VOCAB = 700
 ROWS = np.random.default_rng(0).standard_normal((12, VOCAB)).astype(np.float32)

@@ -16,8 +16,8 @@ from vllm.reasoning.deepseek_r1_reasoning_parser import DeepSeekR1ReasoningParse
 from tests.engines import engine, generate
 from tests.families import make_checkpoint
 from vllm_qaic.compat import import_if_present
-from vllm_qaic.sampling.reasoning_ends import ReasoningEnds
-from vllm_qaic.sampling.thinking import ThinkingBudget
+from vllm_qaic.runtime.sampling.reasoning_ends import ReasoningEnds
+from vllm_qaic.runtime.sampling.thinking import ThinkingBudget
 
 OLDER = import_if_present("vllm.v1.sample.thinking_budget_state")
 PLAIN = st.lists(st.integers(0, 2), max_size=6)

@@ -8,8 +8,8 @@ import torch
 from transformers import generation
 from transformers.models.whisper.generation_whisper import WhisperGenerationMixin
 
-from vllm_qaic.multimodal.speech_segments import split_window
-from vllm_qaic.sampling.whisper_rules import WhisperRules
+from vllm_qaic.features.multimodal.speech_segments import split_window
+from vllm_qaic.runtime.sampling.whisper_rules import WhisperRules
 
 END, ZERO, VOCABULARY = 8, 12, 40
 SUPPRESSED, SUPPRESSED_FIRST = [2, 9, 10], [3, END]

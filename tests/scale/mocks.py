@@ -11,9 +11,9 @@ from aiohttp import web
 
 from tests.services import free_port
 from vllm_qaic.errors import ConfigError
-from vllm_qaic.proxy import switch
-from vllm_qaic.proxy.relay import client_of, listening
-from vllm_qaic.proxy.router import Router
+from vllm_qaic.tools.proxy import switch
+from vllm_qaic.tools.proxy.relay import client_of, listening
+from vllm_qaic.tools.proxy.router import Router
 
 
 class Seen(NamedTuple):

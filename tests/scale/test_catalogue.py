@@ -8,7 +8,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from vllm_qaic.errors import ConfigError
-from vllm_qaic.proxy.catalogue import read_catalogue
+from vllm_qaic.tools.proxy.catalogue import read_catalogue
 
 FUZZ = settings(max_examples=4 * settings().max_examples)
 SAMPLE = """\

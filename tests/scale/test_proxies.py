@@ -10,8 +10,8 @@ from aiohttp import web
 
 from tests.scale.mocks import Upstream, front_of, message
 from vllm_qaic.frontend import body_limits
-from vllm_qaic.proxy import liveness, relay
-from vllm_qaic.proxy.model_server import ModelServer
+from vllm_qaic.tools.proxy import liveness, relay
+from vllm_qaic.tools.proxy.model_server import ModelServer
 
 both = pytest.mark.parametrize("kind", ["switch", "router"])
 KEY = "Authorization: Bearer secret"

@@ -17,8 +17,8 @@ from tests.families import TOLERANCE, load_oracle, oracle_logprobs, random_token
 from tests.servers import FORK, metric, serve
 from tests.services import free_port, listening, redis_server
 from vllm_qaic.cli import main
-from vllm_qaic.proxy.relay import client_of
-from vllm_qaic.proxy.router import Router
+from vllm_qaic.tools.proxy.relay import client_of
+from vllm_qaic.tools.proxy.router import Router
 
 FLAGS = ["--max-model-len=64", "--max-num-seqs=2", "--enable-prompt-tokens-details"]
 

@@ -18,8 +18,8 @@ from tests.families import load_oracle, oracle_logprobs
 from tests.servers import serve
 from vllm_qaic.cli import main
 from vllm_qaic.errors import ConfigError
-from vllm_qaic.proxy import switch as proxy
-from vllm_qaic.proxy.catalogue import read_catalogue
+from vllm_qaic.tools.proxy import switch as proxy
+from vllm_qaic.tools.proxy.catalogue import read_catalogue
 
 COMMAND, PROMPT = [sys.executable, "-m", "vllm_qaic.cli"], [5, 6, 7]
 

@@ -11,7 +11,7 @@ from websockets.sync.client import connect
 from tests.server.models import FLAGS, NAME
 from tests.servers import FORK, serve
 from tests.services import free_port
-from vllm_qaic.kv_transfer.stores import SHARED_MEMORY
+from vllm_qaic.features.kv_transfer.stores import SHARED_MEMORY
 
 KEY = {"Authorization": "Bearer s3cret-key"}
 ROOT = "/team"

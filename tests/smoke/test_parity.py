@@ -106,7 +106,7 @@ def test_speculation_with_adapters_and_a_grammar(model, byte_tokenizer, tmp_path
 
 
 def test_a_prompts_entry_outlasts_a_sleep(model, oracle, tmp_path, monkeypatch):
-    monkeypatch.setattr("vllm_qaic.kv_transfer.stores.SHARED_MEMORY", tmp_path)
+    monkeypatch.setattr("vllm_qaic.features.kv_transfer.stores.SHARED_MEMORY", tmp_path)
     transfer = dict(kv_connector="QaicConnector", kv_role="kv_both")
     with engine(model, kv_transfer_config=transfer, enable_sleep_mode=True) as llm:
         for cached in (0, 19):

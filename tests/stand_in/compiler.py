@@ -80,9 +80,9 @@ def _run_times(flags, specializations, chips, card, constants):
     """Each specialisation's seconds, counted in the graph that the compiler was given."""
     import onnx_ir as ir
 
-    from vllm_qaic.backends.card.products import PRODUCTS
-    from vllm_qaic.backends.card.timing import Constants, Placement, run_time
-    from vllm_qaic.graph.work import WorkCounter
+    from vllm_qaic.cost.graph_work import WorkCounter
+    from vllm_qaic.cost.products import PRODUCTS
+    from vllm_qaic.cost.timing import Constants, Placement, run_time
 
     counter = WorkCounter(ir.load(flags["m"]))
     placement = Placement(PRODUCTS[card], chips, mxfp6="mxfp6-matmul" in flags)

@@ -161,7 +161,7 @@ def _host() -> Iterator[Check]:
 
 def _card(config: QaicConfig) -> Iterator[Check]:
     from vllm_qaic.backends.card.sdk import Sdk
-    from vllm_qaic.cli.host_settings import open_files, python_version
+    from vllm_qaic.tools.conformance.host_settings import open_files, python_version
 
     sdk = Sdk.find(config.sdk_dir)
     yield Check("SDK", "pass", f"{sdk.release} in {sdk.root}")
@@ -183,8 +183,8 @@ def _card(config: QaicConfig) -> Iterator[Check]:
 
 def _chips(sdk: "Sdk") -> Iterator[Check]:
     from vllm_qaic.backends.card.chips import GROUP_ADVICE, boards_of, list_chips
-    from vllm_qaic.backends.card.products import cards_with
-    from vllm_qaic.cli.host_settings import peer_to_peer, response_timeout
+    from vllm_qaic.cost.products import cards_with
+    from vllm_qaic.tools.conformance.host_settings import peer_to_peer, response_timeout
 
     chips = list_chips(sdk)
     if not chips:
@@ -221,12 +221,12 @@ def _group(needed: bool) -> Check:
 
 
 def _self_test() -> Iterator[Check]:
-    from vllm_qaic.cli.self_test import self_test
+    from vllm_qaic.tools.conformance.self_test import self_test
 
     yield from self_test(dataclasses.replace(_settings(), qpc_path=None))
 
 
 def _calibrate(card: str | None) -> Iterator[Check]:
-    from vllm_qaic.cli.calibrate import calibrate
+    from vllm_qaic.tools.conformance.calibrate import calibrate
 
     yield from calibrate(dataclasses.replace(_settings(), qpc_path=None), card)

@@ -5,23 +5,23 @@ import json
 import logging
 import shlex
 
-from vllm_qaic.backends.card.calibration import constants_for
-from vllm_qaic.backends.card.products import PRODUCTS
-from vllm_qaic.backends.card.timing import Constants
-from vllm_qaic.cli.dry_run import DryRun
 from vllm_qaic.cli.output import table
 from vllm_qaic.config.parse import with_override
+from vllm_qaic.cost.calibration import constants_for
+from vllm_qaic.cost.products import PRODUCTS
+from vllm_qaic.cost.timing import Constants
 from vllm_qaic.errors import ConfigError, UnsupportedError
+from vllm_qaic.features.lora.plan import adapter_elements
 from vllm_qaic.frontend.arguments import settings_of
 from vllm_qaic.graph.ops.recurrent import MAX_CHUNK
-from vllm_qaic.kv_cache.plan import blocks_for_one_request
-from vllm_qaic.lora.plan import adapter_elements
 from vllm_qaic.models.architectures import native_config
 from vllm_qaic.models.recurrent import recurrent_layers
-from vllm_qaic.planner.estimate import Engine, ProgramCost, Speculation, Traffic, estimate
 from vllm_qaic.planner.heads import HeadPlan
-from vllm_qaic.planner.search import Candidate, Search, Space, Targets
+from vllm_qaic.planner.kv_blocks import blocks_for_one_request
 from vllm_qaic.redaction import hide_secrets
+from vllm_qaic.tools.sizing.dry_run import DryRun
+from vllm_qaic.tools.sizing.estimate import Engine, ProgramCost, Speculation, Traffic, estimate
+from vllm_qaic.tools.sizing.search import Candidate, Search, Space, Targets
 
 # Beyond this, the search adds replicas.
 _LARGEST_BATCH = 256

@@ -12,7 +12,7 @@ from vllm_qaic.config.tables import CARDS
 from vllm_qaic.errors import ConfigError
 
 if TYPE_CHECKING:
-    from vllm_qaic.cli.dry_run import DryRun
+    from vllm_qaic.tools.sizing.dry_run import DryRun
 
 DEFAULT_INPUT_LEN = 1024
 DEFAULT_OUTPUT_LEN = 256
@@ -59,11 +59,11 @@ def _within(kind: type[float], most: float) -> Callable[[str], float]:
 
 def run(args: argparse.Namespace) -> Report:
     """Report a dry run: the memory, the largest settings, the concurrency and a bound on speed."""
-    from vllm_qaic.cli.dry_run import dry_run
-    from vllm_qaic.cli.sizing import concurrency_limits, largest_settings, speed_bound
-    from vllm_qaic.cost.export import export_needs
+    from vllm_qaic.checkpoints.four_bit import four_bit_layouts
     from vllm_qaic.cost.memory import gib
-    from vllm_qaic.export.four_bit import four_bit_layouts
+    from vllm_qaic.program.disk import export_needs
+    from vllm_qaic.tools.sizing.dry_run import dry_run
+    from vllm_qaic.tools.sizing.limits import concurrency_limits, largest_settings, speed_bound
 
     _check_plot(args.plot)
     request_len = (args.input_len or DEFAULT_INPUT_LEN) + (args.output_len or DEFAULT_OUTPUT_LEN)
@@ -177,8 +177,8 @@ def _estimates(
     traffic = args.input_len or args.output_len or args.concurrency
     if not (searches or (fits and (traffic or args.acceptance_rate is not None))):
         return data, [], fits
-    from vllm_qaic.cli.dry_run import AMPLE_MEMORY, dry_run
     from vllm_qaic.cli.estimate import Estimator
+    from vllm_qaic.tools.sizing.dry_run import AMPLE_MEMORY, dry_run
 
     if plan.vllm_config is None:
         # The search may add chips, and needs the rest of the engine's plan.
@@ -193,7 +193,7 @@ def _estimates(
     candidates = estimator.search()
     data["search"], text = estimator.report(candidates)
     if args.plot and candidates:
-        from vllm_qaic.cli.plot import draw
+        from vllm_qaic.tools.sizing.plot import draw
 
         draw(candidates, f"{args.model} on {plan.card.product.title}", args.plot)
     return data, [text], any(candidate.excess <= 1 for candidate in candidates)

@@ -43,8 +43,8 @@ async def _route(args: argparse.Namespace) -> None:
     from aiohttp import TCPConnector
 
     from vllm_qaic.frontend.api_keys import api_keys
-    from vllm_qaic.proxy.relay import POOL, client_of, listening
-    from vllm_qaic.proxy.router import Router
+    from vllm_qaic.tools.proxy.relay import POOL, client_of, listening
+    from vllm_qaic.tools.proxy.router import Router
 
     keys = api_keys(args.api_key)
     async with (

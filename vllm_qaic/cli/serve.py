@@ -27,8 +27,8 @@ def add_parser(commands: Subparsers) -> None:
 def run(args: argparse.Namespace) -> Report:
     """Check every model's arguments, and run the model switch until it is stopped."""
     from vllm_qaic.frontend.api_keys import api_keys
-    from vllm_qaic.proxy.catalogue import read_catalogue
-    from vllm_qaic.proxy.model_server import check_arguments
+    from vllm_qaic.tools.proxy.catalogue import read_catalogue
+    from vllm_qaic.tools.proxy.model_server import check_arguments
 
     for flag in (given.partition("=")[0].replace("_", "-") for given in args.engine_flags):
         if flag in ("--served-model-name", "--uds"):
@@ -49,8 +49,8 @@ def run(args: argparse.Namespace) -> Report:
 async def _serve(
     models: Mapping[str, list[str]], first: str, args: argparse.Namespace, socket: Path
 ) -> None:
-    from vllm_qaic.proxy.relay import listening
-    from vllm_qaic.proxy.switch import ModelSwitch
+    from vllm_qaic.tools.proxy.relay import listening
+    from vllm_qaic.tools.proxy.switch import ModelSwitch
 
     board = ModelSwitch(models, args.api_key, socket)
     try:

@@ -2,12 +2,12 @@
 
 from dataclasses import dataclass, replace
 
-from vllm_qaic.backends.card.products import PRODUCTS
-from vllm_qaic.backends.card.timing import Placement, fitted_constants, run_time
 from vllm_qaic.backends.protocol import ProgramSpec, Shape
 from vllm_qaic.config import QaicConfig
+from vllm_qaic.cost.graph_work import GraphWork
+from vllm_qaic.cost.products import PRODUCTS
+from vllm_qaic.cost.timing import Placement, fitted_constants, run_time
 from vllm_qaic.graph.passes.experts import ExpertSpec
-from vllm_qaic.graph.work import GraphWork
 from vllm_qaic.models.size import ModelSize
 
 # One layer of a Llama's graph has so many of each. The last two are in hidden widths a token.
@@ -55,7 +55,7 @@ class ShapeCost:
         return dict(sorted(seconds.items(), key=lambda pair: (pair[1], pair[0].cost)))
 
     def work(self, shape: Shape, ctx_len: int) -> GraphWork:
-        """About what `graph/work.py` would count in the graph."""
+        """About what `cost/graph_work.py` would count in the graph."""
         size = self.size
         rows = shape.sequences
         tokens = shape.batch_size * shape.seq_len

@@ -9,11 +9,11 @@ import onnx_ir as ir
 import torch
 from transformers import PreTrainedConfig, PreTrainedModel
 
+from vllm_qaic.checkpoints.checkpoint import Checkpoint
+from vllm_qaic.checkpoints.four_bit import four_bit_layouts
 from vllm_qaic.export.alibi import mark_alibi
-from vllm_qaic.export.checkpoint import Checkpoint
 from vllm_qaic.export.decoder import trace_decoder
 from vllm_qaic.export.experts import mark_experts
-from vllm_qaic.export.four_bit import four_bit_layouts
 from vllm_qaic.export.latent import keep_latents
 from vllm_qaic.export.query_scales import tabulate_query_scales
 from vllm_qaic.export.rotary import tabulate_rotary

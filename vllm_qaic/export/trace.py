@@ -13,10 +13,10 @@ import onnx_ir as ir
 import onnxscript.optimizer
 import torch
 
+from vllm_qaic.checkpoints.lazy import on_meta
 from vllm_qaic.errors import UnsupportedError
 from vllm_qaic.export.fusions import name_norms_and_rotations
 from vllm_qaic.export.layers import LayerStack
-from vllm_qaic.export.lazy import on_meta
 from vllm_qaic.export.lowering import TRACED_OPSET, lower_operators
 from vllm_qaic.export.swap import swapped
 from vllm_qaic.graph import names

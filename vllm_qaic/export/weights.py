@@ -8,9 +8,9 @@ import onnx_ir as ir
 import torch
 from tqdm import tqdm
 
+from vllm_qaic.checkpoints.four_bit import pack_bank
+from vllm_qaic.checkpoints.lazy import Lazy, read_stored
 from vllm_qaic.errors import CheckpointError, UnsupportedError
-from vllm_qaic.export.four_bit import pack_bank
-from vllm_qaic.export.lazy import Lazy, read_stored
 from vllm_qaic.export.trace import WEIGHT_PREFIX
 from vllm_qaic.graph.editor import Editor
 from vllm_qaic.graph.passes.precision import BEYOND_FP16, LARGEST_FP16

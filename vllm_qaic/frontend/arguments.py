@@ -9,21 +9,25 @@ from typing import TYPE_CHECKING
 import vllm.envs
 
 from vllm_qaic.backends import select_backend
-from vllm_qaic.batching.buckets import DEFAULT_CHUNK
+from vllm_qaic.checkpoints.quant_config import scheme_of
 from vllm_qaic.config import QaicConfig
 from vllm_qaic.config.corrections import with_correction
 from vllm_qaic.config.parse import parse_config, with_top_key
 from vllm_qaic.config.tables import MXFP6
 from vllm_qaic.errors import ConfigError
-from vllm_qaic.export.quant_config import scheme_of
+from vllm_qaic.features.lora.plan import spell_out_lora_modules
+from vllm_qaic.features.multimodal.plan import fill_multimodal_defaults
+from vllm_qaic.features.pooling.plan import (
+    DEFAULT_POOLED_SEQS,
+    convert_for_task,
+    schedule_whole_texts,
+)
 from vllm_qaic.frontend.parallelism import check_model_divides, move_to_settings
 from vllm_qaic.frontend.registry import register_architectures
 from vllm_qaic.frontend.rope_overrides import complete_rope_overrides
-from vllm_qaic.lora.plan import spell_out_lora_modules
 from vllm_qaic.models.architectures import native_config
 from vllm_qaic.models.recurrent import recurrent_layers
-from vllm_qaic.multimodal.plan import fill_multimodal_defaults
-from vllm_qaic.pooling.plan import DEFAULT_POOLED_SEQS, convert_for_task, schedule_whole_texts
+from vllm_qaic.planner.shapes import DEFAULT_CHUNK
 from vllm_qaic.program.description import describe
 
 if TYPE_CHECKING:

@@ -10,6 +10,8 @@ from typing import TYPE_CHECKING, Any
 from vllm_qaic.compat import custom_logits_processors, older_transfer_fields
 from vllm_qaic.config.corrections import correction_of, with_correction
 from vllm_qaic.errors import CheckpointError, QaicError, UnsupportedError
+from vllm_qaic.features.kv_transfer.settings import read_settings
+from vllm_qaic.features.spec_decode.plan import check_speculation
 from vllm_qaic.frontend.argument_tables import (
     CHOICES,
     HONOURED,
@@ -23,9 +25,7 @@ from vllm_qaic.frontend.command_line import command_line_defaults
 from vllm_qaic.frontend.defaults import is_default
 from vllm_qaic.frontend.problems import copy_of, one_error
 from vllm_qaic.frontend.weight_forms import resolve_weight_forms
-from vllm_qaic.kv_transfer.settings import read_settings
 from vllm_qaic.model_files import MODEL_FILES, PROCESSOR_FILES, check_for_transformers
-from vllm_qaic.spec_decode.plan import check_speculation
 
 if TYPE_CHECKING:
     from vllm.config import ProfilerConfig

@@ -10,13 +10,17 @@ from vllm import PoolingParams, SamplingParams
 from vllm.exceptions import VLLMValidationError
 from vllm.v1.serial_utils import MsgpackDecoder, MsgpackEncoder
 
-from vllm_qaic.batching.request_data import ADAPTER_ARGUMENT
 from vllm_qaic.compat import custom_logits_processors
+from vllm_qaic.features.pooling.requests import (
+    POOLING_PARAMS,
+    check_extra_kwargs,
+    check_token_types,
+)
 from vllm_qaic.frontend.grammars import check_grammar, check_schema
 from vllm_qaic.frontend.json_values import check_value
 from vllm_qaic.frontend.prompt_logprobs import check_prompt_logprobs
-from vllm_qaic.pooling.requests import POOLING_PARAMS, check_extra_kwargs, check_token_types
-from vllm_qaic.sampling.whisper_rules import WHISPER_ARGUMENT
+from vllm_qaic.runtime.batching.request_data import ADAPTER_ARGUMENT
+from vllm_qaic.runtime.sampling.whisper_rules import WHISPER_ARGUMENT
 
 if TYPE_CHECKING:
     from vllm.config import ModelConfig

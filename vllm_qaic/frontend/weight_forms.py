@@ -7,10 +7,10 @@ import re
 from pathlib import Path
 from typing import TYPE_CHECKING
 
+from vllm_qaic.checkpoints.weight_files import GGUF_SUFFIX
 from vllm_qaic.config.corrections import with_correction
 from vllm_qaic.config.tables import MXFP6
 from vllm_qaic.errors import CheckpointError, ConfigError, UnsupportedError
-from vllm_qaic.export.weight_files import GGUF_SUFFIX
 from vllm_qaic.model_files import read_json
 
 if TYPE_CHECKING:

@@ -20,7 +20,7 @@ from vllm_qaic.models.vision_types import VISION_TYPES, vision_type
 if TYPE_CHECKING:
     from transformers import PreTrainedModel
 
-# Any other is tried first: see planner/trial.py.
+# Any other is tried first: see frontend/trial.py.
 DECODER_TYPES = PASSED_TYPES
 # Types that transformers lacks, each with the type whose architecture it has.
 _ALIASES = {"kimi_k2": "deepseek_v3"}

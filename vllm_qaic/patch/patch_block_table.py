@@ -20,7 +20,7 @@ def _build(block_table: ModuleType) -> dict[str, object]:
     def compute_slot_mapping(
         self: "BlockTable", num_reqs: int, query_start_loc: torch.Tensor, positions: torch.Tensor
     ) -> None:
-        from vllm_qaic.kv_cache.slot_mapping import compute_slot_mapping
+        from vllm_qaic.runtime.kv_cache.slot_mapping import compute_slot_mapping
 
         rows = np.repeat(np.arange(num_reqs), np.diff(query_start_loc[: num_reqs + 1].numpy()))
         # `gpu` is vLLM's name for the committed copy, which is host memory here.

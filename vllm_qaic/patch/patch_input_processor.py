@@ -27,11 +27,11 @@ def _build(input_processor: ModuleType) -> dict[str, object]:
     ) -> "EngineCoreRequest":
         from vllm import PoolingParams
 
+        from vllm_qaic.features.lora.requests import validate_adapter
+        from vllm_qaic.features.multimodal.requests import check_multimodal_inputs
+        from vllm_qaic.features.pooling.requests import check_step_params, settle_task
         from vllm_qaic.frontend.prompt_embeds import prepare_prompt_embeds
         from vllm_qaic.frontend.requests import check_params, check_request, has_processors
-        from vllm_qaic.lora.requests import validate_adapter
-        from vllm_qaic.multimodal.requests import check_multimodal_inputs
-        from vllm_qaic.pooling.requests import check_step_params, settle_task
 
         has_connector = self.vllm_config.kv_transfer_config is not None
         check_params(params, has_connector, has_processors(self.model_config))
@@ -45,7 +45,7 @@ def _build(input_processor: ModuleType) -> dict[str, object]:
         check_multimodal_inputs(request, self.vllm_config.qaic_plan.multimodal)
         validate_adapter(request, self.vllm_config.qaic_plan.adapter_validator)
         if self.model_config.is_encoder_decoder:
-            from vllm_qaic.multimodal.speech import decode_as_transformers
+            from vllm_qaic.features.multimodal.speech import decode_as_transformers
 
             decode_as_transformers(request, self.model_config.qaic_speech, self.tokenizer)
         return request

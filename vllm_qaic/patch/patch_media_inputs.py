@@ -26,7 +26,7 @@ def _build(context: ModuleType) -> dict[str, object]:
                 _require_data(mm_data[modality], modality)
                 mm_data = {**mm_data, modality: _detached(mm_data[modality], modality)}
         if validate and "image" in mm_data and (grids := getattr(model, "qaic_image_grids", None)):
-            from vllm_qaic.multimodal.grids import resize, resolve
+            from vllm_qaic.features.multimodal.grids import resize, resolve
 
             images = mm_data["image"]
             vision = model.hf_config.vision_config

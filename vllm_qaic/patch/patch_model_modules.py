@@ -33,7 +33,7 @@ def _build(registry: ModuleType) -> dict[str, object]:
         if self.module_name.endswith((".idefics3", ".smolvlm")):
             _count_the_whole_image(sys.modules[self.module_name].Idefics3ProcessingInfo)
         if self.module_name.endswith(".smolvlm"):
-            from vllm_qaic.multimodal.smolvlm_video import add_video
+            from vllm_qaic.features.multimodal.smolvlm_video import add_video
 
             add_video(model_class)
         if qwen := sys.modules.get("vllm.model_executor.models.qwen3_vl"):

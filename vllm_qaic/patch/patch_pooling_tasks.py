@@ -18,7 +18,7 @@ def _build(offline: ModuleType) -> dict[str, object]:
 
     @functools.wraps(stock)
     def verify(self: "LLM", pooling_task: str | None) -> None:
-        from vllm_qaic.pooling.tasks import advice_for_task
+        from vllm_qaic.features.pooling.tasks import advice_for_task
 
         try:
             stock(self, pooling_task)

@@ -14,14 +14,14 @@ if TYPE_CHECKING:
     from vllm.entrypoints.pooling.base.io_processor import PoolingIOProcessor as Processor
     from vllm.entrypoints.pooling.typing import OfflineScoringInputsContext, PoolingServeContext
 
-    from vllm_qaic.pooling.texts import Record
+    from vllm_qaic.features.pooling.texts import Record
 
 _EMBED = "vllm.entrypoints.pooling.embed.io_processor:EmbedIOProcessor"
 
 
 def _render(stock: Callable) -> Callable:
     def render(self: "Processor", render_params: "Record") -> "Record":
-        from vllm_qaic.pooling.texts import TextRenderer
+        from vllm_qaic.features.pooling.texts import TextRenderer
 
         plan = self.vllm_config.qaic_plan
         if plan.multimodal or self.renderer.tokenizer is None:
@@ -35,7 +35,7 @@ def _render(stock: Callable) -> Callable:
 
 def _with_prompt_name(stock: Callable) -> Callable:
     def factory(self: "Processor", ctx: "PoolingServeContext") -> list["Record"]:
-        from vllm_qaic.pooling.texts import PROMPT_NAME
+        from vllm_qaic.features.pooling.texts import PROMPT_NAME
 
         name = getattr(ctx.request, PROMPT_NAME, None)
         return [record | {PROMPT_NAME: name} for record in stock(self, ctx)]
@@ -47,7 +47,7 @@ def _with_input_type(stock: Callable) -> Callable:
     """Cohere's route names a prompt by `input_type`. vLLM would add it as a chat's system turn."""
 
     def factory(self: "Processor", ctx: "PoolingServeContext") -> list["Record"]:
-        from vllm_qaic.pooling.texts import PROMPT_NAME
+        from vllm_qaic.features.pooling.texts import PROMPT_NAME
 
         request = ctx.request
         name = ctx.request.input_type
@@ -63,7 +63,7 @@ def _with_input_type(stock: Callable) -> Callable:
 
 
 def _with_roles(records: Iterable["Record"], queries: int) -> Iterator["Record"]:
-    from vllm_qaic.pooling.texts import ROLE
+    from vllm_qaic.features.pooling.texts import ROLE
 
     for index, record in enumerate(records):
         yield record | {ROLE: "query" if index < queries else "document"}
@@ -89,7 +89,7 @@ def _scored(stock: Callable) -> Callable:
     def post_process(
         self: "Processor", outputs: list["PoolingRequestOutput"], n_queries: int
     ) -> list["PoolingRequestOutput"]:
-        from vllm_qaic.pooling.similarity import OF_TOKENS, OF_VECTORS
+        from vllm_qaic.features.pooling.similarity import OF_TOKENS, OF_VECTORS
 
         table = OF_VECTORS if self.pooling_task == "embed" else OF_TOKENS
         name = self.vllm_config.qaic_plan.modules.similarity
@@ -109,7 +109,7 @@ def _scored(stock: Callable) -> Callable:
 
 def _with_saved_pair(stock: Callable) -> Callable:
     def get_score_prompt(self: "Processor", data_1: str, data_2: str, **kwargs: Any) -> tuple:
-        from vllm_qaic.pooling.texts import pair_as_saved
+        from vllm_qaic.features.pooling.texts import pair_as_saved
 
         lowers = bool((self.model_config.encoder_config or {}).get("do_lower_case"))
         pair = pair_as_saved(self.vllm_config.qaic_plan, data_1, data_2, lowers)

@@ -41,7 +41,7 @@ def _part(array: np.ndarray | None, span: slice) -> np.ndarray | None:
 
 
 def _greedy(*args: Any, SYNTHETIC_MODE: bool) -> None:
-    from vllm_qaic.sampling.rejection import verify_greedy
+    from vllm_qaic.runtime.sampling.rejection import verify_greedy
 
     out, ends, drafts, argmax, bonus, is_greedy, _, uniform, rates = args
     for row, span in _requests(ends):
@@ -57,7 +57,7 @@ def _greedy(*args: Any, SYNTHETIC_MODE: bool) -> None:
 
 
 def _random(*args: Any, SYNTHETIC_MODE: bool, **_constants: object) -> None:
-    from vllm_qaic.sampling.rejection import verify_random
+    from vllm_qaic.runtime.sampling.rejection import verify_random
 
     out, ends, drafts, draft_probs, target, bonus, recovered, uniform, is_greedy, _, _, rates = args
     for row, span in _requests(ends):
@@ -75,7 +75,7 @@ def _random(*args: Any, SYNTHETIC_MODE: bool, **_constants: object) -> None:
 
 
 def _recover(*args: Any, **_constants: object) -> None:
-    from vllm_qaic.sampling.rejection import recover_tokens
+    from vllm_qaic.runtime.sampling.rejection import recover_tokens
 
     out, ends, drafts, draft_probs, target, inverse_noise, _ = args
     for row, span in _requests(ends):

@@ -20,7 +20,7 @@ def _build(offline: ModuleType) -> dict[str, object]:
     def step(self: "LLM", *args: Any, **kwargs: Any) -> bool:
         if not self.model_config.is_encoder_decoder:
             return stock(self, *args, **kwargs)
-        from vllm_qaic.multimodal.speech import drop_masked_candidates
+        from vllm_qaic.features.multimodal.speech import drop_masked_candidates
 
         def run(*args: Any, **kwargs: Any) -> list["RequestOutput"]:
             results = self._render_and_run_requests(*args, **kwargs)

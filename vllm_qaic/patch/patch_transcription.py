@@ -17,7 +17,7 @@ if TYPE_CHECKING:
     from vllm.entrypoints.serve.engine.typing import SpeechToTextRequest
     from vllm.entrypoints.speech_to_text.base.serving import SpeechToTextBaseServing as Serving
 
-    from vllm_qaic.multimodal.transcription import Results, Transcription
+    from vllm_qaic.features.multimodal.transcription import Results, Transcription
 
 
 class _Route:
@@ -51,9 +51,9 @@ class _Route:
     ) -> tuple[list[object], float, list[float]]:
         from vllm.transformers_utils.processor import cached_processor_from_config
 
-        from vllm_qaic.multimodal.speech_prompts import check_speech_request
-        from vllm_qaic.multimodal.speech_windows import Recording
-        from vllm_qaic.multimodal.transcription import Transcription
+        from vllm_qaic.features.multimodal.speech_prompts import check_speech_request
+        from vllm_qaic.features.multimodal.speech_windows import Recording
+        from vllm_qaic.features.multimodal.transcription import Transcription
 
         serving = self._serving
         model = self._serving.model_config
@@ -107,7 +107,7 @@ class _Route:
         return self._job.results(decode, params, request_id)
 
     async def _step(self, *args: Any, **kwargs: Any) -> "Results":
-        from vllm_qaic.multimodal.speech import drop_masked_candidates
+        from vllm_qaic.features.multimodal.speech import drop_masked_candidates
 
         async with aclosing(self._serving.engine_client.generate(*args, **kwargs)) as results:
             async for result in results:

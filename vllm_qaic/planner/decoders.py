@@ -7,31 +7,31 @@ from typing import TYPE_CHECKING
 
 from vllm_qaic.backends import select_backend
 from vllm_qaic.backends.protocol import Backend, ProgramSpec, SamplerSpec, Shape
-from vllm_qaic.batching.buckets import DEFAULT_CONTEXT, choose_shapes
 from vllm_qaic.config import QaicConfig, parse_config
 from vllm_qaic.config.corrections import with_correction
 from vllm_qaic.cost.memory import MemoryPlan
 from vllm_qaic.cost.shapes import ShapeCost
 from vllm_qaic.errors import ConfigError, UnsupportedError
-from vllm_qaic.graph import names
-from vllm_qaic.graph.ops.recurrent import MAX_CHUNK
-from vllm_qaic.graph.passes.hidden_states import HiddenSpec
-from vllm_qaic.lora.plan import adapter_elements, check_precompiled_adapters, plan_adapters
-from vllm_qaic.models.architectures import check_positions, native_config
-from vllm_qaic.models.recurrent import recurrent_layers
-from vllm_qaic.models.size import ModelSize, measure
-from vllm_qaic.multimodal.decoder import decoder_needs
-from vllm_qaic.planner.prompt_embeds import check_program_takes_embeds, prompt_embed_inputs
-from vllm_qaic.planner.rules import choose_passes, plan_memory
-from vllm_qaic.planner.rules.facts import Facts
-from vllm_qaic.program.description import DRAFT, describe, program_within
-from vllm_qaic.program.precompiled import asked_chunk, check_precompiled, mismatch
-from vllm_qaic.spec_decode.plan import (
+from vllm_qaic.features.lora.plan import adapter_elements, check_precompiled_adapters, plan_adapters
+from vllm_qaic.features.multimodal.decoder import decoder_needs
+from vllm_qaic.features.spec_decode.plan import (
     check_draft_count,
     check_precompiled_drafts,
     draft_count,
     without_sampler,
 )
+from vllm_qaic.graph import names
+from vllm_qaic.graph.ops.recurrent import MAX_CHUNK
+from vllm_qaic.graph.passes.hidden_states import HiddenSpec
+from vllm_qaic.models.architectures import check_positions, native_config
+from vllm_qaic.models.recurrent import recurrent_layers
+from vllm_qaic.models.size import ModelSize, measure
+from vllm_qaic.planner.prompt_embeds import check_program_takes_embeds, prompt_embed_inputs
+from vllm_qaic.planner.rules import choose_passes, plan_memory
+from vllm_qaic.planner.rules.facts import Facts
+from vllm_qaic.planner.shapes import DEFAULT_CONTEXT, choose_shapes
+from vllm_qaic.program.description import DRAFT, describe, program_within
+from vllm_qaic.program.precompiled import asked_chunk, check_precompiled, mismatch
 
 if TYPE_CHECKING:
     from vllm.config import ModelConfig, VllmConfig

@@ -3,14 +3,14 @@
 import dataclasses
 from typing import TYPE_CHECKING
 
-from vllm_qaic.batching.buckets import DEFAULT_CONTEXT
 from vllm_qaic.config import QaicConfig
 from vllm_qaic.cost.memory import MemoryPlan
 from vllm_qaic.errors import ConfigError, UnsupportedError
+from vllm_qaic.features.multimodal.plan import MultimodalPlan
+from vllm_qaic.features.pooling.modules import Modules, SavedModel
+from vllm_qaic.features.pooling.plan import PoolingPlan
 from vllm_qaic.models.size import measure
-from vllm_qaic.multimodal.plan import MultimodalPlan
-from vllm_qaic.pooling.modules import Modules, SavedModel
-from vllm_qaic.pooling.plan import PoolingPlan
+from vllm_qaic.planner.shapes import DEFAULT_CONTEXT
 
 if TYPE_CHECKING:
     from vllm.config import ModelConfig

@@ -7,17 +7,17 @@ from transformers import PreTrainedConfig
 
 from vllm_qaic.backends import select_backend
 from vllm_qaic.backends.protocol import ProgramSpec, SamplerSpec
-from vllm_qaic.batching.buckets import choose_head_shapes
 from vllm_qaic.errors import UnsupportedError
 from vllm_qaic.models.architectures import check_positions
 from vllm_qaic.models.draft_heads import head_inputs, head_of
+from vllm_qaic.models.head_config import HeadConfig
 from vllm_qaic.models.size import measure
 from vllm_qaic.planner.decoders import DecoderPlan, draft_config, memory_beside
 from vllm_qaic.planner.rules import choose_passes
 from vllm_qaic.planner.rules.facts import Facts
+from vllm_qaic.planner.shapes import choose_head_shapes
 from vllm_qaic.program.description import describe
 from vllm_qaic.program.precompiled import mismatch
-from vllm_qaic.spec_decode.head_config import HeadConfig
 
 if TYPE_CHECKING:
     from vllm.config import VllmConfig

@@ -3,9 +3,11 @@
 import onnx_ir as ir
 from transformers import PreTrainedConfig
 
-from vllm_qaic.accuracy.channels import Channels, any_channels
-from vllm_qaic.accuracy.refine import refine_matmuls
 from vllm_qaic.backends.protocol import EncoderSpec, Spec
+from vllm_qaic.features.lora.graph import add_adapters
+from vllm_qaic.features.pooling.graph import add_pooling
+from vllm_qaic.features.refine.channels import Channels, any_channels
+from vllm_qaic.features.refine.graph import refine_matmuls
 from vllm_qaic.graph import names
 from vllm_qaic.graph.passes.blocked_attention import block_attention
 from vllm_qaic.graph.passes.experts import use_sparse_experts
@@ -18,8 +20,6 @@ from vllm_qaic.graph.passes.uncommitted_drafts import leave_drafts_uncommitted
 from vllm_qaic.graph.passes.variants import keep_several_logits, limit_context
 from vllm_qaic.graph.state.pages import use_pages
 from vllm_qaic.graph.state.rings import use_rings
-from vllm_qaic.lora.graph import add_adapters
-from vllm_qaic.pooling.graph import add_pooling
 
 
 def apply_passes(

@@ -10,22 +10,26 @@ from vllm_qaic.backends.protocol import Backend
 from vllm_qaic.config import QaicConfig, parse_config
 from vllm_qaic.config.corrections import with_correction
 from vllm_qaic.errors import ConfigError, UnsupportedError
+from vllm_qaic.features.kv_transfer.plan import plan_kv_transfer
+from vllm_qaic.features.kv_transfer.settings import KVTransferSettings
+from vllm_qaic.features.lora.plan import make_validator
+from vllm_qaic.features.lora.validator import AdapterValidator, BuiltInValidator
+from vllm_qaic.features.multimodal.plan import (
+    MultimodalPlan,
+    plan_multimodal,
+    why_no_prefix_caching,
+)
+from vllm_qaic.features.pooling.plan import PoolingPlan, plan_pooling, refuse_pooling_settings
+from vllm_qaic.features.spec_decode.plan import as_target, draft_count, require_supported_method
+from vllm_qaic.frontend.text_only import check_processor, offering_text_only
 from vllm_qaic.graph import names
-from vllm_qaic.kv_cache.plan import blocks_for_every_slot, count_blocks
-from vllm_qaic.kv_transfer.plan import plan_kv_transfer
-from vllm_qaic.kv_transfer.settings import KVTransferSettings
-from vllm_qaic.lora.plan import make_validator
-from vllm_qaic.lora.validator import AdapterValidator, BuiltInValidator
-from vllm_qaic.multimodal.plan import MultimodalPlan, plan_multimodal, why_no_prefix_caching
-from vllm_qaic.multimodal.text_only import check_processor, offering_text_only
+from vllm_qaic.models.head_config import read_head
 from vllm_qaic.planner.decoders import DecoderPlan, plan_decoder, plan_draft
 from vllm_qaic.planner.encoder_engine import plan_encoder_engine
 from vllm_qaic.planner.heads import plan_head
-from vllm_qaic.planner.programs import check_model
+from vllm_qaic.planner.kv_blocks import blocks_for_every_slot, count_blocks
 from vllm_qaic.planner.prompt_embeds import check_prompt_embeds
-from vllm_qaic.pooling.plan import PoolingPlan, plan_pooling, refuse_pooling_settings
-from vllm_qaic.spec_decode.head_config import read_head
-from vllm_qaic.spec_decode.plan import as_target, draft_count, require_supported_method
+from vllm_qaic.program.programs import check_model
 
 if TYPE_CHECKING:
     from vllm.config import VllmConfig

@@ -19,8 +19,8 @@ from vllm_qaic.backends.protocol import (
 )
 from vllm_qaic.errors import ConfigError
 from vllm_qaic.graph import names
+from vllm_qaic.models.record import ModelRecord
 from vllm_qaic.models.size import measure
-from vllm_qaic.program.model_record import ModelRecord
 from vllm_qaic.store import default_store, file_stamp, hash_files, hash_json
 from vllm_qaic.version import __version__
 

@@ -11,13 +11,13 @@ import torch
 from vllm.v1.worker.worker_base import CompilationTimes, WorkerBase
 
 from vllm_qaic.backends.protocol import Loaded
-from vllm_qaic.batching.timeline import Timeline
 from vllm_qaic.compat import KVCacheConfigMixin
 from vllm_qaic.cost.memory import gib
 from vllm_qaic.errors import ConfigError
-from vllm_qaic.multimodal.encoder_runner import EncoderRunner
+from vllm_qaic.features.multimodal.encoder_runner import EncoderRunner
 from vllm_qaic.planner.plan import EnginePlan, PoolingEnginePlan
-from vllm_qaic.planner.programs import Programs
+from vllm_qaic.program.programs import Programs
+from vllm_qaic.runtime.batching.timeline import Timeline
 from vllm_qaic.worker.memory import bytes_in_use, profile_load
 
 if TYPE_CHECKING:

@@ -12,14 +12,14 @@ from typing import TYPE_CHECKING
 from vllm.v1.outputs import EMPTY_MODEL_RUNNER_OUTPUT, ModelRunnerOutput
 
 from vllm_qaic.backends.protocol import Device, Run, Shape
-from vllm_qaic.batching.pack import pack_rows
-from vllm_qaic.batching.protocols import InputProvider, StateManager
-from vllm_qaic.batching.request import Request, RequestTable
-from vllm_qaic.batching.row import RequestRow
-from vllm_qaic.batching.timeline import Timeline
 from vllm_qaic.compat import resumed_token_ids
 from vllm_qaic.cost.padding import workload
 from vllm_qaic.cost.work import ModelWork
+from vllm_qaic.runtime.batching.pack import pack_rows
+from vllm_qaic.runtime.batching.protocols import InputProvider, StateManager
+from vllm_qaic.runtime.batching.request import Request, RequestTable
+from vllm_qaic.runtime.batching.row import RequestRow
+from vllm_qaic.runtime.batching.timeline import Timeline
 from vllm_qaic.worker.outputs import step_output
 from vllm_qaic.worker.row_sampler import RowSampler
 from vllm_qaic.worker.step import AsyncOutput, Step

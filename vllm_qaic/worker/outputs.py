@@ -6,11 +6,11 @@ from collections.abc import Mapping, Sequence
 import numpy as np
 from vllm.v1.outputs import LogprobsLists, ModelRunnerOutput
 
-from vllm_qaic.batching.row import RequestRow
 from vllm_qaic.compat import report_drafts, runner_output
 from vllm_qaic.cost.padding import Workload
-from vllm_qaic.cost.stats import pack
-from vllm_qaic.sampling.overflow import OVERFLOW
+from vllm_qaic.runtime.batching.row import RequestRow
+from vllm_qaic.runtime.sampling.overflow import OVERFLOW
+from vllm_qaic.runtime.stats import pack
 
 
 def step_output(rows: Mapping[str, RequestRow], work: Workload) -> ModelRunnerOutput:

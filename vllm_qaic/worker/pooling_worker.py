@@ -8,11 +8,11 @@ from vllm.v1.outputs import ModelRunnerOutput
 
 from vllm_qaic.backends.protocol import ChunkedSpec
 from vllm_qaic.cost.work import ModelWork
+from vllm_qaic.features.pooling.head import Head
+from vllm_qaic.features.pooling.runner import ChunkedRunner, PoolingRunner, WholeTextRunner
+from vllm_qaic.features.pooling.tasks import offered_tasks
 from vllm_qaic.models.size import measure
 from vllm_qaic.planner.plan import PoolingEnginePlan
-from vllm_qaic.pooling.head import Head
-from vllm_qaic.pooling.runner import ChunkedRunner, PoolingRunner, WholeTextRunner
-from vllm_qaic.pooling.tasks import offered_tasks
 from vllm_qaic.worker.base import StatelessWorker
 from vllm_qaic.worker.report import pooling_report
 

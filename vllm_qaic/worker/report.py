@@ -6,9 +6,9 @@ from collections.abc import Mapping, Sequence
 from vllm_qaic.backends.protocol import AdapterSpec, Spec
 from vllm_qaic.config import QaicConfig
 from vllm_qaic.cost.memory import gib
-from vllm_qaic.planner.build import Program
+from vllm_qaic.features.pooling.plan import PoolingPlan
 from vllm_qaic.planner.plan import EnginePlan
-from vllm_qaic.pooling.plan import PoolingPlan
+from vllm_qaic.program.build import Program
 from vllm_qaic.version import __version__
 
 logger = logging.getLogger(f"vllm.{__name__}")

@@ -2,13 +2,13 @@
 
 from collections.abc import Sequence
 
-from vllm_qaic.batching.row import RequestRow
 from vllm_qaic.errors import RequestError
-from vllm_qaic.sampling import Sampler
-from vllm_qaic.sampling.grammar import apply_bitmask
-from vllm_qaic.sampling.overflow import OVERFLOW, has_overflowed, sampler_overflowed
-from vllm_qaic.sampling.rejection import accept_drafts
-from vllm_qaic.spec_decode.rejection_sampler import RejectionSampler
+from vllm_qaic.features.spec_decode.rejection_sampler import RejectionSampler
+from vllm_qaic.runtime.batching.row import RequestRow
+from vllm_qaic.runtime.sampling import Sampler
+from vllm_qaic.runtime.sampling.grammar import apply_bitmask
+from vllm_qaic.runtime.sampling.overflow import OVERFLOW, has_overflowed, sampler_overflowed
+from vllm_qaic.runtime.sampling.rejection import accept_drafts
 
 
 class RowSampler:

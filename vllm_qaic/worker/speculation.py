@@ -5,20 +5,20 @@ from typing import TYPE_CHECKING
 import numpy as np
 
 from vllm_qaic.backends.protocol import Device
+from vllm_qaic.checkpoints.draft_head import find_head_checkpoint
+from vllm_qaic.features.spec_decode.back_off import BackOff
+from vllm_qaic.features.spec_decode.costs import MeasuredCosts, RunCosts, ShapeCosts
+from vllm_qaic.features.spec_decode.draft_model import DraftModelProposer, greedy_draft
+from vllm_qaic.features.spec_decode.head_proposer import HeadProposer
+from vllm_qaic.features.spec_decode.head_slots import TargetWithHead
+from vllm_qaic.features.spec_decode.ngram import NgramProposer
+from vllm_qaic.features.spec_decode.proposer import Proposer
+from vllm_qaic.features.spec_decode.rejection_sampler import RejectionSampler
+from vllm_qaic.features.spec_decode.speculator import Speculator
+from vllm_qaic.features.spec_decode.suffix import SuffixProposer
 from vllm_qaic.planner.decoders import DecoderPlan
 from vllm_qaic.planner.heads import HeadPlan
-from vllm_qaic.sampling import Sampler
-from vllm_qaic.spec_decode.back_off import BackOff
-from vllm_qaic.spec_decode.costs import MeasuredCosts, RunCosts, ShapeCosts
-from vllm_qaic.spec_decode.draft_model import DraftModelProposer, greedy_draft
-from vllm_qaic.spec_decode.head_checkpoint import find_head_checkpoint
-from vllm_qaic.spec_decode.head_proposer import HeadProposer
-from vllm_qaic.spec_decode.head_slots import TargetWithHead
-from vllm_qaic.spec_decode.ngram import NgramProposer
-from vllm_qaic.spec_decode.proposer import Proposer
-from vllm_qaic.spec_decode.rejection_sampler import RejectionSampler
-from vllm_qaic.spec_decode.speculator import Speculator
-from vllm_qaic.spec_decode.suffix import SuffixProposer
+from vllm_qaic.runtime.sampling import Sampler
 
 if TYPE_CHECKING:
     from vllm.config import SpeculativeConfig, VllmConfig

@@ -8,9 +8,9 @@ from typing import TYPE_CHECKING
 from vllm.v1.outputs import AsyncModelRunnerOutput, ModelRunnerOutput
 
 from vllm_qaic.backends.protocol import Run
-from vllm_qaic.batching.request import Request
-from vllm_qaic.batching.row import RequestRow
 from vllm_qaic.compat import AsyncOutputMixin, mask_starts
+from vllm_qaic.runtime.batching.request import Request
+from vllm_qaic.runtime.batching.row import RequestRow
 
 if TYPE_CHECKING:
     from vllm.v1.core.sched.output import GrammarOutput, SchedulerOutput

@@ -7,9 +7,9 @@ from typing import TYPE_CHECKING
 from vllm.v1.outputs import ModelRunnerOutput
 
 from vllm_qaic.cost.padding import Workload
-from vllm_qaic.multimodal.encoder_runner import EncoderRunner
+from vllm_qaic.features.multimodal.encoder_runner import EncoderRunner
+from vllm_qaic.features.pooling.runner import pooled_output
 from vllm_qaic.planner.plan import PoolingEnginePlan
-from vllm_qaic.pooling.runner import pooled_output
 from vllm_qaic.worker.base import StatelessWorker
 from vllm_qaic.worker.report import pooling_report
 

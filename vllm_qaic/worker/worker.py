@@ -11,28 +11,28 @@ from vllm.distributed.kv_transfer import ensure_kv_transfer_shutdown
 
 from vllm_qaic.backends.memory import threads_for
 from vllm_qaic.backends.paged import PagedDevice, with_slots
-from vllm_qaic.batching.device_sampler import DeviceSamplerProvider
-from vllm_qaic.batching.engine_rules import EngineRules
-from vllm_qaic.batching.prompt_embeds import PromptEmbedsProvider
-from vllm_qaic.batching.protocols import InputProvider, StateManager
 from vllm_qaic.compat import full_attention_spec
 from vllm_qaic.cost.work import ModelWork
 from vllm_qaic.errors import AdapterError, SlicesError
+from vllm_qaic.features.kv_transfer.connector import QaicConnector
+from vllm_qaic.features.kv_transfer.exchange import close_exchange
+from vllm_qaic.features.kv_transfer.worker_connector import start_worker_connector
+from vllm_qaic.features.lora.manager import LoraManager
+from vllm_qaic.features.multimodal.encoder_runner import EncoderRunner
+from vllm_qaic.features.multimodal.provider import MultimodalProvider
+from vllm_qaic.features.spec_decode.speculator import Speculator
 from vllm_qaic.graph import names
-from vllm_qaic.kv_cache.pages import PageManager
-from vllm_qaic.kv_cache.plan import blocks_for_every_slot
-from vllm_qaic.kv_cache.slots import SlotManager, host_pool
-from vllm_qaic.kv_transfer.connector import QaicConnector
-from vllm_qaic.kv_transfer.exchange import close_exchange
-from vllm_qaic.kv_transfer.worker_connector import start_worker_connector
-from vllm_qaic.lora.manager import LoraManager
-from vllm_qaic.multimodal.encoder_runner import EncoderRunner
-from vllm_qaic.multimodal.provider import MultimodalProvider
 from vllm_qaic.planner.heads import HeadPlan
+from vllm_qaic.planner.kv_blocks import blocks_for_every_slot
 from vllm_qaic.planner.plan import EnginePlan
 from vllm_qaic.program.description import DRAFT, ENCODER
-from vllm_qaic.sampling import Sampler
-from vllm_qaic.spec_decode.speculator import Speculator
+from vllm_qaic.runtime.batching.device_sampler import DeviceSamplerProvider
+from vllm_qaic.runtime.batching.engine_rules import EngineRules
+from vllm_qaic.runtime.batching.prompt_embeds import PromptEmbedsProvider
+from vllm_qaic.runtime.batching.protocols import InputProvider, StateManager
+from vllm_qaic.runtime.kv_cache.pages import PageManager
+from vllm_qaic.runtime.kv_cache.slots import SlotManager, host_pool
+from vllm_qaic.runtime.sampling import Sampler
 from vllm_qaic.worker.base import BaseWorker
 from vllm_qaic.worker.model_runner import ModelRunner
 from vllm_qaic.worker.report import startup_report

@@ -15,7 +15,6 @@ from vllm_qaic.backends.card.compiler import OWN_FLAGS, Target, compile_program
 from vllm_qaic.backends.card.device import CardDevice
 from vllm_qaic.backends.card.encoder import CardEncoder
 from vllm_qaic.backends.card.loading import load_probed
-from vllm_qaic.backends.card.products import PRODUCTS, card_footprint, divide_cores
 from vllm_qaic.backends.card.sdk import Sdk
 from vllm_qaic.backends.card.session import Session
 from vllm_qaic.backends.memory import DeviceMemory
@@ -29,6 +28,7 @@ from vllm_qaic.backends.protocol import (
     Spec,
 )
 from vllm_qaic.config import QaicConfig
+from vllm_qaic.cost.products import PRODUCTS, card_footprint, divide_cores
 from vllm_qaic.errors import ChipsTakenError, ConfigError, DeviceError
 from vllm_qaic.store import JSON
 

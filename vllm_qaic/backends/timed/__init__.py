@@ -7,17 +7,17 @@ from typing import TYPE_CHECKING, NoReturn
 
 import numpy as np
 
-from vllm_qaic.backends.card.calibration import constants_for
-from vllm_qaic.backends.card.products import PRODUCTS, card_footprint, divide_cores
-from vllm_qaic.backends.card.timing import Placement
 from vllm_qaic.backends.memory import DeviceMemory
 from vllm_qaic.backends.protocol import Backend, Device, EncoderSpec, Footprint, ProgramSpec, Spec
 from vllm_qaic.backends.timed.device import TimedDevice
 from vllm_qaic.config import QaicConfig
+from vllm_qaic.cost.calibration import constants_for
+from vllm_qaic.cost.graph_work import GraphWork, WorkCounter
+from vllm_qaic.cost.products import PRODUCTS, card_footprint, divide_cores
+from vllm_qaic.cost.timing import Placement
 from vllm_qaic.errors import UnsupportedError
 from vllm_qaic.graph.editor import shape_at, states_of, static_dim
 from vllm_qaic.graph.signature import Tensor, kind_of
-from vllm_qaic.graph.work import GraphWork, WorkCounter
 from vllm_qaic.store import JSON
 
 if TYPE_CHECKING:

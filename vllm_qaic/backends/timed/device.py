@@ -6,13 +6,13 @@ from collections.abc import Mapping, Sequence
 
 import numpy as np
 
-from vllm_qaic.backends.card.timing import Constants, Pipeline, Placement, run_time
 from vllm_qaic.backends.protocol import Device, ProgramSpec, Result, Run, Shape, Work
 from vllm_qaic.backends.rules import check_work
+from vllm_qaic.cost.graph_work import GraphWork
+from vllm_qaic.cost.timing import Constants, Pipeline, Placement, run_time
 from vllm_qaic.errors import DeviceError
 from vllm_qaic.graph import names
 from vllm_qaic.graph.signature import Signature, Tensor
-from vllm_qaic.graph.work import GraphWork
 
 # Far enough above the others that sampling all but always draws it, and so no end token.
 _LEAD = 50

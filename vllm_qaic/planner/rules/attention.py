@@ -4,13 +4,13 @@ import dataclasses
 import logging
 import math
 
-from vllm_qaic.backends.card.products import PRODUCTS
 from vllm_qaic.backends.protocol import ProgramSpec, Shape
-from vllm_qaic.batching.buckets import DEFAULT_CONTEXT
 from vllm_qaic.cost.memory import MemoryPlan
+from vllm_qaic.cost.products import PRODUCTS
 from vllm_qaic.graph.ops.blocked_attention import LONGEST_BLOCK
 from vllm_qaic.graph.passes.blocked_attention import BlockSpec
 from vllm_qaic.planner.rules.facts import Facts
+from vllm_qaic.planner.shapes import DEFAULT_CONTEXT
 
 logger = logging.getLogger(f"vllm.{__name__}")
 

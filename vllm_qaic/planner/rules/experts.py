@@ -6,11 +6,11 @@ import math
 import statistics
 
 from vllm_qaic.backends.protocol import ProgramSpec
-from vllm_qaic.cost.export import four_bit_saving
 from vllm_qaic.cost.memory import MemoryPlan, gib
 from vllm_qaic.cost.shapes import ShapeCost, both_forms
 from vllm_qaic.graph.passes.experts import ExpertSpec
 from vllm_qaic.planner.rules.facts import Facts
+from vllm_qaic.program.disk import four_bit_saving
 
 logger = logging.getLogger(f"vllm.{__name__}")
 

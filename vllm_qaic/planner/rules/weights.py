@@ -3,13 +3,13 @@
 import dataclasses
 import math
 
-from vllm_qaic.accuracy.channels import added_weights
 from vllm_qaic.config.corrections import with_correction
-from vllm_qaic.cost.export import four_bit_saving
 from vllm_qaic.cost.memory import MemoryPlan
 from vllm_qaic.errors import ConfigError, UnsupportedError
+from vllm_qaic.features.refine.channels import added_weights
 from vllm_qaic.models.architectures import WHISPER
 from vllm_qaic.planner.rules.facts import Facts
+from vllm_qaic.program.disk import four_bit_saving
 
 
 def resize(facts: Facts, memory: MemoryPlan) -> MemoryPlan:

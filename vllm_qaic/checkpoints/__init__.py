@@ -1,0 +1,1 @@
+"""Find and read weight files, in each format that a model may be published in."""

@@ -1,0 +1,116 @@
+"""Estimate how long a card takes over one run. No estimate has been checked on a card here."""
+
+import functools
+import json
+from pathlib import Path
+from typing import NamedTuple
+
+from vllm_qaic.cost.graph_work import GraphWork
+from vllm_qaic.cost.products import Product, card_footprint
+
+CONSTANTS_FILE = Path(__file__).with_name("timing.json")
+# Activations are fp16.
+_ACTIVATION_BYTES = 2
+
+
+class Constants(NamedTuple):
+    """The rates and delays of one chip. `timing.json` gives each one's meaning and source."""
+
+    dram_share: float
+    mxfp6_weights_per_s: float
+    matmul_share: float
+    vector_elements_per_s: float
+    matmul_start_s: float
+    link_bytes_per_s: float
+    exchange_s: float
+    host_bytes_per_s: float
+    run_s: float
+
+
+class Placement(NamedTuple):
+    """The chips that one program runs on, and its number formats."""
+
+    product: Product
+    chips: int
+    # The chips of one stage share each of its layers.
+    stages: int = 1
+    mxfp6: bool = False
+    mxint8_kv: bool = False
+    # Its share of each chip's cores. That slows its arithmetic, and is taken not to slow its reads.
+    core_share: float = 1
+
+
+class RunTime(NamedTuple):
+    """Seconds, by what they are spent on. The parts add up to the whole."""
+
+    weights: float = 0
+    kv: float = 0
+    arithmetic: float = 0
+    links: float = 0
+    host: float = 0
+
+    @property
+    def bound(self) -> str:
+        """The name of the largest part."""
+        return self._fields[self.index(max(self))]
+
+
+class Pipeline:
+    """The clock of a card's queue. A run enters once the one before has left the first stage."""
+
+    def __init__(self, stages: int) -> None:
+        self._stages = stages
+        self._free_at = 0.0
+        # When all the queued work will be done.
+        self.done_at = 0.0
+
+    def enqueue(self, now: float, seconds: float) -> None:
+        """Add work that takes `seconds` through all the stages."""
+        start = max(now, self._free_at)
+        self._free_at = start + seconds / self._stages
+        self.done_at = max(start + seconds, self.done_at + seconds / self._stages)
+
+
+@functools.cache
+def fitted_constants() -> Constants:
+    """The constants that were fitted to figures which owners of cards have published."""
+    entries = json.loads(CONSTANTS_FILE.read_bytes())["constants"]
+    return Constants(**{name: entry["value"] for name, entry in entries.items()})
+
+
+def run_time(
+    work: GraphWork, placement: Placement, constants: Constants, filled: float = 1
+) -> RunTime:
+    """From the start of one run to its results, through every stage.
+
+    `filled` is the share of the shape's rows and context that holds tokens. A card skips the reads
+    of the rest, and still computes with it.
+    """
+    product = placement.product
+    width = placement.chips // placement.stages
+    size = card_footprint(placement.mxfp6, placement.mxint8_kv)
+    dram = product.bandwidth * constants.dram_share
+
+    weight_bytes = work.matmul_weights * size.matmul_weight + work.other_weights * size.other_weight
+    weight_bytes += work.adapters * size.other_weight
+    weight_bytes += (
+        work.packed_weights * size.matmul_weight if placement.mxfp6 else work.packed_bytes
+    )
+    # No speed is published for 4-bit weights, so they are taken to unpack as MXFP6 does.
+    packed = work.packed_weights + (work.matmul_weights if placement.mxfp6 else 0)
+    unpacking = packed / constants.mxfp6_weights_per_s / placement.core_share
+    kv_bytes = (filled * work.kv + work.rings) * size.kv / min(width, work.kv_heads or width)
+    state_bytes = work.other_state * size.other_weight / width
+    matmuls = 2 * work.multiply_adds / (product.flops * constants.matmul_share)
+    vectors = work.vector_elements / constants.vector_elements_per_s
+    # Each chip receives the parts that the others have.
+    received = work.exchanged_elements * _ACTIVATION_BYTES * (width - 1) / width
+    exchanges = work.exchanges if width > 1 else placement.stages - 1
+    return RunTime(
+        weights=(weight_bytes / dram + unpacking) / width,
+        kv=(kv_bytes + state_bytes) / dram,
+        arithmetic=(matmuls + vectors) / (width * placement.core_share)
+        + work.matmuls * constants.matmul_start_s,
+        links=received / constants.link_bytes_per_s + exchanges * constants.exchange_s,
+        host=constants.run_s + work.host_bytes / constants.host_bytes_per_s,
+    )

@@ -1,0 +1,38 @@
+"""What speculative decoding asks of each method of drafting."""
+
+import functools
+import logging
+from collections.abc import Sequence
+
+from vllm_qaic.runtime.batching.request import Request
+from vllm_qaic.runtime.batching.row import RequestRow
+
+logger = logging.getLogger(f"vllm.{__name__}")
+
+
+@functools.cache
+def report_overflow() -> None:
+    """Say once that the program which drafts has overflowed. No answer depends on it."""
+    logger.error(
+        "A value overflowed in the draft's program, so some steps go without drafts. Serve with "
+        "VLLM_QAIC_BACKEND=reference and VLLM_QAIC_REFERENCE_FP16=1 to list the values that fp16 "
+        "cannot hold, and name that list in the key node_precision_info."
+    )
+
+
+class Proposer:
+    """Drafts the next tokens of requests, which the model then verifies in one run."""
+
+    def propose(self, requests: Sequence[Request], limits: Sequence[int]) -> list[list[int]]:
+        """Each request's draft tokens: at most its limit of them, and perhaps none."""
+        raise NotImplementedError
+
+    def observe(self, rows: Sequence[RequestRow]) -> None:
+        """Take note of a step that has been sampled, prefill included."""
+
+    def backlog(self, request: Request) -> int:
+        """How many tokens it must prefill before it can draft for a request."""
+        return 0
+
+    def forget(self, request_id: str) -> None:
+        """Take note that a request has ended."""

@@ -1,0 +1,1 @@
+"""What every engine does in a step: batch the requests, place their state, and sample."""
