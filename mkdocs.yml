@@ -32,6 +32,8 @@ nav:
       - Models: models.md
       - Checkpoints: checkpoints.md
       - Combinations: combinations.md
+      - Limits: limits.md
+      - Assumptions about a card: assumptions.md
       - vLLM releases: compatibility.md
       - Performance: performance.md
   - Graphs for the card:

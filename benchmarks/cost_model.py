@@ -9,13 +9,14 @@ import json
 import statistics
 
 from benchmarks.published import EXPERT_FIGURES, FIGURES, MODELS, QWEN3_30B_A3B
-from vllm_qaic.backends.protocol import ProgramSpec, Shape
 from vllm_qaic.cost.calibration import Timing, fit
+from vllm_qaic.cost.formula import both_forms
 from vllm_qaic.cost.products import PRODUCTS
-from vllm_qaic.cost.shapes import both_forms
 from vllm_qaic.cost.timing import CONSTANTS_FILE, Placement, fitted_constants
-from vllm_qaic.models.size import measure
-from vllm_qaic.tools.sizing.estimate import ProgramCost
+from vllm_qaic.graph.shape import Shape
+from vllm_qaic.graph.spec import ProgramSpec
+from vllm_qaic.models.measure import measure
+from vllm_qaic.tools.sizing.program_cost import ProgramCost
 
 # An error of about this size in a figure weighs as much as one spread in a constant's prior.
 NOISE = 0.1
@@ -26,9 +27,9 @@ def count_work():
     return {figure: _timing(figure, costs[figure.model]) for figure in FIGURES}
 
 
-def _timing(f, cost):
+def _timing(f, cost, *passes):
     return Timing(
-        cost.work(Shape(f.rows, f.tokens), f.context),
+        cost.work(Shape(f.rows, f.tokens), f.context, ProgramSpec(2, 1, ()).with_passes(*passes)),
         Placement(PRODUCTS[f.card], f.chips, f.stages, f.mxfp6, f.mxint8_kv),
         f.seconds,
         f.held / f.context,
@@ -45,15 +46,14 @@ def _line(figure, estimate):
 
 
 def print_experts():
-    experts = both_forms(measure(QWEN3_30B_A3B))
-    ours = ProgramCost(QWEN3_30B_A3B, ProgramSpec(2, 1, (), experts=experts))
-    # With no pass, each projection of each expert has rows of its own, as in the vendor's prefill.
-    padded = ProgramCost(QWEN3_30B_A3B)
+    experts = both_forms(measure(QWEN3_30B_A3B).size)
+    cost = ProgramCost(QWEN3_30B_A3B)
     print("Outside the fit:")
     for figure in EXPERT_FIGURES:
-        line = _line(figure, _timing(figure, ours).estimate(fitted_constants()))
+        line = _line(figure, _timing(figure, cost, experts).estimate(fitted_constants()))
         if not experts.gathers(figure.rows * figure.tokens):
-            alike = _timing(figure, padded).estimate(fitted_constants())
+            # With no pass, each expert has rows of its own, as in the vendor's prefill.
+            alike = _timing(figure, cost).estimate(fitted_constants())
             line += f" ({1000 * alike:.1f} ms with the vendor's padding)"
         print(line)
 

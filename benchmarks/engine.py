@@ -38,15 +38,13 @@ def seconds(llm, prompts, count):
 
 
 def start_up(rounds):
-    """Time the plugin's share of a start, with an empty cache and with a full one."""
+    """Time the worker's build and load of its program, with an empty cache and with a full one."""
     with tempfile.TemporaryDirectory() as cache:
         before = os.environ.copy()
         os.environ["VLLM_CACHE_ROOT"] = cache
         for state in ("cold", "warm"):
             llm = start()
-            ours = (
-                llm.llm_engine.vllm_config.qaic_plan.seconds + llm.collective_rpc("load_seconds")[0]
-            )
+            ours = llm.collective_rpc("load_seconds")[0]
             print(f"{state} start: {ours:.1f} s of ours")
             llm.llm_engine.engine_core.shutdown()
         os.environ.clear()
@@ -103,7 +101,7 @@ def memory(rounds):
     refine = {"override_qaic_config": {"mxfp6_refine": True}}
     llm = start(max_model_len=1280, max_num_seqs=16, additional_config=refine)
     print(f"Started: {(psutil.Process().memory_info().rss - imported) / 2**20:.0f} MiB")
-    planned = llm.llm_engine.vllm_config.qaic_plan.memory
+    planned = llm.llm_engine.vllm_config.qaic_plan.main.memory
     for requests in (1, 16):
         # The first prompt stays cached, so the second case has one fewer of its own.
         seconds(llm, [tokens(1024) for _ in range(requests - (requests > 1))], 16)

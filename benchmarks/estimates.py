@@ -21,11 +21,12 @@ from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_N
 
 from tests.families import SMOLLM
 from tests.servers import VLLM, serve
-from vllm_qaic.backends.protocol import ProgramSpec, Shape
 from vllm_qaic.cli import main as command
 from vllm_qaic.graph.microscaling import MXFP6_BYTES
-from vllm_qaic.graph.passes.experts import ExpertSpec
-from vllm_qaic.tools.sizing.estimate import ProgramCost
+from vllm_qaic.graph.passes.experts import ExpertForms
+from vllm_qaic.graph.shape import Shape
+from vllm_qaic.graph.spec import ProgramSpec
+from vllm_qaic.tools.sizing.program_cost import ProgramCost
 
 SIZES = "num_hidden_layers hidden_size intermediate_size num_attention_heads num_key_value_heads"
 LLAMA_3 = dict(vocab_size=128256, max_position_embeddings=131072)
@@ -92,8 +93,8 @@ def graphs(folder):
     one = plan(folder, ["--quantization=mxfp6", "--max-num-seqs=8"], 1024, 256, 1)
     print(f"Qwen3 30B-A3B, 8 slots, one request: {one['tpot_ms']:.1f} ms a token")
     save("gpt-oss-120b", folder)
-    spec = ProgramSpec(4096, 8, (), experts=ExpertSpec(None))
-    work = ProgramCost(AutoConfig.from_pretrained(folder), spec).work(Shape(1, 1), 4096)
+    spec = ProgramSpec(4096, 8, (), passes=(ExpertForms(None),))
+    work = ProgramCost(AutoConfig.from_pretrained(folder)).work(Shape(1, 1), 4096, spec)
     print(f"gpt-oss-120b reads {work.matmul_weights * MXFP6_BYTES / 1e9:.2f} GB a token")
     save("Gemma 3 27B", folder)
     held = report(folder, "--max-model-len=32768", "--max-num-seqs=1")["bytes_per_chip"]["kv_cache"]

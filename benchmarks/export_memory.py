@@ -32,20 +32,13 @@ def make(folder, shape):
 
 def build(folder, shape):
     """Export and compile the checkpoint, and print the peak memory and the export's size."""
-    from transformers import AutoConfig
-
-    from vllm_qaic.backends.protocol import ProgramSpec, Shape
-    from vllm_qaic.backends.sim import SimBackend
-    from vllm_qaic.checkpoints.checkpoint import Checkpoint
-    from vllm_qaic.config import QaicConfig
-    from vllm_qaic.program.build import build_program
+    from tests.devices import build, checkpoint_of, tiny_spec
     from vllm_qaic.store import Store
 
     model = str(folder / "model")
     started = time.perf_counter()
-    checkpoint = Checkpoint.find(model, AutoConfig.from_pretrained(model))
-    spec = ProgramSpec(1024, 4, (Shape(1, 128), Shape(4, 1)), mxfp6=True)
-    build_program(checkpoint, spec, SimBackend(QaicConfig(mxfp6=True)), Store(folder), shape)
+    build(model, Store(folder), tiny_spec(1024, 4, 128, mxfp6=True))
+    checkpoint = checkpoint_of(model)
     size = sum(file.stat().st_size for file in checkpoint.files) / 1e9
     export = sum(file.stat().st_size for file in folder.glob("exports/*/*")) / 1e9
     peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024 / 1e9

@@ -107,7 +107,7 @@ def head(args):
 
 
 def timed_head(args):
-    """Play EAGLE-3 on Llama-3-8B and an Ultra, with 70% of drafts accepted. It is an estimate."""
+    """Estimate EAGLE-3 on Llama-3-8B and an Ultra, with 70% of drafts accepted."""
     os.environ.update(VLLM_QAIC_BACKEND="timed", VLLM_QAIC_CARD="ultra")
     params = SamplingParams(temperature=0, max_tokens=512, ignore_eos=True)
     with tempfile.TemporaryDirectory() as folder:

@@ -2,23 +2,24 @@
 
 import numpy as np
 
-from vllm_qaic.backends.protocol import ProgramSpec, Shape
 from vllm_qaic.config import QaicConfig
-from vllm_qaic.cost.padding import workload
-from vllm_qaic.cost.shapes import ShapeCost
+from vllm_qaic.cost.formula import ShapeCost
 from vllm_qaic.cost.timing import fitted_constants, run_time
-from vllm_qaic.cost.work import ModelWork
-from vllm_qaic.models.size import ModelSize
-from vllm_qaic.planner.shapes import choose_shapes
+from vllm_qaic.graph.shape import Shape
+from vllm_qaic.models.info import ModelInfo, ModelSize
+from vllm_qaic.planner.shapes import choose_shapes, decoder_spec
 from vllm_qaic.runtime.batching.pack import pack_rows
 from vllm_qaic.runtime.batching.row import Row
+from vllm_qaic.runtime.workload import workload
 
 CONTEXT = 4096
 SLOTS = 16
 CHUNK = 128
 REQUESTS = 200
-LLAMA_3_8B = ModelSize(32, 4096, 32, 8, 128, 128_256, 7_504_658_432, 525_602_816)
-CONFIG = QaicConfig(num_devices=4, mxfp6=True, mxint8_kv=True)
+LLAMA_3_8B = ModelInfo.dense(
+    "llama", ModelSize(32, 4096, 32, 8, 128, 128_256, 7_504_658_432, 525_602_816)
+)
+CONFIG = QaicConfig().updated(num_devices=4, mxfp6=True, mxint8_kv=True)
 COST = ShapeCost.of(LLAMA_3_8B, CONFIG)
 
 
@@ -49,12 +50,12 @@ def steps():
         yield rows
 
 
-def play(shapes):
+def simulate(shapes):
     """The share of the multiply-adds that is padding, and the estimated seconds of all the runs."""
-    spec = ProgramSpec(CONTEXT, SLOTS, shapes)
+    spec = decoder_spec(CONTEXT, SLOTS, shapes, CONFIG.formats)
     order = COST.cheapest_first(spec)
     runs = [run for rows in steps() for run in pack_rows(rows, spec, order)[0]]
-    work = workload(runs, spec, ModelWork.dense(LLAMA_3_8B))
+    work = workload(runs, spec, LLAMA_3_8B.work)
     times = (
         run_time(
             COST.work(run.shape, CONTEXT),
@@ -73,7 +74,7 @@ def main():
     for mode in ("throughput", "balanced", "interactivity"):
         choices[mode] = choose_shapes(CONFIG, COST, mode, CONTEXT, SLOTS, CHUNK)
     for name, shapes in choices.items():
-        share, seconds = play(shapes)
+        share, seconds = simulate(shapes)
         print(f"{name}: {len(shapes)} shapes, {share:.0%} padding, an estimated {seconds:.0f} s")
 
 

@@ -23,7 +23,7 @@ class Clock:
         self.now += seconds
 
 
-def play(folder, card, prompts, output_len, clients, switch=None, **settings):
+def simulate(folder, card, prompts, output_len, clients, switch=None, **settings):
     """Each client sends its next prompt as its last ends. Gives tokens/s, and the most at once."""
     from vllm import LLM, SamplingParams
 
@@ -62,14 +62,14 @@ def main(folder):
     save("Llama 3.1 8B", folder)
     traffic = (folder, "pro", random_prompts(96, 500, 4000), 256, 32)
     # Five slots are all that fit.
-    slots = play(*traffic, max_model_len=32768, max_num_seqs=5)
-    paged = play(*traffic, "paged_kv", max_model_len=32768, max_num_seqs=32)
+    slots = simulate(*traffic, max_model_len=32768, max_num_seqs=5)
+    paged = simulate(*traffic, "paged_kv", max_model_len=32768, max_num_seqs=32)
     print(f"slots: {slots[0]:.1f} tokens/s, {slots[1]} at once")
     print(f"paged_kv: {paged[0]:.1f} tokens/s, {paged[1]} at once, {paged[0] / slots[0]:.2f}x")
 
     traffic = (folder, "ultra", random_prompts(96, 1024, 1024), 128, 16)
     settings = dict(max_model_len=2048, tensor_parallel_size=4, kv_cache_dtype="mxint8")
-    apart, mixed = (play(*traffic, switch, **settings)[0] for switch in (None, "mixed_batches"))
+    apart, mixed = (simulate(*traffic, switch, **settings)[0] for switch in (None, "mixed_batches"))
     print(f"apart: {apart:.1f} tokens/s; mixed_batches: {mixed:.1f}, {mixed / apart:.2f}x")
 
 

@@ -203,7 +203,7 @@ def schedule(
 
 def card_pool(config: QaicConfig, named: Sequence[int] | None) -> list[int]:
     """The ids of the named chips, or else of the idle ones."""
-    chips = list_chips(Sdk.find(config.sdk_dir))
+    chips = list_chips(Sdk.find(config.device.sdk_dir))
     if named:
         return [named_chips(chips, [qid])[0].id for qid in named]
     if idle := [chip.id for chip in chips if chip.idle]:
@@ -215,14 +215,16 @@ def card_pool(config: QaicConfig, named: Sequence[int] | None) -> list[int]:
 def choose_pool(named: Sequence[int] | None) -> tuple[list[int], dict[str, str]]:
     """The devices, and the variables that jobs get unless they are set already."""
     config = parse_config(None, quantization=None, kv_cache_dtype="auto")
-    named = named or config.device_group
-    if config.backend == "card" or (config.backend == "auto" and config.sdk_dir.is_dir()):
+    named = named or config.chips.device_group
+    if config.device.backend == "card" or (
+        config.device.backend == "auto" and config.device.sdk_dir.is_dir()
+    ):
         pool = card_pool(config, named)
-        say(f"Chips {pool}, with the SDK in {config.sdk_dir}")
+        say(f"Chips {pool}, with the SDK in {config.device.sdk_dir}")
         return pool, {}
     cores = len(os.sched_getaffinity(0))
     pool = list(named or range(min(cores, MAX_SIMULATED_DEVICES)))
-    threads = str(config.max_cpu_threads or max(1, cores // len(pool)))
+    threads = str(config.device.max_cpu_threads or max(1, cores // len(pool)))
     say(f"No card is used: simulated devices {pool}, {threads} thread(s) each")
     return pool, {"VLLM_QAIC_MAX_CPU_THREADS": threads, "OMP_NUM_THREADS": threads}
 

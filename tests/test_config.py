@@ -2,7 +2,6 @@ import dataclasses
 import json
 import pickle
 from contextlib import suppress
-from operator import attrgetter
 from pathlib import Path
 
 import pytest
@@ -36,8 +35,8 @@ def parse_one(name, value):
 def test_defaults(nothing):
     config = parse(nothing, QAIC_VISIBLE_DEVICES="", PATH="/bin")
     assert config == QaicConfig()
-    assert (config.backend, config.run_timeout_s) == ("auto", 300)
-    assert config.compiler.depth_first and not config.mxfp6 and not config.mxint8_kv
+    assert (config.device.backend, config.device.run_timeout_s) == ("auto", 300)
+    assert config.compiler.depth_first and not config.formats.mxfp6 and not config.formats.mxint8_kv
 
 
 def test_config_is_frozen_and_picklable():
@@ -56,25 +55,25 @@ def test_config_is_frozen_and_picklable():
         ("device_group", 0, "device_group", (0,)),
         ("device_group", [4, "5"], "num_devices", 2),
         ("num_devices", "4", "num_devices", 4),
-        ("num_cores aic_num_cores VLLM_QAIC_NUM_CORES", "8", "compiler.num_cores", 8),
+        ("num_cores aic_num_cores VLLM_QAIC_NUM_CORES", "8", "num_cores", 8),
         ("mxfp6 mxfp6_en mxfp6_matmul", "MXFP6", "mxfp6", True),
         ("mxint8 mxint8_en mxint8_kv_cache", "mxint8", "mxint8_kv", True),
-        ("dfs aic_enable_depth_first VLLM_QAIC_DFS_EN", "no", "compiler.depth_first", False),
-        ("mos VLLM_QAIC_MOS", "2", "compiler.mos", 2),
-        ("mos", -1, "compiler.mos", None),
-        ("mdts_mos", 1, "compiler.mdts_mos", 1),
+        ("dfs aic_enable_depth_first VLLM_QAIC_DFS_EN", "no", "depth_first", False),
+        ("mos VLLM_QAIC_MOS", "2", "mos", 2),
+        ("mos", -1, "mos", None),
+        ("mdts_mos", 1, "mdts_mos", 1),
         ("prefill_seq_len", "128", "prefill_seq_len", 128),
         ("ctx_len", 256, "ctx_len", 256),
         ("batch_size", 1, "batch_size", 1),
         ("full_batch_size", 4, "full_batch_size", 4),
         ("qpc_path VLLM_QAIC_QPC_PATH", "/My/Qpc/programqpc.bin", "qpc_path", Path("/My/Qpc")),
         ("compile_only", "", "compile_only", True),
-        ("node_precision_info", __file__, "compiler.node_precision_info", Path(__file__)),
-        ("node_precision_info", "0", "compiler.node_precision_info", False),
-        ("node_precision_info", True, "compiler.node_precision_info", None),
-        ("aic_pmu_recipe", "AxiRd", "compiler.extra_args", (("aic-pmu-recipe", "AxiRd"),)),
-        ("allow-mxint8-mdp-io", True, "compiler.extra_args", (("allow-mxint8-mdp-io", None),)),
-        ("split_model_io", False, "compiler.extra_args", ()),
+        ("node_precision_info", __file__, "node_precision_info", Path(__file__)),
+        ("node_precision_info", "0", "node_precision_info", False),
+        ("node_precision_info", True, "node_precision_info", None),
+        ("aic_pmu_recipe", "AxiRd", "extra_args", (("aic-pmu-recipe", "AxiRd"),)),
+        ("allow-mxint8-mdp-io", True, "extra_args", (("allow-mxint8-mdp-io", None),)),
+        ("split_model_io", False, "extra_args", ()),
         ("VLLM_QAIC_BACKEND", " Sim", "backend", "sim"),
         ("VLLM_QAIC_SDK_DIR", "/Sdk", "sdk_dir", Path("/Sdk")),
         ("VLLM_QAIC_MAX_CPU_THREADS", "2", "max_cpu_threads", 2),
@@ -85,21 +84,25 @@ def test_config_is_frozen_and_picklable():
 )
 def test_setting(names, value, field, expected):
     for name in names.split():
-        assert attrgetter(field)(parse_one(name, value)) == expected
+        assert parse_one(name, value).value(field) == expected
 
 
 @pytest.mark.parametrize("off", [False, 0, "0", "no", " False ", "off"])
 def test_override_switches_off_what_engine_arguments_switch_on(off):
     on = parse(None, "mxfp6", "fp8")
-    assert on.mxfp6 and on.mxint8_kv
+    assert on.formats.mxfp6 and on.formats.mxint8_kv
     assert parse(override(mxfp6=off, mxint8=off), "mxfp6", "mxint8") == QaicConfig()
 
 
 def test_precedence():
     additional = {"device_group": [0], **override(device_ids=[1, 2], num_devices=2, mos=2)}
-    assert parse(additional).device_group == (1, 2)
+    assert parse(additional).chips.device_group == (1, 2)
     config = parse(additional, QAIC_VISIBLE_DEVICES="7", VLLM_QAIC_MOS="-1")
-    assert (config.device_group, config.num_devices, config.compiler.mos) == ((7,), 1, None)
+    assert (config.chips.device_group, config.chips.num_devices, config.compiler.mos) == (
+        (7,),
+        1,
+        None,
+    )
 
 
 def test_compiler_args_set_keys_and_pass_the_rest_on():
@@ -107,7 +110,7 @@ def test_compiler_args_set_keys_and_pass_the_rest_on():
         override(compiler_args="-aic-num-cores=4|mxfp6 ols=1 Stats_Dir=/A=b time-passes vv"),
         VLLM_QAIC_COMPILER_ARGS="ols=2 vv=false",
     )
-    assert config.mxfp6 and config.compiler.num_cores == 4
+    assert config.formats.mxfp6 and config.compiler.num_cores == 4
     assert config.compiler.extra_args == (
         ("Stats-Dir", "/A=b"),
         ("ols", "2"),
@@ -191,14 +194,14 @@ def test_a_draft_has_its_own_settings_and_never_the_targets_program():
 
     shared = override(num_cores=8, mos=2, qpc_path="/target")
     assert settings("draft", shared).compiler.num_cores == 8
-    assert settings("draft", shared, VLLM_QAIC_QPC_PATH="/target").qpc_path is None
+    assert settings("draft", shared, VLLM_QAIC_QPC_PATH="/target").program.qpc_path is None
     own = settings("draft", shared | {"draft_override_qaic_config": {"num_cores": 6}})
     assert (own.compiler.num_cores, own.compiler.mos) == (6, None)
     variables = dict(VLLM_QAIC_SPEC_DRAFT_QID="0", VLLM_QAIC_SPEC_TARGET_QID="1,2")
     variables |= dict(VLLM_QAIC_SPEC_DRAFT_KV_COMPRESSION="1", QAIC_VISIBLE_DEVICES="3")
     draft, target = (settings(role, None, **variables) for role in ("draft", "target"))
-    assert (draft.device_group, draft.mxint8_kv) == ((0,), True)
-    assert (target.device_group, target.mxint8_kv) == ((1, 2), False)
+    assert (draft.chips.device_group, draft.formats.mxint8_kv) == ((0,), True)
+    assert (target.chips.device_group, target.formats.mxint8_kv) == ((1, 2), False)
     with pytest.raises(ConfigError, match="no speculative_config"):
         settings(None, None, **variables)
 
@@ -221,7 +224,7 @@ def test_every_spelling_gives_the_same_devices(ids, data):
     key = data.draw(st.sampled_from(["device_group", " Device-IDs ", "DEVICE_ID"]))
     value = data.draw(st.sampled_from([ids, str(ids), *(s.join(map(str, ids)) for s in ", ;")]))
     encode = data.draw(st.sampled_from([dict, json.dumps, repr]))
-    assert parse(encode(override(**{key: value}))).device_group == tuple(ids)
+    assert parse(encode(override(**{key: value}))).chips.device_group == tuple(ids)
 
 
 @seeded

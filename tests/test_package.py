@@ -1,10 +1,12 @@
 import ast
+import graphlib
 import pkgutil
 import subprocess
 import sys
 from importlib.metadata import entry_points
 from pathlib import Path
 
+import grimp
 import pytest
 
 HEAVY = {"vllm", "torch", "transformers", "numpy", "numba", "onnx", "onnxruntime"}
@@ -57,6 +59,16 @@ def test_import_loads_nothing_heavy(module):
     loaded = modules_after(f"import {module}")
     assert module in loaded
     assert not loaded & HEAVY
+
+
+def test_the_planner_imports_no_engine_and_no_model_library():
+    assert not modules_after("import vllm_qaic.planner.plan") & {"vllm", "torch", "transformers"}
+
+
+def test_no_modules_import_one_another():
+    graph = grimp.build_graph("vllm_qaic", cache_dir=None)
+    imports = {name: graph.find_modules_directly_imported_by(name) for name in graph.modules}
+    assert len([*graphlib.TopologicalSorter(imports).static_order()]) == len(imports)
 
 
 def test_platform_entry_point_names_an_out_of_tree_platform():

@@ -28,7 +28,7 @@ from vllm_qaic.errors import ConfigError, PatchError
 
 if TYPE_CHECKING:
     from vllm import PoolingParams
-    from vllm.config import KVTransferConfig, ModelConfig
+    from vllm.config import KVTransferConfig, ModelConfig, VllmConfig
     from vllm.v1.core.sched.output import SchedulerOutput
     from vllm.v1.core.sched.scheduler import Scheduler
     from vllm.v1.worker.block_table import BlockTable
@@ -186,6 +186,27 @@ def full_attention_spec(**shape: object) -> kv_cache_interface.AttentionSpec:
     if hasattr(kv_cache_interface, "FullAttentionSpec"):
         return kv_cache_interface.FullAttentionSpec(**shape)
     return kv_cache_interface.AttentionSpec(**shape)
+
+
+def new_scheduler(config: "VllmConfig", blocks: int) -> "Scheduler":
+    """The config's scheduler, with so many KV blocks and no engine around it."""
+    from vllm.v1.core import kv_cache_utils, single_type_kv_cache_manager
+    from vllm.v1.structured_output import StructuredOutputManager
+
+    block_size = config.cache_config.block_size
+    spec = full_attention_spec(
+        block_size=block_size, num_kv_heads=1, head_size=1, dtype=torch.float16
+    )
+    if hasattr(kv_cache_interface, "KVCacheGroupSpec"):
+        single_type_kv_cache_manager.register_all_kvcache_specs(config)
+        groups = [kv_cache_interface.KVCacheGroupSpec(["layers"], spec)]
+    else:
+        layer = single_type_kv_cache_manager.FullAttentionManager.layer_config(spec)
+        groups = kv_cache_utils.get_global_kv_cache_groups(config, [{"layers": layer}])
+    config.cache_config.num_gpu_blocks = blocks
+    cache = kv_cache_interface.KVCacheConfig(blocks, [], groups)
+    kind = config.scheduler_config.get_scheduler_cls()
+    return kind(config, cache, StructuredOutputManager(config), block_size)
 
 
 class KVCacheConfigMixin:

@@ -20,6 +20,10 @@ class UnsupportedError(ConfigError):
     """A feature or model that the plugin does not implement was asked for."""
 
 
+class EncoderError(UnsupportedError):
+    """The engine cannot take images or speech with these settings, though it could take text."""
+
+
 class SlicesError(UnsupportedError):
     """A feature needs to copy slices of a card's retained state, and that fails on this card."""
 

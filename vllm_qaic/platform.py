@@ -9,10 +9,6 @@ from vllm.platforms.interface import Platform, PlatformEnum
 if TYPE_CHECKING:
     from vllm.config import VllmConfig
 
-WORKER = "vllm_qaic.worker.worker.QaicWorkerAoT"
-POOLING_WORKER = "vllm_qaic.worker.pooling_worker.PoolingWorker"
-VISION_WORKER = "vllm_qaic.worker.vision_worker.VisionWorker"
-
 
 class QaicPlatform(Platform):
     """The platform that vLLM selects when the plugin is installed.
@@ -89,39 +85,9 @@ class QaicPlatform(Platform):
     def check_and_update_config(cls, vllm_config: "VllmConfig") -> None:
         """Plan the engine, attach the plan as `qaic_plan`, and choose the worker."""
         from vllm_qaic.compat import warn_if_untested
-        from vllm_qaic.features.multimodal.plan import make_room_for_videos
-        from vllm_qaic.planner.plan import EnginePlan, plan_task
-        from vllm_qaic.program.programs import check_weights, compile_and_stop
-        from vllm_qaic.worker.report import log_context
+        from vllm_qaic.frontend.start import plan_engine
 
         # The plan travels with the config, so the engine's process need not make it again.
-        if vllm_config.model_config is None or hasattr(vllm_config, "qaic_plan"):
-            return
-        warn_if_untested()
-        plan = plan_task(vllm_config)
-        vllm_config.qaic_plan = plan
-        check_weights(vllm_config)
-        make_room_for_videos(vllm_config)
-
-        if plan.config.compile_only:
-            compile_and_stop(vllm_config)
-
-        pooler = VISION_WORKER if plan.multimodal else POOLING_WORKER
-        if vllm_config.parallel_config.worker_cls == "auto":
-            vllm_config.parallel_config.worker_cls = (
-                WORKER if isinstance(plan, EnginePlan) else pooler
-            )
-        log_context(plan, vllm_config.model_config.max_model_len)
-        vllm_config.model_config.max_model_len = plan.max_model_len
-        if not isinstance(plan, EnginePlan):
-            return
-        vllm_config.cache_config.enable_prefix_caching = plan.prefix_caching
-        # vLLM has set this for a hybrid, and refuses it with prefix caching off. Nothing reads it.
-        vllm_config.cache_config.mamba_block_size = None
-        scheduler = vllm_config.scheduler_config
-        if plan.spec.mixes and scheduler.scheduler_cls is None:
-            kind = "AsyncOnePromptScheduler" if scheduler.async_scheduling else "OnePromptScheduler"
-            scheduler.scheduler_cls = f"vllm_qaic.runtime.batching.scheduler.{kind}"
-        if scheduler.enable_chunked_prefill:
-            # One chunk of a prompt in a step, so that a long one does not stall the others.
-            scheduler.long_prefill_token_threshold = plan.spec.chunk
+        if vllm_config.model_config is not None and not hasattr(vllm_config, "qaic_plan"):
+            warn_if_untested()
+            plan_engine(vllm_config)

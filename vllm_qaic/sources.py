@@ -6,8 +6,8 @@ from pathlib import Path
 from vllm_qaic.store import hash_file, hash_json
 
 _PACKAGE = Path(__file__).parent
-# The planner builds all that is cached, and import-linter keeps it from importing any of these.
-_ABOVE_THE_PLANNER = ("cli", "proxy", "platform.py", "patch", "frontend", "worker", "metrics.py")
+# `program/` builds all that is cached, and import-linter keeps it from importing any of these.
+_ABOVE_PROGRAM = ("cli", "tools", "platform.py", "patch", "frontend", "worker")
 
 
 @functools.cache
@@ -17,5 +17,5 @@ def source_digest(*folders: str) -> str:
     if folders:
         files = [file for file in files if file.parts[0] in folders]
     else:
-        files = [file for file in files if file.parts[0] not in _ABOVE_THE_PLANNER]
+        files = [file for file in files if file.parts[0] not in _ABOVE_PROGRAM]
     return hash_json({file.as_posix(): hash_file(_PACKAGE / file) for file in files})

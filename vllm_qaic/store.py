@@ -182,10 +182,10 @@ class Store:
 
 
 def default_store() -> Store:
-    """The cache that engines use, in $VLLM_CACHE_ROOT/qaic."""
-    import vllm.envs
-
-    return Store(Path(vllm.envs.VLLM_CACHE_ROOT) / "qaic")
+    """The cache that engines use. It is found as vllm.envs does, which would import torch."""
+    caches = os.environ.get("XDG_CACHE_HOME", "~/.cache")
+    root = os.environ.get("VLLM_CACHE_ROOT", os.path.join(caches, "vllm"))
+    return Store(Path(root).expanduser() / "qaic")
 
 
 def entry_lock(folder: Path, digest: str) -> FileLock:

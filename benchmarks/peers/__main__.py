@@ -17,9 +17,9 @@ from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer
 from benchmarks.peers.contestant import EngineProcess
 from benchmarks.peers.engines import ENGINES
 from benchmarks.peers.report import OURS, plot, tables
-from vllm_qaic.features.refine.channels import added_weights
+from vllm_qaic.features.refine.rule import added_weights
 from vllm_qaic.graph.microscaling import MXFP6_BYTES
-from vllm_qaic.models.size import measure
+from vllm_qaic.models.measure import measure
 
 ROOT = Path(__file__).resolve().parents[2]
 SAMPLING = {"greedy": 1.0, "top-p": 0.9}
@@ -87,8 +87,8 @@ def compare(model, args):
         for facts, kl in zip(engines.values(), found, strict=True):
             facts["kl"] = kl
     speed = bandwidth()
-    config = AutoConfig.from_pretrained(model)
-    weights = measure(config).matmul_weights + added_weights(config)
+    info = measure(AutoConfig.from_pretrained(model))
+    weights = info.size.matmul_weights + added_weights(info)
     return dict(cases=cases, engines=engines, bandwidth=speed, bound=speed / weights / MXFP6_BYTES)
 
 

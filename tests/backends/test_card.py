@@ -9,12 +9,12 @@ import pytest
 import yaml
 
 from tests import stand_in
-from tests.devices import backend_for, build, card, feed, open_device, tiny_spec
+from tests.devices import backend_for, build, card, config_of, feed, open_device, tiny_spec
 from tests.families import TOLERANCE, load_oracle, oracle_logprobs, random_tokens
 from vllm_qaic.backends import select_backend
 from vllm_qaic.backends.card.chips import idle_chips, parse_chips
 from vllm_qaic.backends.protocol import Transfer
-from vllm_qaic.config import QaicConfig, parse_config
+from vllm_qaic.config import parse_config
 from vllm_qaic.errors import CompileError, ConfigError, DeviceError
 from vllm_qaic.runtime.batching.pack import pack_rows
 from vllm_qaic.runtime.batching.row import Row
@@ -84,12 +84,12 @@ def test_an_sdk_before_qaic_compile_works(tmp_path, model, store):
 
 def test_auto_never_falls_back_from_an_installed_sdk(sdk, tmp_path):
     with pytest.raises(ConfigError, match="there is no SDK in"):
-        select_backend(QaicConfig(sdk_dir=tmp_path / "absent"))
-    assert select_backend(QaicConfig(sdk_dir=sdk.root)).name == "card"
+        select_backend(config_of(sdk_dir=tmp_path / "absent"))
+    assert select_backend(config_of(sdk_dir=sdk.root)).name == "card"
     with sdk.fault("not_ready"):
         with pytest.raises(DeviceError, match=r"QID 0 \(Error\).*group `qaic`"):
-            select_backend(QaicConfig(sdk_dir=sdk.root))
-        assert select_backend(QaicConfig(sdk_dir=sdk.root, compile_only=True)).name == "card"
+            select_backend(config_of(sdk_dir=sdk.root))
+        assert select_backend(config_of(sdk_dir=sdk.root, compile_only=True)).name == "card"
 
 
 @pytest.mark.parametrize(
@@ -112,7 +112,7 @@ def test_a_program_is_built_for_the_hosts_chips_even_while_they_are_busy(tmp_pat
 
 
 def test_a_missing_or_old_sdk_is_named(tmp_path):
-    config = QaicConfig(backend="card", sdk_dir=tmp_path)
+    config = config_of(backend="card", sdk_dir=tmp_path)
     with pytest.raises(ConfigError, match="VLLM_QAIC_SDK_DIR"):
         select_backend(config)
     (tmp_path / "versions").mkdir()

@@ -2,11 +2,12 @@
 
 import pytest
 
+from tests.devices import config_of
 from vllm_qaic import backends
 from vllm_qaic.config import QaicConfig
 from vllm_qaic.errors import ConfigError
 
-pytestmark = pytest.mark.skipif(QaicConfig.sdk_dir.is_dir(), reason="this host has an SDK")
+pytestmark = pytest.mark.skipif(QaicConfig.device.sdk_dir.is_dir(), reason="this host has an SDK")
 
 
 @pytest.mark.parametrize(
@@ -22,7 +23,7 @@ def test_a_card_with_no_sdk_stops_auto(vendors, stops, tmp_path, monkeypatch):
         if vendor:
             (device := tmp_path / f"sys/accel{number}/device").mkdir(parents=True)
             (device / "vendor").write_text(f"{vendor}\n")
-    assert backends.select_backend(QaicConfig(backend="sim")).name == "sim"
+    assert backends.select_backend(config_of(backend="sim")).name == "sim"
     if not stops:
         assert backends.select_backend(QaicConfig()).name == "sim"
         return
@@ -32,4 +33,4 @@ def test_a_card_with_no_sdk_stops_auto(vendors, stops, tmp_path, monkeypatch):
 
 def test_an_sdk_folder_that_is_named_and_absent_stops_auto(tmp_path):
     with pytest.raises(ConfigError, match="VLLM_QAIC_SDK_DIR is set"):
-        backends.select_backend(QaicConfig(sdk_dir=tmp_path / "typo"))
+        backends.select_backend(config_of(sdk_dir=tmp_path / "typo"))

@@ -26,6 +26,7 @@ from tests.families import (
 )
 from vllm_qaic.backends.protocol import Run, Transfer
 from vllm_qaic.errors import DeviceError
+from vllm_qaic.graph.shape import Shape
 from vllm_qaic.runtime.batching.pack import pack_rows
 from vllm_qaic.runtime.batching.row import Row
 
@@ -82,7 +83,7 @@ def test_random_mixed_steps_keep_slots_apart(device, oracle):
 @pytest.mark.parametrize("mxint8_kv", [False, True])
 def test_a_slice_of_a_slot_moves_to_another(backend, tiny, store, mxint8_kv, oracle):
     spec, tokens = tiny_spec(mxint8_kv=mxint8_kv), random_tokens(30)
-    if not backend_for(backend, spec).can_transfer:
+    if not backend_for(backend, spec).info().can_transfer:
         pytest.skip("This SDK has no slices.")
     device = open_device(tiny("llama"), store, spec, backend)
     feed(device, [(0, 0, tokens[:25]), (3, 0, tokens[:7]), (3, 7, [9] * 20)])
@@ -103,7 +104,7 @@ def test_a_slice_of_a_slot_moves_to_another(backend, tiny, store, mxint8_kv, ora
 
 @pytest.mark.parametrize("source", [0, 1])
 def test_transfers_between_runs_keep_their_order(backend, device, oracle, source):
-    if not backend_for(backend, device.spec).can_transfer:
+    if not backend_for(backend, device.spec).info().can_transfer:
         pytest.skip("This SDK has no slices.")
     texts = [random_tokens(9, seed) for seed in (3, 4)]
     feed(device, [(0, 0, [9] * 8), (1, 0, texts[1][:8]), (2, 0, [9] * 8)])
@@ -122,12 +123,12 @@ def test_transfers_between_runs_keep_their_order(backend, device, oracle, source
 
 def decode_run(positions=(0, -1, -1, -1), slots=(0, 1, 2, 3), token=5):
     column = np.array(positions)[:, None]
-    return Run(np.full_like(column, token), column, np.array(slots)[:, None])
+    return Run(np.full_like(column, token), column, np.array(slots)[:, None], Shape(*column.shape))
 
 
 def prefill_run(positions):
     row = np.array([[*positions, *[-1] * (CHUNK - len(positions))]])
-    return Run(np.ones_like(row), row, np.array([[0]]))
+    return Run(np.ones_like(row), row, np.array([[0]]), Shape(1, CHUNK))
 
 
 @pytest.mark.parametrize(

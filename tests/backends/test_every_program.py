@@ -14,7 +14,7 @@ from tests.stand_in import compiler as stand_in_compiler
 from vllm_qaic.backends.card import compiler
 from vllm_qaic.config import CompilerOptions
 from vllm_qaic.errors import CompileError, ConfigError, QaicCompilationComplete
-from vllm_qaic.graph.passes.finalise import finalise
+from vllm_qaic.graph.finalise import finalise
 
 SAMPLER = dict(
     aic_include_sampler=True, aic_include_guided_decoding=True, sample_without_top_k=True

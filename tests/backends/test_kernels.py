@@ -6,13 +6,12 @@ import numpy as np
 import onnx_ir as ir
 import pytest
 
-from tests.devices import decode_logprobs, open_device, tiny_spec
+from tests.devices import config_of, decode_logprobs, open_device, tiny_spec
 from tests.families import TOLERANCE, load_oracle, make_checkpoint, oracle_logprobs, random_tokens
 from vllm_qaic.backends import select_backend
 from vllm_qaic.backends.session import open_session
 from vllm_qaic.backends.sim import kernels
 from vllm_qaic.backends.sim.mxfp6 import use_mxfp6_kernel
-from vllm_qaic.config import QaicConfig
 from vllm_qaic.errors import ConfigError
 from vllm_qaic.graph.editor import Editor
 from vllm_qaic.graph.microscaling import round_mxfp6
@@ -77,4 +76,4 @@ def test_attention_takes_any_head_size_and_group(compiler, tmp_path, store, head
 def test_a_missing_compiler_is_named(monkeypatch):
     monkeypatch.setenv("CC", "no-such-cc")
     with pytest.raises(ConfigError, match="Install gcc"):
-        select_backend(QaicConfig(backend="sim"))
+        select_backend(config_of(backend="sim"))

@@ -5,7 +5,7 @@ import pytest
 import yaml
 from safetensors.torch import load_file, save_file
 
-from tests.devices import decode_logprobs, feed, open_device, tiny_spec
+from tests.devices import config_of, decode_logprobs, feed, open_device, tiny_spec
 from tests.families import (
     load_oracle,
     make_checkpoint,
@@ -13,7 +13,7 @@ from tests.families import (
     random_tokens,
     round_linears,
 )
-from vllm_qaic.config import CompilerOptions, QaicConfig
+from vllm_qaic.config import CompilerOptions
 from vllm_qaic.errors import ConfigError
 
 TOKENS = random_tokens(20)
@@ -21,7 +21,7 @@ TOKENS = random_tokens(20)
 
 def fp16(listing=None):
     options = CompilerOptions(node_precision_info=listing)
-    return QaicConfig(backend="reference", reference_fp16=True, compiler=options)
+    return config_of(backend="reference", reference_fp16=True, compiler=options)
 
 
 def test_reading_what_was_never_written_gives_garbage(tiny, store):

@@ -68,7 +68,7 @@ def test_a_mirror_of_the_hub_serves(shard, hub):
     make_checkpoint(hub.folder, shard=shard)
     (hub.folder / "generation_config.json").unlink()
     hub.mirror = True
-    assert configure(hub.name).qaic_plan.size.layers == 3
+    assert configure(hub.name).qaic_plan.main.model.size.layers == 3
     assert {file.name for file in hub.folder.glob("*.safetensors")} <= {*hub.fetched}
 
 
@@ -87,7 +87,7 @@ def test_a_fault_of_the_hub_is_no_missing_file(name, hub):
     with pytest.raises(CheckpointError, match="Cannot fetch"):
         configure(hub.name)
     hub.failing.clear()
-    assert configure(hub.name).qaic_plan.size.layers == 3
+    assert configure(hub.name).qaic_plan.main.model.size.layers == 3
 
 
 @pytest.mark.parametrize("name", ["config.json", "generation_config.json"])

@@ -15,10 +15,9 @@ from sentence_transformers.multi_vector_encoder.modules import MultiVectorMask
 from transformers.modeling_rope_utils import ROPE_INIT_FUNCTIONS, RopeParameters
 from vllm.model_executor.layers.rotary_embedding.yarn_scaling_rope import YaRNScalingRotaryEmbedding
 
-from vllm_qaic.checkpoints import quant_config
 from vllm_qaic.features.lora import peft as lora
-from vllm_qaic.features.pooling import colbert, modules
-from vllm_qaic.models import rope_config
+from vllm_qaic.features.pooling import colbert, saved_model
+from vllm_qaic.models import quant_config, rope_config
 
 
 def parameters(function, kind=inspect.Parameter.POSITIONAL_OR_KEYWORD):
@@ -68,15 +67,15 @@ def test_peft():
 
 def test_sentence_transformers():
     for kind in ("Transformer", "Pooling", "Dense", "Normalize"):
-        assert {*getattr(models, kind).config_keys} <= modules.FIELDS[kind].names
+        assert {*getattr(models, kind).config_keys} <= saved_model.FIELDS[kind].names
     owners = (BaseModel, SentenceTransformer, CrossEncoder)
     readers = "".join(inspect.getsource(owner._parse_model_config) for owner in owners)
     read = {*re.findall(r'model_config(?:\.get\(|\[)"(\w+)"', readers)}
-    assert "truncate_dim" in read and read <= modules.FIELDS["model"].names
+    assert "truncate_dim" in read and read <= saved_model.FIELDS["model"].names
 
 
 def test_late_interaction():
-    assert {*MultiVectorMask.config_keys} <= modules._LATE_FIELDS["MultiVectorMask"].names
+    assert {*MultiVectorMask.config_keys} <= saved_model._LATE_FIELDS["MultiVectorMask"].names
     reader = inspect.getsource(MultiVectorEncoder._parse_model_config)
     read = {*re.findall(r'model_config\.get\(\s*"(\w+)"', reader)}
     general = {"prompts", "model_type", "similarity_fn_name", "truncate_dim"}

@@ -15,7 +15,8 @@ from tests.engine.test_pooling import assert_close, embed, keys, stacked
 from tests.engines import engine
 from tests.families import make_checkpoint
 from vllm_qaic.errors import CheckpointError, UnsupportedError
-from vllm_qaic.features.pooling.modules import SavedModel
+from vllm_qaic.features.pooling.saved_model import SavedModel
+from vllm_qaic.graph.passes.pooling import Pool
 from vllm_qaic.model_files import read_json
 
 TEXTS = ["A cat sleeps.", "It rains."]
@@ -84,7 +85,7 @@ def test_a_fault_of_the_hub_does_not_change_the_pooling(name, saved, hub):
     with pytest.raises(CheckpointError, match=f"Cannot fetch {name}"):
         configure(hub.name)
     hub.failing.clear()
-    assert configure(hub.name).qaic_plan.spec.pooling == "MEAN"
+    assert configure(hub.name).qaic_plan.spec.find(Pool).method == "MEAN"
 
 
 def test_a_default_prompt_that_is_not_saved_is_named(model):
@@ -112,7 +113,10 @@ def gated(saved, hub, monkeypatch):
 
 def test_a_gated_embedder_loads_with_hf_token(gated):
     config = configure(gated.name, hf_token=gated.token, skip_tokenizer_init=False)
-    assert config.qaic_plan.spec.pooling == "MEAN" and len(config.qaic_plan.modules.dense) == 1
+    assert (
+        config.qaic_plan.spec.find(Pool).method == "MEAN"
+        and len(config.qaic_plan.settings.pooling.modules.dense) == 1
+    )
     assert cached_tokenizer_from_config(config.model_config).encode("a")
     # The next engine of this process does not get that token.
     shutil.rmtree(gated.cache)

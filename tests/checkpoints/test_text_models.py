@@ -92,4 +92,4 @@ def test_a_wrapper_that_computes_otherwise_than_its_text_model_is_refused(
     config = AutoConfig.from_pretrained(make_wrapper(tmp_path, "llava_next"))
     monkeypatch.setattr(wrapper, "forward", scaled)
     with pytest.raises(UnsupportedError, match=r"'llava_next'.*differ from transformers"):
-        require_agreement(config, "generate", backend_for("sim", tiny_spec()), store)
+        require_agreement(config, "generate", backend_for("sim", tiny_spec()).info(), store)

@@ -6,7 +6,7 @@ import time
 import pytest
 import vllm.envs
 
-from vllm_qaic.cli.cache import default_store
+from vllm_qaic.store import default_store
 
 
 @pytest.fixture

@@ -7,10 +7,10 @@ import yaml
 from transformers import AutoTokenizer
 from vllm import EngineArgs
 
-from tests.devices import checkpoint_of, decode_logprobs, open_device, tiny_spec
+from tests.devices import checkpoint_of, config_of, decode_logprobs, open_device, tiny_spec
 from tests.families import load_oracle, make_checkpoint, oracle_logprobs, random_tokens
-from tests.loud import kl, loud_checkpoint, rounded
-from vllm_qaic.config import CompilerOptions, QaicConfig
+from tests.outliers import kl, outlier_checkpoint, rounded
+from vllm_qaic.config import CompilerOptions
 from vllm_qaic.errors import QaicCompilationComplete
 from vllm_qaic.features.refine.oracle import oracle
 
@@ -19,7 +19,7 @@ TEXT = "The tide turns at noon.\nBoats wait in the café's lee until the harbour
 
 @pytest.fixture(scope="module")
 def model(tmp_path_factory):
-    return loud_checkpoint(tmp_path_factory.mktemp("eval"))
+    return outlier_checkpoint(tmp_path_factory.mktemp("eval"))
 
 
 @pytest.fixture
@@ -75,7 +75,7 @@ def test_the_list_that_it_writes_ends_the_overflow(evaluate, model, store, tmp_p
 
     def overflows(listing):
         compiler = CompilerOptions(node_precision_info=listing)
-        config = QaicConfig(backend="reference", reference_fp16=True, compiler=compiler)
+        config = config_of(backend="reference", reference_fp16=True, compiler=compiler)
         device = open_device(folder, store, tiny_spec(), config)
         decode_logprobs(device, 0, random_tokens(20), 18)
         return device.overflows

@@ -1,4 +1,4 @@
-"""Doctor's checks of the host, over the stand-in SDK and a file that plays the driver's."""
+"""Doctor's checks of the host, over the stand-in SDK and a file in place of the driver's."""
 
 import resource
 from types import SimpleNamespace

@@ -163,7 +163,7 @@ def test_a_pooling_model_is_planned(command, config_only):
 
 def test_every_limit_on_concurrency_is_shown(command, llama, monkeypatch):
     host = DeviceMemory(8 * 2**30, 0)
-    monkeypatch.setattr("vllm_qaic.planner.kv_blocks.host_memory", lambda: host)
+    monkeypatch.setattr("vllm_qaic.tools.sizing.dry_run.host_memory", lambda: host)
     flags = ("plan", llama, "--max-num-batched-tokens", 512)
     plan = command(*flags, "--json").json
     # A sequence takes half a GiB. The pool has a quarter of the host, and the card 13.17 GiB.

@@ -5,18 +5,23 @@ import shlex
 
 import pytest
 from transformers import Qwen3Config
+from vllm import EngineArgs
 
+from tests.devices import config_of
 from tests.families import tiny_config
-from vllm_qaic.backends.protocol import ProgramSpec, Shape
+from tests.plans import on_host, planned
 from vllm_qaic.cli import main
 from vllm_qaic.config import QaicConfig
 from vllm_qaic.cost.calibration import calibration_file, save_constants
+from vllm_qaic.cost.formula import ShapeCost
 from vllm_qaic.cost.graph_work import GraphWork
-from vllm_qaic.cost.products import PRODUCTS, Product
-from vllm_qaic.cost.shapes import ShapeCost
+from vllm_qaic.cost.products import Product
 from vllm_qaic.cost.timing import Constants, Placement, RunTime, fitted_constants, run_time
-from vllm_qaic.models.size import measure
-from vllm_qaic.tools.sizing.estimate import Engine, ProgramCost, Traffic, estimate
+from vllm_qaic.graph.shape import Shape
+from vllm_qaic.models.measure import measure
+from vllm_qaic.tools.sizing.dry_run import dry_run
+from vllm_qaic.tools.sizing.estimator import Estimator
+from vllm_qaic.tools.sizing.program_cost import ProgramCost
 
 LAYERS, HIDDEN, INNER, KV_WIDTH, VOCABULARY = 36, 4096, 12288, 1024, 151936
 BODY = LAYERS * HIDDEN * (2 * HIDDEN + 2 * KV_WIDTH + 3 * INNER)
@@ -53,7 +58,7 @@ def test_traffic_between_chips_is_near_what_a_card_has_shown(cost):
 @pytest.mark.parametrize("family", ["mixtral", "qwen3.5"])
 def test_experts_and_recurrent_state_need_no_formula(family):
     config = tiny_config(family)
-    size, work = measure(config), ProgramCost(config).work(Shape(2, 1), 32)
+    size, work = measure(config).size, ProgramCost(config).work(Shape(2, 1), 32)
     # A router that is no linear module is not among the size's matmul weights.
     assert work.matmul_weights == pytest.approx(size.matmul_weights, rel=0.01)
     # Each of the two rows reads its state and writes it.
@@ -71,9 +76,29 @@ def test_a_runs_time_by_hand():
     assert run_time(work, Placement(chip, chips=4), constants, filled=0.2).kv == 1 + 0.5
 
 
+@pytest.mark.parametrize(
+    "family", ["llama", "gemma3", "deepseek-v3", "mixtral", "qwen3.5", "mamba", "nemotron-h"]
+)
+def test_the_quick_formula_follows_the_graph_for_each_kind_of_layer(family):
+    config = tiny_config(family)
+    model, graph = measure(config), ProgramCost(config)
+    spec = planned(model, on_host("reference"), context=256, prefill_seq_len=16).spec
+    for shape in (Shape(1, 1), Shape(4, 1), Shape(1, 16)):
+        formula = ShapeCost.of(model, QaicConfig()).with_forms_of(spec).work(shape, 256)
+        counted = graph.work(shape, 256, spec)
+        assert formula.matmul_weights == pytest.approx(counted.matmul_weights, rel=0.01)
+        assert formula.other_state == counted.other_state
+        # The graph also counts what a run writes.
+        written = shape.batch_size * shape.seq_len * model.size.kv_per_token
+        assert formula.kv + formula.rings + written == counted.kv + counted.rings
+        # The formula leaves out a recurrence's own products, which are large only in a tiny model.
+        error = 0.2 if model.recurrent_layers else 0.07
+        assert formula.multiply_adds == pytest.approx(counted.multiply_adds, rel=error)
+
+
 @pytest.mark.parametrize("shape", [Shape(1, 1), Shape(16, 1), Shape(1, 128), Shape(1, 128, 128)])
 def test_the_planners_cost_of_a_shape_is_near_the_graphs(cost, shape):
-    rough = ShapeCost.of(measure(QWEN3_8B), QaicConfig(num_devices=4, mxfp6=True))
+    rough = ShapeCost.of(measure(QWEN3_8B), config_of(num_devices=4, mxfp6=True))
     counted = run_time(cost.work(shape, 4096), rough.placement, fitted_constants(), filled=0)
     assert rough.seconds(shape, 4096) == pytest.approx(sum(counted), rel=0.05)
 
@@ -82,30 +107,34 @@ class TestTheEnginesLoop:
     """Every chunk takes 3 s and every decode run 1 s. A prompt is two chunks."""
 
     @pytest.fixture
-    def play(self, cost, monkeypatch):
+    def run(self, cost, tmp_path, monkeypatch):
         def seconds(work, *_):
             return RunTime(3 if work.multiply_adds > 100 * BODY else 1)
 
+        def run(clients, **changes):
+            sizes = dict(max_model_len=512, max_num_seqs=2, performance_mode="throughput")
+            dry = dry_run(
+                EngineArgs(str(tmp_path), skip_tokenizer_init=True, **sizes, **changes), "pro"
+            )
+            return Estimator(dry, 200, 11).estimate(dry.plan, clients)
+
+        QWEN3_8B.save_pretrained(tmp_path)
+        monkeypatch.setattr("vllm_qaic.tools.sizing.estimator.ProgramCost", lambda config: cost)
         monkeypatch.setattr("vllm_qaic.tools.sizing.estimate.run_time", seconds)
-        shapes = (Shape(2, 1), Shape(1, 128))
-        card = Placement(PRODUCTS["pro"], 1)
-        engine = Engine(ProgramSpec(512, 2, shapes), shapes, card, fitted_constants(), 2048)
-        return lambda clients, **changes: estimate(
-            cost, engine._replace(**changes), Traffic(200, 11, clients)
-        )
+        return run
 
-    def test_a_lone_client(self, play):
-        assert play(1)[:3] == pytest.approx((6000, 1000, 11 / 16))
+    def test_a_lone_client(self, run):
+        assert run(1)[:3] == pytest.approx((6000, 1000, 11 / 16))
 
-    def test_a_client_that_comes_second_holds_up_the_first(self, play, monkeypatch):
-        monkeypatch.setattr("vllm_qaic.tools.sizing.estimate._REQUESTS_A_CLIENT", 1)
+    def test_a_client_that_comes_second_holds_up_the_first(self, run, monkeypatch):
+        monkeypatch.setattr("vllm_qaic.tools.sizing.schedule._REQUESTS_A_CLIENT", 1)
         # The first has its token at 6 s and ends at 22. The second has its at 14, and ends at 24.
-        assert play(2)[:3] == pytest.approx((10_000, 1300, 22 / 24))
+        assert run(2)[:3] == pytest.approx((10_000, 1300, 22 / 24))
         # With no step ahead, the second starts a chunk sooner: 9 and 22 s, then 13 and 23.
-        assert play(2, is_async=False)[:3] == pytest.approx((11_000, 1150, 22 / 23))
+        assert run(2, async_scheduling=False)[:3] == pytest.approx((11_000, 1150, 22 / 23))
 
-    def test_clients_beyond_the_slots_only_wait(self, play):
-        two, four = play(2), play(4)
+    def test_clients_beyond_the_slots_only_wait(self, run):
+        two, four = run(2), run(4)
         assert four.output_tokens_per_s == pytest.approx(two.output_tokens_per_s, rel=0.1)
         assert four.ttft_ms > 2 * two.ttft_ms
 
@@ -113,7 +142,7 @@ class TestTheEnginesLoop:
 @pytest.fixture
 def plan(cost, tmp_path, capfd, monkeypatch):
     QWEN3_8B.save_pretrained(tmp_path)
-    monkeypatch.setattr("vllm_qaic.cli.estimate.ProgramCost", lambda config, spec: cost)
+    monkeypatch.setattr("vllm_qaic.tools.sizing.estimator.ProgramCost", lambda config: cost)
 
     def run(*flags):
         capfd.readouterr()

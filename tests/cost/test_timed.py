@@ -6,14 +6,14 @@ from types import SimpleNamespace
 import numpy as np
 import pytest
 from prometheus_client import REGISTRY
+from vllm import EngineArgs
 
-from tests.engines import ALWAYS_DRAFT, ONE_PROCESS, counter, engine, generate
+from tests.engines import ALWAYS_DRAFT, ONE_PROCESS, TINY_ENGINE, counter, engine, generate
 from tests.families import random_tokens, tiny_config
 from tests.heads.heads import eagle3_for
-from vllm_qaic.cost.products import PRODUCTS
-from vllm_qaic.cost.timing import Placement, fitted_constants
 from vllm_qaic.errors import UnsupportedError
-from vllm_qaic.tools.sizing.estimate import Engine, ProgramCost, Traffic, estimate
+from vllm_qaic.tools.sizing.dry_run import dry_run
+from vllm_qaic.tools.sizing.estimator import Estimator
 from vllm_qaic.worker.metrics import PaddingMetrics
 
 TIMED = {"VLLM_QAIC_BACKEND": "timed", "VLLM_QAIC_CARD": "ultra"}
@@ -38,10 +38,8 @@ def test_an_engine_takes_the_time_that_plan_estimates(config_only, monkeypatch, 
         config = llm.llm_engine.vllm_config
         results = [generate(llm, [random_tokens(40, next(seeds))], max_tokens=9)[0] for _ in "abc"]
     assert all(len(result.outputs[0].token_ids) == 9 for result in results)
-    cost, plan = ProgramCost(config.model_config.hf_config), config.qaic_plan
-    card = Placement(PRODUCTS["ultra"], chips=2, mxfp6=True)
-    played = Engine(plan.spec, plan.cheapest_first, card, fitted_constants(), 2048)
-    expected = estimate(cost, played, Traffic(40, 9, 1))
+    dry = dry_run(EngineArgs(config_only, **TINY_ENGINE | settings), "ultra")
+    expected = Estimator(dry, 40, 9).estimate(dry.plan, 1)
     assert 27 / sum(slept) == pytest.approx(expected.output_tokens_per_s, rel=0.01)
     assert any("meaningless" in line for line in logged())
     PaddingMetrics(config)

@@ -170,7 +170,7 @@ OPTIONS = {
             "`auto`",
         ),
         "VLLM_QAIC_CARD": Option(
-            "The card that the [timed back end](sizing.md#a-server-with-a-cards-timing) plays, "
+            "The card that the [timed back end](sizing.md#a-server-with-a-cards-timing) simulates, "
             "and whose graph [`eval`](accuracy.md#overflows) searches on the simulator",
             "`pro`",
         ),

@@ -8,8 +8,9 @@ import pytest
 ROOT = Path(__file__).parents[2]
 SOURCE = ROOT / "vllm_qaic"
 TOP_PAGES = ("README.md", "CONTRIBUTING.md", "SECURITY.md")
-# card.md names files of other projects, as the sources of its evidence.
-PAGES = [*TOP_PAGES, *(f"docs/{p.name}" for p in ROOT.glob("docs/*.md") if p.name != "card.md")]
+# These name files of other projects, as the sources of its evidence.
+CITING = ("card.md", "assumptions.md")
+PAGES = [*TOP_PAGES, *(f"docs/{p.name}" for p in ROOT.glob("docs/*.md") if p.name not in CITING)]
 
 
 def read(page):

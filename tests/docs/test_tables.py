@@ -14,7 +14,10 @@ from tests.engine import test_combinations
 from tests.families import POOLING_FAMILIES, decoder_families
 from tests.models.vision import ALL_VISION_FAMILIES
 from vllm_qaic.config.tables import SETTINGS
+from vllm_qaic.features.spec_decode.methods import METHODS
+from vllm_qaic.graph.passes.base import Pass
 from vllm_qaic.models.census import CENSUS_FILE, PASSED_TYPES
+from vllm_qaic.planner.combinations import CONFLICTS
 
 DOCS = Path(__file__).parents[2] / "docs"
 _TABLE = re.compile(r"<!-- table: (.+?) -->\n.*?<!-- end of table -->", re.DOTALL)
@@ -51,9 +54,40 @@ def _census():
     }
 
 
+def _combinations():
+    def rows(gives_way):
+        return sorted(
+            [
+                row.first.name,
+                row.second.name + (f" (but not with {row.unless.name})" if row.unless else ""),
+                f"{row.reason[0].upper()}{row.reason[1:]}.".replace("VLLM can", "vLLM can"),
+            ]
+            for row in CONFLICTS
+            if row.gives_way == gives_way
+        )
+
+    methods = ", ".join(method.name for method in METHODS if not method.allows_async)
+    reason = "Each step's drafts follow from the last step's tokens."
+    heading = ["Feature", "With", "Why"]
+    return {
+        "give way": [heading, ["async scheduling", methods, reason], *rows(gives_way=True)],
+        "refused": [heading, *rows(gives_way=False)],
+        "tested": test_combinations.table(),
+    }
+
+
+def _passes():
+    rows = [
+        [f"`{kind.__name__}`", kind.__doc__.splitlines()[0], kind.shown or "No"]
+        for kind in Pass.__subclasses__()
+    ]
+    return {"passes": [["Pass", "What it does", "Shown"], *sorted(rows)]}
+
+
 # For each page, a function that gives its tables by name.
 PAGES = {
-    "combinations.md": lambda: {"combinations": test_combinations.table()},
+    "combinations.md": _combinations,
+    "card.md": _passes,
     "configuration.md": option_tables,
     "models.md": lambda: {
         **_census(),

@@ -24,7 +24,7 @@ def logprobs(llm):
         PROMPTS, params(max_tokens=8, logprobs=-1, detokenize=False), use_tqdm=False
     )
     oracle = AutoModelForCausalLM.from_pretrained(MODEL, dtype=torch.float32)
-    if llm.llm_engine.vllm_config.qaic_plan.spec.mxfp6:
+    if llm.llm_engine.vllm_config.qaic_plan.spec.formats.mxfp6:
         # A tied head is rounded, and the embeddings are not.
         oracle.lm_head.weight = torch.nn.Parameter(oracle.lm_head.weight.clone())
         round_linears(oracle)

@@ -15,10 +15,12 @@ from vllm.sampling_params import StructuredOutputsParams
 
 from tests.adapters import make_adapter
 from tests.engines import TINY_ENGINE, counter, engine
-from tests.families import random_tokens
+from tests.families import make_checkpoint, random_tokens
 from tests.models.vision import CONTEXT, Oracle, make_vision_model, picture, prompt
 from tests.speech import WHISPER, audio_prompt, speak
 from vllm_qaic.errors import UnsupportedError
+from vllm_qaic.graph.passes.adapters import Adapters
+from vllm_qaic.graph.passes.sampler import DeviceSampler
 
 METHODS = {"n-gram": "ngram", "suffix": "suffix", "draft model": "draft_model"}
 OTHERS = (
@@ -40,7 +42,7 @@ REFUSED = {
 # With any speculation, these give way: the table's word, and what start-up logs.
 BESIDE_SPECULATION = {
     "async scheduling": ("sync", "async_scheduling is off"),
-    "buckets": ("batch only", "compute context lengths are off"),
+    "buckets": ("batch only", "(ccl_enabled) is off"),
     "device sampling": ("on host", "aic_include_sampler is off"),
 }
 # Pairs of which the second gives way, with the table's word.
@@ -156,14 +158,14 @@ def run(traffic, **settings):
 
     spec = config.qaic_plan.spec
     seen = {
-        "LoRA": spec.adapters,
+        "LoRA": spec.find(Adapters),
         "prefix caching": any(result.num_cached_tokens for result in results),
         # vLLM puts the bytes of a random prompt that are no whole characters before the text.
         "structured output": re.search(f"{traffic.regex}$", results[1].outputs[0].text),
         "async scheduling": config.scheduler_config.async_scheduling,
         "buckets": spec.shapes[0].context,
-        "device sampling": spec.sampler,
-        "MXFP6 + MXINT8": spec.mxfp6 and spec.mxint8_kv,
+        "device sampling": spec.find(DeviceSampler),
+        "MXFP6 + MXINT8": spec.formats.mxfp6 and spec.formats.mxint8_kv,
     }
     if config.speculative_config:
         titles = {method: title for title, method in METHODS.items()}
@@ -206,8 +208,10 @@ def test_everything_at_once_gives_the_plain_tokens(case, traffic, plain, tiny, l
 
 
 @pytest.mark.parametrize(("kind", "feature"), REFUSED)
-def test_a_refused_pair_is_named(kind, feature, traffic, tiny):
-    asked = dict(enable_lora=True) if feature == "LoRA" else speculation(feature, tiny("llama"))
+def test_a_refused_pair_is_named(kind, feature, traffic, tiny, tmp_path):
+    # vLLM itself would refuse a draft with another vocabulary.
+    draft = make_checkpoint(tmp_path, vocab_size=51865) if kind == "Whisper" else tiny("llama")
+    asked = dict(enable_lora=True) if feature == "LoRA" else speculation(feature, draft)
     settings = TINY_ENGINE | traffic(kind).settings | dict(skip_tokenizer_init=False) | asked
     with pytest.raises(UnsupportedError, match=REFUSED[kind, feature]):
         EngineArgs(traffic(kind).model, **settings).create_engine_config()

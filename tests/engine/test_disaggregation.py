@@ -133,7 +133,7 @@ def test_a_request_that_has_lost_its_adapter_sends_nothing(tiny, tmp_path):
     with pair(model, enable_lora=True) as (producer, _, files):
         core = producer.llm_engine
         core.add_request("a", {"prompt_token_ids": PROMPTS[1]}, SamplingParams(), None, lora)
-        validator = core.vllm_config.qaic_plan.adapter_validator
+        validator = core.vllm_config.qaic_adapters
         Path(validator.validate(lora.lora_name, lora.lora_path), "manifest.json").write_text("[")
         shutil.rmtree(tmp_path)
         results = []

@@ -21,6 +21,7 @@ from tests.families import load_oracle, random_tokens
 from tests.services import free_port
 from vllm_qaic.errors import ConfigError
 from vllm_qaic.features.kv_transfer.stores import SHARED_MEMORY
+from vllm_qaic.graph.passes.kv_heads import KVCopies
 
 TARGETS = ["q_a_proj", "q_b_proj", "kv_a_proj_with_mqa", "o_proj"]
 PROMPTS = [random_tokens(length) for length in (17, 40)]
@@ -84,7 +85,7 @@ def test_engines_with_other_copies_of_kv_heads_give_the_right_answer(tiny, exact
             engine(model, environ, **consuming) as consumer,
         ):
             plans = (llm.llm_engine.vllm_config.qaic_plan for llm in (producer, consumer))
-            assert [plan.spec.kv_copies for plan in plans] == [2, 1]
+            assert [plan.spec.find(KVCopies) for plan in plans] == [KVCopies(2), None]
             generate(producer, PROMPTS, max_tokens=1)
             for result in consume(consumer, PROMPTS):
                 assert was_transferred(result)

@@ -17,18 +17,17 @@ from vllm.exceptions import VLLMValidationError
 from vllm.lora.request import LoRARequest
 
 from tests.adapters import ATTENTION, adapted_oracle, make_adapter
-from tests.devices import CHUNK, backend_for, card, checkpoint_of, tiny_spec
+from tests.devices import CHUNK, backend_for, build_of, card, checkpoint_of, tiny_spec
 from tests.engines import ONE_PROCESS, assert_logprobs_match, engine, generate
 from tests.families import make_checkpoint, random_tokens
-from vllm_qaic.backends.protocol import AdapterSpec
 from vllm_qaic.errors import AdapterError
 from vllm_qaic.features.lora.snapshots import read_snapshot
 from vllm_qaic.features.lora.validator import AdapterValidator
 from vllm_qaic.graph import names
+from vllm_qaic.graph.passes.adapters import Adapters
 from vllm_qaic.graph.signature import Signature, Tensor
-from vllm_qaic.models.size import projections
+from vllm_qaic.models.measure import measure
 from vllm_qaic.program import prune
-from vllm_qaic.program.build import build_program
 from vllm_qaic.store import is_intact, use_lock
 
 MAX_LORAS = 4
@@ -117,7 +116,7 @@ def test_an_id_that_is_removed_or_added_again_takes_the_new_files(llm, model, tm
 @only_sim
 def test_clearing_the_cache_spares_an_adapter_in_use(llm, model, adapters, store):
     check(llm, model, adapters[:1])
-    snapshot = Path(llm.llm_engine.vllm_config.qaic_plan.adapter_validator.resolve(adapters[0]))
+    snapshot = Path(llm.llm_engine.vllm_config.qaic_adapters.resolve(adapters[0]))
     item = next(item for item in prune.list_items(store) if item.path == snapshot)
     assert not prune._discard(store, item) and snapshot.is_dir()
 
@@ -172,7 +171,7 @@ def test_a_bad_adapter_is_refused_by_name(llm, model, tmp_path, settings, damage
 
 
 def validator_for(model, name):
-    return AdapterValidator(name, projections(checkpoint_of(model).config), 16)
+    return AdapterValidator(name, measure(checkpoint_of(model).config).projections, 16)
 
 
 def test_an_adapter_for_another_base_model_is_refused(model, tmp_path):
@@ -202,7 +201,7 @@ def test_the_home_of_nobody_is_no_folder(model):
 def test_a_damaged_copy_of_an_adapter_is_made_again(stepped, model, adapters, is_waiting):
     lora, llm, core = adapters[20], stepped, stepped.llm_engine
     check(llm, model, [lora])
-    snapshot = core.vllm_config.qaic_plan.adapter_validator.validate(lora.lora_name, lora.lora_path)
+    snapshot = core.vllm_config.qaic_adapters.validate(lora.lora_name, lora.lora_path)
     check(llm, model, adapters[30 : 30 + MAX_LORAS])
     if is_waiting:
         params = SamplingParams(temperature=0, max_tokens=2, logprobs=5)
@@ -232,7 +231,7 @@ def test_an_adapter_that_is_lost_fails_its_own_requests_only(
     oracle, others = adapted_oracle(model, lora), dict(base=None, other=adapters[1])
     for name, used in dict(first=lora, second=lora, **others).items():
         core.add_request(name, {"prompt_token_ids": prompt}, params, lora_request=used)
-    validator = core.vllm_config.qaic_plan.adapter_validator
+    validator = core.vllm_config.qaic_adapters
     snapshot = validator.validate(lora.lora_name, lora.lora_path)
     matrices = Path(snapshot, "matrices.safetensors")
     matrices.write_bytes(b"cut")
@@ -283,7 +282,7 @@ def test_the_vendors_list_of_adapters_raises_the_rank(model, tmp_path):
 
 def test_a_vendors_program_with_built_in_adapters(model, adapters, exact_sdk, store, tmp_path):
     """It is made from our graph, with constants where ours has retained matrices."""
-    spec = tiny_spec(adapters=AdapterSpec(2, 16, (*ATTENTION, "down_proj", "gate_proj", "up_proj")))
+    spec = tiny_spec(passes=[Adapters(2, 16, (*ATTENTION, "down_proj", "gate_proj", "up_proj"))])
     validator, backend = validator_for(model, model), backend_for(card(exact_sdk), spec)
     snapshots = [None, *(Path(validator.validate("", lora.lora_path)) for lora in adapters[:2])]
     stock = backend.compile
@@ -308,7 +307,7 @@ def test_a_vendors_program_with_built_in_adapters(model, adapters, exact_sdk, st
         stock(graph_model, *others)
 
     backend.compile, backend.identity = compile_with_constants, lambda: {"built in": True}
-    built = build_program(checkpoint_of(model), spec, backend, store, "test").folder
+    built = build_of(checkpoint_of(model), spec, store).program(backend).folder
     shutil.copy(built / names.PROGRAM_BINARY, tmp_path)
     (tmp_path / "adaptername_to_id.json").write_text('{"adapter 1": 1, "adapter 2": 2}')
 

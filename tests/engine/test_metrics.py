@@ -11,8 +11,7 @@ from vllm import EngineArgs, LLMEngine, PoolingParams, SamplingParams
 
 from tests.families import random_tokens, tiny_config
 from tests.overflowing import BAD, overflowing
-from vllm_qaic.cost.work import ModelWork
-from vllm_qaic.models.size import measure
+from vllm_qaic.models.measure import measure
 from vllm_qaic.worker.metrics import PaddingMetrics
 
 # The tiny models: 3 layers of width 64, with 4 heads of 16, 2 KV heads, and 320 tokens.
@@ -128,7 +127,7 @@ def test_a_pooled_text_and_a_quiet_start(tiny, tmp_path, logged, capfd, caplog, 
 )
 def test_only_the_layers_with_a_window_count_as_such(family, changes, windows):
     config = tiny_config(family, **changes)
-    assert dict(ModelWork.of(measure(config), config).windows) == windows
+    assert dict(measure(config).work.windows) == windows
 
 
 def test_each_request_that_overflows_is_counted_once(shared_folder):

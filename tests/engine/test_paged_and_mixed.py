@@ -63,7 +63,7 @@ def test_chunks_run_beside_decode_rows(family, switches, backend, tiny, work):
         tiny(family), ONE_PROCESS | {"VLLM_QAIC_BACKEND": backend}, **keys(**switches)
     ) as llm:
         check(llm, tiny(family))
-    mixed = [item for item in work if isinstance(item, Run) and item.chunk_rows > 1]
+    mixed = [item for item in work if isinstance(item, Run) and item.shape.chunk_rows > 1]
     assert len(mixed) > 4 or backend != "sim"
 
 
@@ -108,7 +108,7 @@ def test_pages_hand_off_to_slots_and_back(paged, tiny):
 
 def test_pages_refuse_an_image_that_runs_past_its_blocks(tmp_path, byte_tokenizer):
     model = make_vision_model(tmp_path, "gemma3", byte_tokenizer)
-    with pytest.raises(ConfigError, match="paged_kv does not support images"):
+    with pytest.raises(ConfigError, match="paged_kv does not work with Gemma's images"):
         EngineArgs(model, max_model_len=64, **keys(**PAGED)).create_engine_config()
 
 

@@ -107,7 +107,7 @@ def test_a_reranker_keeps_the_activation_that_it_was_saved_with(tmp_path):
     # vLLM would let this decide.
     set_config(tmp_path, problem_type="regression")
     config = EngineArgs(str(tmp_path)).create_engine_config()
-    score = Head(config.model_config, "classify", "LAST", config.qaic_plan.modules).finish(
+    score = Head(config.model_config, config.qaic_pooling).finish(
         np.float32([-1.5]), [1], PoolingParams(use_activation=True)
     )
     assert_close(score, CrossEncoder(str(tmp_path)).activation_fn(torch.tensor([-1.5])))

@@ -12,7 +12,7 @@ from tests.engine.test_pooling import assert_close, keys
 from tests.engines import engine
 from tests.families import load_oracle, make_checkpoint
 from tests.servers import FORK, serve
-from vllm_qaic.backends.protocol import ChunkedSpec
+from vllm_qaic.graph.spec import ChunkedSpec
 
 BAD, GOOD = [*range(10, 30), 7], [11, 12, 13]
 
@@ -57,7 +57,7 @@ def test_whole_texts(task, tmp_path, byte_tokenizer):
 def test_a_text_in_chunks_leaves_nothing_in_the_slot(
     tmp_path, backend, byte_tokenizer, monkeypatch
 ):
-    monkeypatch.setattr("vllm_qaic.features.pooling.plan.DEFAULT_CONTEXT", 32)
+    monkeypatch.setattr("vllm_qaic.planner.shapes.DEFAULT_CONTEXT", 32)
     model = overflowing(tmp_path, byte_tokenizer, "mistral", "embed")
     rows = load_oracle(model, "embed")(torch.tensor([GOOD]))[0][0].detach()
     with engine(

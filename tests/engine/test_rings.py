@@ -19,7 +19,9 @@ from tests.engines import (
 from tests.families import TOLERANCE, load_oracle, random_tokens
 from tests.models.vision import Oracle, make_vision_model, prompt
 from tests.services import free_port
+from vllm_qaic.backends.protocol import Run
 from vllm_qaic.features.kv_transfer.stores import SHARED_MEMORY
+from vllm_qaic.graph.passes.rings import Rings
 from vllm_qaic.program.programs import Programs
 
 # The window is 20, so the rings have 32 places and none to spare.
@@ -52,7 +54,7 @@ def port():
 def test_prefix_hits_of_any_length(family, name, tiny, exact_sdk):
     oracle = load_oracle(tiny(family))
     with engine(tiny(family), exact_sdk.environ | {"VLLM_QAIC_BACKEND": name}, **RINGS) as llm:
-        assert plan_of(llm).spec.rings.length == 32
+        assert plan_of(llm).spec.find(Rings).length == 32
         check(llm, oracle, [TEXT])
         for lengths in ([96], [88, 72], [40, 24], [16, 8], [64, 96]):
             results = check(llm, oracle, [[*TEXT[:length], 3] for length in lengths])
@@ -71,14 +73,14 @@ def test_a_chunk_in_a_mixed_batch_sees_its_first_window(tiny):
         with mock.patch.object(device, "submit", wraps=device.submit) as submit:
             check(llm, load_oracle(model), [random_tokens(5), TEXT[:90]], tokens=12)
         work = [item for call in submit.call_args_list for item in call.args[0]]
-        assert sum(getattr(item, "chunk_rows", 1) > 1 for item in work) > 3
+        assert sum(item.shape.chunk_rows > 1 for item in work if isinstance(item, Run)) > 3
 
 
 def test_images_that_wrap_around_the_ring(tmp_path, byte_tokenizer):
     model = make_vision_model(tmp_path, "gemma3", byte_tokenizer)
     start = ("These words come before it: ", WIDE, " and then ", TALL)
     with engine(model, {"VLLM_QAIC_BACKEND": "reference"}, **SETTINGS, block_size=8) as llm:
-        assert plan_of(llm).spec.rings.length == 48
+        assert plan_of(llm).spec.find(Rings).length == 48
         run(llm, Oracle(model), [prompt("gemma3", *start, " and a good many words after them.")])
         (hit,) = run(llm, Oracle(model), [prompt("gemma3", *start, "?")])
         assert hit.num_cached_tokens > 48
@@ -86,10 +88,10 @@ def test_images_that_wrap_around_the_ring(tmp_path, byte_tokenizer):
 
 def test_a_precompiled_program_keeps_its_rings(tiny):
     with engine(tiny("mistral"), **RINGS) as llm:
-        memory = plan_of(llm).memory
+        memory = plan_of(llm).main.memory
         folder = Programs(llm.llm_engine.vllm_config).obtain().folder
     with engine(tiny("mistral"), **keys(qpc_path=str(folder)), **RINGS) as llm:
-        assert plan_of(llm).memory == memory
+        assert plan_of(llm).main.memory == memory
         check(llm, load_oracle(tiny("mistral")), [TEXT, TEXT[:50], TEXT[:70]])
 
 
@@ -99,7 +101,7 @@ def test_a_draft_model_with_rings_lora_and_sleep(tiny, tmp_path):
     settings = dict(enable_lora=True, enable_sleep_mode=True, disable_log_stats=False)
     drafts = dict(model=model, num_speculative_tokens=12)
     with engine(model, speculative_config=drafts, **ALWAYS_DRAFT, **settings, **RINGS) as llm:
-        assert plan_of(llm).draft.spec.rings
+        assert plan_of(llm).draft.spec.find(Rings)
         # The draft is the target, so a draft that is rejected has read a stale window.
         for text in (TEXT[:80], TEXT[:50], TEXT[:45]):
             check(llm, load_oracle(model), [text], tokens=27)
@@ -133,7 +135,7 @@ def test_a_hand_off_between_rings_of_two_lengths(family, name, tiny, exact_sdk, 
         engine(tiny(family), environ, **role("kv_producer", port), **other) as producer,
         engine(tiny(family), environ, **consuming, **RINGS) as consumer,
     ):
-        assert [plan_of(llm).spec.rings.length for llm in (producer, consumer)] == [48, 32]
+        assert [plan_of(llm).spec.find(Rings).length for llm in (producer, consumer)] == [48, 32]
         generate(producer, prompts, max_tokens=1)
         for result in consume(consumer, prompts, tokens=10):
             assert was_transferred(result)
@@ -154,7 +156,7 @@ def test_mxint8_rings_take_the_entries_of_a_full_length_cache(tiny, port, logged
         engine(tiny("gemma3"), **role("kv_producer", port), **whole) as producer,
         engine(tiny("gemma3"), **consuming, **narrow) as consumer,
     ):
-        assert plan_of(consumer).spec.rings and not plan_of(producer).spec.rings
+        assert plan_of(consumer).spec.find(Rings) and not plan_of(producer).spec.find(Rings)
         # The first is handed off, the second computed, and the third is a prefix hit.
         other = random_tokens(90)
         for text, promised in ((TEXT, True), (other, False), (other[:60], False)):

@@ -1,5 +1,6 @@
 """Prompts, similarities and ColBERT's markers, against sentence-transformers."""
 
+import dataclasses
 import json
 import shutil
 import string
@@ -128,7 +129,11 @@ def test_each_method_leaves_the_prompt_out(method, mode, first, body):
     given = dict(token_embeddings=states, attention_mask=torch.ones(1, 5), prompt_length=first)
     expected = models.Pooling(8, mode, include_prompt=False)(given)["sentence_embedding"][0]
     params = PoolingParams(task="embed", extra_kwargs={LAYOUT: {"prompt": tokens[:first]}})
-    head = Head(configure(body).model_config, "embed", method, Modules())
+    config = configure(body)
+    head = Head(
+        config.model_config,
+        dataclasses.replace(config.qaic_pooling, method=method, modules=Modules()),
+    )
     assert_close(head.finish(states[0].numpy(), tokens, params), expected)
 
 
@@ -137,7 +142,7 @@ def test_each_similarity(name, tmp_path, body):
     model, oracle = embedder(tmp_path, body, include_prompt=True)
     set_config(model, GENERAL, similarity_fn_name=name)
     first, second = oracle.encode(TEXTS[:2], convert_to_tensor=True)
-    ours = OF_VECTORS[configure(model).qaic_plan.modules.similarity](first, second)
+    ours = OF_VECTORS[configure(model).qaic_plan.settings.pooling.modules.similarity](first, second)
     assert_close(ours, SentenceTransformer(model).similarity(first, second)[0, 0])
 
 

@@ -43,7 +43,7 @@ def test_the_vendors_arguments_reach_the_program(tiny):
         **overrides(prefill_seq_len="32", num_cores=8),
     ).spec
     assert (spec.ctx_len, spec.chunk, spec.slots) == (100, 32, 3)
-    assert spec.mxfp6 and spec.mxint8_kv
+    assert spec.formats.mxfp6 and spec.formats.mxint8_kv
 
 
 @pytest.mark.parametrize(
@@ -81,7 +81,7 @@ def test_a_default_context_shrinks_to_fit_and_a_given_one_is_refused(tiny, monke
             ConfigError,
             "x pipeline_parallel_size is 4",
         ),
-        (dict(pipeline_parallel_size=2, runner="pooling"), UnsupportedError, "generates"),
+        (dict(pipeline_parallel_size=2, runner="pooling"), UnsupportedError, "pooling of texts"),
         (dict(enable_expert_parallel=True), ConfigError, "no experts"),
         (
             dict(enable_expert_parallel=True, pipeline_parallel_size=2, tensor_parallel_size=2),
@@ -116,8 +116,8 @@ def test_parallelism_is_chips_and_stages_of_one_worker(tiny, monkeypatch, argume
     given = EngineArgs(str(tiny("mixtral")), skip_tokenizer_init=True, **arguments)
     config = given.create_engine_config()
     assert config.parallel_config.world_size == 1
-    assert config.qaic_plan.backend.chips == chips
-    assert config.qaic_plan.config.compiler.stages == stages
+    assert config.qaic_backends["main"].chips == chips
+    assert config.qaic_plan.main.config.compiler.stages == stages
 
 
 def test_a_folder_with_no_weights_is_named(tmp_path):
@@ -132,7 +132,7 @@ def test_mistrals_own_files_beside_the_checkpoint_are_passed_over(tiny, tmp_path
     shutil.copytree(tiny("mistral"), tmp_path, dirs_exist_ok=True)
     shutil.copy(tmp_path / "model.safetensors", tmp_path / "consolidated.safetensors")
     (tmp_path / "params.json").write_text('{"dim": 64, "n_layers": 1, "n_heads": 4}')
-    assert plan(tmp_path).size.layers == 3
+    assert plan(tmp_path).main.model.size.layers == 3
 
 
 def test_the_log_gives_the_real_context_and_how_to_raise_it(tiny, logged):

@@ -69,7 +69,7 @@ def test_sleep_leaves_requests_and_random_numbers_to_go_on(tiny):
 
 def test_loading_and_sleep_report_the_bytes_that_the_chip_shows(tiny, exact_sdk, logged):
     with engine(tiny("llama"), exact_sdk.environ, enable_sleep_mode=True) as llm:
-        backend = llm.llm_engine.vllm_config.qaic_plan.backend
+        backend = llm.llm_engine.vllm_config.qaic_backends["main"]
         awake = backend.memory().free
         llm.sleep()
         assert llm.collective_rpc("loaded_bytes") == [backend.memory().free - awake] != [0]

@@ -26,6 +26,7 @@ from tests.heads.heads import eagle3_for
 from vllm_qaic.compat import find_rejection_sample
 from vllm_qaic.errors import ConfigError
 from vllm_qaic.features.spec_decode.head_proposer import HeadProposer
+from vllm_qaic.graph.passes.sampler import DeviceSampler
 
 DRAFTS = 3
 FEW = [10, 11, 12]
@@ -121,7 +122,7 @@ def test_a_greedy_head_keeps_its_logits_on_the_card(model, exact_sdk, tmp_path):
             outputs.append([r.outputs[0].token_ids for r in generate(llm, PROMPTS[:4])])
             plan = llm.llm_engine.vllm_config.qaic_plan
     assert outputs[0] == outputs[1]
-    assert plan.draft.spec.sampler and len(plan.draft.spec.shapes) <= 10
+    assert plan.draft.spec.find(DeviceSampler) and len(plan.draft.spec.shapes) <= 10
 
 
 def test_drafts_that_do_not_pay_stop(plain, model, byte_tokenizer, exact_sdk, tmp_path):
@@ -158,8 +159,8 @@ def test_a_perfect_draft_shares_the_chip_and_the_metrics_are_true(model, exact_s
         runs = Counter(tuple(run["shapes"]["input_ids"]) for run in exact_sdk.events()[before:])
         # Each model has two chunks of prompt. The last token has no room for a draft.
         assert runs == {(1, CHUNK): 4, (1, DRAFTS + 1): 5, (1, 1): 2 + 4 * (DRAFTS + 1) + 1}
-        plan = llm.llm_engine.vllm_config.qaic_plan
-        assert (plan.backend.target.cores, plan.draft.backend.target.cores) == (10, 6)
+        backends = llm.llm_engine.vllm_config.qaic_backends.values()
+        assert [backend.target.cores for backend in backends] == [10, 6]
         assert exact_sdk.held() == {0}
     own_chip = dict(additional_config={"draft_override_qaic_config": {"device_group": [2]}})
     with engine(model, exact_sdk.environ, **settings, **own_chip):
@@ -256,7 +257,7 @@ def test_synthetic_rates_decide_acceptance(model, shaky_draft, byte_tokenizer, r
 @pytest.mark.parametrize(
     ("settings", "words"),
     [
-        (dict(method="eagle"), "name of the eagle head"),
+        (dict(method="eagle"), "for eagle a name in `model`"),
         (dict(method="mtp", revision="v2"), "revision"),
         (dict(method="medusa", model="a/b"), "'medusa' is not supported"),
         (dict(method="ngram", rejection_sample_method="block"), "rejection_sample_method"),

@@ -12,8 +12,8 @@ from tests.engine.test_pooling import NO_FLAGS, TEXTS, assert_close, embed, keys
 from tests.engines import engine
 from tests.families import Family, load_oracle, make_checkpoint, random_tokens
 from tests.models.heads import with_head
-from vllm_qaic.backends.protocol import ChunkedSpec
 from vllm_qaic.errors import ConfigError
+from vllm_qaic.graph.spec import ChunkedSpec
 
 QWEN2 = Family("", "qwen2")
 NER = "dslim/bert-base-NER"
@@ -90,8 +90,8 @@ def test_weighted_mean(tmp_path, byte_tokenizer):
 
 @pytest.mark.parametrize(("method", "name"), [("last", "card"), ("mean", "sim")])
 def test_a_long_text_runs_in_chunks(method, name, tmp_path, sdk, byte_tokenizer, monkeypatch):
-    monkeypatch.setattr("vllm_qaic.features.pooling.plan.DEFAULT_CONTEXT", 32)
-    monkeypatch.setattr("vllm_qaic.features.pooling.chunks._CONTEXTS", (32,))
+    monkeypatch.setattr("vllm_qaic.planner.shapes.DEFAULT_CONTEXT", 32)
+    monkeypatch.setattr("vllm_qaic.planner.pooling._CHUNKED_CONTEXTS", (32,))
     model = make_checkpoint(tmp_path / "model", "mistral", task="embed")
     oracle = load_oracle(model, "embed")
     texts = [random_tokens(length) for length in (64, 1, 16, 17, 33)]

@@ -17,7 +17,7 @@ from vllm.sampling_params import StructuredOutputsParams
 
 from tests.adapters import make_adapter
 from tests.engines import ONE_PROCESS, TINY_ENGINE, engine, keys
-from tests.families import SMOLLM, TOLERANCE, round_linears
+from tests.families import TOLERANCE, round_linears
 from tests.heads.heads import eagle3_for
 from tests.models.vision import (
     ALL_VISION_FAMILIES,
@@ -69,7 +69,7 @@ def test_only_listed_sizes_give_a_tower_more_than_ten_shapes(
     config = EngineArgs(
         vision_model("qwen2_vl"), **SETTINGS, **keys(**overrides)
     ).create_engine_config()
-    assert len(config.qaic_plan.multimodal.encoder.spec.shapes) == count
+    assert len(config.qaic_plan.encoder.spec.shapes) == count
     assert any("fewer sizes in height and width" in line for line in logged()) == (count > 10)
 
 
@@ -213,7 +213,6 @@ def test_images_beyond_the_sizes_or_under_one_name_leave_the_engine_right(vision
         ("mistral3", keys(height=10**4, width=8), "longest_edge"),
         ("mistral3", dict(enable_mm_embeds=True), "enable_mm_embeds"),
         ("qwen2_vl", dict(mm_processor_kwargs={"max_pixels": 10**9}), "max_pixels"),
-        ("llava", dict(spec_method="draft_model", spec_model=SMOLLM, spec_tokens=2), "draft model"),
         ("qwen2_vl", keys(encoder_ctx_len=5), "encoder_ctx_len"),
         ("llava", keys(pooling_method="mean") | dict(runner="pooling"), "pooling_method"),
         ("llava", keys(kv_offload=False), "kv_offload"),
@@ -276,7 +275,7 @@ def without_encoder(folder):
 )
 def test_the_text_model_is_served_if_the_user_asks(arguments, reason, vision_model, logged):
     config = EngineArgs(vision_model("mistral3"), **SETTINGS | arguments).create_engine_config()
-    assert config.qaic_plan.multimodal is None and not config.qaic_plan.spec.token_inputs
+    assert config.qaic_media is None and not config.qaic_plan.spec.inputs
     assert config.model_config.multimodal_config.get_limit_per_prompt("image") == 0
     notes = [line for line in logged() if "for text only" in line]
     assert [reason in note for note in notes] == ([True] if reason else [])
@@ -313,12 +312,12 @@ def test_anything_else_that_rules_images_out_is_an_error(
     with pytest.raises(QaicError, match=f"{reason}.*set language_model_only"):
         EngineArgs(str(model), **SETTINGS | arguments).create_engine_config()
     text_alone = SETTINGS | arguments | dict(language_model_only=True)
-    assert EngineArgs(str(model), **text_alone).create_engine_config().qaic_plan.multimodal is None
+    assert EngineArgs(str(model), **text_alone).create_engine_config().qaic_media is None
 
 
 def test_adapters_leave_the_images_on(vision_model):
     config = EngineArgs(vision_model("mistral3"), enable_lora=True, **SETTINGS)
-    assert config.create_engine_config().qaic_plan.multimodal.encoder
+    assert config.create_engine_config().qaic_plan.encoder
 
 
 def test_a_program_for_text_alone_needs_no_flag(vision_model):

@@ -4,6 +4,7 @@ from pathlib import Path
 
 import numpy as np
 import onnx
+import onnx_ir as ir
 import onnxruntime
 import pytest
 import torch
@@ -15,13 +16,18 @@ from tests.families import TOLERANCE, load_oracle, make_checkpoint, oracle_logpr
 from vllm_qaic.errors import CheckpointError, UnsupportedError
 from vllm_qaic.export.attention import attention
 from vllm_qaic.export.exporter import export
+from vllm_qaic.graph.spec import ProgramSpec
+from vllm_qaic.graph.stored_weights import load_export
 
 
 @pytest.fixture(scope="module")
 def graph(tiny, tmp_path_factory):
     folder = tmp_path_factory.mktemp("graph")
     export(checkpoint_of(tiny("qwen2")), 128, folder)
-    return folder / "model.onnx"
+    model = load_export(folder)
+    ProgramSpec(40, 2, ()).apply(model)
+    ir.save(model, folder / "lowered.onnx", external_data="lowered.data")
+    return folder / "lowered.onnx"
 
 
 def describe(values):

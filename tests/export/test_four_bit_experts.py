@@ -11,17 +11,18 @@ from tests.families import TOLERANCE, oracle_logprobs, random_tokens
 from tests.models.quantisers import GROUP, awq, by_projection, gptq, gptq_asymmetric, group, w4a16
 from tests.stand_in import compiler as stand_in_compiler
 from vllm_qaic.backends.card import compiler
-from vllm_qaic.checkpoints.four_bit import four_bit_layouts, pack_bank
+from vllm_qaic.checkpoints.four_bit import pack_bank
 from vllm_qaic.checkpoints.random_checkpoint import RandomCheckpoint
-from vllm_qaic.config import CompilerOptions
+from vllm_qaic.cost.memory import four_bit_saving
 from vllm_qaic.cost.products import card_footprint
-from vllm_qaic.graph.passes.experts import ExpertSpec
-from vllm_qaic.models.size import measure
-from vllm_qaic.program.disk import four_bit_saving
-from vllm_qaic.tools.sizing.estimate import ProgramCost
+from vllm_qaic.graph.passes.experts import ExpertForms
+from vllm_qaic.graph.passes.subfunctions import Subfunctions
+from vllm_qaic.models.four_bit import four_bit_layouts
+from vllm_qaic.models.measure import measure
+from vllm_qaic.tools.sizing.program_cost import ProgramCost
 
 # Decode steps gather, and chunks do not.
-BOTH = ExpertSpec(tiny_spec().slots)
+BOTH = ExpertForms(tiny_spec().slots)
 _AWQ = dict(quant_method="awq", group_size=GROUP, bits=4)
 _GPTQ = _AWQ | dict(quant_method="gptq")
 KINDS = {
@@ -109,7 +110,7 @@ def test_one_expert_that_is_left_out_takes_its_bank_with_it(made):
 @pytest.mark.parametrize("kind", ["awq", "odd-groups"])
 def test_4_bit_experts_reach_every_back_end(kind, made, store, sdk, given):
     model, oracle = made(kind)
-    spec = tiny_spec(experts=BOTH)
+    spec = tiny_spec(passes=[BOTH])
     for backend in ("sim", "reference", card(sdk)):
         assert_matches(model, oracle, store, spec, backend)
     programs = (build(model, store, spec, backend).folder for backend in ("sim", "reference"))
@@ -131,22 +132,15 @@ def test_other_kinds_are_kept_or_unpacked(kind, dtype, made, store):
     assert bank_types(graph) == {ir.DataType[dtype]}
 
 
-@pytest.mark.parametrize(
-    "formats",
-    [
-        dict(experts=ExpertSpec(0)),
-        dict(experts=ExpertSpec(None)),
-        dict(experts=BOTH, subfunctions=True),
-    ],
-)
-def test_4_bit_experts_run_in_stages(formats, made, store, sdk, given):
-    backend = card(sdk, num_devices=2, compiler=CompilerOptions(stages=2))
-    assert_matches(*made("awq"), store, tiny_spec(**formats), backend)
+@pytest.mark.parametrize("passes", [[ExpertForms(0)], [ExpertForms(None)], [BOTH, Subfunctions()]])
+def test_4_bit_experts_run_in_stages(passes, made, store, sdk, given):
+    backend = card(sdk, num_devices=2, stages=2)
+    assert_matches(*made("awq"), store, tiny_spec(passes=passes), backend)
 
 
 def test_mxfp6_still_rounds_4_bit_experts(made, store, sdk, given):
     model, _ = made("awq")
-    spec = tiny_spec(experts=BOTH, mxfp6=True)
+    spec = tiny_spec(passes=[BOTH], mxfp6=True)
     meant = model.removesuffix("stored") + "meant"
     expected = logprobs(meant, store, spec, "reference")
     np.testing.assert_allclose(logprobs(model, store, spec, "reference"), expected, atol=TOLERANCE)
@@ -158,16 +152,17 @@ def test_mxfp6_still_rounds_4_bit_experts(made, store, sdk, given):
 
 def test_the_plan_counts_4_bit_experts_from_the_config(made):
     config = checkpoint_of(made("awq")[0]).config
-    size = measure(config)
-    spec = tiny_spec(experts=ExpertSpec(1))
-    cost = ProgramCost(config, spec)
-    dense = cost.work(spec.shapes[0], spec.ctx_len)
-    gathered = cost.work(spec.shapes[0]._replace(seq_len=1), spec.ctx_len)
+    model = measure(config)
+    size = model.size
+    spec = tiny_spec(passes=[ExpertForms(1)])
+    cost = ProgramCost(config)
+    dense = cost.work(spec.shapes[0], spec.ctx_len, spec)
+    gathered = cost.work(spec.shapes[0]._replace(seq_len=1), spec.ctx_len, spec)
     unread = size.expert_weights * (1 - size.chosen_experts / size.experts)
     assert dense.packed_weights - gathered.packed_weights == unread
     # Each group of 32 has an fp16 scale and a 4-bit zero point.
     assert 8 * (dense.packed_bytes - gathered.packed_bytes) / unread == 4 + 20 / 32
     footprint = card_footprint(False, False)
-    assert four_bit_saving(config, footprint) == 2 * dense.packed_weights - dense.packed_bytes
-    saving = four_bit_saving(config, footprint, only_experts=True)
+    assert four_bit_saving(model, footprint) == 2 * dense.packed_weights - dense.packed_bytes
+    saving = four_bit_saving(model, footprint, only_experts=True)
     assert 8 * saving / size.expert_weights == 12 - 20 / 32

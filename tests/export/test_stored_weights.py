@@ -17,16 +17,17 @@ from tests.families import TOLERANCE, load_oracle, make_checkpoint, oracle_logpr
 from tests.models.quantisers import QUANTISERS
 from tests.stand_in import compiler as stand_in_compiler
 from vllm_qaic.backends.card import compiler
-from vllm_qaic.checkpoints.four_bit import four_bit_layouts
 from vllm_qaic.checkpoints.random_checkpoint import RandomCheckpoint
 from vllm_qaic.cost.graph_work import WorkCounter
+from vllm_qaic.cost.memory import four_bit_saving
 from vllm_qaic.cost.products import card_footprint
 from vllm_qaic.errors import CacheError
 from vllm_qaic.export.exporter import trace_without_weights
-from vllm_qaic.graph.passes.four_bit import keep_four_bit
-from vllm_qaic.graph.passes.fp16_weights import use_fp16_weights
-from vllm_qaic.models.size import measure
-from vllm_qaic.program.disk import four_bit_saving, stored_bytes
+from vllm_qaic.graph.fp16_weights import use_fp16_weights
+from vllm_qaic.graph.passes.four_bit import FourBitWeights
+from vllm_qaic.models.four_bit import four_bit_layouts
+from vllm_qaic.models.measure import measure
+from vllm_qaic.program.disk import stored_bytes
 from vllm_qaic.store import Store
 
 
@@ -69,7 +70,7 @@ def test_a_bfloat16_checkpoint_is_stored_once(tmp_path, sdk, given):
     weights = ir.load(export / "model.onnx").graph.initializers
     tensors = [value.const_value for name, value in weights.items() if "weight" in name]
     stored = sum(getattr(tensor, "length", 0) or 0 for tensor in tensors)
-    expected = stored_bytes(checkpoint_of(model).config, "generate", False, False).export
+    expected = stored_bytes(measure(checkpoint_of(model).config), False, False, False).export
     assert stored == pytest.approx(expected, rel=0.02)
     assert stored < 1.02 * (tmp_path / "model/model.safetensors").stat().st_size
 
@@ -161,9 +162,9 @@ def test_a_4_bit_layer_takes_an_adapter(tmp_path):
         sampling = SamplingParams(max_tokens=3, temperature=0, logprobs=-1, detokenize=False)
         prompt = {"prompt_token_ids": random_tokens(20)}
         (result,) = llm.generate([prompt], sampling, lora_request=adapter)
-        memory = llm.llm_engine.vllm_config.qaic_plan.memory
+        memory = llm.llm_engine.vllm_config.qaic_plan.main.memory
     assert_logprobs_match(result, adapted_oracle(meant, adapter))
-    assert memory.matmul_weights < 2 * measure(checkpoint_of(model).config).matmul_weights
+    assert memory.matmul_weights < 2 * measure(checkpoint_of(model).config).size.matmul_weights
 
 
 def test_random_weights_are_4_bit_where_the_config_says(tmp_path):
@@ -176,10 +177,10 @@ def test_random_weights_are_4_bit_where_the_config_says(tmp_path):
 def test_the_plan_counts_4_bit_weights_from_the_config(tmp_path):
     config = checkpoint_of(QUANTISERS["awq"](tmp_path)[0]).config
     model = trace_without_weights(config)
-    keep_four_bit(model)
-    spec = tiny_spec()
+    spec = tiny_spec(passes=[FourBitWeights()])
+    spec.apply(model)
     work = WorkCounter(model).count(spec.symbols(spec.shapes[0]))
     # Each group of 32 has an fp16 scale and a 4-bit zero point.
     assert 8 * work.packed_bytes / work.packed_weights == 4 + 20 / 32
-    saving = four_bit_saving(config, card_footprint(False, False))
+    saving = four_bit_saving(measure(config), card_footprint(False, False))
     assert saving == 2 * work.packed_weights - work.packed_bytes

@@ -29,7 +29,7 @@ from unittest import mock
 from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES as CLASSES
 
 from tests import stand_in
-from tests.devices import backend_for, card, tiny_spec
+from tests.devices import backend_for, build_of, card, tiny_spec
 from tests.families import (
     TINY,
     Family,
@@ -43,10 +43,9 @@ from tests.stand_in import compiler as stand_in_compiler
 from vllm_qaic.backends.card import compiler
 from vllm_qaic.checkpoints.checkpoint import Checkpoint
 from vllm_qaic.errors import CompileError, UnsupportedError
-from vllm_qaic.graph import names
 from vllm_qaic.models.census import CENSUS_FILE, FORMAT
+from vllm_qaic.models.measure import measure
 from vllm_qaic.models.quiet import quiet_libraries
-from vllm_qaic.program.build import build_program
 from vllm_qaic.sources import source_digest
 from vllm_qaic.store import Store
 
@@ -112,7 +111,7 @@ def fingerprint(model_type):
 
 def exporter_digest():
     """It changes with the code that turns a checkpoint into a graph."""
-    return source_digest("export", "graph", "models")[:16]
+    return source_digest("checkpoints", "export", "graph", "models")[:16]
 
 
 def examine(model_type, sdk, verbose=False):
@@ -150,7 +149,7 @@ def _steps(model_type, sdk, scratch, entry):
         for place, choice in (("On `sim`", "sim"), ("On the stand-in", card(sdk))):
             yield place
             backend = backend_for(choice, spec)
-            program = build_program(checkpoint, spec, backend, store, model_type)
+            program = build_of(checkpoint, spec, store).program(backend)
             with contextlib.closing(backend.load(program.folder, spec)) as device:
                 check_logits(device, oracle)
                 check_state_size(device, checkpoint.config, is_exact=choice != "sim")
@@ -164,10 +163,16 @@ def _steps(model_type, sdk, scratch, entry):
 def _takes_embeddings(checkpoint, oracle, store):
     """False if the plugin refuses them. If it takes them, they must give transformers' results."""
     width = oracle.config.get_text_config().hidden_size
-    spec = tiny_spec(token_inputs=((names.IMAGE_EMBEDS, width), (names.IS_IMAGE, 1)))
+    # The last census must not decide this one.
+    text_type = checkpoint.config.get_text_config().model_type
+    with mock.patch("vllm_qaic.models.measure.TAKE_EMBEDDINGS", {text_type}):
+        embeddings = measure(checkpoint.config).prompt_embeds
+    if embeddings is None:
+        return False
+    spec = tiny_spec(passes=[embeddings])
     backend = backend_for("sim", spec)
     try:
-        program = build_program(checkpoint, spec, backend, store, "embeddings")
+        program = build_of(checkpoint, spec, store).program(backend)
     except UnsupportedError:
         return False
     with contextlib.closing(backend.load(program.folder, spec)) as device:

@@ -6,7 +6,7 @@ import torch
 from tests.devices import CHUNK, CONTEXT, decode_logprobs, feed
 from tests.families import TOLERANCE, oracle_logprobs, random_tokens
 from vllm_qaic.graph import names
-from vllm_qaic.models.size import measure
+from vllm_qaic.models.measure import measure
 from vllm_qaic.runtime.batching.pack import pack_rows
 from vllm_qaic.runtime.batching.row import Row
 
@@ -46,7 +46,7 @@ def check_embeddings(device, oracle, width):
 
 def check_state_size(device, config, is_exact):
     """The planner counts the state that a card's program has. The simulator may keep more."""
-    size = measure(config)
+    size = measure(config).size
     planned = size.kv_per_token * CONTEXT + size.state_per_slot
     held = sum(np.prod(tensor.shape[1:]) for tensor in device.signature.states.values())
     message = f"A slot has {held} elements of state, and the planner counts {planned}."

@@ -1,12 +1,23 @@
 """Blocks and copies of KV heads change no logit, and the planner sizes them."""
 
 import math
+from dataclasses import replace
 
 import numpy as np
 import pytest
 from transformers import AutoConfig
 
-from tests.devices import CHUNK, CONTEXT, card, decode_logprobs, feed, open_device, tiny_spec
+from tests.devices import (
+    CHUNK,
+    CONTEXT,
+    card,
+    config_of,
+    decode_logprobs,
+    feed,
+    open_device,
+    spec_of,
+    tiny_spec,
+)
 from tests.families import (
     TOLERANCE,
     Family,
@@ -16,22 +27,21 @@ from tests.families import (
     random_tokens,
     tiny_config,
 )
-from vllm_qaic.backends.protocol import ProgramSpec, Shape
-from vllm_qaic.config import CompilerOptions, QaicConfig
-from vllm_qaic.cost.memory import MemoryPlan
-from vllm_qaic.cost.products import card_footprint
+from tests.plans import ROOMY, on_host, planned
 from vllm_qaic.errors import UnsupportedError
-from vllm_qaic.graph.passes.blocked_attention import BlockSpec
-from vllm_qaic.models.size import ModelSize, measure
+from vllm_qaic.graph.passes.blocked_attention import BlockedAttention
+from vllm_qaic.graph.passes.kv_heads import KVCopies
+from vllm_qaic.graph.shape import Shape
+from vllm_qaic.models.info import ModelInfo, ModelSize
+from vllm_qaic.models.measure import measure
 from vllm_qaic.planner.rules import attention
-from vllm_qaic.planner.rules.facts import Facts
 
 # They do not divide the context, and the last is beyond a window's reach of the first.
-BLOCKS = BlockSpec(3, CONTEXT)
-LLAMA_8B = ModelSize(32, 4096, 32, 8, 128, 128256, 0, 0)
-LLAMA_70B = ModelSize(80, 8192, 64, 8, 128, 128256, 0, 0)
-QWEN3_30B = ModelSize(48, 2048, 32, 4, 128, 151936, 0, 0)
-QWEN2_7B = ModelSize(28, 3584, 28, 4, 128, 152064, 0, 0)
+BLOCKS = BlockedAttention(3, CONTEXT)
+LLAMA_8B = ModelInfo.dense("llama", ModelSize(32, 4096, 32, 8, 128, 128256, 0, 0))
+LLAMA_70B = ModelInfo.dense("llama", ModelSize(80, 8192, 64, 8, 128, 128256, 0, 0))
+QWEN3_30B = ModelInfo.dense("llama", ModelSize(48, 2048, 32, 4, 128, 151936, 0, 0))
+QWEN2_7B = ModelInfo.dense("llama", ModelSize(28, 3584, 28, 4, 128, 152064, 0, 0))
 
 
 def assert_matches(device, model, atol=TOLERANCE):
@@ -50,31 +60,33 @@ def assert_matches(device, model, atol=TOLERANCE):
 @pytest.mark.parametrize(
     ("family", "passes"),
     [
-        ("llama", dict(kv_copies=2)),
-        ("gpt-bigcode", dict(kv_copies=2, attention_blocks=BLOCKS)),
-        ("gemma2", dict(attention_blocks=BLOCKS)),
-        ("gpt-oss", dict(attention_blocks=BLOCKS)),
-        ("deepseek-v3", dict(attention_blocks=BLOCKS)),
+        ("llama", [KVCopies(2)]),
+        ("gpt-bigcode", [KVCopies(2), BLOCKS]),
+        ("gemma2", [BLOCKS]),
+        ("gpt-oss", [BLOCKS]),
+        ("deepseek-v3", [BLOCKS]),
     ],
 )
 def test_the_passes_match_transformers(family, passes, tiny, store):
-    device = open_device(tiny(family), store, tiny_spec(**passes), "reference")
+    device = open_device(tiny(family), store, tiny_spec(passes=passes), "reference")
     assert_matches(device, tiny(family))
     heads = {state.shape[1] for state in device.signature.states.values()}
-    assert heads == {measure(tiny_config(family)).kv_heads * passes.get("kv_copies", 1)}
+    assert heads == {
+        measure(tiny_config(family)).size.kv_heads * (2 if KVCopies(2) in passes else 1)
+    }
 
 
 @pytest.mark.parametrize(
     ("family", "passes"),
     [
-        ("deepseek-v2", {}),
-        ("deepseek-v3", dict(attention_blocks=BLOCKS)),
-        ("llama", dict(kv_copies=2, attention_blocks=BLOCKS)),
+        ("deepseek-v2", []),
+        ("deepseek-v3", [BLOCKS]),
+        ("llama", [KVCopies(2), BLOCKS]),
     ],
 )
 def test_the_stand_in_compiles_them_for_four_chips(family, passes, tiny, store, sdk):
     sdk.configure(exact_state=True)
-    device = open_device(tiny(family), store, tiny_spec(**passes), card(sdk, num_devices=4))
+    device = open_device(tiny(family), store, tiny_spec(passes=passes), card(sdk, num_devices=4))
     try:
         assert_matches(device, tiny(family))
     finally:
@@ -85,10 +97,10 @@ def test_values_may_have_another_width_than_keys(tmp_path, store):
     widths = dict(head_dim=48, v_head_dim=32, sliding_window=20, num_hidden_layers=1)
     model = make_checkpoint(tmp_path, Family("", "mimo_v2_flash", config=widths))
     for backend, blocks in (("sim", None), ("reference", BLOCKS), ("reference", None)):
-        device = open_device(model, store, tiny_spec(attention_blocks=blocks), backend)
+        device = open_device(model, store, tiny_spec(passes=[blocks]), backend)
         assert_matches(device, model)
     held = sum(math.prod(state.shape[1:]) for state in device.signature.states.values())
-    assert held == measure(AutoConfig.from_pretrained(model)).kv_per_token * CONTEXT
+    assert held == measure(AutoConfig.from_pretrained(model)).size.kv_per_token * CONTEXT
 
 
 def test_a_latent_in_mxint8_is_alike_on_the_simulator_and_the_reference(tiny, store):
@@ -104,68 +116,62 @@ def test_a_latent_in_mxint8_is_alike_on_the_simulator_and_the_reference(tiny, st
 
 def test_blocks_follow_the_compute_context(tiny, store):
     shapes = (Shape(1, CHUNK, context=20), Shape(1, 1, context=23), Shape(1, 1, context=CONTEXT))
-    spec = ProgramSpec(CONTEXT, 1, shapes, attention_blocks=BLOCKS)
+    spec = spec_of(CONTEXT, 1, shapes, [BLOCKS])
     device, tokens = open_device(tiny("llama"), store, spec, "reference"), random_tokens(30)
     expected = oracle_logprobs(load_oracle(tiny("llama")), tokens)[9:]
     np.testing.assert_allclose(decode_logprobs(device, 0, tokens, 10), expected, atol=TOLERANCE)
 
 
 def test_blocks_hold_in_fp16(tiny, store):
-    config = QaicConfig(backend="reference", reference_fp16=True)
-    device = open_device(tiny("llama"), store, tiny_spec(attention_blocks=BLOCKS), config)
+    config = config_of(backend="reference", reference_fp16=True)
+    device = open_device(tiny("llama"), store, tiny_spec(passes=[BLOCKS]), config)
     assert_matches(device, tiny("llama"), atol=0.1)
 
 
-def plan(size, ctx_len=4096, rows=4, chunk=128, backend="card", total=2**40, **settings):
-    footprint = card_footprint(False, False)
-    facts = Facts(None, size, QaicConfig(**settings), backend, footprint, rows, chunk)
-    spec = ProgramSpec(ctx_len, rows, (Shape(1, chunk), Shape(rows, 1)))
-    memory = attention.resize(facts, MemoryPlan.of(size, footprint, total))
-    return attention.choose(facts, spec, memory)
-
-
 @pytest.mark.parametrize(
-    ("size", "settings", "copies"),
+    ("model", "settings", "copies"),
     [
         (LLAMA_70B, dict(num_devices=16), 2),
         (LLAMA_70B, dict(num_devices=8), 1),
-        (LLAMA_70B, dict(num_devices=16, total=0), 1),
-        (LLAMA_70B, dict(num_devices=16, compiler=CompilerOptions(stages=2)), 1),
+        # The KV cache takes 5 GiB.
+        (LLAMA_70B, dict(num_devices=16, device=replace(ROOMY, chip_memory=2**29)), 1),
+        (LLAMA_70B, dict(num_devices=16, stages=2), 1),
         (QWEN3_30B, dict(num_devices=8), 2),
-        (QWEN3_30B, dict(num_devices=8, backend="sim"), 1),
+        (QWEN3_30B, dict(num_devices=8, device=replace(ROOMY, pads=False)), 1),
         (QWEN2_7B, dict(num_devices=8), 1),
     ],
 )
-def test_kv_heads_are_copied_when_chips_outnumber_them(size, settings, copies):
-    spec, memory = plan(size, **settings)
-    assert spec.kv_copies == copies
-    assert memory.kv_per_token == 2 * size.kv_per_token * copies
+def test_kv_heads_are_copied_when_chips_outnumber_them(model, settings, copies):
+    program = planned(model, **settings)
+    assert program.spec.find(KVCopies) == (KVCopies(copies) if copies > 1 else None)
+    assert program.memory.kv_per_token == 2 * model.size.kv_per_token * copies
 
 
 @pytest.mark.parametrize("ctx_len", [2**15, 2**17])
 @pytest.mark.parametrize(("rows", "chips"), [(1, 1), (16, 1), (16, 4)])
 def test_scores_fit_the_scratch_memory(ctx_len, rows, chips):
-    spec, _ = plan(LLAMA_8B, ctx_len, rows, num_devices=chips)
-    keys = math.ceil(ctx_len / spec.attention_blocks.key_blocks)
+    spec = planned(LLAMA_8B, context=ctx_len, slots=rows, num_devices=chips).spec
+    blocks = spec.find(BlockedAttention).key_blocks
     for shape in spec.shapes:
+        keys = math.ceil(spec.context_len(shape) / blocks)
         assert 32 // chips * shape.batch_size * math.ceil(shape.seq_len / 16) * keys * 2 < 6 * 2**20
-    assert spec.attention_blocks.key_blocks <= 22
+    assert blocks <= 22
 
 
 def test_the_default_context_and_the_simulator_get_no_blocks():
-    assert plan(LLAMA_8B, rows=256)[0].attention_blocks is None
-    assert plan(LLAMA_8B, 2**17, backend="sim")[0].attention_blocks is None
+    assert not planned(LLAMA_8B, slots=256).spec.find(BlockedAttention)
+    assert not planned(LLAMA_8B, on_host("sim"), 2**17).spec.find(BlockedAttention)
 
 
-def test_too_many_blocks_are_cut_short_with_a_warning(logged):
-    spec, _ = plan(LLAMA_8B, 2**17, chunk=2048)
-    assert spec.attention_blocks.key_blocks == attention.MAX_BLOCKS
-    assert "prefill_seq_len" in "".join(logged())
+def test_too_many_blocks_are_cut_short_with_a_warning():
+    program = planned(LLAMA_8B, context=2**17, prefill_seq_len=2048)
+    assert program.spec.find(BlockedAttention).key_blocks == attention.MAX_BLOCKS
+    assert "prefill_seq_len" in "".join(program.warnings)
 
 
 def test_deepseek_v3_caches_only_the_latent_and_its_rope_part():
-    size = measure(AutoConfig.for_model("deepseek_v3"))
-    assert plan(size, num_devices=32)[1].kv_per_token == 61 * (512 + 64) * 2
+    model = measure(AutoConfig.for_model("deepseek_v3"))
+    assert planned(model, num_devices=32).memory.kv_per_token == 61 * (512 + 64) * 2
 
 
 def test_routing_that_transformers_would_ignore_is_refused():

@@ -5,7 +5,7 @@ import json
 import numpy as np
 import pytest
 
-from tests.devices import backend_for, decode_logprobs, open_device, tiny_spec
+from tests.devices import backend_for, build_of, decode_logprobs, open_device, tiny_spec
 from tests.families import (
     SMOLLM,
     config_class,
@@ -20,7 +20,6 @@ from tests.releases import needs_the_pinned_release
 from vllm_qaic.checkpoints.checkpoint import Checkpoint
 from vllm_qaic.models.architectures import DECODER_TYPES
 from vllm_qaic.models.census import CENSUS_FILE
-from vllm_qaic.program.build import build_program
 
 # One family for each kind of layer, or of config. The census checks every family.
 KINDS = """llama llama-tied-biased llama-3 qwen2 gemma2 gemma3 phi3 gpt2 gptj falcon-40b qwen3-moe
@@ -50,7 +49,7 @@ def test_the_census_holds_for_todays_exporter(tmp_path, store):
                 model = make_checkpoint(tmp_path / f"{name}-{index}", row)
                 config = config_class(row.wrapper or row.model_type).from_pretrained(model)
                 spec, backend = tiny_spec(), backend_for("sim", tiny_spec())
-                built = build_program(Checkpoint.find(model, config), spec, backend, store, name)
+                built = build_of(Checkpoint.find(model, config), spec, store).program(backend)
                 check_logits(backend.load(built.folder, spec), load_oracle(model))
 
 

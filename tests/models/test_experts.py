@@ -1,5 +1,7 @@
 """Each form of the experts against transformers, and the planner's choice among them."""
 
+import functools
+
 import numpy as np
 import onnx_ir as ir
 import pytest
@@ -7,32 +9,29 @@ import torch
 from transformers import GptOssConfig, MixtralConfig
 
 from benchmarks.published import QWEN3_30B_A3B
-from tests.devices import card, decode_logprobs, feed, open_device
+from tests.devices import card, decode_logprobs, feed, open_device, spec_of
 from tests.families import load_oracle, oracle_logprobs, random_tokens, tiny_config
+from tests.plans import ULTRA, on_host, planned
 from tests.stand_in import compiler as stand_in_compiler
 from vllm_qaic.backends.card import compiler
-from vllm_qaic.backends.protocol import ProgramSpec, Shape
-from vllm_qaic.config import CompilerOptions, QaicConfig
+from vllm_qaic.config import QaicConfig
+from vllm_qaic.cost.formula import ShapeCost
 from vllm_qaic.cost.memory import MemoryPlan
-from vllm_qaic.cost.products import PRODUCTS, card_footprint
-from vllm_qaic.cost.shapes import ShapeCost
 from vllm_qaic.errors import CompileError
 from vllm_qaic.graph.check import check_graph
 from vllm_qaic.graph.microscaling import round_mxfp6
-from vllm_qaic.graph.passes.experts import ExpertSpec
-from vllm_qaic.models.size import measure
-from vllm_qaic.planner.rules import experts as rule
-from vllm_qaic.planner.rules.facts import Facts
-from vllm_qaic.planner.shapes import choose_shapes
-from vllm_qaic.tools.sizing.estimate import ProgramCost
+from vllm_qaic.graph.passes.experts import ExpertForms
+from vllm_qaic.graph.shape import Shape
+from vllm_qaic.models.measure import measure
+from vllm_qaic.tools.sizing.program_cost import ProgramCost
 
-BOTH, DENSE, GATHERED = ExpertSpec(2), ExpertSpec(0), ExpertSpec(None)
+BOTH, DENSE, GATHERED = ExpertForms(2), ExpertForms(0), ExpertForms(None)
 TOKENS = random_tokens(22)
 
 
 def spec_with(experts, **formats):
     shapes = (Shape(1, 16), Shape(1, 1), Shape(2, 1), Shape(3, 1))
-    return ProgramSpec(64, 3, shapes, experts=experts, **formats)
+    return spec_of(64, 3, shapes, [experts], **formats)
 
 
 def assert_matches(device, oracle):
@@ -81,7 +80,7 @@ def test_both_forms_in_mxfp6_and_two_stages_on_the_stand_in(tiny, store, sdk, mo
         assert stand_in_compiler.main(sdk.root, command) == 0
 
     monkeypatch.setattr(compiler, "_run", compile_here)
-    config = card(sdk, num_devices=2, compiler=CompilerOptions(stages=2))
+    config = card(sdk, num_devices=2, stages=2)
     device = open_device(tiny("mixtral"), store, spec_with(BOTH, mxfp6=True), config)
     try:
         assert_matches(device, rounded_oracle(tiny("mixtral")))
@@ -91,13 +90,12 @@ def test_both_forms_in_mxfp6_and_two_stages_on_the_stand_in(tiny, store, sdk, mo
 
 def test_the_work_follows_the_shape():
     config = tiny_config("mixtral")
-    size = measure(config)
-    graph = ProgramCost(config, spec_with(BOTH))
-    rough = ShapeCost.of(size, QaicConfig())
+    counted = functools.partial(ProgramCost(config).work, spec=spec_with(BOTH))
+    rough = ShapeCost.of(measure(config), QaicConfig())
     expert = 3 * 3 * config.hidden_size * config.intermediate_size
-    rest = graph.work(Shape(1, 16), 64).matmul_weights - 4 * expert
+    rest = counted(Shape(1, 16), 64).matmul_weights - 4 * expert
     for rows, read in ((1, 2), (2, 4), (3, 4)):
-        work = graph.work(Shape(rows, 1), 64)
+        work = counted(Shape(rows, 1), 64)
         assert work.matmul_weights == rest + read * expert
         guess = rough.work(Shape(rows, 1), 64)
         assert guess.matmul_weights == pytest.approx(work.matmul_weights, rel=0.02)
@@ -105,44 +103,41 @@ def test_the_work_follows_the_shape():
     # The inputs of attention's two, the router and the first projection, and then the head's.
     shared = (3 * 4 + 1) * config.hidden_size
     inner = 3 * config.intermediate_size
-    assert graph.work(Shape(1, 1), 64).exchanged_elements == shared + 2 * inner
-    assert graph.work(Shape(3, 1), 64).exchanged_elements == 3 * (shared + 4 * inner)
+    assert counted(Shape(1, 1), 64).exchanged_elements == shared + 2 * inner
+    assert counted(Shape(3, 1), 64).exchanged_elements == 3 * (shared + 4 * inner)
 
 
-def planned(model, chips, backend="card", **settings):
-    config = QaicConfig(num_devices=chips, mxfp6=True, **settings)
-    size, footprint = measure(model), card_footprint(True, False)
-    shapes = choose_shapes(config, ShapeCost.of(size, config), "balanced", 4096, 8, 128)
-    before = MemoryPlan.of(size, footprint, chips * PRODUCTS["ultra"].memory)
-    facts = Facts(model, size, config, backend, footprint, 8, 128)
-    spec, after = rule.choose(facts, ProgramSpec(4096, 8, shapes), before)
-    assert after.fits(4096, 8)
-    return spec, after.weights - before.weights
+def in_mxfp6(config, chips, device=ULTRA, **settings):
+    program = planned(measure(config), device, slots=8, num_devices=chips, mxfp6=True, **settings)
+    assert program.memory.fits(4096, 8)
+    size = program.model.size
+    plain = MemoryPlan.of(size, device.footprint(program.config.formats), 0)
+    return program, program.memory.weights - plain.weights
 
 
 def test_a_second_copy_is_counted_and_a_lone_request_keeps_its_shape():
-    spec, more = planned(QWEN3_30B_A3B, 4)
-    assert spec.experts == ExpertSpec(16)
+    program, more = in_mxfp6(QWEN3_30B_A3B, 4)
+    assert program.spec.find(ExpertForms) == ExpertForms(16)
     assert more == 48 * 128 * 3 * 2048 * 768 * 6.25 / 8
-    assert any(shape.grid == (1, 1) and shape.context >= 2048 for shape in spec.shapes)
+    assert any(shape.grid == (1, 1) and shape.context >= 2048 for shape in program.spec.shapes)
 
 
 @pytest.mark.parametrize(
     ("model", "chips", "form"), [(GptOssConfig(), 4, GATHERED), (MixtralConfig(), 2, DENSE)]
 )
-def test_with_no_room_for_a_copy_one_form_is_chosen_and_named(model, chips, form, logged):
-    spec, more = planned(model, chips)
-    assert (spec.experts, more) == (form, 0)
-    assert any(form.summary in line and "no room" in line for line in logged())
+def test_with_no_room_for_a_copy_one_form_is_chosen_and_named(model, chips, form):
+    program, more = in_mxfp6(model, chips)
+    assert (program.spec.find(ExpertForms), more) == (form, 0)
+    assert any(form.summary in line and "no room" in line for line in program.notes)
 
 
-@pytest.mark.parametrize(
-    ("settings", "form"),
-    [(dict(prefill_only=True), DENSE), (dict(backend="reference"), BOTH)],
-)
-def test_where_no_copy_is_needed(settings, form):
-    spec, more = planned(tiny_config("mixtral"), 1, **settings)
-    assert (spec.experts, more) == (form, 0)
+def test_where_no_copy_is_needed():
+    for settings, form in (
+        (dict(prefill_only=True), DENSE),
+        (dict(device=on_host("reference")), BOTH),
+    ):
+        program, more = in_mxfp6(tiny_config("mixtral"), 1, **settings)
+        assert (program.spec.find(ExpertForms), more) == (form, 0)
 
 
 @pytest.mark.parametrize(

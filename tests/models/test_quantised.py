@@ -9,8 +9,8 @@ from tests.engines import assert_logprobs_match, engine, generate
 from tests.families import oracle_logprobs, random_tokens
 from tests.models.quantisers import QUANTISERS
 from vllm_qaic.checkpoints.lazy import read
-from vllm_qaic.checkpoints.quant_config import scheme_of
 from vllm_qaic.errors import CheckpointError, ConfigError, UnsupportedError
+from vllm_qaic.models.quant_config import scheme_of
 
 
 @pytest.mark.parametrize("kind", QUANTISERS)
@@ -32,7 +32,7 @@ def test_an_engine_serves_them(kind, named, tmp_path):
 def test_mxfp6_goes_on_top(tmp_path, store):
     model, oracle = QUANTISERS["gptq"](tmp_path)
     config = EngineArgs(model, quantization="mxfp6").create_engine_config()
-    assert config.qaic_plan.spec.mxfp6
+    assert config.qaic_plan.spec.formats.mxfp6
     tokens, spec = random_tokens(20), tiny_spec(mxfp6=True)
     packed, plain = (
         decode_logprobs(open_device(folder, store, spec), 0, tokens, 20)

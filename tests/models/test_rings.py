@@ -1,27 +1,35 @@
 """Programs with rings against transformers, and the planner's rule for them."""
 
+import dataclasses
+
 import numpy as np
 import pytest
 from transformers import Gemma3TextConfig
 
-from tests.devices import build, card, decode_logprobs, feed, open_device, tiny_spec
+from tests.devices import (
+    build,
+    card,
+    decode_logprobs,
+    feed,
+    open_device,
+    spec_of,
+    tiny_spec,
+)
 from tests.families import TOLERANCE, load_oracle, oracle_logprobs, random_tokens, tiny_config
-from vllm_qaic.backends.protocol import Footprint, ProgramSpec, Shape
-from vllm_qaic.config import QaicConfig
+from tests.plans import ROOMY, planned
 from vllm_qaic.errors import DeviceError, UnsupportedError
 from vllm_qaic.features.kv_transfer.layout import EntryLayout
-from vllm_qaic.graph.passes.blocked_attention import BlockSpec
-from vllm_qaic.graph.signature import Indexing, Signature, Tensor, ring_name
-from vllm_qaic.graph.state.rings import RingSpec
-from vllm_qaic.models.size import measure
-from vllm_qaic.planner.rules import choose_passes, plan_memory
-from vllm_qaic.planner.rules.facts import Facts
+from vllm_qaic.graph.passes.blocked_attention import BlockedAttention
+from vllm_qaic.graph.passes.rings import Rings
+from vllm_qaic.graph.shape import Shape
+from vllm_qaic.graph.signature import KEY, Indexing, Signature, Tensor, ring_name
+from vllm_qaic.models.measure import measure
 
 WINDOW = 20
-# With this chunk, a ring of 32 has no place to spare.
+# With this chunk, a ring of 32 has no room to spare.
 CHUNK = 13
 CONTEXT = 100
-RINGS = RingSpec(WINDOW, 32, 2)
+RINGS = Rings(WINDOW, 32, 2)
 
 
 def assert_close(actual, expected):
@@ -29,9 +37,9 @@ def assert_close(actual, expected):
 
 
 def plan(config, context, chunk=CHUNK, total=2**40, **settings):
-    engine = QaicConfig(backend="sim", **settings)
-    facts = Facts(config, measure(config), engine, "sim", Footprint(2, 2, 2), 1, chunk)
-    return choose_passes(facts, tiny_spec(context, chunk=chunk), plan_memory(facts, total))
+    device = dataclasses.replace(ROOMY, chip_memory=total)
+    program = planned(measure(config), device, context, 1, prefill_seq_len=chunk, **settings)
+    return program.spec, program.memory
 
 
 @pytest.mark.parametrize(
@@ -45,7 +53,7 @@ def test_rings_match_transformers_at_every_edge(family, backend, tiny, store, sd
     sdk.configure(exact_state=True)
     oracle = load_oracle(tiny(family))
     spec, memory = plan(oracle.config, CONTEXT)
-    spec = tiny_spec(CONTEXT, chunk=CHUNK, rings=spec.rings)
+    spec = tiny_spec(CONTEXT, chunk=CHUNK, passes=[spec.find(Rings)])
     device = open_device(tiny(family), store, spec, card(sdk) if backend == "card" else backend)
     assert device.transfer_fault is None
     assert {s.shape[2] for s in device.signature.states_with(Indexing.RING).values()} == {32}
@@ -67,10 +75,10 @@ def test_rings_match_transformers_at_every_edge(family, backend, tiny, store, sd
     device.close()
 
 
-@pytest.mark.parametrize("blocks", [None, BlockSpec(4, 11)])
+@pytest.mark.parametrize("blocks", [None, BlockedAttention(4, 11)])
 def test_contexts_shorter_and_longer_than_the_ring(blocks, tiny, store):
     shapes = tuple(Shape(1, length, 1, n + length) for length in (CHUNK, 1) for n in (11, 87))
-    spec = ProgramSpec(CONTEXT, 1, shapes, rings=RINGS, attention_blocks=blocks)
+    spec = spec_of(CONTEXT, 1, shapes, [RINGS, blocks])
     device = open_device(tiny("gemma3"), store, spec, "reference")
     tokens = random_tokens(80)
     expected = oracle_logprobs(load_oracle(tiny("gemma3")), tokens)
@@ -80,21 +88,20 @@ def test_contexts_shorter_and_longer_than_the_ring(blocks, tiny, store):
 
 def test_rings_that_do_not_suit_the_graph_or_the_chunk_are_errors(tiny, store):
     with pytest.raises(UnsupportedError, match="layer_types"):
-        build(tiny("gemma3"), store, tiny_spec(rings=RINGS._replace(layers=3)))
-    device = open_device(tiny("gemma3"), store, tiny_spec(chunk=CHUNK + 1, rings=RINGS))
+        build(tiny("gemma3"), store, tiny_spec(passes=[Rings(WINDOW, 32, 3)]))
+    device = open_device(tiny("gemma3"), store, tiny_spec(chunk=CHUNK + 1, passes=[RINGS]))
     with pytest.raises(DeviceError, match="overwrite its window"):
         feed(device, [(0, 0, random_tokens(CHUNK + 1))])
 
 
-def test_the_planner_picks_rings_only_where_they_are_shorter(tmp_path):
+def test_the_planner_picks_rings_only_where_they_are_shorter():
     config = tiny_config("gemma3")
-    assert plan(config, 33)[0].rings == RINGS
-    assert plan(config, 32)[0].rings is None
-    assert plan(tiny_config("llama", sliding_window=8), 64)[0].rings is None
-    for settings in (dict(paged_kv=True), dict(qpc_path=tmp_path)):
-        spec, memory = plan(config, 64, **settings)
-        assert spec.rings is None
-        assert memory.kv(64, 1) == 2 * memory.kv(32, 1)
+    assert plan(config, 33)[0].find(Rings) == RINGS
+    assert plan(config, 32)[0].find(Rings) is None
+    assert plan(tiny_config("llama", sliding_window=8), 64)[0].find(Rings) is None
+    spec, memory = plan(config, 64, paged_kv=True)
+    assert spec.find(Rings) is None
+    assert memory.kv(64, 1) == 2 * memory.kv(32, 1)
     assert plan(tiny_config("mistral"), 64)[1].largest_context(4) > 2**40
 
 
@@ -112,7 +119,7 @@ def test_an_entry_of_a_window_does_not_fit_a_full_length_cache():
     def layout(name, length):
         return EntryLayout(Signature.read((), {name: Tensor((1, 1, length, 1), np.dtype(int))}))
 
-    ring = ring_name("past_key.0", WINDOW)
+    ring = ring_name(KEY, 0, WINDOW)
     every_position = {"past_key.0": np.arange(40).reshape(1, 40, 1)}
     entry = layout(ring, 32).to_entry(layout(ring, 32).to_state(every_position, 40), 40)
     assert entry["past_key.0"].ravel().tolist() == list(range(21, 40))

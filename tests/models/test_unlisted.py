@@ -32,7 +32,7 @@ def no_decoder_is_listed(monkeypatch):
 
 def trial(model_type, store, task="generate", **config):
     small = tiny_config(Family("", model_type, config=config))
-    require_agreement(small, task, backend_for("sim", tiny_spec()), store)
+    require_agreement(small, task, backend_for("sim", tiny_spec()).info(), store)
 
 
 def test_one_that_agrees_is_served_and_tried_only_once(tmp_path, logged):

@@ -23,6 +23,7 @@ def patch_off(*names):
         yield
 
 
+@contextlib.contextmanager
 def broken(*names):
     """For a block, these patches have the state that they would have if their module were gone."""
     import vllm_qaic.patch
@@ -32,11 +33,15 @@ def broken(*names):
     with mock.patch.dict(SWAPS):
         for name in names:
             SWAPS.pop(name, None)
-        states = tuple(
-            (dataclasses.replace(patch, **gone) if patch.name in names else patch).apply()
+        states = [
+            (patch, (dataclasses.replace(patch, **gone) if patch.name in names else patch).apply())
             for patch in vllm_qaic.patch.PATCHES
-        )
-    return mock.patch.object(vllm_qaic.patch, "_STATES", states)
+        ]
+    with (
+        mock.patch("vllm_qaic.patch.base.STATES", states),
+        mock.patch("vllm_qaic.patch.STATES", states),
+    ):
+        yield
 
 
 async def by_header(request, call_next):

@@ -34,7 +34,7 @@ def toy(monkeypatch):
 def test_every_patch_is_active_or_not_needed():
     modules = {module.name for module in pkgutil.iter_modules(vllm_qaic.patch.__path__)}
     states = vllm_qaic.patch.states()
-    assert {state.name for state in states} == modules - {"base", "engines"}
+    assert {state.name for state in states} == modules - {"base", "engines", "request_scope"}
     for patch, state in zip(vllm_qaic.patch.PATCHES, states, strict=True):
         assert not state.broken and patch.apply() == state
     inactive = {state.name.removeprefix("patch_") for state in states if not state.active}

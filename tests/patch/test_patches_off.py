@@ -103,7 +103,7 @@ def test_patch_engine_args_refuses_what_would_be_ignored(off, model):
 
 def test_patch_kv_cache_dtype_adds_mxint8(model):
     """It changes a class in place, so there is no swap to undo."""
-    assert configure(model, kv_cache_dtype="mxint8").qaic_plan.spec.mxint8_kv
+    assert configure(model, kv_cache_dtype="mxint8").qaic_plan.spec.formats.mxint8_kv
     field = CacheConfig.__pydantic_fields__["cache_dtype"]
     widened = field.annotation
 

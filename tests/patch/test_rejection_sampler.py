@@ -5,7 +5,7 @@ import torch
 
 sampler = pytest.importorskip(
     "vllm.v1.sample.rejection_sampler",
-    reason="this vLLM has no rejection_sample to patch; tests/sampling covers the NumPy functions",
+    reason="this vLLM has no rejection_sample to patch; tests/runtime covers the NumPy functions",
 )
 
 BONUS = 9

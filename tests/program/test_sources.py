@@ -30,4 +30,4 @@ def test_a_change_to_what_builds_a_program_builds_it_again(package, tiny, tmp_pa
     assert is_built_after_a_change_to("export/rotary.py")
     assert is_built_after_a_change_to("graph/passes/sampler.py")
     assert is_built_after_a_change_to("backends/sim/compiler.py")
-    assert not is_built_after_a_change_to("proxy/router.py")
+    assert not is_built_after_a_change_to("tools/proxy/router.py")

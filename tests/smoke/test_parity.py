@@ -78,7 +78,7 @@ def test_the_flags_for_mxfp6_and_mxint8(model, oracle):
     with engine(model, quantization=flags.quantization, kv_cache_dtype=flags.kv_cache_dtype) as llm:
         spec = llm.llm_engine.vllm_config.qaic_plan.spec
         (result,) = generate(llm, [prompt], max_tokens=1, logprobs=-1)
-    assert spec.mxfp6 and spec.mxint8_kv
+    assert spec.formats.mxfp6 and spec.formats.mxint8_kv
     (entries,) = result.outputs[0].logprobs
     actual = np.array([entry.logprob for entry in entries.values()])
     expected = oracle_logprobs(oracle, prompt)[-1, list(entries)]

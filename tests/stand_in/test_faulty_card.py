@@ -1,4 +1,4 @@
-"""The stand-in can play a card on which an assumption about retained state is false."""
+"""The stand-in can simulate a card on which an assumption about retained state is false."""
 
 import numpy as np
 import pytest

@@ -1,7 +1,5 @@
 """The back ends. Each turns the exported graph into a program, and runs it."""
 
-from collections.abc import Callable
-from contextvars import ContextVar
 from pathlib import Path
 
 from vllm_qaic.backends.protocol import Backend
@@ -13,18 +11,14 @@ ACCELERATORS = Path("/dev/accel")
 ACCELERATOR_CLASS = Path("/sys/class/accel")
 _QUALCOMM = "0x17cb"
 
-# `vllm-qaic plan` sets this, to plan for a card that need not be there.
-DRY_RUN_CARD: ContextVar[Callable[[QaicConfig], Backend] | None] = ContextVar("card", default=None)
-
 
 def select_backend(config: QaicConfig) -> Backend:
     """Make the back end that the config asks for.
 
     With an SDK or a card, `auto` means the card or an error, and never the CPU.
     """
-    if config.frontend_only and (dry_run_card := DRY_RUN_CARD.get()):
-        return dry_run_card(config)
-    name = _automatic_choice(config.sdk_dir) if config.backend == "auto" else config.backend
+    device = config.device
+    name = _automatic_choice(device.sdk_dir) if device.backend == "auto" else device.backend
     if name == "card":
         from vllm_qaic.backends.card import CardBackend
 
@@ -45,7 +39,7 @@ def select_backend(config: QaicConfig) -> Backend:
 def _automatic_choice(sdk_dir: Path) -> str:
     if sdk_dir.is_dir():
         return "card"
-    if sdk_dir != QaicConfig.sdk_dir:
+    if sdk_dir != QaicConfig.device.sdk_dir:
         hint = "VLLM_QAIC_SDK_DIR is set"
     elif _may_have_a_card():
         hint = f"This host has {ACCELERATORS}"

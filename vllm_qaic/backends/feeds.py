@@ -4,8 +4,10 @@ from collections.abc import Mapping, Sequence
 
 import numpy as np
 
-from vllm_qaic.backends.protocol import ProgramSpec, Result, Run, Shape
+from vllm_qaic.backends.protocol import Result, Run
 from vllm_qaic.graph import names
+from vllm_qaic.graph.shape import Shape
+from vllm_qaic.graph.spec import ProgramSpec
 
 
 def graph_inputs(run: Run) -> dict[str, np.ndarray]:
@@ -18,16 +20,6 @@ def graph_inputs(run: Run) -> dict[str, np.ndarray]:
     }
 
 
-def length_inputs(shape: Shape) -> dict[str, np.ndarray]:
-    """The inputs of which only the length counts."""
-    return {
-        names.NUM_LOGITS: np.zeros((shape.num_logits, 1), np.int64),
-        names.CONTEXT: np.zeros(shape.context, np.int64),
-        names.CHUNK_ROWS: np.zeros(shape.chunk_rows, np.int64),
-        names.HOST_LOGITS: np.zeros(1 if shape.sampled else 2, np.int64),
-    }
-
-
 def idle_extras(spec: ProgramSpec, shape: Shape) -> dict[str, np.ndarray]:
     """The program's optional inputs at one shape, holding only their fill values."""
     return {given.name: given.filled(*shape.grid) for given in spec.inputs}
@@ -35,9 +27,7 @@ def idle_extras(spec: ProgramSpec, shape: Shape) -> dict[str, np.ndarray]:
 
 def live_rows(run: Run) -> slice | np.ndarray:
     """Index the wanted rows of a run's flattened logits: by a slice if it can, to save a copy."""
-    live = (
-        run.position_ids[run.chunk_rows - 1 :, : run.num_logits] >= 0
-    ).ravel() & run.wants_logits
+    live = (run.last_positions[:, : run.shape.num_logits] >= 0).ravel() & run.wants_logits
     count = int(live.sum())
     return slice(count) if live[:count].all() else live
 
@@ -61,11 +51,7 @@ def idle_run(spec: ProgramSpec) -> Run:
 def one_row_run(spec: ProgramSpec, slot: int, start: int, tokens: Sequence[int]) -> Run:
     """The cheapest run that gives the logits after `tokens`, which must fit in one."""
     stop = start + len(tokens)
-    shapes = (
-        shape
-        for shape in spec.shapes
-        if shape.num_logits == shape.chunk_rows == 1 and not shape.sampled
-    )
+    shapes = (s for s in spec.shapes if s.num_logits == 1 and s.has_one_row_each and not s.sampled)
     fitting = (s for s in shapes if s.seq_len >= len(tokens) and spec.context_len(s) >= stop)
     run = _padding(spec, min(fitting, key=lambda shape: shape.cost), wants_logits=True)
     run.input_ids[0, : len(tokens)] = tokens
@@ -78,7 +64,4 @@ def _padding(spec: ProgramSpec, shape: Shape, wants_logits: bool) -> Run:
     slots = np.arange(shape.batch_size, dtype=np.int64)[:, None]
     positions = np.full(shape.grid, names.PADDING, np.int64)
     ids = np.zeros_like(positions)
-    extras = idle_extras(spec, shape)
-    return Run(
-        ids, positions, slots, wants_logits, shape.num_logits, shape.context, shape.sampled, extras
-    )
+    return Run(ids, positions, slots, shape, wants_logits, idle_extras(spec, shape))

@@ -41,7 +41,7 @@ def usable_cores() -> int:
 
 def threads_for(config: QaicConfig) -> int:
     """How many threads one replica's onnxruntime session gets."""
-    return config.max_cpu_threads or max(1, usable_cores() // config.replicas)
+    return config.device.max_cpu_threads or max(1, usable_cores() // config.chips.replicas)
 
 
 _source: Callable[[], DeviceMemory] = host_memory

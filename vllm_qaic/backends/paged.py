@@ -7,6 +7,7 @@ import numpy as np
 
 from vllm_qaic.backends.protocol import Device, Result, Run, Transfer, Work
 from vllm_qaic.graph import names
+from vllm_qaic.graph.passes.pages import Pages
 from vllm_qaic.graph.signature import Indexing, Signature
 
 
@@ -15,9 +16,10 @@ class PagedDevice(Device):
 
     def __init__(self, device: Device) -> None:
         spec = device.spec
-        assert spec.pages
+        pages = spec.find(Pages)
+        assert pages is not None
         self._device = device
-        self._block_size = spec.pages.block_size
+        self._block_size = pages.block_size
         self.spec = spec
         self.transfer_fault = device.transfer_fault
         pools = device.signature.states_with(Indexing.POSITION)
@@ -29,8 +31,8 @@ class PagedDevice(Device):
         self.signature = Signature(device.signature.inputs, {**device.signature.states, **slotted})
         # [slots, blocks]. Work uses them as they are when it is submitted. At first the slots take
         # the pool's blocks in turn.
-        in_turn = np.arange(spec.pages.table(spec.ctx_len).width * spec.slots)
-        self.block_tables = 1 + in_turn.reshape(-1, spec.slots).T % (spec.pages.blocks - 1)
+        in_turn = np.arange(pages.table.width * spec.slots)
+        self.block_tables = 1 + in_turn.reshape(-1, spec.slots).T % (pages.blocks - 1)
 
     def submit(self, work: Sequence[Work]) -> None:
         """Queue the work on the device."""
@@ -69,4 +71,4 @@ class PagedDevice(Device):
 
 def with_slots(device: Device) -> Device:
     """The device itself, unless its program has paged KV."""
-    return PagedDevice(device) if device.spec.pages else device
+    return PagedDevice(device) if device.spec.find(Pages) else device

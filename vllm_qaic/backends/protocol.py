@@ -4,201 +4,19 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
 from pathlib import Path
-from typing import TYPE_CHECKING, ClassVar, NamedTuple, Protocol
+from typing import TYPE_CHECKING, NamedTuple, Protocol
 
 import numpy as np
 
 from vllm_qaic.backends.memory import DeviceMemory
-from vllm_qaic.graph import inputs, names
-from vllm_qaic.graph.inputs import TensorSpec
-from vllm_qaic.graph.passes.blocked_attention import BlockSpec
-from vllm_qaic.graph.passes.experts import ExpertSpec
-from vllm_qaic.graph.passes.hidden_states import HiddenSpec
+from vllm_qaic.cost.device import DeviceInfo
+from vllm_qaic.graph.shape import Shape
 from vllm_qaic.graph.signature import Signature
-from vllm_qaic.graph.state.pages import PageSpec
-from vllm_qaic.graph.state.rings import RingSpec
+from vllm_qaic.graph.spec import EncoderSpec, ProgramSpec, Spec
 from vllm_qaic.store import JSON
 
 if TYPE_CHECKING:
     import onnx_ir as ir
-
-
-class Shape(NamedTuple):
-    """One specialisation of a program."""
-
-    batch_size: int
-    seq_len: int
-    # The tokens of a row that get logits: its last, or all `seq_len` of them.
-    num_logits: int = 1
-    # The positions that attention covers (the compute context length). 0: all of them.
-    context: int = 0
-    # Only the device's own choice of token comes back, and one logit in place of them all.
-    sampled: bool = False
-    # Above 1 in a mixed batch: so many of the first rows are the tokens of one prefill chunk.
-    chunk_rows: int = 1
-
-    @property
-    def sequences(self) -> int:
-        """How many sequences one run can hold. Each gets logits."""
-        return self.batch_size - self.chunk_rows + 1
-
-    @property
-    def grid(self) -> tuple[int, int]:
-        """The shape of `input_ids`."""
-        return self.batch_size, self.seq_len
-
-    @property
-    def cost(self) -> tuple[int, ...]:
-        """A key that sorts shapes by the work that a card does for them."""
-        return self.batch_size * self.seq_len, self.context, self.num_logits, not self.sampled
-
-
-class SamplerSpec(NamedTuple):
-    """A sampler that is part of the program."""
-
-    vocab_size: int
-    max_top_k: int
-    # Whether it takes a grammar's mask.
-    guided: bool = False
-    # Whether it can also draw from the whole vocabulary.
-    without_top_k: bool = False
-
-
-class AdapterSpec(NamedTuple):
-    """A program's capacity for LoRA adapters. With `max_loras` 0, its adapters are built in."""
-
-    max_loras: int = 0
-    rank: int = 0
-    # The last parts of the names of the modules that can be adapted.
-    kinds: tuple[str, ...] = ()
-
-
-@dataclass(frozen=True)
-class ProgramSpec:
-    """The sizes and options with which a decoder's exported graph is compiled."""
-
-    ctx_len: int
-    slots: int
-    shapes: tuple[Shape, ...]
-    mxfp6: bool = False
-    mxint8_kv: bool = False
-    sampler: SamplerSpec | None = None
-    adapters: AdapterSpec | None = None
-    # The names and widths of the inputs that have an entry for every token.
-    token_inputs: tuple[tuple[str, int], ...] = ()
-    # Each of these is for one pass. `planner/rules/` chooses them.
-    experts: ExpertSpec | None = None
-    rings: RingSpec | None = None
-    attention_blocks: BlockSpec | None = None
-    pages: PageSpec | None = None
-    kv_copies: int = 1
-    # Whether the compiler gets each layer as a call of one function.
-    subfunctions: bool = False
-    hidden: HiddenSpec | None = None
-    # How many tokens it embeds, if its logits have another width.
-    input_vocab: int = 0
-    # Whether its matmuls correct the MXFP6 rounding of their loudest channels.
-    refined: bool = False
-    task: ClassVar[str] = "generate"
-
-    @property
-    def chunk(self) -> int:
-        """The most tokens that one row of a run can have."""
-        return max(shape.seq_len for shape in self.shapes)
-
-    @cached_property
-    def mixes(self) -> bool:
-        """Whether a run can hold a prefill chunk and decode rows together."""
-        return any(shape.chunk_rows > 1 for shape in self.shapes)
-
-    @cached_property
-    def inputs(self) -> tuple[TensorSpec, ...]:
-        """The program's optional inputs."""
-        return (
-            *([inputs.LORA_IDS] if self.adapters else []),
-            *([self.pages.table(self.ctx_len)] if self.pages else []),
-            *(inputs.sampler_inputs(*self.sampler) if self.sampler else ()),
-            *(inputs.token_input(name, width) for name, width in self.token_inputs),
-        )
-
-    def context_len(self, shape: Shape) -> int:
-        """How many positions attention covers at one shape."""
-        return shape.context or self.ctx_len
-
-    def symbols(self, shape: Shape) -> dict[str, int]:
-        """The graph's symbolic dimensions in one specialisation."""
-        symbols = {
-            names.BATCH_SIZE: shape.batch_size,
-            names.SEQ_LEN: shape.seq_len,
-            names.NUM_LOGITS: shape.num_logits,
-            names.CTX_LEN: self.ctx_len,
-            names.FULL_BATCH_SIZE: self.slots,
-            names.TAG: 1 + self.shapes.index(shape),
-        }
-        if shape.context:
-            symbols[names.CONTEXT] = shape.context
-        if self.mixes:
-            symbols[names.CHUNK_ROWS] = shape.chunk_rows
-            symbols[names.LOGITS_ROWS] = shape.sequences
-        if self.sampler:
-            symbols[names.HOST_LOGITS] = 1 if shape.sampled else 2
-            symbols[names.LOGITS_WIDTH] = 1 if shape.sampled else self.sampler.vocab_size
-        return symbols
-
-
-@dataclass(frozen=True)
-class ChunkedSpec(ProgramSpec):
-    """A decoder's program for pooling, whose `logits` are the last layer's hidden states."""
-
-    # The width of its output does not tell this.
-    vocab_size: int = 0
-    task: ClassVar[str] = "embed"
-    pooling: ClassVar[None] = None
-
-    @property
-    def every_token(self) -> bool:
-        """Whether it can give each token's hidden state, and not only the last one's."""
-        return any(shape.num_logits > 1 for shape in self.shapes)
-
-
-@dataclass(frozen=True)
-class EncoderSpec:
-    """The sizes and options of a program with no state, whose runs each give one tensor."""
-
-    task: str
-    shapes: tuple[Shape, ...]
-    mxfp6: bool = False
-    subfunctions: ClassVar[bool] = False
-    refined: ClassVar[bool] = False
-    # How the graph makes one vector of each row. None: every token's vector comes back.
-    pooling: str | None = None
-
-    @property
-    def ctx_len(self) -> int:
-        """The most tokens that one input can have."""
-        return max(shape.seq_len for shape in self.shapes)
-
-    @property
-    def slots(self) -> int:
-        """The most inputs that one run can have."""
-        return max(shape.batch_size for shape in self.shapes)
-
-    def symbols(self, shape: Shape) -> dict[str, int]:
-        """The graph's symbolic dimensions in one specialisation."""
-        return {
-            names.BATCH_SIZE: shape.batch_size,
-            names.SEQ_LEN: shape.seq_len,
-            names.TAG: 1 + self.shapes.index(shape),
-        }
-
-
-Spec = ProgramSpec | EncoderSpec
-
-
-def specialisations(spec: Spec) -> list[dict[str, int]]:
-    """The values of the graph's symbols, for each compiled shape."""
-    return [spec.symbols(shape) for shape in spec.shapes]
-
 
 # The inputs of one run of an encoder, by name, at a compiled shape.
 Batch = Mapping[str, np.ndarray]
@@ -214,24 +32,19 @@ class Run:
     input_ids: np.ndarray
     position_ids: np.ndarray
     batch_index: np.ndarray
+    shape: Shape
     wants_logits: bool = True
-    num_logits: int = 1
-    context: int = 0
-    sampled: bool = False
     # The program's other inputs, each with an entry for every row, or for every token.
     extras: Mapping[str, np.ndarray] = field(default_factory=dict)
-    # In a mixed batch, the chunk's rows come first and are padded at their start.
-    chunk_rows: int = 1
 
     @property
-    def shape(self) -> Shape:
-        """The specialisation that takes this run."""
-        rows, length = self.input_ids.shape
-        return Shape(rows, length, self.num_logits, self.context, self.sampled, self.chunk_rows)
+    def last_positions(self) -> np.ndarray:
+        """The positions of the rows that end a sequence, and so may get logits."""
+        return self.position_ids[-self.shape.sequences :]
 
     def filled(self, context_len: int) -> float:
         """The share of its rows' context that holds tokens once it has run."""
-        newest = self.position_ids[self.chunk_rows - 1 :].max(axis=1)
+        newest = self.last_positions.max(axis=1)
         return float((newest + 1).mean()) / context_len
 
     @cached_property
@@ -287,14 +100,6 @@ class Result(NamedTuple):
     hidden: np.ndarray | None = None
 
 
-class Footprint(NamedTuple):
-    """Bytes that one element takes on a device."""
-
-    matmul_weight: float
-    other_weight: float
-    kv: float
-
-
 class Loaded(Protocol):
     """A program that is loaded on a device."""
 
@@ -346,10 +151,6 @@ class Backend(Protocol):
     arithmetic: str
     # How many chips a program is divided among.
     chips: int
-    # Whether its devices can take a Transfer. A loaded one may still have a `transfer_fault`.
-    can_transfer: bool
-    # False if it only keeps time, and so needs no weights and holds no state.
-    computes: bool
     # Which of this host's replicas it serves. The worker sets it.
     replica: int = 0
 
@@ -360,16 +161,16 @@ class Backend(Protocol):
     def identity(self) -> dict[str, JSON]:
         """The tools and options that shape its programs, as part of their cache key."""
 
-    def footprint(self) -> Footprint:
-        """The bytes that a weight and an element of KV cache take on its device."""
+    def info(self) -> DeviceInfo:
+        """What the planner must know of its device."""
 
     def memory(self) -> DeviceMemory:
         """The device's total and free memory."""
 
-    def share_with(self, guest: "Backend", parts: int = 2) -> bool:
-        """Make room for another of an engine's programs. False if that has chips of its own.
+    def share(self, cores: int, host: "Backend | None") -> None:
+        """Run beside another of the engine's programs, on so many of each chip's cores.
 
-        Unless num_cores says otherwise, it gets one in `parts` of the cores.
+        `host` is the main program's back end, unless this is.
         """
 
     def compile(self, model: "ir.Model", spec: Spec, folder: Path) -> None:

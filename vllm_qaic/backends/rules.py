@@ -4,24 +4,16 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from vllm_qaic.backends.protocol import (
-    Batch,
-    ChunkedSpec,
-    Device,
-    EncoderSpec,
-    ProgramSpec,
-    Run,
-    Transfer,
-    Work,
-)
+from vllm_qaic.backends.protocol import Batch, Device, Run, Transfer, Work
 from vllm_qaic.errors import DeviceError
 from vllm_qaic.graph import names
+from vllm_qaic.graph.passes.adapters import Adapters
+from vllm_qaic.graph.passes.rings import Rings
+from vllm_qaic.graph.spec import EncoderSpec, ProgramSpec
 
 
 def check_work(work: Sequence[Work], device: Device, vocab_size: int) -> None:
     """Raise a DeviceError for a run or a transfer that the device's program cannot take."""
-    if isinstance(device.spec, ChunkedSpec):
-        vocab_size = device.spec.vocab_size
     vocab_size = device.spec.input_vocab or vocab_size
     for item in work:
         if isinstance(item, Run):
@@ -62,7 +54,7 @@ def _check_run(run: Run, spec: ProgramSpec, vocab_size: int) -> None:
     slots = run.batch_index
     if not ids.dtype == positions.dtype == slots.dtype == np.int64:
         raise DeviceError("The inputs of a run must be int64.")
-    compiled = ids.ndim == 2 and run.shape in spec.shapes
+    compiled = ids.shape == run.shape.grid and run.shape in spec.shapes
     if not compiled or positions.shape != ids.shape or slots.shape != (len(ids), 1):
         raise DeviceError(
             f"No compiled shape takes input_ids {ids.shape}, position_ids {positions.shape} and "
@@ -71,6 +63,8 @@ def _check_run(run: Run, spec: ProgramSpec, vocab_size: int) -> None:
 
     # The chip waits for this, and on so few numbers lists are faster than numpy.
     context_len = spec.context_len(run.shape)
+    rings = spec.find(Rings)
+    adapters = spec.find(Adapters)
     used: list[int] = []
     tokens: list[int] = []
     for row, row_ids, (slot,) in zip(positions.tolist(), ids.tolist(), slots.tolist(), strict=True):
@@ -80,14 +74,14 @@ def _check_run(run: Run, spec: ProgramSpec, vocab_size: int) -> None:
             raise DeviceError("A row's positions must count up by one, then be padded with -1.")
         if row[length - 1] >= context_len:
             raise DeviceError(f"Position {row[length - 1]} is past the context of {context_len}.")
-        if spec.rings and length > spec.rings.longest_row:
+        if rings and length > rings.longest_row:
             raise DeviceError(f"A row of {length} tokens would overwrite its window in the rings.")
         used.append(slot)
         tokens += row_ids[:length]
     if not used:
         return
-    if run.chunk_rows > 1:
-        chunk = positions[: run.chunk_rows, 0]
+    if run.shape.chunk_rows > 1:
+        chunk = positions[: run.shape.chunk_rows, 0]
         length = int((chunk >= 0).sum())
         in_order = length and (np.diff(chunk[-length:]) == 1).all() and chunk[-length] >= 0
         if not in_order or len(set(used[:length])) > 1:
@@ -95,9 +89,9 @@ def _check_run(run: Run, spec: ProgramSpec, vocab_size: int) -> None:
         del used[1:length]
     if min(tokens) < 0 or max(tokens) >= vocab_size:
         raise DeviceError(f"A token id is outside the vocabulary of {vocab_size}.")
-    if spec.adapters and spec.adapters.max_loras:
+    if adapters and adapters.max_loras:
         lora_ids = run.extras[names.LORA_IDS]
-        if lora_ids.min() < 0 or lora_ids.max() > spec.adapters.max_loras:
+        if lora_ids.min() < 0 or lora_ids.max() > adapters.max_loras:
             raise DeviceError(f"lora_ids has {lora_ids.ravel()}, and no such LoRA index exists.")
     if min(used) < 0 or max(used) >= spec.slots or len(set(used)) < len(used):
         raise DeviceError(f"Live rows need distinct slots below {spec.slots}, and have {used}.")

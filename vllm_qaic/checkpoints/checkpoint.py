@@ -10,12 +10,12 @@ from transformers import PreTrainedConfig
 
 from vllm_qaic.checkpoints import bnb, weight_files
 from vllm_qaic.checkpoints.lazy import read
-from vllm_qaic.checkpoints.quant_config import scheme_of
 from vllm_qaic.checkpoints.quantised import unpack
 from vllm_qaic.checkpoints.unused_tensors import unexplained
 from vllm_qaic.errors import CheckpointError
 from vllm_qaic.model_files import read_json
 from vllm_qaic.models.architectures import meta_model, serves_text_only
+from vllm_qaic.models.quant_config import scheme_of
 from vllm_qaic.models.text_models import text_name
 from vllm_qaic.store import JSON, Store, file_stamp
 

@@ -7,7 +7,6 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 import torch
-from transformers import PreTrainedConfig
 
 from vllm_qaic.checkpoints import weight_files
 from vllm_qaic.checkpoints.checkpoint import Checkpoint
@@ -149,10 +148,11 @@ class HeadCheckpoint(Checkpoint):
         return _renamed(own, names)
 
 
-def find_head_checkpoint(vllm_config: "VllmConfig", config: PreTrainedConfig) -> HeadCheckpoint:
-    """Locate or download the weights of the engine's head, whose config this is."""
-    target = find_checkpoint(vllm_config, vllm_config.model_config)
+def find_head_checkpoint(vllm_config: "VllmConfig", with_weights: bool = True) -> HeadCheckpoint:
+    """Locate or download the weights of the engine's head."""
+    target = find_checkpoint(vllm_config, vllm_config.model_config, with_weights)
     settings = vllm_config.speculative_config
+    config = settings.qaic_head
     own = target
     if settings.method != "mtp" and not isinstance(target, RandomCheckpoint):
         own = Checkpoint.find(

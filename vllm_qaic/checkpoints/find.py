@@ -11,9 +11,11 @@ if TYPE_CHECKING:
     from vllm.config import ModelConfig, VllmConfig
 
 
-def find_checkpoint(vllm_config: "VllmConfig", model: "ModelConfig") -> Checkpoint:
+def find_checkpoint(
+    vllm_config: "VllmConfig", model: "ModelConfig", with_weights: bool = True
+) -> Checkpoint:
     """Locate or download the weights of the target or draft model, as the engine's config says."""
-    if vllm_config.load_config.load_format == "dummy":
+    if vllm_config.load_config.load_format == "dummy" or not with_weights:
         return RandomCheckpoint(Path(model.model), (), model.hf_config)
     if model.model_weights:
         return GgufCheckpoint.at(

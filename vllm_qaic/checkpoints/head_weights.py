@@ -6,13 +6,13 @@ from typing import TYPE_CHECKING
 import safetensors.torch
 import torch
 
+from vllm_qaic.checkpoints.dense import Dense
 from vllm_qaic.checkpoints.find import find_checkpoint
 from vllm_qaic.checkpoints.lazy import read_stored
 from vllm_qaic.checkpoints.weight_files import list_tensors
 from vllm_qaic.errors import CheckpointError, ConfigError, UnsupportedError
-from vllm_qaic.features.pooling.modules import Dense
-from vllm_qaic.features.pooling.tasks import label_tokens, reward_labels
 from vllm_qaic.models.architectures import meta_model
+from vllm_qaic.models.pooling_heads import label_tokens, reward_labels
 from vllm_qaic.models.pooling_types import COLBERT_PROJECTIONS
 
 if TYPE_CHECKING:

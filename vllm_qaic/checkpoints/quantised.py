@@ -11,10 +11,11 @@ from typing import TYPE_CHECKING, Any, NamedTuple, TypeVar
 import torch
 
 from vllm_qaic.checkpoints import bnb
-from vllm_qaic.checkpoints.four_bit import MLP_OUTPUTS, Codes, gptq_changes
+from vllm_qaic.checkpoints.four_bit import Codes
 from vllm_qaic.checkpoints.lazy import Lazy, read
-from vllm_qaic.checkpoints.quant_config import NVFP4_GROUP
 from vllm_qaic.errors import CheckpointError, QaicError, UnsupportedError
+from vllm_qaic.models.four_bit import MLP_OUTPUTS, gptq_changes
+from vllm_qaic.models.quant_config import NVFP4_GROUP
 
 if TYPE_CHECKING:
     from compressed_tensors.quantization import QuantizationArgs

@@ -7,9 +7,10 @@ from collections.abc import Callable
 import torch
 
 from vllm_qaic.checkpoints.checkpoint import Checkpoint, describe_config
-from vllm_qaic.checkpoints.four_bit import Codes, four_bit_layouts
+from vllm_qaic.checkpoints.four_bit import Codes
 from vllm_qaic.checkpoints.lazy import Lazy
 from vllm_qaic.graph.stored_weights import FourBitLayout
+from vllm_qaic.models.four_bit import four_bit_layouts
 from vllm_qaic.store import JSON, Store
 
 # Small enough that no activation overflows fp16.

@@ -2,15 +2,13 @@
 
 import argparse
 import dataclasses
-import os
 import re
 from collections.abc import Callable, Mapping, Sequence
 from datetime import datetime
-from pathlib import Path
 
 from vllm_qaic.cli.output import Report, Subparsers, add_command, table
 from vllm_qaic.program.prune import Item, list_items, prune
-from vllm_qaic.store import Store
+from vllm_qaic.store import default_store
 
 _SECONDS = {"s": 1, "m": 60, "h": 3600, "d": 86400}
 _BYTES = {"B": 1, "K": 2**10, "M": 2**20, "G": 2**30, "T": 2**40}
@@ -36,13 +34,6 @@ def add_parser(commands: Subparsers) -> None:
     )
     clearing = add_command(actions, "clear", _prune, "remove all that is not in use")
     clearing.set_defaults(older_than=None, max_size=0)
-
-
-def default_store() -> Store:
-    """The cache that engines use, found without vllm.envs, which would import torch."""
-    caches = os.environ.get("XDG_CACHE_HOME", "~/.cache")
-    root = os.environ.get("VLLM_CACHE_ROOT", os.path.join(caches, "vllm"))
-    return Store(Path(root).expanduser() / "qaic")
 
 
 def _quantity(units: Mapping[str, int]) -> Callable[[str], int]:

@@ -40,6 +40,6 @@ def engine_arguments(args: argparse.Namespace, **defaults: object) -> "AsyncEngi
     engine = AsyncEngineArgs.from_cli_args(parser.parse_args(args.engine_flags))
     if engine.model != args.model:
         raise ConfigError("MODEL names the model. Remove --model.")
-    if settings_of(engine).qpc_path:
+    if settings_of(engine).program.qpc_path:
         raise ConfigError("qpc_path is precompiled, and this is for a new program. Unset it.")
     return engine

@@ -5,7 +5,7 @@ import os
 import sys
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, redirect_stdout
-from typing import Any, Literal, NamedTuple, TypeAlias
+from typing import Any, TypeAlias
 
 FORMAT_VERSION = 1
 # What `add_subparsers` returns. argparse has no public name for it.
@@ -19,14 +19,6 @@ class Report:
         self.data = {"format_version": FORMAT_VERSION, **data}
         self.text = text
         self.ok = ok
-
-
-class Check(NamedTuple):
-    """The outcome of one of doctor's checks. `detail` says what was found, or how to fix it."""
-
-    name: str
-    result: Literal["pass", "fail", "skipped"]
-    detail: str
 
 
 def add_command(

@@ -6,7 +6,7 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from vllm_qaic.cli.engine_flags import add_model
+from vllm_qaic.cli.engine_flags import add_model, engine_arguments
 from vllm_qaic.cli.output import Report, Subparsers, add_command, table
 from vllm_qaic.config.tables import CARDS
 from vllm_qaic.errors import ConfigError
@@ -59,8 +59,9 @@ def _within(kind: type[float], most: float) -> Callable[[str], float]:
 
 def run(args: argparse.Namespace) -> Report:
     """Report a dry run: the memory, the largest settings, the concurrency and a bound on speed."""
-    from vllm_qaic.checkpoints.four_bit import four_bit_layouts
     from vllm_qaic.cost.memory import gib
+    from vllm_qaic.features.refine.graph import Refine
+    from vllm_qaic.graph.passes.experts import ExpertForms
     from vllm_qaic.program.disk import export_needs
     from vllm_qaic.tools.sizing.dry_run import dry_run
     from vllm_qaic.tools.sizing.limits import concurrency_limits, largest_settings, speed_bound
@@ -68,43 +69,42 @@ def run(args: argparse.Namespace) -> Report:
     _check_plot(args.plot)
     request_len = (args.input_len or DEFAULT_INPUT_LEN) + (args.output_len or DEFAULT_OUTPUT_LEN)
     # A card attends over the compiled context, so in a search a longer one only costs.
-    plan = dry_run(args, request_len if _searches(args) else 0)
-    card = plan.card
-    memory = plan.memory
-    context = plan.context
-    batch = plan.batch
+    given = engine_arguments(args, tensor_parallel_size=None)
+    dry = dry_run(given, args.card, request_len if _searches(args) else 0)
+    card = dry.placement
+    model = dry.plan.main.model
+    memory = dry.memory
+    context = dry.plan.max_model_len
+    batch = dry.plan.settings.slots
     weights = memory.weights // card.chips
-    kv = 0 if plan.pools else memory.device_kv(context, batch) // card.chips
+    kv = 0 if dry.pools else memory.device_kv(context, batch) // card.chips
     usable = memory.capacity // card.chips
-    largest_context, largest_batch = largest_settings(plan)
-    limits = concurrency_limits(plan)
+    largest_context, largest_batch = largest_settings(dry)
+    limits = concurrency_limits(dry)
     tightest = min(limits, key=lambda limit: limit.sequences)
-    problem = plan.problem
+    problem = dry.problem
     if not (problem or tightest.sequences):
         problem = f"No request of max_model_len={context} can run. The limit: {tightest.cause}."
-    speed = None if problem or plan.pools else speed_bound(plan)
-    task = "embed" if plan.pools else "generate"
-    refined = card.config.mxfp6_refine
-    needs = export_needs(plan.model.hf_config, task, memory, card.placement, refined)
-    pipeline = plan.arguments.pipeline_parallel_size
+    speed = None if problem or dry.pools else speed_bound(dry)
+    refined = bool(dry.plan.spec.find(Refine))
+    needs = export_needs(model, memory, card, refined)
+    pipeline = dry.arguments.pipeline_parallel_size
     parallelism = f"tensor_parallel_size={card.chips // pipeline}"
-    if card.placement.stages > 1:
-        parallelism += f", in {card.placement.stages} stages"
-    experts = None
-    if plan.vllm_config and not plan.pools:
-        experts = plan.vllm_config.qaic_plan.spec.experts
+    if card.stages > 1:
+        parallelism += f", in {card.stages} stages"
+    experts = None if dry.problem else dry.plan.spec.find(ExpertForms)
     data = {
         "model": args.model,
-        "runner": "pooling" if plan.pools else "generate",
+        "runner": "pooling" if dry.pools else "generate",
         "card": args.card,
         "chips": card.chips,
-        "stages": card.placement.stages,
+        "stages": card.stages,
         "experts": experts and experts.summary,
         "max_model_len": context,
         "max_num_seqs": batch,
-        "mxfp6": card.config.mxfp6,
+        "mxfp6": card.mxfp6,
         "mxfp6_refine": refined,
-        "mxint8_kv": card.config.mxint8_kv,
+        "mxint8_kv": card.mxint8_kv,
         "bytes_per_chip": {"weights": weights, "kv_cache": kv, "usable": usable},
         "fits": not problem,
         "largest_max_model_len": largest_context,
@@ -115,9 +115,9 @@ def run(args: argparse.Namespace) -> Report:
         "estimated_build_bytes": needs._asdict(),
         "problem": problem,
     }
-    unrounded = "4 bits and fp16" if four_bit_layouts(plan.model.hf_config) else "fp16"
-    weight_format = "refined " * refined + "MXFP6" if card.config.mxfp6 else unrounded
-    kv_format = "MXINT8" if card.config.mxint8_kv else "fp16"
+    unrounded = "4 bits and fp16" if model.stored.four_bit else "fp16"
+    weight_format = "refined " * refined + "MXFP6" if card.mxfp6 else unrounded
+    kv_format = "MXINT8" if card.mxint8_kv else "fp16"
     rows = [
         ("Model", args.model),
         ("Card", f"{args.card}, {card.chips} chip(s): {parallelism}"),
@@ -128,7 +128,7 @@ def run(args: argparse.Namespace) -> Report:
         ),
         ("Weights", f"{gib(weights)} a chip, in {weight_format}"),
         *([("Experts", experts.summary)] if experts else []),
-        ("KV cache", "none, for pooling" if plan.pools else f"{gib(kv)} a chip, in {kv_format}"),
+        ("KV cache", "none, for pooling" if dry.pools else f"{gib(kv)} a chip, in {kv_format}"),
         ("Usable", f"{gib(usable)} a chip"),
         ("Fits", "no" if problem else "yes"),
         ("Program", f"an estimated {gib(needs.program)}"),
@@ -151,7 +151,7 @@ def run(args: argparse.Namespace) -> Report:
             f"{speed.each_sequence:.1f} tokens/s a sequence, and {speed.full_batch:.1f} with a "
             "full batch."
         )
-    speed_data, paragraphs, ok = _estimates(args, plan, fits=not problem)
+    speed_data, paragraphs, ok = _estimates(args, dry, fits=not problem)
     # An estimate for the user's traffic says more than the upper bound does.
     parts = [table(rows), problem if paragraphs else verdict, *paragraphs]
     return Report(data | speed_data, "\n\n".join(filter(None, parts)), ok)
@@ -169,7 +169,7 @@ def _check_plot(file: Path | None) -> None:
 
 
 def _estimates(
-    args: argparse.Namespace, plan: "DryRun", fits: bool
+    args: argparse.Namespace, dry: "DryRun", fits: bool
 ) -> tuple[dict[str, object], list[str], bool]:
     """What the flags for traffic and targets add: data, paragraphs, and whether all is well."""
     data: dict[str, object] = {"estimate": None, "search": None}
@@ -177,23 +177,21 @@ def _estimates(
     traffic = args.input_len or args.output_len or args.concurrency
     if not (searches or (fits and (traffic or args.acceptance_rate is not None))):
         return data, [], fits
-    from vllm_qaic.cli.estimate import Estimator
-    from vllm_qaic.tools.sizing.dry_run import AMPLE_MEMORY, dry_run
+    from vllm_qaic.cli.estimates import describe_estimate, describe_search
+    from vllm_qaic.tools.sizing.estimator import Estimator
+    from vllm_qaic.tools.sizing.search import Targets, search
 
-    if plan.vllm_config is None:
-        # The search may add chips, and needs the rest of the engine's plan.
-        plan = dry_run(args, plan.context, AMPLE_MEMORY)
     lengths = (args.input_len or DEFAULT_INPUT_LEN, args.output_len or DEFAULT_OUTPUT_LEN)
-    estimator = Estimator(args, plan, *lengths)
-    if not searches:
-        data["estimate"], text = estimator.estimate()
-        return data, [text], True
+    estimator = Estimator(dry, *lengths, args.acceptance_rate)
     if fits:
-        data["estimate"], _ = estimator.estimate()
-    candidates = estimator.search()
-    data["search"], text = estimator.report(candidates)
+        data["estimate"], text = describe_estimate(estimator, args.concurrency or 1)
+    if not searches:
+        return data, [text], True
+    targets = Targets(args.max_ttft_ms, args.max_tpot_ms, args.requests_per_s, args.concurrency)
+    candidates = search(estimator, targets)
+    data["search"], text = describe_search(estimator, candidates, args)
     if args.plot and candidates:
         from vllm_qaic.tools.sizing.plot import draw
 
-        draw(candidates, f"{args.model} on {plan.card.product.title}", args.plot)
+        draw(candidates, f"{args.model} on {dry.product.title}", args.plot)
     return data, [text], any(candidate.excess <= 1 for candidate in candidates)

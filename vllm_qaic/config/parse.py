@@ -1,7 +1,6 @@
 """Merges engine arguments, additional_config and the environment into one QaicConfig."""
 
 import ast
-import dataclasses
 import difflib
 import json
 import os
@@ -11,7 +10,7 @@ from typing import Any, Literal, TypeVar
 
 from vllm_qaic.config import tables, values
 from vllm_qaic.config.corrections import with_correction
-from vllm_qaic.config.schema import CompilerOptions, QaicConfig
+from vllm_qaic.config.schema import QaicConfig
 from vllm_qaic.errors import ConfigError, UnsupportedError
 
 _T = TypeVar("_T")
@@ -79,9 +78,10 @@ def parse_config(
                 f"tensor_parallel_size is {parallel}, but device_group or num_devices gives "
                 f"{count} device(s). Give only one of them."
             )
-    compiler = _take_compiler_options(fields)
+    extra_args = _take_flags(fields)
     notes = (*top.notes, *overrides.notes, *variables.notes)
-    return QaicConfig(**fields, compiler=compiler, notes=notes, draft_settings=tuple(for_draft))
+    fields |= dict(extra_args=extra_args, notes=notes, draft_settings=tuple(for_draft))
+    return QaicConfig().updated(**fields)
 
 
 def with_top_key(additional_config: object, key: str, value: object) -> dict[str, object]:
@@ -241,17 +241,14 @@ def _read_role_variables(environ: Mapping[str, str], role: str | None, layer: _L
     layer.fields |= own.fields
 
 
-def _take_compiler_options(fields: dict[str, Any]) -> CompilerOptions:
-    """Remove the compiler's settings from `fields`, and return them."""
+def _take_flags(fields: dict[str, Any]) -> tuple[tuple[str, str | None], ...]:
+    """Remove the compiler's plain flags from `fields`, and return them."""
     flags = {name: fields.pop(name) for name in sorted(fields) if name.startswith(tables.FLAG)}
-    extra_args = tuple(
+    return tuple(
         (name.removeprefix(tables.FLAG), None if value is True else value)
         for name, value in flags.items()
         if value
     )
-    names = [field.name for field in dataclasses.fields(CompilerOptions)]
-    named = {name: fields.pop(name) for name in names if name in fields}
-    return CompilerOptions(**named, extra_args=extra_args)
 
 
 def _normalise(key: str) -> str:

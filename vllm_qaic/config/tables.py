@@ -1,9 +1,11 @@
 """Every key and variable that the plugin knows. A new setting is a row here and a schema field."""
 
+import enum
 from collections.abc import Callable
 from dataclasses import dataclass
 
 from vllm_qaic.config import values
+from vllm_qaic.config.schema import QaicConfig
 from vllm_qaic.config.values import choice, format_switch, integer, switch
 
 OVERRIDES = "override_qaic_config"
@@ -27,13 +29,36 @@ CHECKPOINT_METHODS = (
 )
 
 
+class Scope(enum.Flag):
+    """What a setting is for, if it is not for everything."""
+
+    ANY = 0
+    # Kinds of engine.
+    GENERATION = enum.auto()
+    POOLING = enum.auto()
+    MEDIA = enum.auto()
+    # Under speculation, the main model and not its draft.
+    TARGET = enum.auto()
+    # Compiling, so that it has no effect on a program in qpc_path.
+    COMPILER = enum.auto()
+    # Devices.
+    CARD = enum.auto()
+    TIMED = enum.auto()
+    REFERENCE = enum.auto()
+    REFERENCE_FP16 = enum.auto()
+
+
+DEVICES = Scope.CARD | Scope.TIMED | Scope.REFERENCE | Scope.REFERENCE_FP16
+
+
 @dataclass(frozen=True)
 class Setting:
     """A supported setting: the field that it sets, its parser, and the names that it goes by."""
 
-    field: str  # Of QaicConfig or CompilerOptions, or FLAG and the name of a compiler flag.
+    field: str  # Of one of QaicConfig's groups, or FLAG and the name of a compiler flag.
     parse: Callable[[object], object]
     names: str  # Keys in lower case, variables in upper case.
+    scope: Scope = Scope.ANY
 
 
 @dataclass(frozen=True)
@@ -60,75 +85,90 @@ class NoEffect:
 
 _tokens = integer(1, 2**24)
 _sequences = integer(1, 2**16)
+_GENERATION = Scope.GENERATION
+_COMPILER = Scope.COMPILER | Scope.CARD
 
 SETTINGS = (
     Setting("backend", choice("auto", "card", "sim", "reference", "timed"), "VLLM_QAIC_BACKEND"),
-    Setting("card", choice(*CARDS), "VLLM_QAIC_CARD"),
+    Setting("card", choice(*CARDS), "VLLM_QAIC_CARD", Scope.TIMED),
     Setting("sdk_dir", values.path, "VLLM_QAIC_SDK_DIR"),
     Setting(
-        "device_group", values.device_ids, "device_group device_id device_ids QAIC_VISIBLE_DEVICES"
+        "device_group",
+        values.device_ids,
+        "device_group device_id device_ids QAIC_VISIBLE_DEVICES",
+        Scope.CARD,
     ),
-    Setting("num_devices", integer(1, values.MAX_DEVICES), "num_devices"),
+    Setting("num_devices", integer(1, values.MAX_DEVICES), "num_devices", Scope.CARD | Scope.TIMED),
     Setting("tensor_parallel_size", integer(1, values.MAX_DEVICES), "tensor_parallel_size"),
     Setting("mxfp6", format_switch("mxfp6"), "mxfp6_matmul mxfp6 mxfp6_en"),
-    Setting("mxfp6_refine", switch, "mxfp6_refine"),
-    Setting("mxint8_kv", format_switch("mxint8"), "mxint8_kv_cache mxint8 mxint8_en"),
-    Setting("prefill_seq_len", _tokens, "prefill_seq_len"),
+    Setting("mxfp6_refine", switch, "mxfp6_refine", _GENERATION),
+    Setting("mxint8_kv", format_switch("mxint8"), "mxint8_kv_cache mxint8 mxint8_en", _GENERATION),
+    Setting("prefill_seq_len", _tokens, "prefill_seq_len", _GENERATION),
     Setting("ctx_len", _tokens, "ctx_len"),
     Setting("batch_size", _sequences, "batch_size"),
     Setting("full_batch_size", _sequences, "full_batch_size"),
     Setting("draft_count", integer(0, 2**16), "num_speculative_tokens"),
-    Setting("adaptive_speculation", switch, "adaptive_speculation"),
-    Setting("acceptance_rate", values.chance, "acceptance_rate VLLM_QAIC_ACCEPTANCE_RATE"),
-    Setting("lora_modules", values.adapters, "lora_modules"),
-    Setting("ccl_enabled", switch, "ccl_enabled"),
-    Setting("prefill_contexts", values.sizes, "comp_ctx_lengths_prefill"),
-    Setting("decode_contexts", values.sizes, "comp_ctx_lengths_decode"),
-    Setting("decode_batch_sizes", values.sizes, "decode_batch_sizes"),
-    Setting("paged_kv", switch, "paged_kv"),
-    Setting("mixed_batches", switch, "mixed_batches"),
-    Setting("subfunctions", switch, "use_onnx_subfunctions"),
-    Setting("include_sampler", switch, "aic_include_sampler"),
-    Setting("guided_sampler", switch, "aic_include_guided_decoding"),
-    Setting("max_top_k", _tokens, "max_top_k_ids"),
-    Setting("sample_without_top_k", switch, "sample_without_top_k"),
-    Setting("pooling_device", choice("cpu", "qaic"), "pooling_device"),
+    Setting("adaptive_speculation", switch, "adaptive_speculation", Scope.TARGET),
+    Setting(
+        "acceptance_rate", values.chance, "acceptance_rate VLLM_QAIC_ACCEPTANCE_RATE", Scope.TARGET
+    ),
+    Setting("lora_modules", values.adapters, "lora_modules", _GENERATION),
+    Setting("ccl_enabled", switch, "ccl_enabled", _GENERATION),
+    Setting("prefill_contexts", values.sizes, "comp_ctx_lengths_prefill", _GENERATION),
+    Setting("decode_contexts", values.sizes, "comp_ctx_lengths_decode", _GENERATION),
+    Setting("decode_batch_sizes", values.sizes, "decode_batch_sizes", _GENERATION),
+    Setting("paged_kv", switch, "paged_kv", _GENERATION | Scope.TARGET),
+    Setting("mixed_batches", switch, "mixed_batches", _GENERATION | Scope.TARGET),
+    Setting("subfunctions", switch, "use_onnx_subfunctions", _GENERATION | _COMPILER),
+    Setting("include_sampler", switch, "aic_include_sampler", _GENERATION),
+    Setting("guided_sampler", switch, "aic_include_guided_decoding", _GENERATION),
+    Setting("max_top_k", _tokens, "max_top_k_ids", _GENERATION),
+    Setting("sample_without_top_k", switch, "sample_without_top_k", _GENERATION),
+    Setting("pooling_device", choice("cpu", "qaic"), "pooling_device", Scope.POOLING),
     Setting(
         "pooling_method",
         choice("mean", "avg", "weighted_mean", "cls", "max", "last"),
         "pooling_method",
+        Scope.POOLING,
     ),
-    Setting("task", choice("embed", "encode", "classify", "score", "reward"), "task"),
-    Setting("normalize", switch, "normalize"),
-    Setting("softmax", switch, "softmax"),
-    Setting("add_prompt", switch, "add_prompt"),
-    Setting("embed_seq_len", values.sizes, "embed_seq_len"),
-    Setting("height", values.numbers, "height"),
-    Setting("width", values.numbers, "width"),
-    Setting("processor_kwargs", values.options, "mm_processor_kwargs"),
-    Setting("skip_vision", switch, "skip_vision"),
-    Setting("skip_lang", switch, "skip_lang"),
-    Setting("encoder_ctx_len", _tokens, "encoder_ctx_len"),
-    Setting("encoder_device_group", values.device_ids, "encoder_device_group"),
-    Setting("prefill_only", switch, "prefill_only"),
-    Setting("stages", integer(1, values.MAX_DEVICES), "stages"),
+    Setting(
+        "task", choice("embed", "encode", "classify", "score", "reward"), "task", Scope.POOLING
+    ),
+    Setting("normalize", switch, "normalize", Scope.POOLING),
+    Setting("softmax", switch, "softmax", Scope.POOLING),
+    Setting("add_prompt", switch, "add_prompt", Scope.POOLING),
+    Setting("embed_seq_len", values.sizes, "embed_seq_len", Scope.POOLING),
+    Setting("height", values.numbers, "height", Scope.MEDIA),
+    Setting("width", values.numbers, "width", Scope.MEDIA),
+    Setting("processor_kwargs", values.options, "mm_processor_kwargs", Scope.MEDIA),
+    Setting("skip_vision", switch, "skip_vision", Scope.MEDIA),
+    Setting("skip_lang", switch, "skip_lang", Scope.MEDIA),
+    Setting("encoder_ctx_len", _tokens, "encoder_ctx_len", Scope.MEDIA),
+    Setting("encoder_device_group", values.device_ids, "encoder_device_group", Scope.MEDIA),
+    Setting("prefill_only", switch, "prefill_only", _GENERATION),
+    Setting("stages", integer(1, values.MAX_DEVICES), "stages", _COMPILER | Scope.TIMED),
     Setting("replicas", integer(1, values.MAX_DEVICES), "data_parallel_size_local"),
     Setting("max_cpu_threads", integer(1, 1024), "VLLM_QAIC_MAX_CPU_THREADS"),
     Setting("qpc_path", values.program_folder, "qpc_path VLLM_QAIC_QPC_PATH"),
     Setting("compile_only", switch, "compile_only"),
-    Setting("run_timeout_s", values.seconds, "VLLM_QAIC_ASYNC_SCHEDULING_EXEC_TIMEOUT"),
-    Setting("prefill_queue_len", integer(1, 256), "VLLM_QAIC_PREFILL_QUEUE_LEN"),
-    Setting("runtime_debug", switch, "VLLM_QAIC_ENABLE_LRT_DEBUG"),
-    Setting("reference_fp16", switch, "reference_fp16 VLLM_QAIC_REFERENCE_FP16"),
-    Setting("num_cores", integer(1, 16), "num_cores aic_num_cores VLLM_QAIC_NUM_CORES"),
-    Setting("depth_first", switch, "aic_enable_depth_first dfs VLLM_QAIC_DFS_EN"),
-    Setting("mos", values.split_effort, "mos VLLM_QAIC_MOS"),
-    Setting("mdts_mos", values.split_effort, "mdts_mos"),
-    Setting("node_precision_info", values.float32_list, "node_precision_info"),
-    Setting("mdp_load_partition_config", values.input_file, "mdp_load_partition_config"),
+    Setting("run_timeout_s", values.seconds, "VLLM_QAIC_ASYNC_SCHEDULING_EXEC_TIMEOUT", Scope.CARD),
+    Setting("prefill_queue_len", integer(1, 256), "VLLM_QAIC_PREFILL_QUEUE_LEN", Scope.CARD),
+    Setting("runtime_debug", switch, "VLLM_QAIC_ENABLE_LRT_DEBUG", Scope.CARD),
+    Setting("reference_fp16", switch, "reference_fp16 VLLM_QAIC_REFERENCE_FP16", Scope.REFERENCE),
+    Setting("num_cores", integer(1, 16), "num_cores aic_num_cores VLLM_QAIC_NUM_CORES", _COMPILER),
+    Setting("depth_first", switch, "aic_enable_depth_first dfs VLLM_QAIC_DFS_EN", _COMPILER),
+    Setting("mos", values.split_effort, "mos VLLM_QAIC_MOS", _COMPILER),
+    Setting("mdts_mos", values.split_effort, "mdts_mos", _COMPILER),
+    Setting(
+        "node_precision_info",
+        values.float32_list,
+        "node_precision_info",
+        _COMPILER | Scope.REFERENCE_FP16,
+    ),
+    Setting("mdp_load_partition_config", values.input_file, "mdp_load_partition_config", _COMPILER),
     Setting("-allow-mxint8-mdp-io", switch, "allow_mxint8_mdp_io"),
     Setting("-split-model-io", switch, "split_model_io"),
-    Setting("split_retained_state_io", switch, "split_retained_state_io"),
+    Setting("split_retained_state_io", switch, "split_retained_state_io", _COMPILER),
     Setting("-mdp-dump-partition-config", values.optional_text, "mdp_dump_partition_config"),
     Setting("-aic-pmu-recipe", values.optional_text, "aic_pmu_recipe"),
     Setting("-aic-hw-version", choice("ai100", "ai200", "2.0"), "aic_hw_version"),
@@ -194,3 +234,18 @@ OVERRIDE_KEYS = (
 )
 # Known only so that a refusal can say where they belong.
 ENGINE_ARGUMENTS = ("quantization", "kv_cache_dtype", "max_model_len", "max_num_seqs", "dtype")
+
+
+def given(config: QaicConfig, scope: Scope) -> dict[str, Scope]:
+    """The settings for any part of `scope` that are not at their defaults, by their first names."""
+    unset = QaicConfig()
+    rows = (row for row in SETTINGS if row.scope & scope)
+    changed = (row for row in rows if config.value(row.field) != unset.value(row.field))
+    flags = {COMPILER_ARGS: _COMPILER} if config.compiler.extra_args and scope & _COMPILER else {}
+    return {row.names.split()[0]: row.scope for row in changed} | flags
+
+
+def without(config: QaicConfig, scope: Scope) -> QaicConfig:
+    """A copy in which the settings for any part of `scope` are at their defaults."""
+    fields = (row.field for row in SETTINGS if row.scope & scope)
+    return config.updated(**{field: QaicConfig().value(field) for field in fields})

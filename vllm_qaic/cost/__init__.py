@@ -1,1 +1,1 @@
-"""The memory and the arithmetic that a model needs, worked out from its config."""
+"""The bytes, the arithmetic and the time that a program takes on a card."""

@@ -4,10 +4,10 @@ import math
 import sys
 from dataclasses import dataclass, replace
 
-from vllm_qaic.backends.protocol import Footprint
 from vllm_qaic.config.corrections import with_correction
+from vllm_qaic.cost.device import Footprint
 from vllm_qaic.errors import ConfigError
-from vllm_qaic.models.size import ModelSize
+from vllm_qaic.models.info import ModelInfo, ModelSize
 
 # The rest is left for activations, buffers and the program's code.
 USABLE_SHARE = 0.9
@@ -19,6 +19,17 @@ _COPIES_OF_SCORES = 3
 def gib(size: float) -> str:
     """Format a number of bytes for a message, as "1.50 GiB"."""
     return f"{size / 2**30:.2f} GiB"
+
+
+def four_bit_saving(model: ModelInfo, footprint: Footprint, only_experts: bool = False) -> int:
+    """The bytes that a device saves by keeping a checkpoint's 4-bit weights as they are."""
+    return int(
+        sum(
+            layout.elements * footprint.matmul_weight - layout.size(footprint.other_weight)
+            for layout in model.stored.four_bit
+            if layout.experts or not only_experts
+        )
+    )
 
 
 @dataclass(frozen=True)
@@ -148,6 +159,9 @@ class MemoryPlan:
 class DoesNotFitError(ConfigError):
     """The weights and the KV cache need more memory than the device has."""
 
+    # Whether it is the draft that does not fit, in the memory that its target leaves.
+    is_draft = False
+
     def __init__(self, memory: MemoryPlan, ctx_len: int, slots: int) -> None:
         super().__init__(memory, ctx_len, slots)
         self.memory = memory
@@ -155,7 +169,8 @@ class DoesNotFitError(ConfigError):
         self.slots = slots
 
     def __str__(self) -> str:
-        return self.memory.refusal(self.ctx_len, self.slots)
+        whose = "For the draft model, " if self.is_draft else ""
+        return whose + self.memory.refusal(self.ctx_len, self.slots)
 
 
 class TextDoesNotFitError(DoesNotFitError):

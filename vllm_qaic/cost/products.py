@@ -2,10 +2,12 @@
 
 from typing import NamedTuple
 
-from vllm_qaic.backends.memory import DeviceMemory
-from vllm_qaic.backends.protocol import Footprint
-from vllm_qaic.errors import ConfigError
+from vllm_qaic.config.tables import Scope
+from vllm_qaic.cost.device import DeviceInfo, Footprint
 from vllm_qaic.graph.microscaling import MXFP6_BYTES, MXINT8_BYTES
+
+# The fp16 elements in 6 MiB, which is what the vendor fills of a core's 8 MB of scratch memory.
+SCRATCH = 6 * 2**20 // 2
 
 
 class Product(NamedTuple):
@@ -19,9 +21,20 @@ class Product(NamedTuple):
     bandwidth: float
     flops: float
 
-    def free_memory(self, chips: int) -> DeviceMemory:
-        """The memory of so many idle chips."""
-        return DeviceMemory(self.memory * chips, self.memory * chips)
+    def device(self, host_memory: int) -> DeviceInfo:
+        """Its chips, for the planner."""
+        return DeviceInfo(
+            "card",
+            Scope.CARD,
+            card_footprint(False, False),
+            card_footprint(True, True),
+            host_memory,
+            self.cores,
+            self.memory,
+            scratch=SCRATCH,
+            # The compiler may pack the weights once for each form.
+            shares_weights=False,
+        )
 
 
 PRODUCTS = {
@@ -41,18 +54,3 @@ def cards_with(cores: int, chips: int) -> dict[str, Product]:
 def card_footprint(mxfp6: bool, mxint8_kv: bool) -> Footprint:
     """The bytes that a weight and an element of KV cache take on a card."""
     return Footprint(MXFP6_BYTES if mxfp6 else 2, 2, MXINT8_BYTES if mxint8_kv else 2)
-
-
-def divide_cores(total: int, first: int | None, second: int | None, parts: int) -> tuple[int, int]:
-    """Two programs' cores on one chip, given any that the user has set.
-
-    By default the second gets one in `parts` of them.
-    """
-    first = first or total - (second or max(1, total // parts))
-    second = second or total - first
-    if min(first, second) < 1 or first + second > total:
-        raise ConfigError(
-            f"Two programs share {total} cores of a chip, and num_cores leaves too few. Give "
-            "each its part in num_cores, or the second a device_group of its own."
-        )
-    return first, second

@@ -5,6 +5,7 @@ import json
 from pathlib import Path
 from typing import NamedTuple
 
+from vllm_qaic.config import QaicConfig
 from vllm_qaic.cost.graph_work import GraphWork
 from vllm_qaic.cost.products import Product, card_footprint
 
@@ -38,6 +39,14 @@ class Placement(NamedTuple):
     mxint8_kv: bool = False
     # Its share of each chip's cores. That slows its arithmetic, and is taken not to slow its reads.
     core_share: float = 1
+
+    @classmethod
+    def of(cls, product: Product, config: QaicConfig, cores: int = 0) -> "Placement":
+        """For a program with these settings. `cores` is its part of chips that it shares."""
+        formats = config.formats
+        sizes = (config.chips.count, config.compiler.stages)
+        share = cores / product.cores or 1
+        return cls(product, *sizes, formats.mxfp6, formats.mxint8_kv, share)
 
 
 class RunTime(NamedTuple):

@@ -8,6 +8,7 @@ import torch
 from vllm_qaic.errors import UnsupportedError
 from vllm_qaic.export.markers import mark
 from vllm_qaic.graph import names
+from vllm_qaic.graph.attention.kind import AttentionKind
 
 
 def mark_alibi(model: torch.nn.Module) -> None:
@@ -54,5 +55,5 @@ def _part_by_part(
 def _attend(module: torch.nn.Module, parts: tuple[torch.Tensor, ...], scale: float) -> torch.Tensor:
     """Turn queries, keys and values [batch, tokens, heads, size] into [batch, tokens, width]."""
     inputs = [*(part.transpose(1, 2) for part in parts), module.slopes]
-    attributes = {"scale": float(scale), "window": 0, "cap": 0.0, names.ALIBI: 1}
+    attributes = AttentionKind(float(scale), alibi=True).attributes()
     return mark(names.ATTENTION, inputs, None, **attributes).transpose(1, 2).flatten(2)

@@ -11,6 +11,7 @@ from vllm_qaic.export.latent import up_projection
 from vllm_qaic.export.markers import mark, refuse_arguments
 from vllm_qaic.export.swap import swapped
 from vllm_qaic.graph import names
+from vllm_qaic.graph.attention.kind import AttentionKind
 
 
 @contextlib.contextmanager
@@ -67,15 +68,19 @@ def attention(
     if scale_by_position := getattr(module, "scale_by_position", None):
         query = query * scale_by_position()
     up = up_projection(module)
-    kinds = {names.LATENT: up, names.CHUNKED: getattr(attention_mask, "chunked", False)}
+    kind = AttentionKind(
+        scale,
+        window=(sliding_window or 0) if window is None else window,
+        cap=float(softcap or 0),
+        chunked=getattr(attention_mask, "chunked", False),
+        sinks=s_aux is not None,
+        latent=up is not None,
+    )
     attended = mark(
         names.ATTENTION,
         [up.absorb(query) if up else query, key, value, *([] if s_aux is None else [s_aux])],
         (*query.shape[:3], value.shape[3]),
-        scale=scale,
-        window=(sliding_window or 0) if window is None else window,
-        cap=float(softcap or 0),
-        **{kind: 1 for kind, applies in kinds.items() if applies},
+        **kind.attributes(),
     )
     # Some models view the result, as that of transformers' own functions allows.
     return (up.expand(attended) if up else attended).transpose(1, 2).contiguous(), None

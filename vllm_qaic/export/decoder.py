@@ -1,5 +1,7 @@
 """The graph of a model that generates text."""
 
+import json
+
 import numpy as np
 import onnx_ir as ir
 import torch
@@ -18,6 +20,7 @@ from vllm_qaic.graph.inputs import token_input
 from vllm_qaic.graph.state.wiring import wire
 from vllm_qaic.models.architectures import WHISPER
 from vllm_qaic.models.draft_heads import head_inputs
+from vllm_qaic.models.size import projections
 from vllm_qaic.models.vision_types import looks_ahead_only_in_windows, token_inputs
 
 
@@ -68,9 +71,8 @@ def trace_decoder(lm: PreTrainedModel) -> ir.Model:
     ):
         model = trace(_Logits(lm), decoder)
     require_state_in_each_layer(model, lm)
-    if names.LOOKAHEAD in token_inputs(lm.config) and looks_ahead_only_in_windows(lm.config):
-        model.metadata_props[names.LOOKAHEAD_IN_WINDOWS] = "1"
-    wire(model)
+    model.metadata_props[names.PROJECTIONS] = json.dumps(list(projections(lm)))
+    wire(model, looks_ahead_only_in_windows(lm.config))
     return model
 
 

@@ -17,7 +17,6 @@ from vllm_qaic.export.markers import mark, refuse_arguments
 from vllm_qaic.export.swap import swapped
 from vllm_qaic.export.trace import Input, Traced, trace
 from vllm_qaic.graph import names
-from vllm_qaic.graph.ops.functions import add_functions
 from vllm_qaic.models.architectures import WHISPER
 from vllm_qaic.models.vision_types import VISION_TYPES, EncoderKind, merge_size, tile_side
 
@@ -305,7 +304,6 @@ def trace_encoder(encoder: _Encoder) -> ir.Model:
     for node in model.graph:
         if node.op_type == names.WHOLE_ATTENTION and len(node.inputs) > 3:
             node.overload = names.BIASED
-    add_functions(model)
     return model
 
 

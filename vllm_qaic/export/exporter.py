@@ -2,7 +2,7 @@
 
 import contextlib
 import itertools
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from pathlib import Path
 
 import onnx_ir as ir
@@ -10,17 +10,19 @@ import torch
 from transformers import PreTrainedConfig, PreTrainedModel
 
 from vllm_qaic.checkpoints.checkpoint import Checkpoint
-from vllm_qaic.checkpoints.four_bit import four_bit_layouts
 from vllm_qaic.export.alibi import mark_alibi
 from vllm_qaic.export.decoder import trace_decoder
+from vllm_qaic.export.encoders import encoder_module, trace_encoder
 from vllm_qaic.export.experts import mark_experts
 from vllm_qaic.export.latent import keep_latents
+from vllm_qaic.export.pooling import trace_chunked, trace_pooling
 from vllm_qaic.export.query_scales import tabulate_query_scales
 from vllm_qaic.export.rotary import tabulate_rotary
 from vllm_qaic.export.scaled_experts import mark_scaled_experts
 from vllm_qaic.export.weights import attach_weights, declare_weights
 from vllm_qaic.graph.stored_weights import save_export
 from vllm_qaic.models.architectures import meta_model
+from vllm_qaic.models.four_bit import four_bit_layouts
 from vllm_qaic.models.quiet import quiet_libraries
 from vllm_qaic.models.rope_config import rotary_modules
 
@@ -46,22 +48,26 @@ def export(
     positions: int,
     folder: Path,
     task: str = "generate",
-    trace: Callable[[torch.nn.Module], ir.Model] = trace_decoder,
-    wrap: Callable[[torch.nn.Module], torch.nn.Module] = lambda lm: lm,
+    in_chunks: bool = False,
 ) -> None:
     """Write a graph that serves any batch, any chunk and any context up to `positions`.
 
-    `wrap` turns the transformers model into the module that `trace` takes, and may add buffers to
-    it.
+    With `in_chunks`, a model that pools gets a decoder's graph, with a KV cache.
     """
     lm = checkpoint.load(task)
     tabulate_rotary(lm.get_decoder() if task == "generate" else lm, positions)
     mark_experts(lm)
     if task == "generate":
         _prepare_decoder(lm, positions)
-    wrapped = wrap(lm)
+    # An encoder's module may add buffers to the model.
+    encoder = encoder_module(lm) if task == "encode" else None
     tensors = _named_tensors(lm)
-    model = trace(wrapped)
+    if encoder:
+        model = trace_encoder(encoder)
+    elif task == "generate":
+        model = trace_decoder(lm)
+    else:
+        model = trace_chunked(lm) if in_chunks else trace_pooling(lm, task)
     attach_weights(model, tensors, folder)
     save_export(model, folder)
 

@@ -16,6 +16,7 @@ from torch.utils._pytree import tree_leaves
 
 from vllm_qaic.export.markers import mark
 from vllm_qaic.export.swap import swapped
+from vllm_qaic.graph import names
 from vllm_qaic.graph.editor import Editor, inputs_of
 
 _ENTER = "EnterLayer"
@@ -107,6 +108,9 @@ class LayerStack:
             entries[_index(node)].append(node)
         exits = {_index(node): node for node in editor.nodes(_LEAVE)}
         bodies = {index: list(self._body(editor, entries[index], exits[index])) for index in exits}
+        for index, body in bodies.items():
+            for node in body:
+                node.metadata_props[names.LAYER] = str(index)
         results = {index: inputs_of(node)[0] for index, node in exits.items()}
         for repeat in editor.nodes(_REPEAT):
             index = _index(repeat)
@@ -119,7 +123,9 @@ class LayerStack:
                 for value in inputs_of(node):
                     if value not in copies and self._is_weight(value, like):
                         copies[value] = weight(str(value.name).replace(old, new, 1), value)
-                editor.graph.insert_before(repeat, _copy(node, copies, f"layer{index}/"))
+                copy = _copy(node, copies, f"layer{index}/")
+                copy.metadata_props[names.LAYER] = str(index)
+                editor.graph.insert_before(repeat, copy)
             results[index] = copies[inputs_of(exits[like])[0]]
             editor.replace(repeat.outputs[0], results[index])
         # The optimiser drops a layer whose result nothing reads.

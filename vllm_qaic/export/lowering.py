@@ -9,7 +9,7 @@ from vllm_qaic.errors import UnsupportedError
 from vllm_qaic.graph import names
 from vllm_qaic.graph.editor import Editor, inputs_of, static_dim
 from vllm_qaic.graph.operators import constant_numbers
-from vllm_qaic.graph.passes.precision import LARGEST_FP16
+from vllm_qaic.graph.precision import LARGEST_FP16
 
 # The oldest opset that torch's exporter writes.
 TRACED_OPSET = 18

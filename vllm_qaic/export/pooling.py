@@ -10,7 +10,6 @@ from vllm_qaic.export.recurrent import require_state_in_each_layer
 from vllm_qaic.export.swap import swapped
 from vllm_qaic.export.trace import Input, Traced, trace
 from vllm_qaic.graph import names
-from vllm_qaic.graph.ops.functions import add_functions
 from vllm_qaic.graph.state.wiring import wire
 
 
@@ -71,6 +70,4 @@ def trace_pooling(lm: PreTrainedModel, task: str) -> ir.Model:
     lm.set_attn_implementation("eager")
     # It would look at the mask's values, which the meta device does not have.
     with swapped(masking_utils, _ignore_bidirectional_mask_sdpa=lambda *_, **__: False):
-        model = trace(_Pooled(lm, task), lm.base_model)
-    add_functions(model)
-    return model
+        return trace(_Pooled(lm, task), lm.base_model)

@@ -13,7 +13,7 @@ from vllm_qaic.checkpoints.lazy import Lazy, read_stored
 from vllm_qaic.errors import CheckpointError, UnsupportedError
 from vllm_qaic.export.trace import WEIGHT_PREFIX
 from vllm_qaic.graph.editor import Editor
-from vllm_qaic.graph.passes.precision import BEYOND_FP16, LARGEST_FP16
+from vllm_qaic.graph.precision import BEYOND_FP16, LARGEST_FP16
 from vllm_qaic.graph.stored_weights import FourBitLayout, FourBitWeight, TransposedWeight
 from vllm_qaic.graph.weight_file import WeightFile, row_pieces
 

@@ -1,1 +1,1 @@
-"""One folder for each feature. Its rules and passes import no torch, so the planner can use them."""
+"""One folder for each feature. The planner uses their rules and passes, which import no torch."""

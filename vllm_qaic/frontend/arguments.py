@@ -1,6 +1,5 @@
 """Engine arguments: the defaults that suit a compiled program."""
 
-import dataclasses
 import functools
 import logging
 import os
@@ -9,23 +8,23 @@ from typing import TYPE_CHECKING
 import vllm.envs
 
 from vllm_qaic.backends import select_backend
-from vllm_qaic.checkpoints.quant_config import scheme_of
 from vllm_qaic.config import QaicConfig
 from vllm_qaic.config.corrections import with_correction
 from vllm_qaic.config.parse import parse_config, with_top_key
+from vllm_qaic.config.schema import Purpose
 from vllm_qaic.config.tables import MXFP6
 from vllm_qaic.errors import ConfigError
-from vllm_qaic.features.lora.plan import spell_out_lora_modules
-from vllm_qaic.features.multimodal.plan import fill_multimodal_defaults
-from vllm_qaic.features.pooling.plan import (
-    DEFAULT_POOLED_SEQS,
+from vllm_qaic.frontend.adapters import spell_out_lora_modules
+from vllm_qaic.frontend.media import fill_multimodal_defaults
+from vllm_qaic.frontend.parallelism import move_to_settings
+from vllm_qaic.frontend.pooling import (
     convert_for_task,
     schedule_whole_texts,
 )
-from vllm_qaic.frontend.parallelism import check_model_divides, move_to_settings
 from vllm_qaic.frontend.registry import register_architectures
 from vllm_qaic.frontend.rope_overrides import complete_rope_overrides
 from vllm_qaic.models.architectures import native_config
+from vllm_qaic.models.quant_config import scheme_of
 from vllm_qaic.models.recurrent import recurrent_layers
 from vllm_qaic.planner.shapes import DEFAULT_CHUNK
 from vllm_qaic.program.description import describe
@@ -38,6 +37,8 @@ logger = logging.getLogger(f"vllm.{__name__}")
 
 # Every decode step pays for the whole compiled batch, so vLLM's default of 256 would be slow.
 DEFAULT_MAX_NUM_SEQS = 16
+# The more texts a step has, the better they can be grouped by length.
+DEFAULT_POOLED_SEQS = 256
 # vLLM's own differs between releases. Small blocks cost nothing here, and more of a prefix hits.
 DEFAULT_BLOCK_SIZE = 16
 
@@ -62,7 +63,7 @@ def fill_defaults(args: "EngineArgs") -> QaicConfig:
         )
     expert_parallel = bool(args.enable_expert_parallel)
     move_to_settings(args, settings_of(args))
-    config = dataclasses.replace(settings_of(args), expert_parallel=expert_parallel)
+    config = settings_of(args).updated(expert_parallel=expert_parallel)
     spell_out_lora_modules(args, config)
     only_consumes = getattr(args.kv_transfer_config, "kv_role", None) == "kv_consumer"
     if only_consumes and args.enable_prefix_caching is None and not args.kv_cache_memory_bytes:
@@ -87,7 +88,6 @@ def fill_model_defaults(args: "EngineArgs", model: "ModelConfig", config: QaicCo
             f"{method or 'not quantised'}. Use 'mxfp6', or leave it unset."
         )
         raise with_correction(error, quantization=None if method else MXFP6)
-    check_model_divides(model, config)
     fill_multimodal_defaults(args, model, config)
     # vLLM would run the replicas of a mixture of experts in lockstep, to share the experts.
     model.model_arch_config.num_experts = 0
@@ -102,7 +102,7 @@ def fill_model_defaults(args: "EngineArgs", model: "ModelConfig", config: QaicCo
         # vLLM leaves it off for a model with no attention.
         args.enable_prefix_caching = True
     if args.block_size is None:
-        chunk = config.prefill_seq_len or args.long_prefill_token_threshold or DEFAULT_CHUNK
+        chunk = config.shapes.prefill_seq_len or args.long_prefill_token_threshold or DEFAULT_CHUNK
         # Each cached block of a hybrid comes with a whole recurrent state.
         args.block_size = chunk if is_hybrid else DEFAULT_BLOCK_SIZE
 
@@ -110,7 +110,7 @@ def fill_model_defaults(args: "EngineArgs", model: "ModelConfig", config: QaicCo
 def _lower_chunk(args: "EngineArgs", config: QaicConfig, context: int) -> None:
     """Lower vLLM's prefill chunk to the context. vLLM would refuse it before the planner could."""
     threshold = args.long_prefill_token_threshold or 0
-    if (chunk := config.prefill_seq_len or threshold) > context:
+    if (chunk := config.shapes.prefill_seq_len or threshold) > context:
         logger.info("The prefill chunk of %d is lowered to max_model_len=%d.", chunk, context)
     if threshold > context:
         args.long_prefill_token_threshold = context
@@ -119,16 +119,26 @@ def _lower_chunk(args: "EngineArgs", config: QaicConfig, context: int) -> None:
 def settings_of(args: "EngineArgs") -> QaicConfig:
     """Parse the plugin's settings from the engine's arguments and the environment."""
     speculates = args.speculative_config or args.spec_method or args.spec_model
-    return parse_config(
+    config = parse_config(
         args.additional_config,
         quantization=args.quantization,
         kv_cache_dtype=args.kv_cache_dtype,
         role="target" if speculates else None,
     )
+    purpose = purpose_of(args)
+    # An engine that will not start has nothing to compile.
+    return (
+        config if purpose is Purpose.SERVE else config.updated(purpose=purpose, compile_only=False)
+    )
+
+
+def purpose_of(args: "EngineArgs") -> Purpose:
+    """What the config is made for. Only the plugin's own code sets `qaic_purpose`."""
+    return getattr(args, "qaic_purpose", Purpose.SERVE)
 
 
 def _default_batch(config: QaicConfig, pools: bool) -> int:
-    if config.qpc_path is None:
+    if config.program.qpc_path is None:
         return DEFAULT_POOLED_SEQS if pools else DEFAULT_MAX_NUM_SEQS
-    shapes = describe(config.qpc_path, select_backend(config)).spec.shapes
+    shapes = describe(config.program.qpc_path, select_backend(config)).spec.shapes
     return max(shape.batch_size for shape in shapes)

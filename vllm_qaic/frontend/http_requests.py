@@ -1,6 +1,8 @@
 """Check each HTTP request before any of vLLM's routes reads it."""
 
 import json
+from collections.abc import Callable
+from contextlib import AbstractContextManager
 from http import HTTPStatus
 
 from fastapi import FastAPI
@@ -17,7 +19,10 @@ from vllm_qaic.frontend import body_limits
 from vllm_qaic.frontend.api_keys import api_keys
 from vllm_qaic.frontend.http_secrets import KeyMiddleware, ServerInfoMiddleware
 from vllm_qaic.frontend.json_values import TOO_DEEP, check_value
-from vllm_qaic.frontend.prompt_logprobs import one_request
+from vllm_qaic.frontend.prompt_logprobs import LogprobBudget
+
+# Makes the prompts that are checked within a block share a budget.
+Sharing = Callable[[LogprobBudget], AbstractContextManager[None]]
 
 
 class RequestChecks:
@@ -26,12 +31,16 @@ class RequestChecks:
     name = "qaic"
     required_tasks = None
 
+    def __init__(self, sharing: Sharing) -> None:
+        self._sharing = sharing
+
     def attach_router(self, app: FastAPI) -> None:
         """Install the middlewares on vLLM's app."""
         # Last in the list is innermost, so no body is read before the API key is checked.
         if keys := api_keys(app.state.args.api_key):
             app.user_middleware.append(Middleware(KeyMiddleware, keys))
-        app.user_middleware += [Middleware(ServerInfoMiddleware), Middleware(BodyMiddleware)]
+        app.user_middleware.append(Middleware(ServerInfoMiddleware))
+        app.user_middleware.append(Middleware(BodyMiddleware, self._sharing))
         # A string may hold JSON of its own, such as a schema or a tool call's arguments.
         app.add_exception_handler(RecursionError, _too_deep)
 
@@ -42,8 +51,9 @@ class RequestChecks:
 class BodyMiddleware:
     """Answers a body that is too large with a 413, and one that vLLM would fail on with a 400."""
 
-    def __init__(self, app: ASGIApp) -> None:
+    def __init__(self, app: ASGIApp, sharing: Sharing) -> None:
         self._app = app
+        self._sharing = sharing
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         """Handle one ASGI request, whose prompts share one limit on prompt logprobs."""
@@ -58,7 +68,7 @@ class BodyMiddleware:
                 await _refusal(error)(scope, receive, send)
                 return
             receive = _replaying(body, receive)
-        with one_request():
+        with self._sharing(LogprobBudget()):
             try:
                 await self._app(scope, receive, _blaming_the_client(send))
             except RuntimeError as error:

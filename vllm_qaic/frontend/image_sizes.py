@@ -23,7 +23,7 @@ def bound_image_sizes(model: "ModelConfig", config: QaicConfig) -> None:
     """Set the processor's `size`, from the user's settings or else by default."""
     if importlib.util.find_spec("transformers.vision_utils") is None:
         raise UnsupportedError("Images of any size need a newer transformers. Upgrade it.")
-    if len(config.height) != len(config.width):
+    if len(config.vision.height) != len(config.vision.width):
         raise ConfigError("height and width must be lists of the same length.")
     if _kind(model) is EncoderKind.BUDGETED_PATCHES:
         _set_budget(model, config)
@@ -40,7 +40,9 @@ def image_lengths(model: "ModelConfig", config: QaicConfig) -> list[int]:
     side = _token_side(model)
     limit = model.multimodal_config.mm_processor_kwargs["size"]["longest_edge"]
     most = (-(-limit // side)) ** 2 if _is_bound_by_side(model) else limit // _token_pixels(model)
-    listed = [-(-h * w // side**2) for h, w in zip(config.height, config.width, strict=True)]
+    listed = [
+        -(-h * w // side**2) for h, w in zip(config.vision.height, config.vision.width, strict=True)
+    ]
     lengths = {length for length in listed or default_image_lengths(most) if length < most}
     return sorted({*lengths, max(1, most)})
 
@@ -60,7 +62,7 @@ def _is_bound_by_side(model: "ModelConfig") -> bool:
 
 def _set_budget(model: "ModelConfig", config: QaicConfig) -> None:
     """Put the tokens of an image into the config, where the planner and vLLM both read them."""
-    if config.height:
+    if config.vision.height:
         raise ConfigError("Remove height and width: the processor's max_soft_tokens sets the size.")
     vision = model.hf_config.vision_config
     options = model.multimodal_config.mm_processor_kwargs
@@ -86,7 +88,7 @@ def _bound_side(model: "ModelConfig", config: QaicConfig) -> None:
     side = _token_side(model)
     options = model.multimodal_config.mm_processor_kwargs
     default = min(vision.image_size, math.isqrt(DEFAULT_IMAGE_TOKENS) * side)
-    default = max((*config.height, *config.width), default=default)
+    default = max((*config.vision.height, *config.vision.width), default=default)
     longest = (options.get("size") or {}).get("longest_edge", default)
     most = math.isqrt(MAX_IMAGE_TOKENS) * side
     if type(longest) is not int or not 0 < longest <= most:
@@ -100,7 +102,7 @@ def _bound_pixels(model: "ModelConfig", config: QaicConfig) -> None:
     side = _token_side(model)
     area = _token_pixels(model)
     options = model.multimodal_config.mm_processor_kwargs
-    pairs = zip(config.height, config.width, strict=True)
+    pairs = zip(config.vision.height, config.vision.width, strict=True)
     grids = [(max(1, round(h / side)), max(1, round(w / side))) for h, w in pairs]
     if model.runner_type == "pooling" or model.multimodal_config.enable_mm_embeds:
         # Between two engines an image's grid is lost, so it must be one that both know.

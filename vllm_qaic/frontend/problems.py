@@ -7,12 +7,12 @@ import logging
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import TYPE_CHECKING, TypeVar
 
-from vllm_qaic.backends import DRY_RUN_CARD
 from vllm_qaic.config.corrections import correction_of
+from vllm_qaic.config.schema import Purpose
 from vllm_qaic.errors import CheckpointError, ConfigError, UnsupportedError, explain
+from vllm_qaic.frontend.arguments import purpose_of
 from vllm_qaic.frontend.command_line import describe_changes
 from vllm_qaic.frontend.defaults import default_of
-from vllm_qaic.planner.plan import ONLY_PLANNING
 
 if TYPE_CHECKING:
     from vllm.engine.arg_utils import EngineArgs
@@ -44,16 +44,17 @@ def configure(
         try:
             return make_config(args)
         except ConfigError as error:
-            # A dry run reports the error itself, or tries other settings.
-            if not correction_of(error) or DRY_RUN_CARD.get():
+            if not correction_of(error):
                 raise
             problems.append(error)
     # Each start would show one more, so plan the corrected engine until that works.
     changes: dict[str, object] = {}
     while all(map(correction_of, problems)) and changes != (changes := _changes(problems)):
         corrected = copy_of(given, changes)
+        if purpose_of(given) is Purpose.SERVE:
+            corrected.qaic_purpose = Purpose.FRONTEND
         try:
-            with _only_planning():
+            with _quietly():
                 problems += (more := find_problems(corrected))
                 if not more:
                     make_config(corrected)
@@ -87,13 +88,11 @@ def _changes(problems: Sequence[Exception]) -> dict[str, object]:
 
 
 @contextlib.contextmanager
-def _only_planning() -> Iterator[None]:
-    """Fetch no weights for an engine that will not start, and log nothing about it."""
+def _quietly() -> Iterator[None]:
+    """Log nothing about an engine that will not start."""
     before = logging.root.manager.disable
     logging.disable(logging.WARNING)
-    token = ONLY_PLANNING.set(True)
     try:
         yield
     finally:
-        ONLY_PLANNING.reset(token)
         logging.disable(before)

@@ -5,7 +5,7 @@ from typing import TYPE_CHECKING, NoReturn
 import torch
 from vllm.exceptions import VLLMValidationError
 
-from vllm_qaic.graph.passes.precision import LARGEST_FP16
+from vllm_qaic.graph.precision import LARGEST_FP16
 
 if TYPE_CHECKING:
     from vllm.config import ModelConfig

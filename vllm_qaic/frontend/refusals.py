@@ -7,11 +7,9 @@ from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from vllm_qaic.compat import custom_logits_processors, older_transfer_fields
+from vllm_qaic.compat import custom_logits_processors
 from vllm_qaic.config.corrections import correction_of, with_correction
 from vllm_qaic.errors import CheckpointError, QaicError, UnsupportedError
-from vllm_qaic.features.kv_transfer.settings import read_settings
-from vllm_qaic.features.spec_decode.plan import check_speculation
 from vllm_qaic.frontend.argument_tables import (
     CHOICES,
     HONOURED,
@@ -23,7 +21,9 @@ from vllm_qaic.frontend.argument_tables import (
 from vllm_qaic.frontend.arguments import settings_of
 from vllm_qaic.frontend.command_line import command_line_defaults
 from vllm_qaic.frontend.defaults import is_default
+from vllm_qaic.frontend.kv_transfer import read_transfer
 from vllm_qaic.frontend.problems import copy_of, one_error
+from vllm_qaic.frontend.speculation import check_speculation
 from vllm_qaic.frontend.weight_forms import resolve_weight_forms
 from vllm_qaic.model_files import MODEL_FILES, PROCESSOR_FILES, check_for_transformers
 
@@ -113,7 +113,7 @@ def _check_argument(field: dataclasses.Field, value: object) -> None:
 
 def _check_connector(args: "EngineArgs") -> None:
     if getattr(args.kv_transfer_config, "kv_connector", None):
-        read_settings(args.kv_transfer_config, older_transfer_fields(args.kv_transfer_config))
+        read_transfer(args.kv_transfer_config)
 
 
 def _check_folders(args: "EngineArgs") -> None:

@@ -18,7 +18,7 @@ from vllm_qaic.features.pooling.requests import (
 )
 from vllm_qaic.frontend.grammars import check_grammar, check_schema
 from vllm_qaic.frontend.json_values import check_value
-from vllm_qaic.frontend.prompt_logprobs import check_prompt_logprobs
+from vllm_qaic.frontend.prompt_logprobs import LogprobBudget
 from vllm_qaic.runtime.batching.request_data import ADAPTER_ARGUMENT
 from vllm_qaic.runtime.sampling.whisper_rules import WHISPER_ARGUMENT
 
@@ -135,7 +135,7 @@ def _unhonoured_fields(params_type: type[msgspec.Struct]) -> dict[str, object]:
     }
 
 
-def check_request(request: "EngineCoreRequest", vocab_size: int) -> None:
+def check_request(request: "EngineCoreRequest", vocab_size: int, budget: LogprobBudget) -> None:
     """Check a tokenised request that is about to be sent to the engine.
 
     Raises a VLLMValidationError that names the field.
@@ -150,11 +150,12 @@ def check_request(request: "EngineCoreRequest", vocab_size: int) -> None:
     if params is None:
         check_token_types(request.pooling_params)
     else:
-        _check_sampling(params, len(prompt), vocab_size)
+        _check_sampling(params, vocab_size)
+        budget.charge(params.prompt_logprobs, params.n, len(prompt), vocab_size)
     _check_serialisable(request)
 
 
-def _check_sampling(params: SamplingParams, prompt_length: int, vocab_size: int) -> None:
+def _check_sampling(params: SamplingParams, vocab_size: int) -> None:
     for name in _NUMBERS:
         if not math.isfinite(getattr(params, name)):
             _refuse(name, f"{name} must be a finite number.")
@@ -182,7 +183,6 @@ def _check_sampling(params: SamplingParams, prompt_length: int, vocab_size: int)
         _refuse("bad_words", "bad_words needs a tokenizer, and skip_tokenizer_init is set.")
     if params.structured_outputs:
         check_grammar(params.structured_outputs)
-    check_prompt_logprobs(params.prompt_logprobs, params.n, prompt_length, vocab_size)
 
 
 def _check_serialisable(request: "EngineCoreRequest") -> None:

@@ -9,11 +9,14 @@ import copy
 from collections.abc import Iterator
 from typing import TYPE_CHECKING
 
-from vllm_qaic.backends import DRY_RUN_CARD, select_backend
+from vllm_qaic.backends import select_backend
 from vllm_qaic.compat import process_dummy_item
 from vllm_qaic.config import QaicConfig
 from vllm_qaic.config.corrections import correction_of
+from vllm_qaic.config.schema import Purpose
+from vllm_qaic.config.tables import Scope, given
 from vllm_qaic.errors import CheckpointError, ConfigError
+from vllm_qaic.graph.spec import ProgramSpec
 from vllm_qaic.models.architectures import is_listed
 from vllm_qaic.models.vision_types import VISION_TYPES, WITH_IMAGES, token_inputs, vision_type
 from vllm_qaic.program.description import describe
@@ -21,19 +24,16 @@ from vllm_qaic.program.description import describe
 if TYPE_CHECKING:
     from vllm.config import ModelConfig
 
-MULTIMODAL_KEYS = """height width processor_kwargs skip_vision skip_lang encoder_ctx_len
-    encoder_device_group"""
-
 
 def asked_limit(model: "ModelConfig", modality: str) -> int | None:
     """The modality's entry in `limit_mm_per_prompt`, if it has one."""
-    given = model.multimodal_config.limit_per_prompt.get(modality)
-    return None if given is None else given.count
+    limit = model.multimodal_config.limit_per_prompt.get(modality)
+    return None if limit is None else limit.count
 
 
 def needs_images(model: "ModelConfig", config: QaicConfig) -> bool:
     """Whether a setting would make no sense in an engine for text alone."""
-    return bool(config.given(MULTIMODAL_KEYS) or model.multimodal_config.enable_mm_embeds)
+    return bool(given(config, Scope.MEDIA) or model.multimodal_config.enable_mm_embeds)
 
 
 def wants_images(model: "ModelConfig", config: QaicConfig) -> bool:
@@ -56,16 +56,16 @@ def why_text_only(model: "ModelConfig", config: QaicConfig) -> str | None:
     is_usual = text.model_type == VISION_TYPES[model.hf_config.model_type].text_type
     if not (is_usual or is_listed(text)):
         return f"Images are not implemented with a {text.model_type} text model."
-    if config.backend == "timed":
+    if config.device.backend == "timed":
         return "Images are not implemented on the timed back end."
-    if DRY_RUN_CARD.get() and not model.hf_image_processor_config:
+    if config.program.purpose is Purpose.SIZING and not model.hf_image_processor_config:
         return "To plan its images too, add the config of its image processor."
-    if folder := config.qpc_path:
+    if folder := config.program.qpc_path:
         spec = describe(folder, select_backend(config)).spec
         with_images = copy.copy(model.hf_config)
         setattr(with_images, WITH_IMAGES, True)
-        compiled = dict(getattr(spec, "token_inputs", ()))
-        if spec.task == "generate" and not compiled.keys() >= token_inputs(with_images).keys():
+        needed = token_inputs(with_images)
+        if type(spec) is ProgramSpec and not all(map(spec.input, needed)):
             return f"The program in {folder} was compiled without images."
     return None
 
@@ -95,7 +95,7 @@ def check_processor(model: "ModelConfig") -> None:
 
     row = vision_type(model.hf_config)
     modalities = [name for name in ("image", "video") if row and asked_limit(model, name)]
-    if not (row and row.text_type and modalities) or DRY_RUN_CARD.get():
+    if not (row and row.text_type and modalities):
         return
     try:
         # OpenMP hangs in a forked process whose parent has used it.

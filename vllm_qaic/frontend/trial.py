@@ -13,13 +13,20 @@ from transformers import PreTrainedConfig
 
 from vllm_qaic.backends import select_backend
 from vllm_qaic.backends.feeds import one_row_run
-from vllm_qaic.backends.protocol import Backend, EncoderSpec, ProgramSpec, Shape
+from vllm_qaic.backends.protocol import Backend
 from vllm_qaic.checkpoints.checkpoint import Checkpoint
 from vllm_qaic.config import QaicConfig
+from vllm_qaic.config.schema import Formats
+from vllm_qaic.cost.device import DeviceInfo
 from vllm_qaic.errors import CacheError, UnsupportedError
 from vllm_qaic.features.pooling.batches import Text, group
+from vllm_qaic.graph.passes.pooling import Pool
+from vllm_qaic.graph.passes.traced_inputs import TracedInputs
+from vllm_qaic.graph.shape import Shape
+from vllm_qaic.graph.spec import EncoderSpec, ProgramSpec, Spec
 from vllm_qaic.models import census
 from vllm_qaic.models.architectures import WHISPER, is_listed, native_config
+from vllm_qaic.models.measure import measure
 from vllm_qaic.models.quiet import quiet_libraries
 from vllm_qaic.models.tiny_model import (
     POSITIONS,
@@ -28,8 +35,8 @@ from vllm_qaic.models.tiny_model import (
     random_model,
     tiny_configs,
 )
-from vllm_qaic.models.vision_types import token_inputs
-from vllm_qaic.program.build import build_program, exporter_identity
+from vllm_qaic.planner.rules.weights import passes_for_weights
+from vllm_qaic.program.build import Build, exporter_identity
 from vllm_qaic.store import Store
 
 if TYPE_CHECKING:
@@ -45,7 +52,9 @@ _STOPS = (_CHUNK, 27, 28, 29, 30)
 _TOKENS = np.random.default_rng(0).integers(3, VOCABULARY, _STOPS[-1])
 
 
-def require_agreement(config: PreTrainedConfig, task: str, backend: Backend, store: Store) -> None:
+def require_agreement(
+    config: PreTrainedConfig, task: str, device: DeviceInfo, store: Store
+) -> None:
     """Raise an UnsupportedError unless the architecture passes a trial, or needs none.
 
     The trial exports a tiny random model, runs it on the CPU and compares it with transformers. A
@@ -58,13 +67,13 @@ def require_agreement(config: PreTrainedConfig, task: str, backend: Backend, sto
             return
         why = f"is listed for transformers {census.TRANSFORMERS} only"
     # The reference runs the graph that a card would get.
-    name: Literal["sim", "reference"] = "sim" if backend.name == "sim" else "reference"
+    name: Literal["sim", "reference"] = "reference" if device.pads else "sim"
 
     def attempt(_: Path) -> None:
         from vllm_qaic.export.exporter import one_thread
 
         logger.info("%s %s, so a tiny model of it is tried first.", config.model_type, why)
-        on_cpu = select_backend(QaicConfig(backend=name, max_cpu_threads=1))
+        on_cpu = select_backend(QaicConfig().updated(backend=name, max_cpu_threads=1))
         try:
             with one_thread(), torch.no_grad(), quiet_libraries():
                 smalls = tiny_configs(config, task)
@@ -112,20 +121,26 @@ def _exported_result(
     """The logits at each stop, or else the last token's vector or the text's scores."""
     model.save_pretrained(scratch / "model")
     checkpoint = Checkpoint.find(str(scratch / "model"), model.config)
+    info = measure(model.config, task)
+    passes = passes_for_weights(info, Formats())
+
+    def build(spec: Spec) -> Path:
+        return (
+            Build(checkpoint, info, spec, Store(scratch), "the tiny model").program(backend).folder
+        )
+
     if task == "generate":
-        inputs = tuple(token_inputs(model.config).items())
-        spec = ProgramSpec(POSITIONS, 2, (Shape(1, _CHUNK), Shape(1, 1)), token_inputs=inputs)
-        program = build_program(checkpoint, spec, backend, Store(scratch), "the tiny model")
-        device = backend.load(program.folder, spec)
+        spec = ProgramSpec(POSITIONS, 2, (Shape(1, _CHUNK), Shape(1, 1)))
+        spec = spec.with_passes(TracedInputs(info.token_inputs), *passes)
+        device = backend.load(build(spec), spec)
         # One at a time: the simulator would join them into one pass.
         pieces = itertools.pairwise((0, *_STOPS))
         runs = (one_row_run(spec, 1, at, _TOKENS[at:stop].tolist()) for at, stop in pieces)
         return np.concatenate([device.run([run])[0] for run in runs])
 
-    encoder = EncoderSpec(task, (Shape(1, POSITIONS),), pooling="LAST")
-    program = build_program(checkpoint, encoder, backend, Store(scratch), "the tiny model")
+    encoder = EncoderSpec(task, (Shape(1, POSITIONS),)).with_passes(Pool("LAST"), *passes)
     _, batch = next(group([Text(_TOKENS.tolist())], encoder))
-    return backend.load_encoder(program.folder, encoder).run([batch])[0]
+    return backend.load_encoder(build(encoder), encoder).run([batch])[0]
 
 
 def _relative_error(actual: np.ndarray, expected: torch.Tensor) -> float:

@@ -1,7 +1,7 @@
 """Helpers for reading and rewriting an ONNX graph."""
 
 import itertools
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 
 import numpy as np
 import onnx_ir as ir
@@ -9,7 +9,7 @@ from numpy.typing import ArrayLike
 from onnx_ir.passes import common as passes
 
 from vllm_qaic.graph import names
-from vllm_qaic.graph.inputs import TensorSpec
+from vllm_qaic.graph.inputs import Per, TensorSpec
 from vllm_qaic.graph.signature import StateKind, retained_output, retained_states
 
 Attribute = int | float | str | Sequence[int] | ir.Attr
@@ -69,10 +69,26 @@ class Editor:
         self.graph.inputs.append(value)
         return value
 
-    def add_row_input(self, spec: TensorSpec) -> ir.Value:
-        """Add an input of the shape [batch, width]."""
+    def add_declared(self, spec: TensorSpec) -> ir.Value:
+        """Add the input that a pass has declared."""
         dtype = ir.DataType.from_numpy(np.dtype(spec.dtype))
-        return self.add_input(spec.name, dtype, [names.BATCH_SIZE, spec.width])
+        tokens = [names.SEQ_LEN] if spec.per is Per.TOKEN else []
+        return self.add_input(spec.name, dtype, [names.BATCH_SIZE, *tokens, spec.width])
+
+    def length(self, value: ir.Value, axis: int) -> ir.Value:
+        """Add the nodes that give the size of one axis of a value, as a scalar."""
+        return self.op("Gather", self.op("Shape", value), self.constant(axis))
+
+    def connect(
+        self, node: ir.Node, inputs: Sequence[ir.Value], states: Sequence[ir.Value] = ()
+    ) -> None:
+        """Replace a node's inputs, and give it one more output to retain each of `states`."""
+        node.resize_inputs(len(inputs))
+        for index, value in enumerate(inputs):
+            node.replace_input_with(index, value)
+        node.resize_outputs(1 + len(states))
+        for state, retained in zip(states, node.outputs[1:], strict=True):
+            self.retain(state, retained)
 
     def add_state(self, name: str, shape: Sequence[int | str]) -> ir.Value:
         """Add a retained state that the host writes and runs only read."""
@@ -90,6 +106,10 @@ class Editor:
     def input(self, name: str) -> ir.Value:
         """The graph input that has this name."""
         return next(value for value in self.graph.inputs if value.name == name)
+
+    def has_input(self, name: str) -> bool:
+        """Whether the graph has an input of this name."""
+        return any(value.name == name for value in self.graph.inputs)
 
     def nodes(self, op_type: str) -> list[ir.Node]:
         """The main graph's nodes of one operator, in order."""
@@ -121,6 +141,16 @@ def made_by(value: ir.Value | None, op_type: str) -> ir.Node | None:
     """The node that produces `value`, if its operator is `op_type`."""
     node = value.producer() if value is not None else None
     return node if node is not None and node.op_type == op_type else None
+
+
+def values_after(node: ir.Node) -> Iterator[tuple[ir.Value, ir.Shape]]:
+    """Each value that follows from a node and whose shape is known, with that shape."""
+    # The list grows as it is walked.
+    after = list(node.outputs)
+    for value in after:
+        if value.shape is not None:
+            yield value, value.shape
+        after += (output for reader in value.consumers() for output in reader.outputs)
 
 
 def static_dim(value: ir.Value, axis: int) -> int:

@@ -1,7 +1,7 @@
 """The optional inputs of a decoder's program.
 
-Each is declared here once. The pass that adds it to the graph, the code that pads a run and the
-simulator all read the same declaration.
+The pass that adds one declares it. The code that pads a run and the simulator read the same
+declaration.
 """
 
 import enum
@@ -37,7 +37,6 @@ class TensorSpec(NamedTuple):
         return np.full((*leading, self.width), self.fill, self.dtype)
 
 
-LORA_IDS = TensorSpec(names.LORA_IDS, np.int64, Per.ROW)
 # A row with no top-k gets so many draws, each from two integers of 1 to the limit. Floats would be
 # rounded to fp16 on their way in.
 NUCLEUS_DRAWS = 8
@@ -48,20 +47,3 @@ def token_input(name: str, width: int) -> TensorSpec:
     """One of the inputs that a decoder may take for each token."""
     dtype = np.float32 if name in (names.IMAGE_EMBEDS, names.GIVEN_STATES) else np.int64
     return TensorSpec(name, dtype, Per.TOKEN, width)
-
-
-def sampler_inputs(
-    vocab_size: int, max_top_k: int, guided: bool, without_top_k: bool
-) -> tuple[TensorSpec, ...]:
-    """The inputs of a sampler in the graph. Together, their fill values choose greedily."""
-    mask = TensorSpec(names.TOKEN_BITMASKS, np.bool_, Per.LOGIT, vocab_size, fill=True)
-    integers = TensorSpec(names.RANDOM_INTEGERS, np.int32, Per.LOGIT, 2 * NUCLEUS_DRAWS, fill=1)
-    return (
-        *([mask] if guided else []),
-        *([integers] if without_top_k else []),
-        TensorSpec(names.TEMPERATURES, np.float32, Per.LOGIT, fill=1),
-        TensorSpec(names.MIN_PS, np.float32, Per.LOGIT),
-        TensorSpec(names.TOP_KS, np.int32, Per.LOGIT, fill=1),
-        TensorSpec(names.TOP_PS, np.float32, Per.LOGIT, fill=1),
-        TensorSpec(names.RANDOM_NUMBERS, np.float32, Per.LOGIT, max_top_k, fill=0.5),
-    )

@@ -16,8 +16,6 @@ CONTEXT = "comp_ctx_lengths"
 HOST_LOGITS = "host_logits"
 # The same. Its length is the number of the specialisation, which no other input may tell.
 TAG = "specialization_tag"
-# The same. Its length is how many of a run's first rows are the tokens of one prefill chunk.
-CHUNK_ROWS = "chunk_rows"
 ATTENTION_MASK = "attention_mask"
 TOKEN_TYPE_IDS = "token_type_ids"
 # In a batch, and in no graph: the tokens whose outputs are read, attended to or not.
@@ -30,8 +28,6 @@ IS_IMAGE = "is_image"
 ROPE_OFFSETS = "rope_offsets"
 # How many later tokens it sees: Gemma 3 attends both ways within an image.
 LOOKAHEAD = "lookahead"
-# A key in the model's metadata, if only the layers with a window look ahead.
-LOOKAHEAD_IN_WINDOWS = "lookahead_in_windows"
 # For each token of a hybrid that verifies drafts, or of a draft head: whether it is a draft.
 IS_DRAFT = "is_draft"
 # For each token of a draft head: the target's hidden states, or for a draft the head's own.
@@ -39,6 +35,10 @@ GIVEN_STATES = "given_states"
 TOKEN_INPUTS = frozenset({IMAGE_EMBEDS, IS_IMAGE, ROPE_OFFSETS, LOOKAHEAD, IS_DRAFT, GIVEN_STATES})
 # A key in the model's metadata: the values that enter each layer, and that leave the last.
 LAYER_INPUTS = "layer_inputs"
+# The same: the linear modules that an adapter may change.
+PROJECTIONS = "projections"
+# A key in a node's metadata: the index of the layer that it was traced in.
+LAYER = "layer"
 PIXEL_VALUES = "pixel_values"
 INPUT_FEATURES = "input_features"
 # For a vision encoder that takes any number of patches.
@@ -73,20 +73,6 @@ INVALID = 2**31 - 1
 # The plugin's own functions. A back end may swap a call of one for a kernel.
 OWN_DOMAIN = "vllm_qaic"
 ATTENTION = "CachedAttention"
-# Words in the overload of an attention node.
-CAPPED = "capped"
-SINKS = "sinks"
-LATENT = "latent"
-# Its values have another width than its keys.
-UNEVEN = "uneven"
-# Its window starts at a multiple of its length, and does not slide.
-CHUNKED = "chunked"
-# Each head lowers a score by its slope times the key's distance.
-ALIBI = "alibi"
-# It reads the caches that an earlier node has written, and writes none.
-SHARED = "shared"
-# The number of blocks follows it.
-BLOCKED = "blocked"
 WHOLE_ATTENTION = "WholeAttention"
 BIASED = "biased"
 CROSS_ATTENTION = "CrossAttention"

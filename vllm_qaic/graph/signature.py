@@ -130,10 +130,9 @@ def kind_of(name: str) -> StateKind:
     return _KINDS.get(stem) or StateKind(stem, Indexing.UNKNOWN)
 
 
-def ring_name(cache: str, window: int) -> str:
-    """The name of the ring that takes the place of a full-length cache."""
-    layer = cache.partition(".")[2]
-    return f"{_RING_KINDS[kind_of(cache)].name(layer)}{_WINDOW_MARK}{window}"
+def ring_name(kind: StateKind, layer: int, window: int) -> str:
+    """The name of the ring that a layer has in place of a full-length cache of this kind."""
+    return f"{_RING_KINDS[kind].name(layer)}{_WINDOW_MARK}{window}"
 
 
 def full_length_name(ring: str) -> str:

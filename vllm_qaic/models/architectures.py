@@ -140,12 +140,19 @@ def check_positions(config: PreTrainedConfig, task: str, ctx_len: int) -> None:
     table_positions(config, ctx_len)
 
 
+def position_limit(text: PreTrainedConfig) -> int | None:
+    """The longest context of a model whose positions are learnt, or whose RoPE is dynamic."""
+    ropes = rope_sets(text).values()
+    is_limited = not ropes or any(rope["rope_type"] == "dynamic" for rope in ropes)
+    return getattr(text, "max_position_embeddings", None) if is_limited else None
+
+
 def table_positions(config: PreTrainedConfig, ctx_len: int) -> int:
     """How many positions the RoPE tables hold. Most contexts share a value, and so an export."""
     text = text_config(native_config(config))
     trained = getattr(text, "max_position_embeddings", None) or ctx_len
     ropes = list(rope_sets(text).values())
-    if ctx_len > trained and (not ropes or any(rope["rope_type"] == "dynamic" for rope in ropes)):
+    if ctx_len > (position_limit(text) or ctx_len):
         raise UnsupportedError(
             f"{'Dynamic RoPE scaling is not supported' if ropes else 'Positions are learnt'}: "
             f"set max_model_len to {trained} or less."

@@ -10,6 +10,7 @@ import torch
 from transformers import PreTrainedConfig
 
 from vllm_qaic.graph import names
+from vllm_qaic.graph.passes.hidden_states import FINAL
 
 if TYPE_CHECKING:
     from transformers import PreTrainedModel
@@ -36,6 +37,8 @@ class Head(NamedTuple):
     norm_output: bool = True
     # DeepSeek's MTP sees no token at position 0.
     hides_first_token: bool = False
+    # Which of the target's layers those are.
+    given_layers: tuple[int, ...] = (FINAL,)
 
 
 def head_of(config: PreTrainedConfig) -> Head | None:

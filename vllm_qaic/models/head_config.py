@@ -1,17 +1,16 @@
 """Read a draft head's config in each published form, and check that it fits its target."""
 
 import copy
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import TYPE_CHECKING, Any
 
 import transformers
 from transformers import PreTrainedConfig
 
 from vllm_qaic.errors import CheckpointError, ConfigError, UnsupportedError
-from vllm_qaic.features.spec_decode.plan import HEAD_METHODS
-from vllm_qaic.graph.passes.hidden_states import FINAL, HiddenSpec
+from vllm_qaic.graph.passes.hidden_states import FINAL
 from vllm_qaic.model_files import read_json
 from vllm_qaic.models.architectures import native_config
-from vllm_qaic.models.draft_heads import HEAD_FIELD, Head, head_of
+from vllm_qaic.models.draft_heads import HEAD_FIELD, Head
 
 if TYPE_CHECKING:
     from vllm.config import SpeculativeConfig, VllmConfig
@@ -24,41 +23,22 @@ _COUNT_FIELDS = ("num_nextn_predict_layers", "mtp_num_hidden_layers", "num_mtp_l
 _AUX_LAYERS = "eagle_aux_hidden_state_layer_ids"
 
 
-class HeadConfig(NamedTuple):
-    """A head, and what it needs of its target."""
-
-    # Of its layers, with a `Head` inside.
-    config: PreTrainedConfig
-    from_target: HiddenSpec
-
-    @property
-    def own_states(self) -> HiddenSpec:
-        """The hidden state from which it makes its next draft."""
-        head = head_of(self.config)
-        assert head is not None
-        layer = FINAL if head.norm_output else self.config.num_hidden_layers
-        return HiddenSpec((layer,), self.config.hidden_size)
-
-
-def read_head(vllm_config: "VllmConfig") -> HeadConfig | None:
-    """The engine's head, if any. Raises a ConfigError unless it fits the target."""
+def read_head(vllm_config: "VllmConfig") -> PreTrainedConfig:
+    """The config of the engine's head, with a `Head` inside. Raises unless it fits the target."""
     settings = vllm_config.speculative_config
-    if settings is None or settings.method not in HEAD_METHODS:
-        return None
     model = vllm_config.model_config
     target = native_config(model.hf_config).get_text_config()
     if settings.method == "mtp":
         if settings.model != model.model:
             raise UnsupportedError("An MTP head comes from the target's own files: remove `model`.")
         config, head = _mtp(target)
-        layers: tuple[int, ...] = (FINAL,)
     else:
-        config, head, layers = _eagle(settings, target, model.hf_token)
+        config, head = _eagle(settings, target, model.hf_token)
     config.tie_word_embeddings = False
     config.max_position_embeddings = max(config.max_position_embeddings, model.max_model_len)
     vars(config).pop("quantization_config", None)
     setattr(config, HEAD_FIELD, head._asdict())
-    return HeadConfig(config, HiddenSpec(layers, head.given_width))
+    return config
 
 
 def _mtp(target: PreTrainedConfig) -> tuple[PreTrainedConfig, Head]:
@@ -84,8 +64,8 @@ def _mtp(target: PreTrainedConfig) -> tuple[PreTrainedConfig, Head]:
 
 def _eagle(
     settings: "SpeculativeConfig", target: PreTrainedConfig, token: str | bool | None
-) -> tuple[PreTrainedConfig, Head, tuple[int, ...]]:
-    """The config of its layers, the head, and the target's layers that it reads."""
+) -> tuple[PreTrainedConfig, Head]:
+    """The config of its layers, and the head."""
     saved = read_json(settings.model, "config.json", settings.revision, token)
     if not isinstance(saved, dict):
         raise CheckpointError(f"The head {settings.model} has no config.json.")
@@ -109,14 +89,11 @@ def _eagle(
     if settings.method == "eagle":
         if "draft_vocab_size" in saved:
             raise ConfigError(f"{settings.model} is a head for eagle3, and not for eagle.")
-        return config, Head("eagle", width), (FINAL,)
-    head, layers = _eagle3(options, config, target)
-    return config, head, layers
+        return config, Head("eagle", width)
+    return config, _eagle3(options, config, target)
 
 
-def _eagle3(
-    options: dict[str, Any], config: PreTrainedConfig, target: PreTrainedConfig
-) -> tuple[Head, tuple[int, ...]]:
+def _eagle3(options: dict[str, Any], config: PreTrainedConfig, target: PreTrainedConfig) -> Head:
     count = target.num_hidden_layers
     uses_aux = bool(options.get("use_aux_hidden_state", True))
     layers = tuple(options.get(_AUX_LAYERS) or (2, count // 2, count - 3)) if uses_aux else (FINAL,)
@@ -129,7 +106,7 @@ def _eagle3(
     if given_width < config.hidden_size or not (uses_aux or given_width == config.hidden_size):
         raise UnsupportedError("The head is wider than the target's states that it reads.")
     vocab_size = options.get("draft_vocab_size") or config.vocab_size
-    head = Head(
+    return Head(
         "eagle3",
         given_width,
         len(layers),
@@ -139,8 +116,8 @@ def _eagle3(
         fc_norm=uses_aux and bool(options.get("fc_norm")),
         norm_before_residual=bool(options["norm_before_residual"]),
         norm_output=bool(options.get("norm_output")),
+        given_layers=layers,
     )
-    return head, layers
 
 
 def _require_same(field: str, own: int, targets: int) -> None:

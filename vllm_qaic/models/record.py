@@ -1,22 +1,16 @@
 """The config that a program was compiled from, and how another differs from it."""
 
-import json
 import re
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
-from importlib.metadata import version
 from typing import Any
-
-from transformers import PreTrainedConfig
-
-from vllm_qaic.models.architectures import native_config
-from vllm_qaic.models.vision_types import WITH_IMAGES
 
 # No graph depends on these. A checkpoint's quantisation shows in the hashes of its weights.
 _INCIDENTAL = re.compile(
     r"_name_or_path|architectures|auto_map|dtype|transformers_\w+|quantization_config|use_cache"
     r"|(bos|eos)_token_id|id2label|label2id|problem_type|initializer_\w+|\w*(dropout|pdrop)\w*"
-    rf"|output_(attentions|hidden_states|router_logits)|return_dict|{WITH_IMAGES}"
+    r"|output_(attentions|hidden_states|router_logits)|return_dict|qaic_with_images"
+    r"|given_layers"
 )
 
 
@@ -28,20 +22,19 @@ class ModelRecord:
     fields: dict[str, Any]
 
     @classmethod
-    def of(cls, config: PreTrainedConfig, task: str) -> "ModelRecord":
-        """The record of a config, after any `hf_overrides`."""
-        fields = dict(_flatten(json.loads(native_config(config).to_json_string(use_diff=False))))
-        if task == "generate":
-            # Only an encoder's positions, and a classifier's last token, depend on it.
-            fields = {name: value for name, value in fields.items() if "pad_token_id" not in name}
-        return cls({name: version(name) for name in ("transformers", "vllm")}, fields)
+    def of(cls, config: Mapping[str, Any], libraries: dict[str, str]) -> "ModelRecord":
+        """The record of a config's JSON, after any `hf_overrides`."""
+        return cls(libraries, dict(_flatten(config)))
 
-    def differences(self, given: "ModelRecord") -> list[tuple[str, object, object]]:
+    def differences(self, given: "ModelRecord", task: str) -> list[tuple[str, object, object]]:
         """Each field that differs, with its value here and in `given`. The type comes first."""
         names = self.fields.keys() | given.fields.keys()
         if self.libraries != given.libraries:
             # Their releases add and drop fields.
             names = self.fields.keys() & given.fields.keys()
+        if task == "generate":
+            # Only an encoder's positions, and a classifier's last token, depend on it.
+            names = {name for name in names if "pad_token_id" not in name}
         ordered = sorted(names, key=lambda name: (name != "model_type", name))
         values = ((name, self.fields.get(name), given.fields.get(name)) for name in ordered)
         return [(name, ours, theirs) for name, ours, theirs in values if ours != theirs]

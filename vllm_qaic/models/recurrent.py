@@ -11,7 +11,7 @@ from transformers import PreTrainedConfig
 # transformers' names in `layer_types`. A hybrid layer has attention as well.
 _ONLY_RECURRENT = ("linear_attention", "mamba", "conv")
 _ALSO_RECURRENT = ("hybrid", "hybrid_sliding")
-_STATELESS = ("mlp", "moe")
+WITHOUT_ATTENTION = (*_ONLY_RECURRENT, "mlp", "moe")
 # A module's attributes whose product is its state: gated delta net, Kimi's delta rule, Mamba.
 _STATE_FACTORS = (
     ("num_v_heads", "head_k_dim", "head_v_dim"),
@@ -27,7 +27,7 @@ def recurrent_layers(config: PreTrainedConfig) -> int:
 
 def layers_without_attention(config: PreTrainedConfig) -> int:
     """How many layers have no KV cache: the recurrent ones, and those that are only an MLP."""
-    return _count(config, *_ONLY_RECURRENT, *_STATELESS)
+    return _count(config, *WITHOUT_ATTENTION)
 
 
 def state_per_slot(model: torch.nn.Module) -> int:

@@ -1,65 +1,24 @@
-"""What a config says of a model's size."""
+"""A model's size, and its linear modules."""
 
 import math
-from dataclasses import dataclass, replace
+from dataclasses import replace
 
 import torch
 from transformers import PreTrainedConfig
 from transformers.pytorch_utils import Conv1D
 
-from vllm_qaic.models.architectures import AUTO_CLASSES_BY_TYPE, WHISPER, meta_model, text_config
+from vllm_qaic.models.architectures import AUTO_CLASSES_BY_TYPE, WHISPER, text_config
 from vllm_qaic.models.attention_kinds import indexed_modules
+from vllm_qaic.models.info import ModelSize
 from vllm_qaic.models.recurrent import layers_without_attention, recurrent_layers, state_per_slot
 
 # The linear module of latent attention that makes keys and values of the latent.
 UP_PROJECTION = "kv_b_proj"
 
 
-@dataclass(frozen=True)
-class ModelSize:
-    """The dimensions and weight counts of a model, for planning its memory."""
-
-    # Only the layers with attention.
-    layers: int
-    hidden_size: int
-    heads: int
-    kv_heads: int
-    head_size: int
-    vocab_size: int
-    # Elements, as the graph holds them: a tied head is a second copy of the embedding table.
-    matmul_weights: int
-    other_weights: int
-    # Elements that each sequence keeps whatever its length: recurrent state, or an encoder's KV.
-    state_per_slot: int = 0
-    # The width of a value, if it is not `head_size`.
-    value_size: int = 0
-    # With latent attention, the one KV head is the latent and its RoPE part, `head_size` in all.
-    # The latent serves as the value too.
-    latent_size: int = 0
-    # The experts' part of the matmul weights, how many a layer has, and how many a token chooses.
-    expert_weights: int = 0
-    experts: int = 0
-    chosen_experts: int = 0
-    # If layers differ: the elements of KV cache that a token takes in each. One that shares
-    # another's has 0. `kv_heads` and `head_size` are then the largest.
-    kv_by_layer: tuple[int, ...] = ()
-
-    @property
-    def kv_per_token(self) -> int:
-        """The elements of KV cache that one token takes, over all layers."""
-        if self.kv_by_layer:
-            return sum(self.kv_by_layer)
-        values = 0 if self.latent_size else self.value_size or self.head_size
-        return self.layers * self.kv_heads * (self.head_size + values)
-
-    def numbers(self) -> dict[str, int]:
-        """The fields that are one number each, by which a compiled program is told from another."""
-        return {name: value for name, value in vars(self).items() if isinstance(value, int)}
-
-
-def measure(config: PreTrainedConfig, task: str = "generate") -> ModelSize:
-    """Work out a model's size from its config alone."""
-    model = meta_model(config, task)
+def size_of(model: torch.nn.Module) -> ModelSize:
+    """The size of a model on the meta device. This removes the modules that its graph lacks."""
+    config = model.config
     _drop_indexers(model)
     text = text_config(model.config)
     matmul_weights = sum(map(math.prod, _decoder_linears(model).values()))
@@ -153,25 +112,21 @@ def _drop_indexers(model: torch.nn.Module) -> None:
         attention.indexer = None
 
 
-def projections(config: PreTrainedConfig) -> dict[str, tuple[int, int]]:
+def projections(model: torch.nn.Module) -> dict[str, tuple[int, int]]:
     """The input and output width of each linear module that the decoder's graph has."""
-    model = meta_model(config)
-    _drop_indexers(model)
-    for attention in list(filter(has_latent, model.modules())):
-        delattr(attention, UP_PROJECTION)
     decoder = next(name for name, part in model.named_modules() if part is model.get_decoder())
     # Llama 4 gives itself, head and all, as its decoder.
-    decoder = decoder or "model"
-    return {name: pair for name, pair in _linears(model).items() if name.startswith(f"{decoder}.")}
+    prefix = f"{decoder or 'model'}."
+    return {name: pair for name, pair in rounded_linears(model).items() if name.startswith(prefix)}
 
 
-def rounded_linears(config: PreTrainedConfig, task: str = "generate") -> dict[str, tuple[int, int]]:
+def rounded_linears(model: torch.nn.Module) -> dict[str, tuple[int, int]]:
     """The same for each linear module that is one matmul by MXFP6 weights, the head included."""
-    model = meta_model(config, task)
-    _drop_indexers(model)
-    for attention in list(filter(has_latent, model.modules())):
-        delattr(attention, UP_PROJECTION)
-    return _decoder_linears(model)
+    gone = {getattr(attention, UP_PROJECTION) for attention in filter(has_latent, model.modules())}
+    for attention in indexed_modules(model):
+        gone.update(attention.indexer.modules() if attention.indexer else ())
+    linears = _decoder_linears(model)
+    return {name: pair for name, pair in linears.items() if model.get_submodule(name) not in gone}
 
 
 def _decoder_linears(model: torch.nn.Module) -> dict[str, tuple[int, int]]:

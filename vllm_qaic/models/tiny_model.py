@@ -12,7 +12,7 @@ from vllm_qaic.models.architectures import is_listed, meta_model, native_config,
 from vllm_qaic.models.attention_kinds import indexed_modules
 from vllm_qaic.models.census import TINY_CONFIGS
 from vllm_qaic.models.rope_config import follow_vllm, rope_sets, rotary_modules
-from vllm_qaic.models.size import measure
+from vllm_qaic.models.size import size_of
 
 if TYPE_CHECKING:
     from transformers import PreTrainedModel
@@ -96,7 +96,7 @@ def _shrunk(config: PreTrainedConfig, task: str) -> PreTrainedConfig:
     if vision := getattr(config, "vision_config", None):
         for name in _ENCODER_SIZES.keys() & vars(vision).keys():
             setattr(vision, name, _ENCODER_SIZES[name])
-    size = measure(config, task)
+    size = size_of(meta_model(config, task))
     text = config.get_text_config()
     limits = dict(_AT_MOST)
     # An indexer of a known kind limits the context instead.
@@ -134,7 +134,7 @@ def _shrunk(config: PreTrainedConfig, task: str) -> PreTrainedConfig:
 
 
 def _bytes(config: PreTrainedConfig, task: str) -> int:
-    size = measure(config, task)
+    size = size_of(meta_model(config, task))
     return 4 * (size.matmul_weights + size.other_weights)
 
 

@@ -3,9 +3,6 @@
 It runs in every process, so a patch imports the code that does its work only when called.
 """
 
-from typing import TYPE_CHECKING
-
-from vllm_qaic.errors import PatchError
 from vllm_qaic.patch import (
     patch_beam_search,
     patch_block_table,
@@ -47,12 +44,9 @@ from vllm_qaic.patch import (
     patch_video_template,
     patch_whole_requests,
 )
-from vllm_qaic.patch.base import PatchState
+from vllm_qaic.patch.base import STATES, PatchState
 
-if TYPE_CHECKING:
-    from vllm.config import VllmConfig
-
-__all__ = ["PatchState", "require_patches", "states"]
+__all__ = ["PatchState", "states"]
 
 PATCHES = (
     patch_parallel_state.PATCH,
@@ -95,16 +89,9 @@ PATCHES = (
     patch_damaged_tensors.PATCH,
     patch_embeddings_only.PATCH,
 )
-_STATES = tuple(patch.apply() for patch in PATCHES)
+STATES.extend((patch, patch.apply()) for patch in PATCHES)
 
 
 def states() -> tuple[PatchState, ...]:
     """Each patch's name, whether it is in force in this process, and why."""
-    return _STATES
-
-
-def require_patches(config: "VllmConfig", is_served: bool) -> None:
-    """Raise PatchError if this planned engine uses a patch that is broken."""
-    for patch, state in zip(PATCHES, _STATES, strict=True):
-        if state.broken and patch.used_by.includes(config, is_served):
-            raise PatchError(state.reason)
+    return tuple(state for _, state in STATES)

@@ -5,12 +5,14 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from operator import attrgetter
 from types import ModuleType
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
-import vllm_qaic
 from vllm_qaic.compat import import_if_present
 from vllm_qaic.errors import PatchError, explain
 from vllm_qaic.patch.engines import ALL, Engines
+
+if TYPE_CHECKING:
+    from vllm.config import VllmConfig
 
 _ADVICE = "Install a vLLM release that vllm-qaic supports."
 
@@ -134,8 +136,21 @@ class Overlay:
         return getattr(self._base, name)
 
 
+# Each patch with what came of applying it. The package fills this in as it is imported.
+STATES: list[tuple[Patch, PatchState]] = []
+
+
+def require_patches(config: "VllmConfig", is_served: bool) -> None:
+    """Raise PatchError if this planned engine uses a patch that is broken."""
+    for patch, state in STATES:
+        if state.broken and patch.used_by.includes(config, is_served):
+            raise PatchError(state.reason)
+
+
 def _platform_is_ours() -> bool:
     from vllm.platforms import current_platform
 
     classes = type(current_platform).__mro__
-    return vllm_qaic.register() in (f"{cls.__module__}.{cls.__name__}" for cls in classes)
+    return "vllm_qaic.platform.QaicPlatform" in (
+        f"{cls.__module__}.{cls.__name__}" for cls in classes
+    )

@@ -35,7 +35,7 @@ GENERATION = engines_with("generation", lambda config: config.model_config.runne
 POOLING = engines_with("pooling", lambda config: config.model_config.runner_type == "pooling")
 SPEECH = engines_with("speech", lambda config: config.model_config.is_encoder_decoder)
 LORA = engines_with("LoRA", lambda config: config.lora_config)
-MEDIA = engines_with("images, video or speech", lambda config: config.qaic_plan.multimodal)
+MEDIA = engines_with("images, video or speech", lambda config: config.qaic_media)
 GRAMMARS = engines_with(
     "generation with a tokenizer",
     lambda config: (

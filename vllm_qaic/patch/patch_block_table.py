@@ -35,7 +35,7 @@ def _build(block_table: ModuleType) -> dict[str, object]:
 
 
 def _caches_prefixes(config: "VllmConfig") -> bool:
-    return getattr(config.qaic_plan, "prefix_caching", False)
+    return config.qaic_plan.settings.cache.prefix_caching
 
 
 PATCH = Patch(

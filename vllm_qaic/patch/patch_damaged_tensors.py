@@ -66,6 +66,6 @@ PATCH = Patch(
     build=_build,
     used_by=engines_with(
         "embeddings in a request",
-        lambda config: config.model_config.enable_prompt_embeds or config.qaic_plan.multimodal,
+        lambda config: config.model_config.enable_prompt_embeds or config.qaic_media,
     ),
 )

@@ -8,8 +8,9 @@ from typing import TYPE_CHECKING, Any
 from pydantic import ValidationError
 
 from vllm_qaic.config import QaicConfig
+from vllm_qaic.config.schema import Purpose
 from vllm_qaic.errors import QaicError
-from vllm_qaic.patch.base import Patch
+from vllm_qaic.patch.base import Patch, require_patches
 
 if TYPE_CHECKING:
     from vllm import EngineArgs
@@ -24,9 +25,7 @@ def _build(arg_utils: ModuleType) -> dict[str, object]:
 
     @functools.wraps(stock)
     def create_engine_config(self: "EngineArgs", *args: Any, **kwargs: Any) -> "VllmConfig":
-        from vllm_qaic.backends import DRY_RUN_CARD
         from vllm_qaic.frontend import arguments, problems, refusals
-        from vllm_qaic.patch import require_patches
 
         def make_config(engine: "EngineArgs") -> "VllmConfig":
             parsed = _settings.set(arguments.fill_defaults(engine))
@@ -42,7 +41,7 @@ def _build(arg_utils: ModuleType) -> dict[str, object]:
                 _settings.reset(parsed)
 
         config = problems.configure(self, refusals.find_problems, make_config)
-        if not DRY_RUN_CARD.get():
+        if arguments.purpose_of(self) is not Purpose.SIZING:
             # A server and AsyncLLM say what the config is for. `vllm-qaic eval` does not.
             has_context = bool(args or kwargs.get("usage_context"))
             require_patches(config, has_context and isinstance(self, arg_utils.AsyncEngineArgs))

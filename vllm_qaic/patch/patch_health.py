@@ -29,7 +29,7 @@ def _build(async_llm: ModuleType) -> dict[str, object]:
         if not hasattr(self, "qaic_watchdog"):
             from vllm_qaic.frontend.watchdog import Watchdog
 
-            run_seconds = self.vllm_config.qaic_plan.config.run_timeout_s
+            run_seconds = self.vllm_config.qaic_plan.main.config.device.run_timeout_s
             self.qaic_watchdog = Watchdog(self.engine_core, self.output_handler, run_seconds)
 
     @functools.wraps(stock_sleep)

@@ -32,18 +32,20 @@ def _build(input_processor: ModuleType) -> dict[str, object]:
         from vllm_qaic.features.pooling.requests import check_step_params, settle_task
         from vllm_qaic.frontend.prompt_embeds import prepare_prompt_embeds
         from vllm_qaic.frontend.requests import check_params, check_request, has_processors
+        from vllm_qaic.patch.request_scope import current_budget
 
         has_connector = self.vllm_config.kv_transfer_config is not None
         check_params(params, has_connector, has_processors(self.model_config))
         if isinstance(params, PoolingParams) and self.model_config.runner_type == "pooling":
-            settle_task(params, self.vllm_config.qaic_plan)
+            settle_task(params, self.vllm_config.qaic_pooling)
         request = stock(self, request_id, prompt, params, *args, **kwargs)
         prepare_prompt_embeds(request, self.model_config)
-        check_request(decodable_request(request), self.model_config.get_vocab_size())
+        vocab_size = self.model_config.get_vocab_size()
+        check_request(decodable_request(request), vocab_size, current_budget())
         if request.pooling_params is not None:
             check_step_params(request.pooling_params, self.model_config)
-        check_multimodal_inputs(request, self.vllm_config.qaic_plan.multimodal)
-        validate_adapter(request, self.vllm_config.qaic_plan.adapter_validator)
+        check_multimodal_inputs(request, self.vllm_config.qaic_media)
+        validate_adapter(request, self.vllm_config.qaic_adapters)
         if self.model_config.is_encoder_decoder:
             from vllm_qaic.features.multimodal.speech import decode_as_transformers
 

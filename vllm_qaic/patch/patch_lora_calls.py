@@ -17,12 +17,12 @@ _ASYNC = "vllm.v1.engine.async_llm:AsyncLLM"
 
 
 def _reload(engine: "LLMEngine | AsyncLLM", lora_request: "LoRARequest") -> None:
-    if validator := engine.vllm_config.qaic_plan.adapter_validator:
+    if validator := engine.vllm_config.qaic_adapters:
         validator.resolve(lora_request, reload=True)
 
 
 def _forget(engine: "LLMEngine | AsyncLLM", lora_id: int) -> None:
-    if validator := engine.vllm_config.qaic_plan.adapter_validator:
+    if validator := engine.vllm_config.qaic_adapters:
         validator.forget(lora_id)
 
 

@@ -24,7 +24,7 @@ def _build(serving: ModuleType) -> dict[str, object]:
         request: "LoadLoRAAdapterRequest",
         base_model_name: str | None = None,
     ) -> "ErrorResponse | str":
-        validator = self.engine_client.vllm_config.qaic_plan.adapter_validator
+        validator = self.engine_client.vllm_config.qaic_adapters
         try:
             if validator is None:
                 raise AdapterError("LoRA is not enabled. Start the server with --enable-lora.")

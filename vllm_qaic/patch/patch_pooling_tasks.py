@@ -26,8 +26,8 @@ def _build(offline: ModuleType) -> dict[str, object]:
             refusal, converts, _ = str(error).partition("Try converting")
             if not (converts and pooling_task):
                 raise
-            plan = self.llm_engine.vllm_config.qaic_plan
-            advice = advice_for_task(pooling_task, plan.task, plan.tasks)
+            pooling = self.llm_engine.vllm_config.qaic_pooling
+            advice = advice_for_task(pooling_task, pooling.task, pooling.tasks)
             raise ValueError(refusal + advice) from None
 
     return {_VERIFY: verify}

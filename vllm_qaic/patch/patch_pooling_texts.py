@@ -23,11 +23,11 @@ def _render(stock: Callable) -> Callable:
     def render(self: "Processor", render_params: "Record") -> "Record":
         from vllm_qaic.features.pooling.texts import TextRenderer
 
-        plan = self.vllm_config.qaic_plan
-        if plan.multimodal or self.renderer.tokenizer is None:
+        pooling = self.vllm_config.qaic_pooling
+        if pooling is None or self.renderer.tokenizer is None:
             return stock(self, render_params)
         if not hasattr(self, "qaic_texts"):
-            self.qaic_texts = TextRenderer(plan, self.renderer.tokenizer)
+            self.qaic_texts = TextRenderer(pooling, self.renderer.tokenizer)
         return self.qaic_texts.render(functools.partial(stock, self), render_params)
 
     return render
@@ -51,7 +51,7 @@ def _with_input_type(stock: Callable) -> Callable:
 
         request = ctx.request
         name = ctx.request.input_type
-        saved = self.vllm_config.qaic_plan.modules.prompts.by_name
+        saved = self.vllm_config.qaic_pooling.modules.prompts.by_name
         # vLLM's table may come from config.json instead.
         is_saved = name in saved and (self.task_instructions or {}).get(name) == saved[name]
         if not is_saved or request.images is not None or request.inputs is not None:
@@ -92,7 +92,7 @@ def _scored(stock: Callable) -> Callable:
         from vllm_qaic.features.pooling.similarity import OF_TOKENS, OF_VECTORS
 
         table = OF_VECTORS if self.pooling_task == "embed" else OF_TOKENS
-        name = self.vllm_config.qaic_plan.modules.similarity
+        name = self.vllm_config.qaic_pooling.modules.similarity
         # An embedder that is set to token_embed has a name from the other table.
         similarity = table.get(name, next(iter(table.values())))
         vectors = [output.outputs.data.float() for output in outputs]
@@ -112,7 +112,7 @@ def _with_saved_pair(stock: Callable) -> Callable:
         from vllm_qaic.features.pooling.texts import pair_as_saved
 
         lowers = bool((self.model_config.encoder_config or {}).get("do_lower_case"))
-        pair = pair_as_saved(self.vllm_config.qaic_plan, data_1, data_2, lowers)
+        pair = pair_as_saved(self.vllm_config.qaic_pooling, data_1, data_2, lowers)
         return stock(self, *pair, **kwargs)
 
     return get_score_prompt

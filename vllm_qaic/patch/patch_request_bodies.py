@@ -14,8 +14,9 @@ def _build(plugins: ModuleType) -> dict[str, object]:
     @functools.wraps(stock)
     def load_endpoint_plugins(*args: Any, **kwargs: Any) -> list[object]:
         from vllm_qaic.frontend.http_requests import RequestChecks
+        from vllm_qaic.patch.request_scope import sharing
 
-        return [*stock(*args, **kwargs), RequestChecks()]
+        return [*stock(*args, **kwargs), RequestChecks(sharing)]
 
     return {"load_endpoint_plugins": load_endpoint_plugins}
 

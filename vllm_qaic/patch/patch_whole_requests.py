@@ -37,6 +37,6 @@ PATCH = Patch(
     required=True,
     used_by=engines_with(
         "images or prompt embeddings",
-        lambda config: config.qaic_plan.multimodal or config.model_config.enable_prompt_embeds,
+        lambda config: config.qaic_media or config.model_config.enable_prompt_embeds,
     ),
 )

@@ -1,1 +1,1 @@
-"""Decides which programs an engine needs, and builds them."""
+"""Decide an engine's programs. `plan.plan` is pure, and nothing here imports vLLM or torch."""

@@ -1,17 +1,18 @@
 """Choose the shapes that a program is compiled for. A card pays for all their padding."""
 
 import itertools
-import logging
 import math
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from typing import NamedTuple
 
-from vllm_qaic.backends.protocol import Shape
 from vllm_qaic.config import QaicConfig
-from vllm_qaic.cost.shapes import ShapeCost
+from vllm_qaic.config.schema import Formats, ShapeSettings
+from vllm_qaic.cost.formula import ShapeCost
 from vllm_qaic.errors import ConfigError
-
-logger = logging.getLogger(f"vllm.{__name__}")
+from vllm_qaic.graph.passes.lengths import ContextLengths, SeveralLogits
+from vllm_qaic.graph.passes.mixed_batches import MixedBatches
+from vllm_qaic.graph.shape import Shape
+from vllm_qaic.graph.spec import ProgramSpec
 
 DEFAULT_CHUNK = 128
 # The card attends over the whole compiled context, so a model's own 128k is a poor default.
@@ -36,6 +37,29 @@ class _Mode(NamedTuple):
 _MODES = {"interactivity": _Mode(5, 4, True), "balanced": _Mode(5, 3), "throughput": _Mode(1, 3)}
 
 
+def decoder_spec(
+    ctx_len: int,
+    slots: int,
+    shapes: Sequence[Shape],
+    formats: Formats,
+    kind: type[ProgramSpec] = ProgramSpec,
+) -> ProgramSpec:
+    """A decoder's spec, with the passes that its shapes need."""
+    return kind(ctx_len, slots, tuple(shapes), formats).with_passes(
+        SeveralLogits() if any(shape.num_logits > 1 for shape in shapes) else None,
+        ContextLengths() if any(shape.context for shape in shapes) else None,
+        MixedBatches() if any(shape.chunk_rows > 1 for shape in shapes) else None,
+    )
+
+
+def missing_shapes(config: QaicConfig, spec: ProgramSpec) -> Iterator[str]:
+    """The settings that ask for a kind of shape which a compiled program lacks."""
+    if config.passes.mixed_batches and not spec.find(MixedBatches):
+        yield "mixed_batches"
+    if config.shapes.asks_for_contexts and not spec.find(ContextLengths):
+        yield "compute context lengths"
+
+
 def choose_shapes(
     config: QaicConfig,
     cost: ShapeCost,
@@ -56,11 +80,12 @@ def choose_shapes(
     list are pruned by their `cost`, to keep within MAX_DEFAULT_SHAPES.
     """
     mode = _MODES[performance_mode]
-    batches = _batches(config, mode, slots, drafts)
+    keys = config.shapes
+    batches = _batches(keys, mode, slots)
     # A full batch cannot have more than this context on average, so it needs a shape there.
     share = -(-pool // slots // _CONTEXT_STEP) * _CONTEXT_STEP
-    prefill, decode = _contexts(config, mode, ctx_len, chunk, share)
-    sampled = config.include_sampler
+    prefill, decode = _contexts(keys, mode, ctx_len, chunk, share)
+    sampled = config.sampler.include_sampler
 
     prefills = [Shape(1, chunk, 1, context, sampled) for context in prefill]
     steps = [Shape(rows, 1, 1, context, sampled) for rows in batches for context in decode]
@@ -79,21 +104,15 @@ def choose_shapes(
         fixed.append(Shape(1, short_chunk, 1, prefill[0], sampled))
 
     # The largest shapes stay, as they take any run. So does every size that the user lists.
-    required = {*fixed, *mixed[-1:], *(prefills if config.prefill_contexts else prefills[-1:])}
+    required = {*fixed, *mixed[-1:], *(prefills if keys.prefill_contexts else prefills[-1:])}
     kept_rows = {batches[-1], 1} if mode.keeps_one_row else {batches[-1]}
     required.update(
         shape
         for shape in steps
-        if (config.decode_batch_sizes or shape.batch_size in kept_rows)
-        and (config.decode_contexts or shape.context in (0, decode[-1]))
+        if (keys.decode_batch_sizes or shape.batch_size in kept_rows)
+        and (keys.decode_contexts or shape.context in (0, decode[-1]))
     )
     required.update(s for s in steps if share and (s.batch_size, s.context) == (slots, share))
-    lists = {
-        "decode_batch_sizes": config.decode_batch_sizes,
-        "comp_ctx_lengths_prefill": config.prefill_contexts,
-        "comp_ctx_lengths_decode": config.decode_contexts,
-    }
-    check_shape_count(len(required), " or ".join(key for key in lists if lists[key]))
 
     shapes = list(dict.fromkeys([*prefills, *steps, *mixed, *fixed]))
     if len(required) >= MAX_DEFAULT_SHAPES:
@@ -118,32 +137,37 @@ def choose_head_shapes(target: Sequence[Shape], drafts: int, sampled: bool) -> t
 
 def _mixed_shapes(config: QaicConfig, slots: int, chunk: int, contexts: list[int]) -> list[Shape]:
     """For each context, a shape with a row for each token of a chunk and for each other slot."""
-    if not config.mixed_batches:
+    if not config.passes.mixed_batches:
         return []
-    if config.include_sampler or config.prefill_only or min(slots, chunk) == 1:
-        raise ConfigError(
-            "mixed_batches needs max_num_seqs and a prefill chunk above 1, and takes neither "
-            "aic_include_sampler nor prefill_only."
-        )
+    if min(slots, chunk) == 1:
+        raise ConfigError("mixed_batches needs max_num_seqs and a prefill chunk above 1.")
     return [Shape(chunk + slots - 1, 1, 1, context, chunk_rows=chunk) for context in contexts]
 
 
-def check_shape_count(count: int, setting: str) -> None:
-    """Warn of many shapes, and refuse too many. `setting` names the list to shorten."""
+def listed_keys(keys: ShapeSettings) -> str:
+    """The keys in which the user has listed sizes, for a message."""
+    lists = {
+        "decode_batch_sizes": keys.decode_batch_sizes,
+        "comp_ctx_lengths_prefill": keys.prefill_contexts,
+        "comp_ctx_lengths_decode": keys.decode_contexts,
+    }
+    return " or ".join(key for key in lists if lists[key])
+
+
+def warn_of_count(count: int, setting: str) -> tuple[str, ...]:
+    """Give a warning for many shapes, and refuse too many. `setting` names the list to shorten."""
     if count > MAX_SHAPES:
         raise ConfigError(
             f"These settings need {count} compiled shapes, and the limit is {MAX_SHAPES}. "
             f"List fewer sizes in {setting}."
         )
-    if count > MAX_DEFAULT_SHAPES:
-        logger.warning(
-            "These settings need %d compiled shapes. The vendor's tools stop at %d and blame a "
-            "limit of the compiler, and shapes may not share their weights on a card. If the "
-            "program does not compile or does not fit, list fewer sizes in %s.",
-            count,
-            MAX_DEFAULT_SHAPES,
-            setting,
-        )
+    warning = (
+        f"These settings need {count} compiled shapes. The vendor's tools stop at "
+        f"{MAX_DEFAULT_SHAPES} and blame a limit of the compiler, and shapes may not share their "
+        "weights on a card. If the program does not compile or does not fit, list fewer sizes in "
+        f"{setting}."
+    )
+    return (warning,) if count > MAX_DEFAULT_SHAPES else ()
 
 
 def _prune(
@@ -205,29 +229,27 @@ def _shares(sizes: Collection[int], draws: int = 1) -> dict[int, float]:
     return {size: high - low for size, (low, high) in zip(sorted(sizes), bounds, strict=True)}
 
 
-def _batches(config: QaicConfig, mode: _Mode, slots: int, drafts: int) -> list[int]:
-    if config.prefill_only:
-        if config.decode_batch_sizes or drafts:
-            raise ConfigError("A prefill_only program takes no decode_batch_sizes or speculation.")
+def _batches(keys: ShapeSettings, mode: _Mode, slots: int) -> list[int]:
+    if keys.prefill_only:
         # It still needs single tokens, at the end of the context.
         return [1]
-    if config.decode_batch_sizes:
-        return up_to(config.decode_batch_sizes, "decode_batch_sizes", slots, "max_num_seqs")
+    if keys.decode_batch_sizes:
+        return up_to(keys.decode_batch_sizes, "decode_batch_sizes", slots, "max_num_seqs")
     return _buckets(1, slots, mode.batches)
 
 
 def _contexts(
-    config: QaicConfig, mode: _Mode, ctx_len: int, chunk: int, share: int
+    keys: ShapeSettings, mode: _Mode, ctx_len: int, chunk: int, share: int
 ) -> tuple[list[int], list[int]]:
     """The context lengths for prefill and for decode, shortest first. [0] is the whole context."""
-    listed = config.prefill_contexts or config.decode_contexts
-    if listed and config.ccl_enabled is False:
+    listed = keys.prefill_contexts or keys.decode_contexts
+    if listed and keys.ccl_enabled is False:
         raise ConfigError("ccl_enabled is off, but comp_ctx_lengths are listed. Remove one.")
     if listed:
         limit = (ctx_len, "max_model_len")
-        prefill = up_to(config.prefill_contexts, "comp_ctx_lengths_prefill", *limit)
-        decode = up_to(config.decode_contexts, "comp_ctx_lengths_decode", *limit)
-    elif config.ccl_enabled is False or ctx_len <= _SHORTEST_CONTEXT:
+        prefill = up_to(keys.prefill_contexts, "comp_ctx_lengths_prefill", *limit)
+        decode = up_to(keys.decode_contexts, "comp_ctx_lengths_decode", *limit)
+    elif keys.ccl_enabled is False or ctx_len <= _SHORTEST_CONTEXT:
         return [0], [0]
     else:
         steps = _buckets(

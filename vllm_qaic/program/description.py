@@ -2,105 +2,55 @@
 
 import dataclasses
 import json
-from dataclasses import dataclass
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
 import msgspec
-from transformers import PreTrainedConfig
 
-from vllm_qaic.backends.protocol import (
-    Backend,
-    ChunkedSpec,
-    EncoderSpec,
-    ProgramSpec,
-    Shape,
-    Spec,
-)
+from vllm_qaic.backends.protocol import Backend
 from vllm_qaic.errors import ConfigError
 from vllm_qaic.graph import names
+from vllm_qaic.graph.passes.base import Pass
+from vllm_qaic.graph.shape import Shape
+from vllm_qaic.graph.spec import ChunkedSpec, EncoderSpec, ProgramSpec, Spec
+from vllm_qaic.models.info import ModelInfo
 from vllm_qaic.models.record import ModelRecord
-from vllm_qaic.models.size import measure
+from vllm_qaic.planner.settings import Precompiled
+from vllm_qaic.program.migration import migrate
+from vllm_qaic.program.vendor import describe_vendor_program
 from vllm_qaic.store import default_store, file_stamp, hash_files, hash_json
 from vllm_qaic.version import __version__
 
 DESCRIPTION_FILE = "program.json"
-# The subfolders in which `vllm-qaic compile` puts an engine's other programs.
-DRAFT = "draft"
-ENCODER = "encoder"
-# Version 2 added the fields of the spec from `experts` on. A file that lacks one has its default.
-# Version 3 added `version` and `model`.
-FORMAT_VERSION = 3
-# Version 1 measured the other sizes in ways that gave other numbers for the same model.
-_SIZES_OF_VERSION_1 = ("layers", "hidden_size", "heads", "vocab_size")
-# The file's names for the fields of a Shape, in order.
-_SHAPE_KEYS = ("batch_size", "seq_len", "keep", "context", "sampled", "chunk_rows")
+# `migration.py` says how the earlier versions differ.
+FORMAT_VERSION = 4
+_KINDS = {kind.__name__: kind for kind in (ProgramSpec, ChunkedSpec, EncoderSpec)}
 
 
-@dataclass(frozen=True)
-class Description:
-    """What an engine must know of a compiled program, as program.json records it."""
-
-    backend: str
-    spec: Spec
-    # As much of the ModelSize as is known.
-    size: dict[str, int]
-    # None for a program from the vendor's tools, which does not say.
-    chips: int | None
-    # The vendor keeps a sliding window as a ring, where a position has no fixed index.
-    has_rings: bool = False
-    # The SHA-256 of each of the checkpoint's files, if known.
-    weights: tuple[str, ...] = ()
-    # None for a program from the vendor's tools, or from before version 3.
-    model: ModelRecord | None = None
-
-    def save(self, folder: Path) -> None:
-        """Write program.json, with the size and hash of each file that is in `folder`."""
-        fields = {
-            "format_version": FORMAT_VERSION,
-            "version": __version__,
-            **dataclasses.asdict(self),
-        }
-        fields["spec"]["shapes"] = [
-            dict(zip(_SHAPE_KEYS, shape, strict=True)) for shape in self.spec.shapes
-        ]
-        files = sorted(filter(Path.is_file, folder.rglob("*")))
-        named = [file.relative_to(folder).as_posix() for file in files]
-        fields["files"] = {name: (folder / name).stat().st_size for name in named}
-        fields["sha256"] = dict(zip(named, hash_files(files), strict=True))
-        fields["checksum"] = hash_json(fields)
-        (folder / DESCRIPTION_FILE).write_text(json.dumps(fields, indent=1), encoding="utf-8")
-
-    def require_fit(self, folder: Path, backend: Backend, config: PreTrainedConfig) -> None:
-        """Raise a ConfigError if the program is for another model or another number of chips."""
-        if self.chips not in (None, backend.chips):
-            raise ConfigError(
-                f"The program in {folder} is for {self.chips} chip(s), and the engine has "
-                f"{backend.chips}. Set num_devices={self.chips}, or a device_group of that size."
-            )
-        task = self.spec.task
-        size = measure(config, task).numbers()
-        # This counts an image encoder, which is a program of its own.
-        del size["other_weights"]
-        differences: list[tuple[str, object, object]] = [
-            (name, ours, size[name])
-            for name, ours in self.size.items()
-            if size.get(name, ours) != ours
-        ]
-        if self.model:
-            differences += self.model.differences(ModelRecord.of(config, task))
-        if differences:
-            name, ours, theirs = differences[0]
-            others = ", ".join(name for name, *_ in differences[1:4])
-            raise ConfigError(
-                f"The program in {folder} is for another model: it has {name}={ours!r}, and "
-                f"config.json with any hf_overrides gives {theirs!r}."
-                f"{f' These differ too: {others}.' if others else ''} "
-                "Give the model and the hf_overrides that it was compiled with, or compile again."
-            )
+def write_description(
+    folder: Path, backend: Backend, spec: Spec, model: ModelInfo, weights: Sequence[str] = ()
+) -> None:
+    """Write program.json, with the size and hash of each file that is in `folder`."""
+    files = sorted(filter(Path.is_file, folder.rglob("*")))
+    named = [file.relative_to(folder).as_posix() for file in files]
+    fields: dict[str, Any] = {
+        "format_version": FORMAT_VERSION,
+        "version": __version__,
+        "backend": backend.name,
+        "spec": spec.to_json(),
+        "size": model.size.numbers(),
+        "chips": backend.chips,
+        "weights": list(weights),
+        "model": model.record and dataclasses.asdict(model.record),
+        "files": {name: (folder / name).stat().st_size for name in named},
+        "sha256": dict(zip(named, hash_files(files), strict=True)),
+    }
+    fields["checksum"] = hash_json(fields)
+    (folder / DESCRIPTION_FILE).write_text(json.dumps(fields, indent=1), encoding="utf-8")
 
 
-def describe(folder: Path, backend: Backend) -> Description:
+def describe(folder: Path, backend: Backend) -> Precompiled:
     """Read the program that qpc_path names. Raises a ConfigError unless `backend` can run it."""
     if (folder / DESCRIPTION_FILE).is_file():
         description = read_description(folder)
@@ -112,9 +62,6 @@ def describe(folder: Path, backend: Backend) -> Description:
             f"{names.PROGRAM_BINARY}. `vllm-qaic compile` makes such a folder."
         )
     _require_backend(folder, "card", backend)
-    # Imported here, as it needs the card's modules and they need an SDK to do anything.
-    from vllm_qaic.program.legacy import describe_vendor_program
-
     return describe_vendor_program(folder, backend)
 
 
@@ -145,7 +92,7 @@ def _require_backend(folder: Path, wanted: str, backend: Backend) -> None:
         )
 
 
-def read_description(folder: Path) -> Description:
+def read_description(folder: Path) -> Precompiled:
     """Read program.json. Raises a ConfigError if it, or any file that it lists, is damaged."""
     file = folder / DESCRIPTION_FILE
     try:
@@ -155,7 +102,7 @@ def read_description(folder: Path) -> Description:
         # The first programs had neither a checksum nor the files' hashes.
         if {"checksum", "sha256"} & {*fields} and fields.pop("checksum") != hash_json(fields):
             raise ValueError("its checksum is wrong")
-        description = _read_fields(fields)
+        description = _read_fields(folder, migrate(fields))
         sizes = msgspec.convert(fields["files"], dict[str, int])
         hashes = msgspec.convert(fields.get("sha256", {}), dict[str, str])
         damaged = _damaged_files(folder, sizes, hashes)
@@ -181,37 +128,27 @@ def _damaged_files(folder: Path, sizes: dict[str, int], hashes: dict[str, str]) 
     return [name for name, digest in zip(hashes, found, strict=True) if digest != hashes[name]]
 
 
-def _read_fields(fields: dict[str, Any]) -> Description:
+def _read_fields(folder: Path, fields: dict[str, Any]) -> Precompiled:
     """Convert the parsed JSON. msgspec raises a ValueError for a value of the wrong type."""
-    given = fields["spec"] | {"shapes": list(map(_read_shape, fields["spec"]["shapes"]))}
-    kind: type[Spec] = EncoderSpec if "task" in given else ProgramSpec
-    if "vocab_size" in given:
-        kind = ChunkedSpec
-    spec: Any = msgspec.convert(msgspec.to_builtins(given), kind)
+    given = fields["spec"]
+    shapes = [tuple(Shape(**shape)) for shape in given["shapes"]]
+    spec: Any = msgspec.convert(given | {"shapes": shapes, "passes": []}, _KINDS[given["kind"]])
     if not spec.shapes or not all(_fits(shape, spec) for shape in spec.shapes):
         raise ValueError("it needs shapes, each within its slots and context")
-    size = msgspec.convert(fields["size"], dict[str, int])
-    if fields["format_version"] == 1:
-        size = {name: size[name] for name in _SIZES_OF_VERSION_1}
-    return Description(
+    return Precompiled(
+        folder,
         msgspec.convert(fields["backend"], str),
-        spec,
-        size,
+        spec.with_passes(*map(Pass.from_json, given["passes"])),
+        msgspec.convert(fields["size"], dict[str, int]),
         msgspec.convert(fields["chips"], int),
         weights=msgspec.convert(fields.get("weights", ()), tuple[str, ...]),
         model=msgspec.convert(fields.get("model"), ModelRecord | None),
     )
 
 
-def _read_shape(saved: dict[str, Any]) -> Shape:
-    field_names = dict(zip(_SHAPE_KEYS, Shape._fields, strict=True))
-    return Shape(**{field_names[key]: value for key, value in saved.items()})
-
-
 def _fits(shape: Shape, spec: Spec) -> bool:
-    rows_fit = 1 <= shape.sequences <= spec.slots and shape.chunk_rows >= 1
     return (
-        rows_fit
+        1 <= shape.sequences <= min(spec.slots, shape.batch_size)
         and 1 <= shape.num_logits <= shape.seq_len
         and 0 <= shape.context <= spec.ctx_len > 0
     )

@@ -2,15 +2,9 @@
 
 from typing import NamedTuple
 
-import torch
-from transformers import PreTrainedConfig
-
-from vllm_qaic.backends.protocol import Footprint
-from vllm_qaic.checkpoints.four_bit import four_bit_layouts
-from vllm_qaic.checkpoints.quant_config import scheme_of
 from vllm_qaic.cost.memory import MemoryPlan
 from vllm_qaic.cost.timing import Placement
-from vllm_qaic.models.architectures import meta_model
+from vllm_qaic.models.info import ModelInfo
 
 _FLOAT32_BYTES = 4
 _FP16_BYTES = 2
@@ -39,54 +33,30 @@ class StoredBytes(NamedTuple):
     largest: int
 
 
-def four_bit_saving(
-    config: PreTrainedConfig, footprint: Footprint, only_experts: bool = False
-) -> int:
-    """The bytes that a device saves by keeping a checkpoint's 4-bit weights as they are."""
-    return int(
-        sum(
-            layout.elements * footprint.matmul_weight
-            - layout.size(scale_bytes=footprint.other_weight)
-            for layout in four_bit_layouts(config).values()
-            if layout.experts or not only_experts
-        )
-    )
-
-
-def stored_bytes(
-    config: PreTrainedConfig, task: str, is_float32: bool, mxfp6: bool, refined: bool = False
-) -> StoredBytes:
-    """Estimate them from the config. `is_float32` tells of the checkpoint's weights."""
-    model = meta_model(config, task)
-    sizes = {name: weight.numel() for name, weight in model.named_parameters()}
-    everything = sum(weight.numel() for _, weight in model.named_parameters(remove_duplicate=False))
+def stored_bytes(model: ModelInfo, is_float32: bool, mxfp6: bool, refined: bool) -> StoredBytes:
+    """Estimate them. `is_float32` tells of the checkpoint's weights."""
+    stored = model.stored
+    everything = model.size.matmul_weights + model.size.other_weights
     if is_float32:
         whole = _FLOAT32_BYTES * everything
-        return StoredBytes(whole, whole * refined, _FLOAT32_BYTES * max(sizes.values()))
-    layouts = four_bit_layouts(config).values()
-    packed = sum(layout.elements for layout in layouts)
-    once = sum(sizes.values())
-    export = _FP16_BYTES * (once - packed) + sum(layout.size(_FLOAT32_BYTES) for layout in layouts)
+        return StoredBytes(whole, whole * refined, _FLOAT32_BYTES * stored.largest)
+    packed = sum(layout.elements for layout in stored.four_bit)
+    export = _FP16_BYTES * (stored.distinct - packed)
+    export += int(sum(layout.size(_FLOAT32_BYTES) for layout in stored.four_bit))
     # The compiler needs a tied head as a matrix of its own, and fp16 weights to round to MXFP6.
     # A refined weight is a new matrix too.
-    written = everything if refined else everything - once + (packed if mxfp6 else 0)
+    written = everything if refined else everything - stored.distinct + (packed if mxfp6 else 0)
     # A bank of experts is held beside the tensors that it is stacked from.
-    held = (weight.numel() * _FP16_BYTES * max(1, weight.ndim - 1) for weight in model.parameters())
-    in_layers = (size for name, size in sizes.items() if ".layers." in name and scheme_of(config))
-    largest = max(*held, _UNPACKING_BYTES * max(in_layers, default=0))
-    return StoredBytes(int(export), _FP16_BYTES * written, largest)
+    held = _FP16_BYTES * stored.largest_stacked
+    unpacking = _UNPACKING_BYTES * stored.largest_in_layers * stored.is_quantised
+    return StoredBytes(export, _FP16_BYTES * written, max(held, unpacking))
 
 
 def export_needs(
-    config: PreTrainedConfig,
-    task: str,
-    memory: MemoryPlan,
-    placement: Placement,
-    refined: bool = False,
+    model: ModelInfo, memory: MemoryPlan, placement: Placement, refined: bool
 ) -> ExportNeeds:
     """The peak of one build, beside the checkpoint itself."""
-    is_float32 = config.dtype in (torch.float32, "float32") and not scheme_of(config)
-    stored = stored_bytes(config, task, is_float32, placement.mxfp6, refined)
+    stored = stored_bytes(model, model.stored.is_float32, placement.mxfp6, refined)
     # On a card, each chip of a stage has had its own copy of what is no matmul's weight.
     copies = placement.chips // placement.stages
     matmuls = memory.matmul_weights + memory.expert_copy

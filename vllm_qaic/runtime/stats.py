@@ -5,7 +5,7 @@ Only one field of a runner's output gets there as it is: that for the padding of
 
 from vllm.compilation.cuda_graph import CUDAGraphStat
 
-from vllm_qaic.cost.padding import Workload
+from vllm_qaic.runtime.workload import Workload
 
 
 def pack(work: Workload, overflows: int = 0) -> CUDAGraphStat:

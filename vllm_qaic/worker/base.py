@@ -3,6 +3,7 @@
 import ctypes
 import gc
 import logging
+import time
 from collections.abc import Callable
 from pathlib import Path
 from typing import TYPE_CHECKING, TypeVar
@@ -10,15 +11,18 @@ from typing import TYPE_CHECKING, TypeVar
 import torch
 from vllm.v1.worker.worker_base import CompilationTimes, WorkerBase
 
-from vllm_qaic.backends.protocol import Loaded
+from vllm_qaic.backends.protocol import Backend, Loaded
 from vllm_qaic.compat import KVCacheConfigMixin
 from vllm_qaic.cost.memory import gib
 from vllm_qaic.errors import ConfigError
 from vllm_qaic.features.multimodal.encoder_runner import EncoderRunner
-from vllm_qaic.planner.plan import EnginePlan, PoolingEnginePlan
+from vllm_qaic.planner.records import Plan
+from vllm_qaic.planner.settings import MAIN
+from vllm_qaic.program.build import Program
 from vllm_qaic.program.programs import Programs
 from vllm_qaic.runtime.batching.timeline import Timeline
 from vllm_qaic.worker.memory import bytes_in_use, profile_load
+from vllm_qaic.worker.report import Loading, startup_report
 
 if TYPE_CHECKING:
     from vllm.v1.core.sched.output import SchedulerOutput
@@ -32,7 +36,6 @@ _L = TypeVar("_L", bound=Loaded)
 class BaseWorker(KVCacheConfigMixin, WorkerBase):
     """A worker's life cycle: it loads compiled programs, sleeps, wakes and closes them."""
 
-    _plan: EnginePlan | PoolingEnginePlan
     _loaded: tuple[Loaded, ...] = ()
     _load_seconds = 0.0
     _loaded_bytes = 0
@@ -40,11 +43,12 @@ class BaseWorker(KVCacheConfigMixin, WorkerBase):
 
     def init_device(self) -> None:
         """Take the plan from vLLM's config, and tell its back ends which replica they serve."""
-        self._plan = self.vllm_config.qaic_plan
+        self._plan: Plan = self.vllm_config.qaic_plan
+        self._backends: dict[str, Backend] = self.vllm_config.qaic_backends
         self._programs = Programs(self.vllm_config)
         self.device = torch.device("cpu")
         self._timeline = Timeline()
-        for backend in self._plan.backends:
+        for backend in self._backends.values():
             backend.replica = self.parallel_config.data_parallel_rank_local or 0
 
     def load_model(self) -> None:
@@ -60,6 +64,12 @@ class BaseWorker(KVCacheConfigMixin, WorkerBase):
     def _load(self) -> None:
         """Load the programs, and give each to `_hold`."""
         raise NotImplementedError
+
+    def _report(self, program: Program, started: float) -> None:
+        """Note the time since `started`, and log the start-up report."""
+        self._load_seconds = time.monotonic() - started
+        loading = Loading(program, self._backends, self._load_seconds, self._loaded_bytes)
+        logger.info("%s", startup_report(self._plan, loading))
 
     def update_max_model_len(self, max_model_len: int) -> None:
         """Take the context length that vLLM has settled on."""
@@ -108,9 +118,9 @@ class BaseWorker(KVCacheConfigMixin, WorkerBase):
 
     def sleep(self, level: int = 1) -> None:
         """Close the programs, and log what that freed. They are on disk, so both levels agree."""
-        before = bytes_in_use(self._plan.backend)
+        before = bytes_in_use(self._backends[MAIN])
         self._release()
-        after = bytes_in_use(self._plan.backend)
+        after = bytes_in_use(self._backends[MAIN])
         if before is not None and after is not None:
             logger.info("Sleep freed %s of the device's memory.", gib(max(0, before - after)))
 
@@ -156,7 +166,7 @@ class BaseWorker(KVCacheConfigMixin, WorkerBase):
 
     def _hold_measured(self, load: Callable[[], _L]) -> _L:
         """Load and hold the main program, and note how much memory it takes."""
-        program, self._loaded_bytes = profile_load(self._plan.backend, lambda: self._hold(load()))
+        program, self._loaded_bytes = profile_load(self._backends[MAIN], lambda: self._hold(load()))
         return program
 
     def _hold(self, program: _L) -> _L:

@@ -8,15 +8,15 @@ from prometheus_client import Counter, Gauge
 from vllm.v1.metrics.loggers import StatLoggerBase
 from vllm.v1.metrics.perf import PerfStats
 
-from vllm_qaic.cost.padding import Workload
 from vllm_qaic.runtime.stats import unpack
+from vllm_qaic.runtime.workload import Workload
 from vllm_qaic.version import __version__
 
 if TYPE_CHECKING:
     from vllm.config import VllmConfig
     from vllm.v1.metrics.stats import SchedulerStats
 
-    from vllm_qaic.planner.plan import EnginePlan, PoolingEnginePlan
+    from vllm_qaic.planner.records import Plan
 
 
 class _Metrics(NamedTuple):
@@ -63,7 +63,7 @@ class PaddingMetrics(StatLoggerBase):
 
     def __init__(self, vllm_config: "VllmConfig", engine_index: int = 0) -> None:
         self._config = vllm_config
-        self._plan: EnginePlan | PoolingEnginePlan | None = getattr(vllm_config, "qaic_plan", None)
+        self._plan: Plan | None = getattr(vllm_config, "qaic_plan", None)
         self._total = _metrics().total.labels(engine_index)
         self._padded = _metrics().padded.labels(engine_index)
         self._overflows = _metrics().overflows.labels(engine_index)
@@ -71,7 +71,7 @@ class PaddingMetrics(StatLoggerBase):
         # A pooled text holds no slot, and a gauge that stays at 0 would say that all is idle.
         has_slots = self._plan and self._plan.spec.task == "generate"
         self._slot_usage = _metrics().slot_usage.labels(engine_index) if has_slots else None
-        if self._plan and not self._plan.backend.computes:
+        if self._plan and not self._plan.device.computes:
             _metrics().meaningless.labels(engine_index).set(1)
 
     def record(
@@ -104,9 +104,10 @@ class PaddingMetrics(StatLoggerBase):
     def _for_each_chip(self, work: Workload) -> PerfStats:
         """One chip's FLOPs, bytes read and bytes written, in place of vLLM's estimate for a GPU."""
         assert self._plan is not None
-        memory = self._plan.memory
-        chips = self._plan.backend.chips
+        main = self._plan.main
+        memory = main.memory
+        chips = self._plan.device.chips(main.config.chips)
         read = work.runs * memory.matmul_weights + work.read * memory.kv_per_token
-        read -= work.unread * self._plan.backend.footprint().matmul_weight
+        read -= work.unread * self._plan.device.footprint(main.config.formats).matmul_weight
         written = work.written * memory.kv_per_token
         return PerfStats(*(round(count / chips) for count in (2 * work.useful, read, written)))

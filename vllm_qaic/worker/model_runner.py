@@ -11,15 +11,16 @@ from typing import TYPE_CHECKING
 
 from vllm.v1.outputs import EMPTY_MODEL_RUNNER_OUTPUT, ModelRunnerOutput
 
-from vllm_qaic.backends.protocol import Device, Run, Shape
+from vllm_qaic.backends.protocol import Device, Run
 from vllm_qaic.compat import resumed_token_ids
-from vllm_qaic.cost.padding import workload
-from vllm_qaic.cost.work import ModelWork
-from vllm_qaic.runtime.batching.pack import pack_rows
+from vllm_qaic.graph.shape import Shape
+from vllm_qaic.models.info import ModelWork
+from vllm_qaic.runtime.batching.pack import pack_rows, prefills_apart
 from vllm_qaic.runtime.batching.protocols import InputProvider, StateManager
 from vllm_qaic.runtime.batching.request import Request, RequestTable
 from vllm_qaic.runtime.batching.row import RequestRow
 from vllm_qaic.runtime.batching.timeline import Timeline
+from vllm_qaic.runtime.workload import workload
 from vllm_qaic.worker.outputs import step_output
 from vllm_qaic.worker.row_sampler import RowSampler
 from vllm_qaic.worker.step import AsyncOutput, Step
@@ -61,8 +62,7 @@ class ModelRunner:
             last = self._step
             self._step = Step.of(scheduled, self.requests)
         can_start = not any(provider.waits_for_grammar(scheduled) for provider in self._providers)
-        # In a mixed batch, a prompt waits for the decode rows.
-        if can_start and not (last.collected or self._device.spec.mixes):
+        if can_start and not last.collected and prefills_apart(self._device.spec):
             # A prompt's tokens are known, so the device can run them while the host samples.
             self._submit(self._step.take_waiting(prefilling_only=True))
         self._collect(last)
@@ -130,7 +130,7 @@ class ModelRunner:
         return {"requests": len(self.requests), "slots": self._states.taken}
 
     def _update(self, scheduled: "SchedulerOutput") -> None:
-        self.requests.follow(scheduled, self._states)
+        self.requests.follow(scheduled, self._states.release)
         resumed = resumed_token_ids(scheduled)
         # A token that is still on its way may be one that the scheduler has given up.
         if resumed.keys() & self._step.rows.keys():

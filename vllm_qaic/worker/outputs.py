@@ -7,10 +7,10 @@ import numpy as np
 from vllm.v1.outputs import LogprobsLists, ModelRunnerOutput
 
 from vllm_qaic.compat import report_drafts, runner_output
-from vllm_qaic.cost.padding import Workload
 from vllm_qaic.runtime.batching.row import RequestRow
 from vllm_qaic.runtime.sampling.overflow import OVERFLOW
 from vllm_qaic.runtime.stats import pack
+from vllm_qaic.runtime.workload import Workload
 
 
 def step_output(rows: Mapping[str, RequestRow], work: Workload) -> ModelRunnerOutput:

@@ -1,101 +1,90 @@
 """What start-up logs. The first line stands alone, for those who search a log."""
 
-import logging
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
+from typing import NamedTuple
 
-from vllm_qaic.backends.protocol import AdapterSpec, Spec
-from vllm_qaic.config import QaicConfig
+from vllm_qaic.backends.protocol import Backend
 from vllm_qaic.cost.memory import gib
-from vllm_qaic.features.pooling.plan import PoolingPlan
-from vllm_qaic.planner.plan import EnginePlan
+from vllm_qaic.features.refine.graph import Refine
+from vllm_qaic.graph.passes.adapters import Adapters
+from vllm_qaic.graph.passes.pages import Pages
+from vllm_qaic.graph.passes.pooling import Pool
+from vllm_qaic.graph.passes.sampler import DeviceSampler
+from vllm_qaic.graph.spec import Spec
+from vllm_qaic.planner.records import Plan
+from vllm_qaic.planner.settings import DRAFT, ENCODER, MAIN
 from vllm_qaic.program.build import Program
 from vllm_qaic.version import __version__
 
-logger = logging.getLogger(f"vllm.{__name__}")
 
-_Plan = EnginePlan | PoolingPlan
+class Loading(NamedTuple):
+    """What came of loading an engine. The program and the bytes are those of the main program."""
 
-
-def log_context(plan: _Plan, longest: int) -> None:
-    """Log the engine's context, and how to raise it if the model allows a `longest` one."""
-    context = plan.max_model_len
-    if context >= longest:
-        logger.info("Using max model len %d.", context)
-        return
-    how = "compile it again with a larger" if plan.config.qpc_path else "set"
-    logger.info(
-        "Using max model len %d, though the model allows %d. To raise it, %s --max-model-len.",
-        context,
-        longest,
-        how,
-    )
+    program: Program
+    backends: Mapping[str, Backend]
+    seconds: float
+    measured_bytes: int
 
 
-def startup_report(
-    plan: EnginePlan, program: Program, block_size: int, seconds: float, loaded_bytes: int
-) -> str:
-    """The message that an engine which generates logs once it has loaded."""
+def startup_report(plan: Plan, loading: Loading) -> str:
+    """The message that an engine logs once it has loaded."""
     spec = plan.spec
-    memory = plan.memory
-    encoder = plan.multimodal and plan.multimodal.encoder
-    contexts = sorted({shape.context for shape in spec.shapes} - {0})
-    kv_size = gib(memory.device_kv(spec.ctx_len, spec.slots))
-    pool = gib(memory.kv(block_size, plan.kv_blocks))
-    prefixes = "in the device's blocks" if spec.pages else f"a host pool of up to {pool}"
-    main = (
-        _precision(plan, f"KV cache {'MXINT8' if spec.mxint8_kv else 'unquantised'}"),
-        f"shapes {_shapes(spec)}, context {spec.ctx_len}, {spec.slots} slots",
-        f"memory {gib(memory.weights)} of weights and {kv_size} of KV planned, "
-        f"{gib(loaded_bytes)} measured, in {gib(memory.capacity)}",
+    memory = plan.main.memory
+    backend = loading.backends[MAIN]
+    plain = "as compiled" if plan.main.precompiled else "unquantised"
+    formats = f"weights {'MXFP6' if spec.formats.mxfp6 else plain}"
+    formats += " refined" if spec.find(Refine) else ""
+    shapes = f"shapes {_shapes(spec)}"
+    planned = f"{gib(memory.weights)} of weights"
+    if plan.settings.task == "generate":
+        formats += f", KV cache {'MXINT8' if spec.formats.mxint8_kv else 'unquantised'}"
+        shapes += f", context {spec.ctx_len}, {spec.slots} slots"
+        planned += f" and {gib(memory.device_kv(spec.ctx_len, spec.slots))} of KV"
+        own = _features(plan, loading.backends)
+    else:
+        own = {"task": _task(plan)}
+    first = (
+        f"back end {backend.name} ({backend.summary}); {formats}, arithmetic {backend.arithmetic}; "
+        f"{shapes}; memory {planned} planned, {gib(loading.measured_bytes)} measured, in "
+        f"{gib(memory.capacity)}; version {__version__}"
     )
-    lines = {
-        "contexts": ", ".join(map(str, contexts)),
-        "sampler": spec.sampler and f"on the device, up to top_k={spec.sampler.max_top_k}",
-        "adapters": spec.adapters and _adapters(spec.adapters),
-        "draft": plan.draft and plan.draft.backend.summary,
-        "encoder": encoder and f"{_shapes(encoder.spec)}; {encoder.backend.summary}",
-        "pages": spec.pages and f"{plan.kv_blocks} blocks of {block_size} tokens",
-        "prefixes": prefixes if plan.prefix_caching else "not cached",
-    }
-    return _block(plan, program, seconds, main, lines)
-
-
-def pooling_report(plan: PoolingPlan, program: Program, seconds: float, loaded_bytes: int) -> str:
-    """The message that a pooling engine logs once it has loaded."""
-    spec = plan.spec
-    memory = plan.memory
-    pooling = f"{spec.pooling} on the device" if spec.pooling else f"{plan.method} on the host"
-    main = (
-        _precision(plan),
-        f"shapes {_shapes(spec)}",
-        f"memory {gib(memory.weights)} of weights planned, "
-        f"{gib(loaded_bytes)} measured, in {gib(memory.capacity)}",
-    )
-    task = f"embed, pooling {pooling}" if spec.task == "embed" else spec.task
-    return _block(plan, program, seconds, main, {"task": task})
-
-
-def _block(
-    plan: _Plan, program: Program, seconds: float, main: Sequence[str], own: Mapping[str, object]
-) -> str:
-    export = "miss" if program.exported else "hit"
-    compiled = "miss" if program.compiled else "hit"
-    source = "qpc_path" if plan.config.qpc_path else f"export {export}, program {compiled}"
+    folder, exported, compiled = loading.program
+    cache = f"export {'miss' if exported else 'hit'}, program {'miss' if compiled else 'hit'}"
+    notes = [*plan.notes, *(note for program in plan.programs.values() for note in program.notes)]
     lines = [
         *own.items(),
-        ("cache", f"{source}: {program.folder}"),
-        *(("note", note) for note in _notes(plan)),
+        ("cache", f"{'qpc_path' if plan.main.precompiled else cache}: {folder}"),
+        *(("note", note) for note in notes),
     ]
     block = "".join(f"\n  {name:<10} {text}" for name, text in lines if text)
-    backend = f"back end {plan.backend.name} ({plan.backend.summary})"
-    first = "; ".join([backend, *main, f"version {__version__}"])
-    return f"vllm-qaic loaded the model in {seconds:.1f} s: {first}{block}"
+    return f"vllm-qaic loaded the model in {loading.seconds:.1f} s: {first}{block}"
 
 
-def _precision(plan: _Plan, *more: str) -> str:
-    plain = "as compiled" if plan.config.qpc_path else "unquantised"
-    weights = f"weights {'MXFP6' if plan.spec.mxfp6 else plain}{' refined' * plan.spec.refined}"
-    return ", ".join([weights, *more, f"arithmetic {plan.backend.arithmetic}"])
+def _features(plan: Plan, backends: Mapping[str, Backend]) -> dict[str, object]:
+    spec = plan.spec
+    cache = plan.settings.cache
+    sampler = spec.find(DeviceSampler)
+    adapters = spec.find(Adapters)
+    pool = gib(plan.main.memory.kv(cache.block_size, plan.kv_blocks))
+    prefixes = "in the device's blocks" if spec.find(Pages) else f"a host pool of up to {pool}"
+    return {
+        "contexts": ", ".join(map(str, sorted({shape.context for shape in spec.shapes} - {0}))),
+        "sampler": sampler and f"on the device, up to top_k={sampler.max_top_k}",
+        "adapters": adapters and _adapters(adapters),
+        "draft": plan.draft and backends[DRAFT].summary,
+        "encoder": plan.encoder and f"{_shapes(plan.encoder.spec)}; {backends[ENCODER].summary}",
+        "pages": spec.find(Pages) and f"{plan.kv_blocks} blocks of {cache.block_size} tokens",
+        "prefixes": prefixes if cache.prefix_caching else "not cached",
+    }
+
+
+def _task(plan: Plan) -> str:
+    pooling = plan.settings.pooling
+    if pooling is None or plan.spec.task != "embed":
+        return plan.spec.task
+    pool = plan.spec.find(Pool)
+    where = f"{pool.method} on the device" if pool else f"{pooling.method} on the host"
+    return f"embed, pooling {where}"
 
 
 def _shapes(spec: Spec) -> str:
@@ -103,36 +92,7 @@ def _shapes(spec: Spec) -> str:
     return f"{', '.join(grids)} (rows x tokens)"
 
 
-def _adapters(spec: AdapterSpec) -> str:
+def _adapters(spec: Adapters) -> str:
     if not spec.max_loras:
         return "built into the program"
     return f"up to {spec.max_loras} at once, of rank {spec.rank}, for {', '.join(spec.kinds)}"
-
-
-def _notes(plan: _Plan) -> list[str]:
-    config = plan.config
-    unset = QaicConfig()
-    given = config.given("device_group num_devices prefill_queue_len run_timeout_s runtime_debug")
-    compiler = [k for k, value in vars(config.compiler).items() if value != vars(unset.compiler)[k]]
-    compiler = [name for name in compiler if name != "program"]
-    if config.reference_fp16 and plan.backend.name == "reference":
-        compiler = [name for name in compiler if name != "node_precision_info"]
-    notes = [*config.notes, *plan.notes]
-    if config.subfunctions and isinstance(plan, PoolingPlan):
-        notes.append("use_onnx_subfunctions has no effect on a pooling model")
-    elif config.subfunctions:
-        compiler.append("use_onnx_subfunctions")
-    if config.card != unset.card and plan.backend.name != "timed":
-        notes.append("only the timed back end makes use of VLLM_QAIC_CARD")
-    if plan.backend.name == "timed":
-        given = [name for name in given if name != "num_devices"]
-        compiler = [name for name in compiler if name != "stages"]
-    if plan.backend.name != "card" and given + compiler:
-        notes.append(f"only a card makes use of {', '.join(given + compiler)}")
-    elif config.qpc_path and compiler:
-        notes.append(
-            f"qpc_path is compiled already, so these have no effect: {', '.join(compiler)}"
-        )
-    if config.reference_fp16 and plan.backend.name != "reference":
-        notes.append("only the reference back end makes use of reference_fp16")
-    return notes

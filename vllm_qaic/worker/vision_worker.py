@@ -1,39 +1,33 @@
 """The worker that gives a prompt's images as vectors, for a decoder in another engine."""
 
-import logging
 import time
 from typing import TYPE_CHECKING
 
 from vllm.v1.outputs import ModelRunnerOutput
 
-from vllm_qaic.cost.padding import Workload
 from vllm_qaic.features.multimodal.encoder_runner import EncoderRunner
 from vllm_qaic.features.pooling.runner import pooled_output
-from vllm_qaic.planner.plan import PoolingEnginePlan
+from vllm_qaic.graph.spec import EncoderSpec
+from vllm_qaic.planner.settings import MAIN
+from vllm_qaic.runtime.workload import Workload
 from vllm_qaic.worker.base import StatelessWorker
-from vllm_qaic.worker.report import pooling_report
 
 if TYPE_CHECKING:
     from vllm.v1.core.sched.output import SchedulerOutput
-
-logger = logging.getLogger(f"vllm.{__name__}")
 
 
 class VisionWorker(StatelessWorker):
     """Holds only the vision encoder of a vision-language model."""
 
-    _plan: PoolingEnginePlan
-
     def _load(self) -> None:
         started = time.monotonic()
-        plan = self._plan
-        assert plan.multimodal is not None and plan.multimodal.encoder is not None
-        spec = plan.multimodal.encoder.spec
+        spec = self._plan.spec
+        assert isinstance(spec, EncoderSpec)
+        backend = self._backends[MAIN]
         program = self._programs.obtain()
-        encoder = self._hold_measured(lambda: plan.backend.load_encoder(program.folder, spec))
-        self._encoder_runner = EncoderRunner(plan.multimodal, encoder, self._timeline)
-        self._load_seconds = time.monotonic() - started
-        logger.info("%s", pooling_report(plan, program, self._load_seconds, self._loaded_bytes))
+        encoder = self._hold_measured(lambda: backend.load_encoder(program.folder, spec))
+        self._encoder_runner = EncoderRunner(self.vllm_config.qaic_media, encoder, self._timeline)
+        self._report(program, started)
 
     def get_supported_tasks(self) -> tuple[str, ...]:
         """Only `embed`, whose output is the embeddings of a prompt's images."""

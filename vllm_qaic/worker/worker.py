@@ -12,7 +12,6 @@ from vllm.distributed.kv_transfer import ensure_kv_transfer_shutdown
 from vllm_qaic.backends.memory import threads_for
 from vllm_qaic.backends.paged import PagedDevice, with_slots
 from vllm_qaic.compat import full_attention_spec
-from vllm_qaic.cost.work import ModelWork
 from vllm_qaic.errors import AdapterError, SlicesError
 from vllm_qaic.features.kv_transfer.connector import QaicConnector
 from vllm_qaic.features.kv_transfer.exchange import close_exchange
@@ -21,11 +20,13 @@ from vllm_qaic.features.lora.manager import LoraManager
 from vllm_qaic.features.multimodal.encoder_runner import EncoderRunner
 from vllm_qaic.features.multimodal.provider import MultimodalProvider
 from vllm_qaic.features.spec_decode.speculator import Speculator
-from vllm_qaic.graph import names
-from vllm_qaic.planner.heads import HeadPlan
-from vllm_qaic.planner.kv_blocks import blocks_for_every_slot
-from vllm_qaic.planner.plan import EnginePlan
-from vllm_qaic.program.description import DRAFT, ENCODER
+from vllm_qaic.graph.passes.adapters import Adapters
+from vllm_qaic.graph.passes.pages import Pages
+from vllm_qaic.graph.passes.sampler import DeviceSampler
+from vllm_qaic.graph.spec import EncoderSpec
+from vllm_qaic.planner.kv_blocks import count_blocks
+from vllm_qaic.planner.records import Plan
+from vllm_qaic.planner.settings import DRAFT, ENCODER, MAIN
 from vllm_qaic.runtime.batching.device_sampler import DeviceSamplerProvider
 from vllm_qaic.runtime.batching.engine_rules import EngineRules
 from vllm_qaic.runtime.batching.prompt_embeds import PromptEmbedsProvider
@@ -35,7 +36,6 @@ from vllm_qaic.runtime.kv_cache.slots import SlotManager, host_pool
 from vllm_qaic.runtime.sampling import Sampler
 from vllm_qaic.worker.base import BaseWorker
 from vllm_qaic.worker.model_runner import ModelRunner
-from vllm_qaic.worker.report import startup_report
 from vllm_qaic.worker.row_sampler import RowSampler
 from vllm_qaic.worker.speculation import start_speculation
 from vllm_qaic.worker.step import AsyncOutput
@@ -54,7 +54,6 @@ _MOST_SAMPLER_THREADS = 4
 class QaicWorkerAoT(BaseWorker):
     """Holds a decoder, with its draft model and its encoder if it has them."""
 
-    _plan: EnginePlan
     _speculator: Speculator | None = None
     _connector: QaicConnector | None = None
 
@@ -63,70 +62,70 @@ class QaicWorkerAoT(BaseWorker):
         plan = self._plan
         model = self.model_config
         program = self._programs.obtain()
-        transfers = bool(
-            (plan.prefix_caching and not plan.spec.pages)
-            or plan.kv_transfer
-            or (plan.multimodal and plan.multimodal.is_encoder_decoder)
-        )
+        backends = self._backends
+        spec = plan.main.decoder
+        caches = plan.settings.cache.prefix_caching
+        needs_copies = plan.settings.transfer or plan.main.model.takes_speech
+        transfers = bool(needs_copies or (caches and not spec.find(Pages)))
         self._device = self._hold_measured(
-            lambda: with_slots(plan.backend.load(program.folder, plan.spec, transfers))
+            lambda: with_slots(backends[MAIN].load(program.folder, spec, transfers))
         )
         if transfers and self._device.transfer_fault:
             plan = self._do_without_transfers(self._device.transfer_fault)
         draft_device = None
         before_sleep = getattr(self, "lora_manager", None)
-        self.lora_manager = LoraManager(self._device, plan.adapter_validator, before_sleep)
+        self.lora_manager = LoraManager(self._device, self.vllm_config.qaic_adapters, before_sleep)
         if draft := plan.draft:
             folder = self._programs.obtain(DRAFT).folder
             # The prefix cache holds a head's KV too.
-            copies = plan.prefix_caching and isinstance(draft, HeadPlan)
-            draft_device = self._hold(draft.backend.load(folder, draft.spec, copies))
+            copies = plan.settings.cache.prefix_caching and draft.model.head is not None
+            draft_device = self._hold(backends[DRAFT].load(folder, draft.decoder, copies))
             if copies and draft_device.transfer_fault:
                 plan = self._do_without_transfers(draft_device.transfer_fault)
-        if plan.multimodal:
+        if media := self.vllm_config.qaic_media:
             encoder = None
-            if part := plan.multimodal.encoder:
+            if plan.encoder:
+                assert isinstance(plan.encoder.spec, EncoderSpec)
                 folder = self._programs.obtain(ENCODER).folder
-                encoder = self._hold(part.backend.load_encoder(folder, part.spec))
-            self._encoder_runner = EncoderRunner(plan.multimodal, encoder, self._timeline)
+                encoder = self._hold(backends[ENCODER].load_encoder(folder, plan.encoder.spec))
+            self._encoder_runner = EncoderRunner(media, encoder, self._timeline)
 
         # Made again on waking, these would repeat their random numbers and their rules.
         if not hasattr(self, "_sampler"):
-            threads = min(_MOST_SAMPLER_THREADS, threads_for(plan.config))
-            self._sampler = Sampler(plan.size.vocab_size, model.seed, model.logprobs_mode, threads)
+            threads = min(_MOST_SAMPLER_THREADS, threads_for(plan.main.config))
+            vocab_size = plan.main.model.size.vocab_size
+            self._sampler = Sampler(vocab_size, model.seed, model.logprobs_mode, threads)
             self._sampler.warm_up()
             self._engine_rules = EngineRules(self.vllm_config)
         if self.vllm_config.speculative_config:
             self._speculator, self._device = start_speculation(
                 self.vllm_config, self._device, draft_device, self._sampler
             )
-        self._load_seconds = time.monotonic() - started
-        block_size = self.cache_config.block_size
-        report = startup_report(plan, program, block_size, self._load_seconds, self._loaded_bytes)
-        logger.info("%s", report)
+        self._report(program, started)
 
-    def _do_without_transfers(self, fault: str) -> EnginePlan:
+    def _do_without_transfers(self, fault: str) -> Plan:
         """Switch prefix caching off, or raise if the engine cannot do without transfers.
 
         vLLM makes its scheduler after the model has loaded, so that sees this change.
         """
         plan = self._plan
-        if plan.kv_transfer:
+        if plan.settings.transfer:
             raise SlicesError("kv_transfer_config", fault)
-        if plan.multimodal and plan.multimodal.is_encoder_decoder:
+        if plan.main.model.takes_speech:
             raise SlicesError("Whisper", fault)
         if self.model_runner is not None:
             raise SlicesError("An engine that went to sleep with prefix caching on", fault)
         logger.warning("Prefix caching is off, as slices of the card's state fail: %s.", fault)
         self.cache_config.enable_prefix_caching = False
-        blocks = blocks_for_every_slot(self.vllm_config, plan.max_model_len)
-        self._plan = dataclasses.replace(plan, prefix_caching=False, kv_blocks=blocks)
+        cache = plan.settings.cache._replace(prefix_caching=False, kv_cache_memory_bytes=None)
+        plan = dataclasses.replace(plan, settings=dataclasses.replace(plan.settings, cache=cache))
+        self._plan = dataclasses.replace(plan, kv_blocks=count_blocks(plan))
         self.vllm_config.qaic_plan = self._plan
         return self._plan
 
     def get_kv_cache_spec(self) -> dict[str, "AttentionSpec"]:
         """The shape of one KV block. One entry stands for all layers: vLLM only counts blocks."""
-        size = self._plan.size
+        size = self._plan.main.model.size
         spec = full_attention_spec(
             block_size=self.cache_config.block_size,
             # vLLM divides by a block's size, and a model may have no attention.
@@ -144,7 +143,7 @@ class QaicWorkerAoT(BaseWorker):
     def initialize_from_config(self, kv_cache_config: "KVCacheConfig") -> None:
         """Make the connector, the host pool and the runner. The program brought its own cache."""
         self._pool_tokens = kv_cache_config.num_blocks * self.cache_config.block_size
-        if self._plan.kv_transfer:
+        if self._plan.settings.transfer:
             self._connector = start_worker_connector(self.vllm_config, kv_cache_config)
         self.model_runner = self._new_runner()
 
@@ -153,11 +152,11 @@ class QaicWorkerAoT(BaseWorker):
         rejection_sampler = self._speculator.rejection_sampler if self._speculator else None
         return ModelRunner(
             self._device,
-            plan.cheapest_first,
+            plan.main.cheapest_first,
             self._state_manager(),
             list(self._providers()),
             RowSampler(self._sampler, rejection_sampler),
-            ModelWork.of(plan.size, self.model_config.hf_config),
+            plan.main.model.work,
             self._timeline,
         )
 
@@ -167,24 +166,26 @@ class QaicWorkerAoT(BaseWorker):
         if isinstance(self._device, PagedDevice):
             return PageManager(self._device.block_tables, block_size)
         signature = self._device.signature
-        pool = host_pool(signature, self._pool_tokens) if plan.prefix_caching else None
+        pool = (
+            host_pool(signature, self._pool_tokens) if plan.settings.cache.prefix_caching else None
+        )
         return SlotManager(plan.spec.slots, plan.spec.ctx_len, block_size, pool, signature)
 
     def _providers(self) -> Iterator[InputProvider]:
         """The engine's features, in the order in which they fill a row. Images can lengthen it."""
         plan = self._plan
-        if plan.spec.adapters:
+        if plan.spec.find(Adapters):
             yield self.lora_manager
         if self._encoder_runner:
             yield MultimodalProvider(self._encoder_runner, self._device.signature)
-        if self.model_config.enable_prompt_embeds:
-            yield PromptEmbedsProvider(dict(plan.spec.token_inputs)[names.IMAGE_EMBEDS])
+        if plan.settings.takes_prompt_embeds:
+            yield PromptEmbedsProvider(self._device.spec)
         if self._engine_rules.is_needed:
             yield self._engine_rules
         if self._connector:
             yield self._connector.input_provider(self._device.signature)
-        if plan.spec.sampler:
-            yield DeviceSamplerProvider(plan.spec.sampler, self._sampler.unseeded)
+        if sampler := plan.spec.find(DeviceSampler):
+            yield DeviceSamplerProvider(sampler, self._sampler.unseeded)
         if self._speculator:
             yield self._speculator
 
@@ -207,12 +208,11 @@ class QaicWorkerAoT(BaseWorker):
         super().shutdown()
         if self._connector:
             ensure_kv_transfer_shutdown()
-            close_exchange(self._plan.kv_transfer)
+            close_exchange(self._plan.settings.transfer)
 
     def get_supported_tasks(self) -> tuple[str, ...]:
         """`transcription` for Whisper, and `generate` for every other model."""
-        multimodal = self._plan.multimodal
-        return ("transcription",) if multimodal and multimodal.is_encoder_decoder else ("generate",)
+        return ("transcription",) if self._plan.main.model.takes_speech else ("generate",)
 
     def execute_model(self, scheduler_output: "SchedulerOutput") -> "ModelRunnerOutput | None":
         """Start a step. None means that `sample_tokens` must follow."""

@@ -11,25 +11,20 @@ from typing import TYPE_CHECKING
 from filelock import FileLock
 
 from vllm_qaic.backends.card.chips import Chip, idle_chips, list_chips, named_chips
-from vllm_qaic.backends.card.compiler import OWN_FLAGS, Target, compile_program
+from vllm_qaic.backends.card.compiler import Target, compile_program
 from vllm_qaic.backends.card.device import CardDevice
 from vllm_qaic.backends.card.encoder import CardEncoder
 from vllm_qaic.backends.card.loading import load_probed
 from vllm_qaic.backends.card.sdk import Sdk
 from vllm_qaic.backends.card.session import Session
-from vllm_qaic.backends.memory import DeviceMemory
-from vllm_qaic.backends.protocol import (
-    Backend,
-    Device,
-    Encoder,
-    EncoderSpec,
-    Footprint,
-    ProgramSpec,
-    Spec,
-)
+from vllm_qaic.backends.memory import DeviceMemory, host_memory
+from vllm_qaic.backends.protocol import Backend, Device, Encoder
 from vllm_qaic.config import QaicConfig
-from vllm_qaic.cost.products import PRODUCTS, card_footprint, divide_cores
+from vllm_qaic.config.schema import Purpose
+from vllm_qaic.cost.device import DeviceInfo
+from vllm_qaic.cost.products import PRODUCTS
 from vllm_qaic.errors import ChipsTakenError, ConfigError, DeviceError
+from vllm_qaic.graph.spec import EncoderSpec, ProgramSpec, Spec
 from vllm_qaic.store import JSON
 
 if TYPE_CHECKING:
@@ -42,29 +37,26 @@ class CardBackend:
     """The back end for Cloud AI 100 cards. It chooses the chips, and drives the SDK."""
 
     name = "card"
-    # Those of each chip that the engine's other programs have.
-    _lent_cores = 0
     arithmetic = "fp16"
-    computes = True
     replica = 0
 
     def __init__(self, config: QaicConfig) -> None:
         self._config = config
-        self.sdk = Sdk.find(config.sdk_dir)
-        self.can_transfer = self.sdk.is_modern
-        self.chips = config.num_devices or 1
+        self.sdk = Sdk.find(config.device.sdk_dir)
+        self.chips = config.chips.count
         self._host: CardBackend | None = None
         self._check_compiler()
-        if config.compile_only or config.frontend_only:
+        if config.program.compile_only or config.program.purpose is not Purpose.SERVE:
+            self._listed = self._list_if_any()
             self._chosen = self._to_build_for()
         else:
-            chips = list_chips(self.sdk)
+            self._listed = chips = list_chips(self.sdk)
             self._chosen = self._choose(chips)
             # These raise now if the other replicas would find no chips.
-            if config.device_group:
-                named_chips(chips, config.device_group, self.chips)
-            elif len([chip for chip in chips if chip.idle]) < self.chips * config.replicas:
-                idle_chips(chips, self.chips * config.replicas)
+            if config.chips.device_group:
+                named_chips(chips, config.chips.device_group, self.chips)
+            elif len([chip for chip in chips if chip.idle]) < self.chips * config.chips.replicas:
+                idle_chips(chips, self.chips * config.chips.replicas)
         self.target = self._target()
 
     @property
@@ -87,38 +79,31 @@ class CardBackend:
             **options,
         }
 
-    def footprint(self) -> Footprint:
-        """Bytes for each element: fp16, or the MX formats where they are on."""
-        return card_footprint(self._config.mxfp6, self._config.mxint8_kv)
+    def info(self) -> DeviceInfo:
+        """The chosen chips, or a Pro's on a host with none."""
+        pro = PRODUCTS["pro"]
+        return dataclasses.replace(
+            pro.device(host_memory().total),
+            cores=min((chip.cores for chip in self._chosen), default=pro.cores),
+            chip_memory=min((chip.memory for chip in self._chosen), default=pro.memory),
+            chip_ids=tuple(chip.id for chip in self._chosen),
+            host_chips=tuple((chip.id, chip.memory) for chip in self._listed if chip.ready),
+            can_transfer=self.sdk.is_modern,
+        )
 
     def memory(self) -> DeviceMemory:
         """The memory of the chosen chips. A program is divided evenly, so the smallest counts."""
-        if not self._chosen:
-            return PRODUCTS["pro"].free_memory(self.chips)
         now = {chip.id: chip for chip in list_chips(self.sdk)}
         chips = [now.get(chip.id, chip) for chip in self._chosen]
         total = min(c.memory for c in chips)
         free = min(c.free_memory for c in chips)
         return DeviceMemory(total * self.chips, free * self.chips)
 
-    def share_with(self, guest: Backend, parts: int = 2) -> bool:
-        """Divide each chip's cores with a second program. False if that has its own chips."""
-        assert isinstance(guest, CardBackend)
-        ours = self._config.device_group
-        theirs = guest._config.device_group
-        if theirs and not set(theirs) & set(ours or (chip.id for chip in self._chosen)):
-            return False
-        if not theirs:
-            if guest.chips > self.chips:
-                raise ConfigError("The second program needs more chips: give it a device_group.")
-            guest._host = self
-        total = min((chip.cores for chip in self._chosen), default=PRODUCTS["pro"].cores)
-        asked = (self._config.compiler.num_cores, guest._config.compiler.num_cores)
-        first, second = divide_cores(total - self._lent_cores, *asked, parts)
-        self._lent_cores += second
-        self.target = dataclasses.replace(self.target, cores=first)
-        guest.target = dataclasses.replace(guest.target, cores=second)
-        return True
+    def share(self, cores: int, host: Backend | None) -> None:
+        """Compile for so many cores. With no device_group, take the chips that `host` takes."""
+        assert host is None or isinstance(host, CardBackend)
+        self.target = dataclasses.replace(self.target, cores=cores)
+        self._host = None if self._config.chips.device_group else host
 
     def compile(self, model: "ir.Model", spec: Spec, folder: Path) -> None:
         """Run the SDK's compiler, which leaves the program in `folder`."""
@@ -137,7 +122,7 @@ class CardBackend:
         return CardEncoder(self._activate(folder), spec)
 
     def _activate(self, folder: Path) -> Session:
-        if self._config.replicas == 1:
+        if self._config.chips.replicas == 1:
             return self._activate_on_free_chips(folder)
         # One at a time, so that each replica finds the chips of the others taken.
         with FileLock(Path(tempfile.gettempdir()) / f"vllm-qaic-chips-{os.getuid()}.lock"):
@@ -156,50 +141,45 @@ class CardBackend:
                 ids = [chip.id for chip in self._chosen]
                 return Session(self.sdk, folder, ids, self._config)
             except ChipsTakenError as error:
-                if self._config.device_group or self._host:
+                if self._config.chips.device_group or self._host:
                     raise
                 chips = [chip for chip in chips if chip not in self._chosen]
                 refusal = error
 
     def _choose(self, chips: list[Chip]) -> list[Chip]:
-        group = self._config.device_group
+        group = self._config.chips.device_group
         if group and len(group) > self.chips:
             group = group[self.replica * self.chips :][: self.chips]
         if self._host:
             group = tuple(chip.id for chip in self._host._chosen[: self.chips])
         return named_chips(chips, group, self.chips) if group else idle_chips(chips, self.chips)
 
+    def _list_if_any(self) -> list[Chip]:
+        try:
+            return list_chips(self.sdk)
+        except DeviceError:
+            return []
+
     def _to_build_for(self) -> list[Chip]:
         """The chips to compile for, which may be busy, or none on a host with no card."""
-        try:
-            ready = [chip for chip in list_chips(self.sdk) if chip.ready]
-        except DeviceError:
-            ready = []
-        named = [chip for chip in ready if chip.id in (self._config.device_group or ())]
+        ready = [chip for chip in self._listed if chip.ready]
+        named = [chip for chip in ready if chip.id in (self._config.chips.device_group or ())]
         if not ready:
             logger.warning("No chip is ready here, so the program is for Pro or Ultra chips.")
         return (named or ready)[: self.chips]
 
     def _target(self) -> Target:
         options = self._config.compiler
-        available = min((chip.cores for chip in self._chosen), default=PRODUCTS["pro"].cores)
-        if options.num_cores and options.num_cores > available:
-            raise ConfigError(f"num_cores is {options.num_cores}, but a chip has {available}.")
+        available = self.info().cores
+        options.check(self.chips, available)
         found = self._chosen[0].hardware if self._chosen else "ai100"
         hardware = dict(options.extra_args).get("aic-hw-version") or found
         cores = options.num_cores or min(available, PRODUCTS["pro"].cores)
-        options.require_even_stages(self.chips)
         return Target(self.chips, cores, "ai100" if hardware == "2.0" else hardware)
 
-    def _check_flags(self) -> None:
-        for flag, _ in self._config.compiler.extra_args:
-            if flag.lower() in OWN_FLAGS:
-                raise ConfigError(f"compiler_args has -{flag}, which the plugin sets. Remove it.")
-
     def _check_compiler(self) -> None:
-        self._check_flags()
         compiler = Path(self.sdk.compiler[0])
-        if not (self._config.qpc_path or compiler.is_file()):
+        if not (self._config.program.qpc_path or compiler.is_file()):
             raise ConfigError(
                 f"{compiler} is missing. Install the Apps SDK, or give a program in qpc_path."
             )

@@ -9,8 +9,9 @@ from collections.abc import Callable
 
 from vllm_qaic.backends.card.execution import ExecutionObject
 from vllm_qaic.backends.card.session import Session
-from vllm_qaic.backends.protocol import Run, Spec
+from vllm_qaic.backends.protocol import Run
 from vllm_qaic.errors import DeviceError
+from vllm_qaic.graph.spec import Spec
 
 # One under way and one waiting. On a card, four stages did best with 8 to 10 runs.
 _RUNS_A_STAGE = 2
@@ -33,7 +34,8 @@ class ActiveProgram:
                 found = tuple(layout.passed) if layout.hides_state else layout.spec()
                 raise DeviceError(f"The program is {found}, but the engine expects {spec}.")
             depth = (
-                session.config.prefill_queue_len or _RUNS_A_STAGE * session.config.compiler.stages
+                session.config.device.prefill_queue_len
+                or _RUNS_A_STAGE * session.config.compiler.stages
             )
             self._executions += (
                 ExecutionObject(session) for _ in range(depth if session.keeps_order else 1)

@@ -14,28 +14,19 @@ from tqdm import tqdm
 
 from vllm_qaic.backends.card.graph_file import graph_file
 from vllm_qaic.backends.card.sdk import Sdk
-from vllm_qaic.backends.protocol import ProgramSpec, Spec, specialisations
 from vllm_qaic.config import CompilerOptions
 from vllm_qaic.errors import CompileError, ConfigError
 from vllm_qaic.graph import names
 from vllm_qaic.graph.editor import states_of
-from vllm_qaic.graph.passes.finalise import finalise
-from vllm_qaic.graph.passes.fp16_weights import use_fp16_weights
-from vllm_qaic.graph.passes.precision import float32_outputs
-from vllm_qaic.graph.passes.stages import check_stages, cut_into_stages
-from vllm_qaic.graph.passes.subfunctions import fold_layers
+from vllm_qaic.graph.finalise import finalise
+from vllm_qaic.graph.folding import fold_layers
+from vllm_qaic.graph.fp16_weights import use_fp16_weights
+from vllm_qaic.graph.passes.subfunctions import Subfunctions
+from vllm_qaic.graph.precision import float32_outputs
 from vllm_qaic.graph.signature import retained_output
+from vllm_qaic.graph.spec import ProgramSpec, Spec
+from vllm_qaic.graph.stages import check_stages, cut_into_stages
 
-# A second value for one of these would make a program that the runner misreads.
-OWN_FLAGS = (
-    "m",
-    "aic-hw",
-    "aic-binary-dir",
-    "convert-to-fp16",
-    "retained-state",
-    "network-specialization-config",
-    "custom-io-list-file",
-)
 _MAX_PEER_TO_PEER = 16
 _LOG_LINES_SHOWN = 40
 
@@ -58,10 +49,11 @@ def compile_program(
     options: CompilerOptions,
 ) -> None:
     """Compile a graph into `folder`, and leave the compiler's settings and log beside it."""
-    finalise(model, specialisations(spec), spec.subfunctions)
+    folds = bool(spec.find(Subfunctions))
+    finalise(model, spec.specialisations(), folds)
     float32 = float32_outputs(model, options)
     use_fp16_weights(model, float32)
-    if spec.subfunctions:
+    if folds:
         # The last change to the graph, so that every other pass sees a flat one.
         float32 = fold_layers(model, float32)
     float32_list = _write_float32_list(float32, options, folder)
@@ -80,7 +72,7 @@ def compile_program(
         "aic-hw-version": target.hardware,
         "aic-num-cores": target.cores,
         "convert-to-fp16": True,
-        "mxfp6-matmul": spec.mxfp6,
+        "mxfp6-matmul": spec.formats.mxfp6,
         "retained-state": has_state,
         # Every program of the vendor's whose state is sliced has this.
         "split-retained-state-io": has_state and options.split_retained_state_io,
@@ -88,7 +80,7 @@ def compile_program(
         "custom-IO-list-file": custom_io,
         "mdp-load-partition-config": partition,
         "aic-enable-depth-first": options.depth_first,
-        "sub-functions": spec.subfunctions,
+        "sub-functions": folds,
         "mos": options.mos,
         "mdts-mos": options.mdts_mos,
         "node-precision-info": float32_list,
@@ -127,7 +119,8 @@ def _copy_partition(model: ir.Model, file: Path, folder: Path) -> Path:
 
 def _write_specialisations(spec: Spec, sdk: Sdk, folder: Path) -> Path:
     entries: list[dict[str, object]] = [
-        {symbol: str(size) for symbol, size in symbols.items()} for symbols in specialisations(spec)
+        {symbol: str(size) for symbol, size in symbols.items()}
+        for symbols in spec.specialisations()
     ]
     if sdk.is_modern:
         kinds = ["Encode"] * len(entries)
@@ -145,7 +138,7 @@ def _write_custom_io(model: ir.Model, spec: ProgramSpec, folder: Path) -> Path:
     states = states_of(model.graph)
     entries: list[dict[str, str]] = []
     for name in (str(value.name) for value in model.graph.inputs if value.name in states):
-        is_mxint8 = spec.mxint8_kv and states[name].is_kv
+        is_mxint8 = spec.formats.mxint8_kv and states[name].is_kv
         precision = "mxint8" if is_mxint8 else "float16"
         entries += ({"IOName": n, "Precision": precision} for n in (name, retained_output(name)))
     return _write(folder / "custom_io.yaml", yaml.safe_dump(entries))

@@ -9,9 +9,10 @@ import numpy as np
 from vllm_qaic.backends.card.active import ActiveProgram
 from vllm_qaic.backends.card.session import Session
 from vllm_qaic.backends.feeds import graph_inputs, idle_run, live_rows, result_of
-from vllm_qaic.backends.protocol import Device, ProgramSpec, Result, Run, Transfer, Work
+from vllm_qaic.backends.protocol import Device, Result, Run, Transfer, Work
 from vllm_qaic.backends.rules import check_work
 from vllm_qaic.graph.signature import Signature
+from vllm_qaic.graph.spec import ProgramSpec
 
 
 class _Launch(NamedTuple):

@@ -6,9 +6,10 @@ import numpy as np
 
 from vllm_qaic.backends.card.active import ActiveProgram
 from vllm_qaic.backends.card.session import Session
-from vllm_qaic.backends.protocol import Batch, Encoder, EncoderSpec
+from vllm_qaic.backends.protocol import Batch, Encoder
 from vllm_qaic.backends.rules import check_batches
 from vllm_qaic.graph import names
+from vllm_qaic.graph.spec import EncoderSpec
 
 
 class CardEncoder(ActiveProgram, Encoder):

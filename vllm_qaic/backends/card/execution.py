@@ -6,8 +6,9 @@ from collections.abc import Mapping
 import numpy as np
 
 from vllm_qaic.backends.card.session import Session
-from vllm_qaic.backends.protocol import Batch, Shape, Transfer
+from vllm_qaic.backends.protocol import Batch, Transfer
 from vllm_qaic.graph import names
+from vllm_qaic.graph.shape import Shape
 from vllm_qaic.graph.signature import kind_of, retained_output
 
 _SLOT = "batch_index"

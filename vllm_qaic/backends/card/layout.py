@@ -8,10 +8,18 @@ import ml_dtypes
 import numpy as np
 
 from vllm_qaic.backends.card.sdk import Sdk
-from vllm_qaic.backends.protocol import AdapterSpec, Batch, EncoderSpec, ProgramSpec, Shape, Spec
+from vllm_qaic.backends.protocol import Batch
+from vllm_qaic.config.schema import Formats
 from vllm_qaic.errors import DeviceError, UnsupportedError
 from vllm_qaic.graph import names
+from vllm_qaic.graph.passes.adapters import Adapters
+from vllm_qaic.graph.passes.lengths import ContextLengths
+from vllm_qaic.graph.passes.pages import Pages
+from vllm_qaic.graph.passes.pooling import AS_COMPILED, Pool
+from vllm_qaic.graph.passes.rings import Rings
+from vllm_qaic.graph.shape import Shape
 from vllm_qaic.graph.signature import Indexing, Signature, StateSpec, Tensor, retained_output
+from vllm_qaic.graph.spec import EncoderSpec, ProgramSpec, Spec
 
 _DTYPES = {
     "FLOAT_TYPE": np.float32,
@@ -27,10 +35,10 @@ _DTYPES = {
 }
 _REQUIRED = {names.INPUT_IDS, names.POSITION_IDS, names.LOGITS}
 _ENCODER = {names.INPUT_IDS, names.ATTENTION_MASK}
-_KNOWN = _REQUIRED | {names.BATCH_INDEX, names.NUM_LOGITS, names.CONTEXT, names.LORA_IDS}
-_KNOWN |= {names.TAG, names.BLOCK_TABLE, names.CHUNK_ROWS, names.HIDDEN_STATES, *names.TOKEN_INPUTS}
+_KNOWN = _REQUIRED | {names.BATCH_INDEX, names.LORA_IDS, *Shape(1, 1).length_inputs()}
+_KNOWN |= {names.TAG, names.BLOCK_TABLE, names.HIDDEN_STATES, *names.TOKEN_INPUTS}
 _ENCODER_INPUTS = {names.PIXEL_VALUES, names.INPUT_FEATURES}
-_SAMPLER = {names.HOST_LOGITS, names.NEXT_TOKENS, names.RANDOM_NUMBERS, names.TOKEN_BITMASKS}
+_SAMPLER = {names.NEXT_TOKENS, names.RANDOM_NUMBERS, names.TOKEN_BITMASKS}
 _SAMPLER |= {names.TEMPERATURES, names.MIN_PS, names.TOP_KS, names.TOP_PS, names.RANDOM_INTEGERS}
 
 
@@ -74,19 +82,21 @@ class Layout:
         """
         if sorted(self.passed) != sorted(spec.shapes):
             return True
-        if isinstance(spec, EncoderSpec) or spec.mxint8_kv or self.hides_state:
+        if isinstance(spec, EncoderSpec) or spec.formats.mxint8_kv or self.hides_state:
             return False
         if not self.caches:
             return any(state.shape[0] != spec.slots for state in _recurrent(self.retained))
         found = self.spec()
         rings = [cache for cache in self.caches if cache.kind.indexing is Indexing.RING]
-        planned = {(spec.rings.window, spec.rings.length)} if spec.rings else set()
+        ring = spec.find(Rings)
+        pages = spec.find(Pages)
+        planned = {(ring.window, ring.length)} if ring else set()
         if {(ring.window, ring.shape[2]) for ring in rings} != planned:
             return True
         # If every layer has a ring, no binding shows the context.
         shows_context = len(rings) < len(self.caches)
-        length = spec.pages.length if spec.pages else spec.ctx_len
-        slots = 1 if spec.pages else spec.slots
+        length = pages.length if pages else spec.ctx_len
+        slots = 1 if pages else spec.slots
         return found.slots != slots or (shows_context and found.ctx_len != length)
 
     def spec(self) -> Spec:
@@ -94,7 +104,8 @@ class Layout:
         if not self.retained:
             task = "classify" if names.LOGITS in self.bindings else "embed"
             pools = task == "embed" and len(self.bindings[names.OUTPUT].shape) == 2
-            return EncoderSpec(task, tuple(self.passed), pooling="as compiled" if pools else None)
+            spec = EncoderSpec(task, tuple(self.passed))
+            return spec.with_passes(Pool(AS_COMPILED) if pools else None)
         if not (caches := self.caches):
             raise DeviceError(
                 "The program has no KV cache, so its context cannot be read. Compile it with "
@@ -107,9 +118,15 @@ class Layout:
             )
         slots = caches[0].shape[0]
         ctx_len = max(cache.shape[2] for cache in caches)
-        adapters = AdapterSpec() if names.LORA_IDS in self.bindings else None
-        mxint8_kv = caches[0].dtype.itemsize == 1
-        return ProgramSpec(ctx_len, slots, tuple(self.passed), False, mxint8_kv, adapters=adapters)
+        return self.decoder_spec(ctx_len, slots, mxint8_kv=caches[0].dtype.itemsize == 1)
+
+    def decoder_spec(self, ctx_len: int, slots: int, mxint8_kv: bool) -> ProgramSpec:
+        """The spec of a decoder from the vendor's tools, whose state has these sizes."""
+        spec = ProgramSpec(ctx_len, slots, tuple(self.passed), Formats(mxint8_kv=mxint8_kv))
+        return spec.with_passes(
+            Adapters() if names.LORA_IDS in self.bindings else None,
+            ContextLengths() if names.CONTEXT in self.bindings else None,
+        )
 
 
 def open_program(sdk: Sdk, folder: Path) -> tuple[object, Layout]:
@@ -171,10 +188,7 @@ def _shape_of(tensors: dict[str, Tensor]) -> Shape:
     batch_size, seq_len = tensors[names.INPUT_IDS].shape
     if names.POSITION_IDS not in tensors:
         return Shape(batch_size, seq_len)
-    _, num_logits, width = tensors[names.LOGITS].shape
-    context = tensors[names.CONTEXT].shape[0] if names.CONTEXT in tensors else 0
-    chunk_rows = tensors[names.CHUNK_ROWS].shape[0] if names.CHUNK_ROWS in tensors else 1
-    return Shape(batch_size, seq_len, num_logits, context, width == 1, chunk_rows)
+    return Shape.of_decoder({name: tensor.shape for name, tensor in tensors.items()})
 
 
 def _check_interface(

@@ -7,6 +7,7 @@ from vllm_qaic.backends.card.device import CardDevice
 from vllm_qaic.backends.card.probe import LostState, Probe
 from vllm_qaic.backends.paged import with_slots
 from vllm_qaic.errors import DeviceError, SlicesError
+from vllm_qaic.graph.passes.adapters import Adapters
 from vllm_qaic.graph.signature import Indexing
 
 logger = logging.getLogger(f"vllm.{__name__}")
@@ -37,7 +38,7 @@ def _probe(device: CardDevice, transfers: bool) -> tuple[str | None, bool]:
     spec = device.spec
     # With these, the program cannot even run unless the host has written its part of the state.
     feature = None
-    if spec.adapters and spec.adapters.max_loras:
+    if (adapters := spec.find(Adapters)) and adapters.max_loras:
         feature = "enable_lora"
     elif device.signature.states_with(Indexing.STATIC):
         feature = "Whisper"

@@ -61,7 +61,7 @@ class Session:
         ids = self._ids
         modern = self.sdk.is_modern
         self._context = self.call("open the chips", runtime.Context, runtime.QIDList(ids))
-        if self.config.runtime_debug:
+        if self.config.device.runtime_debug:
             self.do(
                 "log for debugging", lambda: self._context.setLogLevel(runtime.QLogLevel.QL_DEBUG)
             )
@@ -74,7 +74,7 @@ class Session:
 
         properties = runtime.QAicProgramProperties()
         limit = "dataPathTimeoutMs" if modern else "SubmitRetryTimeoutMs"
-        setattr(properties, limit, max(1, int(self.config.run_timeout_s * 1000)))
+        setattr(properties, limit, max(1, int(self.config.device.run_timeout_s * 1000)))
         if len(ids) > 1:
             properties.devMapping = ":".join(map(str, ids))
         chip = ids[0] if modern and len(ids) == 1 else None
@@ -94,7 +94,7 @@ class Session:
 
     def wait(self, execution: Any) -> None:  # noqa: ANN401
         """Wait for an ExecObj's run, on another thread so that a hang can time out."""
-        seconds = self.config.run_timeout_s
+        seconds = self.config.device.run_timeout_s
         status = queue.SimpleQueue[object]()
         self._calls.put((execution.waitForCompletion, status))
         try:

@@ -8,19 +8,14 @@ from typing import TYPE_CHECKING
 import yaml
 
 from vllm_qaic.backends.memory import DeviceMemory, host_memory, threads_for
-from vllm_qaic.backends.protocol import (
-    Backend,
-    Device,
-    Encoder,
-    EncoderSpec,
-    Footprint,
-    ProgramSpec,
-    Spec,
-    specialisations,
-)
+from vllm_qaic.backends.protocol import Backend, Device, Encoder
 from vllm_qaic.config import QaicConfig
+from vllm_qaic.config.tables import Scope
+from vllm_qaic.cost.device import DeviceInfo, Footprint
+from vllm_qaic.cost.products import SCRATCH
 from vllm_qaic.graph import names
-from vllm_qaic.graph.passes.precision import float32_outputs, listed_values, read_float32_list
+from vllm_qaic.graph.precision import float32_outputs, listed_values, read_float32_list
+from vllm_qaic.graph.spec import EncoderSpec, ProgramSpec, Spec
 from vllm_qaic.store import JSON
 
 if TYPE_CHECKING:
@@ -35,13 +30,12 @@ class ReferenceBackend:
     name = "reference"
     summary = "the CPU runs the card's graph, padding included"
     chips = 1
-    can_transfer = True
-    computes = True
     replica = 0
 
     def __init__(self, config: QaicConfig) -> None:
         self._config = config
-        self.arithmetic = "float32, rounded to fp16" if config.reference_fp16 else "float32"
+        self._is_fp16 = config.device.reference_fp16
+        self.arithmetic = "float32, rounded to fp16" if self._is_fp16 else "float32"
         main = config.compiler.main_float32_list or config.compiler.node_precision_info
         # The list that the log offers. All of an engine's programs add to it.
         self._to_list = read_float32_list(main) if main else []
@@ -51,38 +45,40 @@ class ReferenceBackend:
         options = self._config.compiler
         return {
             "onnxruntime": version("onnxruntime"),
-            "fp16": self._config.reference_fp16,
+            "fp16": self._is_fp16,
             "float32_nodes": [listed_values(options), options.node_precision_info is not False],
         }
 
-    def footprint(self) -> Footprint:
-        """Bytes for each element: all is float32."""
+    def info(self) -> DeviceInfo:
+        """The host, where all is float32."""
         # A run makes a new cache while it holds the old one.
-        return Footprint(matmul_weight=4, other_weight=4, kv=8)
+        footprint = Footprint(matmul_weight=4, other_weight=4, kv=8)
+        scope = Scope.REFERENCE | (Scope.REFERENCE_FP16 if self._is_fp16 else Scope.ANY)
+        memory = host_memory().total
+        return DeviceInfo(self.name, scope, footprint, footprint, memory, scratch=SCRATCH)
 
     def memory(self) -> DeviceMemory:
         """The host's memory."""
         return host_memory()
 
-    def share_with(self, guest: Backend, parts: int = 2) -> bool:
-        """A second program always shares the host."""
-        assert isinstance(guest, ReferenceBackend)
-        guest._to_list = self._to_list
-        return True
+    def share(self, cores: int, host: Backend | None) -> None:
+        """Add to the main program's list of overflows."""
+        if isinstance(host, ReferenceBackend):
+            self._to_list = host._to_list
 
     def compile(self, model: "ir.Model", spec: Spec, folder: Path) -> None:
         """Finalise the graph as for a card, and write it with the card's number formats."""
         from vllm_qaic.backends.reference.semantics import Numerics, write_executable
         from vllm_qaic.graph.editor import states_of
-        from vllm_qaic.graph.passes.finalise import finalise
+        from vllm_qaic.graph.finalise import finalise
 
-        finalise(model, specialisations(spec))
+        finalise(model, spec.specialisations())
         states = states_of(model.graph)
         caches = [name for name, kind in states.items() if kind.is_kv]
         numerics = Numerics(
-            mxfp6=spec.mxfp6,
-            mxint8=frozenset(caches if isinstance(spec, ProgramSpec) and spec.mxint8_kv else ()),
-            fp16=self._config.reference_fp16,
+            mxfp6=spec.formats.mxfp6,
+            mxint8=frozenset(caches if spec.formats.mxint8_kv else ()),
+            fp16=self._is_fp16,
             float32_nodes=frozenset(float32_outputs(model, self._config.compiler)),
         )
         write_executable(model, numerics, folder)
@@ -100,7 +96,7 @@ class ReferenceBackend:
         return ReferenceEncoder(folder, spec, threads_for(self._config), self._report)
 
     def _report(self, overflows: list[str]) -> None:
-        program = self._config.compiler.program
+        program = self._config.compiler.role
         named = [f"{program}:{name}" if program else name for name in overflows]
         self._to_list += [name for name in named if name not in self._to_list]
         logger.error(

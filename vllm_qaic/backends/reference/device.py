@@ -6,23 +6,15 @@ from pathlib import Path
 
 import numpy as np
 
-from vllm_qaic.backends.feeds import graph_inputs, length_inputs, live_rows, result_of
-from vllm_qaic.backends.protocol import (
-    Batch,
-    Device,
-    Encoder,
-    EncoderSpec,
-    ProgramSpec,
-    Result,
-    Run,
-    Spec,
-    Work,
-)
+from vllm_qaic.backends.feeds import graph_inputs, live_rows, result_of
+from vllm_qaic.backends.protocol import Batch, Device, Encoder, Result, Run, Work
 from vllm_qaic.backends.reference.interpreter import Interpreter
 from vllm_qaic.backends.rules import check_batches, check_work
 from vllm_qaic.errors import DeviceError
 from vllm_qaic.graph import names
+from vllm_qaic.graph.passes.sampler import DeviceSampler
 from vllm_qaic.graph.signature import Signature, Tensor
+from vllm_qaic.graph.spec import EncoderSpec, ProgramSpec, Spec
 
 # Told all the values that have overflowed fp16, whenever there are new ones.
 Report = Callable[[list[str]], None]
@@ -67,7 +59,8 @@ class ReferenceDevice(_Interpreted, Device):
         super().__init__(folder, spec, threads, report)
         self.spec = spec
         width = self._open().output_shapes[names.LOGITS][2]
-        self._vocab_size = spec.sampler.vocab_size if spec.sampler else width
+        sampler = spec.find(DeviceSampler)
+        self._vocab_size = sampler.vocab_size if sampler else width
         self._results: deque[Result] = deque()
         retained = {n: Tensor(array.shape, array.dtype) for n, array in self._open().state.items()}
         self.signature = Signature.read(spec.inputs, retained)
@@ -78,7 +71,7 @@ class ReferenceDevice(_Interpreted, Device):
         check_work(work, self, self._vocab_size)
         for item in work:
             if isinstance(item, Run):
-                outputs = self._compute(graph_inputs(item) | length_inputs(item.shape))
+                outputs = self._compute(graph_inputs(item) | item.shape.length_inputs())
                 self._results.append(result_of(outputs, item, live_rows(item)))
             else:
                 item.apply(state)

@@ -5,7 +5,7 @@ import onnx_ir as ir
 
 from vllm_qaic.graph import names
 from vllm_qaic.graph.editor import Editor
-from vllm_qaic.graph.passes.precision import SMALLEST_NORMAL_FP16
+from vllm_qaic.graph.precision import SMALLEST_NORMAL_FP16
 
 # An extra output of the graph: this, then the name of the value that it watches.
 OVERFLOW_PREFIX = "overflow:"

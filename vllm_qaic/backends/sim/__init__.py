@@ -5,18 +5,13 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from vllm_qaic.backends.memory import DeviceMemory, host_memory, threads_for
-from vllm_qaic.backends.protocol import (
-    Backend,
-    Device,
-    Encoder,
-    EncoderSpec,
-    Footprint,
-    ProgramSpec,
-    Spec,
-)
+from vllm_qaic.backends.protocol import Backend, Device, Encoder
 from vllm_qaic.backends.sim import kernels
 from vllm_qaic.config import QaicConfig
+from vllm_qaic.config.tables import Scope
+from vllm_qaic.cost.device import DeviceInfo, Footprint
 from vllm_qaic.graph.microscaling import MXFP6_BYTES
+from vllm_qaic.graph.spec import EncoderSpec, ProgramSpec, Spec
 from vllm_qaic.store import JSON
 
 if TYPE_CHECKING:
@@ -29,32 +24,29 @@ class SimBackend:
     name = "sim"
     arithmetic = "float32 (int8 in MXFP6 matmuls)"
     chips = 1
-    can_transfer = True
-    computes = True
     replica = 0
 
     def __init__(self, config: QaicConfig) -> None:
         kernels.compiler()
         self._config = config
-        why = f"no SDK in {config.sdk_dir}, so " if config.backend == "auto" else ""
+        why = f"no SDK in {config.device.sdk_dir}, so " if config.device.backend == "auto" else ""
         self.summary = f"{why}the CPU simulates the card"
 
     def identity(self) -> dict[str, JSON]:
         """The versions that key its programs in the cache."""
         return {"onnxruntime": version("onnxruntime")}
 
-    def footprint(self) -> Footprint:
-        """Bytes for each element: float32, packed MXFP6, or bfloat16 for an MXINT8 cache."""
-        config = self._config
-        return Footprint(MXFP6_BYTES if config.mxfp6 else 4, 4, 2 if config.mxint8_kv else 4)
+    def info(self) -> DeviceInfo:
+        """The host. An element is float32, packed MXFP6, or bfloat16 for an MXINT8 cache."""
+        footprints = Footprint(4, 4, 4), Footprint(MXFP6_BYTES, 4, 2)
+        return DeviceInfo(self.name, Scope.ANY, *footprints, host_memory().total, pads=False)
 
     def memory(self) -> DeviceMemory:
         """The host's memory."""
         return host_memory()
 
-    def share_with(self, guest: Backend, parts: int = 2) -> bool:
-        """A second program always shares the host."""
-        return True
+    def share(self, cores: int, host: Backend | None) -> None:
+        """Do nothing, since all programs run on the host's cores in turn."""
 
     def compile(self, model: "ir.Model", spec: Spec, folder: Path) -> None:
         """Rewrite the graph for the kernels, and save it in `folder`."""

@@ -3,20 +3,19 @@
 import numpy as np
 import onnx_ir as ir
 
-from vllm_qaic.backends.protocol import ProgramSpec
 from vllm_qaic.backends.sim.caches import Cache
 from vllm_qaic.backends.sim.kernels import DOMAIN
 from vllm_qaic.backends.sim.packing import TOKEN_SLOTS
 from vllm_qaic.graph import names
+from vllm_qaic.graph.attention.markers import AttentionLayer
 from vllm_qaic.graph.editor import Editor, inputs_of, made_by, output_of, static_dim
-from vllm_qaic.graph.ops.attention import cache_writer
-from vllm_qaic.graph.signature import Indexing, kind_of
+from vllm_qaic.graph.passes.pages import Pages
+from vllm_qaic.graph.passes.rings import Rings
+from vllm_qaic.graph.spec import ProgramSpec
 
 _SWAP_HEADS_AND_TOKENS = (0, 2, 1, 3)
-# The index of `sinks` or `slopes` among the inputs of an attention node.
-_SINKS = 11
-# Words of an overload that the kernel takes as attributes.
-_FLAGS = (names.CHUNKED, names.ALIBI, names.SHARED)
+# The fields of an AttentionKind that the kernel takes.
+_KERNEL_ATTRIBUTES = ("scale", "window", "cap", "chunked", "alibi", "shared")
 
 
 class InPlaceAttention:
@@ -28,7 +27,7 @@ class InPlaceAttention:
         slots = editor.add_input(TOKEN_SLOTS, ir.DataType.INT64, [names.SEQ_LEN])
         self._last_visible = editor.input(names.POSITION_IDS)
         self.slots_and_positions = (slots, self._last_visible)
-        if names.LOOKAHEAD in dict(spec.token_inputs):
+        if spec.input(names.LOOKAHEAD):
             ahead = editor.op("Squeeze", editor.input(names.LOOKAHEAD), editor.constant([2]))
             self._last_visible = editor.op("Add", self._last_visible, ahead)
         self.caches: dict[str, Cache] = {}
@@ -64,65 +63,54 @@ class InPlaceAttention:
         cache.type = ir.TensorType(ir.DataType.UINT16 if layout.narrow else ir.DataType.FLOAT)
         cache.shape = ir.Shape([None] * rank)
 
-    def _indexing(self, node: ir.Node) -> tuple[str, int, list[ir.Value], dict[str, float]]:
-        """The kernel for a node's kind of cache, the cache's length, and the kernel's extras."""
-        cache = inputs_of(cache_writer(node))[3]
-        if pages := self._spec.pages:
-            table = self._editor.input(names.BLOCK_TABLE)
-            return "PagedAttention", pages.length, [table], {"span": float(pages.block_size)}
-        if kind_of(str(cache.name)).indexing is not Indexing.RING:
-            return "Attention", self._spec.ctx_len, [], {"span": 0.0}
-        assert self._spec.rings is not None
-        length = self._spec.rings.length
-        slack = length - node.attributes["window"].as_int() + 1
-        self.longest_write = min(self.longest_write, slack)
-        return "RingAttention", length, [], {"span": float(length)}
+    def _kernel(self, layer: AttentionLayer) -> tuple[str, int, int, list[ir.Value], int]:
+        """The kernel for a layer's addressing: its name, slots, length, further inputs and span."""
+        spec = self._spec
+        match layer.addressing:
+            case Pages() as pages:
+                table = self._editor.input(names.BLOCK_TABLE)
+                return "PagedAttention", 1, pages.length, [table], pages.block_size
+            case Rings() as rings:
+                self.longest_write = min(self.longest_write, rings.longest_row)
+                return "RingAttention", spec.slots, rings.length, [], rings.length
+        return "Attention", spec.slots, spec.ctx_len, [], 0
 
-    def swap(self, node: ir.Node) -> None:
-        """Replace a CachedAttention node, and the Rotary nodes before it, with the kernel."""
+    def swap(self, layer: AttentionLayer) -> None:
+        """Replace a layer's attention, and the Rotary nodes before it, with the kernel."""
         editor = self._editor
-        query, key, value = inputs_of(node)[:3]
-        caches = inputs_of(cache_writer(node))[3:5]
+        kind = layer.kind
+        query, key, value = layer.projections
         heads = static_dim(query, 1)
-        if names.LATENT in node.overload:
+        if kind.latent:
             # The kernel's two products need two layouts, so the keys hold the latent again.
             key = editor.op("Concat", value, key, axis=3)
             key.shape = ir.Shape([None, static_dim(value, 1), None, static_dim(query, 3)])
-        kernel, length, tables, span = self._indexing(node)
-        slots = 1 if tables else self._spec.slots
-        for cache, new, rank in zip(caches, (key, value), (5, 4), strict=True):
+        kernel, slots, length, tables, span = self._kernel(layer)
+        for cache, new, rank in zip(layer.caches, (key, value), (5, 4), strict=True):
             sizes = (static_dim(new, 1), length, static_dim(new, 3))
-            if names.SHARED not in node.overload:
-                self._take_over(cache, Cache(*sizes, self._spec.mxint8_kv, slots), rank)
+            if not kind.shared:
+                self._take_over(cache, Cache(*sizes, self._spec.formats.mxint8_kv, slots), rank)
 
-        has_sinks = names.SINKS in node.overload or names.ALIBI in node.overload
-        sinks = (
-            inputs_of(node)[_SINKS] if has_sinks else editor.constant([-np.inf] * heads, np.float32)
-        )
+        (sinks,) = layer.by_head or [editor.constant([-np.inf] * heads, np.float32)]
         angles: list[ir.Value] = []
         first = made_by(query, names.ROTARY)
         second = made_by(key, names.ROTARY)
         if first and second and first.inputs[1:] == second.inputs[1:]:
             query, *angles = inputs_of(first)
             key = inputs_of(second)[0]
-        window = node.attributes["window"].as_int()
-        is_causal = not window and names.LOOKAHEAD_IN_WINDOWS in editor.model.metadata_props
         attended = editor.op(
             f"{DOMAIN}::{kernel}",
             *(_by_token(editor, tensor) for tensor in (query, key, value)),
-            *caches,
+            *layer.caches,
             *self.slots_and_positions,
-            editor.input(names.POSITION_IDS) if is_causal else self._last_visible,
+            self._last_visible if kind.looks_ahead else editor.input(names.POSITION_IDS),
             sinks,
             *angles,
             *tables,
-            scale=node.attributes["scale"].as_float(),
-            window=float(window),
-            cap=node.attributes["cap"].as_float(),
-            **span,
-            **{flag: float(flag in node.overload) for flag in _FLAGS},
+            span=float(span),
+            **{name: float(getattr(kind, name)) for name in _KERNEL_ATTRIBUTES},
         )
-        _replace_output(editor, node.outputs[0], attended, heads, static_dim(value, 3))
+        _replace_output(editor, layer.node.outputs[0], attended, heads, static_dim(value, 3))
 
 
 def fuse_whole_attention(editor: Editor, node: ir.Node) -> None:

@@ -7,7 +7,6 @@ import onnx_ir as ir
 from onnxscript.rewriter.ort_fusions.erfgelu import fuse_erfgelu
 from onnxscript.rewriter.ort_fusions.gelu import fuse_gelu
 
-from vllm_qaic.backends.protocol import EncoderSpec, ProgramSpec
 from vllm_qaic.backends.sim.attention import InPlaceAttention, fuse_whole_attention
 from vllm_qaic.backends.sim.four_bit import sort_groups
 from vllm_qaic.backends.sim.kernels import DOMAIN
@@ -15,6 +14,7 @@ from vllm_qaic.backends.sim.linear_fusions import fuse_into_linears
 from vllm_qaic.backends.sim.mxfp6 import pack_weight, use_mxfp6_kernel
 from vllm_qaic.backends.sim.packing import LOGIT_TOKENS
 from vllm_qaic.graph import names
+from vllm_qaic.graph.attention.markers import attention_layers
 from vllm_qaic.graph.editor import (
     Editor,
     inputs_of,
@@ -25,6 +25,7 @@ from vllm_qaic.graph.editor import (
     static_dim,
 )
 from vllm_qaic.graph.passes.uncommitted_drafts import RECURRENT_NODES
+from vllm_qaic.graph.spec import EncoderSpec, ProgramSpec
 from vllm_qaic.graph.weight_file import WeightFile
 
 
@@ -32,8 +33,8 @@ def compile_program(model: ir.Model, spec: ProgramSpec, folder: Path) -> None:
     """Write a decoder's program, which takes packed tokens and updates its state in place."""
     editor = Editor(model, "sim")
     attention = InPlaceAttention(editor, spec)
-    for node in editor.nodes(names.ATTENTION):
-        attention.swap(node)
+    for layer in attention_layers(editor):
+        attention.swap(layer)
     for node in editor.nodes(names.CROSS_ATTENTION):
         attention.swap_cross(node)
     _select_packed_tokens(editor)
@@ -46,7 +47,7 @@ def compile_program(model: ir.Model, spec: ProgramSpec, folder: Path) -> None:
     model.metadata_props["caches"] = json.dumps(attention.caches)
     model.metadata_props["longest_write"] = str(attention.longest_write)
     model.metadata_props["states"] = json.dumps(states)
-    _use_kernels(editor, spec.mxfp6, folder)
+    _use_kernels(editor, spec.formats.mxfp6, folder)
     _forget_shapes(model.graph)
     ir.save(model, folder / names.GRAPH_FILE)
 
@@ -56,7 +57,7 @@ def compile_encoder(model: ir.Model, spec: EncoderSpec, folder: Path) -> None:
     editor = Editor(model, "sim")
     for node in editor.nodes(names.WHOLE_ATTENTION):
         fuse_whole_attention(editor, node)
-    _use_kernels(editor, spec.mxfp6, folder)
+    _use_kernels(editor, spec.formats.mxfp6, folder)
     ir.save(model, folder / names.GRAPH_FILE)
 
 
@@ -64,7 +65,7 @@ def _use_recurrent_kernels(
     editor: Editor, spec: ProgramSpec, slots: ir.Value, positions: ir.Value
 ) -> None:
     op = editor.op
-    if names.IS_DRAFT in dict(spec.token_inputs):
+    if spec.input(names.IS_DRAFT):
         # The kernels undo what a draft writes. They know one by its slot, given as -1 - slot.
         flags = op("Reshape", editor.input(names.IS_DRAFT), editor.constant([-1]))
         is_draft = op("Greater", flags, editor.constant(0))

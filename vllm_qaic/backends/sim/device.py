@@ -7,7 +7,7 @@ from pathlib import Path
 
 import numpy as np
 
-from vllm_qaic.backends.protocol import Device, ProgramSpec, Result, Run, Transfer, Work
+from vllm_qaic.backends.protocol import Device, Result, Run, Transfer, Work
 from vllm_qaic.backends.rules import check_work
 from vllm_qaic.backends.session import open_session
 from vllm_qaic.backends.sim import kernels
@@ -15,7 +15,9 @@ from vllm_qaic.backends.sim.caches import Caches
 from vllm_qaic.backends.sim.packing import pack
 from vllm_qaic.errors import DeviceError
 from vllm_qaic.graph import names
+from vllm_qaic.graph.passes.hidden_states import HiddenStates
 from vllm_qaic.graph.signature import Indexing, Signature
+from vllm_qaic.graph.spec import ProgramSpec
 
 # Runs are joined up to this many tokens. More would push the activations out of the CPU's cache.
 _TOKENS_IN_A_PASS = 256
@@ -89,8 +91,8 @@ class SimDevice(Device):
                 continue
             columns = (run.batch_index[:, 0], run.position_ids[:, 0], run.lengths)
             rows = [row for row in zip(*(c.tolist() for c in columns), strict=True) if row[2]]
-            if run.chunk_rows > 1:
-                # Its chunk has a row a token, which the check below would take for overwrites.
+            if not run.shape.has_one_row_each:
+                # The check below would take one sequence's rows for overwrites.
                 if not joined:
                     joined.append(run)
                     self._queue.popleft()
@@ -119,8 +121,8 @@ class SimDevice(Device):
         tokens = np.zeros((sum(counts), 1, 1), np.int64)
         outputs: dict[str, np.ndarray] = {names.LOGITS: logits, names.NEXT_TOKENS: tokens}
         states: Sequence[np.ndarray | None] = [None] * len(runs)
-        if self.spec.hidden:
-            hidden = np.empty((*inputs[names.INPUT_IDS].shape, self.spec.hidden.width), np.float32)
+        if given := self.spec.find(HiddenStates):
+            hidden = np.empty((*inputs[names.INPUT_IDS].shape, given.width), np.float32)
             outputs[names.HIDDEN_STATES] = hidden
             states = np.split(
                 hidden[0], np.cumsum([run.lengths.sum() for run in runs[:-1]], dtype=int)
@@ -135,7 +137,7 @@ class SimDevice(Device):
         start = 0
         for run, count, own in zip(runs, counts, states, strict=True):
             rows = slice(start, start + count)
-            width = 1 if run.sampled else None
+            width = 1 if run.shape.sampled else None
             results.append(Result(logits[rows, 0, :width], tokens[rows, 0, 0], own))
             start += count
         return results

@@ -5,12 +5,13 @@ from pathlib import Path
 
 import numpy as np
 
-from vllm_qaic.backends.protocol import Batch, Encoder, EncoderSpec
+from vllm_qaic.backends.protocol import Batch, Encoder
 from vllm_qaic.backends.rules import check_batches
 from vllm_qaic.backends.session import open_session
 from vllm_qaic.backends.sim import kernels
 from vllm_qaic.errors import DeviceError
 from vllm_qaic.graph import names
+from vllm_qaic.graph.spec import EncoderSpec
 
 # Enough to keep the matmuls busy. More would push the activations out of the CPU's cache.
 _TOKENS_IN_A_PASS = 384

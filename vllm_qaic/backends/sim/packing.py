@@ -24,8 +24,9 @@ def pack(runs: Sequence[Run], signature: Signature) -> tuple[dict[str, np.ndarra
     before = 0
     for run in runs:
         rows, columns = np.nonzero(run.position_ids >= 0)
-        is_last = columns >= run.lengths[rows] - run.num_logits
-        with_logits = np.flatnonzero(run.wants_logits & is_last & (rows >= run.chunk_rows - 1))
+        is_last = columns >= run.lengths[rows] - run.shape.num_logits
+        is_last &= rows >= run.shape.batch_size - run.shape.sequences
+        with_logits = np.flatnonzero(run.wants_logits & is_last)
         wanted: dict[Per, tuple[np.ndarray, ...]] = {
             Per.TOKEN: (rows, columns),
             Per.ROW: (rows,),

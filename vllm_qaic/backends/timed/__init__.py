@@ -1,5 +1,6 @@
 """The timed back end: it computes nothing, and takes as long as a card is estimated to."""
 
+import dataclasses
 import json
 import logging
 from pathlib import Path
@@ -7,17 +8,21 @@ from typing import TYPE_CHECKING, NoReturn
 
 import numpy as np
 
-from vllm_qaic.backends.memory import DeviceMemory
-from vllm_qaic.backends.protocol import Backend, Device, EncoderSpec, Footprint, ProgramSpec, Spec
+from vllm_qaic.backends.memory import DeviceMemory, host_memory
+from vllm_qaic.backends.protocol import Backend, Device
 from vllm_qaic.backends.timed.device import TimedDevice
 from vllm_qaic.config import QaicConfig
+from vllm_qaic.config.tables import Scope
 from vllm_qaic.cost.calibration import constants_for
+from vllm_qaic.cost.device import DeviceInfo
 from vllm_qaic.cost.graph_work import GraphWork, WorkCounter
-from vllm_qaic.cost.products import PRODUCTS, card_footprint, divide_cores
+from vllm_qaic.cost.products import PRODUCTS
 from vllm_qaic.cost.timing import Placement
 from vllm_qaic.errors import UnsupportedError
 from vllm_qaic.graph.editor import shape_at, states_of, static_dim
+from vllm_qaic.graph.passes.sampler import DeviceSampler
 from vllm_qaic.graph.signature import Tensor, kind_of
+from vllm_qaic.graph.spec import EncoderSpec, ProgramSpec, Spec
 from vllm_qaic.store import JSON
 
 if TYPE_CHECKING:
@@ -33,43 +38,33 @@ class TimedBackend:
 
     name = "timed"
     arithmetic = "none"
-    can_transfer = True
-    computes = False
     replica = 0
 
     def __init__(self, config: QaicConfig) -> None:
-        product = PRODUCTS[config.card]
-        stages = config.compiler.stages
+        product = PRODUCTS[config.device.card]
         self._config = config
-        self.chips = config.num_devices or 1
-        config.compiler.require_even_stages(self.chips)
-        self._constants, _ = constants_for(config.card)
-        self._placement = Placement(product, self.chips, stages, config.mxfp6, config.mxint8_kv)
+        self.chips = config.chips.count
+        self._constants, _ = constants_for(config.device.card)
+        self._placement = Placement.of(product, config)
         self.summary = f"the estimated timing of {self.chips} {product.title} chip(s)"
 
     def identity(self) -> dict[str, JSON]:
         """The card does not count, since its times are worked out as a program loads."""
         return {"chips": self.chips}
 
-    def footprint(self) -> Footprint:
-        """A card's."""
-        return card_footprint(self._placement.mxfp6, self._placement.mxint8_kv)
+    def info(self) -> DeviceInfo:
+        """The card's published chips."""
+        card = self._placement.product.device(host_memory().total)
+        return dataclasses.replace(card, name=self.name, scope=Scope.TIMED, computes=False)
 
     def memory(self) -> DeviceMemory:
         """The published memory of its chips, all of it free."""
-        return self._placement.product.free_memory(self.chips)
+        total = self._placement.product.memory * self.chips
+        return DeviceMemory(total, total)
 
-    def share_with(self, guest: Backend, parts: int = 2) -> bool:
-        """Divide each chip's cores with a second program. False if that has its own chips."""
-        assert isinstance(guest, TimedBackend)
-        theirs = set(guest._config.device_group or ())
-        if theirs and not theirs & set(self._config.device_group or range(self.chips)):
-            return False
-        total = self._placement.product.cores
-        asked = (self._config.compiler.num_cores, guest._config.compiler.num_cores)
-        for backend, cores in zip((self, guest), divide_cores(total, *asked, parts), strict=True):
-            backend._placement = backend._placement._replace(core_share=cores / total)
-        return True
+    def share(self, cores: int, host: Backend | None) -> None:
+        """Time the arithmetic for so many cores."""
+        self._placement = Placement.of(self._placement.product, self._config, cores)
 
     def compile(self, model: "ir.Model", spec: Spec, folder: Path) -> None:
         """Save the work of each shape, and the shapes of the retained state."""
@@ -78,10 +73,9 @@ class TimedBackend:
         states = states_of(model.graph)
         symbols = spec.symbols(spec.shapes[0])
         retained = {v.name: shape_at(v, symbols) for v in model.graph.inputs if v.name in states}
+        sampler = spec.find(DeviceSampler)
         saved = {
-            "vocab_size": spec.sampler.vocab_size
-            if spec.sampler
-            else static_dim(model.graph.outputs[0], 2),
+            "vocab_size": sampler.vocab_size if sampler else static_dim(model.graph.outputs[0], 2),
             "retained": retained,
             "work": [counter.count(spec.symbols(shape)) for shape in spec.shapes],
         }
@@ -93,7 +87,7 @@ class TimedBackend:
         saved = json.loads((folder / _FILE).read_bytes())
         retained = {}
         for name, shape in saved["retained"].items():
-            is_narrow = spec.mxint8_kv and kind_of(name).is_kv
+            is_narrow = spec.formats.mxint8_kv and kind_of(name).is_kv
             retained[name] = Tensor(tuple(shape), np.dtype(np.int8 if is_narrow else np.float16))
         work = {
             shape: GraphWork(*counts)
@@ -105,8 +99,4 @@ class TimedBackend:
 
     def load_encoder(self, folder: Path, spec: EncoderSpec) -> NoReturn:
         """Refuse, as the planner has already."""
-        _refuse("pooling")
-
-
-def _refuse(what: str) -> NoReturn:
-    raise UnsupportedError(f"VLLM_QAIC_BACKEND=timed does not support {what}.")
+        raise UnsupportedError("The timed back end runs only decoders.")

@@ -6,13 +6,17 @@ from collections.abc import Mapping, Sequence
 
 import numpy as np
 
-from vllm_qaic.backends.protocol import Device, ProgramSpec, Result, Run, Shape, Work
+from vllm_qaic.backends.protocol import Device, Result, Run, Work
 from vllm_qaic.backends.rules import check_work
 from vllm_qaic.cost.graph_work import GraphWork
 from vllm_qaic.cost.timing import Constants, Pipeline, Placement, run_time
 from vllm_qaic.errors import DeviceError
 from vllm_qaic.graph import names
+from vllm_qaic.graph.passes.adapters import Adapters
+from vllm_qaic.graph.passes.hidden_states import HiddenStates
+from vllm_qaic.graph.shape import Shape
 from vllm_qaic.graph.signature import Signature, Tensor
+from vllm_qaic.graph.spec import ProgramSpec
 
 # Far enough above the others that sampling all but always draws it, and so no end token.
 _LEAD = 50
@@ -70,25 +74,21 @@ class TimedDevice(Device):
         self._is_closed = True
 
     def _result(self, run: Run) -> Result:
-        rows = (
-            int(np.minimum(run.lengths[run.chunk_rows - 1 :], run.num_logits).sum())
-            if run.wants_logits
-            else 0
-        )
+        rows = int((run.last_positions[:, : run.shape.num_logits] >= 0).sum()) * run.wants_logits
         token = min(_TOKEN, self._vocab_size // 2)
-        logits = np.zeros((rows, 1 if run.sampled else self._vocab_size), np.float32)
+        logits = np.zeros((rows, 1 if run.shape.sampled else self._vocab_size), np.float32)
         logits[:, token : token + 1] = _LEAD
-        hidden = self.spec.hidden and np.zeros(
-            (run.lengths.sum(), self.spec.hidden.width), np.float32
-        )
+        given = self.spec.find(HiddenStates)
+        hidden = np.zeros((run.lengths.sum(), given.width), np.float32) if given else None
         return Result(logits, np.full(rows, token), hidden)
 
     def _work_of(self, run: Run) -> GraphWork:
         """Its shape's work, less the reads that a card skips: those of adapters that no row has."""
         work = self._work[run.shape]
-        if not self.spec.adapters or not work.adapters:
+        adapters = self.spec.find(Adapters)
+        if not (adapters and work.adapters):
             return work
-        gathered = min(run.shape.batch_size, self.spec.adapters.max_loras)
+        gathered = min(run.shape.batch_size, adapters.max_loras)
         used = int(np.count_nonzero(np.unique(run.extras[names.LORA_IDS])))
         return work._replace(adapters=work.adapters * used // gathered)
 

@@ -59,7 +59,7 @@ class QaicConnector(KVConnectorBase_V1, SupportsHMA):
         self, vllm_config: "VllmConfig", role: KVConnectorRole, kv_cache_config: "KVCacheConfig"
     ) -> None:
         super().__init__(vllm_config, role, kv_cache_config)
-        self._settings = vllm_config.qaic_plan.kv_transfer
+        self._settings = vllm_config.qaic_plan.settings.transfer
         self._engine = engine_key(vllm_config) if role is KVConnectorRole.SCHEDULER else ""
         self._fetches: dict[str, _Fetch] = {}
         self._metadata = QaicConnectorMetadata()

@@ -10,8 +10,8 @@ from concurrent.futures import Future, ThreadPoolExecutor
 import numpy as np
 
 from vllm_qaic.features.kv_transfer import entries
+from vllm_qaic.features.kv_transfer.open_store import open_store
 from vllm_qaic.features.kv_transfer.settings import KVTransferSettings
-from vllm_qaic.features.kv_transfer.stores import open_store
 
 logger = logging.getLogger(f"vllm.{__name__}")
 

@@ -7,9 +7,9 @@ from typing import TYPE_CHECKING
 
 from vllm_qaic.checkpoints.checkpoint import describe_config
 from vllm_qaic.checkpoints.find import find_checkpoint
+from vllm_qaic.features.refine.graph import Refine
 from vllm_qaic.models.architectures import table_positions
 from vllm_qaic.models.vision_types import WITH_IMAGES
-from vllm_qaic.program.description import describe
 from vllm_qaic.runtime.batching.request_data import adapter_of, item_of
 from vllm_qaic.store import default_store, hash_json, recorded_digests
 
@@ -23,18 +23,19 @@ def engine_key(vllm_config: "VllmConfig") -> str:
     """A hash that two engines share only if one can go on from the other's state."""
     model = vllm_config.model_config
     plan = vllm_config.qaic_plan
-    if plan.config.qpc_path:
+    spec = plan.spec
+    if program := plan.main.precompiled:
         # A program from the vendor's tools does not say, so the model's name must do.
-        weights = describe(plan.config.qpc_path, plan.backend).weights or model.model
+        weights = program.weights or model.model
     else:
         weights = find_checkpoint(vllm_config, model).digests(default_store())
-    formats = [plan.backend.name, plan.spec.mxfp6, plan.spec.mxint8_kv]
-    if plan.spec.mxfp6 and plan.backend.name != "card" and weights != model.model:
+    formats = [plan.device.name, spec.formats.mxfp6, spec.formats.mxint8_kv]
+    if spec.formats.mxfp6 and plan.device.name != "card" and weights != model.model:
         # An engine that rounds by OCP's rule has other weights, and its key lacks this.
         formats.append("card rule")
-    if plan.spec.refined:
+    if spec.find(Refine):
         formats.append("refined")
-    positions = table_positions(model.hf_config, plan.spec.ctx_len)
+    positions = table_positions(model.hf_config, spec.ctx_len)
     config = describe_config(model.hf_config)
     # A text's state is the same whether or not the engine also takes images.
     config.pop(WITH_IMAGES, None)

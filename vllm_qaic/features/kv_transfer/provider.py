@@ -68,7 +68,7 @@ class KVTransferProvider(InputProvider):
         arrays = self._layout.empty_state(len(request.prompt) - 1)
         download = Transfer(row.slot, 0, arrays, upload=False)
         if due == row.start:
-            row.transfers = [*(row.transfers or ()), download]
+            row.transfers.append(download)
         elif self._has_rings and not self._is_hybrid:
             row.ring_saves.setdefault(len(request.prompt), []).append(download)
         else:

@@ -33,22 +33,6 @@ class EntryStore(Protocol):
         """Release what the process holds. The entries stay for the other engines."""
 
 
-def open_store(settings: KVTransferSettings) -> EntryStore:
-    """Connect to the store that the settings name."""
-    store: EntryStore
-    if settings.store == "lmcache":
-        from vllm_qaic.features.kv_transfer.lmcache_store import LMCacheStore
-
-        store = LMCacheStore(settings)
-    else:
-        store = SharedMemoryStore(settings) if settings.store == "shm" else RedisStore(settings)
-    if settings.transport == "nixl":
-        from vllm_qaic.features.kv_transfer.nixl_store import NixlStore
-
-        return NixlStore(store, settings)
-    return store
-
-
 class SharedMemoryStore(EntryStore):
     """Stores each entry as a file in /dev/shm, whose mtime is the moment of its expiry.
 

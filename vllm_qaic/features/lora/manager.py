@@ -14,6 +14,7 @@ from vllm_qaic.errors import AdapterError
 from vllm_qaic.features.lora.snapshots import read_snapshot
 from vllm_qaic.features.lora.validator import AdapterValidator, BuiltInValidator
 from vllm_qaic.graph import names
+from vllm_qaic.graph.passes.adapters import Adapters
 from vllm_qaic.runtime.batching.protocols import InputProvider
 from vllm_qaic.runtime.batching.request import Request
 from vllm_qaic.runtime.batching.request_data import adapter_of
@@ -49,7 +50,7 @@ class LoraManager(InputProvider):
     ) -> None:
         self._device = device
         self._validator = validator
-        self._max_loras = device.spec.adapters.max_loras if device.spec.adapters else 0
+        self._max_loras = (device.spec.find(Adapters) or Adapters()).max_loras
         # The least recently used is first.
         self._indices: OrderedDict[str, int] = OrderedDict()
         # By vLLM's ids.

@@ -13,7 +13,7 @@ import numpy as np
 from vllm_qaic import model_files
 from vllm_qaic.errors import AdapterError, CacheError, CheckpointError
 from vllm_qaic.features.lora import peft, snapshots
-from vllm_qaic.graph.passes.precision import LARGEST_FP16
+from vllm_qaic.graph.precision import LARGEST_FP16
 from vllm_qaic.models.text_models import text_name
 from vllm_qaic.sources import source_digest
 from vllm_qaic.store import JSON, default_store, hash_json, is_intact

@@ -5,20 +5,24 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from importlib import import_module
 from types import ModuleType, SimpleNamespace
+from typing import TYPE_CHECKING
 
 import numpy as np
 import torch
 from transformers import PreTrainedConfig
 
-from vllm_qaic.backends.protocol import Batch, Encoder, Shape
+from vllm_qaic.backends.protocol import Batch, Encoder
 from vllm_qaic.graph import names
+from vllm_qaic.models.info import EncoderInfo
 from vllm_qaic.models.vision_types import (
     MAX_GRID_SIDE,
     VISION_TYPES,
     EncoderKind,
     merge_size,
-    tile_side,
 )
+
+if TYPE_CHECKING:
+    from vllm.config import ModelConfig
 
 # The tensors that the processor made of one image, video or clip, by name.
 Item = Mapping[str, torch.Tensor]
@@ -43,10 +47,6 @@ class FixedSizeBatcher:
     name: str
     piece: tuple[int, ...]
     tokens_per_piece: int
-
-    def shapes(self) -> tuple[Shape, ...]:
-        """The encoder's one compiled shape, which takes a single piece."""
-        return (Shape(1, 1),)
 
     def count_tokens(self, item: Item) -> int:
         """How many tokens the item makes. Raises a ValueError if the encoder cannot take it."""
@@ -141,10 +141,6 @@ class PatchBatcher:
     def merge(self) -> int:
         """How many patches along a side become one token."""
         return merge_size(self.config)
-
-    def shapes(self) -> tuple[Shape, ...]:
-        """The encoder's compiled shapes: one image at each of the lengths."""
-        return tuple(Shape(1, length) for length in self.lengths)
 
     def count_tokens(self, item: Item) -> int:
         """How many tokens the item makes. Raises a ValueError if the encoder cannot take it."""
@@ -242,19 +238,22 @@ class BudgetedBatcher(PatchBatcher):
 
 
 Batcher = FixedSizeBatcher | PatchBatcher
+_ANY_SIZE = {
+    EncoderKind.PATCHES: PatchBatcher,
+    EncoderKind.WHOLE_IMAGE: WholeImageBatcher,
+    EncoderKind.BUDGETED_PATCHES: BudgetedBatcher,
+}
 
 
-def tile_batcher(config: PreTrainedConfig) -> FixedSizeBatcher:
-    """The batcher for a model that cuts images into square tiles."""
-    row = VISION_TYPES[config.model_type]
-    assert row.tile_tokens is not None
-    tile = (config.vision_config.num_channels, tile_side(config), tile_side(config))
-    if row.encoder is EncoderKind.JOINED_TILES:
-        return JoinedTileBatcher(names.PIXEL_VALUES, tile, row.tile_tokens(config), config)
-    return FixedSizeBatcher(names.PIXEL_VALUES, tile, row.tile_tokens(config))
-
-
-def speech_batcher(config: PreTrainedConfig) -> FixedSizeBatcher:
-    """The batcher for Whisper, whose piece is a spectrogram, [mel bins, frames]."""
-    tokens = config.max_source_positions
-    return FixedSizeBatcher(names.INPUT_FEATURES, (config.num_mel_bins, 2 * tokens), tokens)
+def batcher_for(model: "ModelConfig", encoder: EncoderInfo, lengths: Sequence[int]) -> Batcher:
+    """The batcher of a model's encoder. One that takes any size has buckets of these `lengths`."""
+    piece = (encoder.piece, encoder.tokens_per_piece)
+    if encoder.is_speech:
+        return FixedSizeBatcher(names.INPUT_FEATURES, *piece)
+    config = model.hf_config
+    kind = VISION_TYPES[config.model_type].encoder
+    if kind is EncoderKind.JOINED_TILES:
+        return JoinedTileBatcher(names.PIXEL_VALUES, *piece, config)
+    if kind is EncoderKind.TILES:
+        return FixedSizeBatcher(names.PIXEL_VALUES, *piece)
+    return _ANY_SIZE[kind](config, lengths)

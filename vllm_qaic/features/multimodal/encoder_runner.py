@@ -7,7 +7,7 @@ import numpy as np
 import torch
 
 from vllm_qaic.backends.protocol import Encoder
-from vllm_qaic.features.multimodal.plan import MultimodalPlan
+from vllm_qaic.features.multimodal.media import Media
 from vllm_qaic.graph import names
 from vllm_qaic.runtime.batching.request_data import item_of
 from vllm_qaic.runtime.batching.timeline import Timeline
@@ -20,8 +20,8 @@ if TYPE_CHECKING:
 class EncoderRunner:
     """Runs the encoder and holds the encoder cache. vLLM's scheduler decides what that keeps."""
 
-    def __init__(self, plan: MultimodalPlan, encoder: Encoder | None, timeline: Timeline) -> None:
-        self.plan = plan
+    def __init__(self, media: Media, encoder: Encoder | None, timeline: Timeline) -> None:
+        self.media = media
         self._encoder = encoder
         self._timeline = timeline
         self._cache: dict[str, np.ndarray] = {}
@@ -36,7 +36,7 @@ class EncoderRunner:
         """Free and encode the items that the scheduler names. `features` is keyed by request id."""
         for identifier in scheduled.free_encoder_mm_hashes:
             self._cache.pop(identifier, None)
-        if self.plan.is_encoder_decoder:
+        if self.media.is_encoder_decoder:
             return  # A clip is encoded as its request takes a slot, and is not kept.
         for request_id, indices in scheduled.scheduled_encoder_inputs.items():
             for feature in (features[request_id][index] for index in indices):
@@ -59,10 +59,10 @@ class EncoderRunner:
         assert self._encoder is not None
         self.encoded += 1
         with self._timeline.span("device", "encode"):
-            return self.plan.batcher.encode(item, self._encoder)
+            return self.media.batcher.encode(item, self._encoder)
 
     def embeddings(self, images: Sequence["MultiModalFeatureSpec"]) -> torch.Tensor:
         """A prompt's images as `image_embeds`: [tiles, tokens, width], or else [tokens, width]."""
         joined = np.concatenate([self.vectors(image) for image in images])
-        tokens = getattr(self.plan.batcher, "tokens_per_piece", None)
+        tokens = getattr(self.media.batcher, "tokens_per_piece", None)
         return torch.from_numpy(joined.reshape(-1, tokens, joined.shape[1]) if tokens else joined)

@@ -1,12 +1,13 @@
 """Where the images are in a prompt, and the inputs for each token that follow from that."""
 
 from collections.abc import Sequence
-from typing import TYPE_CHECKING, NamedTuple
+from typing import TYPE_CHECKING
 
 import numpy as np
 import torch
 
 from vllm_qaic.features.multimodal.batchers import grid_of
+from vllm_qaic.models.info import MRope
 from vllm_qaic.runtime.batching.request_data import item_of
 
 if TYPE_CHECKING:
@@ -15,17 +16,6 @@ if TYPE_CHECKING:
 
 # In Qwen2.5-VL, the seconds from one of a video's steps in time to the next.
 SECONDS_PER_STEP = "second_per_grid_ts"
-
-
-class MRope(NamedTuple):
-    """How a decoder with M-RoPE numbers the tokens of images and videos."""
-
-    # How many patches along a side become one token.
-    merge: int
-    # How many positions a second of video takes. 0: each step in time takes one.
-    per_second: float
-    # How many positions the model was trained on. Its RoPE tables hold at least those.
-    positions: int
 
 
 def embed_positions(feature: "MultiModalFeatureSpec") -> np.ndarray:

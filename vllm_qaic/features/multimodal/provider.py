@@ -26,7 +26,7 @@ class MultimodalProvider(InputProvider):
 
     def __init__(self, encoder: EncoderRunner, signature: Signature) -> None:
         self._encoder = encoder
-        self._plan = encoder.plan
+        self._media = encoder.media
         self._signature = signature
         # By request, as `layout.rope_offsets` gives them.
         self._rope_offsets: dict[str, np.ndarray] = {}
@@ -40,14 +40,14 @@ class MultimodalProvider(InputProvider):
 
     def fill(self, row: RequestRow) -> None:
         """Add the row's multimodal inputs. A request with no image keeps their fill values."""
-        if self._plan.is_encoder_decoder:
+        if self._media.is_encoder_decoder:
             if row.has_new_slot:
-                row.transfers = [*(row.transfers or ()), self._cross_attention_state(row)]
+                row.transfers.append(self._cross_attention_state(row))
         elif row.request.features:
             in_prompt = row.start < len(row.request.prompt)
-            if in_prompt and names.LOOKAHEAD in self._plan.token_inputs:
+            if in_prompt and names.LOOKAHEAD in self._media.token_inputs:
                 self._add_lookahead(row)
-            if names.ROPE_OFFSETS in self._plan.token_inputs:
+            if names.ROPE_OFFSETS in self._media.token_inputs:
                 self._add_rope_offsets(row)
             if in_prompt:
                 self._add_embeddings(row)
@@ -75,7 +75,7 @@ class MultimodalProvider(InputProvider):
     def _add_rope_offsets(self, row: RequestRow) -> None:
         request = row.request
         length = len(request.prompt)
-        mrope = self._plan.mrope
+        mrope = self._media.mrope
         assert mrope is not None
         if request.id not in self._rope_offsets:
             self._rope_offsets[request.id] = layout.rope_offsets(request.features, length, mrope)
@@ -87,7 +87,7 @@ class MultimodalProvider(InputProvider):
 
     def _add_embeddings(self, row: RequestRow) -> None:
         count = len(row.tokens)
-        embeds = np.zeros((count, self._plan.token_inputs[names.IMAGE_EMBEDS]), np.float32)
+        embeds = np.zeros((count, self._media.token_inputs[names.IMAGE_EMBEDS]), np.float32)
         is_image = np.zeros((count, 1), np.int64)
         for feature in row.request.features:
             offsets = layout.embed_positions(feature) - row.start

@@ -5,8 +5,10 @@ from typing import NamedTuple
 
 import numpy as np
 
-from vllm_qaic.backends.protocol import Batch, EncoderSpec, Shape
+from vllm_qaic.backends.protocol import Batch
 from vllm_qaic.graph import names
+from vllm_qaic.graph.shape import Shape
+from vllm_qaic.graph.spec import EncoderSpec
 
 
 class Text(NamedTuple):

@@ -8,8 +8,9 @@ import numpy as np
 import torch
 from vllm.model_executor.layers.pooler.activations import get_act_fn
 
+from vllm_qaic.features.pooling.dense import build_layer
 from vllm_qaic.features.pooling.layout import layout_of
-from vllm_qaic.features.pooling.modules import Modules
+from vllm_qaic.features.pooling.modules import Pooling
 from vllm_qaic.features.pooling.tasks import CLASSIFYING_TASKS, TOKEN_TASKS
 
 if TYPE_CHECKING:
@@ -31,11 +32,12 @@ _POOLS = {
 class Head:
     """Pools if the program has not, then applies any Dense layers and the request's options."""
 
-    def __init__(self, model: "ModelConfig", task: str, method: str, modules: Modules) -> None:
-        self._modules = modules
-        self._method = method
+    def __init__(self, model: "ModelConfig", pooling: Pooling) -> None:
+        task = pooling.task
+        self._modules = modules = pooling.modules
+        self._method = pooling.method
         self._pooler = model.pooler_config
-        self._dense = [layer.layer().requires_grad_(False) for layer in modules.dense]
+        self._dense = [build_layer(layer).requires_grad_(False) for layer in modules.dense]
         self._activation = None
         if task in CLASSIFYING_TASKS:
             config = copy.copy(model.hf_config)

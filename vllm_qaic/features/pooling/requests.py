@@ -7,13 +7,14 @@ from vllm.exceptions import VLLMValidationError
 
 from vllm_qaic.compat import TOKEN_TYPES, second_text
 from vllm_qaic.features.pooling.layout import LAYOUT, layout_of
-from vllm_qaic.features.pooling.tasks import advice_for_task, reward_labels
+from vllm_qaic.features.pooling.tasks import advice_for_task
+from vllm_qaic.models.pooling_heads import count_labels
 
 if TYPE_CHECKING:
     from vllm import PoolingParams
     from vllm.config import ModelConfig
 
-    from vllm_qaic.features.pooling.plan import PoolingPlan
+    from vllm_qaic.features.pooling.modules import Pooling
 
 # The fields of PoolingParams that are honoured.
 POOLING_PARAMS = {
@@ -34,11 +35,13 @@ def check_extra_kwargs(params: "PoolingParams") -> None:
         raise VLLMValidationError(message, parameter="extra_kwargs") from None
 
 
-def settle_task(params: "PoolingParams", plan: "PoolingPlan") -> None:
+def settle_task(params: "PoolingParams", pooling: "Pooling | None") -> None:
     """Give a request its engine's task, and refuse another, which a bare client can send."""
-    params.task = params.task or plan.task
-    if params.task != plan.task:
-        advice = advice_for_task(params.task, plan.task, plan.tasks)
+    # An engine that only encodes images gives their vectors as embeddings.
+    task, tasks = (pooling.task, pooling.tasks) if pooling else ("embed", ("embed",))
+    params.task = params.task or task
+    if params.task != task:
+        advice = advice_for_task(params.task, task, tasks)
         raise VLLMValidationError(advice, parameter="task")
 
 
@@ -51,7 +54,7 @@ def check_step_params(params: "PoolingParams", model: "ModelConfig") -> None:
         return
     labels = 0
     if params.task == "token_classify":
-        labels = reward_labels(model) or model.hf_config.num_labels
+        labels = count_labels(model)
     if not isinstance(kept, list) or not all(_is_below(label, labels) for label in kept):
         message = f"returned_token_ids must list labels, of which {params.task} has {labels}."
         raise VLLMValidationError(message, parameter="returned_token_ids")

@@ -8,17 +8,18 @@ import numpy as np
 import torch
 from vllm.v1.outputs import ModelRunnerOutput
 
-from vllm_qaic.backends.protocol import ChunkedSpec, Device, Encoder
+from vllm_qaic.backends.protocol import Device, Encoder
 from vllm_qaic.compat import runner_output, second_text
-from vllm_qaic.cost.padding import Workload, pooling_workload, workload
-from vllm_qaic.cost.work import ModelWork
 from vllm_qaic.features.pooling.batches import Text, group
 from vllm_qaic.features.pooling.chunks import chunk_runs, join_chunks
 from vllm_qaic.features.pooling.head import Head
 from vllm_qaic.features.pooling.layout import layout_of
+from vllm_qaic.graph.spec import ChunkedSpec
+from vllm_qaic.models.info import ModelWork
 from vllm_qaic.runtime import stats
 from vllm_qaic.runtime.batching.timeline import Timeline
 from vllm_qaic.runtime.sampling.overflow import OVERFLOW
+from vllm_qaic.runtime.workload import Workload, pooling_workload, workload
 
 if TYPE_CHECKING:
     from vllm.v1.core.sched.output import NewRequestData, SchedulerOutput

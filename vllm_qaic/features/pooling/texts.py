@@ -9,7 +9,7 @@ from vllm.exceptions import VLLMValidationError
 
 from vllm_qaic.features.pooling.colbert import Expansion
 from vllm_qaic.features.pooling.layout import LAYOUT, Layout
-from vllm_qaic.features.pooling.plan import PoolingPlan, gives_every_token
+from vllm_qaic.features.pooling.modules import Pooling
 
 if TYPE_CHECKING:
     from vllm.renderers import TokenizeParams
@@ -27,10 +27,10 @@ Record = dict[str, Any]
 class TextRenderer:
     """Adds the model's prompt to a text, and applies ColBERT's rules to it."""
 
-    def __init__(self, plan: PoolingPlan, tokenizer: "TokenizerLike") -> None:
-        self._plan = plan
-        self._prompts = plan.modules.prompts
-        self._colbert = plan.modules.late_interaction
+    def __init__(self, pooling: Pooling, tokenizer: "TokenizerLike") -> None:
+        self._pooling = pooling
+        self._prompts = pooling.modules.prompts
+        self._colbert = pooling.modules.late_interaction
         self._tokenizer = tokenizer
         self._vocabulary = tokenizer.get_vocab() if self._colbert else {}
 
@@ -77,7 +77,7 @@ class TextRenderer:
                 message = f"{PROMPT_NAME}={name!r} is not among the model's: {sorted(saved)}."
                 raise VLLMValidationError(message, parameter=PROMPT_NAME)
             prompt = saved[name]
-        elif self._plan.config.add_prompt is False:
+        elif not self._pooling.adds_prompt:
             return max(filter(text.startswith, saved.values()), key=len, default=""), text
         else:
             prompt = saved[role] if role else self._prompts.default
@@ -131,7 +131,7 @@ class TextRenderer:
 
     def _unpooled_length(self, prompt: str, tokenizing: "TokenizeParams") -> int:
         """The number of a prompt's tokens, with any special ones before it."""
-        if self._plan.method != "LAST" and not gives_every_token(self._plan.spec):
+        if self._pooling.method != "LAST" and not self._pooling.gives_every_token:
             raise VLLMValidationError(
                 "The model leaves its prompt out of the pooling, and this program pools every "
                 "token. Compile it with pooling_device='cpu'."
@@ -144,8 +144,8 @@ class TextRenderer:
         return self._tokenizer.encode(text.lower() if tokenizing.do_lower_case else text, **options)
 
 
-def pair_as_saved(plan: PoolingPlan, first: str, second: str, lowers: bool) -> tuple[str, str]:
+def pair_as_saved(pooling: Pooling, first: str, second: str, lowers: bool) -> tuple[str, str]:
     """A cross-encoder's two texts, with its prompt before the first, in lower case if `lowers`."""
-    if plan.config.add_prompt is not False:
-        first = plan.modules.prompts.default + first
+    if pooling.adds_prompt:
+        first = pooling.modules.prompts.default + first
     return (first.lower(), second.lower()) if lowers else (first, second)

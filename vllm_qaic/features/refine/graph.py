@@ -1,21 +1,26 @@
-"""The graph pass of `mxfp6_refine`: give each matmul the rounding error of its loudest channels.
+"""The graph pass of `mxfp6_refine`: give each matmul the rounding error of its outlier channels.
 
 `x @ w` becomes `[x[channels], x] @ [error[channels]; w]`. It is still one matmul by a constant, so
 the card's compiler rounds it like any other.
 """
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
 
 import numpy as np
 import onnx_ir as ir
 
-from vllm_qaic.features.refine.channels import Channels
 from vllm_qaic.graph import names
 from vllm_qaic.graph.editor import Editor, constant_matmuls, inputs_of, static_dim
 from vllm_qaic.graph.microscaling import BLOCK, mxfp6_steps, nearest_eighths
+from vllm_qaic.graph.passes.base import Pass, Phase
 from vllm_qaic.graph.stored_weights import FourBitWeight
 from vllm_qaic.graph.weight_file import DerivedWeight, read_weight
 
+# By the name of a linear module: the indices of its channels, in rising order.
+Channels = Mapping[str, Sequence[int]]
+# The key of the model's Channels in its `meta`. They are measured, so they are no field.
+CHANNELS = "outlier_channels"
 # In eighths. The next element would raise its block's scale, and so be rounded again.
 _LARGEST_IN_SCALE = 30
 
@@ -57,7 +62,19 @@ class _RefinedWeight(DerivedWeight):
         return with_errors(weight, self._channels)
 
 
-def refine_matmuls(model: ir.Model, channels: Channels) -> None:
+@dataclass(frozen=True)
+class Refine(Pass):
+    """Each matmul also corrects the MXFP6 rounding of its outlier channels."""
+
+    phase = Phase.FORMS
+    shown = None
+
+    def apply(self, model: ir.Model) -> None:
+        """Widen the matmuls by the channels in the model's `meta`."""
+        _refine_matmuls(model, model.meta[CHANNELS])
+
+
+def _refine_matmuls(model: ir.Model, channels: Channels) -> None:
     """Refine the matmul of each module that has channels. Those with one input still share it."""
     editor = Editor(model, "refine")
     widened: dict[tuple[ir.Value, tuple[int, ...]], ir.Value] = {}
@@ -67,8 +84,8 @@ def refine_matmuls(model: ir.Model, channels: Channels) -> None:
         if not (own := tuple(channels.get(names.module_of(str(weight.name)), ()))):
             continue
         if (states, own) not in widened:
-            loud = editor.op("Gather", states, editor.constant(own), axis=-1)
-            widened[states, own] = editor.op("Concat", loud, states, axis=-1)
+            outliers = editor.op("Gather", states, editor.constant(own), axis=-1)
+            widened[states, own] = editor.op("Concat", outliers, states, axis=-1)
         if weight not in refined:
             refined[weight] = editor.initializer(_RefinedWeight(weight, own))
             refined[weight].metadata_props.update(weight.metadata_props)

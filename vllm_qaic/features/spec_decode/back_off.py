@@ -10,7 +10,7 @@ from vllm_qaic.features.spec_decode.costs import RunCosts
 from vllm_qaic.runtime.batching.request import Request
 
 # An engine begins by taking this share of drafts to be accepted.
-_HOPE = 0.75
+_INITIAL_ACCEPTANCE_RATE = 0.75
 # How much of its evidence a request keeps from one step to the next, and the engine for each draft.
 _REQUEST_MEMORY = 0.95
 _ENGINE_MEMORY = 0.99
@@ -157,7 +157,7 @@ class BackOff:
             if not follows:
                 break
         record.drafts = ()
-        first = record.rates[0].given(shared[0].given(_HOPE))
+        first = record.rates[0].given(shared[0].given(_INITIAL_ACCEPTANCE_RATE))
         later = record.rates[1].given(shared[1].given(first))
         return later if record.on_track else first, later
 

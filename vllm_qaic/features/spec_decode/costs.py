@@ -6,7 +6,9 @@ from typing import Protocol
 
 import numpy as np
 
-from vllm_qaic.backends.protocol import Device, Shape
+from vllm_qaic.backends.protocol import Device
+from vllm_qaic.graph.passes.sampler import DeviceSampler
+from vllm_qaic.graph.shape import Shape
 from vllm_qaic.runtime.batching.pack import pack_rows
 from vllm_qaic.runtime.batching.row import Row
 
@@ -30,7 +32,7 @@ class ShapeCosts(RunCosts):
     """For a device that computes its padding, so that a run costs what its shape does."""
 
     def __init__(self, cheapest_first: Mapping[Shape, float]) -> None:
-        self._seconds = {s: t for s, t in cheapest_first.items() if s.chunk_rows == 1}
+        self._seconds = {s: t for s, t in cheapest_first.items() if s.has_one_row_each}
         self._chunk = max(shape.seq_len for shape in self._seconds)
 
     def decode(self, rows: int) -> float:
@@ -67,7 +69,7 @@ class MeasuredCosts(RunCosts):
             if scores_each:
                 rows = [Row(0, 0, [0] * count, True, every_token=True)]
             for row in rows:
-                row.sampled = spec.sampler is not None
+                row.sampled = spec.find(DeviceSampler) is not None
             times.append(min(_seconds(device, rows, cheapest_first) for _ in range(3)))
         self._times = np.maximum.accumulate(times)
         # Beyond what was measured, each token costs what the last ones did.

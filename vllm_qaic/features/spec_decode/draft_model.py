@@ -1,19 +1,18 @@
 """Draft with a small model, which is a program of its own."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 
 import numpy as np
 
-from vllm_qaic.backends.protocol import Device, Shape
-from vllm_qaic.features.spec_decode.proposer import Proposer, report_overflow
+from vllm_qaic.backends.protocol import Device
+from vllm_qaic.features.spec_decode.proposer import DraftChooser, Parts, Proposer, report_overflow
+from vllm_qaic.graph.passes.rings import Rings
+from vllm_qaic.graph.shape import Shape
 from vllm_qaic.runtime.batching.pack import pack_rows
 from vllm_qaic.runtime.batching.request import Request
 from vllm_qaic.runtime.batching.row import Row
 from vllm_qaic.runtime.sampling.kernel import Floats
 from vllm_qaic.runtime.sampling.overflow import has_overflowed
-
-# Chooses a draft token, given its request, its index among the drafts, and the logits.
-DraftChooser = Callable[[Request, int, Floats], int]
 
 
 def greedy_draft(request: Request, index: int, logits: Floats) -> int:
@@ -78,7 +77,7 @@ class DraftModelProposer(Proposer):
             if old != new:
                 break
             same += 1
-        rings = self._device.spec.rings
+        rings = self._device.spec.find(Rings)
         # The slot's rings may have overwritten the window before that token.
         furthest = self._furthest.get(request.slot, 0)
         if rings and furthest > rings.length and furthest - same > rings.longest_row:
@@ -94,3 +93,9 @@ class DraftModelProposer(Proposer):
         work, owners = pack_rows(rows, self._device.spec, self._shapes)
         self._device.submit(work)
         return len(work), owners
+
+
+def start(parts: Parts) -> Proposer:
+    """Make an engine's proposer."""
+    assert parts.draft is not None
+    return DraftModelProposer(*parts.draft)

@@ -5,11 +5,13 @@ from dataclasses import dataclass, field
 
 import numpy as np
 
-from vllm_qaic.backends.protocol import Device, Result, Run, Shape, Transfer
-from vllm_qaic.features.spec_decode.draft_model import DraftChooser
+from vllm_qaic.backends.protocol import Device, Result, Run, Transfer
+from vllm_qaic.checkpoints.draft_head import find_head_checkpoint
 from vllm_qaic.features.spec_decode.head_slots import TargetWithHead
-from vllm_qaic.features.spec_decode.proposer import Proposer, report_overflow
+from vllm_qaic.features.spec_decode.proposer import DraftChooser, Parts, Proposer, report_overflow
 from vllm_qaic.graph import names
+from vllm_qaic.graph.passes.sampler import DeviceSampler
+from vllm_qaic.graph.shape import Shape
 from vllm_qaic.runtime.batching.pack import pack_rows
 from vllm_qaic.runtime.batching.request import Request
 from vllm_qaic.runtime.batching.row import RequestRow, Row
@@ -48,12 +50,13 @@ class HeadProposer(Proposer):
         target_ids: np.ndarray | None,
     ) -> None:
         """`target_ids` has the target's token for each of the head's logits, if those differ."""
-        self._target = target
+        self.target = self._target = target
+        self._is_sampled = device.spec.find(DeviceSampler) is not None
         self._device = device
         self._shapes = cheapest_first
         self._choose = choose
         self._target_ids = target_ids
-        self._inputs = dict(device.spec.token_inputs)
+        self._inputs = {given.name: given.width for given in device.spec.inputs}
         self._longest_step = max(
             s.seq_len for s in device.spec.shapes if s.batch_size == device.spec.slots
         )
@@ -148,7 +151,7 @@ class HeadProposer(Proposer):
         inputs: dict[str, np.ndarray] = {names.GIVEN_STATES: given}
         if is_draft and names.IS_DRAFT in self._inputs:
             inputs[names.IS_DRAFT] = np.ones((1, 1), np.int64)
-        sampled = self._device.spec.sampler is not None
+        sampled = self._is_sampled
         return Row(slot, start, tokens, True, sampled=sampled, per_token=inputs)
 
     def _run(self, rows: list[Row]) -> list[Result]:
@@ -163,16 +166,24 @@ class HeadProposer(Proposer):
         return [results[at] for at in np.argsort(owners)]
 
     def _overflowed(self, result: Result) -> bool:
-        if self._device.spec.sampler:
+        if self._is_sampled:
             return sampler_overflowed(int(result.tokens), result.logits)
         return has_overflowed(result.logits)
 
     def _token(self, request: Request, index: int, result: Result) -> int:
         ids = self._target_ids
-        if self._device.spec.sampler:
+        if self._is_sampled:
             return int(result.tokens if ids is None else ids[result.tokens])
         logits = result.logits
         if ids is not None:
             logits = np.full(self._device.spec.input_vocab, MASKED, np.float32)
             logits[ids] = result.logits
         return self._choose(request, index, logits)
+
+
+def start(parts: Parts) -> Proposer:
+    """Make an engine's proposer."""
+    assert parts.draft is not None
+    config = parts.vllm_config
+    target_ids = find_head_checkpoint(config, config.qaic_plan.device.computes).target_ids()
+    return HeadProposer(TargetWithHead(parts.target, parts.draft.device), *parts.draft, target_ids)

@@ -4,7 +4,7 @@ from collections import defaultdict
 from collections.abc import Sequence
 
 from vllm_qaic.features.spec_decode.history import History
-from vllm_qaic.features.spec_decode.proposer import Proposer
+from vllm_qaic.features.spec_decode.proposer import Parts, Proposer
 from vllm_qaic.runtime.batching.request import Request
 
 
@@ -33,3 +33,9 @@ class NgramProposer(Proposer):
 
 def _length(match: tuple[int, int]) -> int:
     return match[0]
+
+
+def start(parts: Parts) -> Proposer:
+    """Make an engine's proposer."""
+    settings = parts.vllm_config.speculative_config
+    return NgramProposer(settings.prompt_lookup_min, settings.prompt_lookup_max)

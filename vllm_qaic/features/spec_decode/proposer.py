@@ -2,12 +2,38 @@
 
 import functools
 import logging
-from collections.abc import Sequence
+from collections.abc import Callable, Mapping, Sequence
+from typing import TYPE_CHECKING, NamedTuple
 
+from vllm_qaic.backends.protocol import Device
+from vllm_qaic.graph.shape import Shape
 from vllm_qaic.runtime.batching.request import Request
 from vllm_qaic.runtime.batching.row import RequestRow
+from vllm_qaic.runtime.sampling.kernel import Floats
+
+if TYPE_CHECKING:
+    from vllm.config import VllmConfig
 
 logger = logging.getLogger(f"vllm.{__name__}")
+
+# Chooses a draft token, given its request, its index among the drafts, and the logits.
+DraftChooser = Callable[[Request, int, Floats], int]
+
+
+class DraftProgram(NamedTuple):
+    """The loaded program of a method that has one."""
+
+    device: Device
+    cheapest_first: Mapping[Shape, float]
+    choose: DraftChooser
+
+
+class Parts(NamedTuple):
+    """What a method's `start` makes its proposer from."""
+
+    vllm_config: "VllmConfig"
+    target: Device
+    draft: DraftProgram | None
 
 
 @functools.cache
@@ -22,6 +48,9 @@ def report_overflow() -> None:
 
 class Proposer:
     """Drafts the next tokens of requests, which the model then verifies in one run."""
+
+    # The device that the runner must use in place of the target's, if any.
+    target: Device | None = None
 
     def propose(self, requests: Sequence[Request], limits: Sequence[int]) -> list[list[int]]:
         """Each request's draft tokens: at most its limit of them, and perhaps none."""

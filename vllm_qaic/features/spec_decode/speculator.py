@@ -7,12 +7,13 @@ from typing import TYPE_CHECKING
 import numpy as np
 from vllm.v1.outputs import DraftTokenIds
 
-from vllm_qaic.backends.protocol import ProgramSpec
 from vllm_qaic.compat import report_unused_drafts
 from vllm_qaic.features.spec_decode.back_off import BackOff
+from vllm_qaic.features.spec_decode.methods import Draft
 from vllm_qaic.features.spec_decode.proposer import Proposer
 from vllm_qaic.features.spec_decode.rejection_sampler import RejectionSampler
 from vllm_qaic.graph import names
+from vllm_qaic.graph.spec import ProgramSpec
 from vllm_qaic.runtime.batching.protocols import InputProvider
 from vllm_qaic.runtime.batching.request import Request
 from vllm_qaic.runtime.batching.row import RequestRow
@@ -40,13 +41,15 @@ class Speculator(InputProvider):
         self.rejection_sampler = rejection_sampler
         self._proposer = proposer
         self._back_off = back_off
-        self._is_lookup = vllm_config.speculative_config.method in ("ngram", "suffix")
+        self._is_lookup = vllm_config.qaic_plan.settings.draft is Draft.NONE
         self._is_async = vllm_config.scheduler_config.async_scheduling
         self._most = self._count = vllm_config.speculative_config.num_speculative_tokens
         self._context = vllm_config.qaic_plan.max_model_len
-        self._played_rate = vllm_config.qaic_plan.config.acceptance_rate
+        self._simulated_acceptance_rate = (
+            vllm_config.qaic_plan.main.config.speculation.acceptance_rate
+        )
         self._random = random.Random(vllm_config.model_config.seed)
-        self._is_hybrid = names.IS_DRAFT in dict(spec.token_inputs)
+        self._is_hybrid = spec.input(names.IS_DRAFT) is not None
         # By request: how many tokens a hybrid's recurrent state has taken in.
         self._committed: dict[str, int] = {}
         # The drafts of the step under way, with async scheduling.
@@ -123,8 +126,8 @@ class Speculator(InputProvider):
             if not any(limits):
                 return [[] for _ in requests]
         drafts = self._proposer.propose(requests, limits)
-        if self._played_rate is not None:
-            drafts = list(map(self._played, requests, drafts))
+        if self._simulated_acceptance_rate is not None:
+            drafts = list(map(self._simulated_drafts, requests, drafts))
         if back_off is None:
             return drafts
         if self._is_lookup:
@@ -133,7 +136,7 @@ class Speculator(InputProvider):
             back_off.note(request, own)
         return [own[:limit] for own, limit in zip(drafts, limits, strict=True)]
 
-    def _played(self, request: Request, drafts: list[int]) -> list[int]:
+    def _simulated_drafts(self, request: Request, drafts: list[int]) -> list[int]:
         """As many drafts, each right at the set rate. The timed back end repeats one token."""
         (right,) = request.tokens(len(request) - 1, len(request))
-        return [right ^ (self._random.random() >= self._played_rate) for _ in drafts]
+        return [right ^ (self._random.random() >= self._simulated_acceptance_rate) for _ in drafts]

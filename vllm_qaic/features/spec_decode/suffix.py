@@ -8,7 +8,7 @@ from collections import Counter, deque
 from collections.abc import Sequence
 
 from vllm_qaic.features.spec_decode.history import History
-from vllm_qaic.features.spec_decode.proposer import Proposer
+from vllm_qaic.features.spec_decode.proposer import Parts, Proposer
 from vllm_qaic.runtime.batching.request import Request
 
 # Earlier answers are kept in two halves, and the older half is dropped whole.
@@ -70,3 +70,14 @@ class SuffixProposer(Proposer):
             drafts.append(token)
             continuations = [tokens[1:] for tokens in continuations if tokens[0] == token]
         return drafts
+
+
+def start(parts: Parts) -> Proposer:
+    """Make an engine's proposer."""
+    settings = parts.vllm_config.speculative_config
+    return SuffixProposer(
+        settings.suffix_decoding_max_tree_depth,
+        settings.suffix_decoding_max_cached_requests,
+        settings.suffix_decoding_max_spec_factor,
+        settings.suffix_decoding_min_token_prob,
+    )

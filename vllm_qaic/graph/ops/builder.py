@@ -23,6 +23,13 @@ class Tensors(SimpleNamespace):
         super().__setattr__(name, value)
 
 
+def new_tape() -> "TapeBuilder":
+    """A recorder of nodes. onnxscript is slow to import, which a warm start should not pay for."""
+    from onnxscript import TapeBuilder
+
+    return TapeBuilder()
+
+
 def float_attribute(op: "TapeBuilder", name: str) -> ir.Value:
     """Add a Constant node that holds one of the function's attributes."""
     return op.Constant(value_float=ir.RefAttr("value_float", name, ir.AttributeType.FLOAT))

@@ -11,7 +11,7 @@ import numpy as np
 import onnx_ir as ir
 
 from vllm_qaic.graph import names
-from vllm_qaic.graph.ops.builder import Tensors, make_function
+from vllm_qaic.graph.ops.builder import Tensors, make_function, new_tape
 
 if TYPE_CHECKING:
     from onnxscript import TapeBuilder
@@ -29,18 +29,15 @@ class Projection(NamedTuple):
 
 def expert_matmul(projection: Projection, gather_up_to: int | None) -> ir.Function:
     """The body that gathers in runs of at most `gather_up_to` tokens. With None, it always does."""
-    # onnxscript is slow to import, which a warm start should not pay for.
-    from onnxscript import TapeBuilder
-
-    op = TapeBuilder()
+    op = new_tape()
     t = Tensors("rows", "weights", "chosen", *(("scales", "zeros") if projection.block else ()))
     if gather_up_to is None:
         t.products = _gathered(op, t, projection)
     elif gather_up_to == 0:
         t.products = _dense(op, t, projection)
     else:
-        small = TapeBuilder()
-        large = TapeBuilder()
+        small = new_tape()
+        large = new_tape()
         t.gathered = _gathered(small, t, projection)
         t.dense = _dense(large, t, projection)
         t.tokens = op.Shape(t.chosen, end=1)
@@ -62,9 +59,7 @@ def expert_matmul(projection: Projection, gather_up_to: int | None) -> ir.Functi
 
 def cast_to_uint4() -> ir.Function:
     """The function that splits each byte of a 3-D tensor into two numbers, the low half first."""
-    from onnxscript import TapeBuilder
-
-    op = TapeBuilder()
+    op = new_tape()
     t = Tensors("pairs")
     t.last = op.Constant(value_ints=[3])
     t.base = op.Constant(value=ir.tensor(np.array(16, np.uint8)))

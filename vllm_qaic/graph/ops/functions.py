@@ -1,16 +1,16 @@
 """Add the model-local functions to a graph, and inline them for the card's compiler."""
 
-import itertools
-
 import onnx_ir as ir
 from onnx_ir.passes import common as passes
 
 from vllm_qaic.graph import names
-from vllm_qaic.graph.ops import attention, cache, recurrent
+from vllm_qaic.graph.attention.bodies import whole
+from vllm_qaic.graph.ops import cache, recurrent
+from vllm_qaic.graph.ops.builder import new_tape
 
 
 def add_functions(model: ir.Model) -> None:
-    """Store every function in the model, and import their domains."""
+    """Store the functions that are always the same in the model, and import their domains."""
     for function in _build_functions():
         add_function(model, function)
 
@@ -32,20 +32,16 @@ def inline_own_functions(model: ir.Model) -> None:
 
 
 def _build_functions() -> list[ir.Function]:
-    # onnxscript is slow to import, which a warm start should not pay for.
-    from onnxscript import TapeBuilder
-
     from vllm_qaic.graph.ops.scripts import scripted_functions
 
     both = (False, True)
     return [
-        cache.scatter_function(TapeBuilder()),
-        cache.gather_function(TapeBuilder()),
+        cache.scatter_function(new_tape()),
+        cache.gather_function(new_tape()),
         *scripted_functions(),
-        *(attention.whole(TapeBuilder(), biased) for biased in both),
-        recurrent.convolution(TapeBuilder()),
-        *(recurrent.recurrence(TapeBuilder(), delta) for delta in both),
-        recurrent.delta_by_key(TapeBuilder()),
-        recurrent.selective_scan(TapeBuilder()),
-        *(attention.cached(TapeBuilder(), *flags) for flags in itertools.product(both, both)),
+        *(whole(new_tape(), biased) for biased in both),
+        recurrent.convolution(new_tape()),
+        *(recurrent.recurrence(new_tape(), delta) for delta in both),
+        recurrent.delta_by_key(new_tape()),
+        recurrent.selective_scan(new_tape()),
     ]

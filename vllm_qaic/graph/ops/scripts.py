@@ -84,8 +84,8 @@ def LowRank(
     """Add each row's LoRA update to `base`, the output of a linear layer for `states`.
 
     `down` and `up` are [adapters, 1, rank, width]. The inputs after `lora_ids` follow from it: see
-    `features/lora/graph.py`. The gathered adapters act as one of a higher rank, of which each row keeps its
-    own part. Masks are a Where, since a skipped read may give NaN.
+    `graph/passes/adapters.py`. The gathered adapters act as one of a higher rank, of which each
+    row keeps its own part. Masks are a Where, since a skipped read may give NaN.
     Some models fold the batch into the tokens' axis.
     """
     two = op.Constant(value_int=2)

@@ -1,1 +1,1 @@
-"""Changes to an exported graph that are made at compile time."""
+"""The passes that turn an exported graph into that of one program. `base.py` says what one is."""

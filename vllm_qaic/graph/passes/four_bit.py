@@ -1,20 +1,45 @@
-"""Multiply by a checkpoint's 4-bit weights as they are. A linear layer becomes MatMulNBits."""
+"""Multiply by a checkpoint's 4-bit weights as they are."""
+
+from dataclasses import dataclass
 
 import onnx_ir as ir
 
-from vllm_qaic.graph.editor import Editor
-from vllm_qaic.graph.passes.experts import use_four_bit_banks
+from vllm_qaic.graph.editor import Editor, inputs_of
+from vllm_qaic.graph.experts import expert_markers
+from vllm_qaic.graph.passes.base import Pass, Phase
 from vllm_qaic.graph.stored_weights import FourBitWeight
 
 DOMAIN = "com.microsoft"
 FOUR_BIT_MATMUL = "MatMulNBits"
 
 
-def keep_four_bit(model: ir.Model) -> None:
-    """Replace each MatMul by a 4-bit weight. Run it after the passes that look for MatMuls."""
-    editor = Editor(model, "four_bit")
-    use_four_bit_banks(editor)
-    for weight in list(model.graph.initializers.values()):
+@dataclass(frozen=True)
+class FourBitWeights(Pass):
+    """A 4-bit linear layer becomes MatMulNBits, and a 4-bit bank of experts is read packed."""
+
+    phase = Phase.WEIGHTS
+    shown = None
+
+    def apply(self, model: ir.Model) -> None:
+        """Give each reader of a 4-bit weight its codes, scales and zero points."""
+        editor = Editor(model, "four_bit")
+        _keep_banks(editor)
+        _keep_linears(editor)
+
+
+def _keep_banks(editor: Editor) -> None:
+    stored = editor.graph.initializers
+    for marker in expert_markers(editor.model):
+        rows, weights, chosen = inputs_of(marker.node)
+        if isinstance(bank := weights.const_value, FourBitWeight):
+            codes, *others = (stored.get(str(p.name)) or editor.initializer(p) for p in bank.parts)
+            editor.connect(marker.node, [rows, codes, chosen, *others])
+            marker.is_chosen = True
+            marker.projection = marker.projection._replace(block=bank.layout.block)
+
+
+def _keep_linears(editor: Editor) -> None:
+    for weight in list(editor.graph.initializers.values()):
         tensor = weight.const_value
         matmuls = [node for node, at in weight.uses() if (node.op_type, at) == ("MatMul", 1)]
         if not (isinstance(tensor, FourBitWeight) and matmuls):
@@ -26,10 +51,6 @@ def keep_four_bit(model: ir.Model) -> None:
             # Changed in place, so that it keeps its names, its marks and its subgraph.
             node.domain = DOMAIN
             node.op_type = FOUR_BIT_MATMUL
-            node.resize_inputs(1 + len(parts))
-            for at, part in enumerate(parts, start=1):
-                node.replace_input_with(at, part)
+            editor.connect(node, [inputs_of(node)[0], *parts])
             node.attributes.update({name: ir.AttrInt64(name, n) for name, n in sizes.items()})
-        model.opset_imports[DOMAIN] = 1
-        if not weight.uses():
-            del model.graph.initializers[str(weight.name)]
+        editor.model.opset_imports[DOMAIN] = 1

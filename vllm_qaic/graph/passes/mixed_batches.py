@@ -4,64 +4,50 @@ Such a run has one token a row, and its first `chunk_rows` rows are the chunk. O
 them apart: it joins those rows into one, which reads its slot once. Other runs have one chunk row.
 """
 
+from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
 import onnx_ir as ir
 
 from vllm_qaic.graph import names
-from vllm_qaic.graph.editor import Editor, inputs_of
-from vllm_qaic.graph.ops.attention import write_cache, written
-from vllm_qaic.graph.ops.builder import Tensors, make_function
+from vllm_qaic.graph.attention.bodies import write_cache, written
+from vllm_qaic.graph.attention.kind import AttentionKind
+from vllm_qaic.graph.attention.markers import BatchLayout, attention_layers
+from vllm_qaic.graph.editor import Editor, inputs_of, values_after
+from vllm_qaic.graph.ops.builder import Tensors, make_function, new_tape
 from vllm_qaic.graph.ops.functions import add_function
+from vllm_qaic.graph.passes.base import Pass, Phase
+from vllm_qaic.graph.shape import CHUNK_ROWS, Shape
 
 if TYPE_CHECKING:
     from onnxscript import TapeBuilder
 
 _MIXED = "mixed"
-_READER = "ReadingAttention"
 
 
-def mix_batches(model: ir.Model) -> None:
-    """Add the input `chunk_rows`. Of a chunk's rows, only the last gets logits."""
-    from onnxscript import TapeBuilder
+@dataclass(frozen=True)
+class MixedBatches(Pass):
+    """The length of `chunk_rows` is how many of a run's first rows are one prefill chunk."""
 
-    editor = Editor(model, "mixed")
-    chunk_rows = editor.add_input(names.CHUNK_ROWS, ir.DataType.INT64, [names.CHUNK_ROWS])
-    layers = editor.nodes(names.ATTENTION)
-    for identifier in {node.op_identifier() for node in layers}:
-        reader = _without_writes(model.functions[identifier])
-        add_function(model, reader)
-        add_function(model, _mixed_attention(TapeBuilder(), reader))
-    add_function(model, _select_tokens(TapeBuilder()))
-    (select,) = editor.nodes(names.SELECT_TOKENS)
-    for node in (*layers, select):
-        node.overload = _mixed(node.overload)
-        node.resize_inputs(len(node.inputs) + 1)
-        node.replace_input_with(len(node.inputs) - 1, chunk_rows)
+    phase = Phase.FORMS
+    shown = None
 
-    # The list grows as it is walked.
-    after = list(select.outputs)
-    for value in after:
-        if value.shape is not None:
-            value.shape = ir.Shape([names.LOGITS_ROWS, *value.shape[1:]])
-        after += (output for node in value.consumers() for output in node.outputs)
-    editor.finish()
+    def symbols(self, shape: Shape) -> dict[str, int]:
+        """That length, and how many rows get logits."""
+        return {CHUNK_ROWS: shape.chunk_rows, names.LOGITS_ROWS: shape.sequences}
 
-
-def _mixed(overload: str) -> str:
-    return "_".join(filter(None, (overload, _MIXED)))
-
-
-def _without_writes(attention: ir.Function) -> ir.Function:
-    """A copy of any attention body that only reads the caches."""
-    reader = attention.clone()
-    reader.name = _READER
-    while len(reader.outputs) > 1:
-        reader.outputs.pop()
-    for node in [node for node in reader if node.op_type == names.SCATTER]:
-        node.outputs[0].replace_all_uses_with(inputs_of(node)[0])
-        reader.remove(node, safe=True)
-    return reader
+    def apply(self, model: ir.Model) -> None:
+        """Choose the layout for attention, and give logits to only the last of a chunk's rows."""
+        editor = Editor(model, "mixed")
+        chunk_rows = editor.add_input(CHUNK_ROWS, ir.DataType.INT64, [CHUNK_ROWS])
+        for layer in attention_layers(editor):
+            layer.layout = BatchLayout(_mixed_attention, (chunk_rows,))
+        (select,) = editor.nodes(names.SELECT_TOKENS)
+        add_function(model, _select_tokens(new_tape()))
+        select.overload = _MIXED
+        editor.connect(select, [*inputs_of(select), chunk_rows])
+        for value, shape in values_after(select):
+            value.shape = ir.Shape([names.LOGITS_ROWS, *shape[1:]])
 
 
 def _select_tokens(op: "TapeBuilder") -> ir.Function:
@@ -122,24 +108,25 @@ class _Parts:
         return op.Gather(op.Concat(first, second, axis=0), op.Add(rows, is_other))
 
 
-def _mixed_attention(op: "TapeBuilder", reader: ir.Function) -> ir.Function:
+def _mixed_attention(kind: AttentionKind, reader: ir.Function) -> ir.Function:
     """Write the caches for all the rows, and then call `reader` for each of the two parts."""
-    t = write_cache(op, reader.overload)
+    op = new_tape()
+    t = write_cache(op, kind)
     t.chunk_rows = ir.Value()
     by_head = [getattr(t, name) for name in ("sinks", "slopes") if hasattr(t, name)]
-    mask_type = ir.DataType.INT32 if names.ALIBI in reader.overload else ir.DataType.BOOL
+    mask_type = ir.DataType.INT32 if kind.alibi else ir.DataType.BOOL
     parts = _Parts(op, t)
     # The card cannot slice booleans.
     unread = op.Cast(t.unread, to=ir.DataType.INT32)
     hidden = op.Cast(t.hidden, to=ir.DataType.INT32)
-    kinds = {name: ir.AttributeType.FLOAT for name in reader.attributes}
-    kinds["window"] = ir.AttributeType.INT
-    passed = {name: ir.RefAttr(name, name, kind) for name, kind in kinds.items()}
+    types = {name: ir.AttributeType.FLOAT for name in reader.attributes}
+    types["window"] = ir.AttributeType.INT
+    passed = {name: ir.RefAttr(name, name, types[name]) for name in types}
 
     results = []
     for by_token, by_row in ((parts.chunk, parts.last_row), (parts.others, parts.other_rows)):
         result = op.op(
-            _READER,
+            reader.name,
             *map(by_token, (t.query, t.key, t.value)),
             *(written(t) or (t.past_key, t.past_value)),
             *map(by_row, (t.batch_index, t.write_at, t.read_at)),
@@ -154,6 +141,5 @@ def _mixed_attention(op: "TapeBuilder", reader: ir.Function) -> ir.Function:
         results.append(result)
     t.attended = parts.join(*results)
     outputs = [t.attended, *written(t)]
-    return make_function(
-        op, t, names.ATTENTION, outputs, overload=_mixed(reader.overload), attributes=list(kinds)
-    )
+    overload = f"{_MIXED}_{kind.body_name}_from_{reader.overload}"
+    return make_function(op, t, names.ATTENTION, outputs, overload=overload, attributes=list(types))

@@ -3,41 +3,52 @@
 The inputs are those by which a vision-language decoder takes an image's vectors.
 """
 
+from dataclasses import dataclass
+
 import onnx_ir as ir
 
 from vllm_qaic.errors import UnsupportedError
 from vllm_qaic.graph import names
 from vllm_qaic.graph.editor import Editor, inputs_of
-
-# How the model types begin that scale their embeddings. In the first, a vector that is given
-# counts as scaled already. The second scale it too.
-_SCALE_ONLY_TOKENS = ("biogpt", "falcon_h1", "gemma", "minicpm3", "vaultgemma", "xglm")
-_SCALE_EVERY_VECTOR = ("afmoe", "granite", "hrm_text", "hyperclovax")
+from vllm_qaic.graph.inputs import TensorSpec, token_input
+from vllm_qaic.graph.passes.base import Pass, Phase
 
 
-def take_embeddings(model: ir.Model, width: int, model_type: str) -> None:
-    """Add `image_embeds` [batch, tokens, width], which counts wherever `is_image` is not 0."""
-    editor = Editor(model, "embeds")
-    if any(value.name == names.IMAGE_EMBEDS for value in model.graph.inputs):
-        return
-    embedded = _embedded_tokens(editor, width, model_type)
-    if embedded is None:
-        raise UnsupportedError(
-            f"{model_type} does more with its tokens than look up their embeddings: leave "
-            "enable_prompt_embeds unset."
-        )
-    grid = [names.BATCH_SIZE, names.SEQ_LEN]
-    given = editor.add_input(names.IMAGE_EMBEDS, ir.DataType.FLOAT, [*grid, width])
-    flags = editor.add_input(names.IS_IMAGE, ir.DataType.INT64, [*grid, 1])
-    chosen = editor.op("Where", editor.op("Greater", flags, editor.constant(0)), given, None)
-    editor.replace(embedded, chosen)
-    where = chosen.producer()
-    assert where is not None
-    where.replace_input_with(2, embedded)
-    editor.finish()
+@dataclass(frozen=True)
+class PromptEmbeddings(Pass):
+    """`image_embeds` replaces a token's embedding wherever `is_image` is not 0."""
+
+    width: int
+    # If the model scales its embeddings: whether a given vector counts as scaled already.
+    # None if that is not known.
+    is_scaled: bool | None = None
+
+    phase = Phase.INPUTS
+    shown = None
+
+    def inputs(self) -> tuple[TensorSpec, ...]:
+        """Those two inputs."""
+        return token_input(names.IMAGE_EMBEDS, self.width), token_input(names.IS_IMAGE, 1)
+
+    def apply(self, model: ir.Model) -> None:
+        """Choose between the two vectors, before anything reads the embedding."""
+        editor = Editor(model, "embeds")
+        embedded = _embedded_tokens(editor, self.width, self.is_scaled)
+        if embedded is None:
+            raise UnsupportedError(
+                "The model does more with its tokens than look up their embeddings: leave "
+                "enable_prompt_embeds unset."
+            )
+        given, flags = map(editor.add_declared, self.inputs())
+        chosen = editor.op("Where", editor.op("Greater", flags, editor.constant(0)), given, None)
+        editor.replace(embedded, chosen)
+        where = chosen.producer()
+        assert where is not None
+        where.replace_input_with(2, embedded)
+        editor.finish()
 
 
-def _embedded_tokens(editor: Editor, width: int, model_type: str) -> ir.Value | None:
+def _embedded_tokens(editor: Editor, width: int, is_scaled: bool | None) -> ir.Value | None:
     """The value that transformers calls `inputs_embeds`, or None if that is not certain."""
     lookup = _only_reader(editor.input(names.INPUT_IDS))
     if lookup is None or lookup.op_type != "Gather":
@@ -52,9 +63,9 @@ def _embedded_tokens(editor: Editor, width: int, model_type: str) -> ir.Value | 
         return None
     vectors = lookup.outputs[0]
     scaling = _only_reader(vectors)
-    if scaling is None or scaling.op_type != "Mul" or model_type.startswith(_SCALE_EVERY_VECTOR):
+    if scaling is None or scaling.op_type != "Mul" or is_scaled is False:
         return vectors
-    return scaling.outputs[0] if model_type.startswith(_SCALE_ONLY_TOKENS) else None
+    return scaling.outputs[0] if is_scaled else None
 
 
 def _only_reader(value: ir.Value) -> ir.Node | None:

@@ -6,40 +6,74 @@ distribution wherever it is sampled: mask, temperature, min-p, top-k, top-p.
 
 import functools
 import math
+from dataclasses import dataclass
 
 import numpy as np
 import onnx_ir as ir
 
 from vllm_qaic.graph import names
-from vllm_qaic.graph.editor import Editor, static_dim
-from vllm_qaic.graph.inputs import sampler_inputs
-from vllm_qaic.graph.ops.functions import add_functions
-from vllm_qaic.graph.passes.nucleus import draw_from_nucleus
-from vllm_qaic.graph.passes.precision import LARGEST_FP16
+from vllm_qaic.graph.editor import Editor
+from vllm_qaic.graph.inputs import NUCLEUS_DRAWS, Per, TensorSpec
+from vllm_qaic.graph.ops.nucleus import draw_from_nucleus
+from vllm_qaic.graph.passes.base import Pass
+from vllm_qaic.graph.precision import LARGEST_FP16
+from vllm_qaic.graph.shape import Shape
 
 
-def add_sampler(model: ir.Model, max_top_k: int, guided: bool, without_top_k: bool) -> None:
-    """Add the sampler's inputs and the output `next_tokens`, [batch, num_logits, 1].
+@dataclass(frozen=True)
+class DeviceSampler(Pass):
+    """The program draws each row's token, and gives it as `next_tokens`."""
 
-    It draws among the `max_top_k` likeliest tokens. With `guided`, it takes a grammar's mask.
-    With `without_top_k`, a row whose top-k is 0 draws from the whole vocabulary.
-    A row whose logits have overflowed gets the token -1.
-    """
+    vocab_size: int
+    # It draws among so many of the likeliest tokens.
+    max_top_k: int
+    # Whether it takes a grammar's mask.
+    guided: bool = False
+    # Whether a row whose top-k is 0 draws from the whole vocabulary.
+    without_top_k: bool = False
+
+    shown = None
+
+    def inputs(self) -> tuple[TensorSpec, ...]:
+        """Each row's sampling parameters. Together, their fill values choose greedily."""
+        mask = TensorSpec(names.TOKEN_BITMASKS, np.bool_, Per.LOGIT, self.vocab_size, fill=True)
+        integers = TensorSpec(names.RANDOM_INTEGERS, np.int32, Per.LOGIT, 2 * NUCLEUS_DRAWS, fill=1)
+        return (
+            *([mask] if self.guided else []),
+            *([integers] if self.without_top_k else []),
+            TensorSpec(names.TEMPERATURES, np.float32, Per.LOGIT, fill=1),
+            TensorSpec(names.MIN_PS, np.float32, Per.LOGIT),
+            TensorSpec(names.TOP_KS, np.int32, Per.LOGIT, fill=1),
+            TensorSpec(names.TOP_PS, np.float32, Per.LOGIT, fill=1),
+            TensorSpec(names.RANDOM_NUMBERS, np.float32, Per.LOGIT, self.max_top_k, fill=0.5),
+        )
+
+    def symbols(self, shape: Shape) -> dict[str, int]:
+        """Whether the logits come back too."""
+        if shape.sampled:
+            return {names.HOST_LOGITS: 1, names.LOGITS_WIDTH: 1}
+        return {names.HOST_LOGITS: 2, names.LOGITS_WIDTH: self.vocab_size}
+
+    def apply(self, model: ir.Model) -> None:
+        """Add `next_tokens`, [batch, num_logits, 1]. A row that has overflowed gets -1."""
+        _add_sampler(model, self)
+
+
+def _add_sampler(model: ir.Model, sampler: DeviceSampler) -> None:
+    max_top_k = sampler.max_top_k
     editor = Editor(model, "sampler")
     op = editor.op
     constant = editor.constant
     types = ir.DataType
     logits = model.graph.outputs[0]
-    vocab_size = static_dim(logits, 2)
     leading = list(logits.shape or ())[:2]
     lowest = constant(-LARGEST_FP16, np.float32)
 
-    inputs = sampler_inputs(vocab_size, max_top_k, guided, without_top_k)
-    declared = {spec.name: spec for spec in inputs}
+    declared = {spec.name: spec for spec in sampler.inputs()}
 
     @functools.cache
     def per_row(name: str) -> ir.Value:
-        return op("Unsqueeze", editor.add_row_input(declared[name]), constant([1]))
+        return op("Unsqueeze", editor.add_declared(declared[name]), constant([1]))
 
     switch = editor.add_input(names.HOST_LOGITS, types.INT64, [names.HOST_LOGITS])
     cut = op(f"{names.OWN_DOMAIN}::{names.CUT_LOGITS}", logits, switch)
@@ -54,7 +88,7 @@ def add_sampler(model: ir.Model, max_top_k: int, guided: bool, without_top_k: bo
     logits = op("Where", op("Less", logits, highest), logits, highest)
     logits = op("Where", op("Greater", logits, lowest), logits, lowest)
     is_finite = op("Less", op("Abs", editor.reduce("ReduceMax", logits, [2])), highest)
-    if guided:
+    if sampler.guided:
         logits = op("Where", per_row(names.TOKEN_BITMASKS), logits, lowest)
     best, ids = editor.multi_op("TopK", [logits, constant([max_top_k])], 2, axis=2)
     # The host asks for a greedy token as the top 1, so no temperature is 0.
@@ -80,9 +114,9 @@ def add_sampler(model: ir.Model, max_top_k: int, guided: bool, without_top_k: bo
     noisy = op("Sub", scores, op("Log", op("Neg", op("Log", uniform))))
     rank = op("ArgMax", op("Where", kept, noisy, lowest), axis=2)
     tokens = op("GatherElements", ids, rank, axis=2)
-    if without_top_k:
+    if sampler.without_top_k:
         taken = (names.TEMPERATURES, names.MIN_PS, names.TOP_PS, names.RANDOM_INTEGERS)
-        drawn = draw_from_nucleus(model, logits, vocab_size, *map(per_row, taken))
+        drawn = draw_from_nucleus(model, logits, sampler.vocab_size, *map(per_row, taken))
         has_top_k = op("Greater", per_row(names.TOP_KS), constant(0, np.int32))
         tokens = op("Where", has_top_k, tokens, drawn)
     tokens = op("Where", is_finite, tokens, constant(-1))
@@ -90,5 +124,4 @@ def add_sampler(model: ir.Model, max_top_k: int, guided: bool, without_top_k: bo
     tokens.dtype = types.INT64
     tokens.shape = ir.Shape([*leading, 1])
     model.graph.outputs.insert(1, tokens)
-    add_functions(model)
     editor.finish()

@@ -4,7 +4,6 @@ import onnx_ir as ir
 
 from vllm_qaic.graph import names, signature
 from vllm_qaic.graph.editor import Editor, inputs_of, made_by, static_dim
-from vllm_qaic.graph.state.markers import connect_marker
 
 _TOKENS_LAST = (0, 2, 1)
 
@@ -14,7 +13,7 @@ def wire_recurrences(editor: Editor, slots: ir.Value, positions: ir.Value) -> No
 
     def connect(node: ir.Node, name: str, *shape: int) -> None:
         state = editor.add_input(name, ir.DataType.FLOAT, [names.FULL_BATCH_SIZE, *shape])
-        connect_marker(editor, node, [state, slots, positions, *inputs_of(node)], [state])
+        editor.connect(node, [state, slots, positions, *inputs_of(node)], [state])
 
     for index, node in enumerate(editor.nodes(names.CONVOLUTION)):
         weight = inputs_of(node)[1]

@@ -1,31 +1,31 @@
-"""Choose a decoder's graph passes from its config alone, so that a warm start traces nothing.
+"""The rules that choose a decoder's passes.
 
-A rule may change the memory that the model needs, which limits the context. Once the context and
-the shapes are chosen, it may set its field of the spec.
+A rule's `resize` changes the memory that the model needs, which limits the context. Once the
+context and the shapes are chosen, its `choose` adds its passes.
 """
 
-import dataclasses
-
-from vllm_qaic.backends.protocol import ProgramSpec
 from vllm_qaic.cost.memory import MemoryPlan
+from vllm_qaic.graph.passes.subfunctions import Subfunctions
+from vllm_qaic.graph.passes.traced_inputs import TracedInputs
+from vllm_qaic.planner.records import Facts, ProgramPlan
 from vllm_qaic.planner.rules import attention, experts, pages, rings, weights
-from vllm_qaic.planner.rules.facts import Facts
 
 
-def plan_memory(facts: Facts, total: int) -> MemoryPlan:
-    """What the model needs of a device that has `total` bytes."""
-    memory = MemoryPlan.of(facts.size, facts.footprint, total)
+def plan_memory(facts: Facts) -> MemoryPlan:
+    """What the model needs of the device's memory."""
+    total = facts.device.memory(facts.config.chips)
+    memory = MemoryPlan.of(facts.model.size, facts.footprint, total)
     for resize in (weights.resize, attention.resize, rings.resize, pages.resize):
         memory = resize(facts, memory)
     return memory
 
 
-def choose_passes(
-    facts: Facts, spec: ProgramSpec, memory: MemoryPlan
-) -> tuple[ProgramSpec, MemoryPlan]:
-    """Complete a spec that fits `memory`. A pass may take more of the memory that is left."""
-    config = facts.config
-    spec = dataclasses.replace(spec, subfunctions=config.subfunctions, refined=config.mxfp6_refine)
-    for choose in (rings.choose, attention.choose, pages.choose, experts.choose):
-        spec, memory = choose(facts, spec, memory)
-    return spec, memory
+def choose_passes(facts: Facts, program: ProgramPlan) -> ProgramPlan:
+    """Complete a program that fits its memory. A pass may take more of what is left."""
+    program = program.with_passes(
+        TracedInputs(facts.model.token_inputs) if facts.model.token_inputs else None,
+        Subfunctions() if facts.config.passes.subfunctions else None,
+    )
+    for choose in (weights.choose, rings.choose, attention.choose, pages.choose, experts.choose):
+        program = choose(facts, program)
+    return program

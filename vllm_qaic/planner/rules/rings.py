@@ -1,55 +1,35 @@
 """The rule for rings: a sliding window gets one wherever that is shorter than the context."""
 
-import dataclasses
-import itertools
+from dataclasses import replace
 
-from vllm_qaic.backends.protocol import ProgramSpec
 from vllm_qaic.cost.memory import MemoryPlan
-from vllm_qaic.cost.work import ModelWork
-from vllm_qaic.graph.state.rings import RingSpec
-from vllm_qaic.models.architectures import is_listed, native_config, text_config
-from vllm_qaic.models.draft_heads import head_of
-from vllm_qaic.planner.rules.facts import Facts
-from vllm_qaic.program.description import DESCRIPTION_FILE, read_description
+from vllm_qaic.graph.passes.rings import Rings
+from vllm_qaic.planner.records import Facts, ProgramPlan
 
 
 def resize(facts: Facts, memory: MemoryPlan) -> MemoryPlan:
     """The memory in which a layer with a ring stops growing at the ring's length."""
     if (rings := _rings(facts)) is None:
         return memory
-    share = rings.layers / facts.size.layers
-    if widths := facts.size.kv_by_layer:
-        kinds = text_config(native_config(facts.model)).layer_types
-        sliding = (kind == "sliding_attention" for kind in kinds)
-        share = sum(itertools.compress(widths, sliding)) / sum(widths)
-    return dataclasses.replace(
-        memory, ring_per_token=memory.kv_per_token * share, ring_length=rings.length
-    )
+    layers = facts.model.attention_layers
+    in_rings = sum(layer.kv_width for layer in layers if layer.window == rings.window)
+    share = in_rings / facts.model.size.kv_per_token
+    return replace(memory, ring_per_token=memory.kv_per_token * share, ring_length=rings.length)
 
 
-def choose(facts: Facts, spec: ProgramSpec, memory: MemoryPlan) -> tuple[ProgramSpec, MemoryPlan]:
-    """The spec with the rings that `resize` counts on, if they are shorter than its context."""
+def choose(facts: Facts, program: ProgramPlan) -> ProgramPlan:
+    """The program with the rings that `resize` counts on, if they are shorter than its context."""
     rings = _rings(facts)
-    if rings is None or rings.length >= spec.ctx_len:
-        return spec, memory
-    return dataclasses.replace(spec, rings=rings), memory
+    return program.with_passes(rings if rings and rings.length < program.spec.ctx_len else None)
 
 
-def _rings(facts: Facts) -> RingSpec | None:
+def _rings(facts: Facts) -> Rings | None:
     """The rings that the program has if its context is long enough."""
-    if folder := facts.config.qpc_path:
-        is_ours = (folder / DESCRIPTION_FILE).is_file()
-        return getattr(read_description(folder).spec, "rings", None) if is_ours else None
-    text = text_config(native_config(facts.model))
-    lengths = (getattr(text, name, None) for name in ("sliding_window", "attention_chunk_size"))
-    # A head's cache is copied with its target's, whose rings it knows nothing of.
-    if facts.config.paged_kv or head_of(facts.model) or not any(lengths):
+    if facts.precompiled:
+        return facts.precompiled.spec.find(Rings)
+    window = facts.model.ring_window
+    if facts.config.passes.paged_kv or not window:
         return None
-    # Without layer_types, only the code of an unlisted model knows which layers have the window.
-    if not (getattr(text, "layer_types", None) or is_listed(facts.model)):
-        return None
-    for window, layers in ModelWork.of(facts.size, facts.model).windows:
-        if window > 0:
-            # A block that accepted drafts fill is saved only after the next run's drafts.
-            return RingSpec.of(window, max(facts.chunk, 2 * facts.drafts), layers)
-    return None
+    layers = sum(layer.window == window for layer in facts.model.attention_layers)
+    # A block that accepted drafts fill is saved only after the next run's drafts.
+    return Rings.of(window, max(facts.chunk, 2 * facts.drafts), layers)

@@ -4,7 +4,7 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 
-from vllm_qaic.backends.protocol import SamplerSpec
+from vllm_qaic.graph.passes.sampler import DeviceSampler
 from vllm_qaic.runtime.batching.protocols import InputProvider
 from vllm_qaic.runtime.batching.row import RequestRow
 from vllm_qaic.runtime.sampling.on_device import device_inputs, suits_device
@@ -16,7 +16,7 @@ if TYPE_CHECKING:
 class DeviceSamplerProvider(InputProvider):
     """Lets the device draw the token of each row for which it would draw as the host does."""
 
-    def __init__(self, spec: SamplerSpec, unseeded: np.random.Generator) -> None:
+    def __init__(self, spec: DeviceSampler, unseeded: np.random.Generator) -> None:
         self._spec = spec
         self._unseeded = unseeded
 

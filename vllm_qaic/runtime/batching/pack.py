@@ -5,8 +5,11 @@ from collections.abc import Iterator, Mapping, Sequence
 import numpy as np
 
 from vllm_qaic.backends.feeds import idle_extras
-from vllm_qaic.backends.protocol import ProgramSpec, Run, Shape, Work
+from vllm_qaic.backends.protocol import Run, Work
 from vllm_qaic.graph import names
+from vllm_qaic.graph.passes.mixed_batches import MixedBatches
+from vllm_qaic.graph.shape import Shape
+from vllm_qaic.graph.spec import ProgramSpec
 from vllm_qaic.runtime.batching.row import Row
 
 
@@ -33,7 +36,7 @@ def pack_rows(
         work.extend(save for piece in pieces for save in piece.downloads())
         if run.wants_logits:
             for index, piece in zip(indices, pieces, strict=True):
-                owners.extend([index] * (len(piece.tokens) if run.num_logits > 1 else 1))
+                owners.extend([index] * (len(piece.tokens) if run.shape.num_logits > 1 else 1))
 
     decoding: list[int] = []
     prefilling: list[int] = []
@@ -43,13 +46,13 @@ def pack_rows(
         if row.decodes(is_next=not (prefilling or saving)):
             decoding.append(index)
             saving |= bool(row.ring_saves)
-            work += row.transfers or ()
+            work += row.transfers
         else:
             prefilling.append(index)
-    if spec.mixes and decoding and prefilling:
+    if spec.find(MixedBatches) and decoding and prefilling:
         together = [rows[index] for index in (prefilling[0], *decoding)]
         if mixed := _mixed_shape(together, spec, seconds):
-            work += together[0].transfers or ()
+            work += together[0].transfers
             add([prefilling.pop(0), *decoding], together, mixed)
             decoding = []
     longest = max((len(rows[index].tokens) for index in decoding), default=1)
@@ -61,10 +64,15 @@ def pack_rows(
         batch = decoding[first : first + widest]
         add(batch, [rows[index] for index in batch])
     for index in prefilling:
-        work += rows[index].transfers or ()
+        work += rows[index].transfers
         for chunk in _chunks(rows[index], spec):
             add([index], [chunk])
     return work, owners
+
+
+def prefills_apart(spec: ProgramSpec) -> bool:
+    """Whether a prompt's chunks never wait for a step's decode rows, as in a mixed batch."""
+    return not spec.find(MixedBatches)
 
 
 def _chunks(row: Row, spec: ProgramSpec) -> Iterator[Row]:
@@ -90,7 +98,7 @@ def _mixed_shape(
     """The shape in which a prefill row and the decode rows after it are faster than apart."""
     first, *others = rows
     # Only the saves of its slot's old content can go ahead of the decode rows.
-    waits = any(first.start or transfer.upload for transfer in first.transfers or ())
+    waits = any(first.start or transfer.upload for transfer in first.transfers)
     if waits or any(row.every_token for row in rows):
         return None
     if len(next(_chunks(first, spec)).tokens) < len(first.tokens):
@@ -149,10 +157,7 @@ def _pad(rows: Sequence[Row], spec: ProgramSpec, shape: Shape) -> Run:
         np.array(ids + [0] * idle * length, np.int64).reshape(shape.grid),
         np.array(positions + [names.PADDING] * idle * length, np.int64).reshape(shape.grid),
         np.array(slots, np.int64)[:, None],
+        shape,
         any(row.gives_logits for row in rows),
-        shape.num_logits,
-        shape.context,
-        shape.sampled,
         extras,
-        shape.chunk_rows,
     )

@@ -1,13 +1,12 @@
 """The requests that the runner knows, kept in step with vLLM's scheduler."""
 
 import itertools
-from collections.abc import Hashable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from typing import TYPE_CHECKING
 
 import numpy as np
 
 from vllm_qaic.runtime.batching.prompt_logprobs import PromptLogprobs
-from vllm_qaic.runtime.batching.protocols import StateManager
 from vllm_qaic.runtime.sampling import SamplingState
 
 if TYPE_CHECKING:
@@ -87,12 +86,12 @@ class Request:
 class RequestTable(dict[str, Request]):
     """The requests by id. A preempted one gives up its slot, but not its tokens."""
 
-    def follow(self, step: "SchedulerOutput", states: StateManager) -> None:
+    def follow(self, step: "SchedulerOutput", release: Callable[[int], None]) -> None:
         """Add, advance and remove requests as the scheduler has, and release their slots."""
         for request_id in (*step.finished_req_ids, *(step.preempted_req_ids or ())):
             request = self.get(request_id)
             if request is not None and request.slot is not None:
-                states.release(request.slot)
+                release(request.slot)
                 request.slot = None
                 request.blocks = []
         for request_id in step.finished_req_ids:

@@ -23,9 +23,10 @@ class Row:
     wants_logits: bool
     # Logits after each token, and not only after the last.
     every_token: bool = False
-    # What must be copied first. A row that has a list, even an empty one, may read what earlier
-    # rows write or overwrite what they read, so it is not moved ahead of them.
-    transfers: list[Transfer] | None = None
+    # What must be copied first.
+    transfers: list[Transfer] = field(default_factory=list)
+    # It may read what earlier rows write, or overwrite what they read, so it must not pass them.
+    keeps_order: bool = False
     # The program's own sampler chooses the next token, so the logits may stay on the device.
     sampled: bool = False
     # This row's entries in the program's optional inputs. Any that is left out is its fill value.
@@ -67,7 +68,8 @@ class Row:
         `is_next` says that every earlier row has joined, and that none of them saves a ring.
         """
         # A row with transfers must stay in order, and not copy out what that batch may write.
-        can_join = self.transfers is None or (is_next and all(t.upload for t in self.transfers))
+        is_free = not (self.keeps_order or self.transfers)
+        can_join = is_free or (is_next and all(transfer.upload for transfer in self.transfers))
         return len(self.tokens) == self.replayed + 1 + self.drafts and can_join
 
     def chunk(self, start: int, stop: int) -> "Row":

@@ -10,6 +10,8 @@ from vllm.v1.core.sched.async_scheduler import AsyncScheduler
 from vllm.v1.core.sched.scheduler import Scheduler
 
 from vllm_qaic.compat import admission_limit
+from vllm_qaic.graph.spec import ProgramSpec
+from vllm_qaic.runtime.batching.pack import prefills_apart
 
 if TYPE_CHECKING:
     from vllm.v1.core.sched.output import SchedulerOutput
@@ -32,3 +34,9 @@ class OnePromptScheduler(Scheduler):
 
 class AsyncOnePromptScheduler(OnePromptScheduler, AsyncScheduler):
     """The same, for async scheduling."""
+
+
+def scheduler_for(spec: ProgramSpec, is_async: bool) -> str | None:
+    """The name of the class that schedules for a program, or None for vLLM's own."""
+    kind = AsyncOnePromptScheduler if is_async else OnePromptScheduler
+    return None if prefills_apart(spec) else f"{__name__}.{kind.__name__}"

@@ -62,7 +62,7 @@ class PageManager(StateManager):
         row.has_new_slot = True
         row.start = len(keys) * self._block_size
         # An earlier row of this step may be writing the prefix, so this one keeps its turn.
-        row.transfers = []
+        row.keeps_order = True
         if row.loaded_state:
             row.start = len(request.prompt) - 1
             row.transfers.append(Transfer(slot, 0, row.loaded_state, upload=True))

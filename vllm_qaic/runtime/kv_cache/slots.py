@@ -112,6 +112,7 @@ class SlotManager(StateManager):
             request.slot = allocation.slot
             row.has_new_slot = True
             row.start = allocation.held
+            row.keeps_order = True
             row.transfers = allocation.transfers
             if row.loaded_state:
                 row.start = len(request.prompt) - 1

@@ -4,11 +4,11 @@ from typing import Any
 
 import numpy as np
 
-from vllm_qaic.backends.protocol import SamplerSpec
 from vllm_qaic.graph import names
 from vllm_qaic.graph.inputs import NUCLEUS_DRAWS, RANDOM_INTEGER_LIMIT
-from vllm_qaic.graph.passes.nucleus import SMALLEST_TOP_P
-from vllm_qaic.graph.passes.precision import SMALLEST_NORMAL_FP16
+from vllm_qaic.graph.ops.nucleus import SMALLEST_TOP_P
+from vllm_qaic.graph.passes.sampler import DeviceSampler
+from vllm_qaic.graph.precision import SMALLEST_NORMAL_FP16
 from vllm_qaic.runtime.sampling.state import SamplingState
 
 # The card's fp16 would round a number outside this range to 0 or 1, and its noise to infinity.
@@ -16,7 +16,7 @@ _UNIFORM_RANGE = (SMALLEST_NORMAL_FP16, 1 - 2.0**-11)
 _HOTTEST = 2.0**14
 
 
-def suits_device(state: SamplingState, spec: SamplerSpec) -> bool:
+def suits_device(state: SamplingState, spec: DeviceSampler) -> bool:
     """Whether the device would draw as the host does."""
     within = 0 < state.top_k <= spec.max_top_k or spec.max_top_k == spec.vocab_size
     smallest = min(state.temperature, state.top_p, state.min_p or 1)
@@ -26,13 +26,16 @@ def suits_device(state: SamplingState, spec: SamplerSpec) -> bool:
     return draws and grammar and not state.rules and state.logprob_count is None
 
 
-def _draws_from_all(state: SamplingState, spec: SamplerSpec) -> bool:
+def _draws_from_all(state: SamplingState, spec: DeviceSampler) -> bool:
     has_top_k = 0 < state.top_k < spec.vocab_size
     return spec.without_top_k and not has_top_k and state.top_p >= SMALLEST_TOP_P
 
 
 def device_inputs(
-    state: SamplingState, spec: SamplerSpec, unseeded: np.random.Generator, mask: np.ndarray | None
+    state: SamplingState,
+    spec: DeviceSampler,
+    unseeded: np.random.Generator,
+    mask: np.ndarray | None,
 ) -> dict[str, Any]:
     """One row's sampler inputs, by name. The fill values of those left out are greedy."""
     inputs: dict[str, Any] = {}

@@ -1,6 +1,6 @@
 """Tell when a value has overflowed on the device, which shows as logits that are not finite."""
 
-from vllm_qaic.graph.passes.precision import LARGEST_FP16
+from vllm_qaic.graph.precision import LARGEST_FP16
 from vllm_qaic.runtime.sampling.kernel import Floats
 
 REMEDY = (

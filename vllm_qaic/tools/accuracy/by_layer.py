@@ -7,8 +7,7 @@ from collections.abc import Callable, Sequence
 import torch
 from transformers.pytorch_utils import Conv1D
 
-from vllm_qaic.features.refine.channels import Channels
-from vllm_qaic.features.refine.graph import with_errors
+from vllm_qaic.features.refine.graph import Channels, with_errors
 from vllm_qaic.features.refine.oracle import hooked
 from vllm_qaic.graph.microscaling import round_mxfp6
 from vllm_qaic.graph.weight_file import row_pieces

@@ -1,5 +1,6 @@
 """Compare a generating engine's logprobs with those of transformers."""
 
+import math
 from collections.abc import Sequence
 from typing import TYPE_CHECKING
 
@@ -9,7 +10,8 @@ from transformers import GenerationConfig
 from vllm import LLMEngine, SamplingParams
 
 from vllm_qaic.errors import ConfigError, DeviceError
-from vllm_qaic.frontend.prompt_logprobs import no_limit
+from vllm_qaic.frontend.prompt_logprobs import LogprobBudget
+from vllm_qaic.patch.request_scope import sharing
 
 if TYPE_CHECKING:
     from transformers import PreTrainedModel
@@ -105,7 +107,8 @@ class DecoderComparison:
     def _served(self, tokens: list[int]) -> torch.Tensor:
         """The engine's logprobs after each token but the last."""
         params = SamplingParams(max_tokens=1, temperature=0, prompt_logprobs=-1, detokenize=False)
-        with no_limit():
+        # The logprobs stay tensors here, so they need no limit.
+        with sharing(LogprobBudget(math.inf)):
             self._engine.add_request("eval", {"prompt_token_ids": tokens}, params)
         # vLLM's front end would make a Python object of each logprob, so this goes round it.
         while not (outputs := self._engine.engine_core.get_output().outputs):

@@ -33,8 +33,7 @@ class EmbedderComparison:
     def __init__(self, engine: LLMEngine, model: "PreTrainedModel") -> None:
         self._engine = engine
         self._model = model
-        plan = engine.vllm_config.qaic_plan
-        self._head = Head(engine.model_config, plan.task, plan.method, plan.modules)
+        self._head = Head(engine.model_config, engine.vllm_config.qaic_pooling)
 
     def texts(self, text: str | None, count: int) -> list[list[int]]:
         """A text for each line, until they have `count` tokens. A long line is cut short."""

@@ -17,7 +17,7 @@ from vllm_qaic.backends.reference.semantics import make_executable
 from vllm_qaic.backends.session import open_session
 from vllm_qaic.graph import names
 from vllm_qaic.graph.layers import branches_of, reads_of
-from vllm_qaic.graph.passes.precision import LARGEST_FP16
+from vllm_qaic.graph.precision import LARGEST_FP16
 from vllm_qaic.graph.weight_file import read_weight
 
 # A piece ends once it has so many nodes, or so many weights.

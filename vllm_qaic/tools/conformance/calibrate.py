@@ -1,6 +1,5 @@
 """doctor --calibrate: time small programs on a card, and fit the cost model's constants."""
 
-import dataclasses
 import statistics
 import sys
 import tempfile
@@ -16,17 +15,21 @@ from transformers import LlamaConfig
 from vllm_qaic.backends import select_backend
 from vllm_qaic.backends.card import CardBackend
 from vllm_qaic.backends.card.chips import boards_of, list_chips
-from vllm_qaic.backends.protocol import Device, ProgramSpec, Run, Shape
+from vllm_qaic.backends.protocol import Device, Run
 from vllm_qaic.checkpoints.random_checkpoint import RandomCheckpoint
-from vllm_qaic.cli.output import Check
 from vllm_qaic.config import QaicConfig
+from vllm_qaic.config.schema import Formats
 from vllm_qaic.cost.calibration import Timing, calibration_file, fit, save_constants
 from vllm_qaic.cost.products import PRODUCTS, Product, cards_with
 from vllm_qaic.cost.timing import Placement, fitted_constants
 from vllm_qaic.errors import ConfigError
-from vllm_qaic.program.build import build_program
+from vllm_qaic.graph.shape import Shape
+from vllm_qaic.models.measure import measure
+from vllm_qaic.planner.shapes import decoder_spec
+from vllm_qaic.program.build import Build
 from vllm_qaic.store import Store
-from vllm_qaic.tools.sizing.estimate import ProgramCost
+from vllm_qaic.tools.conformance.check import Check
+from vllm_qaic.tools.sizing.program_cost import ProgramCost
 
 
 class Sizes(NamedTuple):
@@ -81,13 +84,8 @@ def calibrate(config: QaicConfig, card: str | None) -> Iterator[Check]:
     with tempfile.TemporaryDirectory(prefix="vllm-qaic-") as folder:
         for number, (sizes, count, mxfp6) in enumerate(programs, 1):
             print(f"Timing program {number} of {len(programs)}.", file=sys.stderr, flush=True)
-            own = dataclasses.replace(
-                config,
-                mxfp6=mxfp6,
-                mxint8_kv=False,
-                num_devices=count,
-                device_group=config.device_group and tuple(idle[:count]),
-            )
+            group = config.chips.device_group and tuple(idle[:count])
+            own = config.updated(formats=Formats(mxfp6), num_devices=count, device_group=group)
             timings += _time_program(own, sizes, PRODUCTS[card], Path(folder))
 
     before = fitted_constants()
@@ -107,18 +105,20 @@ def calibrate(config: QaicConfig, card: str | None) -> Iterator[Check]:
 
 
 def _may_use(config: QaicConfig, qid: int) -> bool:
-    return not config.device_group or qid in config.device_group
+    return not config.chips.device_group or qid in config.chips.device_group
 
 
 def _time_program(config: QaicConfig, sizes: Sizes, product: Product, folder: Path) -> list[Timing]:
     model = LlamaConfig(**sizes._asdict(), num_attention_heads=16, num_key_value_heads=8)
-    spec = ProgramSpec(CONTEXT, max(shape.batch_size for shape in SHAPES), SHAPES, config.mxfp6)
+    spec = decoder_spec(CONTEXT, max(shape.batch_size for shape in SHAPES), SHAPES, config.formats)
     backend = select_backend(config)
     assert isinstance(backend, CardBackend)
     checkpoint = RandomCheckpoint(folder, (), model)
-    program = build_program(checkpoint, spec, backend, Store(folder), "a model to time")
+    program = Build(checkpoint, measure(model), spec, Store(folder), "a model to time").program(
+        backend
+    )
     cost = ProgramCost(model)
-    placement = Placement(product, backend.chips, mxfp6=config.mxfp6)
+    placement = Placement(product, backend.chips, mxfp6=config.formats.mxfp6)
     with closing(backend.load_unprobed(program.folder, spec)) as device:
         return [Timing(cost.work(s, CONTEXT), placement, _seconds(device, s)) for s in SHAPES]
 
@@ -127,7 +127,7 @@ def _seconds(device: Device, shape: Shape) -> float:
     """The median time of a run whose rows all end at the end of the shape's context."""
     positions = np.tile(np.arange(-shape.seq_len, 0) + shape.context, (shape.batch_size, 1))
     slots = np.arange(shape.batch_size)[:, None]
-    run = Run(np.ones_like(positions), positions, slots, True, shape.num_logits, shape.context)
+    run = Run(np.ones_like(positions), positions, slots, shape)
     seconds = []
     for _ in range(_REPEATS):
         started = time.perf_counter()

@@ -7,8 +7,8 @@ from pathlib import Path
 
 from vllm_qaic.backends.card.chips import Chip, boards_of, peer_to_peer_marks
 from vllm_qaic.backends.card.sdk import Sdk
-from vllm_qaic.cli.output import Check
 from vllm_qaic.errors import DeviceError
+from vllm_qaic.tools.conformance.check import Check
 
 TIMEOUT_FILE = Path("/sys/module/qaic/parameters/control_resp_timeout_s")
 TIMEOUT_SECONDS = 2600

@@ -6,9 +6,9 @@ from collections.abc import Callable, Iterator
 from contextlib import closing
 from pathlib import Path
 
-from vllm_qaic.cli.output import Check
 from vllm_qaic.config import QaicConfig
 from vllm_qaic.errors import explain
+from vllm_qaic.tools.conformance.check import Check
 from vllm_qaic.tools.conformance.self_test import (
     accuracy,
     chips,
@@ -47,8 +47,7 @@ PROBES: dict[str, Callable[[Bench], str]] = {
     "subfunctions match transformers": features.subfunctions,
     "a hybrid matches transformers": accuracy.hybrid,
     "experts match transformers": accuracy.experts,
-    "paged_kv matches transformers": switches.paged_kv,
-    "mixed_batches match transformers": switches.mixed_batches,
+    **switches.PROBES,
     "several chips retain state": chips.retained,
     "several chips share the memory evenly": chips.even_memory,
     "slices move to a program on other chips": chips.slices_between_chips,

@@ -76,7 +76,7 @@ def mxfp6_rounding(bench: Bench) -> str:
 
 def hybrid(bench: Bench) -> str:
     """Compare the logits of a model that has recurrent layers."""
-    return compare(*whole_context(bench, Program(model_type="qwen3_5_text")), bench.tolerance)
+    return compare(*whole_context(bench, Program(family="qwen3_5_text")), bench.tolerance)
 
 
 def experts(bench: Bench) -> str:
@@ -84,7 +84,7 @@ def experts(bench: Bench) -> str:
 
     In fp16 a near tie can send a token to another expert, so the worst quarter are left out.
     """
-    actual, expected = whole_context(bench, Program(model_type="mixtral"))
+    actual, expected = whole_context(bench, Program(family="mixtral"))
     if np.isnan(actual).any():
         raise Mismatch("some logits are not numbers")
     typical = np.abs(actual - expected).max(axis=1).argsort()[: len(actual) * 3 // 4]

@@ -1,27 +1,31 @@
 """What the probes share: tiny random models, on the back end and in transformers."""
 
 import copy
-import dataclasses
 from collections.abc import Callable, Sequence
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 import torch
-from transformers import AutoConfig, PreTrainedModel
+from transformers import PreTrainedModel
 
 from vllm_qaic.backends import select_backend
 from vllm_qaic.backends.card import CardBackend
 from vllm_qaic.backends.paged import with_slots
-from vllm_qaic.backends.protocol import Backend, Device, ProgramSpec, Shape
-from vllm_qaic.checkpoints.checkpoint import Checkpoint
+from vllm_qaic.backends.protocol import Backend, Device
 from vllm_qaic.config import QaicConfig
+from vllm_qaic.config.schema import Formats
 from vllm_qaic.errors import QaicError
-from vllm_qaic.program.build import build_program
+from vllm_qaic.graph.passes.base import Pass
+from vllm_qaic.graph.shape import Shape
+from vllm_qaic.graph.spec import ProgramSpec
+from vllm_qaic.planner.rules.weights import passes_for_weights
+from vllm_qaic.planner.shapes import decoder_spec
+from vllm_qaic.program.build import Build
 from vllm_qaic.runtime.batching.pack import pack_rows
 from vllm_qaic.runtime.batching.row import Row
 from vllm_qaic.store import Store
-from vllm_qaic.tools.conformance.self_test.models import VOCAB, random_model
+from vllm_qaic.tools.conformance.self_test.models import VOCAB, open_saved, random_model
 
 CHUNK = 16
 CONTEXT = 64
@@ -44,7 +48,7 @@ class Program(NamedTuple):
     """The program that a probe needs: its spec, its model's family, and its chips."""
 
     spec: ProgramSpec = PLAIN_SPEC
-    model_type: str = "llama"
+    family: str = "llama"
     # 0: the chips and stages of the user's settings.
     chips: int = 0
     stages: int = 1
@@ -53,9 +57,15 @@ class Program(NamedTuple):
 PLAIN = Program()
 
 
-def plain_with(**changes: Any) -> Program:
-    """The default program, with these fields of its spec changed."""
-    return Program(dataclasses.replace(PLAIN_SPEC, **changes))
+def plain_with(
+    *passes: Pass,
+    shapes: Sequence[Shape] = PLAIN_SPEC.shapes,
+    ctx_len: int = CONTEXT,
+    slots: int = SLOTS,
+    **formats: bool,
+) -> Program:
+    """The default program, with these passes, sizes or number formats."""
+    return Program(decoder_spec(ctx_len, slots, shapes, Formats(**formats)).with_passes(*passes))
 
 
 class Bench:
@@ -75,14 +85,11 @@ class Bench:
 
     def backend_for(self, program: Program) -> Backend:
         """A back end with the program's number formats, chips and stages."""
-        spec = program.spec
-        config = dataclasses.replace(self.config, mxfp6=spec.mxfp6, mxint8_kv=spec.mxint8_kv)
+        config = self.config.updated(formats=program.spec.formats)
         if program.chips:
-            config = dataclasses.replace(
-                config,
-                num_devices=program.chips,
-                device_group=config.device_group and config.device_group[: program.chips],
-                compiler=dataclasses.replace(config.compiler, stages=program.stages),
+            group = config.chips.device_group and config.chips.device_group[: program.chips]
+            config = config.updated(
+                num_devices=program.chips, device_group=group, stages=program.stages
             )
         return select_backend(config)
 
@@ -94,12 +101,12 @@ class Bench:
         self.close()
         if program in self._broken:
             raise Skipped("its program has already failed to compile or to load")
-        self._model(program.model_type)
-        folder = self._folder / program.model_type
-        checkpoint = Checkpoint.find(str(folder), AutoConfig.from_pretrained(folder))
+        self._model(program.family)
+        checkpoint, model = open_saved(self._folder / program.family)
+        spec = program.spec.with_passes(*passes_for_weights(model, program.spec.formats))
         self._broken.add(program)
-        backend = self.backend_for(program)
-        built = build_program(checkpoint, program.spec, backend, self._store, "the self-test")
+        build = Build(checkpoint, model, spec, self._store, "the self-test")
+        built = build.program(self.backend_for(program))
         self._broken.remove(program)
         return built.folder
 
@@ -132,14 +139,14 @@ class Bench:
     def expected(
         self,
         tokens: list[int],
-        model_type: str = "llama",
+        family: str = "llama",
         change: Callable[[str, np.ndarray], np.ndarray] | None = None,
     ) -> np.ndarray:
         """The logits from transformers after each token, [tokens, vocabulary].
 
         `change` maps each linear layer's name and weight to the weight to use instead.
         """
-        model = self._model(model_type)
+        model = self._model(family)
         if change:
             model = copy.deepcopy(model)
             for name, module in model.named_modules():
@@ -148,14 +155,12 @@ class Bench:
                     module.weight.copy_(torch.from_numpy(weight))
         return model(torch.tensor([tokens]), use_cache=False).logits[0].numpy()
 
-    def _model(self, model_type: str) -> PreTrainedModel:
-        if model_type not in self._models:
-            self._models[model_type] = random_model(model_type)
+    def _model(self, family: str) -> PreTrainedModel:
+        if family not in self._models:
+            self._models[family] = random_model(family)
             # In 16 bits, as real checkpoints are, since the export then gives another graph.
-            copy.deepcopy(self._models[model_type]).half().save_pretrained(
-                self._folder / model_type
-            )
-        return self._models[model_type]
+            copy.deepcopy(self._models[family]).half().save_pretrained(self._folder / family)
+        return self._models[family]
 
 
 def feed(device: Device, pieces: Sequence[tuple[int, int, list[int]]]) -> np.ndarray:
@@ -176,7 +181,7 @@ def whole_context(bench: Bench, program: Program) -> tuple[np.ndarray, np.ndarra
     tokens = bench.text(CONTEXT)
     prompt = 2 * CHUNK + 5
     actual = decode(bench.device(program), 2, tokens, prompt)
-    return actual, bench.expected(tokens, program.model_type)[prompt - 1 :]
+    return actual, bench.expected(tokens, program.family)[prompt - 1 :]
 
 
 def compare(actual: np.ndarray, expected: np.ndarray, tolerance: float) -> str:

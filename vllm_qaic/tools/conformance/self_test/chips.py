@@ -54,7 +54,7 @@ def _on_several(bench: Bench) -> Program:
     if not isinstance(bench.backend, CardBackend):
         raise Skipped("only the card back end has chips")
     program = Program(chips=max(2, bench.backend.chips))
-    group = bench.config.device_group
+    group = bench.config.chips.device_group
     if group and len(group) < program.chips:
         raise Skipped("the settings name one chip only")
     bench.close()

@@ -5,8 +5,12 @@ import dataclasses
 import numpy as np
 
 from vllm_qaic.backends.card import CardBackend
-from vllm_qaic.backends.protocol import AdapterSpec, SamplerSpec, Shape, Transfer
+from vllm_qaic.backends.protocol import Transfer
 from vllm_qaic.graph import names
+from vllm_qaic.graph.passes.adapters import Adapters
+from vllm_qaic.graph.passes.sampler import DeviceSampler
+from vllm_qaic.graph.passes.subfunctions import Subfunctions
+from vllm_qaic.graph.shape import Shape
 from vllm_qaic.graph.signature import LORA_A, LORA_B, Indexing
 from vllm_qaic.runtime.batching.pack import pack_rows
 from vllm_qaic.runtime.batching.row import Row
@@ -39,7 +43,7 @@ def lora(bench: Bench) -> str:
 
     Index 0 must give the base model, both alone, when no matrix is read, and beside an adapter.
     """
-    program = plain_with(adapters=AdapterSpec(max_loras=1, rank=8, kinds=("q_proj", "down_proj")))
+    program = plain_with(Adapters(max_loras=1, rank=8, kinds=("q_proj", "down_proj")))
     device = sliced_device(bench, program)
     random = np.random.default_rng(0)
     matrices = {
@@ -72,13 +76,13 @@ def subfunctions(bench: Bench) -> str:
     """Compare the logits of a program whose layers are calls of one function."""
     if not isinstance(bench.backend, CardBackend):
         raise Skipped("only a card's compiler takes subfunctions")
-    return compare(*whole_context(bench, plain_with(subfunctions=True)), bench.tolerance)
+    return compare(*whole_context(bench, plain_with(Subfunctions())), bench.tolerance)
 
 
 def sampler(bench: Bench) -> str:
     """Check that the program's sampler draws as the host does, given the same random numbers."""
     program = plain_with(
-        sampler=SamplerSpec(VOCAB, _CANDIDATES),
+        DeviceSampler(VOCAB, _CANDIDATES),
         shapes=(*PLAIN.spec.shapes, Shape(SLOTS, 1, sampled=True)),
     )
     device = bench.device(program)

@@ -41,7 +41,7 @@ class _WatchedSession(Session):
 def waiting_releases_the_gil(bench: Bench) -> str:
     """Check that a second thread runs during the SDK's waitForCompletion."""
     backend = bench.backend
-    group = bench.config.device_group
+    group = bench.config.chips.device_group
     if not isinstance(backend, CardBackend):
         raise Skipped("only the card back end waits for the SDK")
     bench.close()

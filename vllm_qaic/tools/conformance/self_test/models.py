@@ -1,8 +1,13 @@
 """Tiny random models, one for each kind of layer that a card's compiler must take."""
 
+from pathlib import Path
+
 import torch
 from transformers import AutoConfig, AutoModelForCausalLM, PreTrainedModel
 
+from vllm_qaic.checkpoints.checkpoint import Checkpoint
+from vllm_qaic.models.info import ModelInfo
+from vllm_qaic.models.measure import measure
 from vllm_qaic.planner.shapes import DEFAULT_CONTEXT
 
 VOCAB = 512
@@ -40,3 +45,9 @@ def random_model(model_type: str) -> PreTrainedModel:
         # Large enough that any mistake moves the logits, and exact in fp16.
         weight.data = (torch.randn(weight.shape, generator=generator) * 0.1 + centre).half().float()
     return model.eval()
+
+
+def open_saved(folder: Path) -> tuple[Checkpoint, ModelInfo]:
+    """Such a model, once it is saved."""
+    config = AutoConfig.from_pretrained(folder)
+    return Checkpoint.find(str(folder), config), measure(config)

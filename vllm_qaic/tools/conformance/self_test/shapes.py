@@ -3,14 +3,15 @@
 import numpy as np
 
 from vllm_qaic.backends.feeds import idle_extras
-from vllm_qaic.backends.protocol import ProgramSpec, Run, Shape
+from vllm_qaic.backends.protocol import Run
 from vllm_qaic.config import QaicConfig
-from vllm_qaic.cost.shapes import ShapeCost
+from vllm_qaic.config.schema import Formats
+from vllm_qaic.cost.formula import ShapeCost
 from vllm_qaic.errors import CompileError
-from vllm_qaic.features.spec_decode.plan import as_target
 from vllm_qaic.frontend.arguments import DEFAULT_MAX_NUM_SEQS
-from vllm_qaic.models.size import ModelSize
-from vllm_qaic.planner.shapes import DEFAULT_CHUNK, DEFAULT_CONTEXT, choose_shapes
+from vllm_qaic.graph.shape import Shape
+from vllm_qaic.models.info import ModelInfo, ModelSize
+from vllm_qaic.planner.shapes import DEFAULT_CHUNK, DEFAULT_CONTEXT, choose_shapes, decoder_spec
 from vllm_qaic.tools.conformance.self_test.bench import (
     CHUNK,
     CONTEXT,
@@ -24,7 +25,8 @@ from vllm_qaic.tools.conformance.self_test.bench import (
 
 _DRAFTS = 3
 # The shapes are those that Llama 3 8B gets.
-_COST = ShapeCost.of(ModelSize(32, 4096, 32, 8, 128, 128_256, 7_504_658_432, 0), QaicConfig())
+_SIZE = ModelSize(32, 4096, 32, 8, 128, 128_256, 7_504_658_432, 0)
+_COST = ShapeCost.of(ModelInfo.dense("llama", _SIZE), QaicConfig())
 _MANY = (
     Shape(1, CHUNK, 1, CONTEXT - 1),
     *(Shape(1 + row, 1, 1, CONTEXT >> halved) for row in range(SLOTS) for halved in range(3)),
@@ -35,14 +37,13 @@ def default_shapes(bench: Bench) -> str:
     """Run each shape that an engine with default settings would compile."""
     sizes = DEFAULT_CONTEXT, DEFAULT_MAX_NUM_SEQS
     shapes = choose_shapes(QaicConfig(), _COST, "balanced", *sizes, DEFAULT_CHUNK)
-    return _run_each(bench, Program(ProgramSpec(*sizes, shapes)))
+    spec = decoder_spec(*sizes, shapes, Formats())
+    return _run_each(bench, Program(spec))
 
 
 def draft_shapes(bench: Bench) -> str:
     """Run each shape of a program that verifies speculative tokens."""
-    shapes = choose_shapes(
-        as_target(QaicConfig()), _COST, "balanced", CONTEXT, SLOTS, CHUNK, _DRAFTS
-    )
+    shapes = choose_shapes(QaicConfig(), _COST, "balanced", CONTEXT, SLOTS, CHUNK, _DRAFTS)
     return _run_each(bench, plain_with(shapes=shapes))
 
 
@@ -77,12 +78,7 @@ def _run_each(bench: Bench, program: Program) -> str:
         positions[0] += spec.context_len(shape) - shape.seq_len
         slots = np.arange(shape.batch_size)[:, None]
         run = Run(
-            np.array(tokens)[positions],
-            positions,
-            slots,
-            num_logits=shape.num_logits,
-            context=shape.context,
-            extras=idle_extras(spec, shape),
+            np.array(tokens)[positions], positions, slots, shape, True, idle_extras(spec, shape)
         )
         actual.append(device.run([run])[0].copy())
         expected.append(logits[positions[:, -shape.num_logits :].ravel()])

@@ -6,7 +6,8 @@ import numpy as np
 
 from vllm_qaic.backends.card import CardBackend
 from vllm_qaic.backends.card.device import CardDevice
-from vllm_qaic.backends.protocol import Device, Shape, Transfer
+from vllm_qaic.backends.protocol import Device, Transfer
+from vllm_qaic.graph.shape import Shape
 from vllm_qaic.runtime.batching.pack import pack_rows
 from vllm_qaic.runtime.batching.row import Row
 from vllm_qaic.tools.conformance.self_test.bench import (
@@ -123,7 +124,7 @@ def check_at_load(bench: Bench) -> str:
         raise Skipped("only the card back end checks a program that it loads")
     with closing(bench.backend_for(PLAIN).load(bench.build(), PLAIN.spec)) as device:
         assert isinstance(device, CardDevice)
-        if not bench.backend.can_transfer:
+        if not bench.backend.info().can_transfer:
             return "state is retained, and slices need SDK 1.22 or newer"
         if device.transfer_fault:
             raise Mismatch(f"it would go without slices: {device.transfer_fault}")
@@ -133,7 +134,7 @@ def check_at_load(bench: Bench) -> str:
 
 def sliced_device(bench: Bench, program: Program) -> Device:
     """Load a program whose state can be copied in slices, or else skip or fail the probe."""
-    if not bench.backend.can_transfer:
+    if not bench.backend.info().can_transfer:
         raise Skipped("slices need SDK 1.22 or newer")
     device = bench.device(program)
     if device.transfer_fault:

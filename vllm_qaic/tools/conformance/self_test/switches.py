@@ -3,8 +3,8 @@
 import numpy as np
 
 from vllm_qaic.backends.paged import PagedDevice
-from vllm_qaic.backends.protocol import Shape
-from vllm_qaic.graph.state.pages import PageSpec
+from vllm_qaic.graph.passes.pages import Pages
+from vllm_qaic.graph.shape import Shape
 from vllm_qaic.tools.conformance.self_test.bench import (
     CHUNK,
     CONTEXT,
@@ -21,7 +21,7 @@ _BLOCK = 16
 
 def paged_kv(bench: Bench) -> str:
     """Check two sequences that lie scattered in the pool, and share their first block."""
-    device = bench.device(plain_with(pages=PageSpec(9, _BLOCK)))
+    device = bench.device(plain_with(Pages(9, _BLOCK, CONTEXT)))
     assert isinstance(device, PagedDevice)
     device.block_tables[:2] = [[5, 2, 8, 1], [5, 7, 3, 4]]
     first = bench.text(CONTEXT)
@@ -49,3 +49,9 @@ def mixed_batches(bench: Bench) -> str:
         expected += [bench.expected(text)[at] for text in others.values()]
         expected.append(bench.expected(prompt[: start + CHUNK])[-1])
     return compare(np.stack(actual), np.stack(expected), bench.tolerance)
+
+
+PROBES = {
+    "paged_kv matches transformers": paged_kv,
+    "mixed_batches match transformers": mixed_batches,
+}

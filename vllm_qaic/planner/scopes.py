@@ -1,0 +1,54 @@
+"""Settings that are given to an engine which they are not for: refuse them, or say so."""
+
+from collections.abc import Iterator
+
+from vllm_qaic.config.tables import DEVICES, Scope, given
+from vllm_qaic.cost.device import DeviceInfo
+from vllm_qaic.errors import ConfigError
+from vllm_qaic.features.spec_decode.methods import Draft
+from vllm_qaic.graph.spec import ChunkedSpec
+from vllm_qaic.planner.records import Plan
+from vllm_qaic.planner.settings import Settings
+
+_USERS = {
+    Scope.CARD: "a card",
+    Scope.TIMED: "the timed back end",
+    Scope.REFERENCE: "the reference back end",
+}
+
+
+def refuse_misplaced(settings: Settings, device: DeviceInfo) -> None:
+    """Raise a ConfigError for a setting that needs another one, which is not set."""
+    config = settings.config
+    keys = config.speculation
+    if settings.task == "generate" and (names := [*given(config, Scope.POOLING)]):
+        raise ConfigError(f"{names[0]} is for pooling. Remove it, or set runner='pooling'.")
+    if keys.draft_settings and settings.draft is Draft.NONE:
+        raise ConfigError(f"{keys.draft_settings[0]} is set, and there is no draft model.")
+    if keys.acceptance_rate is not None and (device.computes or not settings.speculation):
+        raise ConfigError("acceptance_rate needs speculative_config and VLLM_QAIC_BACKEND=timed.")
+    if not (settings.speculation or keys.adaptive_speculation):
+        raise ConfigError("adaptive_speculation is set, and there is no speculative_config.")
+    if config.lora_modules and settings.task == "generate" and not settings.lora:
+        raise ConfigError("lora_modules lists adapters, so set enable_lora=True.")
+    if config.program.qpc_path and config.program.compile_only:
+        raise ConfigError("qpc_path is precompiled, so compile_only has nothing to do.")
+
+
+def idle_settings(plan: Plan) -> Iterator[str]:
+    """A note on the settings that the engine's task, its device or its program has no use for."""
+    config = plan.settings.config
+    idle = given(config, Scope.GENERATION) if plan.settings.task == "pool" else {}
+    if isinstance(plan.spec, ChunkedSpec):
+        idle.pop("prefill_seq_len", None)
+    yield from (f"{name} has no effect on pooling" for name in idle)
+
+    for_devices = {name: s for name, s in given(config, DEVICES).items() if name not in idle}
+    unused = {name: scope for name, scope in for_devices.items() if not scope & plan.device.scope}
+    for user, title in _USERS.items():
+        if names := [name for name, scope in unused.items() if scope & user]:
+            unused = {name: scope for name, scope in unused.items() if name not in names}
+            yield f"only {title} makes use of {', '.join(names)}"
+    too_late = [n for n, s in for_devices.items() if s & Scope.COMPILER and s & plan.device.scope]
+    if plan.main.precompiled and too_late:
+        yield f"qpc_path is compiled already, so these have no effect: {', '.join(too_late)}"
