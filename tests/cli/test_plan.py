@@ -199,3 +199,24 @@ def test_a_model_that_fits_on_the_chip_is_bound_by_arithmetic(command, config_on
     assert (
         speed["each_sequence"] == speed["full_batch"] == pytest.approx(375e12 / 2 / multiply_adds)
     )
+
+
+def test_blocks_that_hold_no_request_end_a_search(command, llama):
+    flags = ("--num-gpu-blocks-override", 8, "--requests-per-s", 1, "-tp", 2, "--max-num-seqs", 2)
+    result = command("plan", llama, *flags)
+    assert result.code == 2 and "Raise num_gpu_blocks_override" in result.err
+
+
+def test_a_model_is_checked_though_it_does_not_fit(command, llama):
+    rope = {"rope_type": "dynamic", "factor": 4.0, "rope_theta": 1e4}
+    overrides = json.dumps({"rope_parameters": rope, "max_position_embeddings": 4096})
+    sizes = ("--max-model-len", 16384, "--max-num-seqs", 64)
+    result = command("plan", llama, "--hf-overrides", overrides, *sizes)
+    assert result.code == 2 and "Dynamic RoPE" in result.err
+
+
+def test_listed_adapters_are_checked(command, llama, tmp_path):
+    (tmp_path / "adapter_config.json").write_text('{"r": 8, "peft_type": "LORA"}')
+    keys = json.dumps({"lora_modules": [{"name": "empty", "path": str(tmp_path)}]})
+    result = command("plan", llama, "--enable-lora", "--additional-config", keys)
+    assert result.code == 2 and "safetensors" in result.err

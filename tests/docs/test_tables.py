@@ -15,9 +15,9 @@ from tests.families import POOLING_FAMILIES, decoder_families
 from tests.models.vision import ALL_VISION_FAMILIES
 from vllm_qaic.config.tables import SETTINGS
 from vllm_qaic.features.spec_decode.methods import METHODS
-from vllm_qaic.graph.passes.base import Pass
 from vllm_qaic.models.census import CENSUS_FILE, PASSED_TYPES
 from vllm_qaic.planner.combinations import CONFLICTS
+from vllm_qaic.program.known_passes import PASSES
 
 DOCS = Path(__file__).parents[2] / "docs"
 _TABLE = re.compile(r"<!-- table: (.+?) -->\n.*?<!-- end of table -->", re.DOTALL)
@@ -78,8 +78,7 @@ def _combinations():
 
 def _passes():
     rows = [
-        [f"`{kind.__name__}`", kind.__doc__.splitlines()[0], kind.shown or "No"]
-        for kind in Pass.__subclasses__()
+        [f"`{kind.__name__}`", kind.__doc__.splitlines()[0], kind.shown or "No"] for kind in PASSES
     ]
     return {"passes": [["Pass", "What it does", "Shown"], *sorted(rows)]}
 

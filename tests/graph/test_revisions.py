@@ -41,6 +41,7 @@ from vllm_qaic.graph.shape import Shape
 from vllm_qaic.graph.spec import EncoderSpec, ProgramSpec
 from vllm_qaic.models.measure import measure
 from vllm_qaic.program.build import Build
+from vllm_qaic.program.known_passes import PASSES, pass_from_json
 from vllm_qaic.store import Store
 
 RECORD = Path(__file__).with_name("revisions.json")
@@ -130,7 +131,7 @@ def plain_spec():
 
 
 def test_every_pass_has_a_case():
-    assert {*map(type, CASES), *WITHOUT_NODES} == {*Pass.__subclasses__()}
+    assert {*map(type, CASES), *WITHOUT_NODES} == {*Pass.__subclasses__()} == {*PASSES}
 
 
 @pytest.mark.parametrize("own", CASES, ids=lambda own: type(own).__name__)
@@ -142,7 +143,7 @@ def test_a_revision_always_gives_the_same_graph(own, tiny, store, tmp_path):
 
 @pytest.mark.parametrize("own", [*CASES, Subfunctions(), TracedInputs(((names.IS_IMAGE, 1),))])
 def test_a_pass_is_read_back_from_its_json(own):
-    assert Pass.from_json(json.loads(json.dumps(own.to_json()))) == own
+    assert pass_from_json(json.loads(json.dumps(own.to_json()))) == own
 
 
 def record(folder):

@@ -22,6 +22,7 @@ from vllm_qaic.planner.plan import plan
 from vllm_qaic.planner.settings import (
     MAIN,
     CacheSettings,
+    ContextRule,
     LoraSettings,
     MediaSettings,
     Precompiled,
@@ -80,6 +81,8 @@ SWITCH_ON = {
     f.BATCH_SIZES: keys(decode_batch_sizes=(2,)),
     f.PREFILL_ONLY: keys(prefill_only=True),
     f.SAMPLER: keys(include_sampler=True),
+    f.NUCLEUS: keys(sample_without_top_k=True),
+    f.NO_FLOAT32: keys(node_precision_info=False),
     f.PAGED_KV: keys(paged_kv=True),
     f.MIXED_BATCHES: keys(mixed_batches=True),
     f.REFINE: keys(mxfp6_refine=True),
@@ -137,3 +140,18 @@ def test_the_planner_consults_the_table_and_changes_no_record():
     first = plan(*engine)
     assert not first.settings.config.sampler.include_sampler
     assert engine.settings.config.sampler.include_sampler and plan(*engine) == first
+
+
+def test_an_engine_that_encodes_images_takes_the_flags_of_its_decoder():
+    engine = PLAIN
+    for feature in (f.SPECULATION, f.KV_TRANSFER, f.POOL_SIZE, f.PAGED_KV, f.JOINED_IMAGES):
+        engine = SWITCH_ON[feature](engine)
+    assert resolve_conflicts(*SWITCH_ON[f.POOLING](engine))[1] == []
+
+
+@pytest.mark.parametrize(("window", "caches"), [(1024, False), (8192, True)])
+def test_a_consumer_of_images_caches_prefixes_unless_its_context_gets_rings(window, caches):
+    engine = SWITCH_ON[f.PREFIX_CACHING](consuming_images(PLAIN))
+    engine = model(attention_layers=(AttentionLayerInfo(window, 1),))(engine)
+    engine = arguments(context=2**17, context_rule=ContextRule.UNSET)(engine)
+    assert resolve_conflicts(*engine)[0].cache.prefix_caching == caches

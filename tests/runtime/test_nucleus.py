@@ -128,7 +128,7 @@ def test_a_program_draws_the_same_beside_a_greedy_row(tiny, store, exact_sdk, na
     ("keys", "words"),
     [
         ({}, "needs aic_include_sampler"),
-        (dict(aic_include_sampler=True, node_precision_info=False), "needs float32 nodes"),
+        (dict(aic_include_sampler=True, node_precision_info=False), "need float32"),
     ],
 )
 def test_it_is_refused_where_it_cannot_work(tiny, keys, words):

@@ -46,14 +46,9 @@ def plan_engine(vllm_config: "VllmConfig") -> None:
     except EncoderError:
         with offering_text_only(model, config):
             raise
-    if settings.task == "generate":
-        with offering_text_only(model, config):
-            check_processor(model)
-    log_warnings(plan)
-    check_models(vllm_config, plan)
+    check_plan(vllm_config, plan)
     vllm_config.qaic_plan = plan
     vllm_config.qaic_backends = open_backends(plan, backend)
-    vllm_config.qaic_adapters = make_validator(model.model, plan)
     vllm_config.qaic_pooling = make_pooling(vllm_config, plan)
     vllm_config.qaic_media = None
     if media := settings.media:
@@ -62,7 +57,6 @@ def plan_engine(vllm_config: "VllmConfig") -> None:
     check_weights(vllm_config, plan)
     if config.program.compile_only:
         _compile_and_stop(vllm_config, plan)
-    _log_context(plan, model.max_model_len)
     apply_plan(vllm_config, plan)
 
 
@@ -91,11 +85,23 @@ def apply_plan(vllm_config: "VllmConfig", plan: Plan) -> None:
         scheduler.long_prefill_token_threshold = spec.chunk
 
 
-def log_warnings(plan: Plan) -> None:
-    """Log what the planner warns of."""
+def check_plan(vllm_config: "VllmConfig", plan: Plan) -> None:
+    """Make the checks that need no weights and no device, and log what the planner has to say."""
+    model = vllm_config.model_config
+    config = plan.settings.config
+    if plan.settings.task == "generate":
+        with offering_text_only(model, config):
+            check_processor(model)
     for program in plan.programs.values():
         for warning in program.warnings:
             logger.warning("%s", warning)
+    check_models(vllm_config, plan)
+    vllm_config.qaic_adapters = make_validator(model.model, plan)
+    _log_context(plan, model.max_model_len)
+    # An engine that serves has them in its start-up report.
+    if config.program.compile_only or config.program.purpose is Purpose.SIZING:
+        for note in plan.all_notes:
+            logger.info("Note: %s.", note)
 
 
 def _log_context(plan: Plan, longest: int) -> None:

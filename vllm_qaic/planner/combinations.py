@@ -38,26 +38,31 @@ CONFLICTS = (
     Conflict(f.LORA, f.WHISPER, "Whisper's adapters change its encoder too"),
     Conflict(f.LORA, f.REUSED_LAYERS, "the adapter must be merged into the checkpoint"),
     Conflict(f.LORA, f.NO_SLICES, _SLICES, unless=f.VENDORS_PROGRAM),
-    Conflict(f.SPECULATION, f.POOLING, _NO_STATE),
+    Conflict(f.SPECULATION, f.TEXT_POOLING, _NO_STATE),
     Conflict(f.SPECULATION, f.PREFILL_ONLY, _ONE_PHASE),
     Conflict(f.DRAFT_MODEL, f.MEDIA, "the draft would not get the encoder's output"),
     Conflict(f.DRAFT_MODEL, f.RECURRENT_DRAFT, "it could not take back a rejected draft"),
     Conflict(f.DRAFT_HEAD, f.WHISPER, "no head is published for it"),
     Conflict(f.DRAFT_REFINE, f.DRAFT_HEAD, "a head cannot run alone to be calibrated"),
-    Conflict(f.KV_TRANSFER, f.POOLING, _NO_STATE),
+    Conflict(f.KV_TRANSFER, f.TEXT_POOLING, _NO_STATE),
     Conflict(f.KV_TRANSFER, f.WHISPER, _OTHER_STATE),
     Conflict(f.KV_TRANSFER, f.DRAFT_HEAD, _HEADS_KV),
     Conflict(f.KV_TRANSFER, f.NO_SLICES, _SLICES),
-    Conflict(f.POOL_SIZE, f.POOLING, _NO_STATE),
+    Conflict(f.POOL_SIZE, f.TEXT_POOLING, _NO_STATE),
     Conflict(f.PROCESSORS, f.POOLING, _NO_STATE),
     Conflict(f.PROMPT_EMBEDS, f.POOLING, "only a decoder that generates has the input"),
     Conflict(f.PROMPT_EMBEDS, f.READS_TOKEN_IDS, "a vector cannot stand in for its token"),
     Conflict(f.PAGED_KV, f.RECURRENT, _OTHER_STATE, unless=f.POOLING),
-    Conflict(f.PAGED_KV, f.WHISPER, _OTHER_STATE, unless=f.POOLING),
+    Conflict(f.PAGED_KV, f.WHISPER, _OTHER_STATE),
     Conflict(f.PAGED_KV, f.DRAFT_HEAD, _HEADS_KV),
-    Conflict(f.PAGED_KV, f.JOINED_IMAGES, "a run must reach blocks that vLLM has not given yet"),
+    Conflict(
+        f.PAGED_KV,
+        f.JOINED_IMAGES,
+        "a run must reach blocks that vLLM has not given yet",
+        unless=f.POOLING,
+    ),
     Conflict(f.MIXED_BATCHES, f.RECURRENT, _OTHER_STATE, unless=f.POOLING),
-    Conflict(f.MIXED_BATCHES, f.WHISPER, _OTHER_STATE, unless=f.POOLING),
+    Conflict(f.MIXED_BATCHES, f.WHISPER, _OTHER_STATE),
     Conflict(f.MIXED_BATCHES, f.PREFILL_ONLY, _ONE_PHASE, unless=f.POOLING),
     Conflict(f.BATCH_SIZES, f.PREFILL_ONLY, _ONE_PHASE, unless=f.POOLING),
     Conflict(f.REFINE, f.WHISPER, "its calibration takes only text"),
@@ -74,6 +79,7 @@ CONFLICTS = (
     Conflict(f.CONTEXTS, f.NO_ATTENTION, "its runs cost the same at any position"),
     Conflict(f.CONTEXTS, f.JOINED_IMAGES, "an image must fit in one run", unless=f.POOLING),
     Conflict(f.SAMPLER, f.SPECULATION, _NOT_COMPILED, gives_way=True),
+    Conflict(f.NUCLEUS, f.NO_FLOAT32, "its sums over the vocabulary need float32"),
     Conflict(f.MIXED_BATCHES, f.SAMPLER, "no shape has both", unless=f.POOLING),
     Conflict(f.PREFIX_CACHING, f.WHISPER, "each prompt's KV depends on its clip", gives_way=True),
     Conflict(f.PREFIX_CACHING, f.NO_SLICES, _SLICES, gives_way=True, unless=f.PAGED_KV),
@@ -109,7 +115,7 @@ def resolve_conflicts(
                 kind = EncoderError if second is f.MEDIA else UnsupportedError
                 error = kind(
                     f"For {model.family}, {first.name} does not work with {second.name}: "
-                    f"{reason}. Remove it."
+                    f"{reason}. Do without {first.name}."
                 )
                 raise with_correction(error, **{first.argument: None}) if first.argument else error
             notes.append(f"{first.name} is off, with {second.name}: {reason}")

@@ -114,8 +114,6 @@ def _check_draft_count(drafts: int, chunk: int, is_hybrid: bool) -> None:
 
 def _choose_sampler(config: QaicConfig, vocab_size: int) -> DeviceSampler | None:
     keys = config.sampler
-    if keys.sample_without_top_k and config.compiler.node_precision_info is False:
-        raise ConfigError("sample_without_top_k needs float32 nodes. Remove node_precision_info.")
     if keys.include_sampler:
         top_k = min(keys.max_top_k or DEFAULT_MAX_TOP_K, vocab_size)
         return DeviceSampler(vocab_size, top_k, keys.guided_sampler, keys.sample_without_top_k)

@@ -39,6 +39,7 @@ def add_draft(plan: Plan) -> Plan:
     config = _draft_config(speculation.config, target.config, is_head=bool(model.head))
     precompiled = plan.settings.precompiled.get(DRAFT)
     facts = decoder_facts(plan.settings, config, model, plan.device, precompiled)
+    facts = facts._replace(is_draft=True)
     memory = plan_memory(facts)
     main, cores = share_chips(plan, config, _HEAD_PARTS if model.head else _MODEL_PARTS)
     if cores is not None:

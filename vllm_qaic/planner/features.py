@@ -8,8 +8,10 @@ from vllm_qaic.config.schema import SamplerSettings
 from vllm_qaic.cost.device import DeviceInfo
 from vllm_qaic.features.spec_decode.methods import Draft
 from vllm_qaic.graph.passes.pages import Pages
+from vllm_qaic.graph.passes.rings import Rings
 from vllm_qaic.models.info import ModelInfo
-from vllm_qaic.planner.settings import MAIN, Settings
+from vllm_qaic.planner.settings import MAIN, ContextRule, Settings
+from vllm_qaic.planner.shapes import DEFAULT_CONTEXT
 
 
 class Engine(NamedTuple):
@@ -54,7 +56,12 @@ def _lacks_slices(engine: Engine) -> object:
 
 def _consumes_images_in_rings(engine: Engine) -> object:
     settings = engine.settings
-    has_rings = 0 < engine.model.ring_window < settings.context and not _has_pages(engine)
+    context = settings.context
+    if settings.context_rule is ContextRule.UNSET:
+        context = min(context, DEFAULT_CONTEXT)
+    has_rings: object = 0 < engine.model.ring_window < context and not _has_pages(engine)
+    if program := settings.precompiled.get(MAIN):
+        has_rings = program.spec.find(Rings)
     return has_rings and settings.media and settings.transfer and settings.transfer.consumes
 
 
@@ -83,7 +90,9 @@ PREFIX_CACHING = Feature(
 )
 POOL_SIZE = Feature("kv_cache_memory_bytes", lambda e: e.settings.cache.kv_cache_memory_bytes)
 SPECULATION = Feature("speculative_config", lambda e: e.settings.speculation)
-DRAFT_MODEL = Feature("a draft model", lambda e: e.settings.draft is Draft.MODEL)
+DRAFT_MODEL = Feature(
+    "a draft model", lambda e: e.settings.draft is Draft.MODEL, argument="speculative_config"
+)
 DRAFT_HEAD = Feature("a draft head", lambda e: e.settings.draft is Draft.HEAD)
 KV_TRANSFER = Feature("kv_transfer_config", lambda e: e.settings.transfer)
 PROMPT_EMBEDS = Feature(
@@ -105,6 +114,10 @@ SAMPLER = Feature(
     "aic_include_sampler",
     lambda e: e.settings.config.sampler.include_sampler,
     lambda settings: settings.with_keys(sampler=SamplerSettings()),
+)
+NUCLEUS = Feature("sample_without_top_k", lambda e: e.settings.config.sampler.sample_without_top_k)
+NO_FLOAT32 = Feature(
+    "node_precision_info=False", lambda e: e.settings.config.compiler.node_precision_info is False
 )
 PAGED_KV = Feature("paged_kv", _has_pages)
 MIXED_BATCHES = Feature("mixed_batches", lambda e: e.settings.config.passes.mixed_batches)

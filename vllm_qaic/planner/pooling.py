@@ -54,8 +54,10 @@ def plan_pooling(settings: Settings, model: ModelInfo, device: DeviceInfo) -> Pl
     spec: Spec
     warnings: tuple[str, ...] = ()
     if compiled:
+        if compiled.spec.task != task:
+            raise mismatch(compiled, f"the task {task}", f"the task {compiled.spec.task}")
         require_fit(compiled, config, model, device)
-        _require_match(compiled, task, pooling)
+        _require_match(compiled, pooling)
         spec = compiled.spec
     elif in_chunks:
         spec = _chunked_spec(config, length, only_last=pooling.method == "LAST" and not on_host)
@@ -119,11 +121,9 @@ def _check_saved_rules(spec: Spec, modules: Modules, length: int, omits_prompts:
         )
 
 
-def _require_match(program: Precompiled, task: str, pooling: PoolingSettings) -> None:
+def _require_match(program: Precompiled, pooling: PoolingSettings) -> None:
     """Raise a ConfigError unless the program in qpc_path gives what the host needs."""
     spec = program.spec
-    if spec.task != task:
-        raise mismatch(program, f"the task {task}", f"the task {spec.task}")
     if _needs_mask(pooling.modules) and isinstance(spec, ChunkedSpec):
         raise mismatch(program, "a mask for the padding of queries", "texts in chunks")
     if not gives_every_token(spec):

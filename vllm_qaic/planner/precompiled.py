@@ -29,12 +29,11 @@ def plan_precompiled_decoder(facts: Facts, memory: MemoryPlan, context: int) -> 
     """Raise a ConfigError if the engine asks for more than the program has. It may use less."""
     program = facts.precompiled
     assert program is not None
-    require_fit(program, facts.config, facts.model, facts.device)
     if not isinstance(spec := program.spec, ProgramSpec) or spec.task != "generate":
         raise mismatch(program, "generation", f"the task {spec.task}")
+    require_fit(program, facts.config, facts.model, facts.device)
     checks = [*_checks(facts, spec, context)]
-    # A draft's program has none of the engine's features.
-    if facts.config is facts.settings.config:
+    if not facts.is_draft:
         checks += _feature_checks(facts, spec)
     for is_wrong, asked, compiled in checks:
         if is_wrong:

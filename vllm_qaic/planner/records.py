@@ -27,6 +27,8 @@ class Facts(NamedTuple):
     # How many drafts it verifies.
     drafts: int = 0
     precompiled: Precompiled | None = None
+    # A draft's program has none of the engine's features.
+    is_draft: bool = False
 
     @property
     def footprint(self) -> Footprint:
@@ -97,6 +99,11 @@ class Plan:
     def spec(self) -> Spec:
         """The main program's."""
         return self.main.spec
+
+    @property
+    def all_notes(self) -> tuple[str, ...]:
+        """The engine's notes, and then each program's."""
+        return (*self.notes, *(note for own in self.programs.values() for note in own.notes))
 
     @property
     def programs(self) -> dict[str, ProgramPlan]:

@@ -42,6 +42,15 @@ def idle_settings(plan: Plan) -> Iterator[str]:
     if isinstance(plan.spec, ChunkedSpec):
         idle.pop("prefill_seq_len", None)
     yield from (f"{name} has no effect on pooling" for name in idle)
+    settings = plan.settings
+    if settings.task == "encode":
+        # One set of flags may start both this engine and its decoder's.
+        shared = {
+            "speculative_config": settings.speculation,
+            "kv_transfer_config": settings.transfer,
+            "kv_cache_memory_bytes": settings.cache.kv_cache_memory_bytes,
+        }
+        yield from (f"{name} has no effect on an encoder" for name in shared if shared[name])
 
     for_devices = {name: s for name, s in given(config, DEVICES).items() if name not in idle}
     unused = {name: scope for name, scope in for_devices.items() if not scope & plan.device.scope}

@@ -11,12 +11,12 @@ import msgspec
 from vllm_qaic.backends.protocol import Backend
 from vllm_qaic.errors import ConfigError
 from vllm_qaic.graph import names
-from vllm_qaic.graph.passes.base import Pass
 from vllm_qaic.graph.shape import Shape
 from vllm_qaic.graph.spec import ChunkedSpec, EncoderSpec, ProgramSpec, Spec
 from vllm_qaic.models.info import ModelInfo
 from vllm_qaic.models.record import ModelRecord
 from vllm_qaic.planner.settings import Precompiled
+from vllm_qaic.program.known_passes import pass_from_json
 from vllm_qaic.program.migration import migrate
 from vllm_qaic.program.vendor import describe_vendor_program
 from vllm_qaic.store import default_store, file_stamp, hash_files, hash_json
@@ -138,7 +138,7 @@ def _read_fields(folder: Path, fields: dict[str, Any]) -> Precompiled:
     return Precompiled(
         folder,
         msgspec.convert(fields["backend"], str),
-        spec.with_passes(*map(Pass.from_json, given["passes"])),
+        spec.with_passes(*map(pass_from_json, given["passes"])),
         msgspec.convert(fields["size"], dict[str, int]),
         msgspec.convert(fields["chips"], int),
         weights=msgspec.convert(fields.get("weights", ()), tuple[str, ...]),

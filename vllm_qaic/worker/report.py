@@ -50,11 +50,10 @@ def startup_report(plan: Plan, loading: Loading) -> str:
     )
     folder, exported, compiled = loading.program
     cache = f"export {'miss' if exported else 'hit'}, program {'miss' if compiled else 'hit'}"
-    notes = [*plan.notes, *(note for program in plan.programs.values() for note in program.notes)]
     lines = [
         *own.items(),
         ("cache", f"{'qpc_path' if plan.main.precompiled else cache}: {folder}"),
-        *(("note", note) for note in notes),
+        *(("note", note) for note in plan.all_notes),
     ]
     block = "".join(f"\n  {name:<10} {text}" for name, text in lines if text)
     return f"vllm-qaic loaded the model in {loading.seconds:.1f} s: {first}{block}"

@@ -41,6 +41,11 @@ class Addressing(Protocol):
         """How many positions attention covers, in a program with no compute context lengths."""
         return editor.length(cache, axis=2)
 
+    @property
+    def fixed_reads(self) -> int:
+        """How many keys a run reads, if that does not depend on its context. Otherwise 0."""
+        return 0
+
     def indices(self, editor: Editor, context: ir.Value) -> Indices:
         """Add the nodes that work out a run's indices from its positions."""
 

@@ -5,7 +5,6 @@ import enum
 from abc import ABC, abstractmethod
 from typing import Any, ClassVar
 
-import msgspec
 import onnx_ir as ir
 
 from vllm_qaic.graph.inputs import TensorSpec
@@ -52,9 +51,3 @@ class Pass(ABC):
     def to_json(self) -> dict[str, Any]:
         """Its name, revision and fields."""
         return {"name": type(self).__name__, "revision": self.revision, **dataclasses.asdict(self)}
-
-    @staticmethod
-    def from_json(saved: dict[str, Any]) -> "Pass":
-        """Read what `to_json` gave, of any revision: the program is compiled already."""
-        kinds = {kind.__name__: kind for kind in Pass.__subclasses__()}
-        return msgspec.convert(saved, kinds[saved["name"]])

@@ -8,7 +8,6 @@ import onnx_ir as ir
 from vllm_qaic.graph.attention.markers import attention_layers
 from vllm_qaic.graph.editor import Editor
 from vllm_qaic.graph.passes.base import Pass, Phase
-from vllm_qaic.graph.passes.rings import Rings
 
 
 @dataclass(frozen=True)
@@ -27,5 +26,5 @@ class BlockedAttention(Pass):
         """Choose each layer's number of blocks."""
         for layer in attention_layers(Editor(model, "blocks")):
             layer.blocks = self.key_blocks
-            if isinstance(ring := layer.addressing, Rings):
-                layer.blocks = min(self.key_blocks, math.ceil(ring.length / self.ring_keys))
+            if reads := layer.addressing.fixed_reads:
+                layer.blocks = min(self.key_blocks, math.ceil(reads / self.ring_keys))

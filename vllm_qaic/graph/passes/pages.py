@@ -29,6 +29,7 @@ class Pages(Pass):
 
     shown = None
     holds_context = True
+    fixed_reads = 0
 
     @property
     def length(self) -> int:

@@ -40,6 +40,11 @@ class Rings(Pass):
         return cls(window, -(-(window + chunk - 1) // _ALIGNMENT) * _ALIGNMENT, layers)
 
     @property
+    def fixed_reads(self) -> int:
+        """A run reads the whole ring."""
+        return self.length
+
+    @property
     def longest_row(self) -> int:
         """The most tokens that a row can write, and overwrite none that its first one sees."""
         return self.length - self.window + 1

@@ -14,9 +14,8 @@ from vllm_qaic.cost.memory import DoesNotFitError, MemoryPlan
 from vllm_qaic.cost.products import PRODUCTS, Product
 from vllm_qaic.cost.timing import Placement
 from vllm_qaic.frontend.arguments import settings_of
-from vllm_qaic.frontend.model_checks import check_models
 from vllm_qaic.frontend.settings import read_engine
-from vllm_qaic.frontend.start import log_warnings
+from vllm_qaic.frontend.start import check_plan
 from vllm_qaic.models.info import ModelInfo
 from vllm_qaic.planner.plan import plan
 from vllm_qaic.planner.records import Plan
@@ -96,10 +95,10 @@ def dry_run(given: "EngineArgs", card: str, context: int = 0) -> DryRun:
             settings, context=error.ctx_len, context_rule=ContextRule.GIVEN
         )
         planned = plan_with_room(refused, model, device)
+        check_plan(vllm_config, planned)
         config = (planned.draft if error.is_draft and planned.draft else planned.main).config
         return DryRun(given, vllm_config, card, planned, config, error.memory, str(error))
-    log_warnings(planned)
-    check_models(vllm_config, planned)
+    check_plan(vllm_config, planned)
     memory = planned.main.memory
     if (draft := planned.draft) and draft.is_sharing:
         kv_per_token = memory.kv_per_token + draft.memory.kv_per_token

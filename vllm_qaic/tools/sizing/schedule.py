@@ -13,6 +13,7 @@ from vllm import SamplingParams
 from vllm.v1.request import Request
 
 from vllm_qaic.compat import new_scheduler, runner_output
+from vllm_qaic.errors import ConfigError
 from vllm_qaic.frontend.start import apply_plan
 from vllm_qaic.graph.passes.pages import Pages
 from vllm_qaic.planner.records import Plan
@@ -75,6 +76,11 @@ class Schedules:
         # The default pool on the host follows the host that serves, which need not be this one.
         if cache.num_gpu_blocks_override or cache.kv_cache_memory_bytes or plan.spec.find(Pages):
             blocks = min(blocks, cache.num_gpu_blocks_override or plan.kv_blocks + 1)
+        if (room := (blocks - 1) * cache.block_size) < sum(self._lengths) - 1:
+            raise ConfigError(
+                f"The KV blocks hold {room} tokens, and one request has {sum(self._lengths)}. "
+                "Raise num_gpu_blocks_override or kv_cache_memory_bytes, or remove it."
+            )
         key = (plan.settings.slots, plan.main.decoder.chunk, blocks, concurrency)
         if key not in self._records:
             traffic = Traffic(*self._lengths, concurrency)
