@@ -172,7 +172,7 @@ def sdk(tmp_path):
     """A stand-in SDK with four idle chips, whose modules this process imports."""
     from tests import stand_in
 
-    sdk = stand_in.install(tmp_path / "sdk")
+    sdk = stand_in.install(tmp_path / "sdk", "1.22.8")
     with sdk.activate():
         yield sdk
 
@@ -182,7 +182,7 @@ def exact_sdk(tmp_path_factory):
     """In fp16, a tiny model's large keys would move a logprob by more than the tolerance."""
     from tests import stand_in
 
-    sdk = stand_in.install(tmp_path_factory.mktemp("sdk"))
+    sdk = stand_in.install(tmp_path_factory.mktemp("sdk"), "1.22.8")
     sdk.configure(exact_state=True, log_runs=True)
     with sdk.activate():
         yield sdk
@@ -220,3 +220,12 @@ def logged(tmp_path_factory):
 
     with mock.patch.object(logging.Logger, "callHandlers", record):
         yield lambda: file.read_text().split("\0")[:-1]
+
+
+@pytest.fixture
+def quick_compiler(sdk, monkeypatch):
+    """Runs the stand-in's compiler in this process, which saves its imports."""
+    from tests.stand_in.compiler import in_process
+    from vllm_qaic.backends.card import compiler
+
+    monkeypatch.setattr(compiler, "run_compiler", in_process(sdk.root))

@@ -14,6 +14,8 @@ from pathlib import Path
 from .machine import CHOICES, DEFAULTS, FAULTS, Machine, parse_version
 
 _MODULES = ("qaicrt", "QAicApi_pb2")
+# It would double every compile. Its own tests switch it on.
+_NO_TRIAL = {"VLLM_QAIC_CARD_TRIAL": "0"}
 _LOADER = f"""\
 import importlib.util
 import sys
@@ -30,7 +32,7 @@ class StandIn:
 
     def __init__(self, root):
         self.root = Path(root)
-        self.environ = {"VLLM_QAIC_SDK_DIR": str(root), "VLLM_QAIC_BACKEND": "card"}
+        self.environ = {"VLLM_QAIC_SDK_DIR": str(root), "VLLM_QAIC_BACKEND": "card", **_NO_TRIAL}
         self._machine = Machine(root)
 
     @contextlib.contextmanager

@@ -28,7 +28,7 @@ class Binding:
             tensor["retained"],
         )
         self.state_name = self.name.removesuffix("_RetainedState")
-        self.graph_dtype = np.dtype(tensor["dtype"])
+        self.graph_dtype = np.dtype(tensor["dtype"].replace("float16", "float32"))
         self.graph_shapes = [tuple(shape) for shape in tensor["shapes"]]
         form = tensor["precision"] or tensor["dtype"]
         if form == "float" or (form == "float16" and self.retained and exact_state):

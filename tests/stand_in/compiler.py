@@ -1,6 +1,10 @@
 """qaic-compile. Its program is a zip of a manifest and what the reference back end runs."""
 
+import contextlib
+import io
 import json
+import math
+import subprocess
 import sys
 import tempfile
 import zipfile
@@ -26,7 +30,7 @@ def main(root, argv):
         reason = error if isinstance(error, Rejected) else f"{type(error).__name__}: {error}"
         print(f"Error: {reason}", file=sys.stderr)
         return 255
-    return 0
+    return machine.state["exit_code"]
 
 
 def _compile(machine, flags):
@@ -36,7 +40,7 @@ def _compile(machine, flags):
     available = machine.state["cores"]
     cores = int(flags.get("aic-num-cores", available))
     require(cores <= available, f"-aic-num-cores={cores} is above the chip's {available} cores")
-    chips = files.read_partition(flags.get("mdp-load-partition-config"), cores)
+    chips, stages = files.read_partition(flags.get("mdp-load-partition-config"), cores)
     symbols = files.read_specializations(
         flags.get("network-specialization-config"), machine.version
     )
@@ -45,6 +49,10 @@ def _compile(machine, flags):
         most is None or len(symbols) <= most,
         f"Too many specializations: {len(symbols)}, and the limit is {most}",
     )
+    if "compile_hangs" in machine.state["faults"]:
+        print("Scheduling the network", flush=True)
+        # A compiler has processes of its own.
+        subprocess.run(["sleep", "600"], check=True)
     if "compile_fails" in machine.state["faults"]:
         output.mkdir()
         (output / "programqpc.bin").write_bytes(b"partial")
@@ -68,7 +76,10 @@ def _compile(machine, flags):
             "loses_state": chips > 1 and flags.get("mdts-mos") == "1",
         }
         if timing := machine.state["timing"]:
-            manifest["seconds"] = _run_times(flags, symbols, chips, *timing)
+            given = (f"{flag}={value}".rstrip("=") for flag, value in flags.items())
+            factor = math.prod(machine.state["flag_costs"].get(flag, 1) for flag in given)
+            seconds = _run_times(flags, symbols, (chips, stages), *timing)
+            manifest["seconds"] = [factor * each for each in seconds]
         output.mkdir()
         with zipfile.ZipFile(output / "programqpc.bin", "w") as archive:
             archive.writestr("manifest.json", json.dumps(manifest))
@@ -76,7 +87,7 @@ def _compile(machine, flags):
                 archive.write(path, path.relative_to(folder))
 
 
-def _run_times(flags, specializations, chips, card, constants):
+def _run_times(flags, specializations, layout, card, constants):
     """Each specialisation's seconds, counted in the graph that the compiler was given."""
     import onnx_ir as ir
 
@@ -85,6 +96,20 @@ def _run_times(flags, specializations, chips, card, constants):
     from vllm_qaic.cost.timing import Constants, Placement, run_time
 
     counter = WorkCounter(ir.load(flags["m"]))
-    placement = Placement(PRODUCTS[card], chips, mxfp6="mxfp6-matmul" in flags)
+    placement = Placement(PRODUCTS[card], *layout, mxfp6="mxfp6-matmul" in flags)
     works = map(counter.count, specializations)
     return [sum(run_time(work, placement, Constants(*constants))) for work in works]
+
+
+def in_process(root):
+    """A replacement for the plugin's `run_compiler`, which starts no process."""
+    from vllm_qaic.errors import CompileError
+
+    from . import translation  # noqa: F401  (once, and not in each process that is forked)
+
+    def run_compiler(command, *_):
+        with contextlib.redirect_stderr(io.StringIO()) as errors:
+            if main(root, command):
+                raise CompileError(errors.getvalue())
+
+    return run_compiler

@@ -8,7 +8,8 @@ import yaml
 
 RETAINED = "_RetainedState"
 _SWITCHES = """aic-hw convert-to-fp16 mxfp6-matmul retained-state allow-mxint8-mdp-io
-    aic-enable-depth-first sub-functions split-retained-state-io split-model-io time-passes"""
+    aic-enable-depth-first sub-functions split-retained-state-io split-model-io time-passes
+    user-tiled"""
 _PATHS = """m network-specialization-config custom-IO-list-file mdp-load-partition-config
     mdp-dump-partition-config node-precision-info aic-binary-dir"""
 
@@ -27,7 +28,9 @@ def read_flags(arguments, version):
     forms = {
         **dict.fromkeys(_SWITCHES.split(), ""),
         **dict.fromkeys(_PATHS.split(), "=.+"),
-        **dict.fromkeys(["aic-num-cores", "mos", "mdts-mos", "ols"], r"=[1-9]\d*"),
+        **dict.fromkeys(
+            ["aic-num-cores", "mos", "mdts-mos", "ols", "size-split-granularity"], r"=[1-9]\d*"
+        ),
         "aic-pmu-recipe": r"=\w+",
         "aic-hw-version": "=ai[12]00" if version >= (1, 21) else r"=2\.0",
         "operators-supported": "=onnx",
@@ -101,9 +104,9 @@ def read_custom_io(path, float_tensors):
 
 
 def read_partition(path, cores):
-    """Give the number of chips."""
+    """Give the number of chips, and of stages."""
     if path is None:
-        return 1
+        return 1, 1
     config = json.loads(Path(path).read_text())
     require(set(config) <= {"connections", "partitions"}, "Unknown key in the partition config")
     require(all(part["name"] for part in config["partitions"]), "A partition needs a name")
@@ -116,7 +119,7 @@ def read_partition(path, cores):
         peers = set(connection["devices"])
         valid = connection["type"] == "p2p" and peers <= set(ids) and len(peers) <= 16
         require(valid, f"Invalid connection: {connection}")
-    return len(ids)
+    return len(ids), len(config["partitions"])
 
 
 def read_node_precision(path, node_outputs):

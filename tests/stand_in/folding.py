@@ -63,6 +63,8 @@ class Folder:
             missing = [name for name in node.inputs if name and name not in known]
             require(not missing, f"{node.name} reads {missing}, which no earlier node gives")
             inputs = tuple(known[name] if name else None for name in node.inputs)
+            if node.function == "CustomRMSNorm":
+                inputs = _in_one_type(inputs)
             if node.branches:
                 check_node(node, inputs)
                 require(node.op == "If", f"The stand-in cannot compile {node.op}")
@@ -138,6 +140,13 @@ class Folder:
             model.SerializeToString(), options, providers=["CPUExecutionProvider"]
         )
         return session.run(None, {name: tensor.value for name, tensor in given.items()})
+
+
+def _in_one_type(inputs):
+    """The vendor's fp16 graphs mix types in the norm's body, so the compiler cannot mind that."""
+    if all(tensor.dtype != "float16" for tensor in inputs):
+        return inputs
+    return tuple(Known("float16", t.shape) if t.dtype == "float32" else t for t in inputs)
 
 
 def _type(tensor):

@@ -1,9 +1,10 @@
-"""What -convert-to-fp16 does to the ends of the range. All else is computed in float32."""
+"""What -convert-to-fp16 does. Unless the setting `fp16` is on, the arithmetic is float32."""
 
 import itertools
 
 import numpy as np
 import onnx_ir as ir
+from onnx_ir.passes import common as passes
 
 from .compiler_inputs import RETAINED, require
 
@@ -25,10 +26,8 @@ def check_range(graph, weights, float32):
 
 
 def widen(model):
-    """Compute the float16 parts of a graph in float32 too, unless an input or output is one."""
+    """Compute the float16 parts of a graph in float32 too."""
     half, wide = ir.DataType.FLOAT16, ir.DataType.FLOAT
-    if any(value.dtype == half for value in (*model.graph.inputs, *model.graph.outputs)):
-        return
     values = [value for graph in model.graphs() for value in graph.initializers.values()]
     for value in values:
         if (stored := value.const_value).dtype == half:
@@ -44,6 +43,11 @@ def widen(model):
             values.extend(node.outputs)
             if node.op_type == "Cast" and node.attributes["to"].value == half:
                 node.attributes["to"] = ir.AttrInt64("to", wide)
+            if (
+                literal := node.attributes.get_tensor("value")
+            ) is not None and literal.dtype == half:
+                wider = ir.tensor(literal.numpy().astype(np.float32))
+                node.attributes["value"] = ir.AttrTensor("value", wider)
     for value in values:
         if value.dtype == half:
             value.type = ir.TensorType(wide)
@@ -90,3 +94,28 @@ def flush_subnormals(graph, float32):
                 if replacements[value] is not value:
                     node.replace_input_with(at, replacements[value])
     graph.sort()
+
+
+def round_results(model, float32):
+    """Each node that is not listed takes and gives fp16, in which a large value is infinite."""
+    passes.ShapeInferencePass(check_type=False, strict_mode=False)(model)
+    names = (f"rounded/{number}" for number in itertools.count())
+
+    def rounded(value, before):
+        for to in (ir.DataType.FLOAT16, ir.DataType.FLOAT):
+            cast = ir.node("Cast", [value], {"to": to})
+            before.prepend(cast)
+            (value,) = cast.outputs
+            value.name = next(names)
+        return value
+
+    def is_listed(node):
+        return not float32.isdisjoint(output.name for output in node.outputs)
+
+    for node in list(model.graph.all_nodes()):
+        for at, value in enumerate(node.inputs):
+            source = value and value.producer()
+            if not source or source.op_type == "Constant" or value.dtype != ir.DataType.FLOAT:
+                continue
+            if not (is_listed(source) and is_listed(node)):
+                node.replace_input_with(at, rounded(value, node))

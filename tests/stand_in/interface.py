@@ -7,7 +7,10 @@ IO_DTYPES = ("float32", "float16", "int64", "int32", "int8", "bool")
 
 
 def describe(graph, read, specializations, flags, folder):
-    """Each output and each input in `read`, with its shape in each specialisation."""
+    """Each output and each input in `read`, with its shape in each specialisation.
+
+    Also gives what is known of every tensor in the first specialisation.
+    """
     declared = [value for value in graph.inputs if value.name not in graph.initializers]
     inputs = {value.name: value for value in declared if value.name in read}
     outputs = {value.name: value for value in graph.outputs}
@@ -43,7 +46,7 @@ def describe(graph, read, specializations, flags, folder):
                 "shapes": [known[name].shape for known in folded],
             }
         )
-    return tensors
+    return tensors, folded[0]
 
 
 def _fix(value, symbols):

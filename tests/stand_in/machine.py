@@ -10,7 +10,18 @@ DEFAULTS = {
     "run_ms": 0,
     # In place of run_ms: a card's name and the cost model's constants, by which each run is timed.
     "timing": None,
+    # For each flag, such as "mos=1": the factor by which it changes the time of a run.
+    "flag_costs": {},
+    # Off, a run ends at once, and only its entry in the log says how long it would take.
+    "sleeps": True,
     "compute": True,
+    # Whether it rounds each result to fp16. Otherwise it computes in float32.
+    "fp16": False,
+    # See flaws.py.
+    "flaws": {},
+    # The compiler's exit code after it has written a good program.
+    "exit_code": 0,
+    "hardware": "ai100",
     "break_logit": False,
     "exact_state": False,
     "log_runs": False,
@@ -35,6 +46,7 @@ CHOICES = {
 # Each fault, with its options.
 FAULTS = {
     "compile_fails": (),
+    "compile_hangs": (),
     "no_memory": (),
     "timeout": (),
     "hang": (),
@@ -47,6 +59,12 @@ FAULTS = {
 
 def parse_version(text):
     return tuple(map(int, text.split(".")))
+
+
+def visible_chips(count):
+    """The chips that a client sees. It knows each by its index in this list."""
+    listed = os.environ.get("QAIC_VISIBLE_DEVICES", "").strip()
+    return [int(chip) for chip in listed.split(",")] if listed else list(range(count))
 
 
 class Machine:

@@ -2,6 +2,7 @@
 
 from . import operator_table as table
 from .compiler_inputs import require
+from .unshown import node_faults
 
 
 def check_supported(nodes):
@@ -36,6 +37,7 @@ def _faults(node, inputs):
     for name, allowed in table.ATTRIBUTES.get(op, {}).items():
         if (value := node.get(name, allowed[0])) not in allowed:
             yield f"{name}={value} is not supported"
+    yield from node_faults(node, inputs)
     if op in _LIMITS:
         yield from _LIMITS[op](node, *inputs)
 

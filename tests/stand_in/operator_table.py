@@ -42,7 +42,6 @@ SEEN_ON_CARDS = [
     ("Sub", _WHOLE, "transformers/modeling_attn_mask_utils.py: where a window starts"),
     ("Mul", _WHOLE, "transformers/modeling_attn_mask_utils.py: where a rolling cache starts"),
     ("Where", _WHOLE, "transformers/cache_utils.py: INVALID for the places not yet written"),
-    ("Gather", "uint8", "transformers/models/deepseek_v3/modeling_deepseek.py: 4-bit experts"),
     ("DequantizeLinear", "uint4", "customop/quantization_ops.py: 4-bit experts"),
 ]
 TYPES = {

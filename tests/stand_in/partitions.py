@@ -30,6 +30,8 @@ def check_stages(path, nodes):
     parts = json.loads(Path(path).read_text())["partitions"] if path else []
     if len(parts) < 2:
         return
+    for node in nodes:
+        require(node.op != "If", f"{node.name}: an If is no node, so a partition cannot place it")
     names = {node.name for node in nodes if node.name}
     listed = [name for part in parts for name in part["nodeList"] if name in names]
     place = {name: at for at, name in enumerate(listed)}

@@ -88,7 +88,7 @@ class _Run:
         if settings["slot_noise"]:
             _add_slot_noise(arrays, settings["slot_noise"])
         seconds = self._seconds[specialization] if self._seconds else settings["run_ms"] / 1000
-        self.end = max(self._start + seconds, time.monotonic())
+        self.end = max(self._start + seconds * settings["sleeps"], time.monotonic())
         if settings["log_runs"]:
             event = {
                 "event": "run",

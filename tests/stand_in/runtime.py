@@ -13,7 +13,7 @@ from types import SimpleNamespace
 from . import runs
 from .bindings import Binding, describe
 from .executor import Executor
-from .machine import Machine
+from .machine import Machine, visible_chips
 from .status import QStatus, Refused, gives_status, gives_status_and_value, require
 
 QLogLevel = enum.Enum("QLogLevel", "QL_DEBUG QL_INFO QL_WARN QL_ERROR", start=0)
@@ -54,17 +54,24 @@ class QIDList(list):
             raise TypeError("QIDList takes integers")
 
 
+def _physical(machine, numbers):
+    visible = visible_chips(machine.state["chips"])
+    for number in numbers:
+        require(0 <= number < len(visible), f"No device {number}", QStatus.QS_NODEV)
+    return [visible[number] for number in numbers]
+
+
 class Util:
     """Reports on the chips, and holds none."""
 
     @gives_status_and_value
     def getDeviceIds(self):
-        return QIDList(range(self._machine.state["chips"]))
+        return QIDList(range(len(visible_chips(self._machine.state["chips"]))))
 
     @gives_status_and_value
     def getResourceInfo(self, chip):
         state = self._machine.state
-        require(0 <= chip < state["chips"], f"No device {chip}", QStatus.QS_NODEV)
+        (chip,) = _physical(self._machine, [chip])
         require(self._machine.ready([chip]), f"Device {chip} has failed", QStatus.QS_DEV_ERROR)
         cores, megabytes = self._machine.free(chip)
         return SimpleNamespace(
@@ -76,11 +83,14 @@ class Context:
     """The chips that a client may use: those given, or all that are ready."""
 
     def __init__(self, chips=None, /):
+        self._visible = visible_chips(self._machine.state["chips"])
         if chips is None:
-            chips = [c for c in range(self._machine.state["chips"]) if self._machine.ready([c])]
+            chips = [at for at, chip in enumerate(self._visible) if self._machine.ready([chip])]
         elif not isinstance(chips, QIDList):
             raise TypeError("Context takes a QIDList")
-        require(chips and self._machine.ready(chips), f"Devices {chips} are not available")
+        is_there = chips and all(0 <= chip < len(self._visible) for chip in chips)
+        is_ready = is_there and self._machine.ready([self._visible[chip] for chip in chips])
+        require(is_ready, f"Devices {chips} are not available")
         self._chips = list(chips)
 
     @gives_status
@@ -139,7 +149,11 @@ class Program:
             f"The program is compiled for {compiled} device(s), but is mapped to {chips}",
         )
         require(set(chips) <= set(context._chips), f"Devices {chips} are not all in the context")
-        self._context, self._machine, self._chips = context, context._machine, chips
+        self._context, self._machine, self._chips = (
+            context,
+            context._machine,
+            [context._visible[chip] for chip in chips],
+        )
         self._qpc, self._bindings = qpc, qpc._bindings
         self._megabytes = qpc._size // len(chips) // 2**20 + 1
         self._timeout = getattr(properties, self._timeout_property) / 1000
@@ -159,7 +173,10 @@ class Program:
         machine = self._machine
         require(not self._loaded, "The program is already loaded")
         self._require_ready()
-        require(self._qpc._manifest["hardware"] == "ai100", "The program is for other hardware")
+        require(
+            self._qpc._manifest["hardware"] == machine.state["hardware"],
+            "The program is for other hardware",
+        )
         fits = all(machine.free(chip)[1] >= self._megabytes for chip in self._chips)
         fits &= "no_memory" not in machine.state["faults"]
         require(fits, "Not enough device memory", QStatus.QS_NOMEM)

@@ -8,7 +8,7 @@ from onnx_ir.passes import common as passes
 
 from vllm_qaic.backends.reference.semantics import Numerics, write_executable
 
-from . import fp16, interface, mxfp6, partitions
+from . import flaws, fp16, interface, mxfp6, partitions, unshown
 from .compiler_inputs import read_node_precision, require
 from .folding import Folder
 from .inlining import Inliner, inline_subfunctions, subfunction_outputs
@@ -30,7 +30,8 @@ def translate(machine, flags, specializations, folder):
         node_outputs |= subfunction_outputs(model)
     float32 = read_node_precision(flags.get("node-precision-info"), node_outputs)
     shapes = Folder(graph, weights, opset)
-    tensors = interface.describe(model.graph, graph.reads, specializations, flags, shapes)
+    tensors, known = interface.describe(model.graph, graph.reads, specializations, flags, shapes)
+    unshown.check_graph(graph, weights, known, float32, machine.version)
     placed = partitions.placed_nodes(graph, weights)
     partitions.check_stages(flags.get("mdp-load-partition-config"), placed)
     if dump := flags.get("mdp-dump-partition-config"):
@@ -38,12 +39,16 @@ def translate(machine, flags, specializations, folder):
 
     if "convert-to-fp16" in flags:
         fp16.check_range(graph, weights, float32)
+    flaws.reject(model.graph, machine.state["flaws"], flags)
     if "sub-functions" in flags:
         float32 = inline_subfunctions(model, float32)
     _prune_inputs(model, {tensor["name"] for tensor in tensors})
+    fp16.widen(model)
+    flaws.miscompute(model.graph, machine.state["flaws"], flags)
     if "convert-to-fp16" in flags:
-        fp16.widen(model)
         fp16.flush_subnormals(model.graph, float32)
+        if machine.state["fp16"]:
+            fp16.round_results(model, float32)
     if "mxfp6-matmul" in flags:
         mxfp6.compress_matmuls(model.graph, machine.state["mxfp6_rule"])
     mxint8 = frozenset(t["name"] for t in tensors if t["input"] and t["precision"] == "mxint8")

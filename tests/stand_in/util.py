@@ -2,12 +2,13 @@
 
 import sys
 
-from .machine import Machine
+from .machine import Machine, visible_chips
 
 
 def main(root, argv):
     machine = Machine(root)
-    chips = range(machine.state["chips"])
+    physical = visible_chips(machine.state["chips"])
+    chips = range(len(physical))
     match argv[1:]:
         case ["-q"]:
             shown = chips
@@ -22,8 +23,9 @@ def main(root, argv):
             return 1
     print(f"LRT QC_IMAGE_VERSION: STAND-IN.{machine.state['version']}")
     print(f"Number of devices: {len(chips)}")
-    for chip in shown:
-        print(f"QID {chip}")
+    for number in shown:
+        print(f"QID {number}")
+        chip = physical[number]
         if not machine.ready([chip]):
             print("\tStatus:Error")
             continue
@@ -31,7 +33,7 @@ def main(root, argv):
         print(
             "\tStatus:Ready",
             f"PCI Address:0000:{chip + 1:02x}:00.0",
-            "FW IMAGE_VARIANT:AIC100.REL",
+            f"FW IMAGE_VARIANT:{machine.state['hardware'].replace('ai', 'AIC')}.REL",
             "Device Capabilities: HybridBoot+ MDP+",
             f"Dram Total:{machine.state['dram_mb']} MB",
             f"Dram Free:{megabytes} MB",
