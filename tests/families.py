@@ -23,6 +23,8 @@ from vllm_qaic.graph.microscaling import round_mxfp6
 SMOLLM = "HuggingFaceTB/SmolLM2-135M-Instruct"
 VOCAB = 320
 TOLERANCE = 2e-3
+# For a card's all-fp16 graph, whose RoPE tables and other constants are rounded too.
+FP16_TOLERANCE = 3e-2
 
 TINY = dict(
     vocab_size=VOCAB,

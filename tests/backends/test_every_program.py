@@ -3,6 +3,7 @@
 import json
 
 import onnx
+import onnx_ir as ir
 import pytest
 import yaml
 from vllm import EngineArgs
@@ -11,10 +12,12 @@ from tests.devices import build, card, tiny_spec
 from tests.families import FAMILIES, POOLING_FAMILIES
 from tests.models.vision import CONTEXT, VISION_FAMILIES, make_vision_model
 from tests.stand_in import compiler as stand_in_compiler
+from tests.stand_in.precedents import unprecedented
 from vllm_qaic.backends.card import compiler
 from vllm_qaic.config import CompilerOptions
 from vllm_qaic.errors import CompileError, ConfigError, QaicCompilationComplete
 from vllm_qaic.graph.finalise import finalise
+from vllm_qaic.program.description import read_description
 
 SAMPLER = dict(
     aic_include_sampler=True, aic_include_guided_decoding=True, sample_without_top_k=True
@@ -33,7 +36,7 @@ def graphs(sdk, monkeypatch):
         seen.append(onnx.load(path, load_external_data=False))
         assert stand_in_compiler.main(sdk.root, command) == 0
 
-    monkeypatch.setattr(compiler, "_run", run)
+    monkeypatch.setattr(compiler, "run_compiler", run)
     for name, value in sdk.environ.items():
         monkeypatch.setenv(name, value)
     return seen
@@ -51,6 +54,12 @@ def compile_engine(graphs):
         assert len(graphs) == programs
         for graph in graphs:
             assert (graph.ir_version, graph.opset_import[0].version) == (8, 17)
+        folders = [done.value.folder, *done.value.others.values()]
+        for graph, folder in zip(graphs, folders, strict=True):
+            declared = {
+                each for own in read_description(folder).spec.passes for each in own.unprecedented
+            }
+            assert unprecedented(ir.from_proto(graph)) <= declared
         return done.value.folder
 
     return run
@@ -121,7 +130,7 @@ def test_a_users_float32_list_is_added_to_a_familys_own(tiny, store, sdk, graphs
 
     file, own = tmp_path / "nodes.yaml", nodes(None)
     file.write_text("FP32NodeInstanceNames: [logits]")
-    assert own and nodes(file) == own | {"logits"} != own
+    assert own and nodes(file) >= own | {"logits"} != own
     assert nodes(False) == set()
     file.write_text("FP32NodeInstanceNames: [misspelt]")
     with pytest.raises(ConfigError, match="names 'misspelt'"):

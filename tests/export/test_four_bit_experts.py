@@ -1,28 +1,34 @@
 """The experts of a 4-bit checkpoint stay 4-bit, in both forms and on every back end."""
 
 import functools
+from dataclasses import replace
 
 import numpy as np
 import onnx_ir as ir
 import pytest
 
 from tests.devices import build, card, checkpoint_of, decode_logprobs, open_device, tiny_spec
-from tests.families import TOLERANCE, oracle_logprobs, random_tokens
+from tests.families import FP16_TOLERANCE, TOLERANCE, oracle_logprobs, random_tokens
 from tests.models.quantisers import GROUP, awq, by_projection, gptq, gptq_asymmetric, group, w4a16
+from tests.plans import ROOMY, planned
 from tests.stand_in import compiler as stand_in_compiler
+from vllm_qaic.backends import select_backend
 from vllm_qaic.backends.card import compiler
 from vllm_qaic.checkpoints.four_bit import pack_bank
 from vllm_qaic.checkpoints.random_checkpoint import RandomCheckpoint
 from vllm_qaic.cost.memory import four_bit_saving
 from vllm_qaic.cost.products import card_footprint
 from vllm_qaic.graph.passes.experts import ExpertForms
+from vllm_qaic.graph.passes.four_bit import FourBitWeights
 from vllm_qaic.graph.passes.subfunctions import Subfunctions
 from vllm_qaic.models.four_bit import four_bit_layouts
 from vllm_qaic.models.measure import measure
+from vllm_qaic.program.build import Build
 from vllm_qaic.tools.sizing.program_cost import ProgramCost
 
 # Decode steps gather, and chunks do not.
 BOTH = ExpertForms(tiny_spec().slots)
+DENSE = ExpertForms(0)
 _AWQ = dict(quant_method="awq", group_size=GROUP, bits=4)
 _GPTQ = _AWQ | dict(quant_method="gptq")
 KINDS = {
@@ -57,7 +63,7 @@ def given(sdk, monkeypatch):
         graphs.append(ir.load(command[-1].removeprefix("-m=")).graph)
         assert stand_in_compiler.main(sdk.root, command) == 0
 
-    monkeypatch.setattr(compiler, "_run", record)
+    monkeypatch.setattr(compiler, "run_compiler", record)
     for name, value in sdk.environ.items():
         monkeypatch.setenv(name, value)
     return graphs
@@ -72,7 +78,8 @@ def logprobs(model, store, spec, backend):
 
 def assert_matches(model, oracle, store, spec, backend):
     expected = oracle_logprobs(oracle, random_tokens(20))[17:]
-    np.testing.assert_allclose(logprobs(model, store, spec, backend), expected, atol=TOLERANCE)
+    tolerance = TOLERANCE if isinstance(backend, str) else FP16_TOLERANCE
+    np.testing.assert_allclose(logprobs(model, store, spec, backend), expected, atol=tolerance)
 
 
 def bank_types(graph):
@@ -110,14 +117,15 @@ def test_one_expert_that_is_left_out_takes_its_bank_with_it(made):
 @pytest.mark.parametrize("kind", ["awq", "odd-groups"])
 def test_4_bit_experts_reach_every_back_end(kind, made, store, sdk, given):
     model, oracle = made(kind)
-    spec = tiny_spec(passes=[BOTH])
+    spec = tiny_spec(passes=[DENSE])
     for backend in ("sim", "reference", card(sdk)):
         assert_matches(model, oracle, store, spec, backend)
     programs = (build(model, store, spec, backend).folder for backend in ("sim", "reference"))
     for graph in (*given, *(ir.load(folder / "model.onnx").graph for folder in programs)):
         assert bank_types(graph) == {ir.DataType.UINT8}
     unpackings = sum(node.op_type == "DequantizeLinear" for node in given[0].all_nodes())
-    assert unpackings == 2 * len(planned_banks(checkpoint_of(model).config))
+    # Gate, up and down.
+    assert unpackings == 3 * checkpoint_of(model).config.num_hidden_layers
 
 
 @pytest.mark.parametrize(("kind", "dtype"), [("w4a16", "UINT8"), ("act-order", "FLOAT")])
@@ -132,7 +140,7 @@ def test_other_kinds_are_kept_or_unpacked(kind, dtype, made, store):
     assert bank_types(graph) == {ir.DataType[dtype]}
 
 
-@pytest.mark.parametrize("passes", [[ExpertForms(0)], [ExpertForms(None)], [BOTH, Subfunctions()]])
+@pytest.mark.parametrize("passes", [[DENSE], [DENSE, Subfunctions()]])
 def test_4_bit_experts_run_in_stages(passes, made, store, sdk, given):
     backend = card(sdk, num_devices=2, stages=2)
     assert_matches(*made("awq"), store, tiny_spec(passes=passes), backend)
@@ -154,15 +162,21 @@ def test_the_plan_counts_4_bit_experts_from_the_config(made):
     config = checkpoint_of(made("awq")[0]).config
     model = measure(config)
     size = model.size
-    spec = tiny_spec(passes=[ExpertForms(1)])
-    cost = ProgramCost(config)
-    dense = cost.work(spec.shapes[0], spec.ctx_len, spec)
-    gathered = cost.work(spec.shapes[0]._replace(seq_len=1), spec.ctx_len, spec)
-    unread = size.expert_weights * (1 - size.chosen_experts / size.experts)
-    assert dense.packed_weights - gathered.packed_weights == unread
-    # Each group of 32 has an fp16 scale and a 4-bit zero point.
-    assert 8 * (dense.packed_bytes - gathered.packed_bytes) / unread == 4 + 20 / 32
+    spec = tiny_spec(passes=[DENSE, FourBitWeights()])
+    work = ProgramCost(config).work(spec.shapes[0], spec.ctx_len, spec)
     footprint = card_footprint(False, False)
-    assert four_bit_saving(model, footprint) == 2 * dense.packed_weights - dense.packed_bytes
-    saving = four_bit_saving(model, footprint, only_experts=True)
+    saving = four_bit_saving(model, footprint, FourBitWeights())
+    assert saving == 2 * work.packed_weights - work.packed_bytes
+    saving -= four_bit_saving(model, footprint, FourBitWeights(banks=False))
+    # Each group of 32 has an fp16 scale and a 4-bit zero point.
     assert 8 * saving / size.expert_weights == 12 - 20 / 32
+
+
+@pytest.mark.parametrize(("unpacks", "dtype"), [(True, "UINT8"), (False, "FLOAT16")])
+def test_an_older_sdk_gets_its_banks_unpacked(unpacks, dtype, made, store, sdk, given):
+    model, _ = made("awq")
+    checkpoint = checkpoint_of(model)
+    program = planned(measure(checkpoint.config), replace(ROOMY, unpacks_banks=unpacks), context=64)
+    assert (program.spec.find(ExpertForms) == DENSE) == unpacks
+    Build(checkpoint, program.model, program.spec, store, "test").program(select_backend(card(sdk)))
+    assert bank_types(given[0]) == {ir.DataType[dtype]}

@@ -34,14 +34,14 @@ def test_the_bodies_use_only_the_cards_operators(functions):
 def test_the_names_that_users_float32_lists_may_have_are_those_of_the_last_release():
     """A variable's name in a body is a value's name in the graph, and so is public."""
     needs_the_pinned_release("the tracer's names follow torch and transformers")
-    model, spec = trace_without_weights(tiny_config("gpt-oss")), tiny_spec()
+    model, spec = trace_without_weights(tiny_config("gemma3")), tiny_spec()
     spec.apply(model)
     finalise(model, spec.specialisations())
     floats = (
         v for node in model.graph for v in node.outputs if v.dtype in (ir.DataType.FLOAT, None)
     )
     listed = sorted(value.name for value in floats)
-    assert hashlib.sha256(repr(listed).encode()).hexdigest()[:16] == "d909557a5899c541"
+    assert hashlib.sha256(repr(listed).encode()).hexdigest()[:16] == "b24812b89bb88bcc"
 
 
 def test_a_warm_start_does_not_import_onnxscript():

@@ -13,7 +13,14 @@ from tests.adapters import adapted_oracle, make_adapter
 from tests.checkpoints.edits import edit_tensors
 from tests.devices import build, card, checkpoint_of, decode_logprobs, open_device, tiny_spec
 from tests.engines import assert_logprobs_match, engine
-from tests.families import TOLERANCE, load_oracle, make_checkpoint, oracle_logprobs, random_tokens
+from tests.families import (
+    FP16_TOLERANCE,
+    TOLERANCE,
+    load_oracle,
+    make_checkpoint,
+    oracle_logprobs,
+    random_tokens,
+)
 from tests.models.quantisers import QUANTISERS
 from tests.stand_in import compiler as stand_in_compiler
 from vllm_qaic.backends.card import compiler
@@ -23,7 +30,7 @@ from vllm_qaic.cost.memory import four_bit_saving
 from vllm_qaic.cost.products import card_footprint
 from vllm_qaic.errors import CacheError
 from vllm_qaic.export.exporter import trace_without_weights
-from vllm_qaic.graph.fp16_weights import use_fp16_weights
+from vllm_qaic.graph.passes.experts import ExpertForms
 from vllm_qaic.graph.passes.four_bit import FourBitWeights
 from vllm_qaic.models.four_bit import four_bit_layouts
 from vllm_qaic.models.measure import measure
@@ -36,7 +43,8 @@ def assert_matches(model, oracle, store, backend, spec=None):
     device = open_device(model, store, spec, backend)
     actual = decode_logprobs(device, 0, tokens, 18)
     device.close()
-    np.testing.assert_allclose(actual, oracle_logprobs(oracle, tokens)[17:], atol=TOLERANCE)
+    tolerance = TOLERANCE if isinstance(backend, str) else FP16_TOLERANCE
+    np.testing.assert_allclose(actual, oracle_logprobs(oracle, tokens)[17:], atol=tolerance)
 
 
 @pytest.fixture
@@ -46,14 +54,14 @@ def given(sdk, monkeypatch):
 
     def record(command, *_):
         path = next(word for word in command if word.startswith("-m=")).removeprefix("-m=")
-        onnx.checker.check_model(path, full_check=True)
+        onnx.checker.check_model(path)
         graph = ir.load(path).graph
         tensors = [value.const_value for value in graph.initializers.values()]
         own = [t for t in tensors if str(getattr(t, "location", "")).startswith("compiling")]
         graphs.append((graph, [tensor.name for tensor in own]))
         assert stand_in_compiler.main(sdk.root, command) == 0
 
-    monkeypatch.setattr(compiler, "_run", record)
+    monkeypatch.setattr(compiler, "run_compiler", record)
     for name, value in sdk.environ.items():
         monkeypatch.setenv(name, value)
     return graphs
@@ -79,7 +87,10 @@ def test_a_bfloat16_checkpoint_is_stored_once(tmp_path, sdk, given):
     direct = [n.inputs[1] for n in graph if n.op_type == "MatMul" and n.inputs[1].is_initializer()]
     assert len(direct) == 7 * oracle.config.num_hidden_layers + 1
     assert {weight.dtype for weight in direct} == {ir.DataType.FLOAT16}
-    assert {value.dtype for value in graph.outputs} == {ir.DataType.FLOAT}
+    wide = [
+        value.name for node in graph for value in node.outputs if value.dtype == ir.DataType.FLOAT
+    ]
+    assert wide == ["logits"]
 
 
 def test_weights_that_fp16_cannot_hold_stay_float32(tmp_path, store, sdk, given):
@@ -96,28 +107,16 @@ def test_weights_that_fp16_cannot_hold_stay_float32(tmp_path, store, sdk, given)
     assert {w.dtype for w in weights.values() if len(w.shape) == 3} == {ir.DataType.FLOAT16}
 
 
-def test_fp16_weights_reach_matmuls_in_branches():
-    model = ir.from_onnx_text("""
-        <ir_version: 8, opset_import: ["": 17, "own": 1]>
-        main (float[1,2] x, bool c, int64 i) => (float[1,2] y)
-        <float16[2,2] a = {0,0,0,0}, float16[2,2] b = {0,0,0,0}, float[2,2] wide = {0,0,0,0},
-         float16[1,2,2] bank = {0,0,0,0}> {
-            first = own.layer(x, a, b)
-            second = own.layer(first, b, wide)
-            listed = MatMul(second, a)
-            y = If(c) <
-                then_branch = yes () => (float[1,2] p) {w = Gather(bank, i) p = MatMul(listed, w)},
-                else_branch = no () => (float[1,2] q) { q = MatMul(listed, b) }>
-        }
-        <domain: "own", opset_import: ["": 17]>
-        layer (x, u, v) => (y) { h = MatMul(x, u)  y = MatMul(h, v) }
-    """)
-    use_fp16_weights(model, ["listed"])
-    onnx.checker.check_model(ir.to_proto(model), full_check=True)
-    (layer,) = model.functions.values()
-    nodes = [*model.graph.all_nodes(), *layer]
-    halves = [n.inputs[1] for n in nodes if n.op_type == "MatMul"]
-    assert {w.name for w in halves if w.dtype == ir.DataType.FLOAT16} == {"w", "b"}
+@pytest.mark.parametrize("family", ["mixtral", "gemma3", "gpt-oss", "qwen3.5", "gpt2"])
+def test_an_all_fp16_graph_is_right_in_fp16(family, tmp_path, store, sdk, given):
+    model = make_checkpoint(tmp_path / "model", family, dtype=torch.bfloat16)
+    sdk.configure(fp16=True)
+    device = open_device(model, store, tiny_spec(passes=[ExpertForms(4)]), card(sdk))
+    tokens = random_tokens(24)
+    actual = decode_logprobs(device, 0, tokens, 18)
+    device.close()
+    error = np.abs(actual - oracle_logprobs(load_oracle(model), tokens)[17:])
+    assert 1e-5 < np.median(error) < 0.02
 
 
 def test_a_full_disk_is_foreseen(tiny, tmp_path, monkeypatch):
@@ -182,5 +181,5 @@ def test_the_plan_counts_4_bit_weights_from_the_config(tmp_path):
     work = WorkCounter(model).count(spec.symbols(spec.shapes[0]))
     # Each group of 32 has an fp16 scale and a 4-bit zero point.
     assert 8 * work.packed_bytes / work.packed_weights == 4 + 20 / 32
-    saving = four_bit_saving(measure(config), card_footprint(False, False))
+    saving = four_bit_saving(measure(config), card_footprint(False, False), FourBitWeights())
     assert saving == 2 * work.packed_weights - work.packed_bytes

@@ -13,7 +13,6 @@ import contextlib
 import functools
 import gc
 import hashlib
-import io
 import json
 import logging
 import os
@@ -42,7 +41,7 @@ from tests.models.decoder_check import check_embeddings, check_logits, check_sta
 from tests.stand_in import compiler as stand_in_compiler
 from vllm_qaic.backends.card import compiler
 from vllm_qaic.checkpoints.checkpoint import Checkpoint
-from vllm_qaic.errors import CompileError, UnsupportedError
+from vllm_qaic.errors import UnsupportedError
 from vllm_qaic.models.census import CENSUS_FILE, FORMAT
 from vllm_qaic.models.measure import measure
 from vllm_qaic.models.quiet import quiet_libraries
@@ -217,14 +216,9 @@ def _in_one_process(scratch):
 
     sdk = stand_in.install(scratch / "sdk")
 
-    def run_compiler(command, *_):
-        with contextlib.redirect_stderr(io.StringIO()) as errors:
-            if stand_in_compiler.main(sdk.root, command):
-                raise CompileError(errors.getvalue())
-
     with (
         sdk.activate(),
-        mock.patch.object(compiler, "_run", run_compiler),
+        mock.patch.object(compiler, "run_compiler", stand_in_compiler.in_process(sdk.root)),
         mock.patch.object(registry, "_run_in_subprocess", lambda call: call()),
         mock.patch.object(apis, "get_torchlib_ops", functools.cache(apis.get_torchlib_ops)),
         mock.patch.dict(os.environ, VLLM_CACHE_ROOT=str(scratch), VLLM_CONFIG_ROOT=str(scratch)),

@@ -12,8 +12,6 @@ from benchmarks.published import QWEN3_30B_A3B
 from tests.devices import card, decode_logprobs, feed, open_device, spec_of
 from tests.families import load_oracle, oracle_logprobs, random_tokens, tiny_config
 from tests.plans import ULTRA, on_host, planned
-from tests.stand_in import compiler as stand_in_compiler
-from vllm_qaic.backends.card import compiler
 from vllm_qaic.config import QaicConfig
 from vllm_qaic.cost.formula import ShapeCost
 from vllm_qaic.cost.memory import MemoryPlan
@@ -75,13 +73,14 @@ def test_both_forms_are_rounded_to_mxfp6(tiny, store):
     assert_matches(device, rounded_oracle(tiny("mixtral")))
 
 
-def test_both_forms_in_mxfp6_and_two_stages_on_the_stand_in(tiny, store, sdk, monkeypatch):
-    def compile_here(command, *_):
-        assert stand_in_compiler.main(sdk.root, command) == 0
-
-    monkeypatch.setattr(compiler, "_run", compile_here)
-    config = card(sdk, num_devices=2, stages=2)
-    device = open_device(tiny("mixtral"), store, spec_with(BOTH, mxfp6=True), config)
+@pytest.mark.parametrize(
+    ("forms", "stages"), [(BOTH, 1), (ExpertForms(0), 2), (ExpertForms(None), 2)]
+)
+def test_mxfp6_experts_on_two_chips_of_the_stand_in(
+    forms, stages, tiny, store, sdk, quick_compiler
+):
+    config = card(sdk, num_devices=2, stages=stages)
+    device = open_device(tiny("mixtral"), store, spec_with(forms, mxfp6=True), config)
     try:
         assert_matches(device, rounded_oracle(tiny("mixtral")))
     finally:

@@ -42,6 +42,10 @@ class DeviceInfo:
     shares_weights: bool = True
     # Whether a slice of a slot can be copied to the host and back. That needs SDK 1.22.
     can_transfer: bool = True
+    # Whether its compiler unpacks a 4-bit bank of experts. That needs SDK 1.22.8.
+    unpacks_banks: bool = True
+    # The release of its SDK, if it has one.
+    sdk: str = ""
     # False if it only keeps time, and so needs no weights and holds no state.
     computes: bool = True
 

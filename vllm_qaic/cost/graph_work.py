@@ -17,6 +17,7 @@ _VIEWS = frozenset(
     {"Expand", "Flatten", "Identity", "Reshape", "Squeeze", "Transpose", "Unsqueeze"}
 )
 _PACKED_MATMUL = "MatMulNBits"
+_EXCHANGE = ("exchanges", "exchanged_elements")
 _GATHERS = ("Gather", "GatherND")
 
 
@@ -121,6 +122,7 @@ class WorkCounter:
 
     def _walk(self, nodes: Iterable[ir.Node], tensors: dict[ir.Value, _Tensor]) -> Counter[str]:
         counts: Counter[str] = Counter()
+        sent: set[ir.Value | None] = set()
         exchanged: dict[ir.Value | None, int] = {}
         for node in nodes:
             inputs = tuple(None if value is None else tensors[value] for value in node.inputs)
@@ -135,6 +137,10 @@ class WorkCounter:
             outputs, own = self._results[key]
             tensors.update(zip(node.outputs, outputs, strict=False))
             counts.update(own)
+            if node.op_type == names.EXPERTS:
+                # Gate and up read the same rows, which cross between the chips once.
+                counts.subtract({name: own[name] for name in _EXCHANGE if node.inputs[0] in sent})
+                sent.add(node.inputs[0])
             has_weights = own["matmul_weights"] or own["packed_weights"]
             if node.op_type in ("MatMul", _PACKED_MATMUL) and has_weights and inputs[0]:
                 exchanged[node.inputs[0]] = inputs[0].static.size // inputs[0].copies

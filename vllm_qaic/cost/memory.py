@@ -7,6 +7,7 @@ from dataclasses import dataclass, replace
 from vllm_qaic.config.corrections import with_correction
 from vllm_qaic.cost.device import Footprint
 from vllm_qaic.errors import ConfigError
+from vllm_qaic.graph.passes.four_bit import FourBitWeights
 from vllm_qaic.models.info import ModelInfo, ModelSize
 
 # The rest is left for activations, buffers and the program's code.
@@ -21,13 +22,13 @@ def gib(size: float) -> str:
     return f"{size / 2**30:.2f} GiB"
 
 
-def four_bit_saving(model: ModelInfo, footprint: Footprint, only_experts: bool = False) -> int:
+def four_bit_saving(model: ModelInfo, footprint: Footprint, kept: FourBitWeights | None) -> int:
     """The bytes that a device saves by keeping a checkpoint's 4-bit weights as they are."""
     return int(
         sum(
             layout.elements * footprint.matmul_weight - layout.size(footprint.other_weight)
             for layout in model.stored.four_bit
-            if layout.experts or not only_experts
+            if kept and (kept.banks or not layout.experts)
         )
     )
 

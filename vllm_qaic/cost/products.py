@@ -20,6 +20,12 @@ class Product(NamedTuple):
     memory: int
     bandwidth: float
     flops: float
+    scratch: int = SCRATCH
+
+    @property
+    def has_speed(self) -> bool:
+        """Whether its bandwidth and arithmetic are published."""
+        return bool(self.bandwidth)
 
     def device(self, host_memory: int) -> DeviceInfo:
         """Its chips, for the planner."""
@@ -31,7 +37,7 @@ class Product(NamedTuple):
             host_memory,
             self.cores,
             self.memory,
-            scratch=SCRATCH,
+            scratch=self.scratch,
             # The compiler may pack the weights once for each form.
             shares_weights=False,
         )
@@ -41,14 +47,20 @@ PRODUCTS = {
     "standard": Product("AI 100 Standard", 1, 14, 16_000 * 2**20, 137e9, 110e12),
     "pro": Product("AI 100 Pro", 1, 16, 32_000 * 2**20, 137e9, 125e12),
     "ultra": Product("AI 100 Ultra", 4, 16, 32_000 * 2**20, 137e9, 290e12 / 4),
-    # Its arithmetic is not published. This is the Ultra's, for half of the cores.
-    "080-ultra": Product("AI 080 Ultra", 4, 8, 32_000 * 2**20, 137e9, 290e12 / 8),
+    "080-ultra": Product("AI 080 Ultra", 4, 8, 32_000 * 2**20, 137e9, 222e12 / 4),
+    # The cores and 16 MB of scratch memory are the vendor's exporter's. Of the memory, only a
+    # card's is announced, so the card counts as one chip. No speed is published.
+    "ai200": Product("AI200", 1, 4, 768 * 10**9, 0, 0, 2 * SCRATCH),
 }
 
 
 def cards_with(cores: int, chips: int) -> dict[str, Product]:
-    """The cards that such chips may be. A container may see only some of a card's chips."""
-    return {name: c for name, c in PRODUCTS.items() if c.cores == cores and c.chips >= chips}
+    """The cards of known speed that such chips may be.
+
+    A container may see only some of a card's chips.
+    """
+    timed = ((name, card) for name, card in PRODUCTS.items() if card.has_speed)
+    return {name: c for name, c in timed if c.cores == cores and c.chips >= chips}
 
 
 def card_footprint(mxfp6: bool, mxint8_kv: bool) -> Footprint:

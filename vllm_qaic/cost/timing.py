@@ -102,9 +102,7 @@ def run_time(
 
     weight_bytes = work.matmul_weights * size.matmul_weight + work.other_weights * size.other_weight
     weight_bytes += work.adapters * size.other_weight
-    weight_bytes += (
-        work.packed_weights * size.matmul_weight if placement.mxfp6 else work.packed_bytes
-    )
+    weight_bytes += work.packed_bytes
     # No speed is published for 4-bit weights, so they are taken to unpack as MXFP6 does.
     packed = work.packed_weights + (work.matmul_weights if placement.mxfp6 else 0)
     unpacking = packed / constants.mxfp6_weights_per_s / placement.core_share

@@ -4,6 +4,7 @@ import functools
 
 import torch
 
+from vllm_qaic.export.gates import PARTS, GateAndUp, interleaves, split_gate_and_up
 from vllm_qaic.export.markers import mark, refuse_arguments
 from vllm_qaic.graph import names
 from vllm_qaic.models.size import holds_experts
@@ -16,6 +17,9 @@ def mark_experts(model: torch.nn.Module) -> None:
         refuse_arguments(type(module).__name__, unmet)
         # LongCat gives each choice that is no expert the index of some expert, with a share of 0.
         module.repeats_choices = bool(getattr(model.config, "zero_expert_num", 0))
+        if getattr(module, "has_gate", True):
+            is_interleaved = interleaves(module._apply_gate)
+            split_gate_and_up(module, 2 if module.is_transposed else 1, is_interleaved)
         module.forward = functools.partial(_forward, module)
 
 
@@ -40,7 +44,7 @@ def _forward(
 
     rows = states[:, None].expand(-1, chosen.shape[1], -1)
     if getattr(module, "has_gate", True):
-        inner = module._apply_gate(project(rows, "gate_up_proj"))
+        inner = module._apply_gate(GateAndUp(*(project(rows, name) for name in PARTS)))
     else:
         inner = module.act_fn(project(rows, "up_proj"))
     return (project(inner, "down_proj") * shares[..., None]).sum(1)

@@ -4,6 +4,7 @@ import functools
 
 import torch
 
+from vllm_qaic.export.gates import PARTS, split_gate_and_up
 from vllm_qaic.export.markers import mark
 from vllm_qaic.graph import names
 from vllm_qaic.models.size import scales_expert_inputs
@@ -12,6 +13,7 @@ from vllm_qaic.models.size import scales_expert_inputs
 def mark_scaled_experts(model: torch.nn.Module) -> None:
     """Make each such block emit ExpertMatMul nodes. Its own code applies every expert."""
     for block in filter(scales_expert_inputs, model.modules()):
+        split_gate_and_up(block.experts, axis=2)
         block.forward = functools.partial(_forward, block)
 
 
@@ -24,7 +26,8 @@ def _forward(block: torch.nn.Module, states: torch.Tensor) -> tuple[torch.Tensor
         return mark(names.EXPERTS, [rows, bank, chosen], (*chosen.shape, bank.shape[2]))
 
     # With no bias, the share can wait until after the first product, whose rows are then alike.
-    first = project(tokens[:, None].expand(-1, block.top_k, -1), block.experts.gate_up_proj)
-    gate, up = (first * best.sigmoid()[..., None]).chunk(2, dim=-1)
+    rows = tokens[:, None].expand(-1, block.top_k, -1)
+    shares = best.sigmoid()[..., None]
+    gate, up = (project(rows, getattr(block.experts, name)) * shares for name in PARTS)
     routed = project(block.experts.act_fn(gate) * up, block.experts.down_proj)
     return block.shared_expert(tokens) + routed.sum(1), None

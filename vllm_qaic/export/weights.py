@@ -11,6 +11,7 @@ from tqdm import tqdm
 from vllm_qaic.checkpoints.four_bit import pack_bank
 from vllm_qaic.checkpoints.lazy import Lazy, read_stored
 from vllm_qaic.errors import CheckpointError, UnsupportedError
+from vllm_qaic.export.gates import JOINED, PARTS
 from vllm_qaic.export.trace import WEIGHT_PREFIX
 from vllm_qaic.graph.editor import Editor
 from vllm_qaic.graph.precision import BEYOND_FP16, LARGEST_FP16
@@ -47,7 +48,10 @@ def declare_weights(
         return ir.ExternalTensor("absent", 0, None, kind, shape=ir.Shape(shape), name=name)
 
     def declare(name: str, tensor: torch.Tensor, axes: tuple[int, ...] | None) -> ir.Value:
-        if axes in (_ACROSS, _EACH_ACROSS) and (layout := four_bit.get(name.removesuffix(".T"))):
+        owner, _, own = name.removesuffix(".T").rpartition(".")
+        layout = four_bit.get(f"{owner}.{JOINED if own in PARTS else own}")
+        if axes in (_ACROSS, _EACH_ACROSS) and layout:
+            layout = layout._replace(width=tensor.shape[-2])
             parts = (absent(f"{name}.{part}", kind, size) for part, kind, size in layout.parts())
             return editor.initializer(FourBitWeight(name, *parts))
         shape = (tensor.permute(axes) if axes else tensor).shape
@@ -87,7 +91,7 @@ class _Writer:
         if dtype == torch.float16 and not axes:
             self._tables[id(tensor)] = stored
         value = self._editor.initializer(stored)
-        if peak > LARGEST_FP16:
+        if peak > LARGEST_FP16 or (is_matrix and not fits):
             value.metadata_props[BEYOND_FP16] = "true"
         return value
 

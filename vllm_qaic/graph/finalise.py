@@ -8,6 +8,7 @@ from vllm_qaic.graph.check import Specialisations, check_for_compiler, has_ident
 from vllm_qaic.graph.editor import Editor
 from vllm_qaic.graph.folding import avoid_invalid_reads
 from vllm_qaic.graph.ops.functions import inline_own_functions
+from vllm_qaic.graph.spelling import respell
 
 
 def finalise(model: ir.Model, specialisations: Specialisations, subfunctions: bool = False) -> None:
@@ -27,6 +28,7 @@ def finalise(model: ir.Model, specialisations: Specialisations, subfunctions: bo
     passes.NameFixPass()(model)
     _lower_ir_version(model)
     passes.ShapeInferencePass(check_type=False, strict_mode=False, data_prop=False)(model)
+    respell(model)
     check_for_compiler(model, specialisations)
 
 

@@ -3,6 +3,7 @@
 import itertools
 from collections.abc import Collection, Iterable, Iterator, Sequence
 
+import numpy as np
 import onnx_ir as ir
 from onnx_ir.passes import common as passes
 
@@ -200,8 +201,9 @@ class _Body:
     def function(self, name: str) -> ir.Function:
         """The function, whose values have names that no other part of the model has."""
         # Inlined, a small layer would be compiled anew at each call. Nothing reads these nodes.
+        zero = ir.tensor(np.array(0))
         for _ in range(INLINED_BELOW - len(self._graph)):
-            self._graph.insert_before(self._graph[0], ir.node("Constant", [], {"value_int": 0}))
+            self._graph.insert_before(self._graph[0], ir.node("Constant", [], {"value": zero}))
         self._name_values(f"{name}/")
         return ir.Function(names.OWN_DOMAIN, name, graph=self._graph, attributes=[])
 

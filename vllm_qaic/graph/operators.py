@@ -21,7 +21,7 @@ _GROUPS = (
     ),
     (
         _NUMBER,
-        """Add ArgMax CumSum Div Equal Greater GreaterOrEqual Less Max Min Mod Range
+        """Add ArgMax CumSum Div Equal Gather Greater GreaterOrEqual Less Max Min Mod Range
         ReduceMax ReduceMin Slice""",
     ),
     (_FLOAT, "com.microsoft::MatMulNBits"),
@@ -36,7 +36,6 @@ _GROUPS = (
     (_NUMBER, "Mul Sub"),
     (_ANY, "Cast Where"),
     # Nor does it list these 4-bit codes, which QEfficient's graphs have for experts.
-    (_NUMBER | {ir.DataType.UINT8}, "Gather"),
     (frozenset({ir.DataType.UINT4}), "DequantizeLinear"),
 )
 # By operator: the types that its data may have.

@@ -10,13 +10,19 @@ import yaml
 from vllm_qaic.config import CompilerOptions
 from vllm_qaic.errors import ConfigError
 from vllm_qaic.graph import names
+from vllm_qaic.graph.layers import branches_of
 
 LARGEST_FP16 = 65504.0
 # A card is taken to flush anything smaller to zero.
 SMALLEST_NORMAL_FP16 = 2.0**-14
-# In the metadata of a stored weight that has an element beyond fp16.
+# In the metadata of a stored weight that would overflow fp16, or lose its precision there.
 BEYOND_FP16 = "beyond_fp16"
 
+# These only pick or arrange elements, and make no new numbers.
+MOVERS = {"Concat", "Expand", "Flatten", "Gather", "GatherElements", "GatherND", "Identity"}
+MOVERS |= {"Reshape", "Slice", "Split", "Squeeze", "Tile", "Transpose", "Unsqueeze", "Where"}
+
+_FLOAT = ir.DataType.FLOAT
 _OTHER_PROGRAMS = ("draft:", "encoder:")
 _MARK = "float32"
 
@@ -44,7 +50,24 @@ def float32_outputs(model: ir.Model, options: CompilerOptions) -> list[str]:
     if unknown := sorted(set(listed) - outputs.keys()):
         graph = f"{options.role}'s graph" if options.role else "graph"
         raise ConfigError(f"node_precision_info names {unknown[0]!r}, which the {graph} lacks.")
-    return sorted({*listed, *(name for name, node in outputs.items() if node in chosen)})
+    chosen.update(outputs[name] for name in listed)
+    chosen.update([inner for node in chosen for branch in branches_of(node) for inner in branch])
+    _add_movers(model.graph, chosen)
+    return sorted(name for name, node in outputs.items() if node in chosen)
+
+
+def _add_movers(graph: ir.Graph, chosen: set[ir.Node]) -> None:
+    """Add the nodes that only carry a float32 result on to another float32 node."""
+    carrying = []
+    reached = set(chosen)
+    for node in graph.all_nodes():
+        sources = (value.producer() for value in node.inputs if value and value.dtype == _FLOAT)
+        if node.op_type in MOVERS and reached.intersection(sources):
+            reached.add(node)
+            carrying.append(node)
+    for node in reversed(carrying):
+        if chosen.intersection(node.successors()):
+            chosen.add(node)
 
 
 def _fp16_cannot_hold(value: ir.Value) -> bool:

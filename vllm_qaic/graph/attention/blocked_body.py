@@ -1,7 +1,7 @@
 """The body of CachedAttention that reads the context block by block.
 
-Each block has a softmax of its own, and the result is a running mean of the blocks' results. So no
-sum grows with the context, as it would beyond fp16.
+It keeps a running maximum of the scores, and a running mean of the blocks' results. So no sum grows
+with the context, as it would beyond fp16.
 """
 
 from typing import TYPE_CHECKING, NamedTuple
@@ -80,7 +80,6 @@ def _prepare(op: "TapeBuilder", t: Tensors, blocks: int) -> None:
     t.rest = op.Constant(value_ints=[-1])
     t.zero = op.Constant(value_float=0.0)
     t.unit_mass = op.Constant(value_float=1 / blocks)
-    t.least_weight = op.Constant(value_float=SMALLEST_NORMAL_FP16)
     t.hidden_score = op.Constant(value_float=_HIDDEN_SCORE)
     # The card slices no booleans.
     t.unread_numbers = op.Cast(t.unread, to=ir.DataType.INT32)
@@ -129,15 +128,16 @@ def _attend(op: "TapeBuilder", t: Tensors, b: Tensors, kind: AttentionKind) -> _
         b.visible_scores = op.Where(later, t.hidden_score, b.sloped)
     else:
         b.visible_scores = op.Where(b.hidden, t.hidden_score, b.capped if kind.cap else b.scores)
-    b.weights = op.Softmax(b.visible_scores, axis=-1)
+    # Not a Softmax: one whose result had two readers has aborted the compiler.
+    b.peak = op.ReduceMax(b.visible_scores, axes=[3], keepdims=1)
+    b.gaps = op.Sub(b.visible_scores, b.peak)
+    b.powers = op.Exp(b.gaps)
+    b.divisor = op.ReduceSum(b.powers, t.score_axis, keepdims=1)
+    b.weights = op.Div(b.powers, b.divisor)
     b.stacked_weights = op.Reshape(b.weights, t.row_shape)
     b.mixed = op.MatMul(b.stacked_weights, b.values)
     b.result = op.Reshape(b.mixed, t.token_shape)
-    b.peak = op.ReduceMax(b.visible_scores, axes=[3], keepdims=1)
-    # The weight of the largest score is one over the sum of exp(score - peak).
-    b.peak_weight = op.ReduceMax(b.weights, axes=[3], keepdims=1)
-    b.divisor = op.Max(b.peak_weight, t.least_weight)
-    b.mass = op.Div(t.unit_mass, b.divisor)
+    b.mass = op.Mul(t.unit_mass, b.divisor)
     return _Partial(b.peak, b.mass, b.result)
 
 

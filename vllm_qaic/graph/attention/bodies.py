@@ -70,7 +70,7 @@ def cached(op: "TapeBuilder", kind: AttentionKind) -> ir.Function:
 
     t.by_kv_head = op.Shape(t.key, end=2)
     t.by_token = op.Shape(t.query, end=3)
-    t.head_size = op.Shape(t.query, start=3)
+    t.head_size = op.Shape(t.query, start=3, end=4)
     t.length = op.Shape(t.keys, start=2, end=3)
     t.rest = op.Constant(value_ints=[-1])
     t.stacked_shape = op.Concat(t.by_kv_head, t.rest, t.head_size, axis=0)

@@ -56,7 +56,7 @@ def _cache_indices(op: "TapeBuilder", t: Tensors) -> None:
     t.place = op.Unsqueeze(t.place_wide, t.last)
     t.rows = op.Shape(t.place, end=1)
     t.heads = op.Shape(t.data, start=1, end=2)
-    t.tokens = op.Shape(t.place, start=2)
+    t.tokens = op.Shape(t.place, start=2, end=4)
     t.grid = op.Concat(t.rows, t.heads, t.tokens, axis=0)
     t.slot_grid = op.Expand(t.slot, t.grid)
     t.head_grid = op.Expand(t.head, t.grid)

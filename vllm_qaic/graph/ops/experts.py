@@ -2,7 +2,7 @@
 
 All take `rows` [tokens, choices, depth], `weights` [experts, depth, width] and `chosen`
 [tokens, choices], and give [tokens, choices, width]. For a 4-bit bank, `weights` holds the codes
-[experts, width, depth / 2], and `scales` and `zeros` follow `chosen`.
+[experts, width, depth / 2], and `scales` and `zeros` follow `chosen`. Only the second takes those.
 """
 
 from typing import TYPE_CHECKING, NamedTuple
@@ -32,13 +32,13 @@ def expert_matmul(projection: Projection, gather_up_to: int | None) -> ir.Functi
     op = new_tape()
     t = Tensors("rows", "weights", "chosen", *(("scales", "zeros") if projection.block else ()))
     if gather_up_to is None:
-        t.products = _gathered(op, t, projection)
+        t.products = _gathered(op, t)
     elif gather_up_to == 0:
         t.products = _dense(op, t, projection)
     else:
         small = new_tape()
         large = new_tape()
-        t.gathered = _gathered(small, t, projection)
+        t.gathered = _gathered(small, t)
         t.dense = _dense(large, t, projection)
         t.tokens = op.Shape(t.chosen, end=1)
         t.too_many = op.Constant(value_ints=[gather_up_to + 1])
@@ -73,13 +73,11 @@ def cast_to_uint4() -> ir.Function:
     return make_function(op, t, names.CAST_TO_UINT4, [t.numbers], domain=names.NORM_DOMAIN)
 
 
-def _unpacked(
-    op: "TapeBuilder", t: Tensors, block: int, codes: ir.Value, scales: ir.Value, zeros: ir.Value
-) -> ir.Value:
+def _unpacked(op: "TapeBuilder", t: Tensors, block: int) -> ir.Value:
     """The vendor's pattern for 4-bit experts. It too has uint4 and `block_size` in opset 17."""
-    t.codes = op.CastToUInt4(codes, _domain=names.NORM_DOMAIN)
-    t.points = op.CastToUInt4(zeros, _domain=names.NORM_DOMAIN)
-    t.by_column = op.DequantizeLinear(t.codes, scales, t.points, axis=2, block_size=block)
+    t.codes = op.CastToUInt4(t.weights, _domain=names.NORM_DOMAIN)
+    t.points = op.CastToUInt4(t.zeros, _domain=names.NORM_DOMAIN)
+    t.by_column = op.DequantizeLinear(t.codes, t.scales, t.points, axis=2, block_size=block)
     return op.Transpose(t.by_column, perm=[0, 2, 1])
 
 
@@ -91,7 +89,7 @@ def _branch(name: str, op: "TapeBuilder", output: ir.Value) -> ir.Graph:
     return ir.Graph([], [output], nodes=op.nodes, name=name)
 
 
-def _gathered(op: "TapeBuilder", t: Tensors, projection: Projection) -> ir.Value:
+def _gathered(op: "TapeBuilder", t: Tensors) -> ir.Value:
     """Read an expert once for each token that chose it.
 
     The Gather feeds the MatMul directly, as in the graphs whose banks have stayed MXFP6 on a card.
@@ -101,13 +99,7 @@ def _gathered(op: "TapeBuilder", t: Tensors, projection: Projection) -> ir.Value
     t.indices = op.Reshape(t.chosen, t.rest)
     t.flat_rows = op.Flatten(t.rows, axis=2)
     t.single_rows = op.Unsqueeze(t.flat_rows, t.middle)
-    if projection.block:
-        t.own_codes = op.Gather(t.weights, t.indices, axis=0)
-        t.own_scales = op.Gather(t.scales, t.indices, axis=0)
-        t.own_zeros = op.Gather(t.zeros, t.indices, axis=0)
-        t.matrices = _unpacked(op, t, projection.block, t.own_codes, t.own_scales, t.own_zeros)
-    else:
-        t.matrices = op.Gather(t.weights, t.indices, axis=0)
+    t.matrices = op.Gather(t.weights, t.indices, axis=0)
     t.flat_results = op.MatMul(t.single_rows, t.matrices)
     t.grid = op.Shape(t.chosen)
     t.result_shape = op.Concat(t.grid, t.rest, axis=0)
@@ -134,7 +126,7 @@ def _dense(op: "TapeBuilder", t: Tensors, projection: Projection) -> ir.Value:
         t.spread = op.MatMul(t.places, t.rows)
         t.by_expert = op.Transpose(t.spread, perm=[1, 0, 2])
     if projection.block:
-        t.bank = _unpacked(op, t, projection.block, t.weights, t.scales, t.zeros)
+        t.bank = _unpacked(op, t, projection.block)
     t.results = op.MatMul(t.by_expert, t.bank if projection.block else t.weights)
     t.by_token = op.Transpose(t.results, perm=[1, 0, 2])
     # Not a product with zeros: an expert that was not chosen may have overflowed.

@@ -33,8 +33,15 @@ class Pass(ABC):
     phase: ClassVar[Phase] = Phase.FEATURES
     # Where somebody has published a card's run of its pattern, or None if nobody has.
     shown: ClassVar[str | None]
+    # What it spells that neither the vendor's graphs nor the SDK's table has: "MatMul ranks 2 4".
+    unprecedented: ClassVar[tuple[str, ...]] = ()
     # If so, it is left out of a graph that has no weights, and is only measured.
     reads_weights: ClassVar[bool] = False
+
+    @property
+    def is_shown(self) -> bool:
+        """Whether a card has shown the pattern that it makes with these fields."""
+        return self.shown is not None
 
     def inputs(self) -> tuple[TensorSpec, ...]:
         """The inputs that each run must then fill."""

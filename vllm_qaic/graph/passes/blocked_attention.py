@@ -19,6 +19,7 @@ class BlockedAttention(Pass):
     # The most keys that a block may have in every shape. A ring is cut only as far as this needs.
     ring_keys: int
 
+    revision = 2
     phase = Phase.FORMS
     shown = None
 

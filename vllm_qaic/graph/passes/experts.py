@@ -16,7 +16,12 @@ class ExpertForms(Pass):
     gather_up_to: int | None
 
     phase = Phase.FORMS
-    shown = None
+    shown = "Only if every run gathers: QEff `modeling_qwen3_moe.py`, Lab `perop_moe/README.md`"
+
+    @property
+    def is_shown(self) -> bool:
+        """Only the gathered form is the vendor's."""
+        return self.gather_up_to is None
 
     def gathers(self, tokens: int) -> bool:
         """Whether a run of so many tokens, padding included, gathers its experts."""

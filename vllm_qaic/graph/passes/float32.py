@@ -13,15 +13,17 @@ from vllm_qaic.graph.weight_file import read_weight
 
 _RESHAPES = ("Cast", "Expand", "Identity", "Reshape", "Squeeze", "Unsqueeze")
 _CHOOSERS = (*_RESHAPES, "ReduceMax", "ReduceSum", "Softmax", "TopK", "Where")
+_IN_GELU = ("Add", "Mul", "Pow")
 _NORMS = (names.RMS_NORM, "LayerNormalization")
 
 
 @dataclass(frozen=True)
 class Float32Residuals(Pass):
-    """The norms, and the residual sums that feed them, stay float32."""
+    """The norms, the residual sums and any GELU with its gate's product stay float32."""
 
+    revision = 2
     phase = Phase.WEIGHTS
-    shown = "QEff's lists for Gemma 3 and gpt-oss: `utils/constants.py`, pull request 608"
+    shown = "QEff's lists for Gemma 3 and gpt-oss: `gemma_updated_npi.yaml`, pull request 608"
 
     def apply(self, model: ir.Model) -> None:
         """Mark them."""
@@ -32,6 +34,12 @@ class Float32Residuals(Pass):
                 marked.add(node)
                 data = node.inputs if node.op_type == "Add" else node.inputs[:1]
                 pending += filter(None, (made_by(value, "Add") for value in data))
+        pending = [node for node in model.graph if node.op_type == "Tanh"]
+        while pending:
+            if (node := pending.pop()) not in marked:
+                marked.add(node)
+                around = (*node.predecessors(), *node.successors())
+                pending += (other for other in around if other.op_type in _IN_GELU)
         keep_in_float32(marked)
 
 
@@ -43,7 +51,7 @@ class Float32Routing(Pass):
     """
 
     phase = Phase.INPUTS
-    shown = None
+    shown = "As a float32 list: QEff `utils/constants.py`"
     reads_weights = True
 
     def apply(self, model: ir.Model) -> None:

@@ -17,13 +17,23 @@ FOUR_BIT_MATMUL = "MatMulNBits"
 class FourBitWeights(Pass):
     """A 4-bit linear layer becomes MatMulNBits, and a 4-bit bank of experts is read packed."""
 
+    # If not, the banks are unpacked. A packed one is read whole, as the vendor's are.
+    banks: bool = True
+
+    revision = 2
     phase = Phase.WEIGHTS
-    shown = None
+    shown = "Only for linear layers: QEff `customop/matmulnbits.py`"
+
+    @property
+    def is_shown(self) -> bool:
+        """A packed bank needs the dense form of experts, which is not the vendor's."""
+        return not self.banks
 
     def apply(self, model: ir.Model) -> None:
         """Give each reader of a 4-bit weight its codes, scales and zero points."""
         editor = Editor(model, "four_bit")
-        _keep_banks(editor)
+        if self.banks:
+            _keep_banks(editor)
         _keep_linears(editor)
 
 
@@ -35,6 +45,7 @@ def _keep_banks(editor: Editor) -> None:
             codes, *others = (stored.get(str(p.name)) or editor.initializer(p) for p in bank.parts)
             editor.connect(marker.node, [rows, codes, chosen, *others])
             marker.is_chosen = True
+            marker.gather_up_to = 0
             marker.projection = marker.projection._replace(block=bank.layout.block)
 
 

@@ -16,8 +16,8 @@ from vllm_qaic.backends.reference.half_precision import makes_floats
 from vllm_qaic.backends.reference.semantics import make_executable
 from vllm_qaic.backends.session import open_session
 from vllm_qaic.graph import names
-from vllm_qaic.graph.layers import branches_of, reads_of
-from vllm_qaic.graph.precision import LARGEST_FP16
+from vllm_qaic.graph.layers import reads_of
+from vllm_qaic.graph.precision import LARGEST_FP16, MOVERS
 from vllm_qaic.graph.weight_file import read_weight
 
 # A piece ends once it has so many nodes, or so many weights.
@@ -74,21 +74,22 @@ def _watched(graph: ir.Graph) -> dict[str, Overflow]:
     for node in graph:
         for value in reads_of(node):
             readers[value].append(node)
+
+    def reading(value: ir.Value) -> Iterator[ir.Node]:
+        """Its readers, and those of any node that only moves it."""
+        for node in readers[value]:
+            yield node
+            if node.op_type in MOVERS:
+                yield from (later for moved in node.outputs for later in reading(moved))
+
     for node in graph:
         for weight in reads_of(node):
             if weight.is_initializer() and ".weight" in str(weight.name):
                 module = names.module_of(str(weight.name))
         for value in filter(makes_floats, node.outputs):
-            needed = [name for own in (node, *readers[value]) for name in _results(own)]
+            needed = [str(v.name) for own in (node, *reading(value)) for v in own.outputs if v.name]
             watched[str(value.name)] = Overflow(str(value.name), module, 0, needed)
     return watched
-
-
-def _results(node: ir.Node) -> Iterator[str]:
-    """The names of a node's results. Those of experts' two forms are inside an If."""
-    yield from (str(value.name) for value in node.outputs if value.name)
-    for branch in branches_of(node):
-        yield from (str(v.name) for inner in branch for v in inner.outputs if makes_floats(v))
 
 
 def _pieces(nodes: Sequence[ir.Node]) -> Iterator[list[ir.Node]]:
