@@ -3,7 +3,6 @@
 import ast
 import difflib
 import json
-import os
 import reprlib
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any, Literal, TypeVar
@@ -11,6 +10,7 @@ from typing import Any, Literal, TypeVar
 from vllm_qaic.config import tables, values
 from vllm_qaic.config.corrections import with_correction
 from vllm_qaic.config.schema import QaicConfig
+from vllm_qaic.config.visible_devices import ENVIRONMENT
 from vllm_qaic.errors import ConfigError, UnsupportedError
 
 _T = TypeVar("_T")
@@ -26,7 +26,7 @@ def parse_config(
     *,
     quantization: str | None,
     kv_cache_dtype: str,
-    environ: Mapping[str, str] = os.environ,
+    environ: Mapping[str, str] = ENVIRONMENT,
     role: Literal["target", "draft"] | None = None,
 ) -> QaicConfig:
     """Parse and check all of the plugin's settings. Raises a ConfigError that names the fault.
@@ -78,6 +78,7 @@ def parse_config(
                 f"tensor_parallel_size is {parallel}, but device_group or num_devices gives "
                 f"{count} device(s). Give only one of them."
             )
+    fields["explicit"] = frozenset(fields)
     extra_args = _take_flags(fields)
     notes = (*top.notes, *overrides.notes, *variables.notes)
     fields |= dict(extra_args=extra_args, notes=notes, draft_settings=tuple(for_draft))

@@ -33,6 +33,9 @@ class DeviceSettings:
     prefill_queue_len: int | None = None
     runtime_debug: bool = False
     reference_fp16: bool = False
+    compile_timeout_s: float = 12 * 3600.0
+    card_trial: bool = True
+    use_tuning: bool = True
 
 
 @dataclass(frozen=True)
@@ -79,12 +82,20 @@ class ShapeSettings:
 
 @dataclass(frozen=True)
 class PassSettings:
-    """The passes that a program gets only if they are asked for."""
+    """The passes that a program gets only if they are asked for, and those that it must not get."""
 
+    preset: Literal["default", "baseline"] = "default"
+    skip_passes: tuple[str, ...] = ()
+    expert_form: Literal["gathered", "dense"] | None = None
     mxfp6_refine: bool = False
     paged_kv: bool = False
     mixed_batches: bool = False
     subfunctions: bool = False
+
+    @property
+    def is_baseline(self) -> bool:
+        """Whether the program must keep to what the vendor's tools would build."""
+        return self.preset == "baseline"
 
 
 @dataclass(frozen=True)
@@ -172,7 +183,8 @@ class CompilerOptions:
     mos: int | None = None
     mdts_mos: int | None = None
     stages: int = 1
-    split_retained_state_io: bool = True
+    # The planner switches it off for a program whose state no feature copies.
+    split_retained_state_io: bool | None = None
     # False also leaves out the list that some families get by default.
     node_precision_info: Path | Literal[False] | None = None
     mdp_load_partition_config: Path | None = None
@@ -220,6 +232,8 @@ class QaicConfig:
     lora_modules: tuple[tuple[str, str], ...] = ()
     # A line for each accepted setting that can have no effect.
     notes: tuple[str, ...] = ()
+    # The fields, and the compiler's `-flags`, that the user has set, if only to their defaults.
+    explicit: frozenset[str] = dataclasses.field(default=frozenset(), compare=False)
 
     def value(self, name: str) -> object:
         """The value of a field, in whichever group it is."""

@@ -17,7 +17,21 @@ FLAG = "-"
 # Values of `quantization`. vLLM is told UNPACKED for a checkpoint that has one of the methods.
 MXFP6 = "mxfp6"
 UNPACKED = "unpacked"
-CARDS = ("standard", "pro", "ultra", "080-ultra")
+# Those whose speed is published, and then all.
+TIMED_CARDS = ("standard", "pro", "ultra", "080-ultra")
+CARDS = (*TIMED_CARDS, "ai200")
+# What the planner adds by itself, and a program can do without. All but the first are passes.
+BATCH_SIZES = "BatchSizes"
+SKIPPABLE = (
+    BATCH_SIZES,
+    "BlockedAttention",
+    "ContextLengths",
+    "FourBitWeights",
+    "KVCopies",
+    "Pool",
+    "Rings",
+    "SeveralLogits",
+)
 CHECKPOINT_METHODS = (
     "awq",
     "gptq",
@@ -90,7 +104,7 @@ _COMPILER = Scope.COMPILER | Scope.CARD
 
 SETTINGS = (
     Setting("backend", choice("auto", "card", "sim", "reference", "timed"), "VLLM_QAIC_BACKEND"),
-    Setting("card", choice(*CARDS), "VLLM_QAIC_CARD", Scope.TIMED),
+    Setting("card", choice(*TIMED_CARDS), "VLLM_QAIC_CARD", Scope.TIMED),
     Setting("sdk_dir", values.path, "VLLM_QAIC_SDK_DIR"),
     Setting(
         "device_group",
@@ -117,6 +131,17 @@ SETTINGS = (
     Setting("prefill_contexts", values.sizes, "comp_ctx_lengths_prefill", _GENERATION),
     Setting("decode_contexts", values.sizes, "comp_ctx_lengths_decode", _GENERATION),
     Setting("decode_batch_sizes", values.sizes, "decode_batch_sizes", _GENERATION),
+    Setting("preset", choice("default", "baseline"), "preset VLLM_QAIC_PRESET", Scope.COMPILER),
+    Setting("skip_passes", values.some_of(*SKIPPABLE), "skip_passes", Scope.COMPILER),
+    Setting(
+        "expert_form",
+        choice("gathered", "dense"),
+        "expert_form",
+        _GENERATION | _COMPILER | Scope.TIMED | Scope.REFERENCE,
+    ),
+    Setting("card_trial", switch, "card_trial VLLM_QAIC_CARD_TRIAL", Scope.CARD),
+    Setting("use_tuning", switch, "use_tuning", _COMPILER | Scope.TIMED),
+    Setting("compile_timeout_s", values.seconds, "compile_timeout_s", _COMPILER),
     Setting("paged_kv", switch, "paged_kv", _GENERATION | Scope.TARGET),
     Setting("mixed_batches", switch, "mixed_batches", _GENERATION | Scope.TARGET),
     Setting("subfunctions", switch, "use_onnx_subfunctions", _GENERATION | _COMPILER),

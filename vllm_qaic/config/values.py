@@ -11,7 +11,7 @@ from typing import Literal
 
 MAX_DEVICES = 64
 MAX_DEVICE_ID = 1023
-MAX_SECONDS = 86_400
+MAX_SECONDS = 7 * 86_400
 
 _ON = ("", "1", "true", "yes", "on")
 _OFF = ("0", "false", "no", "off")
@@ -98,7 +98,7 @@ def split_effort(value: object) -> int | None:
 
 
 def seconds(value: object) -> float:
-    """Parse a duration in seconds, above 0 and at most a day."""
+    """Parse a duration in seconds, above 0 and at most a week."""
     with suppress(ValueError):
         if 0 < (number := float(_word(value))) <= MAX_SECONDS:
             return number
@@ -112,6 +112,19 @@ def choice(*names: str) -> Callable[[object], str]:
         if _word(value) not in names:
             raise ValueError(f"must be one of {', '.join(names)}")
         return _word(value)
+
+    return parse
+
+
+def some_of(*names: str) -> Callable[[object], tuple[str, ...]]:
+    """Make a parser of any of these names: one, a list, or text with commas or spaces."""
+    by_word = {name.lower(): name for name in names}
+
+    def parse(value: object) -> tuple[str, ...]:
+        words = re.findall(r"[^\s,'\"()\[\]]+", _word(value))
+        if not by_word.keys() >= set(words):
+            raise ValueError(f"must be a list of some of {', '.join(names)}")
+        return tuple(sorted({by_word[word] for word in words}))
 
     return parse
 

@@ -29,8 +29,28 @@ _HEADS_KV = "the head would lack the KV of a prompt that the target has not comp
 _NOT_COMPILED = "the vendor's tools never compile the two into one program"
 _NOT_ESTIMATED = "the cost model does not estimate that"
 _ONE_PHASE = "such a program does not decode"
+_NOT_SHOWN = "no card has shown the graph that it needs"
+_MORE_SHAPES = "it needs more than the vendor's two shapes and three inputs"
 
 CONFLICTS = (
+    *(
+        Conflict(feature, f.BASELINE, _NOT_SHOWN, unless=f.TEXT_POOLING)
+        for feature in (f.PAGED_KV, f.MIXED_BATCHES, f.REFINE, f.SUBFUNCTIONS, f.DENSE_EXPERTS)
+    ),
+    *(
+        Conflict(feature, f.BASELINE, _MORE_SHAPES, unless=f.TEXT_POOLING)
+        for feature in (
+            f.LORA,
+            f.SPECULATION,
+            f.SAMPLER,
+            f.PROMPT_EMBEDS,
+            f.CONTEXTS,
+            f.BATCH_SIZES,
+        )
+    ),
+    Conflict(f.DEVICE_POOLING, f.BASELINE, _NOT_SHOWN),
+    Conflict(f.BASELINE, f.IMAGES, "their vectors need a further input"),
+    Conflict(f.PREFIX_CACHING, f.BASELINE, "the vendor's plugin has none", gives_way=True),
     Conflict(f.TIMED, f.POOLING, _NOT_ESTIMATED),
     Conflict(f.TIMED, f.KV_TRANSFER, _NOT_ESTIMATED),
     Conflict(f.TIMED, f.ENCODER, _NOT_ESTIMATED),
@@ -112,7 +132,7 @@ def resolve_conflicts(
             continue
         if first.is_on(engine):
             if not gives_way:
-                kind = EncoderError if second is f.MEDIA else UnsupportedError
+                kind = EncoderError if second in (f.MEDIA, f.IMAGES) else UnsupportedError
                 error = kind(
                     f"For {model.family}, {first.name} does not work with {second.name}: "
                     f"{reason}. Do without {first.name}."
@@ -120,6 +140,6 @@ def resolve_conflicts(
                 raise with_correction(error, **{first.argument: None}) if first.argument else error
             notes.append(f"{first.name} is off, with {second.name}: {reason}")
         # Also if it was not asked for, since the planner may switch it on by default.
-        if first.switch_off:
+        if gives_way and first.switch_off:
             settings = first.switch_off(settings)
     return settings, notes

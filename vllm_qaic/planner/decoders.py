@@ -93,6 +93,7 @@ def plan_decoder(facts: Facts, memory: MemoryPlan, ctx_len: int) -> ProgramPlan:
         short_chunk=_SPEECH_PROMPT_LEN if model.takes_speech else 0,
         pool=memory.pool_tokens,
         replays=is_hybrid,
+        joins_tokens=bool(model.encoder and model.encoder.joined_tokens),
     )
     spec = shapes.decoder_spec(ctx_len, slots, chosen, config.formats).with_passes(
         _choose_sampler(config, model.size.vocab_size),

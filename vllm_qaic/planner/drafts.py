@@ -68,6 +68,9 @@ def _draft_config(config: QaicConfig, target: QaicConfig, is_head: bool) -> Qaic
     config = without(config, Scope.TARGET).updated(
         sampler=SamplerSettings(),
         purpose=target.program.purpose,
+        # What a card cannot take in one program, it cannot take in the other.
+        skip_passes=tuple(sorted({*config.passes.skip_passes, *target.passes.skip_passes})),
+        expert_form=config.passes.expert_form or target.passes.expert_form,
         compiler=config.compiler.for_role(DRAFT, target.compiler),
     )
     whole = dict(stages=1, mdp_load_partition_config=None, subfunctions=False, mxfp6_refine=False)

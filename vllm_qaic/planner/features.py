@@ -4,7 +4,7 @@ from collections.abc import Callable
 from dataclasses import replace
 from typing import NamedTuple
 
-from vllm_qaic.config.schema import SamplerSettings
+from vllm_qaic.config.schema import QaicConfig, SamplerSettings, SpeculationKeys
 from vllm_qaic.cost.device import DeviceInfo
 from vllm_qaic.features.spec_decode.methods import Draft
 from vllm_qaic.graph.passes.pages import Pages
@@ -28,10 +28,20 @@ class Feature(NamedTuple):
     # As the user knows it. Messages and docs/combinations.md both use this.
     name: str
     is_on: Callable[[Engine], object]
-    # For a feature that can give way to another.
+    # For a feature that can give way to another, or that the trial on a card can leave out.
     switch_off: Callable[[Settings], Settings] | None = None
     # The engine argument to unset, if that is a sure way to correct a command.
     argument: str = ""
+
+
+def by_key(name: str, field: str) -> Feature:
+    """A feature that one key switches on."""
+    default = QaicConfig().value(field)
+    return Feature(
+        name,
+        lambda engine: engine.settings.config.value(field) != default,
+        lambda settings: settings.with_keys(**{field: default}),
+    )
 
 
 def _has_pages(engine: Engine) -> object:
@@ -82,14 +92,26 @@ def _is_vendors(engine: Engine) -> object:
 
 
 # Settings.
-LORA = Feature("enable_lora", lambda e: e.settings.lora)
+BASELINE = Feature(
+    'the preset "baseline"',
+    lambda e: e.settings.config.passes.is_baseline and MAIN not in e.settings.precompiled,
+)
+LORA = Feature(
+    "enable_lora",
+    lambda e: e.settings.lora,
+    lambda settings: replace(settings.with_keys(lora_modules=()), lora=None),
+)
 PREFIX_CACHING = Feature(
     "prefix caching",
     lambda e: e.settings.cache.prefix_caching,
     lambda settings: replace(settings, cache=settings.cache._replace(prefix_caching=False)),
 )
 POOL_SIZE = Feature("kv_cache_memory_bytes", lambda e: e.settings.cache.kv_cache_memory_bytes)
-SPECULATION = Feature("speculative_config", lambda e: e.settings.speculation)
+SPECULATION = Feature(
+    "speculative_config",
+    lambda e: e.settings.speculation,
+    lambda settings: replace(settings.with_keys(speculation=SpeculationKeys()), speculation=None),
+)
 DRAFT_MODEL = Feature(
     "a draft model", lambda e: e.settings.draft is Draft.MODEL, argument="speculative_config"
 )
@@ -98,6 +120,7 @@ KV_TRANSFER = Feature("kv_transfer_config", lambda e: e.settings.transfer)
 PROMPT_EMBEDS = Feature(
     "enable_prompt_embeds",
     lambda e: e.settings.takes_prompt_embeds,
+    lambda settings: replace(settings, takes_prompt_embeds=False),
     argument="enable_prompt_embeds",
 )
 PROCESSORS = Feature(
@@ -108,7 +131,7 @@ CONTEXTS = Feature(
     lambda e: e.settings.config.shapes.asks_for_contexts,
     lambda settings: settings.with_keys(ccl_enabled=False, prefill_contexts=(), decode_contexts=()),
 )
-BATCH_SIZES = Feature("decode_batch_sizes", lambda e: e.settings.config.shapes.decode_batch_sizes)
+BATCH_SIZES = by_key("decode_batch_sizes", "decode_batch_sizes")
 PREFILL_ONLY = Feature("prefill_only", lambda e: e.settings.config.shapes.prefill_only)
 SAMPLER = Feature(
     "aic_include_sampler",
@@ -119,11 +142,22 @@ NUCLEUS = Feature("sample_without_top_k", lambda e: e.settings.config.sampler.sa
 NO_FLOAT32 = Feature(
     "node_precision_info=False", lambda e: e.settings.config.compiler.node_precision_info is False
 )
-PAGED_KV = Feature("paged_kv", _has_pages)
-MIXED_BATCHES = Feature("mixed_batches", lambda e: e.settings.config.passes.mixed_batches)
-REFINE = Feature("mxfp6_refine", lambda e: e.settings.config.passes.mxfp6_refine)
+PAGED_KV = by_key("paged_kv", "paged_kv")._replace(is_on=_has_pages)
+MIXED_BATCHES = by_key("mixed_batches", "mixed_batches")
+SUBFUNCTIONS = by_key("use_onnx_subfunctions", "subfunctions")
+DENSE_EXPERTS = by_key("expert_form", "expert_form")._replace(
+    name='expert_form="dense"', is_on=lambda e: e.settings.config.passes.expert_form == "dense"
+)
+DEVICE_POOLING = by_key("pooling_device", "pooling_device")._replace(
+    name='pooling_device="qaic"', is_on=lambda e: e.settings.config.pooling.pooling_device == "qaic"
+)
+REFINE = by_key("mxfp6_refine", "mxfp6_refine")
 DRAFT_REFINE = Feature("mxfp6_refine for the draft alone", _refines_only_draft)
-STAGES = Feature("pipeline_parallel_size (or stages)", _has_stages)
+STAGES = Feature(
+    "pipeline_parallel_size (or stages)",
+    _has_stages,
+    lambda settings: settings.with_keys(stages=1),
+)
 EXPERT_PARALLEL = Feature(
     "enable_expert_parallel", lambda e: e.settings.config.chips.expert_parallel
 )
@@ -139,6 +173,7 @@ POOLING = Feature("runner='pooling'", lambda e: e.settings.task != "generate")
 TEXT_POOLING = Feature("the pooling of texts", lambda e: e.settings.task == "pool")
 ENCODER = Feature("an encoder of images or speech", _runs_encoder)
 MEDIA = Feature("images or speech", lambda e: e.settings.media)
+IMAGES = Feature("images", lambda e: e.settings.media and not e.model.takes_speech)
 PRIORITISED_MEDIA = Feature(
     "images under the scheduling policy priority",
     lambda e: e.settings.media and e.settings.has_priorities,

@@ -6,6 +6,7 @@ from vllm_qaic.config.corrections import with_correction
 from vllm_qaic.cost.device import DeviceInfo
 from vllm_qaic.errors import ConfigError, EncoderError
 from vllm_qaic.features.spec_decode.methods import Draft
+from vllm_qaic.graph.passes.pages import Pages
 from vllm_qaic.models.info import ModelInfo
 from vllm_qaic.planner.combinations import resolve_conflicts
 from vllm_qaic.planner.decoders import plan_main_decoder
@@ -13,11 +14,12 @@ from vllm_qaic.planner.drafts import add_draft
 from vllm_qaic.planner.encoders import add_encoder, plan_lone_encoder
 from vllm_qaic.planner.kv_blocks import count_blocks
 from vllm_qaic.planner.pooling import plan_pooling
-from vllm_qaic.planner.records import Plan
+from vllm_qaic.planner.records import Plan, ProgramPlan
 from vllm_qaic.planner.scopes import idle_settings, refuse_misplaced
 from vllm_qaic.planner.settings import MAIN, Settings
 
 MAX_SLOTS = 4096
+_MOST_SHOWN_CHIPS = 16
 
 
 def plan(settings: Settings, model: ModelInfo, device: DeviceInfo) -> Plan:
@@ -36,8 +38,12 @@ def plan(settings: Settings, model: ModelInfo, device: DeviceInfo) -> Plan:
     else:
         result = _plan_generation(settings, model, device)
     _check_repeated(settings, result.max_model_len)
+    result = _split_only_copied_state(result) if device.cores else result
     for program in result.programs.values() if device.cores else ():
         program.config.compiler.check(program.config.chips.count, device.cores)
+    if device.cores and (chips := result.main.config.chips.count) > _MOST_SHOWN_CHIPS:
+        warning = f"The program has {chips} chips. The SDK is known to take {_MOST_SHOWN_CHIPS}."
+        result = replace(result, main=result.main.with_warning(warning))
     notes = (*settings.config.notes, *given_way, *result.notes, *idle_settings(result))
     return replace(result, notes=notes)
 
@@ -57,6 +63,21 @@ def _plan_generation(settings: Settings, model: ModelInfo, device: DeviceInfo) -
     if settings.draft is not Draft.NONE:
         result = add_draft(result)
     return replace(result, kv_blocks=count_blocks(result))
+
+
+def _split_only_copied_state(plan: Plan) -> Plan:
+    """The vendor compiles with -split-retained-state-io only where it copies slices of state."""
+    settings = plan.settings
+    caches = settings.cache.prefix_caching and not plan.spec.find(Pages)
+    is_copied = caches or settings.lora or settings.transfer or plan.main.model.takes_speech
+
+    def decided(program: ProgramPlan, splits: object) -> ProgramPlan:
+        if splits or program.config.compiler.split_retained_state_io is not None:
+            return program
+        return replace(program, config=program.config.updated(split_retained_state_io=False))
+
+    draft = plan.draft and decided(plan.draft, caches and plan.draft.model.head)
+    return replace(plan, main=decided(plan.main, is_copied), draft=draft)
 
 
 def _check_stages(settings: Settings, model: ModelInfo) -> None:

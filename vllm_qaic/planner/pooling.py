@@ -4,6 +4,7 @@ from dataclasses import replace
 
 from vllm_qaic.config import QaicConfig
 from vllm_qaic.config.schema import Formats
+from vllm_qaic.config.tables import BATCH_SIZES
 from vllm_qaic.cost.device import DeviceInfo
 from vllm_qaic.cost.memory import MemoryPlan
 from vllm_qaic.errors import ConfigError
@@ -15,7 +16,7 @@ from vllm_qaic.graph.spec import ChunkedSpec, EncoderSpec, ProgramSpec, Spec
 from vllm_qaic.models.info import ModelInfo
 from vllm_qaic.planner import shapes
 from vllm_qaic.planner.precompiled import mismatch, require_fit
-from vllm_qaic.planner.records import Plan, ProgramPlan
+from vllm_qaic.planner.records import Plan, ProgramPlan, is_allowed
 from vllm_qaic.planner.rules.weights import passes_for_weights
 from vllm_qaic.planner.settings import MAIN, ContextRule, PoolingSettings, Precompiled, Settings
 
@@ -39,6 +40,7 @@ def plan_pooling(settings: Settings, model: ModelInfo, device: DeviceInfo) -> Pl
         in_chunks = isinstance(compiled.spec, ChunkedSpec)
     else:
         is_long = length > shapes.DEFAULT_CONTEXT and not config.pooling.embed_seq_len
+        is_long = is_long and not config.passes.is_baseline
         in_chunks = is_long and model.can_pool_in_chunks and not _needs_mask(modules)
     # With "embed" the program gives hidden states, and the host has any head.
     model, task = pooling.classifier if pooling.classifier and not in_chunks else (model, "embed")
@@ -48,7 +50,8 @@ def plan_pooling(settings: Settings, model: ModelInfo, device: DeviceInfo) -> Pl
     # A program pools every token that it attends to.
     has_prompts = any(modules.prompts.by_name.values())
     omits_prompts = has_prompts and not modules.prompts.are_pooled and pooling.method != "LAST"
-    where = config.pooling.pooling_device or ("cpu" if omits_prompts else "qaic")
+    can_pool = is_allowed(Pool(pooling.method), config) and not omits_prompts
+    where = config.pooling.pooling_device or ("qaic" if can_pool else "cpu")
     on_host = where == "cpu" or pooling.task in TOKEN_TASKS
 
     spec: Spec
@@ -70,7 +73,8 @@ def plan_pooling(settings: Settings, model: ModelInfo, device: DeviceInfo) -> Pl
         spec = spec.with_passes(None if on_host else Pool(pooling.method))
         memory.require_for_pooling(spec.ctx_len, spec.slots)
     if not compiled:
-        spec = spec.with_passes(*passes_for_weights(model, spec.formats))
+        weights = passes_for_weights(model, spec.formats)
+        spec = spec.with_passes(*(own for own in weights if is_allowed(own, config)))
     _check_saved_rules(spec, modules, length, omits_prompts)
     is_idle = in_chunks and config.pooling.pooling_device == "qaic" and gives_every_token(spec)
     notes = ("pooling_device has no effect: the host pools a text that runs in chunks",) * is_idle
@@ -147,7 +151,8 @@ def _chunked_spec(config: QaicConfig, length: int, only_last: bool) -> ProgramSp
 
 def choose_pooling_shapes(config: QaicConfig, length: int, most_rows: int) -> tuple[Shape, ...]:
     """Two shapes for each length: one for a single text, and one for a batch of them."""
-    lengths = config.pooling.embed_seq_len or _default_lengths(length)
+    has_one_length = config.passes.is_baseline or BATCH_SIZES in config.passes.skip_passes
+    lengths = config.pooling.embed_seq_len or ([] if has_one_length else _default_lengths(length))
     chosen = dict.fromkeys(
         Shape(rows, tokens)
         for tokens in shapes.up_to(lengths, "embed_seq_len", length, "max_model_len")

@@ -14,6 +14,12 @@ from vllm_qaic.models.info import ModelInfo
 from vllm_qaic.planner.settings import DRAFT, ENCODER, MAIN, Precompiled, Settings
 
 
+def is_allowed(own: Pass, config: QaicConfig) -> bool:
+    """Whether a program may get a pass that the user has not asked for."""
+    keys = config.passes
+    return type(own).__name__ not in keys.skip_passes and (own.is_shown or not keys.is_baseline)
+
+
 class Facts(NamedTuple):
     """All that is known of a decoder's program before its context is chosen."""
 
@@ -34,6 +40,10 @@ class Facts(NamedTuple):
     def footprint(self) -> Footprint:
         """The bytes of an element on the device."""
         return self.device.footprint(self.config.formats)
+
+    def allows(self, own: Pass) -> bool:
+        """Whether the settings let a rule add this pass."""
+        return is_allowed(own, self.config)
 
     @property
     def chips_a_stage(self) -> int:

@@ -58,6 +58,9 @@ def idle_settings(plan: Plan) -> Iterator[str]:
         if names := [name for name, scope in unused.items() if scope & user]:
             unused = {name: scope for name, scope in unused.items() if name not in names}
             yield f"only {title} makes use of {', '.join(names)}"
-    too_late = [n for n, s in for_devices.items() if s & Scope.COMPILER and s & plan.device.scope]
+    for_compiler = given(config, Scope.COMPILER).items()
+    too_late = [
+        n for n, s in for_compiler if n not in idle and (s & plan.device.scope or not s & DEVICES)
+    ]
     if plan.main.precompiled and too_late:
         yield f"qpc_path is compiled already, so these have no effect: {', '.join(too_late)}"

@@ -3,10 +3,12 @@
 import itertools
 import math
 from collections.abc import Collection, Iterator, Mapping, Sequence
+from dataclasses import replace
 from typing import NamedTuple
 
 from vllm_qaic.config import QaicConfig
 from vllm_qaic.config.schema import Formats, ShapeSettings
+from vllm_qaic.config.tables import BATCH_SIZES
 from vllm_qaic.cost.formula import ShapeCost
 from vllm_qaic.errors import ConfigError
 from vllm_qaic.graph.passes.lengths import ContextLengths, SeveralLogits
@@ -71,16 +73,23 @@ def choose_shapes(
     short_chunk: int = 0,
     pool: int = 0,
     replays: bool = False,
+    joins_tokens: bool = False,
 ) -> tuple[Shape, ...]:
     """Choose a decoder's shapes: buckets of batch size and context, for prefill and decode.
 
     `chunk` is the prefill length, and `drafts` the number of speculative tokens to verify. A
     `short_chunk` adds a prefill shape of that length. `pool` is the tokens that paged KV can hold.
-    With `replays`, a row may also begin with the last step's drafts. Buckets that the user did not
-    list are pruned by their `cost`, to keep within MAX_DEFAULT_SHAPES.
+    With `replays`, a row may also begin with the last step's drafts. With `joins_tokens`, a run
+    may need the whole chunk. Buckets that the user did not list are pruned by their `cost`, to keep
+    within MAX_DEFAULT_SHAPES.
     """
     mode = _MODES[performance_mode]
     keys = config.shapes
+    if _skips(config, BATCH_SIZES):
+        mode = mode._replace(batches=1, keeps_one_row=False)
+        short_chunk = 0
+    if _skips(config, ContextLengths.__name__) and not keys.asks_for_contexts:
+        keys = replace(keys, ccl_enabled=False)
     batches = _batches(keys, mode, slots)
     # A full batch cannot have more than this context on average, so it needs a shape there.
     share = -(-pool // slots // _CONTEXT_STEP) * _CONTEXT_STEP
@@ -96,10 +105,14 @@ def choose_shapes(
 
     # With a sampler on the device, only the largest shapes can also give their logits.
     fixed = [Shape(1, chunk, 1, prefill[-1]), Shape(batches[-1], 1, 1, decode[-1])]
-    # For prompt logprobs, so that other requests do not pay for them.
-    # The compiler may count this shape as prefill or as decode, so its length is neither's.
-    own = _lowered(prefill[-1], [*prefill, *decode]) if prefill[-1] and chunk > 1 else prefill[-1]
-    fixed.append(Shape(1, chunk, chunk, own))
+    if not _skips(config, SeveralLogits.__name__):
+        # For prompt logprobs. With no contexts, only its length can tell it from a prefill run.
+        length = chunk if prefill[-1] or joins_tokens else -(-chunk // 2)
+        # The compiler may count this shape as prefill or as decode, so its context is neither's.
+        own = (
+            _lowered(prefill[-1], [*prefill, *decode]) if prefill[-1] and chunk > 1 else prefill[-1]
+        )
+        fixed.append(Shape(1, length, length, own))
     if 0 < short_chunk < chunk:
         fixed.append(Shape(1, short_chunk, 1, prefill[0], sampled))
 
@@ -116,9 +129,32 @@ def choose_shapes(
 
     shapes = list(dict.fromkeys([*prefills, *steps, *mixed, *fixed]))
     if len(required) >= MAX_DEFAULT_SHAPES:
-        return tuple(shape for shape in shapes if shape in required)
+        return _with_distinct_contexts([shape for shape in shapes if shape in required], fixed)
     seconds = {shape: cost.seconds(shape, ctx_len) for shape in shapes}
-    return _prune(seconds, required, _expected_runs(prefills, steps, mixed))
+    kept = _prune(seconds, required, _expected_runs(prefills, steps, mixed))
+    return _with_distinct_contexts(kept, fixed)
+
+
+def _skips(config: QaicConfig, name: str) -> bool:
+    """The baseline has only the vendor's two shapes, so it skips all that adds more."""
+    return config.passes.is_baseline or name in config.passes.skip_passes
+
+
+def _with_distinct_contexts(shapes: Sequence[Shape], first: Sequence[Shape]) -> tuple[Shape, ...]:
+    """Lower the contexts until no two are equal, so that they tell the compiler the shapes apart.
+
+    Of equal ones, those of `first` and then the one with most sequences keep their lengths.
+    """
+    taken = {shape.context for shape in shapes}
+    lowered: dict[Shape, int] = {}
+    for shape in sorted(shapes, key=lambda s: (s not in first, s.chunk_rows, -s.batch_size)):
+        context = shape.context
+        if context and context in lowered.values():
+            # If the lengths run out, the graph gets a tag instead.
+            context = _free_below(context, taken) or context
+            taken.add(context)
+        lowered[shape] = context
+    return tuple(shape._replace(context=lowered[shape]) for shape in shapes)
 
 
 def choose_head_shapes(target: Sequence[Shape], drafts: int, sampled: bool) -> tuple[Shape, ...]:
@@ -269,12 +305,16 @@ def _contexts(
 
 def _lowered(length: int, taken: Sequence[int]) -> int:
     """Lower `length` until it is none of `taken`. Prefill and decode cannot share a length."""
-    while length in taken:
-        length -= _CONTEXT_STEP if length > 2 * _CONTEXT_STEP else 1
-    if not length:
+    if not (length := _free_below(length, taken)):
         raise ConfigError(
             "comp_ctx_lengths_decode leaves prefill no length of its own. List fewer."
         )
+    return length
+
+
+def _free_below(length: int, taken: Collection[int]) -> int:
+    while length and length in taken:
+        length -= _CONTEXT_STEP if length > 2 * _CONTEXT_STEP else 1
     return length
 
 

@@ -37,7 +37,12 @@ def choose(facts: Facts, program: ProgramPlan) -> ProgramPlan:
         )
     elif copies > 1:
         program = replace(program.with_passes(KVCopies(copies)), memory=memory)
-    return _with_blocks(facts, program) if program.spec.ctx_len > DEFAULT_CONTEXT else program
+    is_long = program.spec.ctx_len > DEFAULT_CONTEXT
+    return (
+        _with_blocks(facts, program)
+        if is_long and facts.allows(BlockedAttention(2, 1))
+        else program
+    )
 
 
 def kv_copies(facts: Facts) -> int:
@@ -47,7 +52,7 @@ def kv_copies(facts: Facts) -> int:
     """
     size = facts.model.size
     chips = facts.chips_a_stage
-    if size.latent_size or chips <= size.kv_heads:
+    if size.latent_size or chips <= size.kv_heads or not facts.allows(KVCopies(2)):
         return 1
     heads = math.lcm(chips, size.kv_heads)
     return 1 if size.heads % heads else heads // size.kv_heads
@@ -73,7 +78,9 @@ def _keys_that_fit(facts: Facts, shape: Shape) -> int:
     """The longest block of one shape. Chips share the heads, and cores the tokens of a row."""
     size = facts.model.size
     heads = math.ceil(size.heads / facts.chips_a_stage)
-    tokens = math.ceil(shape.seq_len / (facts.config.compiler.num_cores or PRODUCTS["pro"].cores))
+    # The reference has no cores of its own.
+    cores = facts.config.compiler.num_cores or facts.device.cores or PRODUCTS["pro"].cores
+    tokens = math.ceil(shape.seq_len / cores)
     # The scores of all the core's heads and rows.
     by_scores = (facts.device.scratch - 1) // (heads * shape.batch_size * tokens)
     # The queries, keys and scores of one head of one row.

@@ -32,4 +32,5 @@ def _rings(facts: Facts) -> Rings | None:
         return None
     layers = sum(layer.window == window for layer in facts.model.attention_layers)
     # A block that accepted drafts fill is saved only after the next run's drafts.
-    return Rings.of(window, max(facts.chunk, 2 * facts.drafts), layers)
+    rings = Rings.of(window, max(facts.chunk, 2 * facts.drafts), layers)
+    return rings if facts.allows(rings) else None

@@ -19,7 +19,7 @@ from vllm_qaic.planner.records import Facts, ProgramPlan
 def resize(facts: Facts, memory: MemoryPlan) -> MemoryPlan:
     """The memory with the 4-bit weights at their own size, or with the refined ones."""
     mxfp6 = facts.config.formats.mxfp6
-    more = 0 if mxfp6 else -four_bit_saving(facts.model, facts.footprint)
+    more = -four_bit_saving(facts.model, facts.footprint, four_bit_pass(facts))
     if facts.config.passes.mxfp6_refine:
         # A precompiled program has its own formats.
         if not (mxfp6 or facts.precompiled):
@@ -32,14 +32,28 @@ def resize(facts: Facts, memory: MemoryPlan) -> MemoryPlan:
 def choose(facts: Facts, program: ProgramPlan) -> ProgramPlan:
     """The program with the passes for its weights."""
     refine = Refine() if facts.config.passes.mxfp6_refine else None
-    return program.with_passes(refine, *passes_for_weights(facts.model, facts.config.formats))
+    return program.with_passes(refine, four_bit_pass(facts), *_float32_passes(facts.model))
+
+
+def four_bit_pass(facts: Facts) -> FourBitWeights | None:
+    """The pass that keeps 4-bit weights, and their banks too if the device can unpack those."""
+    if facts.precompiled:
+        # Before version 4, program.json did not list this pass.
+        return None if facts.precompiled.spec.formats.mxfp6 else FourBitWeights()
+    if facts.config.formats.mxfp6 or not facts.model.stored.is_quantised:
+        return None
+    may_be_dense = facts.config.passes.expert_form != "gathered" or not facts.device.pads
+    banks = bool(facts.model.size.experts) and facts.device.unpacks_banks and may_be_dense
+    return next(filter(facts.allows, (FourBitWeights(banks), FourBitWeights(banks=False))), None)
 
 
 def passes_for_weights(model: ModelInfo, formats: Formats) -> list[Pass]:
     """Those that any program of this model needs, whatever its task."""
-    passes = {
-        FourBitWeights(): model.stored.is_quantised and not formats.mxfp6,
-        Float32Routing(): model.size.experts,
-        Float32Residuals(): model.overflows,
-    }
+    keeps_four_bit = model.stored.is_quantised and not formats.mxfp6
+    banks = bool(model.size.experts)
+    return [*([FourBitWeights(banks)] if keeps_four_bit else []), *_float32_passes(model)]
+
+
+def _float32_passes(model: ModelInfo) -> list[Pass]:
+    passes = {Float32Routing(): model.size.experts, Float32Residuals(): model.overflows}
     return [own for own, is_needed in passes.items() if is_needed]
