@@ -54,6 +54,10 @@ class CompileError(QaicError):
     """A graph could not be turned into a program."""
 
 
+class CompileTimeoutError(CompileError):
+    """The card's compiler has run for longer than `compile_timeout_s`."""
+
+
 class DeviceError(QaicError, RuntimeError):
     """A device refused a run, or failed during one."""
 

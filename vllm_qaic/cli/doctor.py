@@ -7,7 +7,7 @@ from importlib.metadata import PackageNotFoundError, version
 from typing import Any
 
 from vllm_qaic.cli.output import Report, Subparsers, add_command, table
-from vllm_qaic.config.tables import CARDS, VARIABLES
+from vllm_qaic.config.tables import TIMED_CARDS, VARIABLES
 from vllm_qaic.errors import ConfigError
 from vllm_qaic.tools.conformance import doctor
 from vllm_qaic.tools.conformance.check import Check
@@ -30,7 +30,7 @@ def add_parser(commands: Subparsers) -> None:
         help="also time small programs on the card, and save constants for `plan`",
     )
     parser.add_argument(
-        "--card", choices=CARDS, help="the product to calibrate, if its chips do not tell"
+        "--card", choices=TIMED_CARDS, help="the product to calibrate, if its chips do not tell"
     )
 
 

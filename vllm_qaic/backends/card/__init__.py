@@ -1,10 +1,12 @@
 """The card: qaic-compile builds the program, and qaicrt runs it. Never yet run on hardware."""
 
+import contextlib
 import dataclasses
 import hashlib
 import logging
 import os
 import tempfile
+from collections.abc import Iterator
 from pathlib import Path
 from typing import TYPE_CHECKING
 
@@ -23,7 +25,7 @@ from vllm_qaic.config import QaicConfig
 from vllm_qaic.config.schema import Purpose
 from vllm_qaic.cost.device import DeviceInfo
 from vllm_qaic.cost.products import PRODUCTS
-from vllm_qaic.errors import ChipsTakenError, ConfigError, DeviceError
+from vllm_qaic.errors import ChipsTakenError, CompileError, ConfigError, DeviceError
 from vllm_qaic.graph.spec import EncoderSpec, ProgramSpec, Spec
 from vllm_qaic.store import JSON
 
@@ -31,6 +33,12 @@ if TYPE_CHECKING:
     import onnx_ir as ir
 
 logger = logging.getLogger(f"vllm.{__name__}")
+
+_WAY_OUT = (
+    'To build only what cards have run before, set "preset": "baseline" in override_qaic_config, '
+    "or VLLM_QAIC_PRESET=baseline."
+)
+_REPORT = 'This was the preset "baseline". `vllm-qaic doctor --self-test` says more.'
 
 
 class CardBackend:
@@ -80,15 +88,17 @@ class CardBackend:
         }
 
     def info(self) -> DeviceInfo:
-        """The chosen chips, or a Pro's on a host with none."""
-        pro = PRODUCTS["pro"]
+        """The chosen chips. On a host with none, those of the product that is compiled for."""
+        product = PRODUCTS["ai200" if self._hardware() == "ai200" else "pro"]
         return dataclasses.replace(
-            pro.device(host_memory().total),
-            cores=min((chip.cores for chip in self._chosen), default=pro.cores),
-            chip_memory=min((chip.memory for chip in self._chosen), default=pro.memory),
+            product.device(host_memory().total),
+            cores=min((chip.cores for chip in self._chosen), default=product.cores),
+            chip_memory=min((chip.memory for chip in self._chosen), default=product.memory),
             chip_ids=tuple(chip.id for chip in self._chosen),
             host_chips=tuple((chip.id, chip.memory) for chip in self._listed if chip.ready),
             can_transfer=self.sdk.is_modern,
+            unpacks_banks=self.sdk.version >= (1, 22, 8),
+            sdk=self.sdk.release,
         )
 
     def memory(self) -> DeviceMemory:
@@ -107,11 +117,21 @@ class CardBackend:
 
     def compile(self, model: "ir.Model", spec: Spec, folder: Path) -> None:
         """Run the SDK's compiler, which leaves the program in `folder`."""
-        compile_program(model, spec, folder, self.sdk, self.target, self._config.compiler)
+        config = self._config
+        if not self._chosen:
+            logger.warning(
+                "No chip is ready here, so the program is for %s chips of %d cores.",
+                self.target.hardware,
+                self.target.cores,
+            )
+        seconds = config.device.compile_timeout_s
+        with self._naming_a_way_out():
+            compile_program(model, spec, folder, self.sdk, self.target, config.compiler, seconds)
 
     def load(self, folder: Path, spec: ProgramSpec, transfers: bool = True) -> Device:
         """Load a decoder's program, and probe that it retains and copies its state."""
-        return load_probed(lambda: self.load_unprobed(folder, spec), transfers)
+        with self._naming_a_way_out():
+            return load_probed(lambda: self.load_unprobed(folder, spec), transfers)
 
     def load_unprobed(self, folder: Path, spec: ProgramSpec) -> CardDevice:
         """Load a decoder's program with no probe."""
@@ -119,7 +139,17 @@ class CardBackend:
 
     def load_encoder(self, folder: Path, spec: EncoderSpec) -> Encoder:
         """Load a program with no state."""
-        return CardEncoder(self._activate(folder), spec)
+        with self._naming_a_way_out():
+            return CardEncoder(self._activate(folder), spec)
+
+    @contextlib.contextmanager
+    def _naming_a_way_out(self) -> Iterator[None]:
+        try:
+            yield
+        except (CompileError, DeviceError) as error:
+            advice = _REPORT if self._config.passes.is_baseline else _WAY_OUT
+            error.args = (f"{error}\n{advice}",)
+            raise
 
     def _activate(self, folder: Path) -> Session:
         if self._config.chips.replicas == 1:
@@ -164,18 +194,19 @@ class CardBackend:
         """The chips to compile for, which may be busy, or none on a host with no card."""
         ready = [chip for chip in self._listed if chip.ready]
         named = [chip for chip in ready if chip.id in (self._config.chips.device_group or ())]
-        if not ready:
-            logger.warning("No chip is ready here, so the program is for Pro or Ultra chips.")
         return (named or ready)[: self.chips]
 
     def _target(self) -> Target:
         options = self._config.compiler
         available = self.info().cores
         options.check(self.chips, available)
-        found = self._chosen[0].hardware if self._chosen else "ai100"
-        hardware = dict(options.extra_args).get("aic-hw-version") or found
         cores = options.num_cores or min(available, PRODUCTS["pro"].cores)
-        return Target(self.chips, cores, "ai100" if hardware == "2.0" else hardware)
+        return Target(self.chips, cores, self._hardware())
+
+    def _hardware(self) -> str:
+        found = self._chosen[0].hardware if self._chosen else "ai100"
+        hardware = dict(self._config.compiler.extra_args).get("aic-hw-version") or found
+        return "ai100" if hardware == "2.0" else hardware
 
     def _check_compiler(self) -> None:
         compiler = Path(self.sdk.compiler[0])

@@ -1,13 +1,15 @@
 """The host's chips, as qaic-util reports them, and the choice among them."""
 
 import itertools
+import os
 import re
 import subprocess
 from collections.abc import Sequence
 from dataclasses import dataclass
 
 from vllm_qaic.backends.card.sdk import Sdk
-from vllm_qaic.errors import DeviceError
+from vllm_qaic.config.visible_devices import VARIABLE
+from vllm_qaic.errors import ChipsTakenError, DeviceError
 
 _QUERY_SECONDS = 30
 _SIMULATE = "To run with no card, set VLLM_QAIC_BACKEND=sim."
@@ -71,8 +73,13 @@ def peer_to_peer_marks(sdk: Sdk) -> set[str]:
 
 
 def _ask(sdk: Sdk, *flags: str) -> subprocess.CompletedProcess[str]:
+    environ = {name: value for name, value in os.environ.items() if name != VARIABLE}
     return subprocess.run(
-        [sdk.util, *flags], capture_output=True, errors="replace", timeout=_QUERY_SECONDS
+        [sdk.util, *flags],
+        capture_output=True,
+        errors="replace",
+        timeout=_QUERY_SECONDS,
+        env=environ,
     )
 
 
@@ -139,7 +146,7 @@ def idle_chips(chips: Sequence[Chip], count: int) -> list[Chip]:
     if len(idle) < count:
         kind = "idle chip" if count == 1 else "idle chips with MDP+"
         advice = "" if all(chip.ready for chip in chips) else f" {GROUP_ADVICE}"
-        raise DeviceError(
+        raise ChipsTakenError(
             f"The SDK is installed and {count} {kind} must be there, but {_inventory(chips)}."
             f"{advice} To share a chip, name it in device_group. {_SIMULATE}"
         )

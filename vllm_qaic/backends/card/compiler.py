@@ -1,26 +1,23 @@
 """Write the compiler's input files, and run it."""
 
 import json
-import shlex
 import shutil
-import subprocess
-import tempfile
 from dataclasses import dataclass
 from pathlib import Path
 
 import onnx_ir as ir
 import yaml
-from tqdm import tqdm
 
 from vllm_qaic.backends.card.graph_file import graph_file
+from vllm_qaic.backends.card.processes import run_compiler
 from vllm_qaic.backends.card.sdk import Sdk
 from vllm_qaic.config import CompilerOptions
-from vllm_qaic.errors import CompileError, ConfigError
+from vllm_qaic.errors import ConfigError
 from vllm_qaic.graph import names
 from vllm_qaic.graph.editor import states_of
 from vllm_qaic.graph.finalise import finalise
 from vllm_qaic.graph.folding import fold_layers
-from vllm_qaic.graph.fp16_weights import use_fp16_weights
+from vllm_qaic.graph.fp16_graph import narrow_to_fp16
 from vllm_qaic.graph.passes.subfunctions import Subfunctions
 from vllm_qaic.graph.precision import float32_outputs
 from vllm_qaic.graph.signature import retained_output
@@ -28,7 +25,6 @@ from vllm_qaic.graph.spec import ProgramSpec, Spec
 from vllm_qaic.graph.stages import check_stages, cut_into_stages
 
 _MAX_PEER_TO_PEER = 16
-_LOG_LINES_SHOWN = 40
 
 
 @dataclass(frozen=True)
@@ -47,12 +43,12 @@ def compile_program(
     sdk: Sdk,
     target: Target,
     options: CompilerOptions,
+    seconds: float,
 ) -> None:
     """Compile a graph into `folder`, and leave the compiler's settings and log beside it."""
     folds = bool(spec.find(Subfunctions))
     finalise(model, spec.specialisations(), folds)
-    float32 = float32_outputs(model, options)
-    use_fp16_weights(model, float32)
+    float32 = narrow_to_fp16(model, float32_outputs(model, options))
     if folds:
         # The last change to the graph, so that every other pass sees a flat one.
         float32 = fold_layers(model, float32)
@@ -75,7 +71,7 @@ def compile_program(
         "mxfp6-matmul": spec.formats.mxfp6,
         "retained-state": has_state,
         # Every program of the vendor's whose state is sliced has this.
-        "split-retained-state-io": has_state and options.split_retained_state_io,
+        "split-retained-state-io": has_state and options.split_retained_state_io is not False,
         "network-specialization-config": _write_specialisations(spec, sdk, folder),
         "custom-IO-list-file": custom_io,
         "mdp-load-partition-config": partition,
@@ -90,7 +86,8 @@ def compile_program(
     given = [f"-{k}" if value is True else f"-{k}={value}" for k, value in flags.items() if value]
     with graph_file(model, work) as graph:
         command = [*sdk.compiler, *given, f"-m={graph}"]
-        _run(command, sdk, folder / "compiler.log", work / "qpc" / names.PROGRAM_BINARY)
+        binary = work / "qpc" / names.PROGRAM_BINARY
+        run_compiler(command, sdk, folder / "compiler.log", binary, seconds)
     for file in (work / "qpc").iterdir():
         file.rename(folder / file.name)
     shutil.rmtree(work)
@@ -163,38 +160,3 @@ def _write_partition(model: ir.Model, target: Target, stages: int, folder: Path)
 def _write(file: Path, text: str) -> Path:
     file.write_text(text, encoding="utf-8")
     return file
-
-
-def _run(command: list[str], sdk: Sdk, log: Path, binary: Path) -> None:
-    try:
-        with log.open("wb") as output:
-            code = _wait(subprocess.Popen(command, stdout=output, stderr=subprocess.STDOUT))
-    except (FileNotFoundError, PermissionError) as error:
-        raise CompileError(f"Cannot start the compiler of SDK {sdk.release}: {error}") from None
-    if code == 0 and binary.is_file():
-        return
-    outcome = f"ended with code {code}" if code else f"wrote no {binary.name}"
-    words = log.read_text(encoding="utf-8", errors="replace").splitlines()[-_LOG_LINES_SHOWN:]
-    # The folder is about to be removed, so that nothing is cached.
-    kept = tempfile.mkdtemp(prefix="vllm-qaic-compile-")
-    for file in filter(Path.is_file, log.parent.iterdir()):
-        shutil.copy(file, kept)
-    raise CompileError(
-        f"The compiler of SDK {sdk.release} {outcome}. Its log and settings are in {kept}.\n"
-        f"Command: {shlex.join(command)}\n"
-        "Its output ended with:\n" + "\n".join(f"  {line}" for line in words or ["(nothing)"])
-    )
-
-
-def _wait(process: "subprocess.Popen[bytes]") -> int:
-    try:
-        with tqdm(bar_format="Compiling for the card: {elapsed}", delay=2) as progress:
-            while True:
-                try:
-                    return process.wait(timeout=1)
-                except subprocess.TimeoutExpired:
-                    progress.update()
-    finally:
-        # After Ctrl-C or SIGTERM the compiler must not go on alone.
-        process.kill()
-        process.wait()

@@ -10,6 +10,7 @@ import numpy as np
 from vllm_qaic.backends.card.sdk import Sdk
 from vllm_qaic.backends.protocol import Batch
 from vllm_qaic.config.schema import Formats
+from vllm_qaic.config.visible_devices import all_chips_visible
 from vllm_qaic.errors import DeviceError, UnsupportedError
 from vllm_qaic.graph import names
 from vllm_qaic.graph.passes.adapters import Adapters
@@ -137,7 +138,8 @@ def open_program(sdk: Sdk, folder: Path) -> tuple[object, Layout]:
     runtime = sdk.runtime()
     messages = sdk.messages()
     try:
-        qpc = runtime.Qpc(str(folder))
+        with all_chips_visible():
+            qpc = runtime.Qpc(str(folder))
         status, data = qpc.getIoDescriptor()
     except Exception as error:  # The runtime's exception types are not documented.
         raise DeviceError(f"SDK {sdk.release} cannot read the program {folder}: {error}") from None

@@ -9,6 +9,7 @@ from pathlib import Path
 from types import ModuleType
 from xml.etree import ElementTree
 
+from vllm_qaic.config.visible_devices import all_chips_visible
 from vllm_qaic.errors import ConfigError, DeviceError
 
 OLDEST = (1, 21)
@@ -82,7 +83,8 @@ class Sdk:
         if str(folder) not in sys.path:
             sys.path.append(str(folder))
         try:
-            return importlib.import_module(name)
+            with all_chips_visible():
+                return importlib.import_module(name)
         except Exception as error:  # A protobuf module of the wrong age raises TypeError.
             raise DeviceError(
                 f"Cannot import the SDK's {name} from {folder} on Python "

@@ -1,8 +1,10 @@
 """A program that is active on its chips, from loading to release."""
 
+import contextlib
 import logging
 import queue
 import threading
+import time
 from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
@@ -10,6 +12,7 @@ from typing import Any
 from vllm_qaic.backends.card.layout import open_program
 from vllm_qaic.backends.card.sdk import Sdk
 from vllm_qaic.config import QaicConfig
+from vllm_qaic.config.visible_devices import all_chips_visible
 from vllm_qaic.errors import ChipsTakenError, DeviceError
 
 logger = logging.getLogger(f"vllm.{__name__}")
@@ -29,6 +32,7 @@ _MEANINGS = {
 _TAKEN = ("QS_BUSY", "QS_NOSPC", "QS_NOMEM")
 # The runtime should report a timeout itself. We stop waiting for it this much later.
 _GRACE_SECONDS = 2
+_RETRY_SECONDS = 1
 
 _Function = Callable[..., object]
 # Each with a queue for its status. A queue wakes its reader sooner than a Future does.
@@ -50,6 +54,8 @@ class Session:
         # A daemon, so that a wait which never returns cannot keep the process alive.
         self._waiter = threading.Thread(target=_call_in_turn, args=(self._calls,), daemon=True)
         self._waiter.start()
+        self._open = contextlib.ExitStack()
+        self._open.enter_context(all_chips_visible())
         try:
             self._activate()
         except BaseException:
@@ -80,8 +86,14 @@ class Session:
         chip = ids[0] if modern and len(ids) == 1 else None
         arguments = (self._context, chip, self._qpc, properties)
         self.program = self.call("create the program", runtime.Program, *arguments)
-        self.do("load the program", self.program.load)
-        self.do("activate the program", self.program.activate)
+        for action, function in (("load", self.program.load), ("activate", self.program.activate)):
+            status = self.call(f"{action} the program", function)
+            # On a card, a load that found the device busy has worked the second time.
+            if status is not None and status == getattr(runtime.QStatus, "QS_BUSY", None):
+                time.sleep(_RETRY_SECONDS)
+                status = self.call(f"{action} the program", function)
+            if status is not None:
+                self.check(f"{action} the program", status)
         self._active = True
 
     def new_execution(self) -> Any:  # noqa: ANN401
@@ -113,6 +125,7 @@ class Session:
         self._calls.put((self._deactivate, queue.SimpleQueue()))
         self._calls.put(None)
         self._waiter.join(_GRACE_SECONDS)
+        self._open.close()
         if self._waiter.is_alive():
             logger.warning(
                 "The runtime is not answering. The chips go back when it does, or at exit."
