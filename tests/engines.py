@@ -52,10 +52,10 @@ def counter(llm, name):
     return next(metric.value for metric in llm.get_metrics() if metric.name == f"vllm:{name}")
 
 
-def assert_logprobs_match(result, oracle):
+def assert_logprobs_match(result, oracle, tolerance=TOLERANCE):
     """Every logprob that a request got back, against transformers on the same tokens."""
     prompt, output = result.prompt_token_ids, result.outputs[0]
     expected = oracle_logprobs(oracle, [*prompt, *output.token_ids])[len(prompt) - 1 : -1]
     for row, entries in zip(expected, output.logprobs, strict=True):
         actual = [entry.logprob for entry in entries.values()]
-        np.testing.assert_allclose(actual, row[list(entries)], atol=TOLERANCE, rtol=0)
+        np.testing.assert_allclose(actual, row[list(entries)], atol=tolerance, rtol=0)

@@ -11,11 +11,14 @@ import pytest
 import vllm
 from transformers import AutoTokenizer
 
+from tests import stand_in
 from tests.adapters import make_adapter
 from tests.families import SMOLLM, make_checkpoint
 from tests.models.vision import make_vision_model
 from tests.servers import FORK
 from tests.speech import WHISPER
+from tests.stand_in.compiler import in_process
+from vllm_qaic.backends.card import compiler
 
 EXAMPLES = Path(__file__).parent.parent / "examples"
 # Each example's arguments, and what it must print. A word in braces is a fixture.
@@ -118,6 +121,30 @@ def test_on_a_tiny_model(name, request, cheap_engines, monkeypatch, capfd):
     monkeypatch.setattr(sys, "argv", [name, *words])
     runpy.run_path(str(EXAMPLES / name), run_name="__main__")
     assert re.search(expected, capfd.readouterr().out)
+
+
+@pytest.mark.parametrize(
+    ("variables", "chips"),
+    [
+        ({}, {0}),
+        ({"QAIC_VISIBLE_DEVICES": "4,5,6,7"}, {4, 5, 6, 7}),
+        ({"VLLM_QAIC_PRESET": "baseline"}, {0}),
+    ],
+    ids=["one chip", "chips 4 to 7", "baseline"],
+)
+def test_the_main_example_on_the_stand_in(
+    variables, chips, chat, cheap_engines, monkeypatch, capfd, tmp_path
+):
+    sdk = stand_in.install(tmp_path, chips=8)
+    monkeypatch.setattr(compiler, "run_compiler", in_process(sdk.root))
+    for name, value in (sdk.environ | {"VLLM_QAIC_CARD_TRIAL": "1"} | variables).items():
+        monkeypatch.setenv(name, value)
+    monkeypatch.setattr(sys, "argv", ["qaic.py", "--model", chat])
+    with sdk.activate():
+        runpy.run_path(str(EXAMPLES / "qaic.py"), run_name="__main__")
+    assert re.search(TINY["qaic.py"][1], capfd.readouterr().out)
+    # The small copy, and the model.
+    assert len(sdk.compiles()) == 2 and sdk.held() == chips
 
 
 def test_the_main_example_answers():

@@ -123,6 +123,20 @@ class Store:
             return hash_files(files)
         return (entry.path / "sha256").read_text().split()
 
+    @contextmanager
+    def scratch(self) -> Iterator["Store"]:
+        """A store on the same disk, whose entries last only for the block."""
+        folder = self._folder("trials")
+        name = uuid.uuid4().hex
+        # With its lock held, no other process takes it for what a killed build left.
+        with self._locked(folder, name, "scratch"):
+            root = folder / ".staging" / f"{name}.scratch"
+            try:
+                yield Store(root)
+            finally:
+                shutil.rmtree(root, ignore_errors=True)
+        Path(entry_lock(folder, name).lock_file).unlink(missing_ok=True)
+
     def hold(self, path: Path) -> None:
         """Keep `vllm-qaic cache` from removing an entry while this process lives."""
         if path not in _HELD:

@@ -1,8 +1,9 @@
 """Random weights in place of a checkpoint's, for `load_format="dummy"`."""
 
 import functools
+import re
 import zlib
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 
 import torch
 
@@ -15,6 +16,7 @@ from vllm_qaic.store import JSON, Store
 
 # Small enough that no activation overflows fp16.
 _SPREAD = 0.02
+_SCALES = re.compile(r"(weight|scale|scalar)$")
 
 
 class RandomCheckpoint(Checkpoint):
@@ -37,36 +39,59 @@ class RandomCheckpoint(Checkpoint):
         parameters = dict(empty.named_parameters())
         tied = dict(empty.named_parameters(remove_duplicate=False)).keys() - parameters.keys()
         tensors: dict[str, torch.Tensor] = {
-            name: Lazy(like.shape, torch.float32, functools.partial(_random, name, like.shape))
+            name: self._weight(name, like.shape)
             for name, like in empty.state_dict().items()
             if name not in tied
         }
         for name, layout in four_bit_layouts(self.config).items():
-            experts = [_random_four_bit(f"{name}.{at}", layout) for at in range(layout.experts)]
-            tensors[name] = torch.stack(experts) if experts else _random_four_bit(name, layout)
+            experts = [self._four_bit(f"{name}.{at}", layout) for at in range(layout.experts)]
+            tensors[name] = torch.stack(experts) if experts else self._four_bit(name, layout)
         return tensors
 
+    def _range(self, name: str, shape: Sequence[int]) -> tuple[float, float]:
+        """The least and the largest value of a weight."""
+        return -_SPREAD, _SPREAD
 
-def _random_four_bit(name: str, layout: FourBitLayout) -> Lazy:
-    codes = functools.partial(_random_codes, name, layout)
-    tensor = Lazy((layout.width, layout.depth), torch.float32, functools.partial(_of, codes))
-    tensor.four_bit = codes
-    return tensor
+    def _weight(self, name: str, shape: torch.Size) -> Lazy:
+        values = functools.partial(_random, name, shape, *self._range(name, shape))
+        return Lazy(shape, torch.float32, values)
+
+    def _four_bit(self, name: str, layout: FourBitLayout) -> Lazy:
+        shape = (layout.width, layout.depth)
+        codes = functools.partial(_random_codes, name, layout, self._range(name, shape)[1])
+        tensor = Lazy(shape, torch.float32, functools.partial(_of, codes))
+        tensor.four_bit = codes
+        return tensor
 
 
-def _random(name: str, shape: torch.Size) -> torch.Tensor:
+class SensitiveCheckpoint(RandomCheckpoint):
+    """Random weights with which each layer counts, so that a wrong result anywhere shows."""
+
+    def identity(self, store: Store) -> dict[str, JSON]:
+        """Its part of a cache key, which no other checkpoint shares."""
+        return super().identity(store) | {"files": "sensitive"}
+
+    def _range(self, name: str, shape: Sequence[int]) -> tuple[float, float]:
+        if len(shape) > 1:
+            # A matmul then keeps the size of its input.
+            spread = (3 / shape[-1]) ** 0.5
+            return -spread, spread
+        return (0.7, 1.3) if _SCALES.search(name) else (-0.1, 0.1)
+
+
+def _random(name: str, shape: torch.Size, least: float, most: float) -> torch.Tensor:
     generator = torch.Generator().manual_seed(zlib.crc32(name.encode()))
-    return torch.empty(shape).uniform_(-_SPREAD, _SPREAD, generator=generator).bfloat16()
+    return torch.empty(shape).uniform_(least, most, generator=generator).bfloat16()
 
 
-def _random_codes(name: str, layout: FourBitLayout) -> Codes:
+def _random_codes(name: str, layout: FourBitLayout, most: float) -> Codes:
     generator = torch.Generator().manual_seed(zlib.crc32(name.encode()))
     codes = torch.randint(1, 16, (layout.width, layout.depth), generator=generator).byte()
     groups = torch.arange(layout.depth) // layout.block
     if layout.reordered:
         groups = groups[torch.randperm(layout.depth, generator=generator)]
     each = torch.ones(layout.width, layout.depth // layout.block)
-    return Codes(codes, each * _SPREAD / 7, each * 8, groups)
+    return Codes(codes, each * most / 7, each * 8, groups)
 
 
 def _of(codes: Callable[[], Codes]) -> torch.Tensor:

@@ -16,7 +16,7 @@ from vllm_qaic.models.text_models import ENCODER_PARTS
 from vllm_qaic.planner.records import Plan
 from vllm_qaic.planner.settings import ENCODER
 from vllm_qaic.program.build import exporter_identity
-from vllm_qaic.program.programs import build_of, model_config_of
+from vllm_qaic.program.programs import build_of, model_config_of, open_backends
 from vllm_qaic.store import JSON, default_store
 
 if TYPE_CHECKING:
@@ -46,6 +46,7 @@ def check_weights(vllm_config: "VllmConfig", plan: Plan) -> None:
     _check_auxiliary_files(vllm_config.model_config)
     if config.program.purpose is not Purpose.SERVE or not plan.device.computes:
         return
+    backends = open_backends(plan)
     for role, program in plan.programs.items():
         model = model_config_of(vllm_config, role)
         if ready := program.precompiled:
@@ -62,7 +63,7 @@ def check_weights(vllm_config: "VllmConfig", plan: Plan) -> None:
                 raise
             with offering_text_only(vllm_config.model_config, config):
                 raise
-        build.require_room(vllm_config.qaic_backends[role])
+        build.require_room(backends[role])
 
 
 def _check_auxiliary_files(model: "ModelConfig") -> None:

@@ -1,5 +1,6 @@
 """Plan an engine, and apply the plan to vLLM's config."""
 
+import functools
 import logging
 from typing import TYPE_CHECKING, NoReturn
 
@@ -12,10 +13,11 @@ from vllm_qaic.frontend.model_checks import check_models, check_weights
 from vllm_qaic.frontend.pooling import make_pooling
 from vllm_qaic.frontend.settings import read_engine, read_keys
 from vllm_qaic.frontend.text_only import check_processor, offering_text_only
-from vllm_qaic.planner.plan import plan as make_plan
 from vllm_qaic.planner.records import Plan
 from vllm_qaic.planner.settings import MAIN
+from vllm_qaic.program.card_trial.verdicts import tried_plan
 from vllm_qaic.program.programs import Programs, open_backends
+from vllm_qaic.program.tuning import tuned_plan
 from vllm_qaic.runtime.batching.scheduler import scheduler_for
 
 if TYPE_CHECKING:
@@ -41,20 +43,23 @@ def plan_engine(vllm_config: "VllmConfig") -> None:
     model = vllm_config.model_config
     backend = select_backend(config)
     settings, info = read_engine(vllm_config, backend)
+    replan = functools.partial(tuned_plan, model=info, device=backend.info())
     try:
-        plan = make_plan(settings, info, backend.info())
+        plan = replan(settings)
     except EncoderError:
         with offering_text_only(model, config):
             raise
     check_plan(vllm_config, plan)
+    check_weights(vllm_config, plan)
+    plan = tried_plan(vllm_config, settings, plan, replan)
+    log_context(plan, model.max_model_len)
     vllm_config.qaic_plan = plan
-    vllm_config.qaic_backends = open_backends(plan, backend)
+    vllm_config.qaic_backends = open_backends(plan)
     vllm_config.qaic_pooling = make_pooling(vllm_config, plan)
     vllm_config.qaic_media = None
     if media := settings.media:
         has_encoder = bool(plan.encoder) or settings.task == "encode"
         vllm_config.qaic_media = Media.of(model, info, media.lengths, media.modalities, has_encoder)
-    check_weights(vllm_config, plan)
     if config.program.compile_only:
         _compile_and_stop(vllm_config, plan)
     apply_plan(vllm_config, plan)
@@ -97,14 +102,13 @@ def check_plan(vllm_config: "VllmConfig", plan: Plan) -> None:
             logger.warning("%s", warning)
     check_models(vllm_config, plan)
     vllm_config.qaic_adapters = make_validator(model.model, plan)
-    _log_context(plan, model.max_model_len)
     # An engine that serves has them in its start-up report.
     if config.program.compile_only or config.program.purpose is Purpose.SIZING:
         for note in plan.all_notes:
             logger.info("Note: %s.", note)
 
 
-def _log_context(plan: Plan, longest: int) -> None:
+def log_context(plan: Plan, longest: int) -> None:
     """Log the engine's context, and how to raise it if the model allows a `longest` one."""
     context = plan.max_model_len
     if context >= longest:

@@ -26,7 +26,7 @@ _LENGTHS = re.compile(
     r"(\w+_)?(window|window_size|chunk_size|chunk_length)|floor_scale"
     r"|original_max_position_embeddings"
 )
-_WIDTHS = re.compile(r"\w*(intermediate_size|ffn_dim|ffn_hidden_size|n_inner)\w*")
+MLP_WIDTHS = re.compile(r"\w*(intermediate_size|ffn_dim|ffn_hidden_size|n_inner)\w*")
 _WIDTH = 64
 _ENCODER_SIZES = {
     **dict.fromkeys(("depth", "num_hidden_layers"), 1),
@@ -103,7 +103,7 @@ def _shrunk(config: PreTrainedConfig, task: str) -> PreTrainedConfig:
     if not indexed_modules(meta_model(config, task)):
         limits["index_topk"] = LENGTH
     for name in vars(text):
-        if _WIDTHS.fullmatch(name):
+        if MLP_WIDTHS.fullmatch(name):
             limits[name] = _WIDTH
         elif _LENGTHS.fullmatch(name):
             limits[name] = LENGTH

@@ -18,6 +18,7 @@ from vllm_qaic.errors import CacheError
 from vllm_qaic.features.refine.channels import any_channels, outlier_channels
 from vllm_qaic.features.refine.graph import CHANNELS, Refine
 from vllm_qaic.graph.check import check_graph
+from vllm_qaic.graph.passes.four_bit import FourBitWeights
 from vllm_qaic.graph.spec import ChunkedSpec, Spec
 from vllm_qaic.graph.stored_weights import load_export
 from vllm_qaic.models.architectures import table_positions
@@ -87,6 +88,10 @@ class Build:
         program = self.store.get_or_build("programs", key, write, label=self.label)
         return Program(program.path, exported=not was_exported, compiled=not program.hit)
 
+    def is_built(self, backend: Backend) -> bool:
+        """Whether the cache has the program."""
+        return bool(self.store.find("programs", self._program_key(backend)))
+
     def graph(self) -> "ir.Model":
         """The graph that a back end compiles."""
         graph = load_export(self._export().path)
@@ -101,7 +106,7 @@ class Build:
         """Raise a CacheError if what `program` has yet to write would fill the disk."""
         store = self.store
         # The size of the decoder says nothing of its encoder's.
-        if self.spec.task == "encode" or store.find("programs", self._program_key(backend)):
+        if self.spec.task == "encode" or self.is_built(backend):
             return
         formats = self.spec.formats
         is_float32 = mostly_float32(self.checkpoint.files)
@@ -110,8 +115,7 @@ class Build:
         device = backend.info()
         footprint = device.footprint(formats)
         program = MemoryPlan.of(self.model.size, footprint, total=0).weights
-        if not formats.mxfp6:
-            program -= four_bit_saving(self.model, footprint)
+        program -= four_bit_saving(self.model, footprint, self.spec.find(FourBitWeights))
         if Scope.CARD in device.scope:
             program += stored.while_compiling
         free = store.free_bytes()

@@ -8,7 +8,7 @@ from vllm_qaic.checkpoints.checkpoint import Checkpoint
 from vllm_qaic.checkpoints.draft_head import find_head_checkpoint
 from vllm_qaic.checkpoints.find import find_checkpoint
 from vllm_qaic.errors import ConfigError
-from vllm_qaic.planner.records import Plan
+from vllm_qaic.planner.records import Plan, ProgramPlan
 from vllm_qaic.planner.settings import DRAFT, MAIN
 from vllm_qaic.program.build import Build, Program
 from vllm_qaic.program.description import fingerprint
@@ -18,17 +18,20 @@ if TYPE_CHECKING:
     from vllm.config import ModelConfig, VllmConfig
 
 
-def open_backends(plan: Plan, first: Backend) -> dict[str, Backend]:
-    """A back end for each of the plan's programs. The plan was made for the device of `first`."""
-    backends: dict[str, Backend] = {}
-    for role, program in plan.programs.items():
-        config = program.config.updated(qpc_path=program.precompiled and program.precompiled.folder)
-        # An encoder's formats and compiler files are not those that the user gave.
-        is_as_given = role == MAIN and plan.settings.task != "encode"
-        backends[role] = first if is_as_given else select_backend(config)
-        if program.is_sharing:
-            backends[role].share(program.cores, None if role == MAIN else backends[MAIN])
-    return backends
+def open_backends(plan: Plan) -> dict[str, Backend]:
+    """A back end for each of the plan's programs."""
+    main = open_backend(plan.main)
+    programs = plan.programs.items()
+    return {role: main if role == MAIN else open_backend(own, main) for role, own in programs}
+
+
+def open_backend(program: ProgramPlan, host: Backend | None = None) -> Backend:
+    """A back end for one program. `host` is the main program's, unless this is."""
+    folder = program.precompiled and program.precompiled.folder
+    backend = select_backend(program.config.updated(qpc_path=folder))
+    if program.is_sharing:
+        backend.share(program.cores, host)
+    return backend
 
 
 def model_config_of(vllm_config: "VllmConfig", role: str) -> "ModelConfig":

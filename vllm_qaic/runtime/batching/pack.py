@@ -30,8 +30,7 @@ def pack_rows(
     shapes = [shape for shape in seconds if shape.chunk_rows == 1]
 
     def add(indices: Sequence[int], pieces: Sequence[Row], mixed: Shape | None = None) -> None:
-        padded = [*_token_rows(pieces[0], mixed.chunk_rows), *pieces[1:]] if mixed else pieces
-        run = _pad(padded, spec, mixed or _first_fitting(pieces, spec, shapes))
+        run = padded_run(pieces, spec, mixed or _first_fitting(pieces, spec, shapes))
         work.append(run)
         work.extend(save for piece in pieces for save in piece.downloads())
         if run.wants_logits:
@@ -132,8 +131,10 @@ def _first_fitting(rows: Sequence[Row], spec: ProgramSpec, shapes: Sequence[Shap
     )
 
 
-def _pad(rows: Sequence[Row], spec: ProgramSpec, shape: Shape) -> Run:
-    """One run of these rows, padded to a shape."""
+def padded_run(rows: Sequence[Row], spec: ProgramSpec, shape: Shape) -> Run:
+    """One run of these rows, padded to a shape. In a mixed batch, the first is the chunk."""
+    if shape.chunk_rows > 1:
+        rows = [*_token_rows(rows[0], shape.chunk_rows), *rows[1:]]
     length = shape.seq_len
     idle = shape.batch_size - len(rows)
     ids: list[int] = []
