@@ -220,3 +220,10 @@ def test_listed_adapters_are_checked(command, llama, tmp_path):
     keys = json.dumps({"lora_modules": [{"name": "empty", "path": str(tmp_path)}]})
     result = command("plan", llama, "--enable-lora", "--additional-config", keys)
     assert result.code == 2 and "safetensors" in result.err
+
+
+def test_a_card_with_no_published_speed_gets_no_estimate(command, llama):
+    result = command("plan", llama, "--card", "ai200", "--json").json
+    assert result["fits"] and result["estimated_tokens_per_second"] is None
+    refused = command("plan", llama, "--card", "ai200", "--concurrency", 4)
+    assert refused.code == 2 and "No speed is published" in refused.err

@@ -5,7 +5,7 @@ import json
 import sys
 from collections.abc import Sequence
 
-from vllm_qaic.cli import cache, compile, doctor, eval, plan, route, serve
+from vllm_qaic.cli import cache, compile, doctor, eval, plan, route, serve, tune
 from vllm_qaic.cli.output import stdout_to_stderr
 from vllm_qaic.errors import explain
 from vllm_qaic.redaction import hide_secrets, hide_secrets_in_output
@@ -19,11 +19,11 @@ def main(argv: Sequence[str] | None = None) -> int:
     hide_secrets_in_output()
     parser = argparse.ArgumentParser(
         prog="vllm-qaic",
-        description="Check a host, size or evaluate a model, manage programs, or run a proxy.",
+        description="Check a host; size, tune or evaluate a model; manage programs; run a proxy.",
     )
     parser.add_argument("--version", action="version", version=f"%(prog)s {__version__}")
     commands = parser.add_subparsers(required=True, metavar="COMMAND")
-    for command in (doctor, plan, compile, eval, cache, serve, route):
+    for command in (doctor, plan, tune, compile, eval, cache, serve, route):
         command.add_parser(commands)
     args, others = parser.parse_known_args(argv)
     if "engine_flags" in args:

@@ -2,20 +2,17 @@
 
 import argparse
 import importlib.util
-from collections.abc import Callable
 from pathlib import Path
 from typing import TYPE_CHECKING
 
 from vllm_qaic.cli.engine_flags import add_model, engine_arguments
 from vllm_qaic.cli.output import Report, Subparsers, add_command, table
+from vllm_qaic.cli.traffic import add_traffic, lengths_of, within
 from vllm_qaic.config.tables import CARDS
 from vllm_qaic.errors import ConfigError
 
 if TYPE_CHECKING:
     from vllm_qaic.tools.sizing.dry_run import DryRun
-
-DEFAULT_INPUT_LEN = 1024
-DEFAULT_OUTPUT_LEN = 256
 
 
 def add_parser(commands: Subparsers) -> None:
@@ -28,33 +25,12 @@ def add_parser(commands: Subparsers) -> None:
         default="pro",
         help="the product to plan for (default: pro)",
     )
-    traffic = parser.add_argument_group("traffic", "any of these adds an estimate of the speed")
-    traffic.add_argument(
-        "--input-len", type=_within(int, 2**20), help="prompt tokens (default: 1024)"
-    )
-    traffic.add_argument("--output-len", type=_within(int, 2**16), help="new tokens (default: 256)")
-    traffic.add_argument(
-        "--concurrency", type=_within(int, 4096), help="clients at once (default: 1)"
-    )
-    traffic.add_argument(
-        "--acceptance-rate",
-        type=_within(float, 1),
-        help="with --speculative-config, the chance that each draft is accepted in its turn",
-    )
+    add_traffic(parser, "any of these adds an estimate of the speed")
     targets = parser.add_argument_group("targets", "any of these starts a search for settings")
-    targets.add_argument("--max-ttft-ms", type=_within(float, 1e9), help="time to first token")
-    targets.add_argument("--max-tpot-ms", type=_within(float, 1e9), help="time per output token")
-    targets.add_argument("--requests-per-s", type=_within(float, 1e9), help="the rate to sustain")
+    targets.add_argument("--max-ttft-ms", type=within(float, 1e9), help="time to first token")
+    targets.add_argument("--max-tpot-ms", type=within(float, 1e9), help="time per output token")
+    targets.add_argument("--requests-per-s", type=within(float, 1e9), help="the rate to sustain")
     targets.add_argument("--plot", type=Path, metavar="FILE", help="draw the settings tried")
-
-
-def _within(kind: type[float], most: float) -> Callable[[str], float]:
-    def number(text: str) -> float:
-        if not 0 < kind(text) <= most:
-            raise argparse.ArgumentTypeError(f"must be above 0, and at most {most:.0f}")
-        return kind(text)
-
-    return number
 
 
 def run(args: argparse.Namespace) -> Report:
@@ -67,7 +43,7 @@ def run(args: argparse.Namespace) -> Report:
     from vllm_qaic.tools.sizing.limits import concurrency_limits, largest_settings, speed_bound
 
     _check_plot(args.plot)
-    request_len = (args.input_len or DEFAULT_INPUT_LEN) + (args.output_len or DEFAULT_OUTPUT_LEN)
+    request_len = sum(lengths_of(args))
     # A card attends over the compiled context, so in a search a longer one only costs.
     given = engine_arguments(args, tensor_parallel_size=None)
     dry = dry_run(given, args.card, request_len if _searches(args) else 0)
@@ -85,7 +61,7 @@ def run(args: argparse.Namespace) -> Report:
     problem = dry.problem
     if not (problem or tightest.sequences):
         problem = f"No request of max_model_len={context} can run. The limit: {tightest.cause}."
-    speed = None if problem or dry.pools else speed_bound(dry)
+    speed = None if problem or dry.pools or not dry.product.has_speed else speed_bound(dry)
     refined = bool(dry.plan.spec.find(Refine))
     needs = export_needs(model, memory, card, refined)
     pipeline = dry.arguments.pipeline_parallel_size
@@ -145,6 +121,8 @@ def run(args: argparse.Namespace) -> Report:
         *(("", f"{limit.sequences} by {limit.cause}") for limit in limits),
     ]
     verdict = problem or ""
+    if not (problem or dry.product.has_speed):
+        verdict = f"No speed is published for the {dry.product.title}, so there is no estimate."
     if speed:
         verdict = (
             f"An estimate, from the card's published peaks alone: decoding gives at most "
@@ -181,8 +159,7 @@ def _estimates(
     from vllm_qaic.tools.sizing.estimator import Estimator
     from vllm_qaic.tools.sizing.search import Targets, search
 
-    lengths = (args.input_len or DEFAULT_INPUT_LEN, args.output_len or DEFAULT_OUTPUT_LEN)
-    estimator = Estimator(dry, *lengths, args.acceptance_rate)
+    estimator = Estimator(dry, *lengths_of(args), args.acceptance_rate)
     if fits:
         data["estimate"], text = describe_estimate(estimator, args.concurrency or 1)
     if not searches:

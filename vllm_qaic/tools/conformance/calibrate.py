@@ -1,21 +1,17 @@
 """doctor --calibrate: time small programs on a card, and fit the cost model's constants."""
 
-import statistics
 import sys
 import tempfile
-import time
 from collections.abc import Iterator
 from contextlib import closing
 from pathlib import Path
 from typing import NamedTuple
 
-import numpy as np
 from transformers import LlamaConfig
 
 from vllm_qaic.backends import select_backend
 from vllm_qaic.backends.card import CardBackend
 from vllm_qaic.backends.card.chips import boards_of, list_chips
-from vllm_qaic.backends.protocol import Device, Run
 from vllm_qaic.checkpoints.random_checkpoint import RandomCheckpoint
 from vllm_qaic.config import QaicConfig
 from vllm_qaic.config.schema import Formats
@@ -29,6 +25,7 @@ from vllm_qaic.planner.shapes import decoder_spec
 from vllm_qaic.program.build import Build
 from vllm_qaic.store import Store
 from vllm_qaic.tools.conformance.check import Check
+from vllm_qaic.tools.conformance.timing import run_seconds
 from vllm_qaic.tools.sizing.program_cost import ProgramCost
 
 
@@ -55,7 +52,6 @@ SHAPES = (
     Shape(1, 128, 1, CONTEXT - 32),
     Shape(1, 128, 128, 192),
 )
-_REPEATS = 7
 # A card's own timings are far steadier than figures from several sources.
 _NOISE = 0.01
 _LARGEST_ERROR = 0.5
@@ -120,17 +116,4 @@ def _time_program(config: QaicConfig, sizes: Sizes, product: Product, folder: Pa
     cost = ProgramCost(model)
     placement = Placement(product, backend.chips, mxfp6=config.formats.mxfp6)
     with closing(backend.load_unprobed(program.folder, spec)) as device:
-        return [Timing(cost.work(s, CONTEXT), placement, _seconds(device, s)) for s in SHAPES]
-
-
-def _seconds(device: Device, shape: Shape) -> float:
-    """The median time of a run whose rows all end at the end of the shape's context."""
-    positions = np.tile(np.arange(-shape.seq_len, 0) + shape.context, (shape.batch_size, 1))
-    slots = np.arange(shape.batch_size)[:, None]
-    run = Run(np.ones_like(positions), positions, slots, shape)
-    seconds = []
-    for _ in range(_REPEATS):
-        started = time.perf_counter()
-        device.run([run])
-        seconds.append(time.perf_counter() - started)
-    return statistics.median(seconds)
+        return [Timing(cost.work(s, CONTEXT), placement, run_seconds(device, s)) for s in SHAPES]

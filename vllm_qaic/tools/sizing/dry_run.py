@@ -15,11 +15,12 @@ from vllm_qaic.cost.products import PRODUCTS, Product
 from vllm_qaic.cost.timing import Placement
 from vllm_qaic.frontend.arguments import settings_of
 from vllm_qaic.frontend.settings import read_engine
-from vllm_qaic.frontend.start import check_plan
+from vllm_qaic.frontend.start import check_plan, log_context
 from vllm_qaic.models.info import ModelInfo
 from vllm_qaic.planner.plan import plan
 from vllm_qaic.planner.records import Plan
 from vllm_qaic.planner.settings import ContextRule, Settings
+from vllm_qaic.program.tuning import tuned_plan
 
 if TYPE_CHECKING:
     from vllm.config import VllmConfig
@@ -70,11 +71,14 @@ def plan_with_room(settings: Settings, model: ModelInfo, device: DeviceInfo) -> 
     return plan(settings, model, dataclasses.replace(device, chip_memory=_AMPLE_MEMORY))
 
 
-def dry_run(given: "EngineArgs", card: str, context: int = 0) -> DryRun:
+def dry_run(
+    given: "EngineArgs", card: str, context: int = 0, device: DeviceInfo | None = None
+) -> DryRun:
     """Settings that do not fit give a result with a `problem`. Any other bad setting raises.
 
     With a tensor_parallel_size of None it takes all the card's chips. `context` stands in for a
-    max_model_len that is not set.
+    max_model_len that is not set, in a search. `device` replaces the card's published chips, for
+    `tune`. Both start from settings that are not tuned.
     """
     engine = copy.deepcopy(given)
     engine.qaic_purpose = Purpose.SIZING
@@ -87,9 +91,10 @@ def dry_run(given: "EngineArgs", card: str, context: int = 0) -> DryRun:
         engine.max_model_len = max((context, *listed))
     vllm_config = engine.create_engine_config(UsageContext.OPENAI_API_SERVER)
     settings, model = read_engine(vllm_config, backend=None)
-    device = card_device(card)
+    make_plan = plan if context or device else tuned_plan
+    device = device or card_device(card)
     try:
-        planned = plan(settings, model, device)
+        planned = make_plan(settings, model, device)
     except DoesNotFitError as error:
         refused = dataclasses.replace(
             settings, context=error.ctx_len, context_rule=ContextRule.GIVEN
@@ -99,6 +104,7 @@ def dry_run(given: "EngineArgs", card: str, context: int = 0) -> DryRun:
         config = (planned.draft if error.is_draft and planned.draft else planned.main).config
         return DryRun(given, vllm_config, card, planned, config, error.memory, str(error))
     check_plan(vllm_config, planned)
+    log_context(planned, vllm_config.model_config.max_model_len)
     memory = planned.main.memory
     if (draft := planned.draft) and draft.is_sharing:
         kv_per_token = memory.kv_per_token + draft.memory.kv_per_token

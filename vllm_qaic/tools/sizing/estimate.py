@@ -11,6 +11,7 @@ from vllm_qaic.cost.graph_work import GraphWork
 from vllm_qaic.cost.products import Product
 from vllm_qaic.cost.timing import Constants, Pipeline, Placement, RunTime, run_time
 from vllm_qaic.graph.passes.sampler import DeviceSampler
+from vllm_qaic.graph.shape import Shape
 from vllm_qaic.planner.records import ProgramPlan
 from vllm_qaic.runtime.batching.pack import pack_rows, prefills_apart
 from vllm_qaic.runtime.batching.row import Row
@@ -42,7 +43,8 @@ class TimedProgram:
         self.placement = Placement.of(product, program.config, program.cores)
         self._shapes = program.cheapest_first
         self._cost = cost
-        self._constants = constants
+        self.constants = constants
+        self._work = functools.cache(self._count)
         self._runs = functools.cache(self._pack)
 
     def times(
@@ -59,14 +61,22 @@ class TimedProgram:
         `chunk` is the start and the length of a prefill row that comes after them.
         """
         return [
-            run_time(work, self.placement, self._constants, share * (held + sum(chunk or ())))
-            for work, share in self._runs(rows, start, tokens, chunk, drafts)
+            self.time(shape, share * (held + sum(chunk or ())))
+            for shape, share in self._runs(rows, start, tokens, chunk, drafts)
         ]
+
+    def time(self, shape: Shape, filled: float = 1) -> RunTime:
+        """One run, in which tokens fill this share of the rows' context."""
+        return run_time(self._work(shape), self.placement, self.constants, filled)
+
+    def _count(self, shape: Shape) -> GraphWork:
+        # No request of the traffic has an adapter, so a card reads none.
+        return self._cost.work(shape, self.spec.ctx_len, self.spec)._replace(adapters=0)
 
     def _pack(
         self, rows: int, start: int, tokens: int, chunk: tuple[int, int] | None, drafts: int
-    ) -> list[tuple[GraphWork, float]]:
-        """Each run's work, and the share of its context that one token of the rows fills."""
+    ) -> list[tuple[Shape, float]]:
+        """Each run's shape, and the share of its context that one token of the rows fills."""
         spec = self.spec
         sampled = spec.find(DeviceSampler) is not None
         # A head wants only a row's last logits.
@@ -79,11 +89,7 @@ class TimedProgram:
             given.append(Row(rows, chunk[0], [0] * chunk[1], True))
         held = sum(row.stop for row in given)
         return [
-            (
-                # No request of the traffic has an adapter, so a card reads none.
-                self._cost.work(run.shape, spec.ctx_len, spec)._replace(adapters=0),
-                run.filled(spec.context_len(run.shape)) / held,
-            )
+            (run.shape, run.filled(spec.context_len(run.shape)) / held)
             for run in pack_rows(given, spec, self._shapes)[0]
             if isinstance(run, Run)
         ]

@@ -23,27 +23,32 @@ class Estimator:
         self.output_len = output_len
         self._rate = acceptance_rate
         self._check()
-        self._constants, self.calibration = constants_for(run.card)
+        self.constants, self.calibration = constants_for(run.card)
         self._schedules = Schedules(run.vllm_config, input_len, output_len)
         roles = run.plan.programs.keys() & {MAIN, DRAFT}
         builds = {role: build_of(run.vllm_config, run.plan, role, False) for role in roles}
-        self._costs = {role: ProgramCost(builds[role].checkpoint.config) for role in roles}
+        self.costs = {role: ProgramCost(builds[role].checkpoint.config) for role in roles}
 
-    def estimate(self, plan: Plan, concurrency: int) -> Estimate:
-        """The estimate for one replica that has so many clients."""
+    def estimate(self, plan: Plan, concurrency: int, main: TimedProgram | None = None) -> Estimate:
+        """For one replica that has so many clients. `main` may give its main program's times."""
         speculation = None
         if self._rate is not None:
             draft = self._timed(plan.draft, DRAFT) if plan.draft else None
             speculation = Speculation(plan.settings.drafts, self._rate, draft)
         events = self._schedules.of(plan, concurrency)
-        return estimate(events, self.output_len, self._timed(plan.main, MAIN), speculation)
+        return estimate(events, self.output_len, main or self._timed(plan.main, MAIN), speculation)
 
     def _timed(self, program: ProgramPlan, role: str) -> TimedProgram:
-        return TimedProgram(program, self._costs[role], self.run.product, self._constants)
+        return TimedProgram(program, self.costs[role], self.run.product, self.constants)
 
     def _check(self) -> None:
         plan = self.run.plan
         settings = plan.settings
+        if not self.run.product.has_speed:
+            raise UnsupportedError(
+                f"No speed is published for the {self.run.product.title}, so plan estimates none. "
+                "Leave out the flags for traffic and targets."
+            )
         if self.run.pools:
             raise UnsupportedError("plan cannot estimate the speed of a pooling model.")
         joins_phases = not prefills_apart(plan.main.decoder)

@@ -8,7 +8,6 @@ from vllm_qaic.config.schema import Formats
 from vllm_qaic.cost.graph_work import GraphWork, WorkCounter
 from vllm_qaic.export.exporter import trace_without_weights
 from vllm_qaic.graph import names
-from vllm_qaic.graph.passes.four_bit import FourBitWeights
 from vllm_qaic.graph.passes.lengths import ContextLengths, SeveralLogits
 from vllm_qaic.graph.passes.pages import Pages
 from vllm_qaic.graph.shape import Shape
@@ -50,7 +49,5 @@ def _generalised(spec: ProgramSpec) -> ProgramSpec:
     return dataclasses.replace(spec, slots=1, shapes=(), formats=Formats()).with_passes(
         SeveralLogits(),
         ContextLengths(),
-        # For a placement with MXFP6, `run_time` counts them as rounded instead.
-        FourBitWeights(),
         dataclasses.replace(pages, blocks=2) if pages else None,
     )

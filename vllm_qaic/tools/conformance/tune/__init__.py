@@ -1,0 +1,1 @@
+"""vllm-qaic tune: let a card choose among the programs that could serve an engine."""
