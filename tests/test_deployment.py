@@ -50,6 +50,22 @@ def test_the_service_scales_on_slots_and_outlasts_a_compile():
     assert container["readinessProbe"] == container["livenessProbe"]
 
 
+def test_the_image_and_its_pod_have_what_the_runtime_needs_to_open_a_chip():
+    service, runtime = (
+        yaml.safe_load(f.read_bytes()) for f in sorted(ROOT.glob("deploy/kserve/*"))
+    )
+    dockerfile = (ROOT / "deploy/Dockerfile").read_text()
+    (group,) = service["spec"]["predictor"]["securityContext"]["supplementalGroups"]
+    assert f"ARG QAIC_GID={group}\n" in dockerfile
+    assert {"libpci3", "libudev1", "groupadd"} <= {*dockerfile.split()}
+    (mount,), (volume,) = (
+        runtime["spec"]["containers"][0]["volumeMounts"],
+        runtime["spec"]["volumes"],
+    )
+    assert mount == {"name": volume["name"], "mountPath": "/dev/shm"}
+    assert volume["emptyDir"] == {"medium": "Memory", "sizeLimit": "2Gi"}
+
+
 def test_a_mounted_model_beats_the_hubs_unless_the_folder_is_empty(tmp_path):
     choose = runpy.run_path(str(ROOT / "deploy/sagemaker_entry.py"))["choose_model"]
     assert choose({"HF_MODEL_ID": "org/m"}, tmp_path) == "org/m"

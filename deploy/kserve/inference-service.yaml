@@ -28,7 +28,7 @@ spec:
             # KEDA divides the sum among the pods.
             target: {type: Value, value: "75"}
     securityContext:
-      # Replace this with the id of the nodes' group `qaic`.
+      # Replace this with the id of the nodes' group `qaic`, which is the image's QAIC_GID too.
       supplementalGroups: [1001]
     model:
       modelFormat:

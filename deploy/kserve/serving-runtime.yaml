@@ -32,8 +32,14 @@ spec:
       livenessProbe:
         httpGet: {path: /health, port: 8080}
         timeoutSeconds: 30
+      volumeMounts:
+        - {name: shared-memory, mountPath: /dev/shm}
       securityContext:
         runAsNonRoot: true
         allowPrivilegeEscalation: false
         capabilities: {drop: [ALL]}
         seccompProfile: {type: RuntimeDefault}
+  volumes:
+    # The SDK's runtime wants 2 GB, and a container gets 64 MB.
+    - name: shared-memory
+      emptyDir: {medium: Memory, sizeLimit: 2Gi}
