@@ -132,6 +132,18 @@ OPTIONS = {
         ),
     },
     "program keys": {
+        "preset": Option(
+            "With `baseline`, build [only what cards have run](card.md#the-baseline)", "`default`"
+        ),
+        "skip_passes": Option(
+            "[Passes](card.md#passes-and-what-cards-have-shown) that the planner must not add by "
+            "itself. `BatchSizes` stands for the smaller decode shapes.",
+            "none",
+        ),
+        "expert_form": Option("The one [form](graphs/experts.md) of a card's experts", "automatic"),
+        "card_trial": Option("[Try a small copy](card.md#the-trial) before a compile", "on"),
+        "use_tuning": Option("Use the settings that [`tune`](card.md#tuning) has saved", "on"),
+        "compile_timeout_s": Option("How long the card's compiler may take", "43200"),
         "qpc_path": Option(
             "Serve this [precompiled program](card.md#precompiled-programs)",
             value="its folder, or its `programqpc.bin`",
@@ -155,7 +167,8 @@ OPTIONS = {
             "How to divide the graph among chips", value="a file that exists"
         ),
         "split_retained_state_io": Option(
-            "The compiler's flag of this name. Slices of the state need it.", "on"
+            "The compiler's flag of this name. Slices of the state need it.",
+            "on if a feature copies slices",
         ),
         "allow_mxint8_mdp_io": Option("The compiler's flag of this name", "off"),
         "split_model_io": Option("The same", "off"),
