@@ -1,6 +1,7 @@
 """Generate text with refined MXFP6 weights and an MXINT8 KV cache, on a card or the simulator."""
 
 import argparse
+import os
 import statistics
 import time
 
@@ -32,11 +33,13 @@ def main() -> None:
     parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct")
     model = parser.parse_args().model
 
+    # The baseline has only what cards have run before, and none has run this refinement.
+    refines = os.environ.get("VLLM_QAIC_PRESET") != "baseline"
     llm = LLM(
         model,
         quantization="mxfp6",
         kv_cache_dtype="mxint8",
-        additional_config={"override_qaic_config": {"mxfp6_refine": True}},
+        additional_config={"override_qaic_config": {"mxfp6_refine": refines}},
         max_model_len=512,
         max_num_seqs=SLOTS,
         disable_log_stats=False,  # The time to first token comes from these statistics.

@@ -156,7 +156,7 @@ def test_a_failed_compile_shows_the_command_and_caches_nothing(sdk, model, tmp_p
     with sdk.fault("compile_fails"), pytest.raises(CompileError) as failure:
         build(model, store, spec, card(sdk))
     summary, command, _, words = str(failure.value).split("\n", 3)
-    assert "SDK 1.22.0 ended with code 255" in summary and "qaic-compile -aic-hw" in command
+    assert "SDK 1.22.8 ended with code 255" in summary and "qaic-compile -aic-hw" in command
     assert "(nothing)" not in words
     assert list(store.root.glob("*/.staging/*")) == []
     assert build(model, store, spec, card(sdk)).compiled

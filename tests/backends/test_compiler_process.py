@@ -11,6 +11,7 @@ import pytest
 from tests.devices import build, card
 from vllm_qaic.backends.card import processes
 from vllm_qaic.backends.card.processes import in_own_process
+from vllm_qaic.backends.card.sdk import Sdk
 from vllm_qaic.errors import CompileError, CompileTimeoutError, DeviceError
 
 
@@ -64,8 +65,9 @@ def test_a_good_program_counts_though_the_compiler_ends_with_1(tiny, store, sdk)
     with pytest.raises(CompileError, match="code 2"):
         build(tiny("llama"), store, backend=card(sdk))
     sdk.configure(exit_code=1)
-    with sdk.fault("compile_fails"), pytest.raises(CompileError, match="code 1"):
-        build(tiny("llama"), store, backend=card(sdk))
+    script = ["sh", "-c", 'echo partial > "$0"; exit 1', str(binary := sdk.root / "programqpc.bin")]
+    with pytest.raises(CompileError, match="code 1"):
+        processes.run_compiler(script, Sdk.find(sdk.root), sdk.root / "log", binary, 60)
     assert build(tiny("llama"), store, backend=card(sdk)).compiled
 
 

@@ -14,15 +14,14 @@ from vllm_qaic.errors import DeviceError
 
 @pytest.mark.parametrize("finder", ["reference_fp16", "eval"])
 def test_the_list_cures_an_all_fp16_graph_in_fp16(
-    finder, tmp_path, store, sdk, quick_compiler, byte_tokenizer
+    finder, tmp_path, store, sdk, quick_compiler, byte_tokenizer, monkeypatch
 ):
-    lm = load_oracle(
-        make_checkpoint(tmp_path / "plain", num_hidden_layers=2, vocab_size=260)
-    ).requires_grad_(False)
+    lm = load_oracle(make_checkpoint(tmp_path / "plain", num_hidden_layers=2)).requires_grad_(False)
     lm.model.layers[0].mlp.down_proj.weight *= 3e4
     lm.to(torch.bfloat16).save_pretrained(model := str(tmp_path / "model"))
     listing = tmp_path / "nodes.yaml"
     if finder == "eval":
+        monkeypatch.setenv("VLLM_ENABLE_V1_MULTIPROCESSING", "0")
         (tmp_path / "text.txt").write_text("A few words for the model to read. " * 4)
         flags = ["--tokenizer", byte_tokenizer, "--max-model-len", "64", "--tokens=60"]
         main(
@@ -37,6 +36,7 @@ def test_the_list_cures_an_all_fp16_graph_in_fp16(
     else:
         device = open_device(model, store, backend=fp16())
         decode_logprobs(device, 0, TOKENS, 17)
+        device.close()
         listing.write_text(yaml.safe_dump({"FP32NodeInstanceNames": device.overflows}))
     sdk.configure(fp16=True)
     with pytest.raises(DeviceError, match="overflows fp16"):

@@ -70,7 +70,8 @@ def test_routing_biases_far_from_zero_choose_as_well_as_centred_ones(family, tmp
     """Adding a constant to every bias changes nothing in exact arithmetic."""
     many = dict(n_routed_experts=256, num_experts_per_tok=8, n_group=1, topk_group=1)
     many = many if family == "deepseek-v3" else dict(num_local_experts=64)
-    texts = [random_tokens(64, seed) for seed in range(3)]
+    # Many short ones, since one other choice spoils the rest of its text.
+    texts = [random_tokens(8, seed) for seed in range(24)]
     errors = []
     for shift in (0, 7 if family == "deepseek-v3" else 500):
         model = make_checkpoint(tmp_path / str(shift), family, **many)

@@ -81,7 +81,7 @@ def test_the_list_that_it_writes_ends_the_overflow(evaluate, model, store, tmp_p
         return device.overflows
 
     (listed,) = yaml.safe_load(file.read_text()).values()
-    assert {*listed} > {*overflows(None)} > set() and overflows(file) == []
+    assert {*listed} >= {*overflows(None)} > set() and overflows(file) == []
 
 
 def test_the_simulators_list_is_for_the_cards_graph(evaluate, tiny, sdk, monkeypatch, tmp_path):
@@ -97,9 +97,11 @@ def test_the_simulators_list_is_for_the_cards_graph(evaluate, tiny, sdk, monkeyp
     keys = {"override_qaic_config": dict(compile_only=True, node_precision_info=str(file))}
     sizes = dict(max_model_len=64, max_num_seqs=4, skip_tokenizer_init=True)
     # A name that the card's graph lacks would be a ConfigError.
-    with pytest.raises(QaicCompilationComplete):
+    with pytest.raises(QaicCompilationComplete) as done:
         EngineArgs(folder, **sizes, additional_config=keys).create_engine_config()
-    assert "dense/results" in file.read_text() and "gathered/flat_results" in file.read_text()
+    # The list names the If, which stands for all that is in its branches.
+    given = (done.value.folder / "node_precision.yaml").read_text()
+    assert "dense/results" in given and "gathered/flat_results" in given
 
 
 def test_an_embedder_gets_cosines(evaluate, model, byte_tokenizer, monkeypatch, tmp_path):

@@ -10,7 +10,7 @@ import pytest
 from vllm import EngineArgs
 
 from tests import stand_in
-from tests.families import tiny_config
+from tests.families import make_checkpoint
 from tests.stand_in.compiler import in_process
 from vllm_qaic.backends.card import compiler
 from vllm_qaic.cost.timing import fitted_constants
@@ -35,8 +35,7 @@ FLAG_COSTS = {"mdts-mos=1": 0.3, "user-tiled": 0.4, "mos=2": 0.8, "mos=4": 1.2}
 def model(tmp_path_factory):
     folder = tmp_path_factory.mktemp("model")
     sizes = dict(num_hidden_layers=12, max_position_embeddings=256)
-    tiny_config("llama", architectures=["LlamaForCausalLM"], **sizes).save_pretrained(folder)
-    return str(folder)
+    return make_checkpoint(folder, **sizes)
 
 
 @pytest.fixture(scope="module")
@@ -77,12 +76,17 @@ def test_it_resumes_and_finds_the_best_setting_that_is_right(command, model, sdk
         return stock(*arguments)
 
     with mock.patch.object(bench, "attempt", interrupting):
-        assert command("tune", model, *FLAGS, *TRAFFIC).code == 130
+        result = command("tune", model, *FLAGS, *TRAFFIC)
+    assert result.code == 130, result.err
     result = command("tune", model, *FLAGS, *TRAFFIC, "--json")
     report = result.json
     assert report["complete"] and "Candidate 5" in result.err
-    # One for each candidate, and one for the deeper copy.
-    assert len(sdk.compiles()) == len(report["candidates"]) + 1
+    # One for each candidate, and a deeper one for each graph. None is made twice.
+    names = ("prefill_seq_len", "stages", "mixed_batches")
+    graphs = {tuple(map(c["settings"].get, names)) for c in report["candidates"]}
+    assert (
+        len(report["candidates"]) < len(sdk.compiles()) <= len(report["candidates"]) + len(graphs)
+    )
     failed = [json.dumps(c["settings"]) for c in report["candidates"] if c["failure"]]
     assert len(failed) == 2
     assert all(word in "".join(failed) for word in ("mdts_mos", "user-tiled"))
@@ -92,15 +96,16 @@ def test_it_resumes_and_finds_the_best_setting_that_is_right(command, model, sdk
     estimator = Estimator(dry_run(given, "ultra", context=256), 200, 4)
     estimator.constants = TRUTH
     every = itertools.product((32, 64, 128, 256), (1, 2), (False, True))
-    names = ("prefill_seq_len", "stages", "mixed_batches")
     best = max(true_rate(estimator, dict(zip(names, c, strict=True), mos=2)) for c in every)
     found = true_rate(estimator, report["settings"])
     assert found >= 0.95 * best
-    assert report["gain"] == pytest.approx(found / true_rate(estimator, {}), rel=0.15)
+    assert report["gain"] == pytest.approx(found / true_rate(estimator, {}), rel=0.05)
     assert report["gain"] > 1.5
 
     config = given.create_engine_config().qaic_plan.main.config
     assert (config.compiler.mos, config.compiler.stages) == (2, 2)
+    hurried = command("tune", model, *FLAGS, *TRAFFIC, "--minutes=1e-9", "--json").json
+    assert hurried["settings"] == report["settings"]
     assert command("plan", model, *FLAGS, "--card=ultra", "--json").json["stages"] == 2
 
 
@@ -109,7 +114,9 @@ def saved(command, model, sdk, monkeypatch, tmp_path):
     """The file that a search with no time has written."""
     monkeypatch.setenv("VLLM_CONFIG_ROOT", str(tmp_path))
     with mock.patch.object(
-        bench, "attempt", lambda copy, *_: bench.Outcome(None, (1,) * len(copy.program.spec.shapes))
+        bench,
+        "attempt",
+        lambda copy, *_: bench.Outcome(None, (1,) * 3 * len(copy.program.spec.shapes)),
     ):
         report = command("tune", model, *FLAGS, *TRAFFIC, "--minutes=1e-9", "--json").json
     assert not report["complete"] and len(report["candidates"]) == 1
@@ -128,6 +135,8 @@ def test_the_file_gives_way_to_the_user_and_to_another_sdk(saved, model):
     own = start(file, prefill_seq_len=128, compiler_args="user-tiled=false")
     assert own.spec.chunk == 128 and own.main.config.compiler.extra_args == ()
     assert own.main.config.compiler.mos == 2
+    skipping = file | {"settings": {"skip_passes": "SeveralLogits"}}
+    assert start(skipping).spec != start(skipping, skip_passes=[]).spec
     for keys in (dict(use_tuning=False), dict(preset="baseline"), dict(aic_include_sampler=True)):
         assert start(file, **keys).spec.chunk == 128
     other = start(file | {"sdk": "1.21.0"})

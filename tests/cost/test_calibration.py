@@ -2,7 +2,6 @@
 
 import json
 import re
-from types import SimpleNamespace
 
 import pytest
 
@@ -10,7 +9,7 @@ from vllm_qaic.cli import main
 from vllm_qaic.cost.calibration import calibration_file, constants_for, save_constants
 from vllm_qaic.cost.timing import Constants, fitted_constants
 from vllm_qaic.errors import ConfigError
-from vllm_qaic.tools.conformance import calibrate
+from vllm_qaic.tools.conformance import calibrate, timing
 
 KNOWN = Constants(0.5, 1e11, 0.25, 1e11, 8e-6, 5e9, 3e-5, 4e9, 1e-4)
 
@@ -25,8 +24,9 @@ def test_it_finds_the_constants_of_the_stand_in(sdk, monkeypatch, capfd):
     sdk.configure(compute=False, log_runs=True, timing=("ultra", KNOWN))
     for name, value in sdk.environ.items():
         monkeypatch.setenv(name, value)
-    clock = SimpleNamespace(perf_counter=lambda: sum(e.get("seconds", 0) for e in sdk.events()))
-    monkeypatch.setattr(calibrate, "time", clock)
+    monkeypatch.setattr(
+        timing, "perf_counter", lambda: sum(e.get("seconds", 0) for e in sdk.events())
+    )
     monkeypatch.setattr(calibrate, "WIDE", calibrate.Sizes(1, 1024, 4096, 4096))
     monkeypatch.setattr(calibrate, "NARROW", calibrate.Sizes(4, 64, 64, 64))
     assert main(["doctor", "--calibrate", "--json"]) == 0

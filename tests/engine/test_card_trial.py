@@ -5,13 +5,17 @@ import pytest
 import torch
 from transformers import AutoModel
 from vllm import EngineArgs
+from vllm.config import KVTransferConfig
 
+from tests.backends.test_compiler_process import wait_for
 from tests.engines import TINY_ENGINE, assert_logprobs_match, engine, generate, keys
 from tests.export.test_four_bit_experts import KINDS
-from tests.families import FP16_TOLERANCE, TOLERANCE, load_oracle, random_tokens
+from tests.families import FP16_TOLERANCE, TOLERANCE, load_oracle, make_checkpoint, random_tokens
+from tests.services import free_port
+from vllm_qaic.backends.card import compiler
 from vllm_qaic.config.tables import SKIPPABLE
 from vllm_qaic.cost.products import PRODUCTS
-from vllm_qaic.errors import CompileError, UnsupportedError
+from vllm_qaic.errors import CompileError, QaicCompilationComplete, UnsupportedError
 from vllm_qaic.program.known_passes import PASSES
 
 LONG = dict(max_model_len=4352, hf_overrides=dict(max_position_embeddings=4352))
@@ -32,7 +36,8 @@ def host(sdk, quick_compiler, monkeypatch):
     for name, value in (sdk.environ | {"VLLM_QAIC_CARD_TRIAL": ""}).items():
         monkeypatch.setenv(name, value)
     yield
-    assert not sdk.held()
+    # An engine's process may outlast its shutdown by a moment.
+    wait_for(lambda: not sdk.held())
 
 
 def left_out(logged):
@@ -68,10 +73,11 @@ def test_a_default_engine_is_right(name, way, tiny, sdk, logged, monkeypatch, tm
 
 
 @pytest.mark.parametrize("way", WAYS)
-def test_a_default_embedder_is_right(way, tiny, sdk, logged):
+def test_a_default_embedder_is_right(way, tiny, sdk, logged, byte_tokenizer):
     model, tokens = tiny("bert", "embed"), random_tokens(20)
     sdk.configure(flaws={"^pooling/": way})
-    with engine(model, runner="pooling", long_prefill_token_threshold=0) as llm:
+    words = dict(tokenizer=byte_tokenizer, skip_tokenizer_init=False)
+    with engine(model, runner="pooling", long_prefill_token_threshold=0, **words) as llm:
         (result,) = llm.embed([{"prompt_token_ids": tokens}], use_tqdm=False)
     first = (
         AutoModel.from_pretrained(model)(torch.tensor([tokens])).last_hidden_state[0, 0].detach()
@@ -82,12 +88,16 @@ def test_a_default_embedder_is_right(way, tiny, sdk, logged):
 
 def test_the_verdict_is_remembered_and_a_key_skips_the_trial(tiny, sdk, logged, cache_root):
     sdk.configure(flaws={"^ring_key": "miscomputes"})
+    with pytest.raises(QaicCompilationComplete):
+        configure(tiny("gemma3"), **keys(card_trial=False, compile_only=True))
     untried = configure(tiny("gemma3"), **keys(card_trial=False)).qaic_plan
-    assert not sdk.compiles()
+    assert len(sdk.compiles()) == 1
+    # That program is in the cache now, and must not be trusted for that.
     first = configure(tiny("gemma3")).qaic_plan
-    assert len(sdk.compiles()) == 2 and first.spec != untried.spec
+    # The failure is tried twice.
+    assert len(sdk.compiles()) == 4 and first.spec != untried.spec
     assert configure(tiny("gemma3")).qaic_plan.spec == first.spec
-    assert len(sdk.compiles()) == len(left_out(logged)) == 2
+    assert (len(sdk.compiles()), len(left_out(logged))) == (4, 2)
     # Nothing is left of the copies.
     labels = (file.read_text() for file in cache_root.glob("qaic/[ep]*/*/manifest.json"))
     assert not any("small copy" in text for text in labels)
@@ -118,3 +128,31 @@ def test_a_host_that_fails_everything_is_not_remembered(tiny, sdk):
     with sdk.fault("compile_fails"), pytest.raises(CompileError, match="plainest form"):
         configure(tiny("llama"))
     assert configure(tiny("llama")).qaic_plan.settings.cache.prefix_caching
+
+
+def test_one_failure_that_passes_is_no_verdict(tiny, sdk, logged, monkeypatch):
+    def failing_once(*arguments, stock=compiler.run_compiler):
+        stock(*arguments)
+        if len(sdk.compiles()) == 1:
+            raise CompileError("No space left on device")
+
+    monkeypatch.setattr(compiler, "run_compiler", failing_once)
+    configure(tiny("gemma3"))
+    assert len(sdk.compiles()) == 2 and not left_out(logged)
+
+
+@pytest.mark.parametrize("formats", [{}, dict(mxfp6=True, mxint8=True)], ids=["fp16", "MX"])
+def test_a_sound_card_passes_with_heads_of_a_real_size(formats, sdk, logged, tmp_path):
+    sizes = dict(head_dim=256, global_head_dim=512, hidden_size=256)
+    sdk.configure(fp16=True, exact_state=False, mxfp6_rule="ocp")
+    configure(make_checkpoint(tmp_path / "model", "gemma4", **sizes), **keys(**formats))
+    assert len(sdk.compiles()) == 1 and not left_out(logged)
+
+
+def test_a_connector_that_lacks_slices_is_refused_before_the_compile(tiny, sdk):
+    sdk.configure(slices="refused")
+    role = KVTransferConfig(
+        kv_connector="QaicConnector", kv_role="kv_producer", kv_port=free_port()
+    )
+    with pytest.raises(UnsupportedError, match="with kv_transfer_config, and passes it without"):
+        configure(tiny("llama"), kv_transfer_config=role, **keys(preset="baseline"))

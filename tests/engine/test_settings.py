@@ -27,7 +27,11 @@ def overrides(**keys):
 def test_no_flags_give_a_small_batch_and_the_models_context(tiny):
     spec = plan(tiny("llama")).spec
     assert (spec.ctx_len, spec.slots) == (128, 16)
-    assert {shape.grid for shape in spec.shapes} == {(1, 128), *((2**n, 1) for n in range(5))}
+    assert {shape.grid for shape in spec.shapes} == {
+        (1, 128),
+        (1, 64),
+        *((2**n, 1) for n in range(5)),
+    }
 
 
 def test_the_vendors_arguments_reach_the_program(tiny):

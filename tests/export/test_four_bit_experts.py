@@ -125,7 +125,9 @@ def test_4_bit_experts_reach_every_back_end(kind, made, store, sdk, given):
         assert bank_types(graph) == {ir.DataType.UINT8}
     unpackings = sum(node.op_type == "DequantizeLinear" for node in given[0].all_nodes())
     # Gate, up and down.
-    assert unpackings == 3 * checkpoint_of(model).config.num_hidden_layers
+    assert unpackings == 3 * sum(
+        "down" in name for name in planned_banks(checkpoint_of(model).config)
+    )
 
 
 @pytest.mark.parametrize(("kind", "dtype"), [("w4a16", "UINT8"), ("act-order", "FLOAT")])

@@ -83,7 +83,9 @@ def test_a_bfloat16_checkpoint_is_stored_once(tmp_path, sdk, given):
     assert stored < 1.02 * (tmp_path / "model/model.safetensors").stat().st_size
 
     ((graph, copied),) = given
-    assert len(copied) == 1 and copied[0].endswith(".T")
+    # The norms are stored in float32, and narrowed for the compiler.
+    (head,) = (name for name in copied if "norm" not in name and "rotary" not in name)
+    assert head.endswith(".T")
     direct = [n.inputs[1] for n in graph if n.op_type == "MatMul" and n.inputs[1].is_initializer()]
     assert len(direct) == 7 * oracle.config.num_hidden_layers + 1
     assert {weight.dtype for weight in direct} == {ir.DataType.FLOAT16}

@@ -37,7 +37,11 @@ def shapes_for(
 
 
 def decode_sizes(shapes):
-    return {(shape.batch_size, shape.context) for shape in shapes if shape.seq_len == 1}
+    """Each with the length that it had before it was lowered to differ from the others'."""
+    lengths = (64, 128, 256, 512, 1024, 1632, 2048, 2592, 4096)
+    decodes = (shape for shape in shapes if shape.seq_len == 1)
+    assert len({shape.context for shape in shapes}) == len(shapes)
+    return {(s.batch_size, next(n for n in lengths if 0 <= n - s.context <= 320)) for s in decodes}
 
 
 @pytest.mark.parametrize(
@@ -113,14 +117,11 @@ def test_a_default_encoder_has_at_most_ten_shapes_and_takes_its_longest_input():
 
 
 def test_the_sampler_and_short_prompts_keep_their_shapes():
-    assert set(shapes_for(speech=True, aic_include_sampler=True)) >= {
-        Shape(1, 128, 1, 4064, sampled=True),
-        Shape(16, 1, 1, 4096, sampled=True),
-        Shape(1, 8, 1, 992, sampled=True),
-        Shape(1, 128, 1, 4064),
-        Shape(16, 1, 1, 4096),
-        Shape(1, 128, 128, 4032),
-    }
+    shapes = shapes_for(speech=True, aic_include_sampler=True)
+    assert {Shape(1, 128, 1, 4064), Shape(16, 1, 1, 4096), Shape(1, 128, 128, 4032)} <= {*shapes}
+    # The sampled ones give way to those, so that each shape has a length of its own.
+    longest = {s.grid: s.context for s in sorted(shapes, key=lambda s: s.context) if s.sampled}
+    assert min(longest[1, 128], longest[16, 1]) > 3840 and 800 < longest[1, 8] <= 992
 
 
 def test_one_list_is_kept_and_the_other_sizes_give_way():

@@ -95,7 +95,12 @@ def _run_times(flags, specializations, layout, card, constants):
     from vllm_qaic.cost.products import PRODUCTS
     from vllm_qaic.cost.timing import Constants, Placement, run_time
 
-    counter = WorkCounter(ir.load(flags["m"]))
+    model = ir.load(flags["m"])
+    norms = (function for function in model.functions.values() if function.name == "CustomRMSNorm")
+    for node in (node for function in norms for node in function if node.op_type == "Add"):
+        # Its epsilon is float32 in an fp16 graph too. This is as much work, in one type.
+        node.replace_input_with(1, node.inputs[0])
+    counter = WorkCounter(model)
     placement = Placement(PRODUCTS[card], *layout, mxfp6="mxfp6-matmul" in flags)
     works = map(counter.count, specializations)
     return [sum(run_time(work, placement, Constants(*constants))) for work in works]

@@ -131,7 +131,8 @@ def test_a_function_is_inlined_and_checked_unless_it_is_known_by_name(sdk, known
     assert build(sdk, calling(known, body)) == ""
 
 
-def test_a_call_needs_its_function_at_a_supported_opset(sdk):
+def test_a_call_needs_its_function_at_a_supported_opset(tmp_path):
+    sdk = install(tmp_path, "1.22.0")
     undefined = "g (float[2] x) => (float[2] y) { y = com.qualcomm.cloud.CtxGather(x) }"
     assert "Unsupported operators: com.qualcomm.cloud::CtxGather" in build(sdk, undefined)
     assert "Unsupported opset 18" in build(sdk, calling("CtxGather", chain(1), opset=18))
@@ -153,7 +154,7 @@ def test_only_a_cache_function_scatters_with_four_axes(sdk):
 
 PIPELINE = """
 g (float[2] x) => (float[2] y) {
-    [two] two = Constant<value_floats = [2.0]>()
+    [two] two = Constant<value = float[1] {2.0}>()
     [folded] minus = Neg(two)
     [first] a = Mul(x, minus)
     [call] b = com.qualcomm.cloud.CtxPair(a)
@@ -202,7 +203,7 @@ def test_a_finite_weight_fits_fp16(sdk, wrong, right):
     assert build(sdk, with_weight("y = Add(x, w)", [right]), FP16) == ""
 
 
-LARGE = "c = Constant<value_float = 1e5>() "
+LARGE = "c = Constant<value = float {1e5}>() "
 
 
 @pytest.mark.parametrize(

@@ -15,7 +15,7 @@ def ints(name, *values):
 
 
 def scalar(name, value):
-    return f"{name} = Constant<value_int = {value}>() "
+    return f"{name} = Constant<value = int64 {{{value}}}>() "
 
 
 def cum_sum(shape, axis, mode=""):
@@ -51,12 +51,12 @@ def pool(op, axes=2, more=""):
 
 
 def resize(attributes):
-    scales = "s = Constant<value_floats = [1.0, 1.0, 2.0, 2.0]>() "
+    scales = "s = Constant<value = float[4] {1.0, 1.0, 2.0, 2.0}>() "
     return graph("float[1,1,2,2] x", scales + f'y = Resize<{attributes}>(x, "", s)')
 
 
 def one_hot(off=0.0, axis=-1):
-    values = f"v = Constant<value_floats = [{off}, 1.0]>() "
+    values = f"v = Constant<value = float[2] {{{off}, 1.0}}>() "
     return graph("int64[2] x", scalar("d", 3) + values + f"y = OneHot<axis = {axis}>(x, d, v)")
 
 
@@ -149,7 +149,10 @@ NO_INTEGERS = {
     "ReduceSum": "y = ReduceSum(x)",
     "TopK": ONE + "y, i = TopK(x, k)",
 }
-NO_BOOLS = {"Gather": ONE + "y = Gather(x, k)", "Slice": ints("z", 0) + ONE + "y = Slice(x, z, k)"}
+NO_BOOLS = {
+    "Gather": ONE + "y = Gather(x, k)",
+    "Slice": ints("z", 0) + ONE + "y = Slice(x, z, k, z)",
+}
 
 
 @pytest.mark.parametrize(
@@ -182,7 +185,7 @@ def test_integers_that_the_table_omits_and_the_vendor_uses(sdk, op, call, dtype)
         ("NonZero", 0, "n = NonZero(p) y = Cast<to = 1>(n)"),
         ("Pad", 1, "both = Concat<axis = 0>(p, p) y = Pad(x, both)"),
         ("Reshape", 1, "y = Reshape(x, p)"),
-        ("Slice", 2, ONE + "y = Slice(x, k, p)"),
+        ("Slice", 2, ints("z", 0) + ONE + "y = Slice(x, k, p, z)"),
         ("Tile", 1, "y = Tile(x, p)"),
         ("TopK", 1, "y, i = TopK(x, p)"),
     ],

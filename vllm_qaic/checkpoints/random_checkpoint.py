@@ -71,6 +71,17 @@ class SensitiveCheckpoint(RandomCheckpoint):
         """Its part of a cache key, which no other checkpoint shares."""
         return super().identity(store) | {"files": "sensitive"}
 
+    def _tensors(self, empty: torch.nn.Module) -> dict[str, torch.Tensor]:
+        tensors = super()._tensors(empty)
+        # Gemma 4 leaves its scores' scale to a norm. Unscaled, any rounding would tip the softmax.
+        for name, module in empty.named_modules():
+            if (key := f"{name}.q_norm.weight") in tensors and getattr(module, "scaling", 0) == 1:
+                shape = tensors[key].shape
+                scale = shape[-1] ** -0.5
+                values = functools.partial(_random, key, shape, 0.7 * scale, 1.3 * scale)
+                tensors[key] = Lazy(shape, torch.float32, values)
+        return tensors
+
     def _range(self, name: str, shape: Sequence[int]) -> tuple[float, float]:
         if len(shape) > 1:
             # A matmul then keeps the size of its input.

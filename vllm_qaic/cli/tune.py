@@ -63,13 +63,14 @@ def run(args: argparse.Namespace) -> Report:
         (
             f"{c.rate:.1f}" if c.speed else "failed",
             f"{c.rate / default.rate:.2f}x" if c.speed else "",
+            f"{c.noise:.0%}" if c.speed else "",
             json.dumps(keys_of(c.chosen)) if c.chosen else "the default",
         )
         for c in sorted(tuned.candidates, key=lambda c: -c.rate)
     ]
     best = f"{json.dumps(data['settings'])} is {gain:.2f} times as fast as the default."
     lines = [
-        table([("Tokens/s", "Gain", "Settings"), *rows]),
+        table([("Tokens/s", "Gain", "Noise", "Settings"), *rows]),
         "\nThese are estimates for the whole model, from the times of a small copy.",
         *tuned.left_out,
         best if tuned.best.chosen else "No candidate is faster than the default.",
@@ -85,5 +86,6 @@ def _results(candidate: "Candidate") -> dict[str, object]:
         "failure": candidate.failure,
         "cost_model": candidate.estimated._asdict(),
         "estimate": candidate.speed and candidate.speed._asdict(),
+        "noise": candidate.noise,
         "copy_shapes": [{**shape._asdict(), "seconds": seconds} for shape, seconds in times],
     }

@@ -234,6 +234,6 @@ def _count(
     if op_type == "MatMul":
         counts.update(matmuls=1, multiply_adds=outputs[0].size * first.static.shape[-1])
     else:
-        floats = (output for output in outputs if output.dtype == ir.DataType.FLOAT)
+        floats = (output for output in outputs if output.dtype.is_floating_point())
         counts["vector_elements"] = sum(output.size for output in floats)
     return _Home.ON_CHIP, counts

@@ -51,7 +51,10 @@ def plan_engine(vllm_config: "VllmConfig") -> None:
             raise
     check_plan(vllm_config, plan)
     check_weights(vllm_config, plan)
-    plan = tried_plan(vllm_config, settings, plan, replan)
+    if (tried := tried_plan(vllm_config, settings, plan, replan)) != plan:
+        plan = tried
+        check_plan(vllm_config, plan)
+        check_weights(vllm_config, plan)
     log_context(plan, model.max_model_len)
     vllm_config.qaic_plan = plan
     vllm_config.qaic_backends = open_backends(plan)

@@ -30,13 +30,13 @@ _NOT_BY_LAYER = re.compile("|".join((r"architectures|\w+_ids?|time_step_limit", 
 def small_copy(config: PreTrainedConfig, task: str, least_layers: int = 1) -> PreTrainedConfig:
     """It has at least so many layers that keep state, if the model has.
 
-    Raises an UnsupportedError if no shorter config gives the same kinds of layer.
+    Raises an UnsupportedError if no copy has the same kinds of layer.
     """
     config = native_config(config)
     kinds = _kinds(config, task)
     firsts = [kinds.index(kind) for kind in dict.fromkeys(kinds)]
-    # A family may work a layer's kind out from its index, and then only a prefix keeps each.
-    for kept in (firsts, [*range(firsts[-1] + 1)]):
+    # A family may work a layer's kind out from its index, so that only a prefix, or all, will do.
+    for kept in (firsts, [*range(firsts[-1] + 1)], [*range(len(kinds))]):
         with contextlib.suppress(Exception):  # A model's own code can raise anything.
             small = _with_layers(config, kept)
             while len(kept) < len(kinds) and not _is_deep_enough(small, task, least_layers):
@@ -44,7 +44,7 @@ def small_copy(config: PreTrainedConfig, task: str, least_layers: int = 1) -> Pr
                 small = _with_layers(config, kept)
             if {*_kinds(small, task)} == {*kinds}:
                 return _narrowed(small, task)
-    raise UnsupportedError(f"No shorter {config.model_type} has each of its kinds of layer.")
+    raise UnsupportedError(f"No copy of {config.model_type} has each of its kinds of layer.")
 
 
 def _by_layer(text: PreTrainedConfig) -> dict[str, list[Any]]:

@@ -137,7 +137,8 @@ def resolve_conflicts(
                     f"For {model.family}, {first.name} does not work with {second.name}: "
                     f"{reason}. Do without {first.name}."
                 )
-                raise with_correction(error, **{first.argument: None}) if first.argument else error
+                argument = first.argument or second.argument
+                raise with_correction(error, **{argument: None}) if argument else error
             notes.append(f"{first.name} is off, with {second.name}: {reason}")
         # Also if it was not asked for, since the planner may switch it on by default.
         if gives_way and first.switch_off:

@@ -18,6 +18,7 @@ from vllm_qaic.planner.settings import Settings
 _ASKED = (
     *(f.SUBFUNCTIONS, f.MIXED_BATCHES, f.PAGED_KV, f.SAMPLER, f.REFINE, f.PROMPT_EMBEDS, f.LORA),
     *(f.SPECULATION, f.DENSE_EXPERTS, f.DEVICE_POOLING, f.CONTEXTS, f.BATCH_SIZES, f.STAGES),
+    f.KV_TRANSFER,
     *(f.by_key(name, name) for name in ("mdts_mos", "mos")),
     f.by_key("compiler_args", "extra_args"),
 )

@@ -112,11 +112,13 @@ SPECULATION = Feature(
     lambda e: e.settings.speculation,
     lambda settings: replace(settings.with_keys(speculation=SpeculationKeys()), speculation=None),
 )
-DRAFT_MODEL = Feature(
-    "a draft model", lambda e: e.settings.draft is Draft.MODEL, argument="speculative_config"
-)
+DRAFT_MODEL = Feature("a draft model", lambda e: e.settings.draft is Draft.MODEL)
 DRAFT_HEAD = Feature("a draft head", lambda e: e.settings.draft is Draft.HEAD)
-KV_TRANSFER = Feature("kv_transfer_config", lambda e: e.settings.transfer)
+KV_TRANSFER = Feature(
+    "kv_transfer_config",
+    lambda e: e.settings.transfer,
+    lambda settings: replace(settings, transfer=None),
+)
 PROMPT_EMBEDS = Feature(
     "enable_prompt_embeds",
     lambda e: e.settings.takes_prompt_embeds,
@@ -183,7 +185,9 @@ CONSUMED_IMAGES = Feature("a KV consumer with images and rings", _consumes_image
 # Kinds of model.
 WHISPER = Feature("Whisper", lambda e: e.model.takes_speech)
 RECURRENT = Feature("recurrent layers", lambda e: e.model.recurrent_layers)
-RECURRENT_DRAFT = Feature("recurrent layers of its own", _draft_has_recurrence)
+RECURRENT_DRAFT = Feature(
+    "recurrent layers of its own", _draft_has_recurrence, argument="speculative_config"
+)
 NO_ATTENTION = Feature("a model with no attention", lambda e: not e.model.size.layers)
 REUSED_LAYERS = Feature("a model that runs one layer twice", lambda e: e.model.reuses_layers)
 JOINED_IMAGES = Feature(

@@ -33,7 +33,9 @@ TUNABLE = (
 )
 
 
-class _File(msgspec.Struct, forbid_unknown_fields=True):
+class Tuning(msgspec.Struct, forbid_unknown_fields=True):
+    """What the file holds."""
+
     format_version: int
     sdk: str
     settings: dict[str, object]
@@ -72,7 +74,10 @@ def with_tuned(settings: Settings, keys: Mapping[str, object]) -> Settings:
         for name in tuned.explicit - _parse({}).explicit - given
         if not name.startswith(FLAG) and config.value(name) == QaicConfig().value(name)
     }
-    fields["skip_passes"] = tuple(sorted({*config.passes.skip_passes, *tuned.passes.skip_passes}))
+    if "skip_passes" not in given:
+        # The trial may have left some out.
+        skipped = {*config.passes.skip_passes, *tuned.passes.skip_passes}
+        fields["skip_passes"] = tuple(sorted(skipped))
     return settings.with_keys(**fields, extra_args=(*config.compiler.extra_args, *flags))
 
 
@@ -86,7 +91,7 @@ def tuned_plan(settings: Settings, model: ModelInfo, device: DeviceInfo) -> Plan
         return plan(settings, model, device)
     if not (file := tuning_file(settings, model, device)).exists():
         return plan(settings, model, device)
-    saved = _read(file)
+    saved = read_tuning(file)
     if device.sdk not in ("", saved.sdk):
         note = f"{file} is for SDK {saved.sdk}, so it is not used. Run `vllm-qaic tune` again"
         return _noted(plan(settings, model, device), note)
@@ -108,12 +113,13 @@ def _parse(keys: Mapping[str, object]) -> QaicConfig:
     return parse_config({OVERRIDES: keys}, quantization=None, kv_cache_dtype="auto", environ={})
 
 
-def _read(file: Path) -> _File:
+def read_tuning(file: Path) -> Tuning:
+    """Raises a ConfigError for a file that this release would not have written."""
     try:
         fields = json.loads(file.read_bytes())
         if fields["format_version"] != FORMAT_VERSION:
             raise ValueError("it is from another release of vllm-qaic")
-        saved = msgspec.convert(fields, _File)
+        saved = msgspec.convert(fields, Tuning)
         if others := saved.settings.keys() - TUNABLE:
             raise ValueError(f"{min(others)} is not one of {', '.join(TUNABLE)}")
         _parse(saved.settings)

@@ -146,6 +146,8 @@ class CardBackend:
     def _naming_a_way_out(self) -> Iterator[None]:
         try:
             yield
+        except ChipsTakenError:
+            raise
         except (CompileError, DeviceError) as error:
             advice = _REPORT if self._config.passes.is_baseline else _WAY_OUT
             error.args = (f"{error}\n{advice}",)

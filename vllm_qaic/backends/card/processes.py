@@ -1,5 +1,6 @@
 """Run the SDK's compiler, and its runtime, in processes that cannot outlive or harm the engine."""
 
+import gc
 import logging
 import multiprocessing
 import os
@@ -33,6 +34,11 @@ _GUARD = ("sh", "-c", "read -r _; kill -KILL 0")
 
 def in_own_process(function: Callable[..., _T], *arguments: object) -> _T:
     """Call a function that uses the runtime. vLLM must not fork a process that has the driver."""
+    # It may have no children, so vLLM will fork none either.
+    if multiprocessing.current_process().daemon:
+        return function(*arguments)
+    # If the child collected an onnxruntime session, it would wait for threads that it lacks.
+    gc.collect()
     context = multiprocessing.get_context("fork")
     results, sender = context.Pipe(duplex=False)
     process = context.Process(target=_send_result, args=(sender, function, arguments))

@@ -15,6 +15,7 @@ class ExpertForms(Pass):
     # Runs of at most so many tokens gather their experts. None: every run does.
     gather_up_to: int | None
 
+    revision = 2
     phase = Phase.FORMS
     shown = "Only if every run gathers: QEff `modeling_qwen3_moe.py`, Lab `perop_moe/README.md`"
 

@@ -27,7 +27,7 @@ if TYPE_CHECKING:
 
 # The reference computes each of these tokens on the host. It is past Llama 4's window.
 _MOST_TOKENS = 9000
-# A copy's compile that takes longer has hung.
+# A copy's compile that takes longer has hung, unless the user has set a limit.
 _COMPILE_SECONDS = 3600
 
 
@@ -36,6 +36,8 @@ class Copy(NamedTuple):
 
     checkpoint: Checkpoint
     program: ProgramPlan
+    # Whether its engine could not do without slices of the state.
+    needs_slices: bool = False
 
     def build(self, store: Store, spec: Spec | None = None) -> Build:
         """The build of its program, or of another one."""
@@ -96,9 +98,10 @@ def _adapted(own: Pass, spec: ProgramSpec, model: ModelInfo, small: "PreTrainedC
 
 def _settings(config: QaicConfig) -> QaicConfig:
     """Without the user's files, which name the nodes of the whole model."""
+    if "compile_timeout_s" not in config.explicit:
+        config = config.updated(compile_timeout_s=_COMPILE_SECONDS)
     return config.updated(
         node_precision_info=False if config.compiler.node_precision_info is False else None,
         main_float32_list=None,
         mdp_load_partition_config=None,
-        compile_timeout_s=min(config.device.compile_timeout_s, _COMPILE_SECONDS),
     )

@@ -1,6 +1,7 @@
 """Run each shape of a decoder's program, and compare its logits with the reference's."""
 
-from collections.abc import Iterator
+import itertools
+from collections.abc import Hashable, Iterator
 from contextlib import closing
 
 import numpy as np
@@ -14,6 +15,7 @@ from vllm_qaic.graph.shape import Shape
 from vllm_qaic.graph.spec import ProgramSpec
 from vllm_qaic.planner.shapes import DEFAULT_CHUNK, decoder_spec
 from vllm_qaic.program.card_trial.copies import Copy, tried_length
+from vllm_qaic.program.card_trial.expected import Expected
 from vllm_qaic.runtime.batching.pack import pack_rows, padded_run
 from vllm_qaic.runtime.batching.row import Row
 from vllm_qaic.store import Store
@@ -37,7 +39,7 @@ class DecoderCheck:
         vocabulary = copy.program.model.size.vocab_size
         self._tokens = [random.integers(vocabulary, size=n).tolist() for n in (length, short)]
         plain = _plainest(copy, length)
-        self._expected: dict[tuple[int, int], np.ndarray] = {}
+        found: dict[Hashable, np.ndarray] = {}
         folder = copy.build(store, plain).program(reference).folder
         with closing(reference.load(folder, plain)) as device:
             for which, tokens in enumerate(self._tokens):
@@ -46,8 +48,8 @@ class DecoderCheck:
                     (logits,) = device.run([padded_run([row], plain, plain.shapes[0])])
                     for position, each in enumerate(logits, at):
                         if position < short or position >= length - _DECODED - 1:
-                            self._expected[which, position] = each.copy()
-        self._spread = float(np.std([*self._expected.values()]))
+                            found[which, position] = each.copy()
+        self.expected = Expected(found)
 
     def errors(self, device: Device) -> Iterator[tuple[str, list[float]]]:
         """What was run, and each row's error as a share of the logits' spread."""
@@ -74,28 +76,26 @@ class DecoderCheck:
             rows.append(Row(slot, start, tokens[start : start + count], True))
         device.submit([padded_run(rows, spec, shape)])
         (result,) = device.collect(1)
-        expected = [
-            self._expected[index % 2, position]
+        keys = [
+            (index % 2, position)
             for index, row in enumerate(rows)
             for position in range(row.start if shape.num_logits > 1 else row.stop - 1, row.stop)
         ]
         if not shape.sampled:
-            yield from map(self._error, result.logits, expected)
+            yield from itertools.starmap(self.expected.error, zip(keys, result.logits, strict=True))
             return
         # The sampler's inputs ask for the likeliest token.
-        for token, logits in zip(result.tokens, expected, strict=True):
+        for key, token in zip(keys, result.tokens, strict=True):
+            logits = self.expected.arrays[key]
             gap = logits.max() - logits[token] if 0 <= token < len(logits) else np.inf
-            yield gap / self._spread / _LARGEST_LOGIT
+            yield gap / self.expected.spread / _LARGEST_LOGIT
 
     def _of_long_sequence(self, device: Device) -> Iterator[float]:
         tokens = self._tokens[0]
         stops = range(max(1, len(tokens) - _DECODED), len(tokens) + 1)
         for start, stop in zip((0, *stops), stops, strict=False):
             logits = device.run(pack_rows([Row(0, start, tokens[start:stop], True)], self._spec)[0])
-            yield self._error(logits[-1][-1], self._expected[0, stop - 1])
-
-    def _error(self, actual: np.ndarray, expected: np.ndarray) -> float:
-        return float(np.sqrt(np.mean(np.square(actual - expected)))) / self._spread
+            yield self.expected.error((0, stop - 1), logits[-1][-1])
 
 
 def _plainest(copy: Copy, length: int) -> ProgramSpec:

@@ -11,6 +11,7 @@ from vllm_qaic.features.pooling.batches import Text, group
 from vllm_qaic.graph.shape import Shape
 from vllm_qaic.graph.spec import EncoderSpec
 from vllm_qaic.program.card_trial.copies import Copy
+from vllm_qaic.program.card_trial.expected import Expected
 from vllm_qaic.store import Store
 
 
@@ -24,15 +25,16 @@ class EncoderCheck:
         self._vocabulary = copy.program.model.size.vocab_size
         folder = copy.build(store).program(reference).folder
         with closing(reference.load_encoder(folder, spec)) as encoder:
-            self._expected = {shape: self._results(encoder, shape) for shape in spec.shapes}
-        every = [result.ravel() for results in self._expected.values() for result in results]
-        self._size = _size(np.concatenate(every))
+            results = {shape: self._results(encoder, shape) for shape in spec.shapes}
+        self.expected = Expected(
+            {(shape, at): one for shape in results for at, one in enumerate(results[shape])}
+        )
 
     def errors(self, encoder: Encoder) -> Iterator[tuple[str, list[float]]]:
-        """What was run, and each text's error as a share of the results' size."""
-        for shape, expected in self._expected.items():
-            pairs = zip(self._results(encoder, shape), expected, strict=True)
-            errors = [_size(ours - right) / self._size for ours, right in pairs]
+        """What was run, and each text's error."""
+        for shape in self._spec.shapes:
+            results = enumerate(self._results(encoder, shape))
+            errors = [self.expected.error((shape, at), one) for at, one in results]
             yield "the shape {} x {}".format(*shape.grid), errors
 
     def _results(self, encoder: Encoder, shape: Shape) -> list[np.ndarray]:
@@ -44,7 +46,3 @@ class EncoderCheck:
         # A program that does not pool gives vectors for the padding too.
         rows = zip(output, lengths[order], strict=True)
         return [row[:length] if row.ndim > 1 else row for row, length in rows]
-
-
-def _size(values: np.ndarray) -> float:
-    return float(np.sqrt(np.mean(np.square(values))))

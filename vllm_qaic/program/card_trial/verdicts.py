@@ -3,6 +3,7 @@
 import contextlib
 import functools
 import logging
+import time
 from collections.abc import Callable
 from pathlib import Path
 from typing import TYPE_CHECKING
@@ -11,7 +12,7 @@ from vllm_qaic.backends.protocol import Backend
 from vllm_qaic.checkpoints.checkpoint import describe_config
 from vllm_qaic.config.schema import Purpose
 from vllm_qaic.config.tables import Scope
-from vllm_qaic.errors import ChipsTakenError, UnsupportedError
+from vllm_qaic.errors import CacheError, ChipsTakenError, UnsupportedError
 from vllm_qaic.planner.fallbacks import fall_back
 from vllm_qaic.planner.records import Plan
 from vllm_qaic.planner.settings import MAIN, Settings
@@ -27,6 +28,7 @@ if TYPE_CHECKING:
 logger = logging.getLogger(f"vllm.{__name__}")
 
 _FAILURE = "failure.txt"
+_RETRIED_WITHIN_SECONDS = 1800
 
 
 def tried_plan(
@@ -51,6 +53,7 @@ def key_of(vllm_config: "VllmConfig", plan: Plan, role: str, backend: Backend) -
         "copy_of": describe_config(model_config_of(vllm_config, role).hf_config),
         "spec": plan.programs[role].spec.to_json(),
         "card": backend.identity(),
+        "transfers": bool(plan.settings.transfer),
         **exporter_identity(),
     }
 
@@ -96,23 +99,32 @@ class _Verdicts:
         keys = plan.settings.config.program
         if keys.purpose is not Purpose.SERVE or not plan.device.chip_ids:
             return None
-        if build_of(self._vllm_config, plan, role).is_built(backend):
-            return None
         model = model_config_of(self._vllm_config, role)
         logger.info(
             "Trying a small copy of %s on the card. card_trial=false skips it.", model.model
         )
         try:
-            copy = copy_of(plan.programs[role], model.hf_config)
-            own = open_backend(
-                copy.program, host=None if role == MAIN else open_backends(plan)[MAIN]
-            )
-            failure = attempt(copy, own, self._copies).failure
-        except (UnsupportedError, ChipsTakenError) as error:
-            # An engine that only compiles may do so beside one that serves.
+            failure = self._try(plan, role)
+        except (UnsupportedError, ChipsTakenError, CacheError) as error:
+            # An engine that only compiles may do so beside one that serves. Its first start tries.
             if isinstance(error, ChipsTakenError) and not keys.compile_only:
                 raise
-            logger.warning("The program is compiled with no trial on the card. %s", error)
+            # A cache that holds the program already may be read-only.
+            build = build_of(self._vllm_config, plan, role)
+            if isinstance(error, CacheError) and not build.is_built(backend):
+                raise
+            logger.warning("The program gets no trial on the card. %s", error)
             return None
         self._new[digest] = (key, failure)
+        return failure
+
+    def _try(self, plan: Plan, role: str) -> str | None:
+        copy = copy_of(plan.programs[role], model_config_of(self._vllm_config, role).hf_config)
+        copy = copy._replace(needs_slices=role == MAIN and bool(plan.settings.transfer))
+        backend = open_backend(copy.program, None if role == MAIN else open_backend(plan.main))
+        started = time.monotonic()
+        failure = attempt(copy, backend, self._copies).failure
+        # A full disk or a lost process must not be taken for a fault of the card's.
+        if failure and time.monotonic() - started < _RETRIED_WITHIN_SECONDS:
+            return attempt(copy, backend, self._copies).failure
         return failure

@@ -13,7 +13,7 @@ import msgspec
 from vllm_qaic.backends.protocol import Device
 from vllm_qaic.cost.timing import RunTime
 from vllm_qaic.graph.shape import Shape
-from vllm_qaic.planner.records import Plan
+from vllm_qaic.planner.records import Plan, ProgramPlan
 from vllm_qaic.planner.settings import MAIN
 from vllm_qaic.program.card_trial.attempt import Outcome, attempt
 from vllm_qaic.program.card_trial.copies import Copy, copy_of
@@ -27,6 +27,8 @@ from vllm_qaic.tools.sizing.program_cost import ProgramCost
 
 # Noise must not leave the layers with no time at all.
 _LEAST_SHARE_OF_LAYERS = 0.05
+# All shapes are timed so many times over, which shows how steady the host is.
+_ROUNDS = 3
 
 
 class OutOfTime(Exception):
@@ -47,8 +49,8 @@ class Bench:
         with contextlib.suppress(OSError, ValueError):
             self._outcomes = msgspec.json.decode(journal.read_bytes(), type=dict[str, Outcome])
         self._costs: dict[str, ProgramCost] = {}
-        # What a run takes whatever its layers. The copy's own time would overstate it for each.
-        self._overhead = estimator.constants.run_s
+        # For each graph and layout: how many times its copy's time each shape takes in the model.
+        self._growths: dict[object, list[float]] = {}
 
     def estimate(self, plan: Plan) -> Estimate:
         """By the cost model alone."""
@@ -75,58 +77,86 @@ class Bench:
             draft.replace(self._journal)
         return self._outcomes[key]
 
-    def measure_overhead(self, plan: Plan) -> None:
-        """Find it from a second, deeper copy: it is the time of a copy with no work."""
-        shallow = self._copy(plan)
-        layers = 2 * shallow.checkpoint.config.get_text_config().num_hidden_layers
-        deep = self._copy(plan, layers)
-        works = zip(self._work(shallow), self._work(deep), strict=True)
-        times = zip(
-            self.outcome(plan).seconds, self.outcome(plan, None, layers).seconds, strict=False
-        )
-        overheads = [
-            (first * more - second * less) / (more - less)
-            for (less, more), (first, second) in zip(works, times, strict=False)
-            if more > less
-        ]
-        if overheads:
-            self._overhead = max(0, statistics.median(overheads))
+    def seconds(self, plan: Plan, layers: int = 1) -> list[float]:
+        """The least time of each of the copy's shapes. A busy host only adds to it."""
+        return [min(times) for times in self._times(plan, layers)]
+
+    def noise(self, plan: Plan) -> float:
+        """The share by which a typical shape's time has varied between the rounds."""
+        return statistics.median(max(times) / min(times) - 1 for times in self._times(plan, 1))
+
+    def _times(self, plan: Plan, layers: int) -> list[tuple[float, ...]]:
+        seconds = self.outcome(plan, None, layers).seconds
+        return [seconds[at : at + _ROUNDS] for at in range(0, len(seconds), _ROUNDS)]
+
+    def failure(self, plan: Plan, seconds: float | None) -> str | None:
+        """Time all that `speed` needs. Raises OutOfTime if a compile takes over `seconds`."""
+        if failure := self.outcome(plan, seconds).failure:
+            return failure
+        # Candidates that differ only in the compiler's flags share one deeper copy.
+        if _layout(plan) not in self._growths:
+            layers = 2 * self._copy(plan).checkpoint.config.get_text_config().num_hidden_layers
+            if failure := self.outcome(plan, seconds, layers).failure:
+                return failure
+            self._growths[_layout(plan)] = [*self._growth(plan, layers)]
+        return None
 
     def speed(self, plan: Plan) -> Estimate:
-        """The whole model's, with each shape's estimate scaled as the card has timed its copy."""
-        seconds = self.outcome(plan).seconds
-        overhead = min(self._overhead, (1 - _LEAST_SHARE_OF_LAYERS) * min(seconds))
-        pairs = zip(seconds, self._work(self._copy(plan)), strict=True)
-        scales = [(measured - overhead) / estimated for measured, estimated in pairs]
-        timed = _ScaledProgram(self._estimator, plan, scales, overhead)
+        """The whole model's, for a plan that has no `failure`."""
+        pairs = zip(self.seconds(plan), self._growths[_layout(plan)], strict=True)
+        timed = _MeasuredProgram(self._estimator, plan, [time * growth for time, growth in pairs])
         return self._estimator.estimate(plan, self._clients, timed)
+
+    def _growth(self, plan: Plan, layers: int) -> Iterator[float]:
+        """Draw a line through the times of two depths, against the cost model's, for each shape."""
+        whole = _estimated(self._estimator, plan.main, self._estimator.costs[MAIN])
+        for first, second, less, more, full in zip(
+            self.seconds(plan),
+            self.seconds(plan, layers),
+            self._work(self._copy(plan)),
+            self._work(self._copy(plan, layers)),
+            whole,
+            strict=True,
+        ):
+            slope = (second - first) / (more - less) if more > less else first / less
+            slope = max(slope, _LEAST_SHARE_OF_LAYERS * first / less)
+            yield 1 + slope * max(0, full - less) / first
 
     def _copy(self, plan: Plan, layers: int = 1) -> Copy:
         return copy_of(plan.main, self._vllm_config.model_config.hf_config, layers)
 
     def _work(self, copy: Copy) -> list[float]:
-        """The cost model's seconds for each of the copy's shapes, without the overhead."""
         config = copy.checkpoint.config
         if (key := config.to_json_string()) not in self._costs:
             self._costs[key] = ProgramCost(config)
-        constants = self._estimator.constants._replace(run_s=0)
-        timed = TimedProgram(copy.program, self._costs[key], self._estimator.run.product, constants)
-        return [sum(timed.time(shape)) for shape in timed.spec.shapes]
+        return _estimated(self._estimator, copy.program, self._costs[key])
+
+
+def _layout(plan: Plan) -> object:
+    return plan.spec, plan.main.config.compiler.stages
+
+
+def _estimated(estimator: Estimator, program: ProgramPlan, cost: ProgramCost) -> list[float]:
+    """The cost model's seconds for each of a program's shapes."""
+    timed = TimedProgram(program, cost, estimator.run.product, estimator.constants)
+    return [sum(timed.time(shape)) for shape in timed.spec.shapes]
 
 
 def _time_shapes(device: Device) -> Iterator[float]:
-    return (run_seconds(device, shape) for shape in device.spec.shapes)
+    rounds = [[run_seconds(device, shape) for shape in device.spec.shapes] for _ in range(_ROUNDS)]
+    return (seconds for times in zip(*rounds, strict=True) for seconds in times)
 
 
-class _ScaledProgram(TimedProgram):
-    def __init__(
-        self, estimator: Estimator, plan: Plan, scales: Sequence[float], overhead: float
-    ) -> None:
-        constants = estimator.constants._replace(run_s=0)
-        super().__init__(plan.main, estimator.costs[MAIN], estimator.run.product, constants)
-        self._scales = dict(zip(self.spec.shapes, scales, strict=True))
-        self._overhead = overhead
+class _MeasuredProgram(TimedProgram):
+    """A full run of each shape takes the given time, and an emptier one less, as estimated."""
+
+    def __init__(self, estimator: Estimator, plan: Plan, seconds: Sequence[float]) -> None:
+        cost = estimator.costs[MAIN]
+        super().__init__(plan.main, cost, estimator.run.product, estimator.constants)
+        triples = zip(
+            self.spec.shapes, seconds, _estimated(estimator, plan.main, cost), strict=True
+        )
+        self._scales = {shape: given / estimated for shape, given, estimated in triples}
 
     def time(self, shape: Shape, filled: float = 1) -> RunTime:
-        scaled = RunTime(*(part * self._scales[shape] for part in super().time(shape, filled)))
-        return scaled._replace(host=scaled.host + self._overhead)
+        return RunTime(*(part * self._scales[shape] for part in super().time(shape, filled)))

@@ -46,3 +46,9 @@ def keys_of(chosen: Chosen) -> dict[str, object]:
     for (key, entry), value in sorted(chosen.items()):
         keys[key] = f"{keys.get(key, '')} {entry}".strip() if entry else value
     return keys
+
+
+def chosen_in(keys: Mapping[str, object], plan: Plan) -> Chosen:
+    """The choices that these keys of override_qaic_config make."""
+    given = (choice for choice in choices_for(plan) if choice.key in keys)
+    return {c: True if c.entry else keys[c.key] for c in given if c.entry in str(keys[c.key])}

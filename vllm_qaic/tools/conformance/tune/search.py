@@ -15,7 +15,7 @@ from vllm_qaic.tools.conformance.tune.bench import Bench, OutOfTime
 from vllm_qaic.tools.conformance.tune.choices import Choice, Chosen, choices_for, keys_of
 from vllm_qaic.tools.sizing.estimate import Estimate
 
-# A smaller gain may be noise.
+# A smaller gain may be noise, however steady the timings seem.
 _LEAST_GAIN = 1.01
 # A change that the card has not timed may be so much better than the cost model says.
 _BENEFIT_OF_DOUBT = 2.0
@@ -34,6 +34,8 @@ class Candidate(NamedTuple):
     failure: str | None = None
     # The time of each of its copy's shapes.
     seconds: tuple[float, ...] = ()
+    # The share by which those varied.
+    noise: float = 0
 
     @property
     def rate(self) -> float:
@@ -54,6 +56,12 @@ class Search:
         self.tried: list[Candidate] = []
         self.best = self._try(Candidate({}, default, bench.estimate(default)), None)
 
+    def consider(self, chosen: Chosen) -> None:
+        """Try these whatever the time, so that a short search cannot lose an earlier one's gain."""
+        if chosen and (candidate := self._planned(frozenset(chosen.items()))):
+            result = self._try(candidate, None)
+            self.best = result if self._beats_best(result) else self.best
+
     def run(self) -> bool:
         """Returns whether it has tried all that is worth a compile before the time ran out."""
         while options := [*self._options()]:
@@ -66,7 +74,7 @@ class Search:
                 return False
             surprise = result.rate / self.best.rate / self._estimated_gain(result)
             self._surprises[choice, value] = surprise
-            if result.rate > self.best.rate * _LEAST_GAIN:
+            if self._beats_best(result):
                 self._surprises[choice, self.best.chosen.get(choice)] = 1 / surprise
                 self.best = result
         return True
@@ -99,6 +107,9 @@ class Search:
         except ConfigError:
             return None
 
+    def _beats_best(self, result: Candidate) -> bool:
+        return result.rate > self.best.rate * (_LEAST_GAIN + max(result.noise, self.best.noise))
+
     def _estimated_gain(self, candidate: Candidate) -> float:
         return candidate.estimated.output_tokens_per_s / self.best.estimated.output_tokens_per_s
 
@@ -106,9 +117,14 @@ class Search:
         keys = json.dumps(keys_of(candidate.chosen)) if candidate.chosen else "the default"
         left = max(0, self._deadline - time.monotonic()) / 60
         _show(f"Candidate {len(self.tried) + 1}, with {left:.0f} min left: {keys}")
-        failure, times = self._bench.outcome(candidate.plan, seconds)
-        speed = None if failure else self._bench.speed(candidate.plan)
-        result = candidate._replace(speed=speed, failure=failure, seconds=times)
+        bench = self._bench
+        plan = candidate.plan
+        result = candidate._replace(failure=(failure := bench.failure(plan, seconds)))
+        if not failure:
+            times = tuple(bench.seconds(plan))
+            result = result._replace(
+                speed=bench.speed(plan), seconds=times, noise=bench.noise(plan)
+            )
         self.tried.append(result)
         _show(f"  {failure.splitlines()[0]}" if failure else f"  {result.rate:.1f} tokens/s")
         return result

@@ -1,5 +1,6 @@
 """Tune one engine on this host's card, and save what is best."""
 
+import contextlib
 import time
 from pathlib import Path
 from typing import TYPE_CHECKING, NamedTuple
@@ -12,10 +13,10 @@ from vllm_qaic.errors import CompileError, ConfigError
 from vllm_qaic.frontend.arguments import settings_of
 from vllm_qaic.planner.fallbacks import fall_back
 from vllm_qaic.planner.plan import plan
-from vllm_qaic.program.tuning import save_tuning, tuning_file
+from vllm_qaic.program.tuning import read_tuning, save_tuning, tuning_file
 from vllm_qaic.store import default_store
 from vllm_qaic.tools.conformance.tune.bench import Bench
-from vllm_qaic.tools.conformance.tune.choices import keys_of
+from vllm_qaic.tools.conformance.tune.choices import chosen_in, keys_of
 from vllm_qaic.tools.conformance.tune.search import Candidate, Search
 from vllm_qaic.tools.sizing.dry_run import dry_run
 from vllm_qaic.tools.sizing.estimator import Estimator
@@ -60,7 +61,8 @@ def tune(
     if run.problem:
         raise ConfigError(run.problem)
     estimator = Estimator(run, traffic.input_len, traffic.output_len, acceptance_rate)
-    settings, model = run.plan.settings, run.plan.main.model
+    settings = run.plan.settings
+    model = run.plan.main.model
     file = tuning_file(settings, model, device)
     file.parent.mkdir(parents=True, exist_ok=True)
     journal = file.with_suffix(".progress")
@@ -71,14 +73,16 @@ def tune(
             default, left_out = fall_back(
                 settings,
                 lambda own: plan(own, model, device),
-                lambda own: bench.outcome(own).failure,
+                lambda own: bench.failure(own, None),
             )
         except (CompileError, ConfigError):
             # If the fault is the host's, the next run must not remember these failures.
             journal.unlink(missing_ok=True)
             raise
-        bench.measure_overhead(default)
         search = Search(bench, default, deadline)
+        # A file that cannot be read is about to be replaced.
+        with contextlib.suppress(ConfigError):
+            search.consider(chosen_in(read_tuning(file).settings, default))
         is_complete = search.run()
     save_tuning(file, keys_of(search.best.chosen), device.sdk)
     if is_complete:
