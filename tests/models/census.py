@@ -183,7 +183,6 @@ def _plan(model_type, folder):
     """Run `vllm-qaic plan` on the full-size config, as for a listed type. It need not fit."""
     from vllm_qaic.cli import plan
     from vllm_qaic.frontend import trial
-    from vllm_qaic.tools.sizing import dry_run
 
     config = config_class(model_type)(**_FULL_SIZE.get(model_type, {}))
     config.architectures = [CLASSES[model_type]]
@@ -192,10 +191,7 @@ def _plan(model_type, folder):
     plan.add_parser(parser.add_subparsers())
     args = parser.parse_args(["plan", str(folder), "--card", "ultra"])
     args.engine_flags = ["--max-model-len=1024", "--max-num-seqs=1", "--skip-tokenizer-init"]
-    with (
-        mock.patch.object(trial, "is_listed", lambda *_: True),
-        mock.patch.object(dry_run, "DECODER_TYPES", {model_type}),
-    ):
+    with mock.patch.object(trial, "is_listed", lambda *_: True):
         assert args.run(args).data["bytes_per_chip"]["weights"] > 0
 
 

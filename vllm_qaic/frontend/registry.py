@@ -15,7 +15,8 @@ _ALIKE = {
     "MPNetForMaskedLM": "BertModel",
     "MPNetForSequenceClassification": "BertForSequenceClassification",
     "XLMRobertaForMaskedLM": "RobertaForMaskedLM",
-    # Later releases dropped these.
+    # Some releases have dropped these.
+    "BambaForCausalLM": "Zamba2ForCausalLM",
     "MptForCausalLM": "BloomForCausalLM",
     "MPTForCausalLM": "BloomForCausalLM",
     "MambaForCausalLM": "Mamba2ForCausalLM",

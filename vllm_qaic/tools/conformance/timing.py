@@ -13,7 +13,7 @@ from vllm_qaic.runtime.batching.row import Row
 
 _REPEATS = 7
 # Every model has so many tokens. Different ones choose different experts.
-_TOKENS = 100
+_TOKENS = 64
 
 
 def run_seconds(device: Device, shape: Shape) -> float:
