@@ -8,14 +8,13 @@ import argparse
 import json
 import statistics
 
-from benchmarks.published import EXPERT_FIGURES, FIGURES, MODELS, QWEN3_30B_A3B
+from benchmarks.published import EXPERT_DECODE, FIGURES, MODELS, QWEN3_30B_A3B
 from vllm_qaic.cost.calibration import Timing, fit
-from vllm_qaic.cost.formula import both_forms
 from vllm_qaic.cost.products import PRODUCTS
 from vllm_qaic.cost.timing import CONSTANTS_FILE, Placement, fitted_constants
+from vllm_qaic.graph.passes.experts import ExpertForms
 from vllm_qaic.graph.shape import Shape
 from vllm_qaic.graph.spec import ProgramSpec
-from vllm_qaic.models.measure import measure
 from vllm_qaic.tools.sizing.program_cost import ProgramCost
 
 # An error of about this size in a figure weighs as much as one spread in a constant's prior.
@@ -46,16 +45,9 @@ def _line(figure, estimate):
 
 
 def print_experts():
-    experts = both_forms(measure(QWEN3_30B_A3B).size)
-    cost = ProgramCost(QWEN3_30B_A3B)
-    print("Outside the fit:")
-    for figure in EXPERT_FIGURES:
-        line = _line(figure, _timing(figure, cost, experts).estimate(fitted_constants()))
-        if not experts.gathers(figure.rows * figure.tokens):
-            # With no pass, each expert has rows of its own, as in the vendor's prefill.
-            alike = _timing(figure, cost).estimate(fitted_constants())
-            line += f" ({1000 * alike:.1f} ms with the vendor's padding)"
-        print(line)
+    """Its prefill figures are in benchmarks/lanes.py."""
+    timing = _timing(EXPERT_DECODE, ProgramCost(QWEN3_30B_A3B), ExpertForms(None))
+    print(f"Outside the fit:\n{_line(EXPERT_DECODE, timing.estimate(fitted_constants()))}")
 
 
 def main(timings, write):

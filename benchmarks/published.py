@@ -104,10 +104,20 @@ FIGURES = [
 ]
 
 QWEN3_30B_A3B = Qwen3MoeConfig(num_hidden_layers=48, head_dim=128, norm_topk_prob=True)
-# These stay out of the fit, since the vendor's prefill of experts is not the same work as ours.
-# chihaoy/AI_100_server: perop_moe/README.md, and mdts_flag/README.md in its study of padding.
-EXPERT_FIGURES = [
-    Figure("Qwen3 30B-A3B", "ultra", 4, True, False, 256, 128, 0.0143),
-    Figure("Qwen3 30B-A3B", "ultra", 4, True, False, 256, 128, 0.497, tokens=128),
-    Figure("Qwen3 30B-A3B", "ultra", 4, False, False, 256, 128, 0.573, tokens=128),
-]
+# chihaoy/AI_100_server, perop_moe/README.md. It stays out of the fit.
+EXPERT_DECODE = Figure("Qwen3 30B-A3B", "ultra", 4, True, False, 256, 128, 0.0143)
+
+# qualcomm/efficient-transformers at be05897, examples/performance/dflash/dflash-dspark/README.md:
+# Qwen3 8B and its DSpark draft, each on 4 chips of 8 cores, with MXFP6, MXINT8 and a context of
+# 4096. The seconds to verify 7 drafts and to make them stay out of the fit.
+DSPARK_ROUND = (1 / 39.7573, 7 / 470.8052)
+DSPARK_TOKENS = 5.7449
+DSPARK_CONFIG = MODELS["Qwen3 8B"].to_dict() | dict(
+    architectures=["Qwen3DSparkModel"],
+    num_hidden_layers=5,
+    layer_types=["full_attention"] * 5,
+    target_layer_ids=[1, 9, 17, 25, 33],
+    block_size=7,
+    markov_rank=256,
+    mask_token_id=151669,
+)

@@ -27,7 +27,7 @@ FLAGS = [*(f"--{name.replace('_', '-')}={n}" for name, n in SIZES.items()), "--s
 TRAFFIC = ["--input-len=200", "--output-len=4", "--concurrency=2"]
 # Links are far slower than we estimate, and the other operators too.
 TRUTH = fitted_constants()._replace(exchange_s=1e-3, vector_elements_per_s=2e7, run_s=4e-4)
-# The first of these loses its state, and the second gives wrong logits.
+# The first two are fast, and give wrong logits.
 FLAG_COSTS = {"mdts-mos=1": 0.3, "user-tiled": 0.4, "mos=2": 0.8, "mos=4": 1.2}
 
 
@@ -42,7 +42,7 @@ def model(tmp_path_factory):
 def sdk(tmp_path_factory):
     sdk = stand_in.install(tmp_path_factory.mktemp("sdk"))
     sdk.configure(timing=["ultra", TRUTH], flag_costs=FLAG_COSTS, sleeps=False, log_runs=True)
-    sdk.configure(flaws={"^-user-tiled": "miscomputes"})
+    sdk.configure(flaws={"^-user-tiled|^-mdts-mos": "miscomputes"})
     log = sdk.root / "stand_in/events.jsonl"
     clock = {"read": 0, "now": 0.0}
 

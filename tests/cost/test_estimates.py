@@ -113,6 +113,7 @@ class TestTheEnginesLoop:
 
         def run(clients, **changes):
             sizes = dict(max_model_len=512, max_num_seqs=2, performance_mode="throughput")
+            sizes |= dict(long_prefill_token_threshold=128)
             dry = dry_run(
                 EngineArgs(str(tmp_path), skip_tokenizer_init=True, **sizes, **changes), "pro"
             )

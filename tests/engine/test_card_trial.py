@@ -25,6 +25,8 @@ FLAWS = {
     "KVCopies": ("llama", dict(tensor_parallel_size=4), "^kv_heads/.* Gather"),
     "BlockedAttention": ("llama", LONG, " Exp$"),
     "the dense form of experts": ("mixtral", {}, " If$"),
+    "ExpertLanes": ("mixtral", {}, "^lanes/.* MatMul"),
+    "GroupedAttention": ("mixtral", keys(prefill_only=True, num_devices=2), "^groups/.* MatMul"),
     "experts": ("awq", {}, " DequantizeLinear$"),
 }
 WAYS = ["rejects", "miscomputes"]

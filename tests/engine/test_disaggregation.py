@@ -254,3 +254,18 @@ def test_a_producer_is_a_pipeline_of_stages(tiny, sdk):
 def test_a_bad_setting_is_named(tiny, arguments, named):
     with pytest.raises(ConfigError, match=named):
         EngineArgs(tiny("llama"), **arguments).create_engine_config()
+
+
+def test_an_ordinary_consumer_reads_a_producer_with_lanes(tiny, sdk):
+    sdk.configure(exact_state=True, chips=8)
+    model, port = tiny("mixtral"), free_port()
+    producing = role("kv_producer", port) | keys(prefill_only=True, num_devices=4)
+    with (
+        engine(model, sdk.environ, **producing) as producer,
+        engine(model, sdk.environ, **role("kv_consumer", port, wait_seconds=20)) as consumer,
+    ):
+        generate(producer, PROMPTS[:6], max_tokens=1)
+        for result in consume(consumer, PROMPTS[:6]):
+            assert was_transferred(result)
+            assert_logprobs_match(result, load_oracle(model))
+    assert ["-mdts-mos=1" in command for command in sdk.compiles()] == [True, False]

@@ -22,9 +22,11 @@ from vllm_qaic.graph import names
 from vllm_qaic.graph.passes.adapters import Adapters
 from vllm_qaic.graph.passes.base import Pass
 from vllm_qaic.graph.passes.blocked_attention import BlockedAttention
+from vllm_qaic.graph.passes.expert_lanes import ExpertLanes
 from vllm_qaic.graph.passes.experts import ExpertForms
 from vllm_qaic.graph.passes.float32 import Float32Residuals, Float32Routing
 from vllm_qaic.graph.passes.four_bit import FourBitWeights
+from vllm_qaic.graph.passes.grouped_attention import GroupedAttention
 from vllm_qaic.graph.passes.hidden_states import HiddenStates
 from vllm_qaic.graph.passes.kv_heads import KVCopies
 from vllm_qaic.graph.passes.lengths import ContextLengths, SeveralLogits
@@ -52,9 +54,11 @@ CASES = {
     ContextLengths(): ["llama"],
     DeviceSampler(VOCAB, 8, guided=True, without_top_k=True): ["llama"],
     ExpertForms(2): ["mixtral", "gpt-oss"],
+    ExpertLanes(3, 1, 16, 2): ["mixtral", "gpt-oss"],
     Float32Residuals(): ["gemma3"],
     Float32Routing(): ["biased"],
     FourBitWeights(): ["awq"],
+    GroupedAttention(2): ["mixtral", "gpt-oss"],
     HiddenStates((1, 2), 128): ["llama"],
     KVCopies(2): ["llama"],
     MixedBatches(): ["llama"],

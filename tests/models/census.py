@@ -42,6 +42,10 @@ from tests.stand_in import compiler as stand_in_compiler
 from vllm_qaic.backends.card import compiler
 from vllm_qaic.checkpoints.checkpoint import Checkpoint
 from vllm_qaic.errors import UnsupportedError
+from vllm_qaic.graph.passes.expert_lanes import ExpertLanes
+from vllm_qaic.graph.passes.experts import ExpertForms
+from vllm_qaic.graph.passes.grouped_attention import GroupedAttention
+from vllm_qaic.graph.passes.kv_heads import KVCopies
 from vllm_qaic.models.census import CENSUS_FILE, FORMAT
 from vllm_qaic.models.measure import measure
 from vllm_qaic.models.quiet import quiet_libraries
@@ -152,11 +156,29 @@ def _steps(model_type, sdk, scratch, entry):
             with contextlib.closing(backend.load(program.folder, spec)) as device:
                 check_logits(device, oracle)
                 check_state_size(device, checkpoint.config, is_exact=choice != "sim")
+        yield "In lanes"
+        _check_lanes(checkpoint, oracle, store, sdk)
         yield "With prompt embeddings"
         if index == 0 and _takes_embeddings(checkpoint, oracle, store):
             entry["embeddings"] = True
     yield "In `plan`"
     _plan(model_type, scratch / "full-size")
+
+
+def _check_lanes(checkpoint, oracle, store, sdk):
+    """Experts in lanes, and under the flag if the planner may give the model that."""
+    model = measure(checkpoint.config)
+    if not model.fits_lanes:
+        return
+    flag = 1 if model.splits_by_head else None
+    passes = [ExpertForms(4), ExpertLanes(2, 1, 16, 4)]
+    if flag:
+        passes += [GroupedAttention(2, False), KVCopies(2) if model.size.kv_heads % 2 else None]
+    spec = tiny_spec(passes=passes)
+    backend = backend_for(card(sdk, num_devices=2, mdts_mos=flag), spec)
+    program = build_of(checkpoint, spec, store).program(backend)
+    with contextlib.closing(backend.load(program.folder, spec)) as device:
+        check_logits(device, oracle)
 
 
 def _takes_embeddings(checkpoint, oracle, store):

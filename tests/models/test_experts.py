@@ -127,7 +127,7 @@ def test_a_second_copy_is_counted_and_a_lone_request_keeps_its_shape():
 def test_with_no_room_for_a_copy_one_form_is_chosen_and_named(model, chips, form):
     program, more = in_mxfp6(model, chips)
     assert (program.spec.find(ExpertForms), more) == (form, 0)
-    assert any(form.summary in line and "no room" in line for line in program.notes)
+    assert any(form.summary(in_lanes=True) in line and "no room" in line for line in program.notes)
 
 
 def test_where_no_copy_is_needed():

@@ -63,7 +63,7 @@ def _compile(machine, flags):
 
     with tempfile.TemporaryDirectory() as scratch:
         folder = Path(scratch)
-        tensors = translate(machine, flags, symbols, folder)
+        tensors, groups = translate(machine, flags, symbols, folder)
         manifest = {
             "format": 1,
             "hardware": "ai200" if flags.get("aic-hw-version") == "ai200" else "ai100",
@@ -72,8 +72,7 @@ def _compile(machine, flags):
             "symbols": symbols[0],
             "tensors": tensors,
             "split_state": "split-retained-state-io" in flags or "split-model-io" in flags,
-            # It compiles with no error, as it did on a card.
-            "loses_state": chips > 1 and flags.get("mdts-mos") == "1",
+            "loses_state": _loses_state(flags, chips // stages, groups),
         }
         if timing := machine.state["timing"]:
             given = (f"{flag}={value}".rstrip("=") for flag, value in flags.items())
@@ -85,6 +84,11 @@ def _compile(machine, flags):
             archive.writestr("manifest.json", json.dumps(manifest))
             for path in folder.rglob("*"):
                 archive.write(path, path.relative_to(folder))
+
+
+def _loses_state(flags, chips, groups):
+    """On a card, the flag alone and a group for each chip alone both did, with no error."""
+    return chips > 1 and groups != ({chips} if flags.get("mdts-mos") == "1" else {1})
 
 
 def _run_times(flags, specializations, layout, card, constants):
@@ -102,6 +106,10 @@ def _run_times(flags, specializations, layout, card, constants):
         node.replace_input_with(1, node.inputs[0])
     counter = WorkCounter(model)
     placement = Placement(PRODUCTS[card], *layout, mxfp6="mxfp6-matmul" in flags)
+    placement = placement._replace(
+        keeps_lanes=flags.get("mdts-mos") == "1",
+        granularity=int(flags.get("size-split-granularity", placement.granularity)),
+    )
     works = map(counter.count, specializations)
     return [sum(run_time(work, placement, Constants(*constants))) for work in works]
 

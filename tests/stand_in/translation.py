@@ -16,7 +16,7 @@ from .operator_rules import check_supported
 
 
 def translate(machine, flags, specializations, folder):
-    """Fill `folder`, and give the program's inputs and outputs."""
+    """Fill `folder`, and give the program's inputs and outputs, and its groups of heads."""
     path = Path(flags["m"])
     proto = onnx.load(path, load_external_data=False)
     opset = _check_versions(proto, machine.version)
@@ -53,7 +53,7 @@ def translate(machine, flags, specializations, folder):
         mxfp6.compress_matmuls(model.graph, machine.state["mxfp6_rule"])
     mxint8 = frozenset(t["name"] for t in tensors if t["input"] and t["precision"] == "mxint8")
     write_executable(model, Numerics(mxint8=mxint8), folder)
-    return tensors
+    return tensors, unshown.head_groups(graph, weights)
 
 
 def _check_versions(model, sdk_version):

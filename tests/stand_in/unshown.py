@@ -46,7 +46,7 @@ def check_graph(graph, weights, known, float32, version):
             data_readers = [reader for reader in readers[node.outputs[0]] if reader.op != "Shape"]
             require(len(data_readers) == 1, f"{node.name}: a Softmax of scores has two readers")
     _check_casts(nodes, weights, readers)
-    _check_banks(nodes, weights)
+    _check_banks(nodes, weights, known)
     _check_float32_gates(nodes, float32)
 
 
@@ -57,7 +57,7 @@ def _check_casts(nodes, weights, readers):
     require(len(matmuls) < 2 or after != {"Cast"}, "Every MatMul by an fp16 weight ends in a Cast")
 
 
-def _check_banks(nodes, weights):
+def _check_banks(nodes, weights, known):
     banks = {name for name, tensor in weights.items() if len(tensor.shape) == 3}
     products = set()
     # A branch's nodes come after their If.
@@ -69,7 +69,8 @@ def _check_banks(nodes, weights):
             node.op in _BETWEEN and reads & products
         ):
             products.update(node.outputs)
-        elif node.op == "Split":
+        # With four axes, it is RoPE's on a group of heads.
+        elif node.op == "Split" and getattr(known.get(node.inputs[0]), "rank", 0) != 4:
             require(not reads & products, f"{node.name}: gate and up must be two banks")
 
 
@@ -80,3 +81,22 @@ def _check_float32_gates(nodes, float32):
         for node in nodes:
             is_narrow = node.op == "Tanh" and float32.isdisjoint(node.origin)
             require(not is_narrow, f"{node.name}: every norm is float32, and this GELU is not")
+
+
+def head_groups(graph, weights):
+    """The leading sizes of the matrices that make what is written to the state. 1 for no batch."""
+    producers = {name: node for node in graph.walk() for name in node.outputs}
+    writes = (node for node in graph.walk() if node.op == "ScatterND")
+    groups = set()
+    for write in (node for node in writes if node.function == "CtxScatterCB"):
+        pending, seen, found = [write.inputs[2]], set(), set()
+        while pending and not found:
+            node = producers.get(name := pending.pop())
+            if node and node.op == "MatMul":
+                shape = weights[node.inputs[1]].shape if node.inputs[1] in weights else ()
+                found.add(shape[0] if len(shape) == 3 else 1)
+            elif node and node.op != "Shape" and name not in seen:
+                seen.add(name)
+                pending += reversed(node.inputs)
+        groups |= found
+    return groups or {1}

@@ -14,6 +14,8 @@ from vllm_qaic.graph.signature import Indexing, Signature
 class PagedDevice(Device):
     """Gives each run its rows' block tables, and turns a slice of a slot into ones of the pool."""
 
+    block_tables: np.ndarray
+
     def __init__(self, device: Device) -> None:
         spec = device.spec
         pages = spec.find(Pages)
@@ -29,8 +31,7 @@ class PagedDevice(Device):
             for name, pool in pools.items()
         }
         self.signature = Signature(device.signature.inputs, {**device.signature.states, **slotted})
-        # [slots, blocks]. Work uses them as they are when it is submitted. At first the slots take
-        # the pool's blocks in turn.
+        # At first the slots take the pool's blocks in turn.
         in_turn = np.arange(pages.table.width * spec.slots)
         self.block_tables = 1 + in_turn.reshape(-1, spec.slots).T % (pages.blocks - 1)
 

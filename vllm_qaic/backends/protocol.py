@@ -126,6 +126,8 @@ class Device(Loaded, Protocol):
     signature: Signature
     # Why it takes no Transfer, if it takes none.
     transfer_fault: str | None = None
+    # With paged KV: [slots, blocks]. Work uses them as they are when it is submitted.
+    block_tables: np.ndarray | None = None
 
     def submit(self, work: Sequence[Work]) -> None:
         """Queue work, to be done in order. This waits only while the queue is full."""

@@ -37,6 +37,7 @@ def run(args: argparse.Namespace) -> Report:
     """Report a dry run: the memory, the largest settings, the concurrency and a bound on speed."""
     from vllm_qaic.cost.memory import gib
     from vllm_qaic.features.refine.graph import Refine
+    from vllm_qaic.graph.passes.expert_lanes import ExpertLanes
     from vllm_qaic.graph.passes.experts import ExpertForms
     from vllm_qaic.program.disk import export_needs
     from vllm_qaic.tools.sizing.dry_run import dry_run
@@ -68,14 +69,15 @@ def run(args: argparse.Namespace) -> Report:
     parallelism = f"tensor_parallel_size={card.chips // pipeline}"
     if card.stages > 1:
         parallelism += f", in {card.stages} stages"
-    experts = None if dry.problem else dry.plan.spec.find(ExpertForms)
+    forms = None if dry.problem else dry.plan.spec.find(ExpertForms)
+    experts = forms.summary(bool(dry.plan.spec.find(ExpertLanes))) if forms else None
     data = {
         "model": args.model,
         "runner": "pooling" if dry.pools else "generate",
         "card": args.card,
         "chips": card.chips,
         "stages": card.stages,
-        "experts": experts and experts.summary,
+        "experts": experts,
         "max_model_len": context,
         "max_num_seqs": batch,
         "mxfp6": card.mxfp6,
@@ -103,7 +105,7 @@ def run(args: argparse.Namespace) -> Report:
             + (", before the search" if _searches(args) else ""),
         ),
         ("Weights", f"{gib(weights)} a chip, in {weight_format}"),
-        *([("Experts", experts.summary)] if experts else []),
+        *([("Experts", experts)] if experts else []),
         ("KV cache", "none, for pooling" if dry.pools else f"{gib(kv)} a chip, in {kv_format}"),
         ("Usable", f"{gib(usable)} a chip"),
         ("Fits", "no" if problem else "yes"),

@@ -86,7 +86,7 @@ class PassSettings:
 
     preset: Literal["default", "baseline"] = "default"
     skip_passes: tuple[str, ...] = ()
-    expert_form: Literal["gathered", "dense"] | None = None
+    expert_form: Literal["gathered", "dense", "lanes"] | None = None
     mxfp6_refine: bool = False
     paged_kv: bool = False
     mixed_batches: bool = False

@@ -20,14 +20,18 @@ UNPACKED = "unpacked"
 # Those whose speed is published, and then all.
 TIMED_CARDS = ("standard", "pro", "ultra", "080-ultra")
 CARDS = (*TIMED_CARDS, "ai200")
-# What the planner adds by itself, and a program can do without. All but the first are passes.
+# What the planner adds by itself, and a program can do without. All but two are passes.
 BATCH_SIZES = "BatchSizes"
+LONG_CHUNKS = "LongChunks"
 SKIPPABLE = (
     BATCH_SIZES,
     "BlockedAttention",
     "ContextLengths",
+    "ExpertLanes",
     "FourBitWeights",
+    "GroupedAttention",
     "KVCopies",
+    LONG_CHUNKS,
     "Pool",
     "Rings",
     "SeveralLogits",
@@ -135,7 +139,7 @@ SETTINGS = (
     Setting("skip_passes", values.some_of(*SKIPPABLE), "skip_passes", Scope.COMPILER),
     Setting(
         "expert_form",
-        choice("gathered", "dense"),
+        choice("gathered", "dense", "lanes"),
         "expert_form",
         _GENERATION | _COMPILER | Scope.TIMED | Scope.REFERENCE,
     ),

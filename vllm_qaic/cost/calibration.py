@@ -1,7 +1,7 @@
 """Fit the cost model's constants to timed runs, and keep those of the user's own card."""
 
 import json
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Annotated, NamedTuple
 
@@ -40,18 +40,31 @@ def fit(timings: Sequence[Timing], noise: float, start: Constants | None = None)
 
     A constant that they say nothing of keeps its value in `start`, or else its prior.
     """
+
+    def ratios(values: Sequence[float]) -> list[float]:
+        return [timing.estimate(Constants(*values)) / timing.seconds for timing in timings]
+
+    return Constants(*likeliest("constants", ratios, noise, start))
+
+
+def likeliest(
+    table: str,
+    ratios: Callable[[Sequence[float]], Sequence[float]],
+    noise: float,
+    start: Sequence[float] | None = None,
+) -> list[float]:
+    """Fit one table of `timing.json`. `ratios` gives each estimate over its measurement."""
     from scipy.optimize import least_squares
 
-    entries = json.loads(CONSTANTS_FILE.read_bytes())["constants"]
-    prior = np.log(start or [entries[name]["prior"] for name in Constants._fields])
-    spread = np.log([entries[name]["prior_within_factor"] for name in Constants._fields])
+    entries = json.loads(CONSTANTS_FILE.read_bytes())[table].values()
+    prior = np.log(start or [entry["prior"] for entry in entries])
+    spread = np.log([entry["prior_within_factor"] for entry in entries])
 
     def errors(logs: np.ndarray) -> np.ndarray:
-        constants = Constants(*np.exp(logs))
-        ratios = [timing.estimate(constants) / timing.seconds for timing in timings]
-        return np.concatenate([np.log(ratios) / noise, (logs - prior) / spread])
+        misfits = np.log(ratios(np.exp(logs).tolist())) / noise
+        return np.concatenate([misfits, (logs - prior) / spread])
 
-    return Constants(*np.exp(least_squares(errors, prior, loss="soft_l1").x).tolist())
+    return np.exp(least_squares(errors, prior, loss="soft_l1").x).tolist()
 
 
 def calibration_file(card: str) -> Path:

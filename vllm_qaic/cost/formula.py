@@ -6,9 +6,17 @@ The planner chooses shapes by it, since a warm start traces nothing. The metrics
 from dataclasses import dataclass, replace
 
 from vllm_qaic.config import QaicConfig
+from vllm_qaic.cost.expert_formula import with_experts, with_head_groups
 from vllm_qaic.cost.graph_work import GraphWork
 from vllm_qaic.cost.products import PRODUCTS
-from vllm_qaic.cost.timing import Placement, fitted_constants, run_time
+from vllm_qaic.cost.timing import (
+    GRANULARITY,
+    SHOWN_GRANULARITY,
+    Placement,
+    fitted_constants,
+    run_time,
+)
+from vllm_qaic.graph.passes.expert_lanes import ExpertLanes
 from vllm_qaic.graph.passes.experts import ExpertForms
 from vllm_qaic.graph.passes.rings import Rings
 from vllm_qaic.graph.shape import Shape
@@ -20,8 +28,6 @@ _MATMULS = 9
 _EXCHANGES = 4
 _EXCHANGED = 6
 _VECTOR_RESULTS = 27
-# An expert has a gate, an up and a down projection.
-_EXPERT_MATRICES = 3
 
 
 def both_forms(size: ModelSize) -> ExpertForms | None:
@@ -58,6 +64,7 @@ class ShapeCost:
     placement: Placement
     experts: ExpertForms | None = None
     rings: Rings | None = None
+    lanes: ExpertLanes | None = None
 
     @classmethod
     def of(cls, model: ModelInfo, config: QaicConfig) -> "ShapeCost":
@@ -65,11 +72,18 @@ class ShapeCost:
         chips = config.chips.count
         placement = Placement.of(PRODUCTS["ultra" if chips > 1 else "pro"], config)
         placement = placement._replace(stages=min(chips, placement.stages))
-        return cls(model, placement, both_forms(model.size))
+        forms = both_forms(model.size)
+        if forms and GRANULARITY not in dict(config.compiler.extra_args):
+            # As the rule for lanes will set it.
+            placement = placement._replace(granularity=SHOWN_GRANULARITY)
+        lanes = ExpertLanes(chips // placement.stages, placement.product.cores, longest=0)
+        return cls(model, placement, forms, lanes=lanes if model.fits_lanes else None)
 
     def with_forms_of(self, spec: ProgramSpec) -> "ShapeCost":
         """For a program whose passes are chosen."""
-        return replace(self, experts=spec.find(ExpertForms) or self.experts, rings=spec.find(Rings))
+        cost = replace(self, rings=spec.find(Rings))
+        forms = spec.find(ExpertForms)
+        return replace(cost, experts=forms, lanes=spec.find(ExpertLanes)) if forms else cost
 
     def seconds(self, shape: Shape, ctx_len: int) -> float:
         """The time of a run, less its reads of the KV cache, which are the same in any shape.
@@ -101,9 +115,7 @@ class ShapeCost:
         rings = rows * sum(ring_widths) * in_ring
         gathers = bool(self.experts and self.experts.gathers(tokens))
         saved = weights_saved(self.model.work, tokens) if gathers else 0
-        # The weights that the experts apply to all the tokens together.
-        applied = size.expert_weights - saved if gathers else tokens * size.expert_weights
-        return GraphWork(
+        work = GraphWork(
             matmul_weights=size.matmul_weights - saved,
             kv=kv,
             rings=rings,
@@ -113,8 +125,13 @@ class ShapeCost:
             # The values are masked, and the scores masked and normalised.
             vector_elements=(kv + rings) // 2 + 2 * scores + _VECTOR_RESULTS * hidden,
             exchanges=_EXCHANGES * size.layers,
-            exchanged_elements=_EXCHANGED * hidden
-            + applied // (_EXPERT_MATRICES * size.hidden_size),
+            exchanged_elements=_EXCHANGED * hidden,
             host_bytes=4 * rows * shape.num_logits * (1 if shape.sampled else size.vocab_size),
             kv_heads=size.kv_heads,
         )
+        if size.experts:
+            work = with_experts(work, self.model, tokens, gathers, self.lanes)
+        if self.placement.keeps_lanes and self.model.splits_by_head:
+            groups = self.placement.chips // self.placement.stages
+            work = with_head_groups(work, self.model, tokens, groups)
+        return work

@@ -3,10 +3,12 @@
 import enum
 from collections import Counter
 from collections.abc import Iterable, Mapping
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import onnx_ir as ir
 
+from vllm_qaic.cost.lane_work import Bank, LaneWork
+from vllm_qaic.cost.placement import follow, skipping_nodes
 from vllm_qaic.graph import names
 from vllm_qaic.graph.editor import shape_at, states_of
 from vllm_qaic.graph.signature import Indexing, retained_output
@@ -46,6 +48,9 @@ class GraphWork(NamedTuple):
     # Weights that a checkpoint has packed, and their bytes with their scales.
     packed_weights: int = 0
     packed_bytes: int = 0
+    # The part of `matmul_weights` that is gathered from banks of experts.
+    gathered_weights: int = 0
+    lanes: LaneWork = LaneWork()
 
 
 class _Home(enum.Enum):
@@ -70,9 +75,15 @@ class _Tensor(NamedTuple):
     home: _Home = _Home.ON_CHIP
     # How many times an Expand has repeated its elements. A chip makes such copies for itself.
     copies: int = 1
+    # The axis that is dealt to the chips, if any. See `placement.py`.
+    dealt: int | None = None
+    # For weights: whether a Gather has picked them.
+    is_picked: bool = False
 
 
 _Tensors = tuple[_Tensor | None, ...]
+# By a field of GraphWork or of LaneWork, or by one of its banks.
+_Counts = Counter[Any]
 
 
 class WorkCounter:
@@ -93,7 +104,10 @@ class WorkCounter:
         }
         # Layers repeat, so each distinct operator is worked out once for given inputs.
         self._kinds: dict[ir.Node, str] = {}
-        self._results: dict[tuple[str, _Tensors], tuple[list[_Tensor], Counter[str]]] = {}
+        self._results: dict[tuple[object, ...], tuple[list[_Tensor], _Counts]] = {}
+        self._skipping = skipping_nodes(model.graph.all_nodes())
+        # The share of its experts that a token chooses, by the latest TopK.
+        self._load = 1.0
 
     def count(self, symbols: Mapping[str, int]) -> GraphWork:
         """The work of a run in which the graph's symbolic dimensions have these sizes."""
@@ -110,7 +124,9 @@ class WorkCounter:
             for t in map(tensors.__getitem__, graph.inputs)
             if t.home in (_Home.KV, _Home.RING)
         )
-        return GraphWork(**counts, kv_heads=min(heads, default=0))
+        banks = tuple((key, counts.pop(key)) for key in list(counts) if isinstance(key, Bank))
+        lanes = LaneWork(banks, *(counts.pop(name, 0) for name in LaneWork._fields[1:]))
+        return GraphWork(**counts, lanes=lanes, kv_heads=min(heads, default=0))
 
     def _input(self, value: ir.Value, symbols: Mapping[str, int]) -> _Tensor:
         shape = shape_at(value, symbols)
@@ -120,8 +136,8 @@ class WorkCounter:
             return _Tensor(Static(shape, value.dtype), home)
         return _Tensor(Static(shape, value.dtype))
 
-    def _walk(self, nodes: Iterable[ir.Node], tensors: dict[ir.Value, _Tensor]) -> Counter[str]:
-        counts: Counter[str] = Counter()
+    def _walk(self, nodes: Iterable[ir.Node], tensors: dict[ir.Value, _Tensor]) -> _Counts:
+        counts: _Counts = Counter()
         sent: set[ir.Value | None] = set()
         exchanged: dict[ir.Value | None, int] = {}
         for node in nodes:
@@ -131,18 +147,27 @@ class WorkCounter:
                 counts.update(self._walk(branch, tensors))
                 tensors.update(zip(node.outputs, [tensors[v] for v in branch.outputs], strict=True))
                 continue
-            key = (self._kind(node), inputs)
+            key = (self._kind(node), inputs, node in self._skipping and self._load)
             if key not in self._results:
                 self._results[key] = self._visit(node, inputs)
             outputs, own = self._results[key]
             tensors.update(zip(node.outputs, outputs, strict=False))
             counts.update(own)
+            if node.op_type == "TopK" and inputs[0]:
+                self._load = outputs[0].static.size / inputs[0].static.size
             if node.op_type == names.EXPERTS:
                 # Gate and up read the same rows, which cross between the chips once.
                 counts.subtract({name: own[name] for name in _EXCHANGE if node.inputs[0] in sent})
                 sent.add(node.inputs[0])
             has_weights = own["matmul_weights"] or own["packed_weights"]
-            if node.op_type in ("MatMul", _PACKED_MATMUL) and has_weights and inputs[0]:
+            # Rows that a batched MatMul has made lie where the next one needs them.
+            stays = outputs[0].dealt is not None and any(t and t.dealt is not None for t in inputs)
+            if (
+                node.op_type in ("MatMul", _PACKED_MATMUL)
+                and has_weights
+                and inputs[0]
+                and not stays
+            ):
                 exchanged[node.inputs[0]] = inputs[0].static.size // inputs[0].copies
         counts.update(exchanges=len(exchanged), exchanged_elements=sum(exchanged.values()))
         return counts
@@ -155,7 +180,7 @@ class WorkCounter:
             self._kinds[node] = repr((node.op_identifier(), len(node.outputs), described))
         return self._kinds[node]
 
-    def _visit(self, node: ir.Node, inputs: _Tensors) -> tuple[list[_Tensor], Counter[str]]:
+    def _visit(self, node: ir.Node, inputs: _Tensors) -> tuple[list[_Tensor], _Counts]:
         if node.op_type in (names.CAST_TO_UINT4, "DequantizeLinear"):
             return _count_unpacking(node, [tensor.static for tensor in inputs if tensor])
         if function := self._model.functions.get(node.op_identifier()):
@@ -167,10 +192,36 @@ class WorkCounter:
         statics = infer(node, [tensor and tensor.static for tensor in inputs])
         given = [tensor for tensor in inputs if tensor]
         home, counts = _count(node.op_type, given, statics)
-        copies = 1
+        dealt, placed = follow(node, [(t.static, t.dealt) for t in given], statics[0])
+        counts.update(placed)
+        if node in self._skipping:
+            # A lane's rate includes them.
+            counts["vector_elements"] = 0
+        if node.op_type == "MatMul" and _is_batched(*given):
+            dealt = 0
+            if given[1].home is _Home.WEIGHTS:
+                load = self._load if node in self._skipping else None
+                lanes, rows, width = statics[0].shape
+                counts[Bank(lanes, rows, given[0].static.shape[2], width, load)] = 1
+                counts["gathered_weights"] = 0
+        result = _Tensor(statics[0], home, dealt=dealt if home is _Home.ON_CHIP else None)
         if node.op_type in _VIEWS and statics[0].size:
             copies = given[0].copies * statics[0].size // given[0].static.size
-        return [_Tensor(static, home, copies) for static in statics], counts
+            result = result._replace(copies=copies, is_picked=given[0].is_picked)
+        elif node.op_type in _GATHERS and home is _Home.WEIGHTS:
+            result = result._replace(is_picked=True)
+        elif node.op_type == "GatherND" and node.attributes.get_int("batch_dims"):
+            # Each lane picks from its own copy.
+            result = result._replace(copies=given[0].copies)
+        return [result._replace(static=static) for static in statics], counts
+
+
+def _is_batched(rows: _Tensor, weights: _Tensor) -> bool:
+    """Whether a MatMul has a matrix for each lane. A gathered one with a lone row is none."""
+    shapes = rows.static.shape, weights.static.shape
+    if weights.home not in (_Home.WEIGHTS, _Home.PACKED) or [*map(len, shapes)] != [3, 3]:
+        return False
+    return shapes[0][0] == shapes[1][0] and not (weights.is_picked and shapes[0][1] == 1)
 
 
 def _chosen_branch(node: ir.Node, condition: _Tensor | None) -> ir.Graph:
@@ -184,7 +235,7 @@ def _own_attributes(node: ir.Node) -> list[ir.Attr]:
     return [attribute for attribute in node.attributes.values() if not attribute.is_ref()]
 
 
-def _count_packed(node: ir.Node, inputs: list[Static]) -> tuple[list[_Tensor], Counter[str]]:
+def _count_packed(node: ir.Node, inputs: list[Static]) -> tuple[list[_Tensor], _Counts]:
     rows, *stored = inputs
     width = node.attributes["N"].as_int()
     result = Static((*rows.shape[:-1], width), rows.dtype)
@@ -198,7 +249,7 @@ def _count_packed(node: ir.Node, inputs: list[Static]) -> tuple[list[_Tensor], C
     )
 
 
-def _count_unpacking(node: ir.Node, inputs: list[Static]) -> tuple[list[_Tensor], Counter[str]]:
+def _count_unpacking(node: ir.Node, inputs: list[Static]) -> tuple[list[_Tensor], _Counts]:
     """A step from 4-bit experts to their MatMul, which is taken to read them in place."""
     if node.op_type == names.CAST_TO_UINT4:
         *outer, pairs = inputs[0].shape
@@ -208,11 +259,9 @@ def _count_unpacking(node: ir.Node, inputs: list[Static]) -> tuple[list[_Tensor]
     return [_Tensor(weights, _Home.PACKED)], Counter(packed_bytes=2 * inputs[1].size)
 
 
-def _count(
-    op_type: str, inputs: list[_Tensor], outputs: list[Static]
-) -> tuple[_Home, Counter[str]]:
+def _count(op_type: str, inputs: list[_Tensor], outputs: list[Static]) -> tuple[_Home, _Counts]:
     """Where a standard operator's results lie, and its work."""
-    counts: Counter[str] = Counter()
+    counts: _Counts = Counter()
     if op_type in ("Constant", "Shape"):
         return _Home.ON_CHIP, counts
     first = inputs[0]
@@ -229,6 +278,7 @@ def _count(
     for index, tensor in enumerate(inputs):
         if op_type == "MatMul" and index == 1 and tensor.home is _Home.WEIGHTS:
             counts["matmul_weights"] += tensor.static.size
+            counts["gathered_weights"] += tensor.static.size * tensor.is_picked
         elif tensor.home is not _Home.ON_CHIP:
             counts[tensor.home.value] += tensor.static.size
     if op_type == "MatMul":

@@ -7,11 +7,17 @@ from typing import NamedTuple
 
 from vllm_qaic.config import QaicConfig
 from vllm_qaic.cost.graph_work import GraphWork
+from vllm_qaic.cost.lane_timing import Cut, LaneRates, lane_time
 from vllm_qaic.cost.products import Product, card_footprint
 
 CONSTANTS_FILE = Path(__file__).with_name("timing.json")
 # Activations are fp16.
 _ACTIVATION_BYTES = 2
+GRANULARITY = "size-split-granularity"
+# In KiB. Lanes have run with this on a card.
+SHOWN_GRANULARITY = 512
+# The compiler's default has held 512 rows of 2,048 elements.
+_DEFAULT_GRANULARITY = 2048
 
 
 class Constants(NamedTuple):
@@ -39,6 +45,9 @@ class Placement(NamedTuple):
     mxint8_kv: bool = False
     # Its share of each chip's cores. That slows its arithmetic, and is taken not to slow its reads.
     core_share: float = 1
+    # Whether it has -mdts-mos=1, and its -size-split-granularity in KiB.
+    keeps_lanes: bool = False
+    granularity: int = _DEFAULT_GRANULARITY
 
     @classmethod
     def of(cls, product: Product, config: QaicConfig, cores: int = 0) -> "Placement":
@@ -46,7 +55,12 @@ class Placement(NamedTuple):
         formats = config.formats
         sizes = (config.chips.count, config.compiler.stages)
         share = cores / product.cores or 1
-        return cls(product, *sizes, formats.mxfp6, formats.mxint8_kv, share)
+        given = dict(config.compiler.extra_args).get(GRANULARITY) or ""
+        flags = (
+            config.compiler.mdts_mos == 1,
+            int(given) if given.isdecimal() else _DEFAULT_GRANULARITY,
+        )
+        return cls(product, *sizes, formats.mxfp6, formats.mxint8_kv, share, *flags)
 
 
 class RunTime(NamedTuple):
@@ -87,8 +101,19 @@ def fitted_constants() -> Constants:
     return Constants(**{name: entry["value"] for name, entry in entries.items()})
 
 
+@functools.cache
+def fitted_lane_rates() -> LaneRates:
+    """The rates that were fitted to one lab's graphs for experts."""
+    entries = json.loads(CONSTANTS_FILE.read_bytes())["lane_rates"]
+    return LaneRates(**{name: entry["value"] for name, entry in entries.items()})
+
+
 def run_time(
-    work: GraphWork, placement: Placement, constants: Constants, filled: float = 1
+    work: GraphWork,
+    placement: Placement,
+    constants: Constants,
+    filled: float = 1,
+    rates: LaneRates | None = None,
 ) -> RunTime:
     """From the start of one run to its results, through every stage.
 
@@ -100,24 +125,37 @@ def run_time(
     size = card_footprint(placement.mxfp6, placement.mxint8_kv)
     dram = product.bandwidth * constants.dram_share
 
-    weight_bytes = work.matmul_weights * size.matmul_weight + work.other_weights * size.other_weight
+    cores = product.cores * placement.core_share
+    cut = Cut(width, cores, size.matmul_weight, placement.keeps_lanes, 1024 * placement.granularity)
+    lanes = lane_time(work.lanes, cut, rates or fitted_lane_rates())
+    banks = work.lanes.banks
+    multiply_adds = work.multiply_adds - sum(bank.weights * bank.rows * n for bank, n in banks)
+    matmul_weights = work.matmul_weights - sum(bank.weights * n for bank, n in banks)
+    if placement.keeps_lanes:
+        # A plain MatMul is then cut by tokens, so each chip reads all of its matrix.
+        matmul_weights += (matmul_weights - work.gathered_weights) * (width - 1)
+
+    weight_bytes = matmul_weights * size.matmul_weight + work.other_weights * size.other_weight
     weight_bytes += work.adapters * size.other_weight
     weight_bytes += work.packed_bytes
     # No speed is published for 4-bit weights, so they are taken to unpack as MXFP6 does.
-    packed = work.packed_weights + (work.matmul_weights if placement.mxfp6 else 0)
+    packed = work.packed_weights + (matmul_weights if placement.mxfp6 else 0)
     unpacking = packed / constants.mxfp6_weights_per_s / placement.core_share
     kv_bytes = (filled * work.kv + work.rings) * size.kv / min(width, work.kv_heads or width)
     state_bytes = work.other_state * size.other_weight / width
-    matmuls = 2 * work.multiply_adds / (product.flops * constants.matmul_share)
+    matmuls = 2 * multiply_adds / (product.flops * constants.matmul_share)
     vectors = work.vector_elements / constants.vector_elements_per_s
     # Each chip receives the parts that the others have.
     received = work.exchanged_elements * _ACTIVATION_BYTES * (width - 1) / width
     exchanges = work.exchanges if width > 1 else placement.stages - 1
     return RunTime(
-        weights=(weight_bytes / dram + unpacking) / width,
+        weights=(weight_bytes / dram + unpacking) / width + lanes.weights,
         kv=(kv_bytes + state_bytes) / dram,
         arithmetic=(matmuls + vectors) / (width * placement.core_share)
-        + work.matmuls * constants.matmul_start_s,
-        links=received / constants.link_bytes_per_s + exchanges * constants.exchange_s,
+        + work.matmuls * constants.matmul_start_s
+        + lanes.arithmetic,
+        links=received / constants.link_bytes_per_s
+        + exchanges * constants.exchange_s
+        + lanes.links,
         host=constants.run_s + work.host_bytes / constants.host_bytes_per_s,
     )

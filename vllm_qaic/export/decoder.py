@@ -8,6 +8,7 @@ import torch
 from transformers import PreTrainedModel
 
 from vllm_qaic.export.attention import cached_attention
+from vllm_qaic.export.block_drafts import block_logits, unroll_markov
 from vllm_qaic.export.complex_numbers import real_arithmetic
 from vllm_qaic.export.images import logits_with_images
 from vllm_qaic.export.indexers import dense_attention
@@ -19,6 +20,7 @@ from vllm_qaic.graph import names
 from vllm_qaic.graph.inputs import token_input
 from vllm_qaic.graph.state.wiring import wire
 from vllm_qaic.models.architectures import WHISPER
+from vllm_qaic.models.block_drafts import block_of
 from vllm_qaic.models.draft_heads import head_inputs
 from vllm_qaic.models.size import projections
 from vllm_qaic.models.vision_types import looks_ahead_only_in_windows, token_inputs
@@ -45,6 +47,8 @@ class _Logits(Traced):
             by_name = dict(zip([*self.inputs][2:], more, strict=True))
             if names.GIVEN_STATES not in by_name:
                 return logits_with_images(lm, input_ids, positions, by_name)
+            if names.IS_CONTEXT in by_name:
+                return block_logits(lm, input_ids, positions, by_name)
             states = lm.draft(lm.get_input_embeddings()(input_ids), positions, *more)
             return lm(inputs_embeds=states, position_ids=positions, use_cache=False).logits
         if lm.config.model_type != WHISPER:
@@ -72,7 +76,12 @@ def trace_decoder(lm: PreTrainedModel) -> ir.Model:
         model = trace(_Logits(lm), decoder)
     require_state_in_each_layer(model, lm)
     model.metadata_props[names.PROJECTIONS] = json.dumps(list(projections(lm)))
-    wire(model, looks_ahead_only_in_windows(lm.config))
+    if block := block_of(lm.config):
+        unroll_markov(model, block)
+        wire(model, block.looks_ahead)
+    else:
+        needs_window = looks_ahead_only_in_windows(lm.config)
+        wire(model, lambda window: bool(window) or not needs_window)
     return model
 
 

@@ -64,7 +64,7 @@ def _check_pipeline(pipeline: int, chips: int, given: QaicConfig) -> None:
 def _stages_for_whole_experts(chips: int, stages: int, given: QaicConfig) -> int:
     """The stages with which no expert is divided among chips.
 
-    The compiler's own way, -mdts-mos=1, has lost the KV cache on a card, so only a user sets it.
+    The compiler's own way is -mdts-mos=1, under which no card has decoded.
     """
     options = given.compiler
     if options.mdts_mos == 1 or (chips == stages and not options.mdp_load_partition_config):

@@ -1,5 +1,6 @@
 """Helpers for reading and rewriting an ONNX graph."""
 
+import contextlib
 import itertools
 from collections.abc import Iterator, Mapping, Sequence
 
@@ -25,6 +26,18 @@ class Editor:
         self.model = model
         self.graph = model.graph
         self._names = (f"{scope}/{number}" for number in itertools.count())
+        self._target = model.graph
+        self._lists: dict[tuple[int, ...], ir.Value] = {}
+
+    @contextlib.contextmanager
+    def within(self, branch: ir.Graph) -> Iterator[None]:
+        """Add nodes to a branch of an If. Constants still go to the main graph."""
+        outer = self._target
+        self._target = branch
+        try:
+            yield
+        finally:
+            self._target = outer
 
     def op(self, op_type: str, *inputs: ir.Value | None, **attributes: Attribute) -> ir.Value:
         """Add a node with one output. `op_type` may be `domain::name`."""
@@ -39,9 +52,14 @@ class Editor:
         node.name = f"{next(self._names)}/{name}"
         for index, output in enumerate(node.outputs):
             output.name = f"{node.name}.{index}"
-        self.graph.append(node)
+        self._target.append(node)
         self.graph.opset_imports.setdefault(domain, 1)
         return node.outputs
+
+    def copy(self, node: ir.Node, inputs: Sequence[ir.Value | None]) -> Sequence[ir.Value]:
+        """Add a node that does the same with other inputs."""
+        op_type = f"{node.domain}::{node.op_type}"
+        return self.multi_op(op_type, inputs, len(node.outputs), **node.attributes)
 
     def reduce(
         self, op_type: str, data: ir.Value, axes: Sequence[int], keepdims: int = 1
@@ -54,6 +72,19 @@ class Editor:
     def constant(self, value: ArrayLike, dtype: type = np.int64) -> ir.Value:
         """Add an initializer that holds a number or an array."""
         return self.initializer(ir.tensor(np.asarray(value, dtype), name=next(self._names)))
+
+    def integers(self, *numbers: int) -> ir.Value:
+        """A list of sizes or axes. Equal lists share their initializer."""
+        if numbers not in self._lists:
+            self._lists[numbers] = self.constant(numbers)
+        return self._lists[numbers]
+
+    def slice(
+        self, data: ir.Value, start: int | ir.Value, stop: int | ir.Value, axis: int
+    ) -> ir.Value:
+        """Add a Slice of one axis. A bound that is a value has one element."""
+        bounds = (self.integers(at) if isinstance(at, int) else at for at in (start, stop))
+        return self.op("Slice", data, *bounds, self.integers(axis))
 
     def initializer(self, tensor: ir.TensorProtocol) -> ir.Value:
         """Add a named tensor as an initializer. To the graph, one that holds fp16 is float32."""

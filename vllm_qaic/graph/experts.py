@@ -26,7 +26,7 @@ class ExpertMarker:
 
 def expert_markers(model: ir.Model) -> list[ExpertMarker]:
     """The graph's expert markers, in order. Every call gives the same objects."""
-    nodes = [node for node in model.graph if node.op_type == names.EXPERTS]
+    nodes = [node for node in model.graph.all_nodes() if node.op_type == names.EXPERTS]
     for node in nodes:
         if _META not in node.meta:
             rows, weights, _ = inputs_of(node)

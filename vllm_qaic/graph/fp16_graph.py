@@ -87,7 +87,7 @@ class _Narrowing:
             is_listed = any(value.name in self._listed for value in node.outputs)
             # ONNX has no Range in fp16, and a state is written in its own type.
             stays = is_listed or (node.op_type == "Range" and floats)
-            if stays and node.domain != names.CACHE_DOMAIN:
+            if stays and node.op_type not in (names.SCATTER, names.GATHER):
                 self._wide.add(node)
 
     def _retype(self, node: ir.Node) -> None:

@@ -26,13 +26,17 @@ IMAGE_EMBEDS = "image_embeds"
 IS_IMAGE = "is_image"
 # M-RoPE's three positions, less the token's position in its slot.
 ROPE_OFFSETS = "rope_offsets"
-# How many later tokens it sees: Gemma 3 attends both ways within an image.
+# How many later tokens it sees, within an image of Gemma 3 or a block of drafts.
 LOOKAHEAD = "lookahead"
 # For each token of a hybrid that verifies drafts, or of a draft head: whether it is a draft.
 IS_DRAFT = "is_draft"
 # For each token of a draft head: the target's hidden states, or for a draft the head's own.
 GIVEN_STATES = "given_states"
-TOKEN_INPUTS = frozenset({IMAGE_EMBEDS, IS_IMAGE, ROPE_OFFSETS, LOOKAHEAD, IS_DRAFT, GIVEN_STATES})
+# For each token of a block draft: whether its keys and values come from those states.
+IS_CONTEXT = "is_context"
+TOKEN_INPUTS = frozenset(
+    {IMAGE_EMBEDS, IS_IMAGE, ROPE_OFFSETS, LOOKAHEAD, IS_DRAFT, GIVEN_STATES, IS_CONTEXT}
+)
 # A key in the model's metadata: the values that enter each layer, and that leave the last.
 LAYER_INPUTS = "layer_inputs"
 # The same: the linear modules that an adapter may change.
@@ -86,10 +90,14 @@ ROTARY = "Rotary"
 SELECT_TOKENS = "SelectTokens"
 LOW_RANK = "LowRank"
 CUT_LOGITS = "CutLogits"
+MARKOV = "MarkovBias"
 
 CACHE_DOMAIN = "com.qualcomm.cloud"
 SCATTER = "CtxScatterCB"
 GATHER = "CtxGatherCB"
+# These two move rows within each entry of a tensor's first axis, and touch no state.
+SCATTER_ROWS = "CtxScatter3DInt"
+GATHER_ROWS = "CtxGather3D"
 NORM_DOMAIN = "com.qti.aisw.onnx"
 # The compiler knows this function by name, as it does the norm, whose domain it has.
 CAST_TO_UINT4 = "CastToUInt4"

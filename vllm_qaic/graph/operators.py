@@ -41,6 +41,12 @@ _GROUPS = (
 # By operator: the types that its data may have.
 DATA_TYPES = {name: types for types, group in _GROUPS for name in group.split()}
 
+# Each element of their result follows from the same element of their inputs.
+ELEMENTWISE = frozenset(
+    """Abs Add Cast Clip Div Elu Erf Exp Greater Identity LeakyRelu Less Log Max Min Mul Neg Pow
+    Relu Sigmoid Softplus Sqrt Sub Tanh Where""".split()  # noqa: SIM905
+)
+
 # The inputs that must fold to constants once a specialisation has fixed the symbols.
 CONSTANT_INPUTS = {
     "Range": (0, 1, 2),

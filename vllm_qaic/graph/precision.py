@@ -25,12 +25,20 @@ MOVERS |= {"Reshape", "Slice", "Split", "Squeeze", "Tile", "Transpose", "Unsquee
 _FLOAT = ir.DataType.FLOAT
 _OTHER_PROGRAMS = ("draft:", "encoder:")
 _MARK = "float32"
+_REPLACES = "replaces"
 
 
 def keep_in_float32(nodes: Iterable[ir.Node]) -> None:
     """Mark nodes to be computed in float32."""
     for node in nodes:
         node.meta[_MARK] = True
+
+
+def stand_for(new: Iterable[ir.Node], old: Iterable[ir.Node]) -> None:
+    """Make all the new nodes float32 if a user lists a value of the nodes that they replace."""
+    replaced = frozenset(str(value.name) for node in old for value in node.outputs)
+    for node in new:
+        node.meta[_REPLACES] = replaced
 
 
 def float32_outputs(model: ir.Model, options: CompilerOptions) -> list[str]:
@@ -42,15 +50,20 @@ def float32_outputs(model: ir.Model, options: CompilerOptions) -> list[str]:
     """
     listed = listed_values(options)
     with_marked = options.node_precision_info is not False
-    chosen = {node for node in model.graph if with_marked and node.meta.get(_MARK)}
-    for node in model.graph:
+    chosen = {node for node in model.graph.all_nodes() if with_marked and node.meta.get(_MARK)}
+    for node in model.graph.all_nodes():
         if any(value is not None and _fp16_cannot_hold(value) for value in node.inputs):
             chosen.update([node, *node.successors()])
     outputs = {str(value.name): node for node in model.graph.all_nodes() for value in node.outputs}
-    if unknown := sorted(set(listed) - outputs.keys()):
+    replaced: set[str] = set()
+    for node in model.graph if listed else ():
+        if own := node.meta.get(_REPLACES, frozenset()).intersection(listed):
+            chosen.add(node)
+            replaced |= own
+    if unknown := sorted(set(listed) - outputs.keys() - replaced):
         graph = f"{options.role}'s graph" if options.role else "graph"
         raise ConfigError(f"node_precision_info names {unknown[0]!r}, which the {graph} lacks.")
-    chosen.update(outputs[name] for name in listed)
+    chosen.update(outputs[name] for name in listed if name not in replaced)
     chosen.update([inner for node in chosen for branch in branches_of(node) for inner in branch])
     _add_movers(model.graph, chosen)
     return sorted(name for name, node in outputs.items() if node in chosen)

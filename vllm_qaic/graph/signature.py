@@ -15,6 +15,8 @@ from vllm_qaic.graph.inputs import TensorSpec
 
 # The compiler keeps an input on the card if an output has its name with this suffix.
 _RETAINED_SUFFIX = "_RetainedState"
+# Ends the name of a draft head's state, where that is listed beside its target's.
+HEAD_SUFFIX = ".head"
 
 
 class Indexing(enum.Enum):

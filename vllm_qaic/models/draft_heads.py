@@ -11,18 +11,20 @@ from transformers import PreTrainedConfig
 
 from vllm_qaic.graph import names
 from vllm_qaic.graph.passes.hidden_states import FINAL
+from vllm_qaic.models.block_drafts import BlockModules, block_inputs, block_of
 
 if TYPE_CHECKING:
     from transformers import PreTrainedModel
 
 # The attribute of a config that holds a Head's fields.
 HEAD_FIELD = "qaic_head"
+BLOCK_METHODS = ("dflash", "dspark")
 
 
 class Head(NamedTuple):
     """What a head has beyond the config of its layers."""
 
-    # eagle3, eagle or mtp.
+    # eagle3, eagle, mtp, or one of BLOCK_METHODS.
     method: str
     # The width of the target's states, and how many of its layers they come from.
     given_width: int
@@ -51,8 +53,10 @@ def head_inputs(config: PreTrainedConfig) -> dict[str, int]:
     """A head's inputs for each token, with their widths. Empty for any other model."""
     if (head := head_of(config)) is None:
         return {}
-    flag = {names.IS_DRAFT: 1} if head.use_aux_hidden_state else {}
-    return {names.GIVEN_STATES: head.given_width} | flag
+    flags = {names.IS_DRAFT: 1} if head.use_aux_hidden_state else {}
+    if block := block_of(config):
+        flags = block_inputs(config, block)
+    return {names.GIVEN_STATES: head.given_width} | flags
 
 
 class HeadInput(torch.nn.Module):
@@ -114,7 +118,12 @@ def add_head_modules(lm: "PreTrainedModel") -> None:
     if (head := head_of(lm.config)) is None:
         return
     with torch.device("meta"):
-        _add_modules(lm, head)
+        if head.vocab_size:
+            lm.lm_head = torch.nn.Linear(lm.config.hidden_size, head.vocab_size, bias=False)
+        if block := block_of(lm.config):
+            lm.draft = BlockModules(lm, block, head.given_width)
+        else:
+            _add_modules(lm, head)
 
 
 def _add_modules(lm: "PreTrainedModel", head: Head) -> None:
@@ -133,5 +142,3 @@ def _add_modules(lm: "PreTrainedModel", head: Head) -> None:
             wide = torch.nn.Linear(2 * width, old.out_features, bias=False)
             wide.bias = old.bias
             setattr(first.self_attn, name, wide)
-    if head.vocab_size:
-        lm.lm_head = torch.nn.Linear(width, head.vocab_size, bias=False)

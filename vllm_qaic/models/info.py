@@ -79,6 +79,7 @@ class ModelWork(NamedTuple):
     is_causal: bool = True
     # The part of `computed` that is the experts'.
     experts: int = 0
+    expert_layers: int = 0
 
     @classmethod
     def dense(cls, size: ModelSize) -> "ModelWork":
@@ -131,13 +132,23 @@ class EncoderInfo(NamedTuple):
     takes_embeddings: bool = False
 
 
+class BlockInfo(NamedTuple):
+    """What a head that drafts a whole block in one run takes."""
+
+    # The tokens of a block: the anchor, and then masks. Its last `drafts` each give a draft.
+    width: int
+    drafts: int
+    mask_token_id: int
+
+
 class HeadInfo(NamedTuple):
     """A draft head."""
 
     # The target's states that it reads, and its own from which it makes its next draft.
     reads: HiddenStates
-    gives: HiddenStates
+    gives: HiddenStates | None
     logits_width: int
+    block: BlockInfo | None = None
 
 
 @dataclass(frozen=True)
@@ -159,6 +170,10 @@ class ModelInfo:
     overflows: bool = False
     # Whether it is a dense, causal decoder whose graph with a KV cache is tested.
     can_pool_in_chunks: bool = False
+    # Whether it has experts, of which each token chooses a known number of different ones.
+    fits_lanes: bool = False
+    # Whether each head's queries, keys and values are its own, from their projections on.
+    splits_by_head: bool = False
     # The longest context that it can encode, if there is a limit.
     position_limit: int | None = None
     # The modules that are one matmul by MXFP6 weights, and those that an adapter may change.

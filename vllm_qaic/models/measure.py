@@ -15,11 +15,13 @@ from vllm_qaic.graph.passes.hidden_states import FINAL, HiddenStates
 from vllm_qaic.graph.passes.prompt_embeds import PromptEmbeddings
 from vllm_qaic.models import architectures, vision_types
 from vllm_qaic.models.architectures import WHISPER, meta_model, native_config, text_config
+from vllm_qaic.models.block_drafts import block_of
 from vllm_qaic.models.census import TAKE_EMBEDDINGS
 from vllm_qaic.models.draft_heads import head_inputs, head_of
 from vllm_qaic.models.four_bit import four_bit_layouts
 from vllm_qaic.models.info import (
     AttentionLayerInfo,
+    BlockInfo,
     EncoderInfo,
     HeadInfo,
     ModelInfo,
@@ -31,7 +33,15 @@ from vllm_qaic.models.info import (
 from vllm_qaic.models.quant_config import scheme_of
 from vllm_qaic.models.record import ModelRecord
 from vllm_qaic.models.recurrent import WITHOUT_ATTENTION, recurrent_layers
-from vllm_qaic.models.size import expert_banks, holds_experts, projections, rounded_linears, size_of
+from vllm_qaic.models.size import (
+    expert_banks,
+    expert_modules,
+    holds_experts,
+    projections,
+    rounded_linears,
+    size_of,
+    splits_by_head,
+)
 
 # How the model types begin that scale their embeddings. In the first, a vector that is given
 # counts as scaled already. The second scale it too.
@@ -61,8 +71,10 @@ def measure(config: PreTrainedConfig, task: str = "generate") -> ModelInfo:
         recurrent_layers(native),
         has_known_windows=bool(getattr(text, "layer_types", None)) or is_listed,
         reuses_layers=config.model_type in _REUSING_LAYERS,
-        overflows=text.model_type in architectures.OVERFLOWING_TYPES,
+        overflows=text.model_type in architectures.OVERFLOWING_TYPES or bool(block_of(config)),
         can_pool_in_chunks=is_plain and is_causal and is_listed,
+        fits_lanes=bool(size.chosen_experts and not getattr(text, "zero_expert_num", 0)),
+        splits_by_head=splits_by_head(model, size),
         position_limit=_learnt_positions(model) or architectures.position_limit(text),
         linears=rounded_linears(model),
         projections=projections(model) if task == "generate" else {},
@@ -95,6 +107,7 @@ def _work(
     """The multiply-adds, allowing for windows, experts and cross-attention."""
     windows = tuple(Counter(layer.window for layer in layers).items())
     work = ModelWork.dense(size)._replace(windows=windows, experts=size.expert_weights)
+    work = work._replace(expert_layers=len(expert_modules(model)))
     computed = work.computed
     if model.config.model_type == WHISPER:
         # The encoder projects the keys and values of cross-attention, once for a clip.
@@ -185,9 +198,11 @@ def _encoder(config: PreTrainedConfig) -> EncoderInfo | None:
 def _head(config: PreTrainedConfig, size: ModelSize) -> HeadInfo | None:
     if (head := head_of(config)) is None:
         return None
+    reads = HiddenStates(tuple(head.given_layers), head.given_width)
+    width = head.vocab_size or size.vocab_size
+    if block := block_of(config):
+        return HeadInfo(
+            reads, None, width, BlockInfo(block.width, block.drafts, block.mask_token_id)
+        )
     own_layer = FINAL if head.norm_output else config.num_hidden_layers
-    return HeadInfo(
-        HiddenStates(tuple(head.given_layers), head.given_width),
-        HiddenStates((own_layer,), config.hidden_size),
-        head.vocab_size or size.vocab_size,
-    )
+    return HeadInfo(reads, HiddenStates((own_layer,), config.hidden_size), width)

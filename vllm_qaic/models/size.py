@@ -7,7 +7,11 @@ import torch
 from transformers import PreTrainedConfig
 from transformers.pytorch_utils import Conv1D
 
-from vllm_qaic.models.architectures import AUTO_CLASSES_BY_TYPE, WHISPER, text_config
+from vllm_qaic.models.architectures import (
+    AUTO_CLASSES_BY_TYPE,
+    WHISPER,
+    text_config,
+)
 from vllm_qaic.models.attention_kinds import indexed_modules
 from vllm_qaic.models.info import ModelSize
 from vllm_qaic.models.recurrent import layers_without_attention, recurrent_layers, state_per_slot
@@ -99,11 +103,33 @@ def scales_expert_inputs(block: torch.nn.Module) -> bool:
     return type(getattr(block, "experts", None)).__name__ == "Llama4TextExperts"
 
 
+def expert_modules(model: torch.nn.Module) -> list[torch.nn.Module]:
+    """The module that holds each layer's experts."""
+    scaled = (block.experts for block in filter(scales_expert_inputs, model.modules()))
+    return [*filter(holds_experts, model.modules()), *scaled]
+
+
 def expert_banks(model: torch.nn.Module) -> list[torch.Tensor]:
     """The 3-D weights of all the model's experts."""
-    modules = [*filter(holds_experts, model.modules())]
-    modules += (block.experts for block in filter(scales_expert_inputs, model.modules()))
-    return [weight for module in modules for weight in module.parameters() if weight.ndim == 3]
+    weights = (weight for module in expert_modules(model) for weight in module.parameters())
+    return [weight for weight in weights if weight.ndim == 3]
+
+
+def splits_by_head(model: torch.nn.Module, size: ModelSize) -> bool:
+    """Whether attention is four plain projections, with no norm or gate across its heads."""
+    layers = [module for module in model.get_decoder().modules() if hasattr(module, "o_proj")]
+
+    def is_plain(attention: torch.nn.Module) -> bool:
+        parts = dict(attention.named_children())
+        norms = (parts.pop(name, torch.nn.Identity()) for name in ("q_norm", "k_norm"))
+        return (
+            all(w.shape == (size.head_size,) for norm in list(norms) for w in norm.parameters())
+            and parts.keys() == {"q_proj", "k_proj", "v_proj", "o_proj"}
+            and attention.q_proj.out_features == size.heads * size.head_size
+        )
+
+    is_uniform = len(layers) == size.layers and not (size.state_per_slot or size.kv_by_layer)
+    return is_uniform and all(map(is_plain, layers))
 
 
 def _drop_indexers(model: torch.nn.Module) -> None:

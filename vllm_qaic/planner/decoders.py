@@ -9,13 +9,16 @@ from vllm_qaic.cost.memory import MemoryPlan
 from vllm_qaic.errors import ConfigError
 from vllm_qaic.features.lora.rule import adapter_elements, choose_adapters
 from vllm_qaic.graph.ops.recurrent import MAX_CHUNK
+from vllm_qaic.graph.passes.experts import ExpertForms
 from vllm_qaic.graph.passes.sampler import DeviceSampler
 from vllm_qaic.graph.passes.uncommitted_drafts import UncommittedDrafts
 from vllm_qaic.models.info import ModelInfo
 from vllm_qaic.planner import shapes
 from vllm_qaic.planner.precompiled import plan_precompiled_decoder
+from vllm_qaic.planner.prefill import choose_prefill, short_chunk
 from vllm_qaic.planner.records import Facts, Plan, ProgramPlan
 from vllm_qaic.planner.rules import choose_passes, plan_memory
+from vllm_qaic.planner.rules.head_groups import with_flag
 from vllm_qaic.planner.settings import MAIN, ContextRule, Precompiled, Settings
 
 DEFAULT_MAX_TOP_K = 512
@@ -28,24 +31,25 @@ def plan_main_decoder(settings: Settings, model: ModelInfo, device: DeviceInfo) 
     """Plan an engine's main decoder, or check the one in qpc_path against the settings."""
     precompiled = settings.precompiled.get(MAIN)
     facts = decoder_facts(settings, settings.config, model, device, precompiled)
-    facts = facts._replace(drafts=settings.drafts)
-    memory = plan_memory(facts)
+    facts = facts._replace(drafts=0 if settings.config.shapes.prefill_only else settings.drafts)
     if precompiled:
         context = settings.context
         if settings.context_rule is not ContextRule.GIVEN:
             context = min(context, precompiled.spec.ctx_len)
-        return Plan(settings, device, plan_precompiled_decoder(facts, memory, context), context)
+        return Plan(
+            settings, device, plan_precompiled_decoder(facts, plan_memory(facts), context), context
+        )
 
     adapters = None
+    more = 0.0
     if lora := settings.lora:
         # Scripts for the vendor's plugin list their adapters, and leave max_lora_rank alone.
         rank = max(lora.max_lora_rank, lora.listed_rank)
         adapters = choose_adapters(model, lora.max_loras, rank, lora.target_modules)
-        elements = adapter_elements(model, adapters)
-        memory = memory.with_weights(elements * facts.footprint.other_weight)
-    context = _choose_context(settings, memory)
+        more = adapter_elements(model, adapters) * facts.footprint.other_weight
+    context = _choose_context(settings, plan_memory(facts).with_weights(more))
     draft = settings.speculation.model if settings.speculation else None
-    program = plan_decoder(facts, memory, context).with_passes(
+    program = _with_fastest_prefill(facts, more, context).with_passes(
         adapters,
         draft.head.reads if draft and draft.head else None,
         # A vision-language decoder takes them as it does an image's vectors.
@@ -55,6 +59,19 @@ def plan_main_decoder(settings: Settings, model: ModelInfo, device: DeviceInfo) 
         note = "kv_cache_dtype has no effect, as the model has no KV cache"
         program = replace(program, notes=(*program.notes, note))
     return Plan(settings, device, program, context)
+
+
+def _with_fastest_prefill(facts: Facts, more_weights: float, context: int) -> ProgramPlan:
+    """A longer chunk or the flag may take more memory, and the context comes first."""
+    faster = choose_prefill(with_flag(facts), context)
+    memory = plan_memory(faster).with_weights(more_weights)
+    if memory.fits(context, facts.settings.slots):
+        program = plan_decoder(faster, memory, context)
+        forms = program.spec.find(ExpertForms)
+        # A run that gathers its experts gains nothing by more tokens.
+        if not (forms and forms.gathers(faster.chunk)):
+            return program
+    return plan_decoder(facts, plan_memory(facts).with_weights(more_weights), context)
 
 
 def decoder_facts(
@@ -90,7 +107,7 @@ def plan_decoder(facts: Facts, memory: MemoryPlan, ctx_len: int) -> ProgramPlan:
         slots,
         chunk,
         facts.drafts,
-        short_chunk=_SPEECH_PROMPT_LEN if model.takes_speech else 0,
+        short_chunk=_SPEECH_PROMPT_LEN if model.takes_speech else short_chunk(facts),
         pool=memory.pool_tokens,
         replays=is_hybrid,
         joins_tokens=bool(model.encoder and model.encoder.joined_tokens),

@@ -109,7 +109,7 @@ def _programs(plan: Plan) -> list[object]:
 def _steps(plan: Plan) -> Iterator[_Step]:
     """All that a plan might do without, with what cards have not shown first."""
     yield _Step("the tuned settings", lambda s: s.with_keys(use_tuning=False))
-    passes = (own for program in plan.programs.values() for own in program.spec.passes)
+    passes = (own for program in plan.programs.values() for own in program.spec.passes[::-1])
     for name in dict.fromkeys(type(own).__name__ for own in passes if not own.is_shown):
         # Experts stay 4-bit only in the dense form.
         if name in (ExpertForms.__name__, FourBitWeights.__name__):
@@ -119,6 +119,8 @@ def _steps(plan: Plan) -> Iterator[_Step]:
                 )
         elif name in SKIPPABLE:
             yield _skipping(name)
+    if plan.main.config.compiler.stages != plan.settings.config.compiler.stages:
+        yield _Step("a producer's stages", _in_one_stage)
     # Cards have shown each of these, and not all in one program.
     yield from map(_skipping, (SeveralLogits.__name__, ContextLengths.__name__, BATCH_SIZES))
     yield from map(_skipping, SKIPPABLE)
@@ -130,6 +132,10 @@ def _steps(plan: Plan) -> Iterator[_Step]:
     for feature in _ASKED:
         if feature.switch_off and feature.is_on(engine):
             yield _Step(feature.name, feature.switch_off, is_asked=True)
+
+
+def _in_one_stage(settings: Settings) -> Settings:
+    return settings.with_keys(explicit=settings.config.explicit | {"stages"})
 
 
 def _skipping(name: str) -> _Step:

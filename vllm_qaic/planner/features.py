@@ -148,7 +148,8 @@ PAGED_KV = by_key("paged_kv", "paged_kv")._replace(is_on=_has_pages)
 MIXED_BATCHES = by_key("mixed_batches", "mixed_batches")
 SUBFUNCTIONS = by_key("use_onnx_subfunctions", "subfunctions")
 DENSE_EXPERTS = by_key("expert_form", "expert_form")._replace(
-    name='expert_form="dense"', is_on=lambda e: e.settings.config.passes.expert_form == "dense"
+    name='expert_form "dense" or "lanes"',
+    is_on=lambda e: e.settings.config.passes.expert_form in ("dense", "lanes"),
 )
 DEVICE_POOLING = by_key("pooling_device", "pooling_device")._replace(
     name='pooling_device="qaic"', is_on=lambda e: e.settings.config.pooling.pooling_device == "qaic"

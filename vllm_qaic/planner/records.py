@@ -7,6 +7,7 @@ from vllm_qaic.config import QaicConfig
 from vllm_qaic.cost.device import DeviceInfo, Footprint
 from vllm_qaic.cost.formula import ShapeCost
 from vllm_qaic.cost.memory import MemoryPlan
+from vllm_qaic.cost.products import PRODUCTS
 from vllm_qaic.graph.passes.base import Pass
 from vllm_qaic.graph.shape import Shape
 from vllm_qaic.graph.spec import ProgramSpec, Spec
@@ -44,6 +45,12 @@ class Facts(NamedTuple):
     def allows(self, own: Pass) -> bool:
         """Whether the settings let a rule add this pass."""
         return is_allowed(own, self.config)
+
+    @property
+    def cores(self) -> int:
+        """Of one chip. The reference has none of its own, and takes a card's."""
+        usual = PRODUCTS["pro"].cores
+        return self.config.compiler.num_cores or min(self.device.cores or usual, usual)
 
     @property
     def chips_a_stage(self) -> int:

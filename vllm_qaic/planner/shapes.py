@@ -23,7 +23,7 @@ DEFAULT_CONTEXT = 4096
 MAX_DEFAULT_SHAPES = 10
 MAX_SHAPES = 64
 # The vendor's tools compile no shorter context, and keep two lengths this far apart.
-_SHORTEST_CONTEXT = 1024
+SHORTEST_CONTEXT = 1024
 _CONTEXT_STEP = 32
 
 
@@ -95,6 +95,10 @@ def choose_shapes(
     share = -(-pool // slots // _CONTEXT_STEP) * _CONTEXT_STEP
     prefill, decode = _contexts(keys, mode, ctx_len, chunk, share)
     sampled = config.sampler.include_sampler
+    if keys.prefill_only:
+        # It has no decode shape. So its last context must be the whole one.
+        prefill = [*prefill[:-1], decode[-1]]
+        batches = []
 
     prefills = [Shape(1, chunk, 1, context, sampled) for context in prefill]
     steps = [Shape(rows, 1, 1, context, sampled) for rows in batches for context in decode]
@@ -104,10 +108,12 @@ def choose_shapes(
     mixed = _mixed_shapes(config, slots, chunk, decode)
 
     # With a sampler on the device, only the largest shapes can also give their logits.
-    fixed = [Shape(1, chunk, 1, prefill[-1]), Shape(batches[-1], 1, 1, decode[-1])]
+    fixed = [Shape(1, chunk, 1, prefill[-1]), *(Shape(n, 1, 1, decode[-1]) for n in batches[-1:])]
     if not _skips(config, SeveralLogits.__name__):
         # For prompt logprobs. With no contexts, only its length can tell it from a prefill run.
-        length = chunk if prefill[-1] or joins_tokens else -(-chunk // 2)
+        # Its logits take 64 MB for each 128 tokens, so it is no longer.
+        length = min(chunk, DEFAULT_CHUNK)
+        length = chunk if joins_tokens else length if prefill[-1] else -(-length // 2)
         # The compiler may count this shape as prefill or as decode, so its context is neither's.
         own = (
             _lowered(prefill[-1], [*prefill, *decode]) if prefill[-1] and chunk > 1 else prefill[-1]
@@ -118,7 +124,7 @@ def choose_shapes(
 
     # The largest shapes stay, as they take any run. So does every size that the user lists.
     required = {*fixed, *mixed[-1:], *(prefills if keys.prefill_contexts else prefills[-1:])}
-    kept_rows = {batches[-1], 1} if mode.keeps_one_row else {batches[-1]}
+    kept_rows = {*batches[-1:], 1} if mode.keeps_one_row else {*batches[-1:]}
     required.update(
         shape
         for shape in steps
@@ -157,18 +163,27 @@ def _with_distinct_contexts(shapes: Sequence[Shape], first: Sequence[Shape]) -> 
     return tuple(shape._replace(context=lowered[shape]) for shape in shapes)
 
 
-def choose_head_shapes(target: Sequence[Shape], drafts: int, sampled: bool) -> tuple[Shape, ...]:
-    """A draft head's shapes, for the target's batch sizes.
+def choose_head_shapes(
+    target: Sequence[Shape], drafts: int, sampled: bool, block_width: int = 0
+) -> tuple[Shape, ...]:
+    """A draft head's shapes, for the target's chunks and batch sizes.
 
-    A step's first run takes the tokens that were accepted, and each later one a draft.
+    A step's first run takes the tokens that were accepted. A block of drafts follows them in the
+    same run. Any other head has a further run for each draft.
     """
     chunk = max(shape.seq_len for shape in target)
-    batches = sorted({shape.batch_size for shape in target if shape.num_logits > 1})
-    # The smallest and the largest ones stay.
-    del batches[1 : 1 + max(0, len(batches) - (MAX_DEFAULT_SHAPES - 2) // 2)]
-    steps = [Shape(rows, length, 1, 0, sampled) for rows in batches for length in (1, drafts + 1)]
+    lengths = {shape.seq_len for shape in target if shape.num_logits == 1 < shape.seq_len}
     # A card's probe needs logits.
-    return tuple(dict.fromkeys([Shape(1, chunk, 1, 0, sampled), *steps, Shape(1, chunk)]))
+    prefills = [
+        *(Shape(1, n, 1, 0, sampled) for n in sorted({chunk, *lengths})[::-1]),
+        Shape(1, chunk),
+    ]
+    kinds = [(drafts + 1 + block_width, block_width)] if block_width else [(1, 1), (drafts + 1, 1)]
+    batches = sorted({shape.batch_size for shape in target if drafts and shape.num_logits > 1})
+    # The smallest and the largest ones stay.
+    del batches[1 : 1 + max(0, len(batches) - (MAX_DEFAULT_SHAPES - len(prefills)) // len(kinds))]
+    steps = [Shape(rows, *kind, 0, sampled) for rows in batches for kind in kinds]
+    return tuple(dict.fromkeys([*prefills[:-1], *steps, prefills[-1]]))
 
 
 def _mixed_shapes(config: QaicConfig, slots: int, chunk: int, contexts: list[int]) -> list[Shape]:
@@ -241,13 +256,13 @@ def _expected_runs(
     prefilled as decoded, and with speculation every other step has drafts.
     """
     runs: dict[Shape, float] = {}
-    batch_shares = _shares({shape.batch_size for shape in steps})
+    batch_shares = _shares({shape.batch_size for shape in steps}) if steps else {}
     for shape in steps:
         contexts = {other.context for other in steps if other.num_logits == shape.num_logits}
         # A batch needs the context of its longest row.
         context_shares = _shares(contexts, draws=shape.batch_size)
         runs[shape] = batch_shares[shape.batch_size] * context_shares[shape.context]
-    decoded = sum(shape.batch_size * frequency for shape, frequency in runs.items())
+    decoded = sum(shape.batch_size * frequency for shape, frequency in runs.items()) or 1
     context_shares = _shares({shape.context for shape in prefills})
     for shape in prefills:
         runs[shape] = runs.get(shape, 0) + decoded / shape.seq_len * context_shares[shape.context]
@@ -266,9 +281,6 @@ def _shares(sizes: Collection[int], draws: int = 1) -> dict[int, float]:
 
 
 def _batches(keys: ShapeSettings, mode: _Mode, slots: int) -> list[int]:
-    if keys.prefill_only:
-        # It still needs single tokens, at the end of the context.
-        return [1]
     if keys.decode_batch_sizes:
         return up_to(keys.decode_batch_sizes, "decode_batch_sizes", slots, "max_num_seqs")
     return _buckets(1, slots, mode.batches)
@@ -285,14 +297,14 @@ def _contexts(
         limit = (ctx_len, "max_model_len")
         prefill = up_to(keys.prefill_contexts, "comp_ctx_lengths_prefill", *limit)
         decode = up_to(keys.decode_contexts, "comp_ctx_lengths_decode", *limit)
-    elif keys.ccl_enabled is False or ctx_len <= _SHORTEST_CONTEXT:
+    elif keys.ccl_enabled is False or ctx_len <= SHORTEST_CONTEXT:
         return [0], [0]
     else:
         steps = _buckets(
-            _SHORTEST_CONTEXT // _CONTEXT_STEP, -(-ctx_len // _CONTEXT_STEP), mode.contexts
+            SHORTEST_CONTEXT // _CONTEXT_STEP, -(-ctx_len // _CONTEXT_STEP), mode.contexts
         )
         decode = [min(step * _CONTEXT_STEP, ctx_len) for step in steps]
-        if _SHORTEST_CONTEXT < share < ctx_len:
+        if SHORTEST_CONTEXT < share < ctx_len:
             decode = sorted(
                 {decode[0], share, *(length for length in decode if length > 2 * share), ctx_len}
             )

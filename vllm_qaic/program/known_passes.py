@@ -8,9 +8,11 @@ from vllm_qaic.features.refine.graph import Refine
 from vllm_qaic.graph.passes.adapters import Adapters
 from vllm_qaic.graph.passes.base import Pass
 from vllm_qaic.graph.passes.blocked_attention import BlockedAttention
+from vllm_qaic.graph.passes.expert_lanes import ExpertLanes
 from vllm_qaic.graph.passes.experts import ExpertForms
 from vllm_qaic.graph.passes.float32 import Float32Residuals, Float32Routing
 from vllm_qaic.graph.passes.four_bit import FourBitWeights
+from vllm_qaic.graph.passes.grouped_attention import GroupedAttention
 from vllm_qaic.graph.passes.hidden_states import HiddenStates
 from vllm_qaic.graph.passes.kv_heads import KVCopies
 from vllm_qaic.graph.passes.lengths import ContextLengths, SeveralLogits
@@ -30,9 +32,11 @@ PASSES: tuple[type[Pass], ...] = (
     ContextLengths,
     DeviceSampler,
     ExpertForms,
+    ExpertLanes,
     Float32Residuals,
     Float32Routing,
     FourBitWeights,
+    GroupedAttention,
     HiddenStates,
     KVCopies,
     MixedBatches,

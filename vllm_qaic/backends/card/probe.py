@@ -71,7 +71,7 @@ class Probe:
         if not retained:
             raise DeviceError(
                 "it does not retain its KV cache from one run to the next. Compile it again with "
-                "no mdts_mos, or with fewer chips"
+                "mdts_mos=-1, or with fewer chips"
             )
 
     def check_slices(self) -> None:

@@ -55,13 +55,16 @@ def _use_plain_operators(editor: Editor) -> None:
     model = editor.model
     editor.finish()
     # The card's own gathers are within its functions. These are the model's.
-    others = set(editor.nodes("GatherND"))
+    others = {node for node in model.graph.all_nodes() if node.op_type == "GatherND"}
     passes.InlinePass()(model)
-    for node in editor.nodes("GatherND") if states_of(model.graph) else ():
-        if node not in others and not node.attributes.get_int("batch_dims", 0):
-            _spoil_invalid_reads(editor, node)
-    for node in editor.nodes("ScatterND"):
-        _drop_invalid_writes(editor, node)
+    has_state = bool(states_of(model.graph))
+    for node in list(model.graph.all_nodes()):
+        assert isinstance(node.graph, ir.Graph)
+        with editor.within(node.graph):
+            if node.op_type == "GatherND" and has_state and node not in others:
+                _spoil_invalid_reads(editor, node)
+            elif node.op_type == "ScatterND":
+                _drop_invalid_writes(editor, node)
     editor.finish()
 
 
@@ -123,6 +126,8 @@ def _spoil_invalid_reads(editor: Editor, gather: ir.Node) -> None:
     op = editor.op
     data, indices = inputs_of(gather)
     invalid, checked = _split_indices(editor, indices)
-    read = op("GatherND", data, op("Where", invalid, editor.constant(0), checked))
+    read = op(
+        "GatherND", data, op("Where", invalid, editor.constant(0), checked), **gather.attributes
+    )
     garbage = op("CastLike", editor.constant(np.nan, np.float32), data)
     editor.replace(gather.outputs[0], op("Where", invalid, garbage, read))

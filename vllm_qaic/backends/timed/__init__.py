@@ -6,6 +6,7 @@ import logging
 from pathlib import Path
 from typing import TYPE_CHECKING, NoReturn
 
+import msgspec
 import numpy as np
 
 from vllm_qaic.backends.memory import DeviceMemory, host_memory
@@ -90,7 +91,7 @@ class TimedBackend:
             is_narrow = spec.formats.mxint8_kv and kind_of(name).is_kv
             retained[name] = Tensor(tuple(shape), np.dtype(np.int8 if is_narrow else np.float16))
         work = {
-            shape: GraphWork(*counts)
+            shape: msgspec.convert(counts, GraphWork)
             for shape, counts in zip(spec.shapes, saved["work"], strict=True)
         }
         return TimedDevice(

@@ -8,10 +8,16 @@ from typing import TYPE_CHECKING, NamedTuple
 
 import onnx_ir as ir
 
-from vllm_qaic.graph import names
-from vllm_qaic.graph.attention.bodies import add_alibi, read_cache, write_cache, written
-from vllm_qaic.graph.attention.kind import BODY_ATTRIBUTES, AttentionKind
-from vllm_qaic.graph.ops.builder import Tensors, float_attribute, make_function
+from vllm_qaic.graph.attention.bodies import (
+    add_alibi,
+    head_sinks,
+    make_body,
+    query_and_key,
+    read_cache,
+    write_cache,
+)
+from vllm_qaic.graph.attention.kind import AttentionKind
+from vllm_qaic.graph.ops.builder import Tensors, float_attribute
 from vllm_qaic.graph.precision import SMALLEST_NORMAL_FP16
 
 if TYPE_CHECKING:
@@ -34,19 +40,18 @@ class _Partial(NamedTuple):
     result: ir.Value | None
 
 
-def blocked(op: "TapeBuilder", kind: AttentionKind, blocks: int) -> ir.Function:
+def blocked(op: "TapeBuilder", kind: AttentionKind, blocks: int, groups: int = 1) -> ir.Function:
     """Build CachedAttention with its keys in blocks of equal length.
 
     That length follows `read_count`, which must be at least `blocks`.
     """
-    t = write_cache(op, kind)
+    t = write_cache(op, kind, groups)
     _prepare(op, t, blocks)
     if kind.cap:
         t.cap = float_attribute(op, "cap")
     so_far = None
     if kind.sinks:
-        t.sink_axes = op.Constant(value_ints=[1, 2])
-        t.head_sinks = op.Unsqueeze(t.sinks, t.sink_axes)
+        t.head_sinks = head_sinks(op, t)
         so_far = _Partial(t.head_sinks, t.unit_mass, None)
     start = t.start
     for index in range(blocks):
@@ -61,14 +66,7 @@ def blocked(op: "TapeBuilder", kind: AttentionKind, blocks: int) -> ir.Function:
         for name, value in vars(b).items():
             value.name = f"block{index}_{name}"
     assert so_far and so_far.result
-    return make_function(
-        op,
-        t,
-        names.ATTENTION,
-        [so_far.result, *written(t)],
-        overload=f"{kind.body_name}_blocked{blocks}".removeprefix("_"),
-        attributes=BODY_ATTRIBUTES,
-    )
+    return make_body(op, t, so_far.result, f"{kind.body_name}_blocked{blocks}")
 
 
 def _prepare(op: "TapeBuilder", t: Tensors, blocks: int) -> None:
@@ -86,13 +84,14 @@ def _prepare(op: "TapeBuilder", t: Tensors, blocks: int) -> None:
     t.hidden_numbers = op.Cast(t.hidden, to=ir.DataType.INT32)
     t.false = op.Cast(t.start, to=ir.DataType.INT32)
 
-    t.by_kv_head = op.Shape(t.key, end=2)
-    t.head_size = op.Shape(t.query, start=3)
+    query, key = query_and_key(t)
+    t.by_kv_head = op.Shape(key, end=2)
+    t.head_size = op.Shape(query, start=3)
     t.stacked_shape = op.Concat(t.by_kv_head, t.rest, t.head_size, axis=0)
     t.scale = float_attribute(op, "scale")
-    t.scaled = op.Mul(t.query, t.scale)
+    t.scaled = op.Mul(query, t.scale)
     t.stacked = op.Reshape(t.scaled, t.stacked_shape)
-    t.by_token = op.Shape(t.query, end=3)
+    t.by_token = op.Shape(query, end=3)
     t.by_row = op.Shape(t.stacked, end=3)
     t.token_shape = op.Concat(t.by_token, t.rest, axis=0)
     t.row_shape = op.Concat(t.by_row, t.rest, axis=0)

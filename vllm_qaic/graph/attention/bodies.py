@@ -14,8 +14,11 @@ if TYPE_CHECKING:
     from onnxscript import TapeBuilder
 
 
-def write_cache(op: "TapeBuilder", kind: AttentionKind) -> Tensors:
-    """Begin a body of CachedAttention: its inputs, and the caches `new_key` and `new_value`."""
+def write_cache(op: "TapeBuilder", kind: AttentionKind, groups: int = 1) -> Tensors:
+    """Begin a body of CachedAttention: its inputs, and the caches `new_key` and `new_value`.
+
+    With `groups`, the functions below put those first, in place of the run's one row.
+    """
     t = Tensors(
         *("query", "key", "value", "past_key", "past_value"),
         *("batch_index", "write_at", "read_at", "read_count", "unread", "hidden"),
@@ -25,7 +28,42 @@ def write_cache(op: "TapeBuilder", kind: AttentionKind) -> Tensors:
     if not kind.shared:
         t.new_key = scatter(op, t.past_key, t.batch_index, t.write_at, t.key)
         t.new_value = scatter(op, t.past_value, t.batch_index, t.write_at, t.value)
+    if groups > 1:
+        t.group_shape = op.Constant(value_ints=[groups, -1, 0, 0])
+        t.query_groups = op.Reshape(t.query, t.group_shape)
+        t.key_groups = op.Reshape(t.key, t.group_shape)
     return t
+
+
+def query_and_key(t: Tensors) -> tuple[ir.Value, ir.Value]:
+    """The run's queries and keys, in any groups."""
+    return (t.query_groups, t.key_groups) if hasattr(t, "group_shape") else (t.query, t.key)
+
+
+def head_sinks(op: "TapeBuilder", t: Tensors) -> ir.Value:
+    """The sinks, in a shape that broadcasts to the scores."""
+    if hasattr(t, "group_shape"):
+        t.sink_axes = op.Constant(value_ints=[0, 2, 3])
+        t.row_sinks = op.Unsqueeze(t.sinks, t.sink_axes)
+        return op.Reshape(t.row_sinks, t.group_shape)
+    t.sink_axes = op.Constant(value_ints=[1, 2])
+    return op.Unsqueeze(t.sinks, t.sink_axes)
+
+
+def make_body(op: "TapeBuilder", t: Tensors, attended: ir.Value, overload: str) -> ir.Function:
+    """End a body. Its result has the run's rows first again."""
+    if hasattr(t, "group_shape"):
+        t.one_row = op.Constant(value_ints=[1, -1, 0, 0])
+        attended = t.attended_row = op.Reshape(attended, t.one_row)
+        overload += "_grouped"
+    return make_function(
+        op,
+        t,
+        names.ATTENTION,
+        [attended, *written(t)],
+        overload=overload.removeprefix("_"),
+        attributes=BODY_ATTRIBUTES,
+    )
 
 
 def written(t: Tensors) -> list[ir.Value]:
@@ -38,8 +76,12 @@ def read_cache(
 ) -> None:
     """Set the `keys` and `raw_values` of `into`."""
     keys, values = written(t) or (t.past_key, t.past_value)
-    into.keys = gather(op, keys, t.batch_index, read_at, count)
-    into.raw_values = gather(op, values, t.batch_index, read_at, count)
+    for name, cache in (("keys", keys), ("raw_values", values)):
+        read = gather(op, cache, t.batch_index, read_at, count)
+        if hasattr(t, "group_shape"):
+            setattr(into, f"row_{name}", read)
+            read = op.Reshape(read, t.group_shape)
+        setattr(into, name, read)
 
 
 def add_alibi(op: "TapeBuilder", t: Tensors, slopes: ir.Value, distances: ir.Value) -> ir.Value:
@@ -54,23 +96,24 @@ def add_alibi(op: "TapeBuilder", t: Tensors, slopes: ir.Value, distances: ir.Val
     return t.later
 
 
-def cached(op: "TapeBuilder", kind: AttentionKind) -> ir.Function:
+def cached(op: "TapeBuilder", kind: AttentionKind, groups: int = 1) -> ir.Function:
     """Build CachedAttention, which writes the KV cache and then attends over it.
 
     The query heads that share a KV head are stacked as extra rows, so the cache is never repeated.
     The input `hidden` is the mask, of which `window` is already a part. With ALiBi it holds each
     key's distance in int32, which is negative for a later key.
     """
-    t = write_cache(op, kind)
+    t = write_cache(op, kind, groups)
+    query, key = query_and_key(t)
     read_cache(op, t, t, t.read_at, t.read_count)
     t.zero = op.Constant(value_float=0.0)
     t.values = op.Where(t.unread, t.zero, t.raw_values)
     if kind.latent:
         t.joined = op.Concat(t.values, t.keys, axis=3)
 
-    t.by_kv_head = op.Shape(t.key, end=2)
-    t.by_token = op.Shape(t.query, end=3)
-    t.head_size = op.Shape(t.query, start=3, end=4)
+    t.by_kv_head = op.Shape(key, end=2)
+    t.by_token = op.Shape(query, end=3)
+    t.head_size = op.Shape(query, start=3, end=4)
     t.length = op.Shape(t.keys, start=2, end=3)
     t.rest = op.Constant(value_ints=[-1])
     t.stacked_shape = op.Concat(t.by_kv_head, t.rest, t.head_size, axis=0)
@@ -79,10 +122,10 @@ def cached(op: "TapeBuilder", kind: AttentionKind) -> ir.Function:
     if kind.latent or kind.uneven:
         t.result_shape = op.Concat(t.by_token, t.rest, axis=0)
     else:
-        t.query_shape = op.Shape(t.query)
+        t.query_shape = op.Shape(query)
 
     t.scale = float_attribute(op, "scale")
-    t.scaled = op.Mul(t.query, t.scale)
+    t.scaled = op.Mul(query, t.scale)
     t.stacked = op.Reshape(t.scaled, t.stacked_shape)
     t.keys_across = op.Transpose(t.joined if kind.latent else t.keys, perm=[0, 1, 3, 2])
     t.stacked_scores = op.MatMul(t.stacked, t.keys_across)
@@ -107,23 +150,15 @@ def cached(op: "TapeBuilder", kind: AttentionKind) -> ir.Function:
     t.attended = op.Reshape(
         t.mixed, t.result_shape if kind.latent or kind.uneven else t.query_shape
     )
-    return make_function(
-        op,
-        t,
-        names.ATTENTION,
-        [t.attended, *written(t)],
-        overload=kind.body_name,
-        attributes=BODY_ATTRIBUTES,
-    )
+    return make_body(op, t, t.attended, kind.body_name)
 
 
 def _softmax_with_sinks(op: "TapeBuilder", t: Tensors) -> None:
     """Set `t.weights`. A sink is one more score for each head, with no value to add."""
     t.start = op.Constant(value_ints=[0])
     t.one = op.Constant(value_ints=[1])
-    t.sink_axes = op.Constant(value_ints=[1, 2])
     t.sink_shape = op.Concat(t.by_token, t.one, axis=0)
-    t.head_sinks = op.Unsqueeze(t.sinks, t.sink_axes)
+    t.head_sinks = head_sinks(op, t)
     t.sink_scores = op.Expand(t.head_sinks, t.sink_shape)
     t.all_scores = op.Concat(t.visible_scores, t.sink_scores, axis=3)
     t.all_weights = op.Softmax(t.all_scores, axis=-1)

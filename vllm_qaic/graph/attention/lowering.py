@@ -48,7 +48,7 @@ def lower_attention(editor: Editor) -> None:
         inputs += [at.unread, mask(layer.addressing, _for_mask(kind)), *layer.by_head]
         inputs += layer.layout.inputs if layer.layout else ()
         editor.connect(node, inputs, () if kind.shared else layer.caches)
-        node.overload = body(_for_body(kind), layer.blocks, layer.layout).overload
+        node.overload = body(_for_body(kind), layer.blocks, layer.groups, layer.layout).overload
         for name in node.attributes.keys() - BODY_ATTRIBUTES:
             del node.attributes[name]
 
@@ -65,13 +65,15 @@ def _for_body(kind: AttentionKind) -> AttentionKind:
 
 
 def _add_body(
-    model: ir.Model, kind: AttentionKind, blocks: int, layout: BatchLayout | None
+    model: ir.Model, kind: AttentionKind, blocks: int, groups: int, layout: BatchLayout | None
 ) -> ir.Function:
     """Choose and build the body of a layer, and store it in the model."""
     if layout:
-        function = layout.body(kind, _add_body(model, kind._replace(shared=True), blocks, None))
+        function = layout.body(kind, _add_body(model, kind._replace(shared=True), blocks, 1, None))
+    elif blocks > 1:
+        function = blocked(new_tape(), kind, blocks, groups)
     else:
-        function = blocked(new_tape(), kind, blocks) if blocks > 1 else cached(new_tape(), kind)
+        function = cached(new_tape(), kind, groups)
     add_function(model, function)
     return function
 

@@ -37,6 +37,8 @@ class AttentionLayer:
     addressing: Addressing = SLOTS
     # In how many blocks it reads its keys.
     blocks: int = 1
+    # Above 1, a run has one row, and so many groups of heads take the place of the rows.
+    groups: int = 1
     layout: BatchLayout | None = None
     # The graph's inputs for its keys and values, once it is lowered.
     caches: Sequence[ir.Value] = ()
@@ -63,19 +65,21 @@ def attention_layers(editor: Editor) -> list[AttentionLayer]:
     return [node.meta[_META] for node in nodes]
 
 
-def number_markers(editor: Editor, lookahead_needs_window: bool) -> None:
-    """Complete the markers with what only the whole traced graph shows."""
+def number_markers(editor: Editor, looks_ahead: Callable[[int], bool]) -> None:
+    """Complete the markers with what only the whole traced graph shows.
+
+    `looks_ahead` says, given a layer's window, whether it heeds the input `lookahead`.
+    """
     numbers: dict[tuple[object, ...], int] = {}
     for node in editor.nodes(names.ATTENTION):
         _, key, value, *_ = inputs_of(node)
         kind = AttentionKind.of(node)
         # Layers share a cache if they attend over the very same tensors, with the same window.
         cached = (key, value, kind.window)
-        may_look_ahead = bool(kind.window) or not lookahead_needs_window
         kind = kind._replace(
             uneven=not kind.latent and static_dim(key, 3) != static_dim(value, 3),
             shared=cached in numbers,
-            looks_ahead=may_look_ahead and editor.has_input(names.LOOKAHEAD),
+            looks_ahead=looks_ahead(kind.window) and editor.has_input(names.LOOKAHEAD),
         )
         attributes = kind.attributes() | {_NUMBER: numbers.setdefault(cached, len(numbers))}
         for attribute in ir.convenience.convert_attributes(attributes):

@@ -27,6 +27,11 @@ def add_function(model: ir.Model, function: ir.Function) -> None:
 def inline_own_functions(model: ir.Model) -> None:
     """Inline the plugin's functions, so that only the vendor's remain."""
     passes.InlinePass(criteria=lambda function: function.domain == names.OWN_DOMAIN)(model)
+    # An inliner does not see a branch's names, and the next one could give them to other values.
+    for branch in model.graph.subgraphs():
+        for value in (value for node in branch for value in node.outputs):
+            if "/" not in str(value.name):
+                value.name = f"{branch.name}/{value.name}"
     passes.RemoveUnusedFunctionsPass()(model)
     passes.RemoveUnusedOpsetsPass()(model)
 

@@ -18,6 +18,7 @@ class Phase(enum.IntEnum):
     OUTPUTS = enum.auto()
     FEATURES = enum.auto()
     FORMS = enum.auto()
+    LANES = enum.auto()
     WEIGHTS = enum.auto()
 
 

@@ -28,16 +28,16 @@ class ExpertForms(Pass):
         """Whether a run of so many tokens, padding included, gathers its experts."""
         return self.gather_up_to is None or tokens <= self.gather_up_to
 
-    @property
-    def summary(self) -> str:
+    def summary(self, in_lanes: bool) -> str:
         """The forms in words, for a report."""
+        large = "each expert the tokens that chose it, in a lane"
         if self.gather_up_to is None:
             return "every run gathers the chosen experts"
         if self.gather_up_to == 0:
-            return "every run reads all the experts"
+            return f"every run gives {large}" if in_lanes else "every run reads all the experts"
         return (
             f"runs of up to {self.gather_up_to} token(s) gather the chosen experts, and larger "
-            "ones read each expert once"
+            f"ones {f'give {large}' if in_lanes else 'read each expert once'}"
         )
 
     def apply(self, model: ir.Model) -> None:

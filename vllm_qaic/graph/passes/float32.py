@@ -34,7 +34,7 @@ class Float32Residuals(Pass):
                 marked.add(node)
                 data = node.inputs if node.op_type == "Add" else node.inputs[:1]
                 pending += filter(None, (made_by(value, "Add") for value in data))
-        pending = [node for node in model.graph if node.op_type == "Tanh"]
+        pending = [node for node in model.graph.all_nodes() if node.op_type == "Tanh"]
         while pending:
             if (node := pending.pop()) not in marked:
                 marked.add(node)

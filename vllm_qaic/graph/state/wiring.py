@@ -1,5 +1,7 @@
 """Give a traced graph the card's interface: slots, retained state, and padding by position."""
 
+from collections.abc import Callable
+
 import onnx_ir as ir
 
 from vllm_qaic.graph import names, signature
@@ -8,12 +10,12 @@ from vllm_qaic.graph.editor import Editor, inputs_of, static_dim
 from vllm_qaic.graph.state.recurrent import wire_recurrences
 
 
-def wire(model: ir.Model, lookahead_needs_window: bool = False) -> None:
+def wire(model: ir.Model, looks_ahead: Callable[[int], bool] = lambda window: True) -> None:
     """Add `batch_index` and all state but the KV cache, whose layout each program chooses."""
     editor = Editor(model, "cache")
     positions = editor.input(names.POSITION_IDS)
     slots = editor.add_input(names.BATCH_INDEX, ir.DataType.INT64, [names.BATCH_SIZE, 1])
-    number_markers(editor, lookahead_needs_window)
+    number_markers(editor, looks_ahead)
     wire_recurrences(editor, slots, positions)
     for layer, node in enumerate(editor.nodes(names.CROSS_ATTENTION)):
         (query,) = inputs_of(node)

@@ -8,14 +8,20 @@ from vllm_qaic.cost.memory import MemoryPlan
 from vllm_qaic.graph.passes.subfunctions import Subfunctions
 from vllm_qaic.graph.passes.traced_inputs import TracedInputs
 from vllm_qaic.planner.records import Facts, ProgramPlan
-from vllm_qaic.planner.rules import attention, experts, pages, rings, weights
+from vllm_qaic.planner.rules import attention, experts, head_groups, pages, rings, weights
 
 
 def plan_memory(facts: Facts) -> MemoryPlan:
     """What the model needs of the device's memory."""
     total = facts.device.memory(facts.config.chips)
     memory = MemoryPlan.of(facts.model.size, facts.footprint, total)
-    for resize in (weights.resize, attention.resize, rings.resize, pages.resize):
+    for resize in (
+        weights.resize,
+        head_groups.resize,
+        attention.resize,
+        rings.resize,
+        pages.resize,
+    ):
         memory = resize(facts, memory)
     return memory
 
@@ -26,6 +32,6 @@ def choose_passes(facts: Facts, program: ProgramPlan) -> ProgramPlan:
         TracedInputs(facts.model.token_inputs) if facts.model.token_inputs else None,
         Subfunctions() if facts.config.passes.subfunctions else None,
     )
-    for choose in (weights.choose, rings.choose, attention.choose, pages.choose, experts.choose):
-        program = choose(facts, program)
+    for rule in (weights, rings, attention, head_groups, pages, experts):
+        program = rule.choose(facts, program)
     return program

@@ -4,7 +4,6 @@ import math
 from dataclasses import replace
 
 from vllm_qaic.cost.memory import MemoryPlan
-from vllm_qaic.cost.products import PRODUCTS
 from vllm_qaic.graph.attention.blocked_body import LONGEST_BLOCK
 from vllm_qaic.graph.passes.blocked_attention import BlockedAttention
 from vllm_qaic.graph.passes.kv_heads import KVCopies
@@ -52,7 +51,9 @@ def kv_copies(facts: Facts) -> int:
     """
     size = facts.model.size
     chips = facts.chips_a_stage
-    if size.latent_size or chips <= size.kv_heads or not facts.allows(KVCopies(2)):
+    # Groups of heads need equal shares. Otherwise the compiler copes with uneven ones.
+    is_enough = chips <= size.kv_heads and facts.config.compiler.mdts_mos != 1
+    if size.latent_size or is_enough or not facts.allows(KVCopies(2)):
         return 1
     heads = math.lcm(chips, size.kv_heads)
     return 1 if size.heads % heads else heads // size.kv_heads
@@ -78,9 +79,7 @@ def _keys_that_fit(facts: Facts, shape: Shape) -> int:
     """The longest block of one shape. Chips share the heads, and cores the tokens of a row."""
     size = facts.model.size
     heads = math.ceil(size.heads / facts.chips_a_stage)
-    # The reference has no cores of its own.
-    cores = facts.config.compiler.num_cores or facts.device.cores or PRODUCTS["pro"].cores
-    tokens = math.ceil(shape.seq_len / cores)
+    tokens = math.ceil(shape.seq_len / facts.cores)
     # The scores of all the core's heads and rows.
     by_scores = (facts.device.scratch - 1) // (heads * shape.batch_size * tokens)
     # The queries, keys and scores of one head of one row.

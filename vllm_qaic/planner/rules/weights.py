@@ -42,7 +42,7 @@ def four_bit_pass(facts: Facts) -> FourBitWeights | None:
         return None if facts.precompiled.spec.formats.mxfp6 else FourBitWeights()
     if facts.config.formats.mxfp6 or not facts.model.stored.is_quantised:
         return None
-    may_be_dense = facts.config.passes.expert_form != "gathered" or not facts.device.pads
+    may_be_dense = facts.config.passes.expert_form in (None, "dense") or not facts.device.pads
     banks = bool(facts.model.size.experts) and facts.device.unpacks_banks and may_be_dense
     return next(filter(facts.allows, (FourBitWeights(banks), FourBitWeights(banks=False))), None)
 

@@ -18,6 +18,7 @@ from vllm_qaic.graph.precision import float32_outputs, read_float32_list
 from vllm_qaic.graph.spec import EncoderSpec, ProgramSpec, Spec
 from vllm_qaic.planner.plan import plan as make_plan
 from vllm_qaic.planner.records import Plan
+from vllm_qaic.planner.rules.experts import for_overflow_search
 from vllm_qaic.program.build import Build
 from vllm_qaic.tools.accuracy.overflow import Overflow, find_overflows
 from vllm_qaic.tools.sizing.dry_run import card_device, plan_with_room
@@ -39,6 +40,7 @@ def overflows_of(
 ) -> tuple[list[Overflow], list[str]]:
     """The overflows that the plan's float32 list leaves, and a list that leaves none."""
     spec = _spec_for_card(plan)
+    spec = for_overflow_search(spec) if isinstance(spec, ProgramSpec) else spec
     model = dataclasses.replace(build, spec=spec).graph()
     finalise(model, spec.specialisations(), bool(spec.find(Subfunctions)))
     covered = float32_outputs(model, plan.main.config.compiler)

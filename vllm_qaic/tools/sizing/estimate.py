@@ -40,6 +40,7 @@ class TimedProgram:
     ) -> None:
         self.spec = program.decoder
         self.is_head = program.model.head is not None
+        self.block = program.model.head.block if program.model.head else None
         self.placement = Placement.of(product, program.config, program.cores)
         self._shapes = program.cheapest_first
         self._cost = cost
@@ -64,6 +65,13 @@ class TimedProgram:
             self.time(shape, share * (held + sum(chunk or ())))
             for shape, share in self._runs(rows, start, tokens, chunk, drafts)
         ]
+
+    def block_time(self, rows: int, held: float) -> RunTime:
+        """The one run in which a block draft drafts for so many rows."""
+        assert self.block is not None
+        steps = (s for s in self._shapes if s.sampled and s.num_logits == self.block.width)
+        shape = next(shape for shape in steps if shape.batch_size >= rows)
+        return self.time(shape, held / (shape.batch_size * self.spec.ctx_len))
 
     def time(self, shape: Shape, filled: float = 1) -> RunTime:
         """One run, in which tokens fill this share of the rows' context."""
@@ -203,9 +211,11 @@ class _Card:
             return best
         longest = given.drafts + 1
         verified = self._program.times(rows, context - longest, longest, held, drafts=given.drafts)
-        drafting = []
-        for count in range(1, longest):
-            if drafter := self._drafter:
+        drafter = self._drafter
+        block = drafter and drafter.block
+        drafting = [drafter.block_time(rows, held)] if drafter and block else []
+        for count in range(1, 1 + block.drafts if block else longest):
+            if drafter and not block:
                 # A head's first run also takes in the accepted tokens.
                 tokens = longest if drafter.is_head and count == 1 else 1
                 drafting += drafter.times(rows, context - tokens, tokens, held, drafts=tokens - 1)

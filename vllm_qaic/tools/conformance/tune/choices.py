@@ -27,7 +27,9 @@ def choices_for(plan: Plan) -> dict[Choice, tuple[object, ...]]:
     """Each choice with its values, of which None is the default. Some may not suit the plan."""
     chips = plan.main.config.chips.count
     choices: dict[Choice, tuple[object, ...]] = {
-        Choice("expert_form"): ("gathered", "dense") if plan.main.model.size.experts else (),
+        Choice("expert_form"): ("gathered", "dense", "lanes")
+        if plan.main.model.size.experts
+        else (),
         Choice("stages"): tuple(count for count in range(2, chips + 1) if chips % count == 0),
         Choice("prefill_seq_len"): _CHUNKS,
         Choice("mixed_batches"): (True,),

@@ -1,0 +1,1 @@
+"""Graphs whose matmuls have a leading axis that the compiler deals out to chips and cores."""
