@@ -30,4 +30,6 @@ if ! uv --version &>/dev/null; then
 fi
 "$uv" pip install --python "$venv/bin/python" \
     "${pins[@]}" -r requirements/test.txt -r requirements/services.txt --editable .
+# Tests load single files of these, so they stay off the path and need no dependencies.
+"$uv" pip install --python "$venv/bin/python" --no-deps --target "$venv/oracles" -r requirements/oracles.txt
 echo "$wanted" >"$stamp"

@@ -16,6 +16,7 @@ from tests.adapters import adapted_oracle, make_adapter
 from tests.devices import CHUNK, CONTEXT
 from tests.engines import assert_logprobs_match, counter, engine, keys
 from tests.families import TOLERANCE, oracle_logprobs, random_tokens
+from tests.heads.blocks import block_draft
 from tests.heads.heads import eagle3_for
 from vllm_qaic.errors import ConfigError
 
@@ -24,7 +25,7 @@ MODELS = ("llama", "mistral", "gemma2", "gpt-oss", "deepseek-v3", "qwen3.5", "gr
 
 
 def speculation(rng, tiny, model, folder):
-    method = rng.choice(["ngram", "suffix", "draft_model", "eagle3"])
+    method = rng.choice(["ngram", "suffix", "draft_model", "eagle3", "z-lab", "deepseek"])
     given = dict(method=method, num_speculative_tokens=rng.randint(1, 4))
     if method == "ngram":
         given |= dict(prompt_lookup_min=1, prompt_lookup_max=2)
@@ -32,6 +33,9 @@ def speculation(rng, tiny, model, folder):
         given |= dict(model=rng.choice([tiny("llama"), tiny("mistral")]))
     elif method == "eagle3":
         given |= dict(model=eagle3_for(model, folder / f"head-{rng.random()}"))
+    elif method != "suffix":
+        count = given["num_speculative_tokens"]
+        given = block_draft(model, folder / f"draft-{rng.random()}", method, count).settings
     return dict(speculative_config=given)
 
 

@@ -6,7 +6,7 @@ import torch
 from safetensors.torch import load_file
 
 from tests.devices import CHUNK
-from tests.engines import ALWAYS_DRAFT, ONE_PROCESS, engine, generate
+from tests.engines import ONE_PROCESS, engine, generate, keys
 from tests.families import load_oracle, oracle_logprobs, random_tokens
 from tests.heads import heads
 from vllm_qaic.features.spec_decode.rejection_sampler import RejectionSampler
@@ -15,7 +15,7 @@ DRAFTS = 3
 PROMPT = 2 * CHUNK + 3
 
 
-def check(target, settings, tokens, expected, environ, monkeypatch):
+def check(target, settings, tokens, expected, environ, monkeypatch, **own):
     """Draft the target's own text with some faults. `expected` gives the ids and their logits."""
     seen = []
 
@@ -26,7 +26,8 @@ def check(target, settings, tokens, expected, environ, monkeypatch):
 
     monkeypatch.setattr(RejectionSampler, "sample_draft", draft)
     settings |= dict(num_speculative_tokens=DRAFTS, draft_sample_method="probabilistic")
-    with engine(target, environ | ONE_PROCESS, speculative_config=settings, **ALWAYS_DRAFT) as llm:
+    own = keys(adaptive_speculation=False, **own)
+    with engine(target, environ | ONE_PROCESS, speculative_config=settings, **own) as llm:
         for hits in (False, True):
             seen.clear()
             (result,) = generate(llm, [tokens[:PROMPT]], max_tokens=len(tokens) - PROMPT)
@@ -52,9 +53,10 @@ def on(exact_sdk):
 
 
 @pytest.mark.parametrize(
-    ("form", "name"), [("plain", "sim"), ("normed", "sim"), ("authors", "card")]
+    ("form", "name", "paged"),
+    [("plain", "sim", False), ("normed", "sim", True), ("authors", "card", False)],
 )
-def test_eagle3_matches_speculators(form, name, on, monkeypatch, tmp_path):
+def test_eagle3_matches_speculators(form, name, paged, on, monkeypatch, tmp_path):
     fixture = load_file(heads.EAGLE3 / "logits.safetensors")
     head = heads.in_authors_form(tmp_path / "head") if form == "authors" else heads.EAGLE3 / form
     form = form.replace("authors", "plain")
@@ -66,7 +68,15 @@ def test_eagle3_matches_speculators(form, name, on, monkeypatch, tmp_path):
 
     settings = dict(method="eagle3", model=str(head))
     target = str(heads.EAGLE3 / "target")
-    check(target, settings, fixture["tokens"].tolist(), expected, on(name), monkeypatch)
+    check(
+        target,
+        settings,
+        fixture["tokens"].tolist(),
+        expected,
+        on(name),
+        monkeypatch,
+        paged_kv=paged,
+    )
 
 
 @pytest.mark.parametrize(

@@ -20,11 +20,14 @@ from tests.engines import (
     counter,
     engine,
     generate,
+    keys,
 )
 from tests.families import load_oracle, make_checkpoint, oracle_logprobs, random_tokens
+from tests.heads.blocks import block_draft
 from tests.heads.heads import eagle3_for
 from vllm_qaic.compat import find_rejection_sample
 from vllm_qaic.errors import ConfigError
+from vllm_qaic.features.spec_decode.block_proposer import BlockProposer
 from vllm_qaic.features.spec_decode.head_proposer import HeadProposer
 from vllm_qaic.graph.passes.sampler import DeviceSampler
 
@@ -97,13 +100,25 @@ def test_the_output_is_that_of_plain_decoding(
         assert 10 < accepted < counter(llm, "spec_decode_num_draft_tokens")
 
 
+@pytest.mark.parametrize("method", ["eagle3", "dspark"])
 def test_a_head_with_async_scheduling_gives_that_output_too(
-    plain, model, byte_tokenizer, tmp_path, monkeypatch
+    plain, model, byte_tokenizer, method, tmp_path, monkeypatch
 ):
     # A random head is never right, so its drafts are taken from the few allowed tokens.
     monkeypatch.setattr(HeadProposer, "_token", lambda _, request, at, __: FEW[len(request) % 3])
-    settings = speculation("eagle3", eagle3_for(model, tmp_path)) | dict(num_gpu_blocks_override=9)
-    settings |= ALWAYS_DRAFT
+    propose = BlockProposer.propose
+    monkeypatch.setattr(
+        BlockProposer,
+        "propose",
+        lambda *args: [[FEW[token % 3] for token in drafts] for drafts in propose(*args)],
+    )
+    settings = speculation("eagle3", eagle3_for(model, tmp_path)) | ALWAYS_DRAFT
+    if method == "dspark":
+        draft = block_draft(model, tmp_path / "draft", "deepseek", DRAFTS)
+        settings |= dict(speculative_config=draft.settings) | keys(
+            adaptive_speculation=False, paged_kv=True
+        )
+    settings |= dict(num_gpu_blocks_override=9)
     with start(model, byte_tokenizer, **settings) as llm:
         assert llm.llm_engine.vllm_config.scheduler_config.async_scheduling
         for results in (answers(llm), answers(llm)):

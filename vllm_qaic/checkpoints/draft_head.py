@@ -15,7 +15,7 @@ from vllm_qaic.checkpoints.lazy import Lazy, read
 from vllm_qaic.checkpoints.random_checkpoint import RandomCheckpoint
 from vllm_qaic.errors import CheckpointError
 from vllm_qaic.models.architectures import meta_model
-from vllm_qaic.models.draft_heads import HEAD_FIELD, Head, add_head_modules, head_of
+from vllm_qaic.models.draft_heads import BLOCK_METHODS, HEAD_FIELD, Head, add_head_modules, head_of
 from vllm_qaic.models.head_config import AFTER_LAST_LAYER
 from vllm_qaic.models.text_models import text_name
 from vllm_qaic.store import JSON, Store
@@ -35,6 +35,14 @@ _EAGLE_NAMES = {
     r"(?=lm_head\.)": "",
     r"": "model.",
 }
+_BLOCK_NAMES = {
+    r"markov_head\.": "draft.",
+    r"(?=(fc|hidden_norm)\.)": "draft.",
+    r"(?=lm_head\.)": "",
+    r"": "model.",
+}
+# The maps between the vocabularies, and what only sizes vLLM's adaptive verification.
+_NO_WEIGHTS = ("d2t", "t2d", "confidence_head.")
 _AFTER_LAST_NAMES = {
     r"enorm\.": "draft.embedding_norm.",
     r"hnorm\.": "draft.hidden_norm.",
@@ -76,7 +84,7 @@ class HeadCheckpoint(Checkpoint):
     def target_ids(self) -> np.ndarray | None:
         """The target's token id for each of the head's logits, or None if they are the same."""
         count = self.head.vocab_size or self.config.vocab_size
-        is_saved = self.head.method == "eagle3" and self.files
+        is_saved = self.head.method not in ("eagle", "mtp") and self.files
         offsets = self._saved().get("d2t") if is_saved else None
         if offsets is None and not (is_saved and self.head.vocab_size):
             return np.arange(count) if self.head.vocab_size else None
@@ -88,9 +96,14 @@ class HeadCheckpoint(Checkpoint):
 
     def load(self, task: str = "generate") -> "PreTrainedModel":
         """Load its layers as transformers does, and then add the head's own modules."""
-        self.target_ids()
+        ids = self.target_ids()
         empty = meta_model(self.config)
         tensors = self._tensors(empty)
+        if (
+            self.head.vocab_size
+            and (by_target := tensors.get("draft.markov_w1.weight")) is not None
+        ):
+            tensors["draft.markov_by_draft.weight"] = read(by_target)[torch.from_numpy(ids)]
         plain_config = type(self.config).from_dict(self.config.to_dict() | {HEAD_FIELD: None})
         plain = {name: like.shape for name, like in meta_model(plain_config).state_dict().items()}
         wanted = {name: like.shape for name, like in empty.state_dict().items()}
@@ -103,7 +116,8 @@ class HeadCheckpoint(Checkpoint):
                         f"The {self.head.method} head in {self.folder} needs a tensor of the shape "
                         f"{list(shape)} for {name}. It may be for another method or target."
                     )
-        if unused := sorted(tensors.keys() & plain.keys() - wanted.keys()):
+        extra = {name for name in tensors if name.startswith("draft.")}
+        if unused := sorted(extra | tensors.keys() & plain.keys() - wanted.keys()):
             raise CheckpointError(f"The head in {self.folder} has {unused[0]}, which is not used.")
         replaced = {
             name: _zeros(shape) for name, shape in plain.items() if wanted.get(name) != shape
@@ -126,8 +140,9 @@ class HeadCheckpoint(Checkpoint):
         if self.head.method == "mtp":
             tensors = self._mtp_tensors({str(name): tensor for name, tensor in targets.items()})
         else:
-            saved = {n: t for n, t in self._saved().items() if n not in ("d2t", "t2d")}
-            tensors = _renamed(saved, _EAGLE_NAMES)
+            saved = {n: t for n, t in self._saved().items() if not n.startswith(_NO_WEIGHTS)}
+            is_block = self.head.method in BLOCK_METHODS
+            tensors = _renamed(saved, _BLOCK_NAMES if is_block else _EAGLE_NAMES)
         if self.head.method == "eagle":
             tensors.setdefault("draft.fc.bias", _zeros(torch.Size([self.config.hidden_size])))
         # A tied head is saved once.

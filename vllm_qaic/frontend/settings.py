@@ -122,6 +122,8 @@ def _read_speculation(vllm_config: "VllmConfig") -> SpeculationSettings | None:
     # vLLM changes the method when it recognises the draft's architecture.
     method = method_named(given.method)
     is_greedy = given.draft_sample_method != "probabilistic"
+    if not is_greedy:
+        method.require_sampling()
     settings = SpeculationSettings(method, given.num_speculative_tokens, is_greedy)
     if method.draft is Draft.NONE:
         return settings

@@ -4,7 +4,7 @@ import logging
 from typing import TYPE_CHECKING
 
 from vllm_qaic.errors import ConfigError, UnsupportedError
-from vllm_qaic.features.spec_decode.methods import Draft, method_named
+from vllm_qaic.features.spec_decode.methods import method_named
 
 if TYPE_CHECKING:
     from vllm import EngineArgs
@@ -43,11 +43,8 @@ def check_speculation(args: "EngineArgs") -> None:
                 f"speculative_config has {key}={value!r}, which vllm-qaic's {method} does not "
                 f"support. It takes {', '.join(map(str, _CHOICES.get(key, taken)))}."
             )
-    if given.get("draft_sample_method") == "probabilistic" and row.draft is Draft.NONE:
-        raise UnsupportedError(
-            f"draft_sample_method='probabilistic' needs a draft model: {method} has no "
-            "probabilities to sample from."
-        )
+    if given.get("draft_sample_method") == "probabilistic":
+        row.require_sampling()
     if given.get("rejection_sample_method") == "synthetic":
         logger.warning(
             "rejection_sample_method='synthetic' accepts drafts at random, so the output is not "

@@ -8,9 +8,10 @@ from transformers import PreTrainedConfig
 
 from vllm_qaic.errors import CheckpointError, ConfigError, UnsupportedError
 from vllm_qaic.graph.passes.hidden_states import FINAL
-from vllm_qaic.model_files import read_json
+from vllm_qaic.model_files import read_bytes, read_json
 from vllm_qaic.models.architectures import native_config
-from vllm_qaic.models.draft_heads import HEAD_FIELD, Head
+from vllm_qaic.models.block_config import read_block_draft
+from vllm_qaic.models.draft_heads import BLOCK_METHODS, HEAD_FIELD, Head
 
 if TYPE_CHECKING:
     from vllm.config import SpeculativeConfig, VllmConfig
@@ -33,7 +34,11 @@ def read_head(vllm_config: "VllmConfig") -> PreTrainedConfig:
             raise UnsupportedError("An MTP head comes from the target's own files: remove `model`.")
         config, head = _mtp(target)
     else:
-        config, head = _eagle(settings, target, model.hf_token)
+        saved = _saved_config(settings, model.hf_token)
+        if settings.method in BLOCK_METHODS:
+            config, head = _block_draft(settings, saved, target, model.hf_token)
+        else:
+            config, head = _eagle(settings, saved, target)
     config.tie_word_embeddings = False
     config.max_position_embeddings = max(config.max_position_embeddings, model.max_model_len)
     vars(config).pop("quantization_config", None)
@@ -62,16 +67,36 @@ def _mtp(target: PreTrainedConfig) -> tuple[PreTrainedConfig, Head]:
     return config, Head("mtp", target.hidden_size, hides_first_token=hides)
 
 
-def _eagle(
-    settings: "SpeculativeConfig", target: PreTrainedConfig, token: str | bool | None
-) -> tuple[PreTrainedConfig, Head]:
-    """The config of its layers, and the head."""
+def _saved_config(settings: "SpeculativeConfig", token: str | bool | None) -> dict[str, Any]:
     saved = read_json(settings.model, "config.json", settings.revision, token)
     if not isinstance(saved, dict):
         raise CheckpointError(f"The head {settings.model} has no config.json.")
     kind = saved.get("speculators_model_type")
     if kind not in (None, settings.method):
         raise ConfigError(f"{settings.model} is a head for {kind}, and not for {settings.method}.")
+    return saved
+
+
+def _block_draft(
+    settings: "SpeculativeConfig",
+    saved: dict[str, Any],
+    target: PreTrainedConfig,
+    token: str | bool | None,
+) -> tuple[PreTrainedConfig, Head]:
+    if read_bytes(settings.model, "mask_embedding.pt", settings.revision, token) is not None:
+        raise UnsupportedError("The draft has a mask_embedding.pt, which is not implemented.")
+    config, head = read_block_draft(saved, settings.method, settings.num_speculative_tokens, target)
+    _require_same("vocab_size", config.vocab_size, target.vocab_size)
+    width = saved.get("target_hidden_size") or config.hidden_size
+    _require_same("hidden_size", width, target.hidden_size)
+    return config, head
+
+
+def _eagle(
+    settings: "SpeculativeConfig", saved: dict[str, Any], target: PreTrainedConfig
+) -> tuple[PreTrainedConfig, Head]:
+    """The config of its layers, and the head."""
+    kind = saved.get("speculators_model_type")
     fields = saved.get("transformer_layer_config", saved)
     if (model_type := fields.get("model_type", "llama")) not in _LAYER_CONFIGS:
         raise UnsupportedError(

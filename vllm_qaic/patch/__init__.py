@@ -5,6 +5,7 @@ It runs in every process, so a patch imports the code that does its work only wh
 
 from vllm_qaic.patch import (
     patch_beam_search,
+    patch_block_drafts,
     patch_block_table,
     patch_choices,
     patch_damaged_tensors,
@@ -75,6 +76,7 @@ PATCHES = (
     patch_pooling_tasks.PATCH,
     patch_pooling_texts.PATCH,
     patch_suffix_decoding.PATCH,
+    patch_block_drafts.PATCH,
     patch_beam_search.PATCH,
     patch_request_bodies.PATCH,
     patch_other_servers.PATCH,

@@ -25,7 +25,6 @@ class Conflict(NamedTuple):
 _NO_STATE = "a pooled text keeps no state and draws no token"
 _OTHER_STATE = "its sequences have state beside the KV cache"
 _SLICES = "it copies slices of the card's state"
-_HEADS_KV = "the head would lack the KV of a prompt that the target has not computed"
 _NOT_COMPILED = "the vendor's tools never compile the two into one program"
 _NOT_ESTIMATED = "the cost model does not estimate that"
 _ONE_PHASE = "such a program does not decode"
@@ -59,14 +58,13 @@ CONFLICTS = (
     Conflict(f.LORA, f.REUSED_LAYERS, "the adapter must be merged into the checkpoint"),
     Conflict(f.LORA, f.NO_SLICES, _SLICES, unless=f.VENDORS_PROGRAM),
     Conflict(f.SPECULATION, f.TEXT_POOLING, _NO_STATE),
-    Conflict(f.SPECULATION, f.PREFILL_ONLY, _ONE_PHASE),
+    Conflict(f.SPECULATION, f.PREFILL_ONLY, _ONE_PHASE, unless=f.DRAFT_HEAD),
     Conflict(f.DRAFT_MODEL, f.MEDIA, "the draft would not get the encoder's output"),
     Conflict(f.DRAFT_MODEL, f.RECURRENT_DRAFT, "it could not take back a rejected draft"),
     Conflict(f.DRAFT_HEAD, f.WHISPER, "no head is published for it"),
     Conflict(f.DRAFT_REFINE, f.DRAFT_HEAD, "a head cannot run alone to be calibrated"),
     Conflict(f.KV_TRANSFER, f.TEXT_POOLING, _NO_STATE),
     Conflict(f.KV_TRANSFER, f.WHISPER, _OTHER_STATE),
-    Conflict(f.KV_TRANSFER, f.DRAFT_HEAD, _HEADS_KV),
     Conflict(f.KV_TRANSFER, f.NO_SLICES, _SLICES),
     Conflict(f.POOL_SIZE, f.TEXT_POOLING, _NO_STATE),
     Conflict(f.PROCESSORS, f.POOLING, _NO_STATE),
@@ -74,7 +72,6 @@ CONFLICTS = (
     Conflict(f.PROMPT_EMBEDS, f.READS_TOKEN_IDS, "a vector cannot stand in for its token"),
     Conflict(f.PAGED_KV, f.RECURRENT, _OTHER_STATE, unless=f.POOLING),
     Conflict(f.PAGED_KV, f.WHISPER, _OTHER_STATE),
-    Conflict(f.PAGED_KV, f.DRAFT_HEAD, _HEADS_KV),
     Conflict(
         f.PAGED_KV,
         f.JOINED_IMAGES,

@@ -68,6 +68,7 @@ def _draft_config(config: QaicConfig, target: QaicConfig, is_head: bool) -> Qaic
     config = without(config, Scope.TARGET).updated(
         sampler=SamplerSettings(),
         purpose=target.program.purpose,
+        prefill_only=None,
         # What a card cannot take in one program, it cannot take in the other.
         skip_passes=tuple(sorted({*config.passes.skip_passes, *target.passes.skip_passes})),
         expert_form=config.passes.expert_form or target.passes.expert_form,
@@ -83,13 +84,23 @@ def _plan_head(plan: Plan, facts: Facts, head: HeadInfo, memory: MemoryPlan) -> 
     assert plan.settings.speculation
     # A greedy draft is chosen on the device, so that no logits cross the bus.
     is_greedy = plan.settings.speculation.is_greedy
+    # With paged KV, its pool has the target's blocks.
+    pages = target.find(Pages)
+    memory = replace(memory, is_paged=bool(pages))
     memory.require(plan.max_model_len, target.slots)
-    shapes = choose_head_shapes(target.shapes, plan.settings.drafts, is_greedy)
+    drafts = 0 if plan.main.config.shapes.prefill_only else plan.settings.drafts
+    shapes = choose_head_shapes(
+        target.shapes, drafts, is_greedy, head.block.width if head.block else 0
+    )
     spec = decoder_spec(plan.max_model_len, target.slots, shapes, facts.config.formats)
     spec = replace(spec, input_vocab=facts.model.size.vocab_size).with_passes(
-        head.gives, DeviceSampler(head.logits_width, max_top_k=1) if is_greedy else None
+        pages, head.gives, DeviceSampler(head.logits_width, max_top_k=1) if is_greedy else None
     )
     program = choose_passes(facts, ProgramPlan(facts.config, facts.model, spec, memory))
+    if pages:
+        memory = replace(program.memory, pool_bytes=program.memory.kv(pages.length, 1))
+        memory.require(plan.max_model_len, target.slots)
+        program = replace(program, memory=memory)
     if (precompiled := facts.precompiled) is None:
         return program
     require_fit(precompiled, facts.config, facts.model, facts.device)
@@ -101,4 +112,5 @@ def _plan_head(plan: Plan, facts: Facts, head: HeadInfo, memory: MemoryPlan) -> 
 def _interface(spec: Spec) -> object:
     """All that the proposer sees of a head's program."""
     inputs = set(spec.inputs) if isinstance(spec, ProgramSpec) else None
-    return spec.ctx_len, spec.slots, spec.shapes, spec.formats, inputs, spec.find(HiddenStates)
+    passes = spec.find(HiddenStates), spec.find(Pages)
+    return spec.ctx_len, spec.slots, spec.shapes, spec.formats, inputs, passes

@@ -76,7 +76,9 @@ def _split_only_copied_state(plan: Plan) -> Plan:
             return program
         return replace(program, config=program.config.updated(split_retained_state_io=False))
 
-    draft = plan.draft and decided(plan.draft, caches and plan.draft.model.head)
+    draft = plan.draft and decided(
+        plan.draft, (caches or settings.transfer) and plan.draft.model.head
+    )
     return replace(plan, main=decided(plan.main, is_copied), draft=draft)
 
 

@@ -80,12 +80,12 @@ def _feature_checks(facts: Facts, spec: ProgramSpec) -> Iterator[_Check]:
     if not (speculation := settings.speculation):
         return
     is_hybrid = facts.model.recurrent_layers
-    commits = is_hybrid and not spec.input(names.IS_DRAFT)
+    commits = facts.drafts and is_hybrid and not spec.input(names.IS_DRAFT)
     yield commits, "speculative_config", "a recurrent state that would take in drafts"
     asked = f"num_speculative_tokens={facts.drafts}"
     longest = facts.drafts * (2 if is_hybrid else 1)
     verifies = any(shape.num_logits > longest and not shape.context for shape in spec.shapes)
-    yield not verifies, asked, "no shape to verify them"
+    yield facts.drafts and not verifies, asked, "no shape to verify them"
     rings = spec.find(Rings)
     yield rings and 2 * facts.drafts > rings.longest_row, asked, "rings with no room for them"
     if head := speculation.model and speculation.model.head:

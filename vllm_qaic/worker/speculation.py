@@ -32,16 +32,17 @@ def start_speculation(
         shapes = program.cheapest_first
         return ShapeCosts(shapes) if plan.device.pads else MeasuredCosts(device, shapes)
 
-    back_off = None
-    # Synthetic rates are for measuring a fixed number of drafts.
-    if plan.main.config.speculation.adaptive_speculation and rates is None:
-        draft_costs = costs(plan.draft, draft) if plan.draft and draft else None
-        back_off = BackOff(costs(plan.main, target), draft_costs, plan.spec.slots)
     program = None
     if plan.draft and draft:
         choose = greedy_draft if settings.is_greedy else rejection_sampler.sample_draft
         program = DraftProgram(draft, plan.draft.cheapest_first, choose)
     module = importlib.import_module(f"{spec_decode.__name__}.{settings.method.module}")
     proposer = module.start(Parts(vllm_config, target, program))
+    back_off = None
+    config = plan.main.config
+    # Synthetic rates are for measuring a fixed number of drafts.
+    if config.speculation.adaptive_speculation and rates is None and not config.shapes.prefill_only:
+        draft_costs = proposer.costs or (costs(plan.draft, draft) if plan.draft and draft else None)
+        back_off = BackOff(costs(plan.main, target), draft_costs, plan.spec.slots)
     speculator = Speculator(vllm_config, target.spec, proposer, rejection_sampler, back_off)
     return speculator, proposer.target or target

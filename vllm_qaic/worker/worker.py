@@ -10,7 +10,7 @@ import torch
 from vllm.distributed.kv_transfer import ensure_kv_transfer_shutdown
 
 from vllm_qaic.backends.memory import threads_for
-from vllm_qaic.backends.paged import PagedDevice, with_slots
+from vllm_qaic.backends.paged import with_slots
 from vllm_qaic.compat import full_attention_spec
 from vllm_qaic.errors import AdapterError, SlicesError
 from vllm_qaic.features.kv_transfer.connector import QaicConnector
@@ -77,9 +77,11 @@ class QaicWorkerAoT(BaseWorker):
         self.lora_manager = LoraManager(self._device, self.vllm_config.qaic_adapters, before_sleep)
         if draft := plan.draft:
             folder = self._programs.obtain(DRAFT).folder
-            # The prefix cache holds a head's KV too.
-            copies = plan.settings.cache.prefix_caching and draft.model.head is not None
-            draft_device = self._hold(backends[DRAFT].load(folder, draft.decoder, copies))
+            # A head's KV is copied with its target's.
+            copies = transfers and not self._device.transfer_fault and draft.model.head is not None
+            draft_device = self._hold(
+                with_slots(backends[DRAFT].load(folder, draft.decoder, copies))
+            )
             if copies and draft_device.transfer_fault:
                 plan = self._do_without_transfers(draft_device.transfer_fault)
         if media := self.vllm_config.qaic_media:
@@ -163,7 +165,7 @@ class QaicWorkerAoT(BaseWorker):
     def _state_manager(self) -> StateManager:
         plan = self._plan
         block_size = self.cache_config.block_size
-        if isinstance(self._device, PagedDevice):
+        if self._device.block_tables is not None:
             return PageManager(self._device.block_tables, block_size)
         signature = self._device.signature
         pool = (
@@ -182,12 +184,13 @@ class QaicWorkerAoT(BaseWorker):
             yield PromptEmbedsProvider(self._device.spec)
         if self._engine_rules.is_needed:
             yield self._engine_rules
-        if self._connector:
-            yield self._connector.input_provider(self._device.signature)
         if sampler := plan.spec.find(DeviceSampler):
             yield DeviceSamplerProvider(sampler, self._sampler.unseeded)
         if self._speculator:
             yield self._speculator
+        # Last, since a head makes its copies as the speculator observes a step.
+        if self._connector:
+            yield self._connector.input_provider(self._device.signature)
 
     def sleep(self, level: int = 1) -> None:
         """Finish the step that is under way, and then close the programs."""

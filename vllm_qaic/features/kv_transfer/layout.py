@@ -4,10 +4,22 @@ So an entry does not depend on the length of a ring. It has a ring under the nam
 cache, with only the positions that the next token sees.
 """
 
+import functools
+import logging
+
 import numpy as np
 
 from vllm_qaic.features.kv_transfer.exchange import Arrays
-from vllm_qaic.graph.signature import Indexing, Signature, StateSpec, Tensor, full_length_name
+from vllm_qaic.graph.signature import (
+    HEAD_SUFFIX,
+    Indexing,
+    Signature,
+    StateSpec,
+    Tensor,
+    full_length_name,
+)
+
+logger = logging.getLogger(f"vllm.{__name__}")
 
 
 class EntryLayout:
@@ -31,6 +43,7 @@ class EntryLayout:
 
     def to_state(self, entry: Arrays, tokens: int) -> Arrays | None:
         """The arrays to upload for an entry, or None if it does not fit the program."""
+        entry = self._with_own_head(entry, tokens)
         if entry.keys() != {*self._others, *map(full_length_name, self._rings)}:
             return None
         own = self._others | {full_length_name(name): ring for name, ring in self._rings.items()}
@@ -47,6 +60,25 @@ class EntryLayout:
             state[name] = np.zeros(*_written(ring, tokens))
             state[name][:, places] = array[:, array.shape[1] - len(places) :]
         return state
+
+    def _with_own_head(self, entry: Arrays, tokens: int) -> Arrays:
+        """A draft head's KV changes no answer, so an entry is used with any head's or with none."""
+        arrays = {name: array for name, array in entry.items() if not name.endswith(HEAD_SUFFIX)}
+        for name, state in self._others.items():
+            if name.endswith(HEAD_SUFFIX):
+                arrays[name] = _with_heads(entry.get(name, np.empty(0)), state.shape[1])
+                if _tensor(arrays[name]) != state.slice_of(tokens):
+                    _report_missing_head()
+                    arrays[name] = np.zeros(*state.slice_of(tokens))
+        return arrays
+
+
+@functools.cache
+def _report_missing_head() -> None:
+    logger.warning(
+        "The producer has not computed this draft head's KV, so the head drafts without seeing the "
+        "prompt. For better drafts, give the producer the same speculative_config."
+    )
 
 
 def _with_heads(array: np.ndarray, heads: int) -> np.ndarray:

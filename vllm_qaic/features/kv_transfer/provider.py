@@ -75,7 +75,7 @@ class KVTransferProvider(InputProvider):
             row.saves.setdefault(due, []).append(download)
         self._downloads[row] = (self._save_keys.pop(request.id), arrays)
 
-    def finish(self, rows: Sequence[RequestRow]) -> None:
+    def observe(self, rows: Sequence[RequestRow]) -> None:
         """Store what has been downloaded."""
         for row in rows:
             if download := self._downloads.pop(row, None):

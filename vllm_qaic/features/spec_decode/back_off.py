@@ -115,6 +115,8 @@ class BackOff:
         gains = chances[:, :1] * chances[:, 1:] ** depths * (depths < np.array(limits)[:, None])
         ranks = np.argsort(np.argsort(-gains, axis=0, kind="stable"), axis=0)
         costs = self._row_costs[ranks]
+        if self._draft and self._draft.drafts_at_once:
+            costs[:, 1:] = 0
         for at, (request, backlog) in enumerate(zip(requests, backlogs, strict=True)):
             if backlog and self._draft:
                 served = min(_HORIZON, max(1, request.max_len - len(request)))

@@ -1,7 +1,7 @@
 """What a program's runs cost, for choosing how many tokens to draft."""
 
 import time
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Protocol
 
 import numpy as np
@@ -17,6 +17,9 @@ _MEASURED_TOKENS = (1, 2, 4, 8, 24)
 
 class RunCosts(Protocol):
     """The seconds of one program's runs."""
+
+    # Whether one run gives all of a row's drafts.
+    drafts_at_once: bool = False
 
     def decode(self, rows: int) -> float:
         """One token for each of so many rows."""
@@ -53,6 +56,28 @@ class ShapeCosts(RunCosts):
             for shape, seconds in self._seconds.items()
             if shape.seq_len >= tokens and (shape.num_logits > 1) == several
         )
+
+
+class BlockCosts(RunCosts):
+    """For a block draft: the seconds of a run by its rows, from 1 on, and of a context token."""
+
+    drafts_at_once = True
+
+    def __init__(self, by_rows: Sequence[float], each_token: float) -> None:
+        self._by_rows = by_rows
+        self._each_token = each_token
+
+    def decode(self, rows: int) -> float:
+        """One block for each of so many rows."""
+        return self._by_rows[rows - 1]
+
+    def verify(self, rows: int, drafts: np.ndarray) -> np.ndarray:
+        """The same."""
+        return np.full(len(drafts), self.decode(rows))
+
+    def prefill(self, tokens: int) -> float:
+        """In proportion."""
+        return tokens * self._each_token
 
 
 class MeasuredCosts(RunCosts):

@@ -1,95 +1,39 @@
-"""Draft with a head that reads the target's hidden states: EAGLE-3, EAGLE or MTP."""
+"""Draft token by token, with a head that reads the target's hidden states: EAGLE or MTP."""
 
-from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
+from collections.abc import Sequence
 
 import numpy as np
 
-from vllm_qaic.backends.protocol import Device, Result, Run, Transfer
-from vllm_qaic.checkpoints.draft_head import find_head_checkpoint
-from vllm_qaic.features.spec_decode.head_slots import TargetWithHead
-from vllm_qaic.features.spec_decode.proposer import DraftChooser, Parts, Proposer, report_overflow
+from vllm_qaic.backends.protocol import Result, Run
+from vllm_qaic.features.spec_decode.head_follower import Backlog, HeadFollower
+from vllm_qaic.features.spec_decode.proposer import Parts, Proposer, report_overflow
 from vllm_qaic.graph import names
 from vllm_qaic.graph.passes.sampler import DeviceSampler
-from vllm_qaic.graph.shape import Shape
 from vllm_qaic.runtime.batching.pack import pack_rows
 from vllm_qaic.runtime.batching.request import Request
-from vllm_qaic.runtime.batching.row import RequestRow, Row
+from vllm_qaic.runtime.batching.row import Row
 from vllm_qaic.runtime.sampling.kernel import MASKED
 from vllm_qaic.runtime.sampling.overflow import has_overflowed, sampler_overflowed
 
 
-@dataclass
-class _Backlog:
-    """Consecutive positions of a slot that the target has computed, and the head has not."""
+class HeadProposer(HeadFollower):
+    """Runs the head once for each draft."""
 
-    start: int
-    # For each position, the token that follows it, and the target's states.
-    tokens: list[int] = field(default_factory=list)
-    states: list[np.ndarray] = field(default_factory=list)
-
-    @property
-    def stop(self) -> int:
-        """The position after its last."""
-        return self.start + len(self.tokens)
-
-
-class HeadProposer(Proposer):
-    """Runs the head token by token. A request has the same slot here as in the target.
-
-    The target's states wait on the host until a draft is wanted, they fill a chunk, or the slot is
-    copied. So a head that is not asked for drafts costs little.
-    """
-
-    def __init__(
-        self,
-        target: TargetWithHead,
-        device: Device,
-        cheapest_first: Mapping[Shape, float],
-        choose: DraftChooser,
-        target_ids: np.ndarray | None,
-    ) -> None:
-        """`target_ids` has the target's token for each of the head's logits, if those differ."""
-        self.target = self._target = target
-        self._is_sampled = device.spec.find(DeviceSampler) is not None
-        self._device = device
-        self._shapes = cheapest_first
-        self._choose = choose
-        self._target_ids = target_ids
-        self._inputs = {given.name: given.width for given in device.spec.inputs}
-        self._longest_step = max(
-            s.seq_len for s in device.spec.shapes if s.batch_size == device.spec.slots
-        )
-        self._backlogs: dict[int, _Backlog] = {}
-
-    def observe(self, rows: Sequence[RequestRow]) -> None:
-        """Take the states of the positions that the step has settled, and repeat its copies."""
-        by_slot = {row.slot: row for row in rows}
-        for item in self._target.take_done():
-            if isinstance(item, Transfer):
-                self._catch_up(item.slot, leave=0)
-                self._device.run([item])
-            else:
-                self._add(*item, by_slot)
-        for slot in by_slot.keys() & self._backlogs.keys():
-            if len(self._backlogs[slot].tokens) > self._device.spec.chunk:
-                self._catch_up(slot, leave=1)
-
-    def backlog(self, request: Request) -> int:
-        """How many positions the head must compute before those of a usual step."""
-        waiting = self._backlogs.get(request.slot) if request.slot is not None else None
-        count = len(waiting.tokens) if waiting else 0
-        return count if count > self._longest_step else 0
+    def __init__(self, parts: Parts) -> None:
+        super().__init__(parts)
+        assert parts.draft is not None
+        self._choose = parts.draft.choose
+        self._is_sampled = self._device.spec.find(DeviceSampler) is not None
+        self._inputs = {given.name: given.width for given in self._device.spec.inputs}
 
     def propose(self, requests: Sequence[Request], limits: Sequence[int]) -> list[list[int]]:
         """Run each request's backlog, which gives its first draft, and then draft from that."""
         drafts: list[list[int]] = [[] for _ in requests]
         rows = {}
-        for at, request in enumerate(requests):
-            assert request.slot is not None
-            waiting = self._backlogs.get(request.slot)
-            if limits[at] and waiting and waiting.tokens and waiting.stop == len(request) - 1:
-                rows[at] = self._take(request.slot, len(waiting.tokens), wants_logits=True)
+        for at, slot in self._ready(requests, limits).items():
+            waiting = self._backlogs[slot]
+            rows[at] = self.context_row(slot, waiting.take(len(waiting.tokens)))
+            rows[at].wants_logits = True
         while rows:
             results = self._run(list(rows.values()))
             for (at, row), result in zip(list(rows.items()), results, strict=True):
@@ -106,41 +50,15 @@ class HeadProposer(Proposer):
             rows = {at: row for at, row in rows.items() if len(drafts[at]) < limits[at]}
         return drafts
 
-    def _add(self, run: Run, states: np.ndarray, rows: Mapping[int, RequestRow]) -> None:
-        done = 0
-        columns = (run.batch_index[:, 0], run.position_ids[:, 0], run.lengths)
-        for slot, first, length in zip(*(column.tolist() for column in columns), strict=True):
-            done += length
-            if not length:
-                continue
-            row = rows[slot]
-            # A position counts once the token after it is known, so no rejected draft does.
-            start = max(first, row.start + row.replayed)
-            tokens = row.request.tokens(start + 1, first + length + 1)
-            waiting = self._backlogs.setdefault(slot, _Backlog(start))
-            if waiting.stop != start:
-                # Another request has the slot, and may have a cached prefix in it.
-                del waiting.tokens[max(0, start - waiting.start) :]
-                self._catch_up(slot, leave=0)
-                waiting = self._backlogs[slot] = _Backlog(start)
-            offset = done - length + start - first
-            waiting.tokens += tokens
-            waiting.states.extend(states[offset : offset + len(tokens)].copy())
-
-    def _catch_up(self, slot: int, leave: int) -> None:
-        """Compute a slot's backlog, but for its last `leave` positions."""
-        if (waiting := self._backlogs.get(slot)) and (count := len(waiting.tokens) - leave) > 0:
-            self._run([self._take(slot, count, wants_logits=False)])
-
-    def _take(self, slot: int, count: int, wants_logits: bool) -> Row:
-        waiting = self._backlogs[slot]
-        states = np.stack(waiting.states[:count])
-        row = self._row(slot, waiting.start, waiting.tokens[:count], states, is_draft=False)
-        row.wants_logits = wants_logits
-        if count <= self._longest_step:
+    def context_row(self, slot: int, taken: Backlog) -> Row:
+        """Each position has the target's states there, and the next token."""
+        row = self._row(
+            slot, taken.start, list(taken.tokens), np.stack(taken.states), is_draft=False
+        )
+        row.wants_logits = False
+        if len(taken.tokens) <= self._longest_step:
             # So that it joins the decode batch.
-            row.replayed = count - 1
-        self._backlogs[slot] = _Backlog(row.stop, waiting.tokens[count:], waiting.states[count:])
+            row.replayed = len(taken.tokens) - 1
         return row
 
     def _row(
@@ -183,7 +101,4 @@ class HeadProposer(Proposer):
 
 def start(parts: Parts) -> Proposer:
     """Make an engine's proposer."""
-    assert parts.draft is not None
-    config = parts.vllm_config
-    target_ids = find_head_checkpoint(config, config.qaic_plan.device.computes).target_ids()
-    return HeadProposer(TargetWithHead(parts.target, parts.draft.device), *parts.draft, target_ids)
+    return HeadProposer(parts)

@@ -27,23 +27,45 @@ class Method(NamedTuple):
     keys: tuple[str, ...]
     # Whether `model` must name the weights that it drafts with.
     needs_model: bool = False
+    # Whether the host gets logits to sample its drafts from.
+    can_sample: bool = True
 
     @property
     def allows_async(self) -> bool:
         """Whether vLLM lets it run with async scheduling."""
         return self.draft is Draft.HEAD
 
+    def require_sampling(self) -> None:
+        """Raise an UnsupportedError unless it takes draft_sample_method="probabilistic"."""
+        if not self.can_sample:
+            raise UnsupportedError(
+                "draft_sample_method='probabilistic' needs a draft model, EAGLE or MTP: "
+                f"{self.name} gives the host no probabilities to sample from."
+            )
+
 
 _FORMATS = ("quantization", "kv_cache_dtype")
 _CHECKPOINT = ("revision", "code_revision", *_FORMATS)
 _SUFFIX = ("max_tree_depth", "max_cached_requests", "max_spec_factor", "min_token_prob")
 METHODS = (
-    Method("ngram", Draft.NONE, "ngram", ("prompt_lookup_min", "prompt_lookup_max")),
-    Method("suffix", Draft.NONE, "suffix", tuple(f"suffix_decoding_{key}" for key in _SUFFIX)),
+    Method(
+        "ngram", Draft.NONE, "ngram", ("prompt_lookup_min", "prompt_lookup_max"), can_sample=False
+    ),
+    Method(
+        "suffix",
+        Draft.NONE,
+        "suffix",
+        tuple(f"suffix_decoding_{key}" for key in _SUFFIX),
+        can_sample=False,
+    ),
     Method("draft_model", Draft.MODEL, "draft_model", _CHECKPOINT, needs_model=True),
     Method("eagle3", Draft.HEAD, "head_proposer", _CHECKPOINT, needs_model=True),
     Method("eagle", Draft.HEAD, "head_proposer", _CHECKPOINT, needs_model=True),
     Method("mtp", Draft.HEAD, "head_proposer", _FORMATS),
+    *(
+        Method(name, Draft.HEAD, "block_proposer", _CHECKPOINT, needs_model=True, can_sample=False)
+        for name in ("dflash", "dspark")
+    ),
 )
 
 

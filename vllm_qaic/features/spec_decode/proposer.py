@@ -6,6 +6,7 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import TYPE_CHECKING, NamedTuple
 
 from vllm_qaic.backends.protocol import Device
+from vllm_qaic.features.spec_decode.costs import RunCosts
 from vllm_qaic.graph.shape import Shape
 from vllm_qaic.runtime.batching.request import Request
 from vllm_qaic.runtime.batching.row import RequestRow
@@ -51,6 +52,8 @@ class Proposer:
 
     # The device that the runner must use in place of the target's, if any.
     target: Device | None = None
+    # What its runs cost, if they are not those of an ordinary decoder.
+    costs: RunCosts | None = None
 
     def propose(self, requests: Sequence[Request], limits: Sequence[int]) -> list[list[int]]:
         """Each request's draft tokens: at most its limit of them, and perhaps none."""

@@ -44,6 +44,8 @@ class Speculator(InputProvider):
         self._is_lookup = vllm_config.qaic_plan.settings.draft is Draft.NONE
         self._is_async = vllm_config.scheduler_config.async_scheduling
         self._most = self._count = vllm_config.speculative_config.num_speculative_tokens
+        # A producer's head only fills its KV cache, for the consumer's.
+        self._only_prefills = vllm_config.qaic_plan.main.config.shapes.prefill_only
         self._context = vllm_config.qaic_plan.max_model_len
         self._simulated_acceptance_rate = (
             vllm_config.qaic_plan.main.config.speculation.acceptance_rate
@@ -117,6 +119,8 @@ class Speculator(InputProvider):
         report_unused_drafts(scheduled, unused)
 
     def _propose(self, requests: Sequence[Request], most: Sequence[int]) -> list[list[int]]:
+        if self._only_prefills:
+            return [[] for _ in requests]
         # A run gives one token more than it accepts, and none may be past the request's end.
         room = (min(self._context, request.max_len) - len(request) - 1 for request in requests)
         limits = [max(0, min(pair)) for pair in zip(most, room, strict=True)]

@@ -33,9 +33,11 @@ def choose(facts: Facts, program: ProgramPlan) -> ProgramPlan:
     asked = facts.settings.cache.kv_cache_memory_bytes
     block_bytes = memory.kv(block_size, 1)
     one_request = -(-spec.ctx_len // block_size)
-    room = (memory.capacity - memory.weights) // block_bytes + 1
+    head = _head_memory(facts)
+    free = memory.capacity - memory.weights - head.weights - head.kv(2 * block_size, 1)
+    room = free // (block_bytes + head.kv(block_size, 1)) + 1
     if asked is None:
-        blocks = min(room, one_request * spec.slots)
+        blocks = max(one_request, min(room, one_request * spec.slots))
     elif not one_request <= (blocks := asked // block_bytes) <= room:
         raise ConfigError(
             f"With paged_kv, kv_cache_memory_bytes must be at least {one_request * block_bytes}, "
@@ -44,3 +46,13 @@ def choose(facts: Facts, program: ProgramPlan) -> ProgramPlan:
     pages = Pages(blocks + 1, block_size, spec.ctx_len)
     memory = dataclasses.replace(memory, pool_bytes=pages.blocks * block_bytes)
     return dataclasses.replace(program.with_passes(pages), memory=memory)
+
+
+def _head_memory(facts: Facts) -> MemoryPlan:
+    """What a draft head takes, at most. It has a block of its own for each of the target's."""
+    given = facts.settings.speculation
+    if not (given and given.config and given.model and given.model.head):
+        return MemoryPlan(0, 0, 0, 0)
+    size = given.model.size
+    memory = MemoryPlan.of(size, facts.device.footprint(given.config.formats), 0)
+    return memory.with_kv_times(max(1, given.config.chips.count / size.kv_heads))

@@ -30,6 +30,8 @@ class PageManager(StateManager):
         request = row.request
         if request.slot is None:
             request.slot = self._free.pop()
+            # A draft that writes past its request's blocks then reaches only vLLM's null block.
+            self._tables[request.slot] = 0
             self._start(row, request.slot)
         row.slot = request.slot
         blocks = request.blocks[: self._tables.shape[1]]
