@@ -58,7 +58,9 @@ OPTIONS = {
         ),
     },
     "shape keys": {
-        "prefill_seq_len": Option("The tokens in a prefill chunk", "from the engine arguments"),
+        "prefill_seq_len": Option(
+            "The tokens in a prefill chunk", "[automatic](serving.md#the-prefill-chunk)"
+        ),
         "decode_batch_sizes": Option(
             "The decode batch sizes to compile. `max_num_seqs` is added.", _BY_MODE
         ),
@@ -123,12 +125,13 @@ OPTIONS = {
     },
     "disaggregation keys": {
         "prefill_only": Option(
-            "Compile no decode batches, for a producer. Off suits a consumer, which keeps its "
+            "Compile no decode shapes, for a producer. Off suits a consumer, which keeps its "
             "prefill shapes to compute what it does not receive.",
             "off",
         ),
         "stages": Option(
-            "Cut the layers into a pipeline of so many stages, which share the chips evenly", "1"
+            "Cut the layers into a pipeline of so many stages, which share the chips evenly",
+            "1, or [automatic](serving.md#the-prefill-chunk) for a producer",
         ),
     },
     "program keys": {
@@ -137,7 +140,8 @@ OPTIONS = {
         ),
         "skip_passes": Option(
             "[Passes](card.md#passes-and-what-cards-have-shown) that the planner must not add by "
-            "itself. `BatchSizes` stands for the smaller decode shapes.",
+            "itself. `BatchSizes` stands for the smaller decode shapes, and "
+            "`LongChunks` for a chunk above 128.",
             "none",
         ),
         "expert_form": Option("The one [form](graphs/experts.md) of a card's experts", "automatic"),
@@ -156,7 +160,11 @@ OPTIONS = {
         "mos": Option(
             "How far weights are split over cores. With -1 the compiler chooses.", "-1", _AUTO_SPLIT
         ),
-        "mdts_mos": Option("The same, over chips", "-1", _AUTO_SPLIT),
+        "mdts_mos": Option(
+            "The same, over chips",
+            "-1, or [1 for a producer with experts](graphs/experts.md#whole-experts-on-each-chip)",
+            _AUTO_SPLIT,
+        ),
         "node_precision_info": Option(
             "More [nodes to keep in float32](card.md#finding-an-fp16-overflow-first). As a switch, "
             "whether to use the family's own list.",
