@@ -164,7 +164,7 @@ def throughput(folder):
         ("the best layout of each", theirs, ours),
         ("the default layout for both", default, same),
     ):
-        row(f"Llama 3 8B: {case}", first, second, "tokens/s", f"{vendors} / {own}")
+        row(f"Llama 3.1 8B: {case}", first, second, "tokens/s", f"{vendors} / {own}")
 
 
 if __name__ == "__main__":

@@ -99,9 +99,9 @@ def test_the_simulators_list_is_for_the_cards_graph(evaluate, tiny, sdk, monkeyp
     # A name that the card's graph lacks would be a ConfigError.
     with pytest.raises(QaicCompilationComplete) as done:
         EngineArgs(folder, **sizes, additional_config=keys).create_engine_config()
-    # The list names the If, which stands for all that is in its branches.
+    # The list names values among the experts, which stand for both forms of them.
     given = (done.value.folder / "node_precision.yaml").read_text()
-    assert "dense/results" in given and "gathered/flat_results" in given
+    assert "/MatMul" in given.partition("lanes/")[2] and "gathered/flat_results" in given
 
 
 def test_an_embedder_gets_cosines(evaluate, model, byte_tokenizer, monkeypatch, tmp_path):

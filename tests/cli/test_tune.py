@@ -98,7 +98,7 @@ def test_it_resumes_and_finds_the_best_setting_that_is_right(command, model, sdk
     every = itertools.product((32, 64, 128, 256), (1, 2), (False, True))
     best = max(true_rate(estimator, dict(zip(names, c, strict=True), mos=2)) for c in every)
     found = true_rate(estimator, report["settings"])
-    assert found >= 0.95 * best
+    assert found >= 0.95 * best, result.err
     assert report["gain"] == pytest.approx(found / true_rate(estimator, {}), rel=0.05)
     assert report["gain"] > 1.5
 
@@ -138,9 +138,9 @@ def test_the_file_gives_way_to_the_user_and_to_another_sdk(saved, model):
     skipping = file | {"settings": {"skip_passes": "SeveralLogits"}}
     assert start(skipping).spec != start(skipping, skip_passes=[]).spec
     for keys in (dict(use_tuning=False), dict(preset="baseline"), dict(aic_include_sampler=True)):
-        assert start(file, **keys).spec.chunk == 128
+        assert start(file, **keys).spec.chunk == (128 if "preset" in keys else 256)
     other = start(file | {"sdk": "1.21.0"})
-    assert other.spec.chunk == 128 and "Run `vllm-qaic tune` again" in other.notes[-1]
+    assert other.spec.chunk == 256 and "Run `vllm-qaic tune` again" in other.notes[-1]
     wrong = ({"format_version": 2}, {"settings": {"mxfp6": True}}, {"settings": {"mos": "x"}})
     for text in ("{", *(file | change for change in wrong)):
         with pytest.raises(ConfigError, match=r"Cannot read .* Remove it"):

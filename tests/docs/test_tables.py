@@ -59,7 +59,8 @@ def _combinations():
         return sorted(
             [
                 row.first.name,
-                row.second.name + (f" (but not with {row.unless.name})" if row.unless else ""),
+                row.second.name
+                + (f" (unless it also has {row.unless.name})" if row.unless else ""),
                 f"{row.reason[0].upper()}{row.reason[1:]}.".replace("VLLM can", "vLLM can"),
             ]
             for row in CONFLICTS

@@ -171,6 +171,8 @@ def test_useless_drafts_pause_and_change_no_answer(tiny, tmp_path):
         ("deepseek", {}, dict(dspark_draft_topk=4), "dspark_draft_topk"),
         ("specforge", dict(architectures=["DFlashDraftModel"]), dict(method="dflash"), "to dspark"),
         ("z-lab", dict(architectures=["DFlash2DraftModel"]), {}, "DFlash2DraftModel"),
+        ("z-lab", dict(block_size=1), {}, "no room for a draft"),
+        ("z-lab", dict(block_size="16"), {}, "bad block_size"),
         ("z-lab", dict(output_multiplier=0.5), {}, "output_multiplier"),
         ("z-lab", dict(mask_embedding=True), {}, "mask_embedding.pt"),
     ],
@@ -243,3 +245,12 @@ def test_with_an_adapter_the_draft_reads_the_adapted_states(tiny, tmp_path):
         (result,) = generate(llm, [tokens[:PROMPT]], loras=lora, max_tokens=len(tokens) - PROMPT)
     assert result.outputs[0].token_ids == tokens[PROMPT:]
     assert_blocks_match(seen, draft, oracle, tokens)
+
+
+def test_more_drafts_than_a_block_has_are_not_compiled_for(tiny, tmp_path):
+    settings = block_draft(tiny("llama"), tmp_path, drafts=12).settings
+    config = EngineArgs(
+        tiny("llama"), **TINY_ENGINE, speculative_config=settings
+    ).create_engine_config()
+    assert config.speculative_config.num_speculative_tokens == 7
+    assert {s.seq_len for s in config.qaic_plan.spec.shapes if s.batch_size > 1} == {1, 8}

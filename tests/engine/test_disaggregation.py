@@ -257,9 +257,9 @@ def test_a_bad_setting_is_named(tiny, arguments, named):
 
 
 def test_an_ordinary_consumer_reads_a_producer_with_lanes(tiny, sdk):
-    sdk.configure(exact_state=True, chips=8)
+    sdk.configure(exact_state=True)
     model, port = tiny("mixtral"), free_port()
-    producing = role("kv_producer", port) | keys(prefill_only=True, num_devices=4)
+    producing = role("kv_producer", port) | keys(prefill_only=True, num_devices=2)
     with (
         engine(model, sdk.environ, **producing) as producer,
         engine(model, sdk.environ, **role("kv_consumer", port, wait_seconds=20)) as consumer,

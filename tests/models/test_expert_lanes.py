@@ -15,7 +15,7 @@ from tests.families import load_oracle, make_checkpoint, oracle_logprobs, random
 from tests.models.test_experts import BOTH, assert_matches, rounded_oracle, spec_with
 from tests.plans import ULTRA, planned
 from vllm_qaic.config import CompilerOptions
-from vllm_qaic.errors import DeviceError
+from vllm_qaic.errors import ConfigError, DeviceError
 from vllm_qaic.graph import names
 from vllm_qaic.graph.finalise import finalise
 from vllm_qaic.graph.passes.blocked_attention import BlockedAttention
@@ -189,3 +189,21 @@ def test_a_chip_has_no_more_lanes_than_cores():
         ExpertLanes
     )
     assert lanes.layout(128) == (3, 4, 11)
+
+
+@pytest.mark.parametrize(
+    "settings", [dict(num_devices=4), dict(mxfp6=True), dict(num_devices=4, mxfp6=True, stages=4)]
+)
+def test_with_one_form_a_lone_request_still_gathers(settings):
+    program = planned(measure(QWEN3_30B_A3B), ULTRA, slots=8, **settings)
+    assert (program.spec.find(ExpertForms), program.spec.chunk) == (ExpertForms(None), 128)
+
+
+def test_under_the_flag_banks_that_no_chip_can_hold_are_not_gathered():
+    model = measure(AutoConfig.for_model("mixtral"))
+    settings = dict(num_devices=4, mxfp6=True, mdts_mos=1)
+    program = planned(model, ULTRA, **settings)
+    assert program.spec.find(ExpertForms) == ALWAYS
+    assert program.memory == planned(model, ULTRA, expert_form="lanes", **settings).memory
+    with pytest.raises(ConfigError, match="Remove mdts_mos"):
+        planned(model, ULTRA, expert_form="gathered", **settings)

@@ -45,6 +45,7 @@ from tests.engines import (
     generate,
 )
 from tests.families import load_oracle, make_checkpoint, random_tokens
+from tests.heads.blocks import block_draft
 from tests.models import heads, vision
 from tests.patch import switch
 from tests.patch.switch import patch_off
@@ -636,3 +637,18 @@ def test_patch_whole_requests_keeps_the_embeddings_of_a_cached_prefix(off, model
         assert answer() == first
         with off(), pytest.raises(Exception):  # noqa: B017
             assert answer() == first
+
+
+@needs_no_triton
+def test_patch_block_drafts_lets_dspark_start_with_no_triton(off, tiny, tmp_path):
+    draft = block_draft(tiny("llama"), tmp_path, "deepseek").settings
+
+    def configure():
+        return EngineArgs(
+            tiny("llama"), **TINY_ENGINE, speculative_config=draft
+        ).create_engine_config()
+
+    assert configure().qaic_plan.draft
+    needs_the_pinned_release(MENDED)
+    with off(), pytest.raises(ValueError, match="requires Triton"):
+        configure()

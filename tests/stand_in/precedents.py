@@ -19,6 +19,8 @@ FILE = Path(__file__).with_name("precedents.json")
 _KNOWN_BY_NAME = ("CustomRMSNorm", "CastToUInt4")
 # The default value, and that of CtxGather3D in QEfficient/customop/ctx_scatter_gather.py.
 _ELSEWHERE = ("batch_dims=0", "batch_dims=1")
+# That of CtxScatter3DInt, in the same file.
+_RANKS_ELSEWHERE = {"ScatterND": ("3 3 3",)}
 _STRICT_ABOUT_RANKS = ("MatMul", "Einsum", "ScatterND")
 # For these, the value is part of the spelling.
 _SWITCHES = ("allowzero", "batch_dims", "exclusive", "reverse", "largest", "reduction", "fmod")
@@ -61,7 +63,7 @@ def unprecedented(model):
         if known:
             new["attributes"] = entry["attributes"] - {*known["attributes"], *_ELSEWHERE}
         if operator in _STRICT_ABOUT_RANKS:
-            new["ranks"] = entry["ranks"] - {*known["ranks"]}
+            new["ranks"] = entry["ranks"] - {*known["ranks"], *_RANKS_ELSEWHERE.get(operator, ())}
         found.update(f"{operator} {key} {value}" for key in new for value in new[key])
     return found
 

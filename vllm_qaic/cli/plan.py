@@ -62,7 +62,8 @@ def run(args: argparse.Namespace) -> Report:
     problem = dry.problem
     if not (problem or tightest.sequences):
         problem = f"No request of max_model_len={context} can run. The limit: {tightest.cause}."
-    speed = None if problem or dry.pools or not dry.product.has_speed else speed_bound(dry)
+    decodes = not (dry.pools or dry.config.shapes.prefill_only)
+    speed = speed_bound(dry) if decodes and dry.product.has_speed and not problem else None
     refined = bool(dry.plan.spec.find(Refine))
     needs = export_needs(model, memory, card, refined)
     pipeline = dry.arguments.pipeline_parallel_size

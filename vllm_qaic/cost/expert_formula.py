@@ -63,5 +63,6 @@ def with_head_groups(work: GraphWork, model: ModelInfo, tokens: int, groups: int
 def _banks(
     lanes: int, rows: int, hidden: int, inner: int, load: float | None, count: int
 ) -> tuple[tuple[Bank, int], ...]:
-    first, last = Bank(lanes, rows, hidden, inner, load), Bank(lanes, rows, inner, hidden, load)
+    first = Bank(lanes, rows, hidden, inner, load)
+    last = Bank(lanes, rows, inner, hidden, load)
     return (first, 2 * count), (last, count)

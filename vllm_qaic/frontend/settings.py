@@ -137,7 +137,11 @@ def _read_speculation(vllm_config: "VllmConfig") -> SpeculationSettings | None:
         return settings._replace(config=config, model=_measure_decoder(given.draft_model_config))
     # vLLM's own config of a head is not one that transformers builds.
     given.qaic_head = read_head(vllm_config)
-    return settings._replace(config=config, model=measure(given.qaic_head))
+    head = measure(given.qaic_head)
+    if head.head and head.head.block:
+        # A block holds no more, and the target would verify the rest as padding.
+        given.num_speculative_tokens = head.head.block.drafts
+    return settings._replace(config=config, model=head, drafts=given.num_speculative_tokens)
 
 
 def _read_precompiled(

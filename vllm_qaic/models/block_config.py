@@ -1,8 +1,9 @@
 """Read the config of a DFlash or DSpark draft, in each published form."""
 
 import logging
-from typing import Any
+from typing import Annotated, Any
 
+import msgspec
 from transformers import PreTrainedConfig, Qwen3Config
 
 from vllm_qaic.errors import CheckpointError, ConfigError, UnsupportedError
@@ -21,6 +22,11 @@ _FIXED = {
     "final_logit_softcapping": (0,),
     "add_swa_attention_sink_bias": (False,),
 }
+_Count = Annotated[int, msgspec.Meta(ge=0)]
+_TYPES = {
+    **dict.fromkeys(("block_size", "mask_token_id", "markov_rank", "draft_vocab_size"), _Count),
+    **dict.fromkeys(("target_layer_ids", "aux_hidden_state_layer_ids"), list[int]),
+}
 _SLIDING = "sliding_attention"
 
 
@@ -31,11 +37,12 @@ def read_block_draft(
     fields = saved.get("transformer_layer_config", saved)
     options = saved | (saved.get("dflash_config") or {})
     options = {name: value for name, value in options.items() if value is not None}
+    _check_types(options)
     _refuse_variants(options, fields.get("model_type", "qwen3"), method)
     config = _layer_config(fields, options)
     layers = _target_layers(options, config, target)
     block = _block(options, method, drafts)
-    if not 0 <= block.mask_token_id < target.vocab_size:
+    if block.mask_token_id >= target.vocab_size:
         raise ConfigError(
             f"The draft's mask_token_id={block.mask_token_id} is no token of the target."
         )
@@ -50,6 +57,14 @@ def read_block_draft(
         vocab_size if vocab_size != config.vocab_size else 0,
         given_layers=layers,
     )
+
+
+def _check_types(options: dict[str, Any]) -> None:
+    for name in _TYPES.keys() & options.keys():
+        try:
+            msgspec.convert(options[name], _TYPES[name])
+        except msgspec.ValidationError as error:
+            raise CheckpointError(f"The draft's config.json has a bad {name}: {error}.") from None
 
 
 def _refuse_variants(options: dict[str, Any], model_type: str, method: str) -> None:
@@ -104,7 +119,7 @@ def _target_layers(
         left = options.get("target_layer_ids") or _spread(config.num_hidden_layers, count)
         layers = [layer + 1 for layer in left]
     is_other = options.get("num_target_layers", count) != count
-    if is_other or not all(type(layer) is int and 0 <= layer <= count for layer in layers):
+    if is_other or not all(0 <= layer <= count for layer in layers):
         raise ConfigError(
             f"The draft is not for a target with {count} layers. Choose one trained for it."
         )
@@ -124,8 +139,12 @@ def _block(options: dict[str, Any], method: str, drafts: int) -> Block:
     from_anchor = options.get("sample_from_anchor", method == "dspark" and not is_speculators)
     spare = 0 if from_anchor else 1
     most = options.get("block_size", drafts + spare) - spare
+    if most < 1:
+        raise CheckpointError(f"The draft's block_size={most + spare} leaves no room for a draft.")
     if drafts > most:
-        logger.warning("The draft was trained for %d tokens a block, so it drafts no more.", most)
+        logger.warning(
+            "num_speculative_tokens is lowered to %d, which is the draft's whole block.", most
+        )
         drafts = most
     is_causal = options.get("is_causal", options.get("causal"))
     if is_speculators and is_causal is None and options.get("sliding_window_non_causal", True):

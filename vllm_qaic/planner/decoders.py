@@ -15,7 +15,7 @@ from vllm_qaic.graph.passes.uncommitted_drafts import UncommittedDrafts
 from vllm_qaic.models.info import ModelInfo
 from vllm_qaic.planner import shapes
 from vllm_qaic.planner.precompiled import plan_precompiled_decoder
-from vllm_qaic.planner.prefill import choose_prefill, short_chunk
+from vllm_qaic.planner.prefill import choose_prefill, notes_on, short_chunk
 from vllm_qaic.planner.records import Facts, Plan, ProgramPlan
 from vllm_qaic.planner.rules import choose_passes, plan_memory
 from vllm_qaic.planner.rules.head_groups import with_flag
@@ -70,7 +70,7 @@ def _with_fastest_prefill(facts: Facts, more_weights: float, context: int) -> Pr
         forms = program.spec.find(ExpertForms)
         # A run that gathers its experts gains nothing by more tokens.
         if not (forms and forms.gathers(faster.chunk)):
-            return program
+            return replace(program, notes=(*program.notes, *notes_on(facts, program)))
     return plan_decoder(facts, plan_memory(facts).with_weights(more_weights), context)
 
 

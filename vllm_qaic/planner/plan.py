@@ -3,9 +3,12 @@
 from dataclasses import replace
 
 from vllm_qaic.config.corrections import with_correction
+from vllm_qaic.config.tables import LONG_CHUNKS
 from vllm_qaic.cost.device import DeviceInfo
+from vllm_qaic.cost.memory import DoesNotFitError
 from vllm_qaic.errors import ConfigError, EncoderError
 from vllm_qaic.features.spec_decode.methods import Draft
+from vllm_qaic.graph.passes.grouped_attention import GroupedAttention
 from vllm_qaic.graph.passes.pages import Pages
 from vllm_qaic.models.info import ModelInfo
 from vllm_qaic.planner.combinations import resolve_conflicts
@@ -20,6 +23,8 @@ from vllm_qaic.planner.settings import MAIN, Settings
 
 MAX_SLOTS = 4096
 _MOST_SHOWN_CHIPS = 16
+# The target does without these if its draft would not fit otherwise.
+_TAKE_MEMORY = frozenset({LONG_CHUNKS, GroupedAttention.__name__})
 
 
 def plan(settings: Settings, model: ModelInfo, device: DeviceInfo) -> Plan:
@@ -61,7 +66,14 @@ def _plan_generation(settings: Settings, model: ModelInfo, device: DeviceInfo) -
         except ConfigError as error:
             raise EncoderError(*error.args) from None
     if settings.draft is not Draft.NONE:
-        result = add_draft(result)
+        try:
+            result = add_draft(result)
+        except DoesNotFitError:
+            skipped = {*settings.config.passes.skip_passes}
+            if skipped >= _TAKE_MEMORY:
+                raise
+            plainer = settings.with_keys(skip_passes=tuple(sorted(skipped | _TAKE_MEMORY)))
+            return _plan_generation(plainer, model, device)
     return replace(result, kv_blocks=count_blocks(result))
 
 

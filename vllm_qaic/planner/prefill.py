@@ -3,11 +3,12 @@
 import functools
 import math
 import statistics
+from collections.abc import Iterator
 
-from vllm_qaic.config.tables import LONG_CHUNKS
+from vllm_qaic.config.tables import BATCH_SIZES, LONG_CHUNKS
 from vllm_qaic.cost.formula import ShapeCost
 from vllm_qaic.graph.shape import Shape
-from vllm_qaic.planner.records import Facts
+from vllm_qaic.planner.records import Facts, ProgramPlan
 from vllm_qaic.planner.shapes import DEFAULT_CHUNK, DEFAULT_CONTEXT, SHORTEST_CONTEXT, listed_keys
 
 # Cards have compiled these. One of 1,024 tokens has hung the compiler, at a long context.
@@ -53,7 +54,7 @@ def _chunks(facts: Facts, ctx_len: int) -> list[int]:
     passes = facts.config.passes
     is_fixed = (
         not short_chunk(facts)
-        or LONG_CHUNKS in passes.skip_passes
+        or not {LONG_CHUNKS, BATCH_SIZES}.isdisjoint(passes.skip_passes)
         # Listed sizes may leave no room for a second chunk among the shapes.
         or listed_keys(facts.config.shapes)
         # A hybrid's KV blocks are as long as its chunk, and a mixed batch has a row for each token.
@@ -95,3 +96,15 @@ def _seconds(facts: Facts, ctx_len: int) -> float:
     # A prompt does not end where a chunk does.
     sizes = [min(ctx_len, math.ceil(prompt * share)) for prompt in prompts for share in (0.7, 1)]
     return statistics.geometric_mean(map(chunks, sizes)) / facts.config.compiler.stages**busy
+
+
+def notes_on(given: Facts, program: ProgramPlan) -> Iterator[str]:
+    """A line on each thing that the planner has chosen in place of the usual."""
+    before = given.config.compiler
+    after = program.config.compiler
+    if program.decoder.chunk > given.chunk:
+        yield f"the cost model has chosen prefill_seq_len={program.decoder.chunk}"
+    if after.stages != before.stages:
+        yield f"the cost model has divided the chips into stages={after.stages}"
+    if after.mdts_mos != before.mdts_mos:
+        yield "mdts_mos=1 keeps each of this producer's experts whole on one chip"

@@ -13,6 +13,7 @@ from vllm_qaic.features.spec_decode.methods import Draft
 from vllm_qaic.graph.passes.expert_lanes import MAX_TILES, ExpertLanes
 from vllm_qaic.graph.passes.experts import ExpertForms
 from vllm_qaic.graph.passes.four_bit import FourBitWeights
+from vllm_qaic.graph.passes.grouped_attention import GroupedAttention
 from vllm_qaic.graph.spec import ProgramSpec
 from vllm_qaic.planner.records import Facts, ProgramPlan
 from vllm_qaic.planner.shapes import DEFAULT_CHUNK
@@ -39,24 +40,40 @@ def choose(facts: Facts, program: ProgramPlan) -> ProgramPlan:
     experts, remark = _fixed_form(facts, spec, lanes)
     experts = experts or both_forms(facts.model.size) or _NEVER_GATHERED
     sizes = [shape.batch_size * shape.seq_len for shape in spec.shapes]
+    bank = math.ceil(facts.model.size.expert_weights * facts.footprint.matmul_weight)
+    bank = 0 if facts.device.shares_weights else bank
+    # Under -mdts-mos=1, every chip holds all of a bank that it gathers from.
+    spread = bank * (facts.chips_a_stage - 1) if spec.find(GroupedAttention) else 0
+
+    def fits(more: int) -> bool:
+        return memory.with_weights(more).fits(spec.ctx_len, spec.slots)
+
     if len(set(map(experts.gathers, sizes))) > 1:
         options = facts.config.compiler
-        copy = math.ceil(facts.model.size.expert_weights * facts.footprint.matmul_weight)
-        copy = 0 if facts.device.shares_weights else copy
         # A draft's program is planned next, in the memory that its target leaves.
         leaves_room = facts.drafts and facts.settings.draft is not Draft.NONE
-        faster = min(
-            _NEVER_GATHERED, _GATHERED, key=lambda form: _token_seconds(facts, spec, form, lanes)
-        )
+        forms = (_NEVER_GATHERED, _GATHERED) if fits(spread) else (_NEVER_GATHERED,)
+        faster = min(forms, key=lambda form: _token_seconds(facts, spec, form, lanes))
         if options.stages > 1 or options.mdp_load_partition_config:
             experts = faster
             remark = ". A partition cannot place a choice of two forms"
-        elif copy and memory.with_weights(copy).fits(spec.ctx_len, spec.slots) and not leaves_room:
-            memory = replace(memory.with_weights(copy), expert_copy=copy)
-            remark = f". The memory plan counts {gib(copy)} for a second copy of their weights"
-        elif copy:
+        elif bank and fits(bank + spread) and not leaves_room:
+            memory = replace(memory.with_weights(bank), expert_copy=bank)
+            remark = (
+                f". The memory plan counts {gib(bank + spread)} for a second copy of their weights"
+            )
+        elif bank:
             experts = faster
-            remark = f". A second form could take {gib(copy)} more, and there is no room for it"
+            remark = (
+                f". A second form could take {gib(bank + spread)} more, and there is no room for it"
+            )
+    if spread and any(map(experts.gathers, sizes)):
+        if not fits(spread):
+            raise ConfigError(
+                "With mdts_mos=1, every chip holds all the experts that it gathers from, and "
+                f'{gib(bank)} do not fit. Remove mdts_mos, or set expert_form to "lanes".'
+            )
+        memory = memory.with_weights(spread)
     program = replace(program.with_passes(experts), memory=memory)
     if lanes and (large := [size for size in sizes if not experts.gathers(size)]):
         program = _with_lanes(
@@ -137,9 +154,14 @@ def _fixed_form(
 def _token_seconds(
     facts: Facts, spec: ProgramSpec, experts: ExpertForms, lanes: ExpertLanes | None
 ) -> float:
-    """The estimated time for one new token and its share of the prompt."""
-    step, chunk = (_mean_seconds(facts, spec, experts, lanes, n) for n in (1, spec.chunk))
-    return step + _PREFILL_RATIO * chunk
+    """The estimated time for one new token and its share of the prompt, in the smallest batch.
+
+    Lanes cost a lone row nearly as much as a full batch, so a mean would hide how slow that is.
+    """
+    rows = min(shape.batch_size for shape in spec.shapes if shape.seq_len == 1)
+    smallest = replace(spec, shapes=tuple(s for s in spec.shapes if s.batch_size == rows))
+    step = _mean_seconds(facts, smallest, experts, lanes, 1)
+    return step + _PREFILL_RATIO * _mean_seconds(facts, spec, experts, lanes, spec.chunk)
 
 
 def _mean_seconds(
@@ -147,7 +169,7 @@ def _mean_seconds(
 ) -> float:
     """The estimated time for each token, over the shapes whose rows have this length."""
     cost = replace(ShapeCost.of(facts.model, facts.config), experts=experts, lanes=lanes)
-    shapes = [shape for shape in spec.shapes if shape.seq_len == length] or spec.shapes
+    shapes = [shape for shape in spec.shapes if shape.seq_len == length]
     return statistics.fmean(
         cost.seconds(shape, spec.ctx_len) / (shape.batch_size * shape.seq_len) for shape in shapes
     )

@@ -41,16 +41,12 @@ def can_group(facts: Facts) -> bool:
 
 
 def resize(facts: Facts, memory: MemoryPlan) -> MemoryPlan:
-    """Under the flag, each chip holds all of a plain matrix, and of a bank that it gathers from."""
+    """Under the flag, each chip holds all of a plain matrix."""
     if not can_group(facts) or facts.device.shares_weights:
         return memory
     size = facts.model.size
     dealt = 2 * size.layers * size.hidden_size * size.head_size * (size.heads + size.kv_heads)
-    if facts.config.passes.expert_form == "lanes" or (
-        facts.config.shapes.prefill_only and experts.may_have_lanes(facts)
-    ):
-        dealt += size.expert_weights
-    copies = max(0, size.matmul_weights - dealt) * (facts.chips_a_stage - 1)
+    copies = max(0, size.matmul_weights - size.expert_weights - dealt) * (facts.chips_a_stage - 1)
     return memory.with_weights(math.ceil(copies * facts.footprint.matmul_weight))
 
 

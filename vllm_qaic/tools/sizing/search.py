@@ -114,6 +114,8 @@ def _variants(run: DryRun, targets: Targets) -> Iterator[Settings]:
         formats,
     ):
         changed = settings.with_keys(num_devices=count, stages=stage_count, formats=own_formats)
+        # Or the planner would choose a producer's stages again.
+        changed = changed.with_keys(explicit=config.explicit | {"stages"})
         yield dataclasses.replace(
             changed, context=context, context_rule=ContextRule.GIVEN, slots=batch, threshold=chunk
         )
@@ -152,7 +154,7 @@ def chosen_flags(run: DryRun, candidate: Candidate) -> list[str]:
         "quantization": placement.mxfp6 > config.formats.mxfp6 and "mxfp6",
         "kv-cache-dtype": placement.mxint8_kv > config.formats.mxint8_kv and "mxint8",
     }
-    if placement.stages != config.compiler.stages:
+    if placement.stages != config.compiler.stages or config.shapes.prefill_only:
         with_stages = with_override(given.additional_config, "stages", placement.stages)
         chosen["additional-config"] = json.dumps(with_stages)
     return [word for flag, value in chosen.items() if value for word in (f"--{flag}", str(value))]

@@ -1,10 +1,11 @@
 """The settings that `tune` chooses among."""
 
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from typing import NamedTuple
 
 from vllm_qaic.config.tables import COMPILER_ARGS
 from vllm_qaic.planner.records import Plan
+from vllm_qaic.planner.shapes import DEFAULT_CHUNK
 
 _GRAPH_FORMS = ("BlockedAttention", "FourBitWeights", "KVCopies", "Rings")
 _CHUNKS = (32, 64, 128, 256, 512)
@@ -21,6 +22,8 @@ class Choice(NamedTuple):
 
 # The value of each choice that is not left at its default.
 Chosen = Mapping[Choice, object]
+# New values for one choice, or for two that pay only together.
+Change = tuple[tuple[Choice, object], ...]
 
 
 def choices_for(plan: Plan) -> dict[Choice, tuple[object, ...]]:
@@ -40,6 +43,15 @@ def choices_for(plan: Plan) -> dict[Choice, tuple[object, ...]]:
         **{Choice(COMPILER_ARGS, flag): (True,) for flag in _FLAGS},
     }
     return {choice: (*values, None) for choice, values in choices.items()}
+
+
+def changes_for(plan: Plan) -> Iterator[Change]:
+    """Each value of each choice. A pipeline needs several chunks of a prompt, so also shorter."""
+    for choice, values in choices_for(plan).items():
+        for value in values:
+            yield ((choice, value),)
+            if choice.key == "stages" and value and plan.main.decoder.chunk > DEFAULT_CHUNK:
+                yield (choice, value), (Choice("prefill_seq_len"), DEFAULT_CHUNK)
 
 
 def keys_of(chosen: Chosen) -> dict[str, object]:

@@ -12,15 +12,13 @@ from vllm_qaic.planner.plan import plan as make_plan
 from vllm_qaic.planner.records import Plan
 from vllm_qaic.program.tuning import with_tuned
 from vllm_qaic.tools.conformance.tune.bench import Bench, OutOfTime
-from vllm_qaic.tools.conformance.tune.choices import Choice, Chosen, choices_for, keys_of
+from vllm_qaic.tools.conformance.tune.choices import Change, Choice, Chosen, changes_for, keys_of
 from vllm_qaic.tools.sizing.estimate import Estimate
 
 # A smaller gain may be noise, however steady the timings seem.
 _LEAST_GAIN = 1.01
 # A change that the card has not timed may be so much better than the cost model says.
 _BENEFIT_OF_DOUBT = 2.0
-
-_Change = tuple[Choice, object]
 
 
 class Candidate(NamedTuple):
@@ -52,7 +50,7 @@ class Search:
         self._deadline = deadline
         self._planned = functools.cache(self._plan)
         # For each change that was timed: its gain on the card, over its gain by the cost model.
-        self._surprises: dict[_Change, float] = {}
+        self._surprises: dict[Change, float] = {}
         self.tried: list[Candidate] = []
         self.best = self._try(Candidate({}, default, bench.estimate(default)), None)
 
@@ -65,7 +63,7 @@ class Search:
     def run(self) -> bool:
         """Returns whether it has tried all that is worth a compile before the time ran out."""
         while options := [*self._options()]:
-            _, (choice, value), candidate = max(options, key=lambda option: option[0])
+            _, change, candidate = max(options, key=lambda option: option[0])
             if (seconds := self._deadline - time.monotonic()) <= 0:
                 return False
             try:
@@ -73,28 +71,26 @@ class Search:
             except OutOfTime:
                 return False
             surprise = result.rate / self.best.rate / self._estimated_gain(result)
-            self._surprises[choice, value] = surprise
+            self._surprises[change] = surprise
             if self._beats_best(result):
-                self._surprises[choice, self.best.chosen.get(choice)] = 1 / surprise
+                back = tuple((choice, self.best.chosen.get(choice)) for choice, _ in change)
+                self._surprises[back] = 1 / surprise
                 self.best = result
         return True
 
-    def _options(self) -> Iterator[tuple[float, _Change, Candidate]]:
+    def _options(self) -> Iterator[tuple[float, Change, Candidate]]:
         """Each new program that is one change from the best, if it may be better."""
         programs = [_program(candidate.plan) for candidate in self.tried]
-        for choice, values in choices_for(self._default).items():
-            for value in values:
-                chosen = {**self.best.chosen, choice: value}
-                candidate = self._planned(
-                    frozenset((c, v) for c, v in chosen.items() if v is not None)
-                )
-                if candidate is None or _program(candidate.plan) in programs:
-                    continue
-                surprise = self._surprises.get((choice, value), _BENEFIT_OF_DOUBT)
-                if (gain := surprise * self._estimated_gain(candidate)) > _LEAST_GAIN:
-                    yield gain, (choice, value), candidate
+        for change in changes_for(self._default):
+            chosen = {**self.best.chosen, **dict(change)}
+            candidate = self._planned(frozenset((c, v) for c, v in chosen.items() if v is not None))
+            if candidate is None or _program(candidate.plan) in programs:
+                continue
+            surprise = self._surprises.get(change, _BENEFIT_OF_DOUBT)
+            if (gain := surprise * self._estimated_gain(candidate)) > _LEAST_GAIN:
+                yield gain, change, candidate
 
-    def _plan(self, changes: frozenset[_Change]) -> Candidate | None:
+    def _plan(self, changes: frozenset[tuple[Choice, object]]) -> Candidate | None:
         """None if the engine would refuse these, or would shorten its context for them."""
         chosen = dict(changes)
         default = self._default
