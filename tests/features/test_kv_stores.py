@@ -33,10 +33,13 @@ def settings():
 
 
 @pytest.fixture
-def lmcache(monkeypatch):
+def lmcache(monkeypatch, tmp_path_factory):
     """lmcache(url) gives the stores that are opened from then on this remote_url."""
     needs_the_pinned_release("LMCache's dependencies conflict with those of later releases")
     from lmcache.inprocess.integration.vllm import utils
+
+    # LMCache would set this for good, and every later server would then share its metrics.
+    monkeypatch.setenv("PROMETHEUS_MULTIPROC_DIR", str(tmp_path_factory.mktemp("metrics")))
 
     def configure(url):
         monkeypatch.setenv("LMCACHE_MAX_LOCAL_CPU_SIZE", "0.05")

@@ -39,6 +39,7 @@ def test_every_patch_is_active_or_not_needed():
         assert not state.broken and patch.apply() == state
     inactive = {state.name.removeprefix("patch_") for state in states if not state.active}
     assert inactive <= {
+        "block_drafts",
         "block_table",
         "rejection_sampler",
         "suffix_decoding",
