@@ -50,8 +50,14 @@ def print_experts():
     print(f"Outside the fit:\n{_line(EXPERT_DECODE, timing.estimate(fitted_constants()))}")
 
 
-def main(timings, write):
+def write_table(table, fitted):
     data = json.loads(CONSTANTS_FILE.read_text())
+    for name, value in fitted._asdict().items():
+        data[table][name]["value"] = float(f"{value:.3g}")
+    CONSTANTS_FILE.write_text(json.dumps(data, indent=2) + "\n")
+
+
+def main(timings, write):
     errors = {"decode": [], "prefill": []}
     for model in MODELS:
         constants = fit([timings[figure] for figure in timings if figure.model != model], NOISE)
@@ -66,9 +72,7 @@ def main(timings, write):
             f"worst {max(sizes):.0%}"
         )
     if write:
-        for name, value in fit(list(timings.values()), NOISE)._asdict().items():
-            data["constants"][name]["value"] = float(f"{value:.3g}")
-        CONSTANTS_FILE.write_text(json.dumps(data, indent=2) + "\n")
+        write_table("constants", fit(list(timings.values()), NOISE))
 
 
 if __name__ == "__main__":

@@ -6,15 +6,15 @@ With --write, the rates that are fitted to all the graphs go into the plugin's d
 
 import argparse
 import itertools
-import json
 import statistics
 
+from benchmarks.cost_model import write_table
 from benchmarks.lab import CHIPS, CHUNKS, VARIANTS
 from benchmarks.published import QWEN3_30B_A3B
 from vllm_qaic.cost.calibration import likeliest
 from vllm_qaic.cost.lane_timing import LaneRates
 from vllm_qaic.cost.products import PRODUCTS
-from vllm_qaic.cost.timing import CONSTANTS_FILE, Placement, fitted_constants, run_time
+from vllm_qaic.cost.timing import Placement, fitted_constants, run_time
 from vllm_qaic.graph.passes.experts import ExpertForms
 from vllm_qaic.graph.shape import Shape
 from vllm_qaic.graph.spec import ProgramSpec
@@ -45,9 +45,9 @@ def estimate(run, rates=None):
 
 def fit(runs):
     def ratios(rates):
-        return [estimate(run, LaneRates(*rates)) / run[2] for run in runs]
+        return [estimate(run, rates) / run[2] for run in runs]
 
-    return LaneRates(*likeliest("lane_rates", ratios, NOISE))
+    return likeliest(LaneRates, "lane_rates", ratios, NOISE)
 
 
 def main(write):
@@ -71,10 +71,7 @@ def main(write):
     swapped = [(fast, slow) for fast, slow in pairs if estimates[fast] >= estimates[slow]]
     print(f"Of {len(pairs)} pairs that differ by over {TOLERANCE:.0%}, out of order: {swapped}")
     if write:
-        data = json.loads(CONSTANTS_FILE.read_text())
-        for name, value in fit(list(runs.values()))._asdict().items():
-            data["lane_rates"][name]["value"] = float(f"{value:.3g}")
-        CONSTANTS_FILE.write_text(json.dumps(data, indent=2) + "\n")
+        write_table("lane_rates", fit(list(runs.values())))
 
 
 if __name__ == "__main__":

@@ -3,23 +3,19 @@
 import json
 from collections.abc import Callable, Sequence
 from pathlib import Path
-from typing import Annotated, NamedTuple
+from typing import Annotated, NamedTuple, TypeVar
 
 import msgspec
 import numpy as np
 
 from vllm_qaic.cost.graph_work import GraphWork
-from vllm_qaic.cost.timing import (
-    CONSTANTS_FILE,
-    Constants,
-    Placement,
-    fitted_constants,
-    run_time,
-)
+from vllm_qaic.cost.lane_timing import LaneRates
+from vllm_qaic.cost.timing import Constants, Placement, fitted_constants, read_table, run_time
 from vllm_qaic.errors import ConfigError
 
 FORMAT_VERSION = 1
 _Constant = Annotated[float, msgspec.Meta(gt=1e-15, lt=1e18)]
+_Rates = TypeVar("_Rates", Constants, LaneRates)
 
 
 class Timing(NamedTuple):
@@ -41,30 +37,30 @@ def fit(timings: Sequence[Timing], noise: float, start: Constants | None = None)
     A constant that they say nothing of keeps its value in `start`, or else its prior.
     """
 
-    def ratios(values: Sequence[float]) -> list[float]:
-        return [timing.estimate(Constants(*values)) / timing.seconds for timing in timings]
+    def ratios(constants: Constants) -> list[float]:
+        return [timing.estimate(constants) / timing.seconds for timing in timings]
 
-    return Constants(*likeliest("constants", ratios, noise, start))
+    return likeliest(Constants, "constants", ratios, noise, start)
 
 
 def likeliest(
+    kind: type[_Rates],
     table: str,
-    ratios: Callable[[Sequence[float]], Sequence[float]],
+    ratios: Callable[[_Rates], Sequence[float]],
     noise: float,
-    start: Sequence[float] | None = None,
-) -> list[float]:
+    start: _Rates | None = None,
+) -> _Rates:
     """Fit one table of `timing.json`. `ratios` gives each estimate over its measurement."""
     from scipy.optimize import least_squares
 
-    entries = json.loads(CONSTANTS_FILE.read_bytes())[table].values()
-    prior = np.log(start or [entry["prior"] for entry in entries])
-    spread = np.log([entry["prior_within_factor"] for entry in entries])
+    prior = np.log(start or kind(**read_table(table, "prior")))
+    spread = np.log(kind(**read_table(table, "prior_within_factor")))
 
     def errors(logs: np.ndarray) -> np.ndarray:
-        misfits = np.log(ratios(np.exp(logs).tolist())) / noise
+        misfits = np.log(ratios(kind(*np.exp(logs).tolist()))) / noise
         return np.concatenate([misfits, (logs - prior) / spread])
 
-    return np.exp(least_squares(errors, prior, loss="soft_l1").x).tolist()
+    return kind(*np.exp(least_squares(errors, prior, loss="soft_l1").x).tolist())
 
 
 def calibration_file(card: str) -> Path:

@@ -94,18 +94,22 @@ class Pipeline:
         self.done_at = max(start + seconds, self.done_at + seconds / self._stages)
 
 
+def read_table(table: str, column: str) -> dict[str, float]:
+    """One column of a table in `timing.json`, by each entry's name."""
+    entries = json.loads(CONSTANTS_FILE.read_bytes())[table]
+    return {name: entry[column] for name, entry in entries.items()}
+
+
 @functools.cache
 def fitted_constants() -> Constants:
     """The constants that were fitted to figures which owners of cards have published."""
-    entries = json.loads(CONSTANTS_FILE.read_bytes())["constants"]
-    return Constants(**{name: entry["value"] for name, entry in entries.items()})
+    return Constants(**read_table("constants", "value"))
 
 
 @functools.cache
 def fitted_lane_rates() -> LaneRates:
     """The rates that were fitted to one lab's graphs for experts."""
-    entries = json.loads(CONSTANTS_FILE.read_bytes())["lane_rates"]
-    return LaneRates(**{name: entry["value"] for name, entry in entries.items()})
+    return LaneRates(**read_table("lane_rates", "value"))
 
 
 def run_time(
