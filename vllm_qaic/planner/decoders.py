@@ -32,13 +32,12 @@ def plan_main_decoder(settings: Settings, model: ModelInfo, device: DeviceInfo) 
     precompiled = settings.precompiled.get(MAIN)
     facts = decoder_facts(settings, settings.config, model, device, precompiled)
     facts = facts._replace(drafts=0 if settings.config.shapes.prefill_only else settings.drafts)
+    memory = plan_memory(facts)
     if precompiled:
         context = settings.context
         if settings.context_rule is not ContextRule.GIVEN:
             context = min(context, precompiled.spec.ctx_len)
-        return Plan(
-            settings, device, plan_precompiled_decoder(facts, plan_memory(facts), context), context
-        )
+        return Plan(settings, device, plan_precompiled_decoder(facts, memory, context), context)
 
     adapters = None
     more = 0.0
@@ -47,9 +46,11 @@ def plan_main_decoder(settings: Settings, model: ModelInfo, device: DeviceInfo) 
         rank = max(lora.max_lora_rank, lora.listed_rank)
         adapters = choose_adapters(model, lora.max_loras, rank, lora.target_modules)
         more = adapter_elements(model, adapters) * facts.footprint.other_weight
-    context = _choose_context(settings, plan_memory(facts).with_weights(more))
+        memory = memory.with_weights(more)
+    context = _choose_context(settings, memory)
     draft = settings.speculation.model if settings.speculation else None
-    program = _with_fastest_prefill(facts, more, context).with_passes(
+    program = _with_fastest_prefill(facts, more, context) or plan_decoder(facts, memory, context)
+    program = program.with_passes(
         adapters,
         draft.head.reads if draft and draft.head else None,
         # A vision-language decoder takes them as it does an image's vectors.
@@ -61,8 +62,8 @@ def plan_main_decoder(settings: Settings, model: ModelInfo, device: DeviceInfo) 
     return Plan(settings, device, program, context)
 
 
-def _with_fastest_prefill(facts: Facts, more_weights: float, context: int) -> ProgramPlan:
-    """A longer chunk or the flag may take more memory, and the context comes first."""
+def _with_fastest_prefill(facts: Facts, more_weights: float, context: int) -> ProgramPlan | None:
+    """None if a longer chunk or the flag would not fit beside the context, or would not pay."""
     faster = choose_prefill(with_flag(facts), context)
     memory = plan_memory(faster).with_weights(more_weights)
     if memory.fits(context, facts.settings.slots):
@@ -71,7 +72,7 @@ def _with_fastest_prefill(facts: Facts, more_weights: float, context: int) -> Pr
         # A run that gathers its experts gains nothing by more tokens.
         if not (forms and forms.gathers(faster.chunk)):
             return replace(program, notes=(*program.notes, *notes_on(facts, program)))
-    return plan_decoder(facts, plan_memory(facts).with_weights(more_weights), context)
+    return None
 
 
 def decoder_facts(
