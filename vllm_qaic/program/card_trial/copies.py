@@ -4,7 +4,7 @@ import dataclasses
 from pathlib import Path
 from typing import TYPE_CHECKING, NamedTuple
 
-from vllm_qaic.checkpoints.checkpoint import Checkpoint
+from vllm_qaic.checkpoints.checkpoint import Checkpoint, describe_config
 from vllm_qaic.checkpoints.random_checkpoint import SensitiveCheckpoint
 from vllm_qaic.config import QaicConfig
 from vllm_qaic.graph.passes.base import Pass
@@ -18,12 +18,14 @@ from vllm_qaic.graph.spec import ProgramSpec, Spec
 from vllm_qaic.models.info import ModelInfo
 from vllm_qaic.models.measure import measure
 from vllm_qaic.models.small_copy import small_copy
-from vllm_qaic.planner.records import ProgramPlan
+from vllm_qaic.planner.records import Plan, ProgramPlan
 from vllm_qaic.program.build import Build
-from vllm_qaic.store import Store
+from vllm_qaic.program.programs import model_config_of
+from vllm_qaic.store import JSON, Store
 
 if TYPE_CHECKING:
     from transformers import PreTrainedConfig
+    from vllm.config import VllmConfig
 
 # The reference computes each of these tokens on the host. It is past Llama 4's window.
 _MOST_TOKENS = 9000
@@ -39,6 +41,11 @@ class Copy(NamedTuple):
     # Whether its engine could not do without slices of the state.
     needs_slices: bool = False
 
+    @property
+    def layers(self) -> int:
+        """How many layers it has."""
+        return self.checkpoint.config.get_text_config().num_hidden_layers
+
     def build(self, store: Store, spec: Spec | None = None) -> Build:
         """The build of its program, or of another one."""
         program = self.program
@@ -51,14 +58,20 @@ def can_copy(program: ProgramPlan) -> bool:
     return not (program.precompiled or takes_more)
 
 
-def copy_of(program: ProgramPlan, config: "PreTrainedConfig", least_layers: int = 1) -> Copy:
-    """The copy for one of a plan's programs, whose model has this config."""
+def original_of(vllm_config: "VllmConfig", role: str) -> JSON:
+    """All that a copy takes from its model, for a key."""
+    return describe_config(model_config_of(vllm_config, role).hf_config)
+
+
+def copy_of(vllm_config: "VllmConfig", plan: Plan, role: str, least_layers: int = 1) -> Copy:
+    """The copy for one of a plan's programs."""
+    program = plan.programs[role]
     spec = program.spec
     # A subfunction that only one layer calls would show little.
     least_layers = max(
         least_layers, program.config.compiler.stages, 1 + bool(spec.find(Subfunctions))
     )
-    small = small_copy(config, spec.task, least_layers)
+    small = small_copy(model_config_of(vllm_config, role).hf_config, spec.task, least_layers)
     model = measure(small, spec.task)
     if isinstance(spec, ProgramSpec):
         passes = (_adapted(own, spec, model, small) for own in spec.passes)

@@ -9,7 +9,6 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from vllm_qaic.backends.protocol import Backend
-from vllm_qaic.checkpoints.checkpoint import describe_config
 from vllm_qaic.config.schema import Purpose
 from vllm_qaic.config.tables import Scope
 from vllm_qaic.errors import CacheError, ChipsTakenError, UnsupportedError
@@ -18,7 +17,7 @@ from vllm_qaic.planner.records import Plan
 from vllm_qaic.planner.settings import MAIN, Settings
 from vllm_qaic.program.build import exporter_identity
 from vllm_qaic.program.card_trial.attempt import attempt
-from vllm_qaic.program.card_trial.copies import can_copy, copy_of
+from vllm_qaic.program.card_trial.copies import can_copy, copy_of, original_of
 from vllm_qaic.program.programs import build_of, model_config_of, open_backend, open_backends
 from vllm_qaic.store import JSON, Store, default_store
 
@@ -50,7 +49,7 @@ def tried_plan(
 def key_of(vllm_config: "VllmConfig", plan: Plan, role: str, backend: Backend) -> dict[str, JSON]:
     """All that decides a copy's outcome: the model, the program, the SDK and the card."""
     return {
-        "copy_of": describe_config(model_config_of(vllm_config, role).hf_config),
+        "copy_of": original_of(vllm_config, role),
         "spec": plan.programs[role].spec.to_json(),
         "card": backend.identity(),
         "transfers": bool(plan.settings.transfer),
@@ -119,7 +118,7 @@ class _Verdicts:
         return failure
 
     def _try(self, plan: Plan, role: str) -> str | None:
-        copy = copy_of(plan.programs[role], model_config_of(self._vllm_config, role).hf_config)
+        copy = copy_of(self._vllm_config, plan, role)
         copy = copy._replace(needs_slices=role == MAIN and bool(plan.settings.transfer))
         backend = open_backend(copy.program, None if role == MAIN else open_backend(plan.main))
         started = time.monotonic()

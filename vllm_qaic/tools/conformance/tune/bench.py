@@ -95,7 +95,7 @@ class Bench:
             return failure
         # Candidates that differ only in the compiler's flags share one deeper copy.
         if _layout(plan) not in self._growths:
-            layers = 2 * self._copy(plan).checkpoint.config.get_text_config().num_hidden_layers
+            layers = 2 * self._copy(plan).layers
             if failure := self.outcome(plan, seconds, layers).failure:
                 return failure
             self._growths[_layout(plan)] = [*self._growth(plan, layers)]
@@ -123,7 +123,7 @@ class Bench:
             yield 1 + slope * max(0, full - less) / first
 
     def _copy(self, plan: Plan, layers: int = 1) -> Copy:
-        return copy_of(plan.main, self._vllm_config.model_config.hf_config, layers)
+        return copy_of(self._vllm_config, plan, MAIN, layers)
 
     def _work(self, copy: Copy) -> list[float]:
         config = copy.checkpoint.config
