@@ -25,7 +25,6 @@ setup(
         "vllm_qaic": [
             "py.typed",
             "cost/timing.json",
-            "backends/sim/kernels/*.[ch]",
             "models/census.json",
         ]
     },

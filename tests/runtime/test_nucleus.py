@@ -38,7 +38,7 @@ def draws(logits, integers, temperature=1.0, min_p=0.0, top_p=1.0):
         for at, a in enumerate(given)
     )
     graph.outputs.append(draw_from_nucleus(model, scores, len(logits), *others))
-    session = open_session(ir.to_proto(model).SerializeToString(), None, False)
+    session = open_session(ir.to_proto(model).SerializeToString(), None)
     return session.run(None, {f"in{at}": array for at, array in enumerate(given)})[0].ravel()
 
 
@@ -85,7 +85,7 @@ def test_a_row_that_has_overflowed_gets_no_token(settings):
     model.graph.outputs.append(given)
     SAMPLER.apply(model)
     add_functions(model)
-    session = open_session(ir.to_proto(model).SerializeToString(), None, False)
+    session = open_session(ir.to_proto(model).SerializeToString(), None)
     state = SamplingState(SamplingParams(**settings), [0])
     own = device_inputs(state, SAMPLER, np.random.default_rng(0), None)
     feeds = {given.name: logits, names.HOST_LOGITS: np.zeros(1, np.int64)}

@@ -21,7 +21,7 @@ class Interpreter:
     def __init__(
         self, folder: Path, symbols: Mapping[str, int], threads: int | None = None
     ) -> None:
-        self._session = open_session(folder / names.GRAPH_FILE, threads, optimise=False)
+        self._session = open_session(folder / names.GRAPH_FILE, threads)
         self.input_names = {tensor.name for tensor in self._session.get_inputs()}
         self.output_shapes = {output.name: output.shape for output in self._session.get_outputs()}
         self._next_state = {retained_output(n): n for n in retained_states(self.output_shapes)}

@@ -6,7 +6,6 @@ from typing import TYPE_CHECKING
 
 from vllm_qaic.backends.memory import DeviceMemory, host_memory, threads_for
 from vllm_qaic.backends.protocol import Backend, Device, Encoder
-from vllm_qaic.backends.sim import kernels
 from vllm_qaic.config import QaicConfig
 from vllm_qaic.config.tables import Scope
 from vllm_qaic.cost.device import DeviceInfo, Footprint
@@ -19,7 +18,7 @@ if TYPE_CHECKING:
 
 
 class SimBackend:
-    """The back end that serves on the CPU, with C kernels and no padding."""
+    """The back end that serves on the CPU, with kernels of its own and no padding."""
 
     name = "sim"
     arithmetic = "float32 (int8 in MXFP6 matmuls)"
@@ -27,7 +26,6 @@ class SimBackend:
     replica = 0
 
     def __init__(self, config: QaicConfig) -> None:
-        kernels.compiler()
         self._config = config
         why = f"no SDK in {config.device.sdk_dir}, so " if config.device.backend == "auto" else ""
         self.summary = f"{why}the CPU simulates the card"
@@ -37,7 +35,7 @@ class SimBackend:
         return {"onnxruntime": version("onnxruntime")}
 
     def info(self) -> DeviceInfo:
-        """The host. An element is float32, packed MXFP6, or bfloat16 for an MXINT8 cache."""
+        """The host. An element is at most float32, MXFP6, or bfloat16 for an MXINT8 cache."""
         footprints = Footprint(4, 4, 4), Footprint(MXFP6_BYTES, 4, 2)
         return DeviceInfo(self.name, Scope.ANY, *footprints, host_memory().total, pads=False)
 

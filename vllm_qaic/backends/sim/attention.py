@@ -4,7 +4,7 @@ import numpy as np
 import onnx_ir as ir
 
 from vllm_qaic.backends.sim.caches import Cache
-from vllm_qaic.backends.sim.kernels import DOMAIN
+from vllm_qaic.backends.sim.names import ATTENTIONS, DOMAIN
 from vllm_qaic.backends.sim.packing import TOKEN_SLOTS
 from vllm_qaic.graph import names
 from vllm_qaic.graph.attention.markers import AttentionLayer
@@ -43,7 +43,7 @@ class InPlaceAttention:
             self._take_over(cache, Cache(heads, length, size, narrow=False), rank)
         grid = editor.op("Shape", self._last_visible)
         attended = editor.op(
-            f"{DOMAIN}::CrossAttention",
+            f"{DOMAIN}::{ATTENTIONS[np.float32]}",
             # The kernel reads only the widths of the key and the value.
             *[_by_token(editor, query)] * 3,
             *caches,
@@ -51,8 +51,7 @@ class InPlaceAttention:
             editor.op("Expand", editor.constant(length - 1), grid),
             editor.constant([-np.inf] * heads, np.float32),
             scale=node.attributes["scale"].as_float(),
-            window=0.0,
-            cap=0.0,
+            shared=1.0,
         )
         _replace_output(editor, node.outputs[0], attended, heads, size)
 
@@ -63,17 +62,17 @@ class InPlaceAttention:
         cache.type = ir.TensorType(ir.DataType.UINT16 if layout.narrow else ir.DataType.FLOAT)
         cache.shape = ir.Shape([None] * rank)
 
-    def _kernel(self, layer: AttentionLayer) -> tuple[str, int, int, list[ir.Value], int]:
-        """The kernel for a layer's addressing: its name, slots, length, further inputs and span."""
+    def _addressing(self, layer: AttentionLayer) -> tuple[int, int, list[ir.Value], dict]:
+        """The slots and the length of a layer's cache, and the kernel's inputs and attributes."""
         spec = self._spec
         match layer.addressing:
             case Pages() as pages:
                 table = self._editor.input(names.BLOCK_TABLE)
-                return "PagedAttention", 1, pages.length, [table], pages.block_size
+                return 1, pages.length, [table], dict(page=float(pages.block_size))
             case Rings() as rings:
                 self.longest_write = min(self.longest_write, rings.longest_row)
-                return "RingAttention", spec.slots, rings.length, [], rings.length
-        return "Attention", spec.slots, spec.ctx_len, [], 0
+                return spec.slots, rings.length, [], dict(ring=float(rings.length))
+        return spec.slots, spec.ctx_len, [], {}
 
     def swap(self, layer: AttentionLayer) -> None:
         """Replace a layer's attention, and the Rotary nodes before it, with the kernel."""
@@ -85,11 +84,12 @@ class InPlaceAttention:
             # The kernel's two products need two layouts, so the keys hold the latent again.
             key = editor.op("Concat", value, key, axis=3)
             key.shape = ir.Shape([None, static_dim(value, 1), None, static_dim(query, 3)])
-        kernel, slots, length, tables, span = self._kernel(layer)
+        slots, length, tables, addressing = self._addressing(layer)
+        narrow = self._spec.formats.mxint8_kv
         for cache, new, rank in zip(layer.caches, (key, value), (5, 4), strict=True):
             sizes = (static_dim(new, 1), length, static_dim(new, 3))
             if not kind.shared:
-                self._take_over(cache, Cache(*sizes, self._spec.formats.mxint8_kv, slots), rank)
+                self._take_over(cache, Cache(*sizes, narrow, slots), rank)
 
         (sinks,) = layer.by_head or [editor.constant([-np.inf] * heads, np.float32)]
         angles: list[ir.Value] = []
@@ -99,7 +99,7 @@ class InPlaceAttention:
             query, *angles = inputs_of(first)
             key = inputs_of(second)[0]
         attended = editor.op(
-            f"{DOMAIN}::{kernel}",
+            f"{DOMAIN}::{ATTENTIONS[np.uint16 if narrow else np.float32]}",
             *(_by_token(editor, tensor) for tensor in (query, key, value)),
             *layer.caches,
             *self.slots_and_positions,
@@ -107,7 +107,7 @@ class InPlaceAttention:
             sinks,
             *angles,
             *tables,
-            span=float(span),
+            **addressing,
             **{name: float(getattr(kind, name)) for name in _KERNEL_ATTRIBUTES},
         )
         _replace_output(editor, layer.node.outputs[0], attended, heads, static_dim(value, 3))

@@ -1,16 +1,18 @@
-"""Retained state. The KV cache is laid out as kernels/attention.c reads it."""
+"""Retained state. The KV cache is laid out as `kernels/attention/` reads it."""
 
-from collections.abc import Mapping, Sequence
+import functools
+from collections.abc import Callable, Mapping, Sequence
 from typing import NamedTuple
 
 import numpy as np
 
 from vllm_qaic.backends.pages import mapped_zeros
 from vllm_qaic.backends.protocol import Transfer
+from vllm_qaic.backends.sim.kernels.attention import cache, floats, mxint8
+from vllm_qaic.backends.sim.kernels.attention.strips import STRIP
+from vllm_qaic.backends.sim.kernels.compiling import entry_point
+from vllm_qaic.graph.microscaling import BLOCK
 from vllm_qaic.graph.signature import CROSS_KEY, KEY, RING_KEY, Tensor, kind_of
-
-_STRIP = 16
-_INTERLEAVED = np.arange(_STRIP) % 8 * 2 + np.arange(_STRIP) // 8
 
 
 class Cache(NamedTuple):
@@ -19,10 +21,24 @@ class Cache(NamedTuple):
     heads: int
     length: int
     size: int
-    # bfloat16, which holds an MXINT8 value exactly. Only the kernel computes with it.
+    # MXINT8. The host gets it as bfloat16, which holds each value exactly.
     narrow: bool
     # 0: as many as the program has.
     slots: int = 0
+
+    @property
+    def element(self) -> type:
+        """Its type, to the graph and to the host."""
+        return np.uint16 if self.narrow else np.float32
+
+
+@functools.cache
+def _copier(element: type) -> Callable:
+    return entry_point(cache.transfer, element.__name__, ELEMENT=element).ctypes
+
+
+def _is_key(name: str) -> bool:
+    return kind_of(name) in (KEY, RING_KEY, CROSS_KEY)
 
 
 class Caches:
@@ -33,34 +49,44 @@ class Caches:
     ) -> None:
         self.arrays: dict[str, np.ndarray] = {}
         self.retained: dict[str, Tensor] = {}
-        # Keys are stored across, in strips of positions.
-        self._keys = {name for name in caches if kind_of(name) in (KEY, RING_KEY, CROSS_KEY)}
+        self._copiers: dict[str, Callable] = {}
         for name, saved in caches.items():
-            heads, length, size, narrow, own_slots = Cache(*saved)
-            dtype = np.dtype(np.uint16 if narrow else np.float32)
+            own = Cache(*saved)
+            outer = own.slots or slots, own.heads
             # A power-of-two stride would crowd every head into the same sets of the CPU's caches.
-            strips = -(-length // _STRIP) | 1
-            width = size if name in self._keys else -(-size // _STRIP) * _STRIP
-            inner = (strips, size, _STRIP) if name in self._keys else (strips * _STRIP, width)
-            self.arrays[name] = mapped_zeros((own_slots or slots, heads, *inner), dtype)
-            self.retained[name] = Tensor((own_slots or slots, heads, length, width), dtype)
+            strips = -(-own.length // STRIP) | 1
+            blocks, size = -(-own.size // BLOCK), (mxint8 if own.narrow else floats).BLOCK_SIZE
+            inner = (blocks, size) if _is_key(name) else (blocks * size,)
+            self.arrays[name] = mapped_zeros((*outer, strips, *inner), own.element)
+            # Stored KV entries have the values padded in this way.
+            width = own.size if _is_key(name) else -(-own.size // STRIP) * STRIP
+            self.retained[name] = Tensor((*outer, own.length, width), np.dtype(own.element))
+            self._copiers[name] = _copier(own.element)
         for name, shape in others.items():
             self.arrays[name] = mapped_zeros(shape, np.float32)
             self.retained[name] = Tensor(tuple(shape), np.dtype(np.float32))
 
     def apply(self, transfer: Transfer) -> None:
-        """Do a transfer, converting keys between the host's layout and the kernel's."""
+        """Do a transfer, converting keys and values between the host's layout and the kernel's."""
         for name, array in transfer.arrays.items():
-            cache = self.arrays[name][transfer.slot]
-            start = transfer.start
-            stop = transfer.start + transfer.length(name)
-            where: tuple[slice | np.ndarray, ...] = (slice(None), slice(start, stop))
-            if name in self._keys:
-                strips, columns = np.divmod(np.arange(start, stop), _STRIP)
-                columns = _INTERLEAVED[columns] if cache.dtype == np.uint16 else columns
-                cache = cache.swapaxes(2, 3)
-                where = (slice(None), strips, columns)
-            if transfer.upload:
-                cache[where] = array[transfer.index()]
+            held = self.arrays[name][transfer.slot]
+            start, count = transfer.start, transfer.length(name)
+            if name in self._copiers:
+                self._convert(name, held, transfer, array)
+            elif transfer.upload:
+                held[:, start : start + count] = array[transfer.index()]
             else:
-                array[transfer.index()] = cache[where]
+                array[transfer.index()] = held[:, start : start + count]
+
+    def _convert(self, name: str, held: np.ndarray, transfer: Transfer, array: np.ndarray) -> None:
+        _, heads, _, width = self.retained[name].shape
+        shape = heads, transfer.length(name), width
+        if transfer.upload:
+            host = np.ascontiguousarray(np.broadcast_to(array[transfer.index()], shape), held.dtype)
+        else:
+            host = np.empty(shape, held.dtype)
+        for head, rows in zip(held, host, strict=True):
+            cached = head.ctypes.data, transfer.start, len(rows), _is_key(name)
+            self._copiers[name](*cached, rows.ctypes.data, rows.strides[0], width, transfer.upload)
+        if not transfer.upload:
+            array[transfer.index()] = host

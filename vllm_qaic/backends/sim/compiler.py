@@ -8,17 +8,21 @@ from onnxscript.rewriter.ort_fusions.erfgelu import fuse_erfgelu
 from onnxscript.rewriter.ort_fusions.gelu import fuse_gelu
 
 from vllm_qaic.backends.sim.attention import InPlaceAttention, fuse_whole_attention
-from vllm_qaic.backends.sim.four_bit import sort_groups
-from vllm_qaic.backends.sim.kernels import DOMAIN
 from vllm_qaic.backends.sim.linear_fusions import fuse_into_linears
-from vllm_qaic.backends.sim.mxfp6 import pack_weight, use_mxfp6_kernel
+from vllm_qaic.backends.sim.linears import (
+    linear,
+    pack_experts,
+    round_batched_weights,
+    use_linear_kernels,
+)
+from vllm_qaic.backends.sim.names import DOMAIN, VERSION, VERSION_KEY
 from vllm_qaic.backends.sim.packing import LOGIT_TOKENS
+from vllm_qaic.backends.sim.pointwise import lower_pointwise, mark_pointwise
 from vllm_qaic.graph import names
 from vllm_qaic.graph.attention.markers import attention_layers
 from vllm_qaic.graph.editor import (
     Editor,
     inputs_of,
-    made_by,
     output_of,
     shape_at,
     states_of,
@@ -81,24 +85,25 @@ def _use_recurrent_kernels(
 def _use_kernels(editor: Editor, mxfp6: bool, folder: Path) -> None:
     file = WeightFile(folder)
     graph = editor.graph
-    _use_pointwise_kernels(editor)
-    sort_groups(editor, file)
+    mark_pointwise(editor)
     for node in editor.nodes(names.EXPERTS):
         rows, weights, chosen, *four_bit = inputs_of(node)
-        width = editor.constant([static_dim(weights, 1 if four_bit else 2)])
-        weights = editor.initializer(pack_weight(weights, file)) if mxfp6 else weights
-        product = editor.op(f"{DOMAIN}::{names.EXPERTS}", rows, weights, chosen, width, *four_bit)
+        bank, width = pack_experts([weights, *four_bit], mxfp6, file)
+        (product,) = linear(editor, rows, [width], [editor.initializer(bank)], chosen, routes=1.0)
         editor.replace(node.outputs[0], product)
     editor.finish()
     fuse_erfgelu(editor.model)
     fuse_gelu(editor.model)
     for unused in [value for value in graph.inputs if not value.uses()]:
         graph.inputs.remove(unused)
+    use_linear_kernels(editor, mxfp6, file)
     if mxfp6:
-        use_mxfp6_kernel(editor, file)
-        editor.finish()
-        fuse_into_linears(editor)
+        round_batched_weights(editor, file)
+    editor.finish()
+    fuse_into_linears(editor)
+    lower_pointwise(editor)
     file.adopt(graph)
+    editor.model.metadata_props[VERSION_KEY] = str(VERSION)
 
 
 def _keep_in_place(editor: Editor, spec: ProgramSpec) -> dict[str, list[int]]:
@@ -123,31 +128,6 @@ def _select_packed_tokens(editor: Editor) -> None:
         shape = whole.shape
         editor.replace(node.outputs[0], whole)
         whole.shape = shape
-
-
-def _use_pointwise_kernels(editor: Editor) -> None:
-    for node in editor.nodes(names.RMS_NORM):
-        epsilon = node.attributes["epsilon"].as_float()
-        normed = editor.op(f"{DOMAIN}::RmsNorm", *node.inputs, epsilon=epsilon)
-        editor.replace(node.outputs[0], normed)
-    for node in editor.nodes("LayerNormalization"):
-        if len(inputs_of(node)) == 3 and node.attributes.get_int("axis", -1) == -1:
-            epsilon = node.attributes.get_float("epsilon", 1e-5)
-            normed = editor.op(f"{DOMAIN}::LayerNorm", *node.inputs, epsilon=epsilon)
-            editor.replace(node.outputs[0], normed)
-    for node in editor.nodes("Mul"):
-        activated, up = inputs_of(node)
-        silu = made_by(activated, "Mul")
-        if silu is None or not _alike(activated, up):
-            continue
-        gate, factor = inputs_of(silu)
-        sigmoid = made_by(factor, "Sigmoid")
-        if sigmoid and sigmoid.inputs[0] is gate:
-            editor.replace(node.outputs[0], editor.op(f"{DOMAIN}::SwiGlu", gate, up))
-
-
-def _alike(first: ir.Value, second: ir.Value) -> bool:
-    return first.shape is not None and first.shape == second.shape
 
 
 def _forget_shapes(graph: ir.Graph) -> None:

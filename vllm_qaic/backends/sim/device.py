@@ -9,9 +9,9 @@ import numpy as np
 
 from vllm_qaic.backends.protocol import Device, Result, Run, Transfer, Work
 from vllm_qaic.backends.rules import check_work
-from vllm_qaic.backends.session import open_session
-from vllm_qaic.backends.sim import kernels
 from vllm_qaic.backends.sim.caches import Caches
+from vllm_qaic.backends.sim.loading import open_program
+from vllm_qaic.backends.sim.ort.session import Session
 from vllm_qaic.backends.sim.packing import pack
 from vllm_qaic.errors import DeviceError
 from vllm_qaic.graph import names
@@ -29,18 +29,16 @@ class SimDevice(Device):
     It shares the host's cores, so it works only while the host waits for it.
     """
 
-    def __init__(self, folder: Path, spec: ProgramSpec, threads: int | None) -> None:
+    def __init__(self, folder: Path, spec: ProgramSpec, threads: int) -> None:
         self.spec = spec
-        self._session = open_session(folder / names.GRAPH_FILE, threads, kernels=kernels.library())
-        self._outputs = [output.name for output in self._session.get_outputs()]
-        facts = self._session.get_modelmeta().custom_metadata_map
+        session = open_program(folder, threads)
+        self._session: Session | None = session
+        facts = session.metadata
         self._vocab_size = int(facts["vocab_size"])
         self._longest_write = int(facts.get("longest_write", spec.ctx_len))
         self._caches = Caches(json.loads(facts["caches"]), json.loads(facts["states"]), spec.slots)
         self.signature = Signature.read(spec.inputs, self._caches.retained)
-        self._binding = self._session.io_binding()
-        for name, cache in self._caches.arrays.items():
-            self._binding.bind_input(name, *_memory_of(cache))
+        session.bind(self._caches.arrays)
         self._queue: deque[Work] = deque()
 
     def submit(self, work: Sequence[Work]) -> None:
@@ -70,7 +68,6 @@ class SimDevice(Device):
     def close(self) -> None:
         """Free the session and the state."""
         self._session = None
-        self._binding = None
         self._caches.arrays.clear()
 
     def _take_runs(self, most: int) -> list[Run]:
@@ -117,22 +114,20 @@ class SimDevice(Device):
 
     def _compute(self, runs: list[Run]) -> list[Result]:
         inputs, counts = pack(runs, self.signature)
-        logits = np.empty((sum(counts), 1, self._vocab_size), np.float32)
-        tokens = np.zeros((sum(counts), 1, 1), np.int64)
-        outputs: dict[str, np.ndarray] = {names.LOGITS: logits, names.NEXT_TOKENS: tokens}
-        states: Sequence[np.ndarray | None] = [None] * len(runs)
-        if given := self.spec.find(HiddenStates):
-            hidden = np.empty((*inputs[names.INPUT_IDS].shape, given.width), np.float32)
-            outputs[names.HIDDEN_STATES] = hidden
-            states = np.split(
-                hidden[0], np.cumsum([run.lengths.sum() for run in runs[:-1]], dtype=int)
-            )
+        given = self.spec.find(HiddenStates)
+        outputs = {
+            names.LOGITS: np.empty((0, 1, self._vocab_size), np.float32),
+            names.NEXT_TOKENS: np.zeros((sum(counts), 1, 1), np.int64),
+            names.HIDDEN_STATES: np.empty((1, 0, given.width if given else 0), np.float32),
+        }
         if inputs[names.INPUT_IDS].size:
-            for name, array in inputs.items():
-                self._binding.bind_cpu_input(name, array)
-            for name in self._outputs:
-                self._binding.bind_output(name, *_memory_of(outputs[name]))
-            self._session.run_with_iobinding(self._binding)
+            assert self._session
+            outputs |= self._session.run(inputs)
+        logits, tokens = outputs[names.LOGITS], outputs[names.NEXT_TOKENS]
+        states: Sequence[np.ndarray | None] = [None] * len(runs)
+        if given:
+            ends = np.cumsum([run.lengths.sum() for run in runs[:-1]], dtype=int)
+            states = np.split(outputs[names.HIDDEN_STATES][0], ends)
         results = []
         start = 0
         for run, count, own in zip(runs, counts, states, strict=True):
@@ -141,8 +136,3 @@ class SimDevice(Device):
             results.append(Result(logits[rows, 0, :width], tokens[rows, 0, 0], own))
             start += count
         return results
-
-
-def _memory_of(array: np.ndarray) -> tuple[object, ...]:
-    """An array's own memory, as onnxruntime binds it."""
-    return "cpu", 0, array.dtype, array.shape, array.ctypes.data

@@ -7,8 +7,8 @@ import numpy as np
 
 from vllm_qaic.backends.protocol import Batch, Encoder
 from vllm_qaic.backends.rules import check_batches
-from vllm_qaic.backends.session import open_session
-from vllm_qaic.backends.sim import kernels
+from vllm_qaic.backends.sim.loading import open_program
+from vllm_qaic.backends.sim.ort.session import Session
 from vllm_qaic.errors import DeviceError
 from vllm_qaic.graph import names
 from vllm_qaic.graph.spec import EncoderSpec
@@ -20,10 +20,11 @@ _TOKENS_IN_A_PASS = 384
 class SimEncoder(Encoder):
     """A program with no state on the simulator."""
 
-    def __init__(self, folder: Path, spec: EncoderSpec, threads: int | None) -> None:
+    def __init__(self, folder: Path, spec: EncoderSpec, threads: int) -> None:
         self.spec = spec
-        self._session = open_session(folder / names.GRAPH_FILE, threads, kernels=kernels.library())
-        self._inputs = [tensor.name for tensor in self._session.get_inputs()]
+        session = open_program(folder, threads)
+        self._session: Session | None = session
+        self._inputs = session.inputs
 
     def run(self, batches: Sequence[Batch]) -> list[np.ndarray]:
         """Run each batch, and give its output. Texts of like length run together, trimmed."""
@@ -42,7 +43,10 @@ class SimEncoder(Encoder):
         self._session = None
 
     def _compute(self, batch: Batch) -> np.ndarray:
-        return self._session.run(None, {name: batch[name] for name in self._inputs})[0]
+        assert self._session
+        return self._session.run({name: batch[name] for name in self._inputs})[
+            self._session.outputs[0]
+        ]
 
     def _trimmed(self, batch: Batch) -> np.ndarray:
         mask = batch.get(names.TEXT_MASK, batch[names.ATTENTION_MASK])

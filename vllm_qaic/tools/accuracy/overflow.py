@@ -54,7 +54,7 @@ def find_overflows(model: ir.Model, runs: Sequence[Mapping[str, np.ndarray]]) ->
         session = None
         for values in alive:
             given = weights | {name: values[name] for name in read.keys() - weights.keys()}
-            session = session or open_session(_as_model(model, piece, given, wanted), None, False)
+            session = session or open_session(_as_model(model, piece, given, wanted), None)
             values.update(zip(wanted, session.run(wanted, given), strict=True))
             for name in made & watched.keys():
                 sizes = np.abs(values[name])

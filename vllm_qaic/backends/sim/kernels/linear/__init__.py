@@ -1,0 +1,1 @@
+"""Matmuls by constant weights: the operator, and a module for each format of weights."""
