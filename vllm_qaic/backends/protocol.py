@@ -10,6 +10,7 @@ import numpy as np
 
 from vllm_qaic.backends.memory import DeviceMemory
 from vllm_qaic.cost.device import DeviceInfo
+from vllm_qaic.graph import names
 from vllm_qaic.graph.shape import Shape
 from vllm_qaic.graph.signature import Signature
 from vllm_qaic.graph.spec import EncoderSpec, ProgramSpec, Spec
@@ -51,6 +52,16 @@ class Run:
     def lengths(self) -> np.ndarray:
         """Real tokens in each row; 0 in an idle one."""
         return (self.position_ids >= 0).sum(axis=1)
+
+    @cached_property
+    def live_rows(self) -> dict[int, tuple[int, int, int]]:
+        """By each row that is not idle: its slot, its first position and its count of tokens."""
+        rows = enumerate(zip(self.batch_index.tolist(), self.position_ids.tolist(), strict=True))
+        return {
+            row: (slot, positions[0], len(positions) - positions.count(names.PADDING))
+            for row, ((slot,), positions) in rows
+            if positions[0] >= 0
+        }
 
 
 @dataclass(frozen=True)

@@ -87,7 +87,7 @@ def apply_plan(vllm_config: "VllmConfig", plan: Plan) -> None:
     spec = plan.main.decoder
     scheduler.max_num_seqs = settings.slots
     if scheduler.scheduler_cls is None:
-        scheduler.scheduler_cls = scheduler_for(spec, scheduler.async_scheduling)
+        scheduler.scheduler_cls = scheduler_for(spec, plan.device.pads, scheduler.async_scheduling)
     if scheduler.enable_chunked_prefill:
         # One chunk of a prompt in a step, so that a long one does not stall the others.
         scheduler.long_prefill_token_threshold = spec.chunk

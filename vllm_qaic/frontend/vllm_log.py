@@ -10,6 +10,7 @@ _LOGGERS = (
     "vllm.config.compilation",
     "vllm.config.kernel",
     "vllm.config.model",
+    "vllm.config.scheduler",
     "vllm.config.vllm",
     "vllm.model_executor.models.config",
     "vllm.v1.core.kv_cache_utils",
@@ -37,6 +38,8 @@ def _correct(record: logging.LogRecord) -> bool:
     elif " KV cache usage" in text:
         record.msg = _DEVICE.sub("", record.getMessage())
         record.args = ()
+    elif text.startswith("Using custom scheduler class"):
+        return "vllm_qaic." not in record.getMessage()
     elif "engine core exited unexpectedly" in text:
         # A script that ends stops its engine itself.
         return threading.main_thread().is_alive()

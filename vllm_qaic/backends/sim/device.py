@@ -86,8 +86,7 @@ class SimDevice(Device):
                 self._caches.apply(run)
                 self._queue.popleft()
                 continue
-            columns = (run.batch_index[:, 0], run.position_ids[:, 0], run.lengths)
-            rows = [row for row in zip(*(c.tolist() for c in columns), strict=True) if row[2]]
+            rows = run.live_rows.values()
             if not run.shape.has_one_row_each:
                 # The check below would take one sequence's rows for overwrites.
                 if not joined:

@@ -20,30 +20,39 @@ LOGIT_TOKENS = "logit_tokens"
 
 def pack(runs: Sequence[Run], signature: Signature) -> tuple[dict[str, np.ndarray], list[int]]:
     """Join runs into the inputs of one pass, and count the rows of logits that each run gets."""
-    pieces: list[dict[str, np.ndarray]] = []
-    before = 0
+    # For a step's few tokens, lists are several times as fast as NumPy.
+    ids: list[int] = []
+    positions: list[int] = []
+    slots: list[int] = []
+    with_logits: list[int] = []
+    counts = []
+    extras: dict[str, list[np.ndarray]] = {spec.name: [] for spec in signature.inputs}
     for run in runs:
-        rows, columns = np.nonzero(run.position_ids >= 0)
-        is_last = columns >= run.lengths[rows] - run.shape.num_logits
-        is_last &= rows >= run.shape.batch_size - run.shape.sequences
-        with_logits = np.flatnonzero(run.wants_logits & is_last)
-        wanted: dict[Per, tuple[np.ndarray, ...]] = {
-            Per.TOKEN: (rows, columns),
-            Per.ROW: (rows,),
-            Per.LOGIT: (rows[with_logits],),
-        }
-        pieces.append(
-            {
-                names.INPUT_IDS: run.input_ids[rows, columns],
-                names.POSITION_IDS: run.position_ids[rows, columns],
-                TOKEN_SLOTS: run.batch_index[rows, 0],
-                LOGIT_TOKENS: before + with_logits[:, None],
-                **{spec.name: run.extras[spec.name][wanted[spec.per]] for spec in signature.inputs},
-            }
-        )
-        before += len(rows)
-    inputs = {name: np.concatenate([piece[name] for piece in pieces]) for name in pieces[0]}
-    per_token = (spec.name for spec in signature.inputs if spec.per is Per.TOKEN)
-    for name in (names.INPUT_IDS, names.POSITION_IDS, *per_token):
-        inputs[name] = inputs[name][None]
-    return inputs, [len(piece[LOGIT_TOKENS]) for piece in pieces]
+        shape, before = run.shape, len(with_logits)
+        rows: list[int] = []
+        columns: list[int] = []
+        logit_rows: list[int] = []
+        for row, (slot, start, length) in run.live_rows.items():
+            ids += run.input_ids[row, :length].tolist()
+            positions += range(start, start + length)
+            slots += [slot] * length
+            rows += [row] * length
+            columns += range(length)
+            if run.wants_logits and row >= shape.batch_size - shape.sequences:
+                count = min(length, shape.num_logits)
+                with_logits += range(len(ids) - count, len(ids))
+                logit_rows += [row] * count
+        counts.append(len(with_logits) - before)
+        for spec in signature.inputs:
+            index = {Per.TOKEN: (rows, columns), Per.ROW: (rows,), Per.LOGIT: (logit_rows,)}
+            extras[spec.name].append(run.extras[spec.name][index[spec.per]])
+    inputs = {
+        names.INPUT_IDS: np.array([ids], np.int64),
+        names.POSITION_IDS: np.array([positions], np.int64),
+        TOKEN_SLOTS: np.array(slots, np.int64),
+        LOGIT_TOKENS: np.array(with_logits, np.int64).reshape(-1, 1),
+    }
+    for spec in signature.inputs:
+        joined = np.concatenate(extras[spec.name])
+        inputs[spec.name] = joined[None] if spec.per is Per.TOKEN else joined
+    return inputs, counts

@@ -9,15 +9,15 @@ from collections.abc import Callable, Iterator
 import numpy as np
 import onnx_ir as ir
 
-from vllm_qaic.backends.sim.kernels.linear.mxfp6 import BLOCK_BYTES, RUN_STARTS
+from vllm_qaic.backends.sim.kernels.linear.mxfp6 import BLOCK_BYTES, EIGHTHS
 from vllm_qaic.backends.sim.kernels.linear.panels import PANEL
 from vllm_qaic.graph.microscaling import BLOCK, encode_mxfp6
 from vllm_qaic.graph.stored_weights import unpack_nibbles
 from vllm_qaic.graph.weight_file import WeightFile, read_weight
 
-# By an element in eighths, as a byte: 4 times its run's number, plus its steps along that run.
+# The code of each value in eighths, which is taken as a byte.
 _CODES = np.zeros(256, np.uint8)
-_CODES[(RUN_STARTS[:, None] + 4 * np.arange(4)).ravel()] = np.arange(64)
+_CODES[EIGHTHS] = np.arange(64)
 # Small enough to stay in the CPU's cache through the rounding's many passes.
 _PIECE_ELEMENTS = 2**16
 # A longer block of 4-bit codes is cut up, since its inputs share one step.
@@ -54,24 +54,25 @@ def pack_mxfp6(weight: ir.Value, file: WeightFile) -> ir.ExternalTensor:
     exact = read_weight(weight)
     *experts, depth, columns = exact.shape
     shape = (*experts, -(-columns // PANEL), -(-depth // BLOCK), BLOCK_BYTES)
-    pieces = _by_panels(_mxfp6_panels, exact.swapaxes(-1, -2))
+    pieces = _by_panels(_rounded_panels, exact.swapaxes(-1, -2))
     return file.add(f"{weight.name}.mxfp6", np.uint8, shape, pieces)
 
 
-def _mxfp6_panels(by_column: np.ndarray) -> np.ndarray:
-    eighths, scales = encode_mxfp6(np.ascontiguousarray(by_column))
-    panels = len(by_column) // PANEL
-    blocks = scales.shape[1]
-    # From (panel, half, column, block, part, depths, depth) to (panel, block, part, vector, byte).
-    codes = _CODES[eighths.view(np.uint8)].view(np.uint32).reshape(panels, 2, 8, blocks, 4, 2)
-    codes = np.ascontiguousarray(codes.transpose(0, 3, 4, 5, 1, 2)).view(np.uint8)
-    vectors = np.moveaxis(codes.reshape(panels, blocks, 4, 4, 32), 3, 0)
-    runs = vectors >> 2
-    steps = vectors & 3
-    all_steps = steps[0] | steps[1] << 2 | steps[2] << 4 | steps[3] << 6
-    parts = np.stack([runs[0] | runs[1] << 4, runs[2] | runs[3] << 4, all_steps], axis=3)
-    exponents = (scales.view(np.uint32) >> 23).astype(np.uint8).reshape(panels, PANEL, blocks)
-    return np.concatenate([parts.reshape(panels, blocks, -1), exponents.swapaxes(1, 2)], axis=2)
+def _rounded_panels(by_column: np.ndarray) -> np.ndarray:
+    eighths, steps = encode_mxfp6(np.ascontiguousarray(by_column))
+    return mxfp6_panels(eighths, (steps.view(np.uint32) >> 23).astype(np.uint8))
+
+
+def mxfp6_panels(eighths: np.ndarray, exponents: np.ndarray) -> np.ndarray:
+    """Pack whole panels, from int8 [columns, blocks, 32] and their steps' float32 exponents."""
+    panels, blocks = len(eighths) // PANEL, eighths.shape[1]
+    # From (panel, column, block, half, 4 depths) to (4 depths, panel, block, half, column).
+    codes = _CODES[eighths.view(np.uint8)].view(np.uint32).reshape(panels, PANEL, blocks, 2, 4)
+    *first, last = codes.transpose(4, 0, 2, 3, 1)
+    arrays = [own | (last >> 2 * index & 0x03030303) << 6 for index, own in enumerate(first)]
+    packed = np.ascontiguousarray(np.stack(arrays, axis=3)).view(np.uint8)
+    by_block = exponents.reshape(panels, PANEL, blocks).swapaxes(1, 2)
+    return np.concatenate([packed.reshape(panels, blocks, -1), by_block], axis=2)
 
 
 def pack_four_bit(

@@ -14,7 +14,7 @@ from numba.core.codegen import JITCodeLibrary
 from numba.core.cpu_options import FastMathOptions
 from numba.core.registry import cpu_target
 
-from vllm_qaic.backends.sim.kernels.vectors.primitive import Code, Definition, primitive
+from vllm_qaic.backends.sim.kernels.vectors.primitive import INT64, Code, Definition, primitive
 
 
 class _Unfinished(JITCodeLibrary):
@@ -70,6 +70,30 @@ def kernel(function: Callable) -> Any:  # noqa: ANN401
 def inlined(function: Callable) -> Any:  # noqa: ANN401
     """The same, for a function that takes or gives tiles, which must not leave the registers."""
     return _compiled(function, inline=True)
+
+
+def unrolled(count: int) -> Callable[[Callable], Any]:
+    """Turn `function(index, tile, ...)` into a kernel `(tile, ...)` that applies it `count` times.
+
+    LLVM would not unroll so large a loop.
+    """
+
+    def decorate(function: Callable) -> Any:  # noqa: ANN401
+        body = inlined(function)
+
+        def define(*given: types.Type) -> Definition:
+            result, emit_once = body(types.int64, *given)
+
+            def emit(code: Code, tile: ir.Value, *others: ir.Value) -> ir.Value:
+                for index in range(count):
+                    tile = emit_once(code, INT64(index), tile, *others)
+                return tile
+
+            return result, emit
+
+        return primitive(define)
+
+    return decorate
 
 
 def specialised(template: Callable, name: str, **constants: object) -> Callable:

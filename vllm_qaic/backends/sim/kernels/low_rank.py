@@ -18,7 +18,7 @@ from vllm_qaic.backends.sim.kernels.calls import (
 )
 from vllm_qaic.backends.sim.kernels.compiling import kernel
 from vllm_qaic.backends.sim.kernels.grouping import group_rows
-from vllm_qaic.backends.sim.kernels.maths import TILE_COLUMNS, ceil_div
+from vllm_qaic.backends.sim.kernels.maths import TILE_ROWS, TILE_WIDTH, ceil_div
 from vllm_qaic.backends.sim.kernels.threads import parallel
 from vllm_qaic.backends.sim.kernels.vectors import (
     LANES,
@@ -37,9 +37,8 @@ from vllm_qaic.backends.sim.kernels.vectors import (
 )
 
 # Tokens that share one pass over an adapter's matrices.
-_ROWS = 4
-_STRIPE = TILE_COLUMNS * LANES
-_RESULTS = _ROWS * _STRIPE
+_ROWS = min(4, TILE_ROWS)
+_RESULTS = _ROWS * TILE_WIDTH
 
 
 class _Job(NamedTuple):
@@ -82,17 +81,17 @@ def _adapt(job: _Job, task: int, thread: int) -> None:
             inner[k * _ROWS + row] = total
 
     results = local(np.float32, _RESULTS)
-    for at in range(0, width, _STRIPE):
-        sums = zeros(np.float32, _ROWS, TILE_COLUMNS)
+    for at in range(0, width, TILE_WIDTH):
+        sums = zeros(np.float32, _ROWS, 2)
         for k in range(rank):
             up = job.up.data + (lora_id * rank + k) * width + at
             prefetch(up + 8 * LANES)
             sums += splat_down(inner + k * _ROWS, 1, sums) * load_part(up, width - at, sums)
-        store(results, sums, _STRIPE)
+        store(results, sums, TILE_WIDTH)
         for row in range(rows):
             start = tokens[row] * width + at
             base = load_part(job.base.data + start, width - at, sums)
-            change = load_across(results + row * _STRIPE, LANES, sums)
+            change = load_across(results + row * TILE_WIDTH, LANES, sums)
             store_part(job.out + start, base + change, width - at)
 
 

@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from vllm_qaic.backends.sim.kernels.compiling import inlined, kernel, specialised
+from vllm_qaic.backends.sim.kernels.compiling import inlined, kernel, specialised, unrolled
 from vllm_qaic.backends.sim.kernels.vectors import (
     CACHE_LINE,
     HAS_WIDE_REGISTERS,
@@ -26,9 +26,11 @@ from vllm_qaic.backends.sim.kernels.vectors import (
     zeros,
 )
 
-# The vectors across a tile of products, and the most rows that then fit in the registers.
-TILE_COLUMNS = 2 if HAS_WIDE_REGISTERS else 1
-TILE_ROWS = 12 if HAS_WIDE_REGISTERS else 6
+# A tile of products is two vectors across, and has as many rows as fit in the registers. It has
+# fewer if it also needs the integer sums of a block.
+TILE_WIDTH = 2 * LANES
+TILE_ROWS = 12 if HAS_WIDE_REGISTERS else 3
+BLOCKED_TILE_ROWS = 6 if HAS_WIDE_REGISTERS else 2
 # Adding this to a small float leaves its nearest integer, ties to even, in the low bits.
 ROUNDER = np.float32(1.5 * 2**23)
 LARGEST_INT16 = np.float32(32767)
@@ -92,20 +94,37 @@ def fetch(start: Pointer, size: int) -> None:
 
 
 @inlined
+def tile_row(source: Pointer) -> Tile:
+    """The TILE_WIDTH lanes that start at an address."""
+    return load_across(source, LANES, zeros(np.int32, 1, 2))
+
+
+@inlined
 def add_products(
     sums: Tile, left: Pointer, row_step: int, right: Pointer, steps: tuple[int, int], depth: int
 ) -> Tile:
     """Add `left @ right` to a tile. `steps` are those of `right`: down, and to its next vector."""
-    for k in range(depth):
-        columns = load_across(right + k * steps[0], steps[1], sums)
-        sums += splat_down(left + k, row_step, sums) * columns
+    for k in range(0, depth - 3, 4):
+        sums = _add_four(sums, left + k, row_step, right + k * steps[0], steps)
+    for k in range(depth & ~3, depth):
+        sums = _add_one(k, sums, left, row_step, right, steps)
     return sums
+
+
+def _add_product(
+    k: int, sums: Tile, left: Pointer, row_step: int, right: Pointer, steps: tuple[int, int]
+) -> Tile:
+    columns = load_across(right + k * steps[0], steps[1], sums)
+    return sums + splat_down(left + k, row_step, sums) * columns
+
+
+_add_one, _add_four = inlined(_add_product), unrolled(4)(_add_product)
 
 
 def in_tiles(most_rows: int) -> Callable[[Callable], Any]:
     """Turn `function(tile, job, row)` into a kernel `(job, rows)` that covers the rows with tiles.
 
-    `tile` is float32 zeros, TILE_COLUMNS across. The function is compiled for each height.
+    `tile` is float32 zeros, TILE_WIDTH across. The function is compiled for each height.
     """
 
     def decorate(function: Callable) -> Any:  # noqa: ANN401
@@ -118,14 +137,14 @@ def in_tiles(most_rows: int) -> Callable[[Callable], Any]:
 def _cover(job: tuple, rows: int) -> None:
     row = 0
     while rows - row >= MOST_ROWS:
-        multiply(zeros(np.float32, MOST_ROWS, TILE_COLUMNS), job, row)
+        multiply(zeros(np.float32, MOST_ROWS, 2), job, row)
         row += MOST_ROWS
-    while rows - row >= 4:
-        multiply(zeros(np.float32, 4, TILE_COLUMNS), job, row)
+    while MOST_ROWS > 4 and rows - row >= 4:
+        multiply(zeros(np.float32, 4, 2), job, row)
         row += 4
-    if rows - row == 3:
-        multiply(zeros(np.float32, 3, TILE_COLUMNS), job, row)
-    elif rows - row == 2:
-        multiply(zeros(np.float32, 2, TILE_COLUMNS), job, row)
+    if MOST_ROWS > 3 and rows - row == 3:
+        multiply(zeros(np.float32, 3, 2), job, row)
+    elif MOST_ROWS > 2 and rows - row == 2:
+        multiply(zeros(np.float32, 2, 2), job, row)
     elif rows - row == 1:
-        multiply(zeros(np.float32, 1, TILE_COLUMNS), job, row)
+        multiply(zeros(np.float32, 1, 2), job, row)

@@ -27,9 +27,10 @@ from vllm_qaic.backends.sim.kernels.calls import (
     text,
 )
 from vllm_qaic.backends.sim.kernels.compiling import kernel
-from vllm_qaic.backends.sim.kernels.maths import TILE_COLUMNS, ceil_div, exponential, fill
+from vllm_qaic.backends.sim.kernels.maths import ceil_div, exponential, fill
 from vllm_qaic.backends.sim.kernels.threads import parallel
 from vllm_qaic.backends.sim.kernels.vectors import (
+    HAS_WIDE_REGISTERS,
     LANES,
     Pointer,
     copy,
@@ -39,7 +40,7 @@ from vllm_qaic.backends.sim.kernels.vectors import (
     zeros,
 )
 
-_COLUMNS = 2 * TILE_COLUMNS
+_COLUMNS = 4 if HAS_WIDE_REGISTERS else 2
 _STRIPE = _COLUMNS * LANES
 
 

@@ -80,7 +80,13 @@ class Session:
     def run(self, arrays: Mapping[str, np.ndarray]) -> dict[str, np.ndarray]:
         """Bind the other inputs, and run. Raises a DeviceError if a node fails."""
         with self._lock:
-            self.bind(arrays)
+            for name, array in arrays.items():
+                held = self._arrays.get(name)
+                # To fill an input again is faster than to bind another.
+                if held is not None and (held.shape, held.dtype) == (array.shape, array.dtype):
+                    held[...] = array
+                else:
+                    self.bind({name: array.copy()})
             if len(self._arrays) < len(self.inputs):
                 raise DeviceError(f"The program lacks {sorted({*self.inputs} - {*self._arrays})}.")
             results = (ctypes.c_void_p * len(self.outputs))()

@@ -5,7 +5,6 @@ import numpy as np
 from vllm_qaic.backends.sim.kernels.attention.strips import CHUNK, STRIP, Chunk
 from vllm_qaic.backends.sim.kernels.compiling import kernel
 from vllm_qaic.backends.sim.kernels.maths import (
-    TILE_COLUMNS,
     TILE_ROWS,
     add_products,
     fetch,
@@ -45,8 +44,8 @@ def prepare(cache: Pointer, query: Pointer, size: int) -> np.float32:
 @in_tiles(TILE_ROWS)
 def _score(zero: Tile, chunk: Chunk, row: int) -> None:
     size = chunk.key_blocks * BLOCK
-    for strip in range(0, chunk.strips, TILE_COLUMNS):
-        for own in range(strip, strip + TILE_COLUMNS if row == 0 else strip):
+    for strip in range(0, chunk.strips, 2):
+        for own in range(strip, strip + 2 if row == 0 else strip):
             fetch(pointer(chunk.values[own], np.float32), 4 * chunk.value_blocks * BLOCK_SIZE)
         keys = pointer(chunk.keys[strip], np.float32)
         steps = STRIP, (chunk.keys[strip + 1] - chunk.keys[strip]) >> 2
@@ -57,12 +56,12 @@ def _score(zero: Tile, chunk: Chunk, row: int) -> None:
 @in_tiles(TILE_ROWS)
 def _mix(zero: Tile, chunk: Chunk, row: int) -> None:
     size = chunk.value_blocks * BLOCK
-    for channel in range(0, size, TILE_COLUMNS * LANES):
+    for channel in range(0, size, BLOCK):
         sums = zero
         for strip in range(chunk.strips):
             start, stop = max(chunk.start, strip * STRIP), min(chunk.stop, (strip + 1) * STRIP)
             values = pointer(chunk.values[strip], np.float32) + channel // BLOCK * BLOCK_SIZE
-            values += start % STRIP * BLOCK + channel % BLOCK
+            values += start % STRIP * BLOCK
             weights = chunk.scores + row * CHUNK + start
             sums = add_products(sums, weights, CHUNK, values, (BLOCK, LANES), stop - start)
         store(chunk.mixed + row * size + channel, sums, size)

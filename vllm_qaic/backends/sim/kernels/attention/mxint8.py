@@ -8,12 +8,11 @@ for values.
 import numpy as np
 
 from vllm_qaic.backends.sim.kernels.attention.strips import CHUNK, STRIP, Chunk
-from vllm_qaic.backends.sim.kernels.compiling import inlined, kernel
+from vllm_qaic.backends.sim.kernels.compiling import inlined, kernel, unrolled
 from vllm_qaic.backends.sim.kernels.maths import (
+    BLOCKED_TILE_ROWS,
     LARGEST_INT16,
-    TILE_COLUMNS,
     TILE_ROWS,
-    fetch,
     in_tiles,
     peak_of,
     rounded,
@@ -31,6 +30,7 @@ from vllm_qaic.backends.sim.kernels.vectors import (
     maximum,
     minimum,
     pointer,
+    prefetch,
     splat_down,
     store,
     to_floats,
@@ -98,24 +98,31 @@ def _steps_of(block: Pointer, across: int, like: Tile) -> Tile:
     )
 
 
-@in_tiles(TILE_ROWS // 2 if TILE_COLUMNS > 1 else 4)
+@unrolled(8)
+def _add_pairs(
+    pair: int, sums: Tile, left: Pointer, step: int, right: tuple[Pointer, int, int], ahead: Pointer
+) -> Tile:
+    """`right` is where the int8 start, and their steps down and across."""
+    start, down, across = right
+    prefetch(ahead + pair * _BLOCK_BYTES // 8)
+    columns = load_across(start + pair * down, across, sums)
+    return dot_pairs(sums, columns, splat_down(left + pair, step, sums))
+
+
+@in_tiles(BLOCKED_TILE_ROWS)
 def _score(zero: Tile, chunk: Chunk, row: int) -> None:
     size = chunk.key_blocks * BLOCK
-    for strip in range(0, chunk.strips, TILE_COLUMNS):
-        for own in range(strip, strip + TILE_COLUMNS if row == 0 else strip):
-            fetch(pointer(chunk.values[own], np.int8), chunk.value_blocks * _BLOCK_BYTES)
+    for strip in range(0, chunk.strips, 2):
         keys = pointer(chunk.keys[strip], np.int8)
         across = chunk.keys[strip + 1] - chunk.keys[strip]
         queries = pointer(chunk.queries + row * size, np.int32)
         scores = zero
-        for _ in range(chunk.key_blocks):
-            if row == 0:
-                fetch(keys + 2 * across, _BLOCK_BYTES)
-                fetch(keys + 3 * across, _BLOCK_BYTES)
+        for block in range(chunk.key_blocks):
             sums = zeros(np.int32, zero)
-            for pair in range(BLOCK // 2):
-                columns = load_across(keys + pair * 2 * STRIP, across, zero)
-                sums = dot_pairs(sums, columns, splat_down(queries + pair, size, zero))
+            for half in range(2):
+                ahead = pointer(chunk.values[strip + half], np.int8) + block * _BLOCK_BYTES
+                right = keys + half * _ELEMENTS // 2, 2 * STRIP, across
+                sums = _add_pairs(sums, queries + 8 * half, size, right, ahead)
             scores += to_floats(sums) * _steps_of(keys, across, zero)
             keys += _BLOCK_BYTES
             queries += BLOCK // 2
@@ -133,16 +140,14 @@ def score(cache: Pointer, chunk: Chunk, rows: int) -> None:
 def _mix_block(zero: Tile, job: tuple[Chunk, int, np.float32], row: int) -> None:
     chunk, block, step = job
     size = chunk.value_blocks * BLOCK
-    for channel in range(0, BLOCK, TILE_COLUMNS * LANES):
-        weights = pointer(chunk.scratch + CHUNK, np.int32) + row * CHUNK // 2
-        sums = zeros(np.int32, zero)
-        for strip in range(chunk.strips):
-            values = pointer(chunk.values[strip], np.int8) + block * _BLOCK_BYTES + 2 * channel
-            for pair in range(STRIP // 2):
-                columns = load_across(values + pair * 2 * BLOCK, 2 * LANES, zero)
-                sums = dot_pairs(sums, columns, splat_down(weights + pair, CHUNK // 2, zero))
-            weights += STRIP // 2
-        store(chunk.mixed + row * size + block * BLOCK + channel, to_floats(sums) * step, size)
+    weights = pointer(chunk.scratch + CHUNK, np.int32) + row * CHUNK // 2
+    ahead = pointer(chunk.next_keys, np.int8) + block * chunk.strips * _BLOCK_BYTES
+    sums = zeros(np.int32, zero)
+    for strip in range(chunk.strips):
+        right = pointer(chunk.values[strip], np.int8) + block * _BLOCK_BYTES, 2 * BLOCK, 2 * LANES
+        own = weights + strip * STRIP // 2
+        sums = _add_pairs(sums, own, CHUNK // 2, right, ahead + strip * _BLOCK_BYTES)
+    store(chunk.mixed + row * size + block * BLOCK, to_floats(sums) * step, size)
 
 
 @kernel

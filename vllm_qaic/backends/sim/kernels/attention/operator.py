@@ -238,7 +238,11 @@ def _attend(job: _Job, task: int, thread: int) -> None:
             at = _index_of(job, last_token, base + strip * STRIP) // STRIP * block_size(head_keys)
             keys[strip] = keys[strip + 1] = address_of(head_keys + at * key_blocks)
             values[strip] = values[strip + 1] = address_of(head_values + at * value_blocks)
-        seen = keys, values, strips, max(0, starts[0] - base), stop
+        following = keys[0]
+        if base + CHUNK < stops[rows - 1]:
+            at = _index_of(job, last_token, base + CHUNK) // STRIP * block_size(head_keys)
+            following = address_of(head_keys + at * key_blocks)
+        seen = keys, values, strips, following, max(0, starts[0] - base), stop
         chunk = Chunk(*seen, key_blocks, value_blocks, queries, factors, scores, mixed, scratch)
         _score(head_keys, chunk, rows)
         for row in range(rows):

@@ -19,6 +19,8 @@ class Chunk(NamedTuple):
     keys: Pointer
     values: Pointer
     strips: int
+    # The keys of the next chunk, to ask for meanwhile.
+    next_keys: int
     # The positions that any row sees. The others may hold another request's NaN.
     start: int
     stop: int

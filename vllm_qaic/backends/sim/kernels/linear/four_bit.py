@@ -1,33 +1,33 @@
 """4-bit weights, times rows that are rounded to int16, which is finer than a card's fp16.
 
-A block is the depths that share a scale and a zero point. It has a vector of int32 for each 8
-depths, and then two of float32: the scales, and the zero points times those. A lane is one column.
-Its low half has the even depths from its low bits up, and its high half the odd ones.
+A block is the depths that share a scale and a zero point. It has an int32 for each 8 depths of
+each column. Then come the columns' scales, and their zero points times those, as float32. An int32's
+low half has the even depths from its low bits up, and its high half the odd ones.
 """
 
 import numpy as np
 
-from vllm_qaic.backends.sim.kernels.compiling import inlined, kernel
-from vllm_qaic.backends.sim.kernels.linear.panels import PANEL, STRIPE, Product
+from vllm_qaic.backends.sim.kernels.compiling import inlined, kernel, unrolled
+from vllm_qaic.backends.sim.kernels.linear.panels import BYTES_AHEAD, PANEL, Product
 from vllm_qaic.backends.sim.kernels.maths import (
+    BLOCKED_TILE_ROWS,
     LARGEST_INT16,
-    TILE_COLUMNS,
     fetch,
     in_tiles,
     peak_of,
     rounded,
     step_for,
+    tile_row,
 )
 from vllm_qaic.backends.sim.kernels.vectors import (
-    HAS_WIDE_REGISTERS,
     LANES,
     Pointer,
     Tile,
     dot_pairs,
     lane_sum,
     load,
-    load_across,
     pointer,
+    rows_of,
     splat_down,
     store,
     to_floats,
@@ -63,30 +63,34 @@ def prepare(weights: Pointer, row: Pointer, blocks: int, block_size: int, out: P
         to[depths // 2 + 1] = view(np.float32(lane_sum(sums)) * step, np.int32)
 
 
-@in_tiles(6 if HAS_WIDE_REGISTERS else 4)
+@unrolled(4)
+def _add_eight(pair: int, sums: Tile, codes: Tile, rows: Pointer, step: int) -> Tile:
+    return dot_pairs(sums, (codes >> 4 * pair) & 0x000F000F, splat_down(rows + pair, step, sums))
+
+
+@in_tiles(BLOCKED_TILE_ROWS)
 def _multiply(totals: Tile, product: Product, row: int) -> None:
-    step, across = product.row_step, product.panel_step
-    weights, rows = product.panels, product.rows + row * step
-    ahead = product.panels + TILE_COLUMNS * product.blocks * product.block_size
+    step = product.row_step
+    weights, rows = product.panel, product.rows + row * step
     for _ in range(product.blocks):
-        if row == 0:
-            fetch(ahead, 4 * TILE_COLUMNS * product.block_size)
-            ahead += TILE_COLUMNS * product.block_size
-        sums = zeros(np.int32, totals)
-        for _ in range(_depths_in(product.block_size) // 8):
-            codes = load_across(weights, across, totals)
-            for pair in range(4):
-                columns = (codes >> 4 * pair) & 0x000F000F
-                sums = dot_pairs(sums, columns, splat_down(rows + pair, step, totals))
-            weights += PANEL
-            rows += 4
+        # Two sums, so that one row does not wait for each product in turn.
+        sums = others = zeros(np.int32, totals)
+        for _ in range(_depths_in(product.block_size) // 16):
+            fetch(pointer(weights, np.uint8) + BYTES_AHEAD, 8 * PANEL)
+            sums = _add_eight(sums, tile_row(weights), rows, step)
+            if rows_of(totals) > 2:
+                sums = _add_eight(sums, tile_row(weights + PANEL), rows + 4, step)
+            else:
+                others = _add_eight(others, tile_row(weights + PANEL), rows + 4, step)
+            weights += 2 * PANEL
+            rows += 8
+        fetch(pointer(weights, np.uint8) + BYTES_AHEAD, 8 * PANEL)
         scales, facts = pointer(weights, np.float32), pointer(rows, np.float32)
-        steps = load_across(scales, across, totals) * splat_down(facts, step, totals)
-        totals += to_floats(sums) * steps
-        totals -= load_across(scales + PANEL, across, totals) * splat_down(facts + 1, step, totals)
+        totals += to_floats(sums + others) * (tile_row(scales) * splat_down(facts, step, totals))
+        totals -= tile_row(scales + PANEL) * splat_down(facts + 1, step, totals)
         weights += 2 * PANEL
         rows += 2
-    store(product.out + row * STRIPE, totals, STRIPE)
+    store(product.out + row * PANEL, totals, PANEL)
 
 
 @kernel

@@ -1,64 +1,62 @@
 """MXFP6 weights, held exactly in 6.25 bits, times rows that are rounded to int8 in blocks of 32.
 
-The 64 values of E2M3, counted in eighths, are 16 runs of 4 that step by 4. So an element is a
-nibble that picks where its run starts, and 2 bits of steps.
+The 64 values of E2M3, counted in eighths, are 16 runs of 4 that step by 4. So a weight's code is a
+nibble that picks where its run starts, with 2 bits of steps above it.
 
-A block of a panel is 4 parts of 8 depths, and then an exponent for each column. A part has three
-arrays, each 8 columns by 4 depths. The first two hold the nibbles of 4 depths each, with the other
-8 columns in their high halves. The third holds the steps of all four, from its low bits up.
+A block of a panel is two halves of 16 depths, and then an exponent for each column. A half is three
+arrays of [columns, 4 depths] bytes. Each has its own depths' codes, and above them 2 bits of the
+codes of the last 4 depths.
 """
 
 import numpy as np
+from numba import types
 
-from vllm_qaic.backends.sim.kernels.compiling import inlined, kernel
-from vllm_qaic.backends.sim.kernels.linear.panels import PANEL, STRIPE, Product
+from vllm_qaic.backends.sim.kernels.compiling import by_element, inlined, kernel, unrolled
+from vllm_qaic.backends.sim.kernels.linear.panels import BYTES_AHEAD, PANEL, Product
 from vllm_qaic.backends.sim.kernels.maths import (
+    BLOCKED_TILE_ROWS,
     ROUNDER,
-    TILE_COLUMNS,
     fetch,
     in_tiles,
     peak_of,
     rounded,
     step_for,
+    tile_row,
 )
 from vllm_qaic.backends.sim.kernels.vectors import (
-    HAS_WIDE_REGISTERS,
     LANES,
+    LARGEST_TABLE,
     Pointer,
     Tile,
     dot_bytes,
-    lane_numbers,
     lane_sum,
     load,
-    load_across,
-    load_twice_across,
     look_up,
     pointer,
-    rotate_right,
+    rows_of,
     splat_down,
     store,
     to_floats,
+    vector_of,
     view,
-    where,
     zeros,
 )
 from vllm_qaic.graph.microscaling import BLOCK
 
-RUN_STARTS = np.array([0, 1, 2, 3, 16, 18, 32, 48, -12, -13, -14, -15, -28, -30, -44, -60])
-BLOCK_BYTES = 400
-_PARTS = 4
-_PART_BYTES = 96
+_RUN_STARTS = np.array([0, 1, 2, 3, 16, 18, 32, 48, -12, -13, -14, -15, -28, -30, -44, -60])
+# Each code's value.
+EIGHTHS = (_RUN_STARTS + 4 * np.arange(4)[:, None]).ravel()
+_CODE_BYTES = PANEL * BLOCK * 6 // 8
+BLOCK_BYTES = _CODE_BYTES + PANEL
 # An unpacked weight is this much too large, as the dot product takes one side unsigned.
 _OFFSET = 64
-_TABLE = tuple(int(n) for n in (RUN_STARTS + _OFFSET).astype(np.uint8).view(np.int32))
+_TABLE = vector_of(np.resize((EIGHTHS + _OFFSET)[:LARGEST_TABLE], 4 * LANES).astype(np.uint8))
 # A prepared block, in int32: its 32 bytes, what undoes the offset, and its step.
 _UNDO = BLOCK // 4
 _STEP = _UNDO + 1
 _ROUNDED_BLOCK = _STEP + 1
-# An unpacked block of a stripe, in int32: 8 rows of 4 depths, and then the steps.
-_UNPACKED_BLOCK = (2 * _PARTS + 1) * STRIPE
-_MOST_ROWS = 6 if HAS_WIDE_REGISTERS else 4
-_BLOCKS_AHEAD = 6
+# An unpacked block, in int32: 8 rows of 4 depths, and then the steps.
+_UNPACKED_BLOCK = (BLOCK // 4 + 1) * PANEL
 _ROUNDER_BITS = int(ROUNDER.view(np.int32))
 
 
@@ -72,89 +70,108 @@ def row_sizes(weights: Pointer, blocks: int, block_size: int) -> tuple[int, int]
 def prepare(weights: Pointer, row: Pointer, blocks: int, block_size: int, out: Pointer) -> None:
     """Round a row."""
     for block in range(blocks):
+        to = out + block * _ROUNDED_BLOCK
+        to[_STEP] = view(step_for(peak_of(row + block * BLOCK, BLOCK), np.float32(127)), np.int32)
+    # A loop of its own, so that no block waits for the one before it.
+    for block in range(blocks):
         values, to = row + block * BLOCK, out + block * _ROUNDED_BLOCK
-        step = step_for(peak_of(values, BLOCK), np.float32(127))
-        low = rounded(load(values), np.float32(1) / step)
-        high = rounded(load(values + LANES), np.float32(1) / step)
+        per_step = np.float32(1) / view(to[_STEP], np.float32)
+        low, high = rounded(load(values), per_step), rounded(load(values + LANES), per_step)
         store(pointer(to, np.uint8), low)
         store(pointer(to, np.uint8) + LANES, high)
         to[_UNDO] = -_OFFSET * (lane_sum(low + high) - BLOCK * _ROUNDER_BITS)
-        to[_STEP] = view(step, np.int32)
 
 
 @inlined
-def _unpack_part(part: Pointer, panel_step: int) -> tuple[Tile, Tile]:
-    """A part of each panel, as two vectors of 4 depths."""
-    like = zeros(np.int32, 1, TILE_COLUMNS)
-    arrays, step = pointer(part, np.int32), panel_step >> 2
-    quarter = lane_numbers() & 3
-    table = where(quarter < 1, zeros(np.int32) + _TABLE[0], _TABLE[1])
-    table = where(quarter < 2, table, where(quarter < 3, zeros(np.int32) + _TABLE[2], _TABLE[3]))
-    half = lane_numbers() >> 3
-    first = look_up(table, (load_twice_across(arrays, step, like) >> half * 4) & 0x0F0F0F0F)
-    second = look_up(table, (load_twice_across(arrays + 8, step, like) >> half * 4) & 0x0F0F0F0F)
-    steps = load_twice_across(arrays + 16, step, like)
-    first += rotate_right(steps, half * 2 + 30) & 0x0C0C0C0C
-    second += (steps >> half * 2 + 2) & 0x0C0C0C0C
-    return first, second
+def _decode(codes: Tile) -> Tile:
+    if LARGEST_TABLE == 64:
+        return look_up(_TABLE(), codes)
+    return look_up(_TABLE(), codes) + ((codes >> 2) & 0x0C0C0C0C)
 
 
 @inlined
-def _steps_of(block: Pointer, panel_step: int) -> Tile:
-    like = zeros(np.int32, 1, TILE_COLUMNS)
-    return view(load_across(block + _PARTS * _PART_BYTES, panel_step, like) << 23, np.float32)
+def _packed_half(block: Pointer, half: int) -> tuple[Tile, Tile, Tile, Tile]:
+    """16 depths of a panel, 4 to a tile."""
+    arrays = pointer(block, np.int32) + 3 * half * PANEL
+    a, b, c = tile_row(arrays), tile_row(arrays + PANEL), tile_row(arrays + 2 * PANEL)
+    d = ((a >> 6) & 0x03030303) | ((b >> 4) & 0x0C0C0C0C) | ((c >> 2) & 0x30303030)
+    return _decode(a), _decode(b), _decode(c), _decode(d)
+
+
+@inlined
+def _unpacked_half(block: Pointer, half: int) -> tuple[Tile, Tile, Tile, Tile]:
+    at = block + 4 * half * PANEL
+    return tile_row(at), tile_row(at + PANEL), tile_row(at + 2 * PANEL), tile_row(at + 3 * PANEL)
+
+
+@inlined
+def _packed_steps(block: Pointer) -> Tile:
+    return tile_row(block + _CODE_BYTES) << 23
+
+
+@inlined
+def _unpacked_steps(block: Pointer) -> Tile:
+    return tile_row(block + BLOCK // 4 * PANEL)
+
+
+_half_of = by_element({types.uint8: _packed_half, types.int32: _unpacked_half})
+_steps_of = by_element({types.uint8: _packed_steps, types.int32: _unpacked_steps})
+
+
+@unrolled(2)
+def _add_halves(half: int, sums: Tile, block: Pointer, rows: Pointer, step: int) -> Tile:
+    a, b, c, d = _half_of(block, half)
+    quads = rows + 4 * half
+    sums = dot_bytes(sums, a, splat_down(quads, step, sums))
+    sums = dot_bytes(sums, b, splat_down(quads + 1, step, sums))
+    sums = dot_bytes(sums, c, splat_down(quads + 2, step, sums))
+    return dot_bytes(sums, d, splat_down(quads + 3, step, sums))
+
+
+@inlined
+def _add_block(totals: Tile, block: Pointer, rows: Pointer, step: int) -> Tile:
+    sums = zeros(np.int32, totals) + splat_down(rows + _UNDO, step, totals)
+    sums = _add_halves(sums, block, rows, step)
+    row_steps = splat_down(pointer(rows + _STEP, np.float32), step, totals)
+    return totals + to_floats(sums) * (view(_steps_of(block), np.float32) * row_steps)
 
 
 @kernel
 def _multiply_one(product: Product) -> None:
     """One row is bound by memory, so it takes the packed weights as they arrive."""
-    totals = zeros(np.float32, 1, TILE_COLUMNS)
-    ahead = product.panels + TILE_COLUMNS * product.blocks * BLOCK_BYTES
+    totals = zeros(np.float32, 1, 2)
     for index in range(product.blocks):
-        block, row = product.panels + index * BLOCK_BYTES, product.rows + index * _ROUNDED_BLOCK
-        fetch(ahead + index * TILE_COLUMNS * BLOCK_BYTES, TILE_COLUMNS * BLOCK_BYTES)
-        sums = zeros(np.int32, totals) + row[_UNDO]
-        for part in range(_PARTS):
-            first, second = _unpack_part(block + part * _PART_BYTES, product.panel_step)
-            sums = dot_bytes(sums, first, row[2 * part])
-            sums = dot_bytes(sums, second, row[2 * part + 1])
-        steps = _steps_of(block, product.panel_step) * view(row[_STEP], np.float32)
-        totals += to_floats(sums) * steps
+        block = product.panel + index * BLOCK_BYTES
+        fetch(block + BYTES_AHEAD, BLOCK_BYTES)
+        totals = _add_block(totals, block, product.rows + index * _ROUNDED_BLOCK, 0)
     store(product.out, totals)
 
 
 @kernel
 def _unpack(product: Product) -> None:
     for index in range(product.blocks):
-        block = product.panels + index * BLOCK_BYTES
+        block = product.panel + index * BLOCK_BYTES
         to = product.scratch + index * _UNPACKED_BLOCK
-        for part in range(_PARTS):
-            first, second = _unpack_part(block + part * _PART_BYTES, product.panel_step)
-            store(to + 2 * part * STRIPE, first)
-            store(to + (2 * part + 1) * STRIPE, second)
-        store(to + 2 * _PARTS * STRIPE, view(_steps_of(block, product.panel_step), np.int32))
+        for half in range(2):
+            for weights in _packed_half(block, half):
+                store(to, weights)
+                to += PANEL
+        store(to, _packed_steps(block))
 
 
-@in_tiles(_MOST_ROWS)
-def _multiply_unpacked(totals: Tile, product: Product, row: int) -> None:
-    step = product.row_step
-    # The first three tiles each ask for a third of the next stripe.
-    share = TILE_COLUMNS * BLOCK_BYTES // 3 + 1
-    ahead = product.panels + (3 + row // _MOST_ROWS) * share * product.blocks
+@in_tiles(BLOCKED_TILE_ROWS)
+def _multiply_unpacked(totals: Tile, job: tuple[Product, int], row: int) -> None:
+    product, count = job
+    # The tiles share the work of asking for the next panel.
+    start, stop = BLOCK_BYTES * row // count, BLOCK_BYTES * (row + rows_of(totals)) // count
+    ahead = product.panel + (BLOCK_BYTES + start) * product.blocks
     for index in range(product.blocks):
-        weights = product.scratch + index * _UNPACKED_BLOCK
-        rows = product.rows + row * step + index * _ROUNDED_BLOCK
-        if row < 3 * _MOST_ROWS:
-            fetch(ahead + index * share, share)
-        sums = zeros(np.int32, totals) + splat_down(rows + _UNDO, step, totals)
-        for quad in range(2 * _PARTS):
-            columns = load_across(weights + quad * STRIPE, PANEL, totals)
-            sums = dot_bytes(sums, columns, splat_down(rows + quad, step, totals))
-        steps = view(load_across(weights + 2 * _PARTS * STRIPE, PANEL, totals), np.float32)
-        totals += to_floats(sums) * (
-            steps * view(splat_down(rows + _STEP, step, totals), np.float32)
+        fetch(ahead + index * (stop - start), stop - start)
+        rows = product.rows + row * product.row_step + index * _ROUNDED_BLOCK
+        totals = _add_block(
+            totals, product.scratch + index * _UNPACKED_BLOCK, rows, product.row_step
         )
-    store(product.out + row * STRIPE, totals, STRIPE)
+    store(product.out + row * PANEL, totals, PANEL)
 
 
 @kernel
@@ -164,4 +181,4 @@ def multiply(weights: Pointer, product: Product, rows: int) -> None:
         _multiply_one(product)
     else:
         _unpack(product)
-        _multiply_unpacked(product, rows)
+        _multiply_unpacked((product, rows), rows)

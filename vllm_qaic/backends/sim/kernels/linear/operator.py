@@ -26,15 +26,14 @@ from vllm_qaic.backends.sim.kernels.calls import (
 from vllm_qaic.backends.sim.kernels.compiling import by_element, kernel
 from vllm_qaic.backends.sim.kernels.grouping import group_rows
 from vllm_qaic.backends.sim.kernels.linear import floats, four_bit, mxfp6
-from vllm_qaic.backends.sim.kernels.linear.panels import PANEL, STRIPE, Product
-from vllm_qaic.backends.sim.kernels.maths import TILE_COLUMNS, ceil_div, exponential, fill
+from vllm_qaic.backends.sim.kernels.linear.panels import PANEL, Product
+from vllm_qaic.backends.sim.kernels.maths import ceil_div, exponential, fill, tile_row
 from vllm_qaic.backends.sim.kernels.threads import parallel
 from vllm_qaic.backends.sim.kernels.vectors import (
     LANES,
     Pointer,
     copy,
     lane_sum,
-    load_across,
     load_part,
     local,
     prefetch,
@@ -51,8 +50,8 @@ _multiply = by_element({dtype: own.multiply for dtype, own in _FORMATS.items()})
 _ROWS_TO_PREPARE = 8
 # A task's rows stay in the second-level cache while its panels pass by.
 _TASK_ROWS = 72
-_RESULTS = _TASK_ROWS * STRIPE
-_TASK_BYTES = 2**16
+_RESULTS = _TASK_ROWS * PANEL
+_TASK_BYTES = 2**15
 
 
 class Attributes(NamedTuple):
@@ -163,26 +162,22 @@ def _multiply_rows(job: _Job, index: int, thread: int) -> None:
     scratch = job.scratch + thread * job.scratch_step
     prepared = rows.prepared + task.row * rows.row_step
     order = rows.order + task.row
-    like = zeros(np.float32, 1, TILE_COLUMNS)
-    for column in range(task.column, task.stop, STRIPE):
+    for column in range(task.column, task.stop, PANEL):
         left = task.width - column
-        panels = task.matrix + column // PANEL * blocks * block_size
-        step = blocks * block_size if left > PANEL else 0
-        product = Product(
-            prepared, rows.row_step, panels, step, blocks, block_size, results, scratch
-        )
-        _multiply(panels, product, task.rows)
+        panel = task.matrix + column // PANEL * blocks * block_size
+        product = Product(prepared, rows.row_step, panel, blocks, block_size, results, scratch)
+        _multiply(panel, product, task.rows)
         for row in range(task.rows):
-            result = load_across(results + row * STRIPE, PANEL, like)
+            result = tile_row(results + row * PANEL)
             out = task.out + order[row] * task.width + column
             # The rows are too far apart for the processor to fetch them ahead.
-            prefetch(out + STRIPE)
-            prefetch(out + STRIPE + PANEL)
+            prefetch(out + PANEL)
+            prefetch(out + PANEL + LANES)
             if rows.attributes.adds:
                 added = job.added + order[row] * job.added_step + column
-                prefetch(added + STRIPE)
-                prefetch(added + STRIPE + PANEL)
-                result += load_part(added, left, like)
+                prefetch(added + PANEL)
+                prefetch(added + PANEL + LANES)
+                result += load_part(added, left, result)
             store_part(out, result, left)
 
 
@@ -244,8 +239,8 @@ def linear(call: Call, element: type) -> None:
     )
     _prepare_rows(call, rows, ceil_div(states.rows, _ROWS_TO_PREPARE))
 
-    stripe_bytes = TILE_COLUMNS * blocks * block_size * size_of(element)
-    columns = max(1, _TASK_BYTES // stripe_bytes) * STRIPE
+    panel_bytes = blocks * block_size * size_of(element)
+    columns = max(1, _TASK_BYTES // panel_bytes) * PANEL
     most = 0
     for index in range(weights):
         most += ceil_div(widths.data[index], columns) * (states.rows // _TASK_ROWS + matrices)
@@ -260,8 +255,8 @@ def linear(call: Call, element: type) -> None:
             first, stop = starts[matrix], starts[matrix + 1]
             whole = _Task(own.data + matrix * size, width, out, first, stop - first, first, width)
             count = _add_tasks(call, tasks, count, whole, columns)
-    unpacked = allocate(call, np.int32, call.threads * stripe_bytes // 2)
+    unpacked = allocate(call, np.int32, call.threads * panel_bytes // 2)
     added_step = added.width if added.rows > 1 else 0
     _multiply_rows(
-        call, _Job(rows, tasks, added.data, added_step, unpacked, stripe_bytes // 2), count
+        call, _Job(rows, tasks, added.data, added_step, unpacked, panel_bytes // 2), count
     )

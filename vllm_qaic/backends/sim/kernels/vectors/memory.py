@@ -25,7 +25,7 @@ from vllm_qaic.backends.sim.kernels.vectors.primitive import (
     primitive,
 )
 from vllm_qaic.backends.sim.kernels.vectors.processor import HOST
-from vllm_qaic.backends.sim.kernels.vectors.tiles import LANES, Tile, repeated, shuffled
+from vllm_qaic.backends.sim.kernels.vectors.tiles import LANES, Tile, repeated
 
 
 def _lane_type(source: Pointer) -> types.Type:
@@ -91,17 +91,6 @@ def load_down(source: Pointer, step: types.Integer, like: Tile) -> Definition:
 def splat_down(source: Pointer, step: types.Integer, like: Tile) -> Definition:
     """A number for each row of `like`, `step` apart. Each fills its vector."""
     return _along(source, step, Tile(source.dtype, like.rows, 1), _read_one)
-
-
-@primitive
-def load_twice_across(source: Pointer, step: types.Integer, like: Tile) -> Definition:
-    """As `load_across`, but each vector is 8 int32 and then the same 8 again."""
-
-    def read(code: Code, source: Pointer, at: ir.Value) -> ir.Value:
-        half = code.builder.load(_as_vectors(code, at, LANES // 2), align=1)
-        return shuffled(code, half, half, range(LANES))
-
-    return _along(source, step, Tile(types.int32, 1, like.columns), read)
 
 
 @primitive

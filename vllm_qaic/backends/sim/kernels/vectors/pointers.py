@@ -107,8 +107,8 @@ def prefetch(target: Pointer) -> Definition:
 
     def emit(code: Code, at: ir.Value) -> None:
         line = code.builder.bitcast(at, INT8.as_pointer())
-        for_reading, into_every_cache, as_data = INT32(0), INT32(3), INT32(1)
-        code.call("llvm.prefetch.p0", ir.VoidType(), line, for_reading, into_every_cache, as_data)
+        for_reading, to_second_level, as_data = INT32(0), INT32(2), INT32(1)
+        code.call("llvm.prefetch.p0", ir.VoidType(), line, for_reading, to_second_level, as_data)
 
     return types.none, emit
 

@@ -29,6 +29,7 @@ class Processor:
         self.has = {feature[1:] for feature in features.split(",") if feature.startswith("+")}
         # The bits in a register that can hold bytes.
         self.bits = 512 if "avx512bw" in self.has else 256 if "avx2" in self.has else 128
+        self.largest_table = 64 if "avx512vbmi" in self.has else 16
 
     def dot_bytes(self, code: Code, sums: ir.Value, left: ir.Value, right: ir.Value) -> ir.Value:
         """Add to each lane four products of bytes: from 0 to 127 on the left, by signed ones."""
@@ -58,9 +59,17 @@ class Processor:
         return code.builder.add(sums, products)
 
     def look_up(self, code: Code, table: ir.Value, indices: ir.Value) -> ir.Value:
-        """Replace each byte, from 0 to 15, by that byte of `table`, which repeats its 16."""
-        table, indices = _as(code, table, INT8), _as(code, indices, INT8)
+        """Replace each byte by an entry of `table`, of which its low bits are the index.
+
+        The table has `largest_table` entries, and repeats them if there is room.
+        """
         builder = code.builder
+        table, indices = _as(code, table, INT8), _as(code, indices, INT8)
+        if "avx512vbmi" in self.has:
+            return _as(
+                code, self._native(code, "llvm.x86.avx512.permvar.qi.512", table, indices), INT32
+            )
+        indices = builder.and_(indices, indices.type([15] * 4 * LANES))
         if self.is_arm:
             found = self._native(code, "llvm.aarch64.neon.tbl1.v16i8", table, indices)
         elif "ssse3" in self.has:
@@ -124,6 +133,7 @@ _TRIPLE, _, _FEATURES = cpu_target.target_context.codegen().magic_tuple()
 HOST = Processor(_TRIPLE, _FEATURES)
 # Whether the registers hold 32 vectors. Otherwise they hold 8, or fewer.
 HAS_WIDE_REGISTERS = HOST.bits == 512
+LARGEST_TABLE = HOST.largest_table
 
 
 def _on_tiles(operation: Callable[..., ir.Value]) -> Callable:

@@ -7,7 +7,9 @@ in memory depends on the processor. Operators work lane by lane, and broadcast a
 import functools
 import operator
 from collections.abc import Callable, Sequence
+from typing import Any
 
+import numpy as np
 from llvmlite import ir
 from numba import types
 from numba.core import cgutils
@@ -16,6 +18,7 @@ from numba.extending import models, register_model
 from vllm_qaic.backends.sim.kernels.vectors.pointers import element_type
 from vllm_qaic.backends.sim.kernels.vectors.primitive import (
     INT32,
+    INT64,
     Code,
     Definition,
     primitive,
@@ -146,16 +149,6 @@ def where(*operands: types.Type) -> Definition:
 
 
 @primitive
-def rotate_right(*operands: types.Type) -> Definition:
-    """Rotate each lane's bits."""
-
-    def emit(code: Code, bits: ir.Value, count: ir.Value) -> ir.Value:
-        return code.call(f"llvm.fshr.v{LANES}i32", bits.type, bits, bits, count)
-
-    return lane_by_lane(emit, operands)
-
-
-@primitive
 def to_floats(integers: Tile) -> Definition:
     """Convert int32 lanes."""
     floats = Tile(types.float32).vector
@@ -183,10 +176,19 @@ def zeros(element: types.Type, *shape: types.Type) -> Definition:
 
 
 @primitive
-def lane_numbers() -> Definition:
-    """The vector 0, 1, ... 15."""
+def rows_of(tile: Tile) -> Definition:
+    """How many rows a tile has."""
+    return types.int64, lambda code, _: INT64(tile.rows)
+
+
+def vector_of(array: np.ndarray) -> Any:  # noqa: ANN401
+    """A primitive with no argument, which gives an array's 64 bytes as a vector of int32."""
     result = Tile(types.int32)
-    return result, lambda code: result.join(code, [result.vector(list(range(LANES)))])
+    constant = result.vector(array.view(np.int32).tolist())
+    return primitive(lambda: (result, lambda code: result.join(code, [constant])))
+
+
+lane_numbers = vector_of(np.arange(LANES, dtype=np.int32))
 
 
 def _fold(tile: Tile, combine: Callable[..., ir.Value]) -> Definition:
