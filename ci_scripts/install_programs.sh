@@ -6,13 +6,6 @@ missing=()
 for program in espeak-ng redis-server; do
     command -v "$program" >/dev/null || missing+=("$program")
 done
-# These test the simulator's matmul for other processors.
-command -v qemu-aarch64 >/dev/null || missing+=(qemu-user)
-if [[ $(uname -m) == x86_64 ]]; then
-    [[ -d /usr/include/simde ]] || missing+=(libsimde-dev)
-    command -v aarch64-linux-gnu-gcc >/dev/null || missing+=(gcc-aarch64-linux-gnu)
-    [[ -d /usr/aarch64-linux-gnu/include ]] || missing+=(libc6-dev-arm64-cross)
-fi
 ((${#missing[@]})) || exit 0
 
 if ! command -v apt-get >/dev/null; then

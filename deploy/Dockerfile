@@ -12,12 +12,11 @@ FROM debian:bookworm-slim
 # The SDK's runtime looks the group `qaic` up by its name, and its id must be the host's.
 ARG QAIC_GID=1001
 COPY deploy/versions.env /opt/vllm-qaic/
-# The simulator builds its kernels for the processor that it finds, so gcc stays.
 # The SDK's runtime links libpci and libudev.
 # hadolint ignore=DL3008,SC1091
 RUN . /opt/vllm-qaic/versions.env \
     && apt-get update \
-    && apt-get install -y --no-install-recommends ca-certificates gcc libc6-dev libnuma1 libpci3 libudev1 "python${PYTHON_VERSION}-venv" \
+    && apt-get install -y --no-install-recommends ca-certificates libnuma1 libpci3 libudev1 "python${PYTHON_VERSION}-venv" \
     && rm -rf /var/lib/apt/lists/* \
     && groupadd --non-unique --gid "$QAIC_GID" qaic \
     && useradd --create-home --uid 1000 --groups qaic vllm

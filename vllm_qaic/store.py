@@ -34,7 +34,7 @@ logger = logging.getLogger(f"vllm.{__name__}")
 JSON: TypeAlias = "bool | int | float | str | Sequence[JSON] | Mapping[str, JSON] | None"
 
 FORMAT_VERSION = 1
-KINDS = ("exports", "programs", "kernels", "adapters", "calibrations", "trials", "digests")
+KINDS = ("exports", "programs", "adapters", "calibrations", "trials", "digests")
 MANIFEST = "manifest.json"
 LAST_USED = "last_used"
 

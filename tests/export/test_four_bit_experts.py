@@ -33,7 +33,7 @@ _AWQ = dict(quant_method="awq", group_size=GROUP, bits=4)
 _GPTQ = _AWQ | dict(quant_method="gptq")
 KINDS = {
     "awq": by_projection(awq, "mixtral", modules_to_not_convert=["gate"], **_AWQ),
-    # Three groups, so that the blocks are halved. The last task of the kernel is a short one.
+    # Three groups, so that the blocks are halved.
     "odd-groups": by_projection(
         gptq_asymmetric(False), "qwen3-moe", dict(moe_intermediate_size=96), **_GPTQ
     ),
@@ -121,7 +121,10 @@ def test_4_bit_experts_reach_every_back_end(kind, made, store, sdk, given):
     for backend in ("sim", "reference", card(sdk)):
         assert_matches(model, oracle, store, spec, backend)
     programs = (build(model, store, spec, backend).folder for backend in ("sim", "reference"))
-    for graph in (*given, *(ir.load(folder / "model.onnx").graph for folder in programs)):
+    simulated, *others = (ir.load(folder / "model.onnx").graph for folder in programs)
+    # The simulator holds eight codes in an int32.
+    assert bank_types(simulated) == {ir.DataType.INT32}
+    for graph in (*given, *others):
         assert bank_types(graph) == {ir.DataType.UINT8}
     unpackings = sum(node.op_type == "DequantizeLinear" for node in given[0].all_nodes())
     # Gate, up and down.
@@ -130,10 +133,10 @@ def test_4_bit_experts_reach_every_back_end(kind, made, store, sdk, given):
     )
 
 
-@pytest.mark.parametrize(("kind", "dtype"), [("w4a16", "UINT8"), ("act-order", "FLOAT")])
+@pytest.mark.parametrize(("kind", "dtype"), [("w4a16", "INT32"), ("act-order", "UINT16")])
 def test_other_kinds_are_kept_or_unpacked(kind, dtype, made, store):
     model, oracle = made(kind)
-    if dtype == "FLOAT":
+    if dtype == "UINT16":
         # An unpacked bank is stored in fp16.
         for bank in (weight for weight in oracle.parameters() if weight.ndim == 3):
             bank.data = bank.data.half().float()

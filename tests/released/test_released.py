@@ -6,12 +6,14 @@ import time
 from pathlib import Path
 from unittest import mock
 
+import numpy as np
+import onnx
 import pytest
 
 from tests.devices import build
 from tests.engine.test_disaggregation import consume, role, was_transferred
-from tests.engines import assert_logprobs_match, engine, generate, keys
-from tests.families import load_oracle, random_tokens
+from tests.engines import ONE_PROCESS, assert_logprobs_match, engine, generate, keys
+from tests.families import TOLERANCE, load_oracle, random_tokens
 from tests.released.record import FLAGS, report
 from tests.services import free_port
 from vllm_qaic.features.kv_transfer import entries
@@ -99,3 +101,27 @@ def test_a_program_whose_sizes_the_first_release_measured_otherwise():
     with engine(str(folder / "model"), **keys(qpc_path=folder / "sim")) as llm:
         (result,) = generate(llm, [random_tokens(37, vocab=64)], max_tokens=4, logprobs=-1)
     assert_logprobs_match(result, load_oracle(folder / "model"))
+
+
+KERNELS = Path(__file__).parent / "cdea829/kernels"
+
+
+@pytest.mark.parametrize(
+    ("name", "operators", "settings"),
+    [
+        ("rings", "RingAttention ExpertMatMul RmsNorm SwiGlu", {}),
+        ("mxfp6", "Linear ExpertMatMul", dict(quantization="mxfp6", kv_cache_dtype="mxint8")),
+        ("four-bit", "MatMulNBits ExpertMatMul", {}),
+        ("pages", "PagedAttention LayerNorm", keys(paged_kv=True)),
+    ],
+)
+def test_the_first_kernels_programs_give_what_new_ones_do(name, operators, settings):
+    old = onnx.load(KERNELS / name / "sim/model.onnx", load_external_data=False)
+    assert {node.op_type for node in old.graph.node} >= set(operators.split())
+    logprobs = []
+    for given in (keys(qpc_path=KERNELS / name / "sim"), settings):
+        with engine(str(KERNELS / name / "model"), ONE_PROCESS, **given) as llm:
+            (result,) = generate(llm, [random_tokens(50, vocab=64)], max_tokens=4, logprobs=-1)
+        steps = result.outputs[0].logprobs
+        logprobs.append([[step[token].logprob for token in range(64)] for step in steps])
+    np.testing.assert_allclose(*logprobs, atol=TOLERANCE)

@@ -1,10 +1,14 @@
 """The back ends. Each turns the exported graph into a program, and runs it."""
 
+import os
 from pathlib import Path
 
 from vllm_qaic.backends.protocol import Backend
 from vllm_qaic.config import QaicConfig
 from vllm_qaic.errors import ConfigError
+
+# onnxruntime would report its use to its makers. It reads this when it first starts.
+os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")
 
 # Linux lists compute accelerators of every make here.
 ACCELERATORS = Path("/dev/accel")

@@ -82,11 +82,11 @@ class Caches:
         _, heads, _, width = self.retained[name].shape
         shape = heads, transfer.length(name), width
         if transfer.upload:
-            host = np.ascontiguousarray(np.broadcast_to(array[transfer.index()], shape), held.dtype)
+            host = np.ascontiguousarray(array[transfer.index()])
         else:
             host = np.empty(shape, held.dtype)
         for head, rows in zip(held, host, strict=True):
             cached = head.ctypes.data, transfer.start, len(rows), _is_key(name)
-            self._copiers[name](*cached, rows.ctypes.data, rows.strides[0], width, transfer.upload)
+            self._copiers[name](*cached, rows.ctypes.data, width, transfer.upload)
         if not transfer.upload:
             array[transfer.index()] = host

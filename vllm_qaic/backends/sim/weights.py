@@ -9,7 +9,7 @@ from collections.abc import Callable, Iterator
 import numpy as np
 import onnx_ir as ir
 
-from vllm_qaic.backends.sim.kernels.linear.mxfp6 import BLOCK_BYTES, EIGHTHS
+from vllm_qaic.backends.sim.kernels.linear.mxfp6 import BLOCK_BYTES, EIGHTHS, SMALLEST_EXPONENT
 from vllm_qaic.backends.sim.kernels.linear.panels import PANEL
 from vllm_qaic.graph.microscaling import BLOCK, encode_mxfp6
 from vllm_qaic.graph.stored_weights import unpack_nibbles
@@ -66,6 +66,8 @@ def _rounded_panels(by_column: np.ndarray) -> np.ndarray:
 def mxfp6_panels(eighths: np.ndarray, exponents: np.ndarray) -> np.ndarray:
     """Pack whole panels, from int8 [columns, blocks, 32] and their steps' float32 exponents."""
     panels, blocks = len(eighths) // PANEL, eighths.shape[1]
+    eighths = eighths * (exponents >= SMALLEST_EXPONENT)[..., None]
+    exponents = np.maximum(exponents, SMALLEST_EXPONENT)
     # From (panel, column, block, half, 4 depths) to (4 depths, panel, block, half, column).
     codes = _CODES[eighths.view(np.uint8)].view(np.uint32).reshape(panels, PANEL, blocks, 2, 4)
     *first, last = codes.transpose(4, 0, 2, 3, 1)

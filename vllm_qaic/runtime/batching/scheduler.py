@@ -82,7 +82,7 @@ class AsyncShortestPromptScheduler(ShortestPromptScheduler, AsyncScheduler):
 def scheduler_for(spec: ProgramSpec, pads: bool, is_async: bool) -> str | None:
     """The name of the class that schedules for a program, or None for vLLM's own.
 
-    Ending prompts sooner means more steps with decode rows. Those are free only where nothing pads.
+    Ending prompts sooner adds steps with decode rows, which are free only where nothing pads.
     """
     if prefills_apart(spec) and pads:
         return None

@@ -60,7 +60,7 @@ def exponential(x: Tile) -> Tile:
 
 @inlined
 def peak_of(values: Pointer, count: int) -> np.float32:
-    """The largest magnitude. Compared as integers, NaN is the largest, so rounding cannot hide it."""
+    """The largest magnitude. NaN counts as the largest, so that rounding cannot hide it."""
     peaks = zeros(np.int32)
     for at in range(0, count, LANES):
         peaks = maximum(peaks, view(load_part(values + at, count - at), np.int32) & 0x7FFFFFFF)
@@ -70,7 +70,7 @@ def peak_of(values: Pointer, count: int) -> np.float32:
 @inlined
 def step_for(peak: np.float32, largest: np.float32) -> np.float32:
     """The step in which numbers up to `peak` round to integers up to `largest`. It is never 0."""
-    return (peak + np.float32(1e-25)) * (np.float32(1) / largest)
+    return peak * (np.float32(1) / largest) + np.float32(2.0**-60)
 
 
 @inlined

@@ -1,4 +1,4 @@
-"""The operators that a simulator program may use. Each is compiled when a program first needs it."""
+"""The operators that a simulator program may use. Each is compiled when it is first needed."""
 
 import functools
 from collections.abc import Callable

@@ -4,8 +4,8 @@
     Recurrence(state, slots, positions, query, key, value, decay[, beta])
     SelectiveScan(state, slots, positions, query, key, value, step, rates)
 
-Each goes through the tokens in order, and updates each token's slot of the state in place. A draft's
-slot is given as -1 - slot. After a row's last draft, its state is put back.
+Each goes through the tokens in order, and updates each token's slot of the state in place. A
+draft's slot is given as -1 - slot. After a row's last draft, its state is put back.
 
 The state is [slots, heads, lines, width]. Its columns do not affect one another, so a task takes a
 stripe of one head's.

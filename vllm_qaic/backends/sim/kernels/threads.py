@@ -31,7 +31,7 @@ class _Work(NamedTuple):
 def parallel(function: Callable) -> Any:  # noqa: ANN401
     """Turn `function(job, index, thread)` into a kernel `(call, job, count)` that runs each index.
 
-    Tasks that run at the same time have different values of `thread`, which is below `call.threads`.
+    Tasks that run at the same time differ in `thread`, which is below `call.threads`.
     """
     name = function.__name__
     worker = kernel(specialised(_work, name, task=kernel(function)))

@@ -50,7 +50,7 @@ class Session:
         try:
             api.call(Api.SetIntraOpNumThreads, options, threads)
             api.call(Api.AddCustomOpDomain, options, operators.domain)
-            # Threads spin between the nodes of a run, and leave the cores to the engine between runs.
+            # Threads spin between a run's nodes, and leave the cores to the engine between runs.
             api.call(Api.AddSessionConfigEntry, options, b"session.force_spinning_stop", b"1")
             self._handle = api.create(Api.CreateSession, _environment(), os.fsencode(file), options)
         finally:

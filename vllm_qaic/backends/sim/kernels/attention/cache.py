@@ -34,11 +34,11 @@ def write_position(head: Pointer, index: int, is_key: bool, values: Pointer, blo
 
 
 def transfer(
-    head: int, start: int, count: int, is_key: int, host: int, step: int, width: int, upload: int
+    head: int, start: int, count: int, is_key: int, host: int, width: int, upload: int
 ) -> int:
     """The template that copies `count` positions between a head's cache and the host.
 
-    The host's rows are `step` bytes apart. They are float32, or for MXINT8 bfloat16, which is exact.
+    The host's rows are `width` float32, or for MXINT8 bfloat16, which holds each value exactly.
     """
     cache, blocks = pointer(head, ELEMENT), ceil_div(width, BLOCK)
     values = local(np.float32, BLOCK)
@@ -46,7 +46,7 @@ def transfer(
     for index in range(start, start + count):
         for block in range(blocks):
             at = cache + (index // STRIP * blocks + block) * block_size(cache)
-            row = pointer(host + (index - start) * step, ELEMENT) + block * BLOCK
+            row = pointer(host, ELEMENT) + (index - start) * width + block * BLOCK
             channels = min(BLOCK, width - block * BLOCK)
             if upload:
                 for channel in range(BLOCK):

@@ -1,8 +1,8 @@
 """A cache of MXINT8. Queries and weights are rounded to int16, which is finer than a card's fp16.
 
 A block is 512 int8, and then each position's step as bfloat16. The int8 lie in the pairs that a dot
-product takes: [16 pairs of channels, positions, 2] for keys, and [8 pairs of positions, channels, 2]
-for values.
+product takes: [16 pairs of channels, positions, 2] for keys, and for values
+[8 pairs of positions, channels, 2].
 """
 
 import numpy as np
@@ -152,7 +152,7 @@ def _mix_block(zero: Tile, job: tuple[Chunk, int, np.float32], row: int) -> None
 
 @kernel
 def mix(cache: Pointer, chunk: Chunk, rows: int) -> None:
-    """Multiply the weights by the values. Each block's steps go into the weights, before rounding."""
+    """Multiply the weights by the values. A block's steps go into the weights before rounding."""
     steps, weights = chunk.scratch, pointer(chunk.scratch + CHUNK, np.int16)
     count = chunk.strips * STRIP
     for block in range(chunk.value_blocks):

@@ -195,6 +195,17 @@ def _weigh(
     return peak, lane_sum(sums)
 
 
+@kernel
+def _next_keys(job: _Job, task: int, position: int, stop: int) -> int:
+    """The address of the keys at a position, or after `stop` of the next task's first keys."""
+    task = min(task + (position >= stop), job.tiles * job.keys.dims[1] - 1)
+    tile, head = divmod(task, job.keys.dims[1])
+    token = job.starts[tile] // job.group
+    index = _index_of(job, token, position if position < stop else _first_visible(job, token))
+    keys = _head_of(job, job.keys, token, head)
+    return address_of(keys + index // STRIP * job.keys.dims[3] * block_size(keys))
+
+
 @parallel
 def _attend(job: _Job, task: int, thread: int) -> None:
     tile, head = divmod(task, job.keys.dims[1])
@@ -238,10 +249,7 @@ def _attend(job: _Job, task: int, thread: int) -> None:
             at = _index_of(job, last_token, base + strip * STRIP) // STRIP * block_size(head_keys)
             keys[strip] = keys[strip + 1] = address_of(head_keys + at * key_blocks)
             values[strip] = values[strip + 1] = address_of(head_values + at * value_blocks)
-        following = keys[0]
-        if base + CHUNK < stops[rows - 1]:
-            at = _index_of(job, last_token, base + CHUNK) // STRIP * block_size(head_keys)
-            following = address_of(head_keys + at * key_blocks)
+        following = _next_keys(job, task, base + CHUNK, stops[rows - 1])
         seen = keys, values, strips, following, max(0, starts[0] - base), stop
         chunk = Chunk(*seen, key_blocks, value_blocks, queries, factors, scores, mixed, scratch)
         _score(head_keys, chunk, rows)

@@ -1,8 +1,8 @@
 """4-bit weights, times rows that are rounded to int16, which is finer than a card's fp16.
 
 A block is the depths that share a scale and a zero point. It has an int32 for each 8 depths of
-each column. Then come the columns' scales, and their zero points times those, as float32. An int32's
-low half has the even depths from its low bits up, and its high half the odd ones.
+each column. Then come the columns' scales, and their zero points times those, as float32. An
+int32's low half has the even depths from its low bits up, and its high half the odd ones.
 """
 
 import numpy as np

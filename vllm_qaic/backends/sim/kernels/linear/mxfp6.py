@@ -48,6 +48,8 @@ _RUN_STARTS = np.array([0, 1, 2, 3, 16, 18, 32, 48, -12, -13, -14, -15, -28, -30
 EIGHTHS = (_RUN_STARTS + 4 * np.arange(4)[:, None]).ravel()
 _CODE_BYTES = PANEL * BLOCK * 6 // 8
 BLOCK_BYTES = _CODE_BYTES + PANEL
+# That of a step of 2 ** -64. A smaller one times a row's step could leave float32's range.
+SMALLEST_EXPONENT = 63
 # An unpacked weight is this much too large, as the dot product takes one side unsigned.
 _OFFSET = 64
 _TABLE = vector_of(np.resize((EIGHTHS + _OFFSET)[:LARGEST_TABLE], 4 * LANES).astype(np.uint8))
@@ -63,15 +65,18 @@ _ROUNDER_BITS = int(ROUNDER.view(np.int32))
 @kernel
 def row_sizes(weights: Pointer, blocks: int, block_size: int) -> tuple[int, int]:
     """The weights' depth, and the int32 in a prepared row."""
-    return blocks * BLOCK, blocks * _ROUNDED_BLOCK
+    return blocks * BLOCK, blocks * _ROUNDED_BLOCK + 1
 
 
 @kernel
 def prepare(weights: Pointer, row: Pointer, blocks: int, block_size: int, out: Pointer) -> None:
-    """Round a row."""
+    """Round a row. Its blocks are followed by where its sums start: 0, or NaN if it overflowed."""
+    start = np.float32(0)
     for block in range(blocks):
-        to = out + block * _ROUNDED_BLOCK
-        to[_STEP] = view(step_for(peak_of(row + block * BLOCK, BLOCK), np.float32(127)), np.int32)
+        step = step_for(peak_of(row + block * BLOCK, BLOCK), np.float32(127))
+        out[block * _ROUNDED_BLOCK + _STEP] = view(step, np.int32)
+        start += step * np.float32(0)
+    out[blocks * _ROUNDED_BLOCK] = view(start, np.int32)
     # A loop of its own, so that no block waits for the one before it.
     for block in range(blocks):
         values, to = row + block * BLOCK, out + block * _ROUNDED_BLOCK
@@ -79,7 +84,7 @@ def prepare(weights: Pointer, row: Pointer, blocks: int, block_size: int, out: P
         low, high = rounded(load(values), per_step), rounded(load(values + LANES), per_step)
         store(pointer(to, np.uint8), low)
         store(pointer(to, np.uint8) + LANES, high)
-        to[_UNDO] = -_OFFSET * (lane_sum(low + high) - BLOCK * _ROUNDER_BITS)
+        to[_UNDO] = -_OFFSET * (lane_sum((low - _ROUNDER_BITS) + (high - _ROUNDER_BITS)))
 
 
 @inlined
@@ -106,7 +111,8 @@ def _unpacked_half(block: Pointer, half: int) -> tuple[Tile, Tile, Tile, Tile]:
 
 @inlined
 def _packed_steps(block: Pointer) -> Tile:
-    return tile_row(block + _CODE_BYTES) << 23
+    """What each column's step adds to the bits of a float32 that it multiplies."""
+    return (tile_row(block + _CODE_BYTES) - 127) << 23
 
 
 @inlined
@@ -132,14 +138,21 @@ def _add_halves(half: int, sums: Tile, block: Pointer, rows: Pointer, step: int)
 def _add_block(totals: Tile, block: Pointer, rows: Pointer, step: int) -> Tile:
     sums = zeros(np.int32, totals) + splat_down(rows + _UNDO, step, totals)
     sums = _add_halves(sums, block, rows, step)
-    row_steps = splat_down(pointer(rows + _STEP, np.float32), step, totals)
-    return totals + to_floats(sums) * (view(_steps_of(block), np.float32) * row_steps)
+    # A weight's step is a power of two. To add exponents leaves the multipliers to the products.
+    steps = _steps_of(block) + splat_down(rows + _STEP, step, totals)
+    return totals + to_floats(sums) * view(steps, np.float32)
+
+
+@inlined
+def _first_totals(like: Tile, product: Product, row: int) -> Tile:
+    starts = product.rows + row * product.row_step + product.blocks * _ROUNDED_BLOCK
+    return like + splat_down(pointer(starts, np.float32), product.row_step, like)
 
 
 @kernel
 def _multiply_one(product: Product) -> None:
     """One row is bound by memory, so it takes the packed weights as they arrive."""
-    totals = zeros(np.float32, 1, 2)
+    totals = _first_totals(zeros(np.float32, 1, 2), product, 0)
     for index in range(product.blocks):
         block = product.panel + index * BLOCK_BYTES
         fetch(block + BYTES_AHEAD, BLOCK_BYTES)
@@ -160,8 +173,9 @@ def _unpack(product: Product) -> None:
 
 
 @in_tiles(BLOCKED_TILE_ROWS)
-def _multiply_unpacked(totals: Tile, job: tuple[Product, int], row: int) -> None:
+def _multiply_unpacked(zero: Tile, job: tuple[Product, int], row: int) -> None:
     product, count = job
+    totals = _first_totals(zero, product, row)
     # The tiles share the work of asking for the next panel.
     start, stop = BLOCK_BYTES * row // count, BLOCK_BYTES * (row + rows_of(totals)) // count
     ahead = product.panel + (BLOCK_BYTES + start) * product.blocks

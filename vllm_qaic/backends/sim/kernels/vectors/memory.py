@@ -125,7 +125,7 @@ def _whole_or_masked(
 
 @primitive
 def load_part(source: Pointer, count: types.Integer, *like: Tile) -> Definition:
-    """At most `count` float32, and zeros after them: one vector, or one for each column of `like`."""
+    """At most `count` float32, and then zeros: one vector, or one for each column of `like`."""
     result = Tile(types.float32, 1, like[0].columns if like else 1)
 
     def emit(code: Code, start: ir.Value, limit: ir.Value, *_: ir.Value) -> ir.Value:
