@@ -1,8 +1,7 @@
-"""What speculation gains and LoRA costs, beside a plain engine: python -m benchmarks.features"""
+"""What speculation gains, beside a plain engine: python -m benchmarks.features"""
 
 import argparse
 import os
-import statistics
 import tempfile
 import time
 
@@ -10,7 +9,6 @@ import numpy as np
 from transformers import LlamaConfig
 
 from benchmarks.engine import MODEL, SamplingParams, start, tokens
-from tests.adapters import make_adapter
 from tests.engines import counter
 
 TARGET = "HuggingFaceTB/SmolLM2-360M-Instruct"
@@ -133,28 +131,8 @@ def timed_head(args):
     print(f"Estimated: plain {rates[0]:.0f} tokens/s, eagle3 {rates[1] / rates[0]:.2f}x")
 
 
-def lora(args):
-    """Time the loading of an adapter, and a batch over four adapters beside the base model."""
-    engines = start(), start(enable_lora=True, max_loras=4)
-    params = SamplingParams(temperature=0, max_tokens=64, ignore_eos=True)
-
-    def batch(llm, loras):
-        prompts = [{"prompt_token_ids": tokens(128)} for _ in range(16)]
-        return timed(lambda: llm.generate(prompts, params, lora_request=loras, use_tqdm=False))[0]
-
-    with tempfile.TemporaryDirectory() as folder:
-        style = dict(r=16, target_modules="all-linear", std=0.01)
-        loras = [make_adapter(f"{folder}/{n}", MODEL, n, **style) for n in range(1, 5)]
-        loads = [timed(lambda new=new: engines[1].llm_engine.add_lora(new))[0] for new in loras]
-        print(f"Loading a new adapter: {1000 * statistics.median(loads):.0f} ms")
-        ratios = [
-            batch(engines[0], None) / batch(engines[1], loras * 4) for _ in range(args.rounds)
-        ]
-    print(f"16 requests over 4 adapters: {statistics.median(ratios):.0%} of the base throughput")
-
-
 if __name__ == "__main__":
-    parts = {part.__name__: part for part in (speculation, head, timed_head, lora)}
+    parts = {part.__name__: part for part in (speculation, head, timed_head)}
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("part", choices=parts)
     parser.add_argument("--rounds", type=int, default=3)

@@ -16,6 +16,7 @@ from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer
 
 from benchmarks.peers.contestant import EngineProcess
 from benchmarks.peers.engines import ENGINES
+from benchmarks.peers.environments import model_for
 from benchmarks.peers.report import OURS, plot, tables
 from vllm_qaic.features.refine.rule import added_weights
 from vllm_qaic.graph.microscaling import MXFP6_BYTES
@@ -67,7 +68,12 @@ def compare(model, args):
     with contextlib.ExitStack() as stack:
         processes = {}
         for name in dict.fromkeys([OURS, *args.peers]):
-            engine = EngineProcess(name, model, args.folder)
+            script = [
+                Path(__file__).with_name("engines.py"),
+                name,
+                model_for(name, model, args.folder),
+            ]
+            engine = EngineProcess(name, script, args.folder)
             processes[name] = engine
             stack.callback(engine.close)
             for requests, top_p in itertools.product(args.requests, SAMPLING.values()):
@@ -96,11 +102,11 @@ def main():
     """Compare the engines at each model size, and save the tables and a plot."""
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--sizes", nargs="+", default=["135M", "360M"], help="of SmolLM2")
-    parser.add_argument("--work", nargs="+", default=["128/64", "1024/128"], help="tokens in/out")
+    parser.add_argument("--work", nargs="+", default=["128/64", "1024/64"], help="tokens in/out")
     parser.add_argument("--requests", nargs="+", type=int, default=[1, 16], choices=range(1, 17))
     parser.add_argument("--sampling", nargs="+", default=SAMPLING, choices=SAMPLING)
     parser.add_argument("--peers", nargs="*", default=ENGINES, choices=ENGINES)
-    parser.add_argument("--skip", nargs="+", default=[], help="cases, as '16 x 1024/128, top-p'")
+    parser.add_argument("--skip", nargs="+", default=[], help="cases, as '16 x 1024/64, top-p'")
     parser.add_argument("--rounds", type=int, default=3, help="of a case with one request")
     parser.add_argument("--batch-rounds", type=int, default=1, help="of a case with more")
     parser.add_argument("--folder", type=Path, default=ROOT / ".venv-peers")

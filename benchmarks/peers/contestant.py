@@ -8,34 +8,25 @@ from pathlib import Path
 
 import psutil
 
-from benchmarks.peers.environments import model_for, python_of
-
-_QUIET = dict(VLLM_NO_USAGE_STATS="1", VLLM_HOST_IP="127.0.0.1", ORT_DISABLE_TELEMETRY="1")
+from benchmarks.peers.environments import QUIET, python_of
 
 
 class EngineProcess:
-    """Runs engines.py for one engine, and talks to it in JSON lines."""
+    """Runs a script in an engine's environment, and talks to it in JSON lines."""
 
-    def __init__(self, name: str, model: str, root: Path) -> None:
+    def __init__(self, name: str, script: list, root: Path, environ: dict | None = None) -> None:
         self.log = root / f"{name}.log"
         python = python_of(name, root)
-        command = [
-            python,
-            Path(__file__).with_name("engines.py"),
-            name,
-            model_for(name, model, root),
-        ]
-        environ = os.environ | _QUIET | {"PATH": f"{python.parent}:{os.environ['PATH']}"}
+        command = [python, *script]
+        path = {"PATH": f"{python.parent}:{os.environ['PATH']}"}
+        environ = os.environ | QUIET | path | (environ or {})
         with self.log.open("wb") as log:
             pipes = dict(stdin=subprocess.PIPE, stdout=subprocess.PIPE, stderr=log)
             self._process = psutil.Popen(command, env=environ, text=True, bufsize=1, **pipes)
         self.description = self._reply()
 
-    def ask(self, **request) -> list[float]:
-        """Send a request.
-
-        Returns the seconds to the mean first token, the mean last, and the end.
-        """
+    def ask(self, **request):
+        """Send a request, and return the script's reply."""
         for process in self._processes():
             process.resume()
         print(json.dumps(request), file=self._process.stdin)

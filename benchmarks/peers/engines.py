@@ -4,6 +4,7 @@
 and their last. `logprobs` has a row for each token.
 """
 
+import itertools
 import json
 import os
 import sys
@@ -19,6 +20,7 @@ SLOTS = 16
 CORES = len(os.sched_getaffinity(0))
 # Without these instructions, bfloat16 is slower than float32.
 DTYPE = "bfloat16" if "_bf16" in Path("/proc/cpuinfo").read_text() else "float32"
+VLLM_CPU_ENVIRON = dict(VLLM_CPU_KVCACHE_SPACE="2", VLLM_CPU_NUM_OF_RESERVED_CPU="0")
 
 
 class Vllm:
@@ -73,7 +75,7 @@ class VllmCpu(Vllm):
     form = DTYPE
 
     def __init__(self, model):
-        os.environ.update(VLLM_CPU_KVCACHE_SPACE="2", VLLM_CPU_NUM_OF_RESERVED_CPU="0")
+        os.environ.update(VLLM_CPU_ENVIRON)
         super().__init__(model, dtype=DTYPE)
 
 
@@ -141,6 +143,53 @@ class GenAi:
     def logprobs(self, tokens):
         """The logits after each token, which the caller normalises."""
         return self._start([tokens], 1).get_output("logits")[0]
+
+
+class OpenVino:
+    """OpenVINO GenAI's continuous batching, with 8-bit weights."""
+
+    package = "openvino-genai"
+    form = "int8"
+
+    def __init__(self, model):
+        import openvino
+        import openvino_genai
+
+        self.path, self.api, self.tensor = model, openvino_genai, openvino.Tensor
+        scheduler = self.api.SchedulerConfig()
+        scheduler.cache_size, scheduler.max_num_seqs = 1, SLOTS
+        self.pipeline = self.api.ContinuousBatchingPipeline(model, scheduler, "CPU")
+        self.numbers = itertools.count()
+
+    def generate(self, prompts, count, top_p):
+        """The time of each request's first token, and of its last."""
+        drawn = dict(do_sample=True, top_p=top_p) if top_p < 1 else {}
+        config = self.api.GenerationConfig(max_new_tokens=count, ignore_eos=True, **drawn)
+        handles = [
+            self.pipeline.add_request(next(self.numbers), self.tensor(np.array([prompt])), config)
+            for prompt in prompts
+        ]
+        firsts, lasts = {}, {}
+        while self.pipeline.has_non_finished_requests():
+            self.pipeline.step()
+            for row, handle in enumerate(handles):
+                while handle.can_read():
+                    if any(output.generated_ids for output in handle.read().values()):
+                        lasts[row] = monotonic()
+                        firsts.setdefault(row, lasts[row])
+        return [*firsts.values()], [*lasts.values()]
+
+    def logprobs(self, tokens):
+        """The logits after each token, from the same model on OpenVINO's runtime."""
+        import torch
+        from optimum.intel import OVModelForCausalLM
+
+        ids = torch.tensor([tokens])
+        return (
+            OVModelForCausalLM.from_pretrained(self.path)(ids, torch.ones_like(ids))
+            .logits[0]
+            .numpy()
+        )
 
 
 class LlamaCpp:
@@ -218,13 +267,17 @@ ENGINES = {
     "vllm-qaic": Plugin,
     "llama.cpp": LlamaCpp,
     "vllm-cpu": VllmCpu,
+    "openvino-genai": OpenVino,
     "onnxruntime-genai": GenAi,
     "transformers": Transformers,
 }
 
 
 def main():
-    """Load the engine that the command line names, and answer each line of stdin."""
+    """Load the engine that the command line names, and answer each line of stdin.
+
+    A reply has the seconds to the mean first token, to the mean last, and to the end.
+    """
     # Engines print as they please, so the replies get a descriptor of their own.
     replies = os.fdopen(os.dup(1), "w", buffering=1)
     os.dup2(2, 1)
