@@ -47,5 +47,6 @@ nav:
   - Design:
       - Architecture: architecture.md
       - A request through the code: request.md
+      - The simulator: simulator.md
       - Sampling: sampling.md
       - Patches: patches.md

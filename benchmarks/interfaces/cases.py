@@ -22,8 +22,8 @@ class Engine(NamedTuple):
     model: str
     settings: dict
     features: dict[str, dict[str, Callable[[], dict]]]
-    # Whether transformers or sentence-transformers is a peer too.
-    has_library: bool = False
+    # If so, `LLM` is also timed in MXFP6, and beside transformers or sentence-transformers.
+    has_encoder: bool = False
     adapters: tuple[str, ...] = ()
 
 

@@ -138,15 +138,6 @@ class Library:
             self.model = getattr(transformers, auto).from_pretrained(self.name, dtype="float32")
             self.processor = transformers.AutoProcessor.from_pretrained(self.name)
 
-    def complete(self, prompts, count):
-        import torch
-
-        self._load("AutoModelForCausalLM")
-        ids = torch.tensor(prompts)
-        self.model.generate(
-            ids, attention_mask=ids >= 0, min_new_tokens=count, max_new_tokens=count
-        )
-
     def chat(self, chats, count):
         self._load("AutoModelForImageTextToText")
         wanted = dict(add_generation_prompt=True, tokenize=True, return_dict=True)

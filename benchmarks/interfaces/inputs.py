@@ -26,7 +26,9 @@ _SHARED = dict(vocab_size=49152, hidden_size=768, num_hidden_layers=8, tie_word_
 _SHARED |= dict(num_attention_heads=8, num_key_value_heads=2, head_dim=128, intermediate_size=2304)
 _RANDOM_MODELS = {
     "qwen3_moe": dict(num_experts=32, num_experts_per_tok=4, moe_intermediate_size=384),
-    "qwen3_5_text": dict(linear_num_key_heads=8, linear_num_value_heads=8),
+    "qwen3_5_text": dict(
+        linear_num_key_heads=8, linear_num_value_heads=8, mamba_ssm_dtype="float32"
+    ),
 }
 
 

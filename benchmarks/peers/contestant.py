@@ -8,7 +8,7 @@ from pathlib import Path
 
 import psutil
 
-from benchmarks.peers.environments import QUIET, python_of
+from benchmarks.peers.environments import PACKAGES, QUIET, python_of
 
 
 class EngineProcess:
@@ -20,6 +20,9 @@ class EngineProcess:
         command = [python, *script]
         path = {"PATH": f"{python.parent}:{os.environ['PATH']}"}
         environ = os.environ | QUIET | path | (environ or {})
+        if name in PACKAGES:
+            # The plugin must not reach a peer's vLLM.
+            environ.pop("PYTHONPATH", None)
         with self.log.open("wb") as log:
             pipes = dict(stdin=subprocess.PIPE, stdout=subprocess.PIPE, stderr=log)
             self._process = psutil.Popen(command, env=environ, text=True, bufsize=1, **pipes)

@@ -42,7 +42,7 @@ def lossless(rows, depth):
     return states
 
 
-@pytest.mark.parametrize("form", ["mxfp6", "float16", "float32"])
+@pytest.mark.parametrize("form", ["mxfp6", "float16"])
 def test_it_multiplies_by_exactly_the_cards_weights(form, tmp_path):
     dtype = np.float16 if form == "float16" else np.float32
     weights = [RANDOM.standard_normal((83, width)).astype(dtype) for width in (32, 3, 217)]
@@ -90,7 +90,7 @@ def test_four_bit_weights(depth, block, reordered, tmp_path):
 @pytest.mark.parametrize("bad", [np.inf, np.nan])
 @pytest.mark.parametrize("rows", [1, 9])
 def test_an_overflow_shows_in_its_own_row_only(mxfp6, bad, rows, tmp_path):
-    weight = RANDOM.normal(0, 1e-3, (64, 40)).astype(np.float32)
+    weight = RANDOM.normal(0, 1e-3, (64, 40)).astype(np.float16)
     states = lossless(rows, 64)
     states[-1, 50] = bad
     (product,) = session_for(matmuls([weight]), 64, tmp_path, mxfp6).run({"x": states}).values()

@@ -47,7 +47,11 @@ def use_linear_kernels(editor: Editor, mxfp6: bool, file: WeightFile) -> None:
     packed = {}
     for node in tqdm(constant_matmuls(editor), desc="Packing weights", unit="matmul", delay=2):
         weight = inputs_of(node)[1]
-        packed[node] = pack(weight), static_dim(weight, 1)
+        # With float32 weights, onnxruntime's own MatMul is as fast.
+        if mxfp6 or (
+            weight.const_value is not None and weight.const_value.dtype == ir.DataType.FLOAT16
+        ):
+            packed[node] = pack(weight), static_dim(weight, 1)
     for node in editor.nodes(FOUR_BIT_MATMUL):
         packed[node] = _four_bit(editor, node, file)
 

@@ -19,6 +19,7 @@ from vllm_qaic.backends.sim.kernels.vectors import (
     minimum,
     pointer,
     prefetch,
+    size_of,
     splat_down,
     store_part,
     view,
@@ -29,8 +30,10 @@ from vllm_qaic.backends.sim.kernels.vectors import (
 # A tile of products is two vectors across, and has as many rows as fit in the registers. It has
 # fewer if it also needs the integer sums of a block.
 TILE_WIDTH = 2 * LANES
-TILE_ROWS = 12 if HAS_WIDE_REGISTERS else 3
+TILE_ROWS = 8 if HAS_WIDE_REGISTERS else 3
 BLOCKED_TILE_ROWS = 6 if HAS_WIDE_REGISTERS else 2
+# How far ahead of its reads a kernel asks for memory.
+BYTES_AHEAD = 2048
 # Adding this to a small float leaves its nearest integer, ties to even, in the low bits.
 ROUNDER = np.float32(1.5 * 2**23)
 LARGEST_INT16 = np.float32(32767)
@@ -114,7 +117,9 @@ def add_products(
 def _add_product(
     k: int, sums: Tile, left: Pointer, row_step: int, right: Pointer, steps: tuple[int, int]
 ) -> Tile:
-    columns = load_across(right + k * steps[0], steps[1], sums)
+    right += k * steps[0]
+    fetch(pointer(right, np.uint8) + BYTES_AHEAD, TILE_WIDTH * size_of(right))
+    columns = load_across(right, steps[1], sums)
     return sums + splat_down(left + k, row_step, sums) * columns
 
 

@@ -8,17 +8,19 @@ import threading
 import weakref
 from collections.abc import Iterable, Mapping
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 import numpy as np
 import onnx
 from onnx.helper import np_dtype_to_tensor_dtype, tensor_dtype_to_np_dtype
 
-from vllm_qaic.backends.sim.kernels.operators import OPERATORS
 from vllm_qaic.backends.sim.names import DOMAIN
 from vllm_qaic.backends.sim.ort import api
 from vllm_qaic.backends.sim.ort.api import Api
-from vllm_qaic.backends.sim.ort.operators import Operators
 from vllm_qaic.errors import DeviceError
+
+if TYPE_CHECKING:
+    from vllm_qaic.backends.sim.ort.operators import Operators
 
 # A failure is raised, and need not be logged too.
 _FATAL_ONLY = 4
@@ -43,15 +45,17 @@ class Session:
         self.inputs = [value.name for value in model.graph.input]
         self.outputs = [value.name for value in model.graph.output]
         self.metadata = {entry.key: entry.value for entry in model.metadata_props}
-        operators = Operators(
-            {n.op_type for n in model.graph.node if n.domain == DOMAIN} & set(OPERATORS), threads
-        )
+        operators = _operators(model, threads)
         options = api.create(Api.CreateSessionOptions)
         try:
             api.call(Api.SetIntraOpNumThreads, options, threads)
-            api.call(Api.AddCustomOpDomain, options, operators.domain)
+            if operators:
+                api.call(Api.AddCustomOpDomain, options, operators.domain)
             # Threads spin between a run's nodes, and leave the cores to the engine between runs.
             api.call(Api.AddSessionConfigEntry, options, b"session.force_spinning_stop", b"1")
+            # Its fused node is slower than the Add and the LayerNormalization.
+            slow = b"optimization.disable_specified_optimizers", b"SkipLayerNormFusion"
+            api.call(Api.AddSessionConfigEntry, options, *slow)
             self._handle = api.create(Api.CreateSession, _environment(), os.fsencode(file), options)
         finally:
             api.invoke(Api.ReleaseSessionOptions, options)
@@ -97,6 +101,16 @@ class Session:
         return dict(zip(self.outputs, map(_as_array, results), strict=True))
 
 
+def _operators(model: onnx.ModelProto, threads: int) -> "Operators | None":
+    """The graph's custom operators. With none, as in a float32 encoder, Numba need not load."""
+    names = {node.op_type for node in model.graph.node if node.domain == DOMAIN}
+    if not names:
+        return None
+    from vllm_qaic.backends.sim.ort.operators import Operators
+
+    return Operators(names, threads)
+
+
 def _strings(names: list[str]) -> ctypes.Array:
     return (ctypes.c_char_p * len(names))(*(name.encode() for name in names))
 
@@ -113,7 +127,8 @@ def _as_array(value: int) -> np.ndarray:
     return np.frombuffer(memory, dtype).reshape(shape)
 
 
-def _release(session: int, values: Iterable[int], operators: Operators) -> None:
+def _release(session: int, values: Iterable[int], operators: object) -> None:
+    """`operators` is only kept until the session has gone."""
     api.invoke(Api.ReleaseSession, session)
     for value in values:
         api.invoke(Api.ReleaseValue, value)

@@ -8,9 +8,10 @@ int32's low half has the even depths from its low bits up, and its high half the
 import numpy as np
 
 from vllm_qaic.backends.sim.kernels.compiling import inlined, kernel, unrolled
-from vllm_qaic.backends.sim.kernels.linear.panels import BYTES_AHEAD, PANEL, Product
+from vllm_qaic.backends.sim.kernels.linear.panels import PANEL, Product
 from vllm_qaic.backends.sim.kernels.maths import (
     BLOCKED_TILE_ROWS,
+    BYTES_AHEAD,
     LARGEST_INT16,
     fetch,
     in_tiles,

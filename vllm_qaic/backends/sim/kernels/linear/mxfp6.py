@@ -12,9 +12,10 @@ import numpy as np
 from numba import types
 
 from vllm_qaic.backends.sim.kernels.compiling import by_element, inlined, kernel, unrolled
-from vllm_qaic.backends.sim.kernels.linear.panels import BYTES_AHEAD, PANEL, Product
+from vllm_qaic.backends.sim.kernels.linear.panels import PANEL, Product
 from vllm_qaic.backends.sim.kernels.maths import (
     BLOCKED_TILE_ROWS,
+    BYTES_AHEAD,
     ROUNDER,
     fetch,
     in_tiles,

@@ -7,8 +7,6 @@ from vllm_qaic.backends.sim.kernels.vectors import Pointer
 
 # The columns of a weight that are stored together.
 PANEL = TILE_WIDTH
-# How far ahead of its reads a kernel asks for weights.
-BYTES_AHEAD = 2048
 
 
 class Product(NamedTuple):
