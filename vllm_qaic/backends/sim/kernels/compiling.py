@@ -113,16 +113,19 @@ def by_element(kernels: Mapping[types.Type, Any]) -> Any:  # noqa: ANN401
 
 
 @functools.cache
-def _digest_of_sources() -> str:
+def _digest() -> str:
+    """Of all the kernels' sources, and of the processor."""
     files = sorted(Path(__file__).parent.rglob("*.py"))
-    return hashlib.sha256(b"".join(file.read_bytes() for file in files)).hexdigest()[:12]
+    processor = repr(cpu_target.target_context.codegen().magic_tuple()).encode()
+    return hashlib.sha256(b"".join([processor, *(f.read_bytes() for f in files)])).hexdigest()[:12]
 
 
 def entry_point(template: Callable, name: str, **constants: object) -> Any:  # noqa: ANN401
     """Compile a function of int64 arguments to a C function, or load it from Numba's cache.
 
-    That cache watches only the function's own file, so the name has a digest of all the kernels.
+    That cache watches only the function's own file, and hosts that share it could mix up their
+    entries for one name. So the name has a digest.
     """
-    function = specialised(template, f"{name}_{_digest_of_sources()}", **constants)
+    function = specialised(template, f"{name}_{_digest()}", **constants)
     signature = types.int64(*[types.int64] * template.__code__.co_argcount)
     return cfunc(signature, cache=True, _nrt=False, error_model="numpy")(function)

@@ -36,6 +36,7 @@ class Api(IntEnum):
     ReleaseSession = 95
     ReleaseValue = 96
     ReleaseSessionOptions = 100
+    ReleaseCustomOpDomain = 101
     AddSessionConfigEntry = 130
     KernelContext_ParallelFor = 274
     GetTensorElementTypeAndShapeDataReference = 414

@@ -37,6 +37,11 @@ class Operators:
         for name in sorted(names):
             api.call(Api.CustomOpDomain_Add, self.domain, self._declare(name))
 
+    def close(self) -> None:
+        """Free them, once their session has gone."""
+        api.invoke(Api.ReleaseCustomOpDomain, self.domain)
+        self._kept.clear()
+
     def _declare(self, name: str) -> ctypes.Array:
         """An OrtCustomOp that takes any inputs, and gives any number of float32 outputs."""
         label = ctypes.create_string_buffer(name.encode())

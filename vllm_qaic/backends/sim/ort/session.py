@@ -127,8 +127,9 @@ def _as_array(value: int) -> np.ndarray:
     return np.frombuffer(memory, dtype).reshape(shape)
 
 
-def _release(session: int, values: Iterable[int], operators: object) -> None:
-    """`operators` is only kept until the session has gone."""
+def _release(session: int, values: Iterable[int], operators: "Operators | None") -> None:
     api.invoke(Api.ReleaseSession, session)
     for value in values:
         api.invoke(Api.ReleaseValue, value)
+    if operators:
+        operators.close()

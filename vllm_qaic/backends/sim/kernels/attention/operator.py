@@ -57,6 +57,7 @@ _ADDRESSES = CHUNK // STRIP + 1
 # Below any real score. With -inf, a row that sees nothing of a chunk would get NaN.
 _LOWEST = np.float32(-1e30)
 _MASKED = np.float32(-np.inf)
+_NO_LIMIT = 2**62
 
 
 class Attributes(NamedTuple):
@@ -320,15 +321,21 @@ def attention(call: Call, element: type) -> None:
     tables = input_of(call, inputs - 1 if wants.page else 5, np.int64)
     page = int(wants.page)
     if page:
+        require(call, tables.rows == query.rows, text("a token has no block table"))
         require_within(call, tables, 0, length // page, text("a page is beyond the cache"))
-        slot_count, length = 2**62, tables.width * page
+        slot_count, length = _NO_LIMIT, tables.width * page
     elif wants.ring:
-        length = 2**62
-    slots, positions = _per_token(call, 5, query, slot_count), _per_token(call, 6, query, length)
-    lasts, sinks = _per_token(call, 7, query, length), input_of(call, 8, np.float32)
+        length = _NO_LIMIT
+    slots, lasts = _per_token(call, 5, query, slot_count), _per_token(call, 7, query, length)
+    # In cross-attention, a token's position is not one of the cache's.
+    positions = _per_token(call, 6, query, _NO_LIMIT if wants.shared and not page else length)
+    sinks = input_of(call, 8, np.float32)
+    require(call, sinks.rows * sinks.width == heads * group, text("a head has no sink"))
     cos = sin = query
     if inputs > 10:
         cos, sin = input_of(call, 9, np.float32), input_of(call, 10, np.float32)
+        fits = cos.rows == sin.rows == query.rows and cos.width == sin.width == size
+        require(call, fits, text("RoPE's angles do not fit the queries"))
     out = output_of(call, 0, query, heads * group * value_size)
 
     starts = allocate(call, np.int64, query.rows * group + 1)

@@ -182,7 +182,7 @@ def _multiply_rows(job: _Job, index: int, thread: int) -> None:
 
 
 @kernel
-def _add_tasks(call: Call, tasks: Pointer, count: int, whole: _Task, columns: int) -> int:
+def _add_tasks(tasks: Pointer, count: int, whole: _Task, columns: int) -> int:
     """Cut a matmul into tasks of so many columns. Gives the new count of tasks."""
     stop = whole.row + whole.rows
     for row in range(whole.row, stop, _TASK_ROWS):
@@ -254,7 +254,7 @@ def linear(call: Call, element: type) -> None:
         for matrix in range(matrices):
             first, stop = starts[matrix], starts[matrix + 1]
             whole = _Task(own.data + matrix * size, width, out, first, stop - first, first, width)
-            count = _add_tasks(call, tasks, count, whole, columns)
+            count = _add_tasks(tasks, count, whole, columns)
     unpacked = allocate(call, np.int32, call.threads * panel_bytes // 2)
     added_step = added.width if added.rows > 1 else 0
     _multiply_rows(
