@@ -21,8 +21,8 @@ class EngineProcess:
         path = {"PATH": f"{python.parent}:{os.environ['PATH']}"}
         environ = os.environ | QUIET | path | (environ or {})
         if name in PACKAGES:
-            # The plugin must not reach a peer's vLLM.
-            environ.pop("PYTHONPATH", None)
+            # The plugin must not reach a peer's vLLM, even from the working folder.
+            environ |= dict(PYTHONPATH="", PYTHONSAFEPATH="1")
         with self.log.open("wb") as log:
             pipes = dict(stdin=subprocess.PIPE, stdout=subprocess.PIPE, stderr=log)
             self._process = psutil.Popen(command, env=environ, text=True, bufsize=1, **pipes)

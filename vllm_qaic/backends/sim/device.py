@@ -114,7 +114,7 @@ class SimDevice(Device):
     def _compute(self, runs: list[Run]) -> list[Result]:
         inputs, counts = pack(runs, self.signature)
         given = self.spec.find(HiddenStates)
-        outputs = {
+        outputs: dict[str, np.ndarray] = {
             names.LOGITS: np.empty((0, 1, self._vocab_size), np.float32),
             names.NEXT_TOKENS: np.zeros((sum(counts), 1, 1), np.int64),
             names.HIDDEN_STATES: np.empty((1, 0, given.width if given else 0), np.float32),

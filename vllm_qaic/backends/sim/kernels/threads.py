@@ -23,7 +23,7 @@ as_callback: Any = None
 
 class _Work(NamedTuple):
     job: tuple
-    count: int
+    tasks: int
     threads: int
     counters: Pointer
 
@@ -42,7 +42,7 @@ def _work(work: _Work, thread: int) -> None:
     """Do this thread's share in order, so that it reads memory in order. Then help the others."""
     for turn in range(work.threads):
         owner = (thread + turn) % work.threads
-        stop = work.count * (owner + 1) // work.threads
+        stop = work.tasks * (owner + 1) // work.threads
         while True:
             index = take_next(work.counters + owner * _APART)
             if index >= stop:

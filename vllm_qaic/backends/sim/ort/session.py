@@ -124,10 +124,10 @@ def _as_array(value: int) -> np.ndarray:
     address = api.create(Api.GetTensorMutableData, value) or 0
     memory = (ctypes.c_byte * (math.prod(shape) * dtype.itemsize)).from_address(address)
     weakref.finalize(memory, api.invoke, Api.ReleaseValue, value)
-    return np.frombuffer(memory, dtype).reshape(shape)
+    return np.ctypeslib.as_array(memory).view(dtype).reshape(shape)
 
 
-def _release(session: int, values: Iterable[int], operators: "Operators | None") -> None:
+def _release(session: int | None, values: Iterable[int], operators: "Operators | None") -> None:
     api.invoke(Api.ReleaseSession, session)
     for value in values:
         api.invoke(Api.ReleaseValue, value)

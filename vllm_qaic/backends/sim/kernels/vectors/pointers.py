@@ -1,6 +1,7 @@
 """Typed addresses. Kernels use them in place of arrays, which would count references."""
 
 import operator
+from typing import TYPE_CHECKING
 
 from llvmlite import ir
 from numba import types
@@ -22,6 +23,10 @@ CACHE_LINE = 64
 
 class Pointer(types.CPointer):
     """The address of an element. `p[i]` and `p + i` count in elements."""
+
+    if TYPE_CHECKING:
+
+        def __add__(self, count: int) -> "Pointer": ...
 
 
 register_model(Pointer)(models.PointerModel)
