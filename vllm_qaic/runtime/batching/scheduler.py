@@ -17,8 +17,9 @@ if TYPE_CHECKING:
     from vllm.v1.request import Request
 
 
-def _tokens_left(request: "Request") -> int:
-    return max(0, request.num_prompt_tokens - request.num_computed_tokens)
+def _uncomputed(request: "Request") -> int:
+    """At most 1 for a request that decodes."""
+    return request.num_tokens - request.num_computed_tokens
 
 
 class OnePromptScheduler(Scheduler):
@@ -31,7 +32,7 @@ class OnePromptScheduler(Scheduler):
         """Schedule as vLLM does, under a lower limit on the running requests."""
         limit = admission_limit(self)
         most = getattr(self, limit)
-        is_busy = any(map(_tokens_left, self.running))
+        is_busy = any(r.num_computed_tokens < r.num_prompt_tokens for r in self.running)
         setattr(self, limit, min(most, len(self.running) + (not is_busy)))
         try:
             return super().schedule(*args, **kwargs)
@@ -44,35 +45,35 @@ class AsyncOnePromptScheduler(OnePromptScheduler, AsyncScheduler):
 
 
 class ShortestPromptScheduler(Scheduler):
-    """Gives all the prompts' chunks of a step to the one that is nearest to its end.
+    """Offers a step's chunks of prompts first to the prompt that is nearest to its end.
 
-    A step that admits a request is as vLLM makes it. So no prompt starves, and a short one never
-    waits for a long one to end.
+    While a request could be admitted, a step is as vLLM makes it. So no prompt starves, and a short
+    one never waits for a long one to end.
     """
 
     running: list["Request"]
+    max_num_scheduled_tokens: int
 
     def schedule(self, *args: object, **kwargs: object) -> "SchedulerOutput":
-        """Schedule as vLLM does, with the other prompts out of its sight."""
-        prompts = sorted(filter(_tokens_left, self.running), key=_tokens_left)
-        limit, config = admission_limit(self), self.scheduler_config
-        most, chunk = getattr(self, limit), config.long_prefill_token_threshold
-        if len(prompts) < 2 or not chunk or (self.waiting and len(self.running) < most):
+        """Schedule as vLLM does, in another order and with one limit for all the prompts."""
+        config = self.scheduler_config
+        chunk, budget = config.long_prefill_token_threshold, self.max_num_scheduled_tokens
+        running, waiting = self.get_request_counts()
+        prompts = sum(_uncomputed(request) > 1 for request in self.running)
+        may_admit = waiting and running < getattr(self, admission_limit(self))
+        if prompts < 2 or not chunk or may_admit or config.policy != "fcfs":
             return super().schedule(*args, **kwargs)
-        before, paused = self.running, set(prompts[1:])
-        self.running = [request for request in before if request not in paused]
-        setattr(self, limit, most - len(paused))
-        config.long_prefill_token_threshold = chunk * len(prompts)
+        places = {request: place for place, request in enumerate(self.running)}
+        decoding = (running - prompts) * (1 + self.num_spec_tokens)
+        self.running.sort(key=_uncomputed)
+        self.max_num_scheduled_tokens = min(budget, decoding + chunk * prompts)
+        config.long_prefill_token_threshold = 0
         try:
             return super().schedule(*args, **kwargs)
         finally:
-            setattr(self, limit, most)
-            config.long_prefill_token_threshold = chunk
-            # vLLM preempts from the end of this list, so its order is kept.
-            places = {request: place for place, request in enumerate(before)}
-            self.running = sorted(
-                [*self.running, *paused], key=lambda r: places.get(r, len(places))
-            )
+            config.long_prefill_token_threshold, self.max_num_scheduled_tokens = chunk, budget
+            # vLLM preempts from the end of this list, so its other steps need the order of arrival.
+            self.running.sort(key=lambda request: places.get(request, len(places)))
 
 
 class AsyncShortestPromptScheduler(ShortestPromptScheduler, AsyncScheduler):

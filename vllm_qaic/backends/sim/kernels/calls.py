@@ -99,11 +99,11 @@ def compute(node: int, context: int) -> int:
     """The template of an operator's KernelComputeV2. It returns the status of `run`."""
     call = _as_call(node)
     call.context = context
-    call.used = 0
+    call.used = call.status = 0
     try:
         run(call, ELEMENT)
     except Exception:
-        return call.status
+        return call.status or invoke(call.api, Api.CreateStatus, _ORT_FAIL, text("a kernel raised"))
     return 0
 
 

@@ -15,6 +15,7 @@ from numba.core.cpu_options import FastMathOptions
 from numba.core.registry import cpu_target
 
 from vllm_qaic.backends.sim.kernels.vectors.primitive import INT64, Code, Definition, primitive
+from vllm_qaic.backends.sim.ort import api
 
 
 class _Unfinished(JITCodeLibrary):
@@ -115,7 +116,7 @@ def by_element(kernels: Mapping[types.Type, Any]) -> Any:  # noqa: ANN401
 @functools.cache
 def _digest() -> str:
     """Of all the kernels' sources, and of the processor."""
-    files = sorted(Path(__file__).parent.rglob("*.py"))
+    files = [*sorted(Path(__file__).parent.rglob("*.py")), Path(api.__file__)]
     processor = repr(cpu_target.target_context.codegen().magic_tuple()).encode()
     return hashlib.sha256(b"".join([processor, *(f.read_bytes() for f in files)])).hexdigest()[:12]
 

@@ -123,7 +123,7 @@ def _as_array(value: int) -> np.ndarray:
     shape, dtype = dims[: rank.value], tensor_dtype_to_np_dtype(kind.value)
     address = api.create(Api.GetTensorMutableData, value) or 0
     memory = (ctypes.c_byte * (math.prod(shape) * dtype.itemsize)).from_address(address)
-    weakref.finalize(memory, api.invoke, Api.ReleaseValue, value)
+    weakref.finalize(memory, api.invoke, Api.ReleaseValue, value).atexit = False
     return np.ctypeslib.as_array(memory).view(dtype).reshape(shape)
 
 

@@ -1,4 +1,4 @@
-"""A cache of MXINT8. Queries and weights are rounded to int16, which is finer than a card's fp16.
+"""A cache of MXINT8. Queries and weights are rounded to int16, with a step for each row.
 
 A block is 512 int8, and then each position's step as bfloat16. The int8 lie in the pairs that a dot
 product takes: [16 pairs of channels, positions, 2] for keys, and for values

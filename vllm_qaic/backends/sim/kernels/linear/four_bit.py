@@ -1,4 +1,4 @@
-"""4-bit weights, times rows that are rounded to int16, which is finer than a card's fp16.
+"""4-bit weights, times rows that are rounded to int16 in the same blocks.
 
 A block is the depths that share a scale and a zero point. It has an int32 for each 8 depths of
 each column. Then come the columns' scales, and their zero points times those, as float32. An
