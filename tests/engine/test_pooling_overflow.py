@@ -24,7 +24,8 @@ def overflowing(folder, tokenizer, family, task, token=BAD[-1], **changes):
     def enlarge(tensors):
         (table,) = (t for n, t in tensors.items() if "word_embed" in n or "embed_tokens" in n)
         table[token] = 3e38
-        table[token, ::2] *= -1
+        # This channel's distance from the mean overflows, in whatever order a norm adds up.
+        table[token, 0] *= -1
         if family == "mistral":
             # Its norm would turn that into zeros. So only this token has the first channel, which
             # the first norm makes too large.
