@@ -150,8 +150,9 @@ def test_4_bit_weights_reach_every_back_end(kind, tmp_path, store, sdk, given):
     ((graph, copied),) = given
     assert not copied
     simulated = ir.load(build(model, store).folder / "model.onnx").graph
-    for nodes in (graph, simulated):
-        count = sum(node.op_type == "MatMulNBits" for node in nodes)
+    # One of the simulator's nodes has an output for each weight that shares its input.
+    for nodes, operator in ((graph, "MatMulNBits"), (simulated, "LinearFourBit")):
+        count = sum(len(node.outputs) for node in nodes if node.op_type == operator)
         assert count == 7 * oracle.config.num_hidden_layers
 
 

@@ -55,7 +55,8 @@ class Caches:
             outer = own.slots or slots, own.heads
             # A power-of-two stride would crowd every head into the same sets of the CPU's caches.
             strips = -(-own.length // STRIP) | 1
-            blocks, size = -(-own.size // BLOCK), (mxint8 if own.narrow else floats).BLOCK_SIZE
+            blocks = -(-own.size // BLOCK)
+            size = (mxint8 if own.narrow else floats).BLOCK_SIZE
             inner = (blocks, size) if _is_key(name) else (blocks * size,)
             self.arrays[name] = mapped_zeros((*outer, strips, *inner), own.element)
             # Stored KV entries have the values padded in this way.
@@ -70,7 +71,8 @@ class Caches:
         """Do a transfer, converting keys and values between the host's layout and the kernel's."""
         for name, array in transfer.arrays.items():
             held = self.arrays[name][transfer.slot]
-            start, count = transfer.start, transfer.length(name)
+            start = transfer.start
+            count = transfer.length(name)
             if name in self._copiers:
                 self._convert(name, held, transfer, array)
             elif transfer.upload:

@@ -122,7 +122,8 @@ class SimDevice(Device):
         if inputs[names.INPUT_IDS].size:
             assert self._session
             outputs |= self._session.run(inputs)
-        logits, tokens = outputs[names.LOGITS], outputs[names.NEXT_TOKENS]
+        logits = outputs[names.LOGITS]
+        tokens = outputs[names.NEXT_TOKENS]
         states: Sequence[np.ndarray | None] = [None] * len(runs)
         if given:
             ends = np.cumsum([run.lengths.sum() for run in runs[:-1]], dtype=int)

@@ -23,7 +23,8 @@ _ATTENTIONS = dict(Attention=None, RingAttention="ring", PagedAttention="page", 
 def migrate(folder: Path, target: Path) -> None:
     """Write the program in `folder` anew, in `target`."""
     model = ir.load(folder / names.GRAPH_FILE)
-    editor, file = Editor(model, "migrated"), WeightFile(target)
+    editor = Editor(model, "migrated")
+    file = WeightFile(target)
     repack = functools.cache(lambda weight: editor.initializer(_repacked(weight, file)))
     for node in [node for node in model.graph if node.domain == DOMAIN]:
         inputs = inputs_of(node)
@@ -32,7 +33,8 @@ def migrate(folder: Path, target: Path) -> None:
             for index, weight in enumerate(inputs[2 : 2 + len(node.outputs)], 2):
                 node.replace_input_with(index, repack(weight))
         elif node.op_type == "LayerNorm":
-            node.domain, node.op_type = "", "LayerNormalization"
+            node.domain = ""
+            node.op_type = "LayerNormalization"
         elif node.op_type in _ATTENTIONS:
             span = node.attributes.pop("span", None)
             if span and (name := _ATTENTIONS[node.op_type]):

@@ -28,7 +28,8 @@ def pack(runs: Sequence[Run], signature: Signature) -> tuple[dict[str, np.ndarra
     counts = []
     extras: dict[str, list[np.ndarray]] = {spec.name: [] for spec in signature.inputs}
     for run in runs:
-        shape, before = run.shape, len(with_logits)
+        shape = run.shape
+        before = len(with_logits)
         rows: list[int] = []
         columns: list[int] = []
         logit_rows: list[int] = []

@@ -65,7 +65,8 @@ def _rounded_panels(by_column: np.ndarray) -> np.ndarray:
 
 def mxfp6_panels(eighths: np.ndarray, exponents: np.ndarray) -> np.ndarray:
     """Pack whole panels, from int8 [columns, blocks, 32] and their steps' float32 exponents."""
-    panels, blocks = len(eighths) // PANEL, eighths.shape[1]
+    panels = len(eighths) // PANEL
+    blocks = eighths.shape[1]
     eighths = eighths * (exponents >= SMALLEST_EXPONENT)[..., None]
     exponents = np.maximum(exponents, SMALLEST_EXPONENT)
     # From (panel, column, block, half, 4 depths) to (4 depths, panel, block, half, column).
@@ -85,7 +86,8 @@ def pack_four_bit(
     `order` lists the depths so that those of a block are together, if they are not already.
     """
     codes, scales, zeros = (read_weight(part).reshape(*shape, -1) for part in parts)
-    depth, given = 2 * codes.shape[-1], scales.shape[-1]
+    depth = 2 * codes.shape[-1]
+    given = scales.shape[-1]
     block = math.gcd(depth // given, _LONGEST_BLOCK)
     blocks = depth // block
 

@@ -57,7 +57,8 @@ class ShortestPromptScheduler(Scheduler):
     def schedule(self, *args: object, **kwargs: object) -> "SchedulerOutput":
         """Schedule as vLLM does, in another order and with one limit for all the prompts."""
         config = self.scheduler_config
-        chunk, budget = config.long_prefill_token_threshold, self.max_num_scheduled_tokens
+        chunk = config.long_prefill_token_threshold
+        budget = self.max_num_scheduled_tokens
         running, waiting = self.get_request_counts()
         prompts = sum(_uncomputed(request) > 1 for request in self.running)
         may_admit = waiting and running < getattr(self, admission_limit(self))
@@ -71,7 +72,8 @@ class ShortestPromptScheduler(Scheduler):
         try:
             return super().schedule(*args, **kwargs)
         finally:
-            config.long_prefill_token_threshold, self.max_num_scheduled_tokens = chunk, budget
+            config.long_prefill_token_threshold = chunk
+            self.max_num_scheduled_tokens = budget
             # vLLM preempts from the end of this list, so its other steps need the order of arrival.
             self.running.sort(key=lambda request: places.get(request, len(places)))
 

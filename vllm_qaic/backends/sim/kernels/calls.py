@@ -148,7 +148,11 @@ def input_count(call: Call) -> int:
 @kernel
 def _read_input(call: Call, index: int, wanted: int) -> tuple[int, Pointer, int, int, int]:
     out = local(np.int64, 5)
-    value, data, kind, shape, rank = out, out + 1, out + 2, out + 3, out + 4
+    value = out
+    data = out + 1
+    kind = out + 2
+    shape = out + 3
+    rank = out + 4
     require(call, 0 <= index < input_count(call), text("an input is missing"))
     check(call, invoke(call.api, Api.KernelContext_GetInput, call.context, index, value))
     # State is an input that kernels update in place.
@@ -178,7 +182,8 @@ def output_of(call: Call, index: int, like: Tensor, width: int) -> Pointer:
     for axis in range(like.rank):
         dims[axis] = like.dims[axis]
     dims[like.rank - 1] = width
-    value, data = local(np.int64, 1), local(np.int64, 1)
+    value = local(np.int64, 1)
+    data = local(np.int64, 1)
     name = Api.KernelContext_GetOutput
     check(call, invoke(call.api, name, call.context, index, dims, like.rank, value))
     require(call, value[0] != 0, text("an output is missing"))

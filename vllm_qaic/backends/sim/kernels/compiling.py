@@ -38,7 +38,9 @@ def _compiled(function: Callable, inline: bool) -> Any:  # noqa: ANN401
     flags = compiler.Flags()
     # A kernel makes no arrays and is never called from Python, so it needs no runtime or wrapper.
     flags.no_compile = flags.no_cpython_wrapper = flags.no_cfunc_wrapper = True
-    flags.nrt, flags.error_model, flags.forceinline = False, "numpy", inline
+    flags.nrt = False
+    flags.error_model = "numpy"
+    flags.forceinline = inline
     flags.fastmath = FastMathOptions({"contract"})
 
     @functools.cache

@@ -42,6 +42,8 @@ _RESULTS = _ROWS * TILE_WIDTH
 
 
 class _Job(NamedTuple):
+    """What the tasks of one node share."""
+
     states: Tensor
     base: Tensor
     down: Tensor
@@ -57,9 +59,12 @@ class _Job(NamedTuple):
 
 @parallel
 def _adapt(job: _Job, task: int, thread: int) -> None:
-    tokens, rows = job.order + job.starts[task], job.starts[task + 1] - job.starts[task]
-    lora_id, rank = job.lora_ids[tokens[0]], job.down.dims[2]
-    depth, width = job.states.width, job.base.width
+    tokens = job.order + job.starts[task]
+    rows = job.starts[task + 1] - job.starts[task]
+    lora_id = job.lora_ids[tokens[0]]
+    rank = job.down.dims[2]
+    depth = job.states.width
+    width = job.base.width
     if lora_id == 0:
         for row in range(rows):
             copy(job.out + tokens[row] * width, job.base.data + tokens[row] * width, width)
@@ -98,8 +103,10 @@ def _adapt(job: _Job, task: int, thread: int) -> None:
 @kernel
 def low_rank(call: Call, element: type) -> None:
     """Run the operator."""
-    states, base = input_of(call, 0, element), input_of(call, 1, element)
-    down, up = input_of(call, 2, element), input_of(call, 3, element)
+    states = input_of(call, 0, element)
+    base = input_of(call, 1, element)
+    down = input_of(call, 2, element)
+    up = input_of(call, 3, element)
     lora_ids = input_of(call, 4, np.int64)
     fits = down.rank == 4 and down.rows == up.rows
     fits &= down.width == states.width and up.width == base.width

@@ -123,7 +123,8 @@ def _add_product(
     return sums + splat_down(left + k, row_step, sums) * columns
 
 
-_add_one, _add_four = inlined(_add_product), unrolled(4)(_add_product)
+_add_one = inlined(_add_product)
+_add_four = unrolled(4)(_add_product)
 
 
 def in_tiles(most_rows: int) -> Callable[[Callable], Any]:

@@ -64,9 +64,13 @@ class _State(NamedTuple):
 def _open(call: Call, like: Tensor) -> tuple[_State, int]:
     """The state of a node whose output has the shape of `like`, and its count of tasks."""
     state = input_of(call, 0, np.float32)
-    slots, positions = input_of(call, 1, np.int64), input_of(call, 2, np.int64)
+    slots = input_of(call, 1, np.int64)
+    positions = input_of(call, 2, np.int64)
     require(call, state.rank == 4, text("a state has the wrong rank"))
-    count, heads, lines, tokens = state.dims[0], state.dims[1], state.dims[2], slots.width
+    count = state.dims[0]
+    heads = state.dims[1]
+    lines = state.dims[2]
+    tokens = slots.width
     fits = like.rows == tokens * heads and like.width == state.width and positions.width == tokens
     require(call, fits, text("a state has the wrong shape"))
     require_within(call, slots, -count, count, text("a slot is beyond the state"))
@@ -138,7 +142,8 @@ def _convolve(job: tuple[_State, Pointer, Pointer], task: int, thread: int) -> N
 @kernel
 def convolution(call: Call, element: type) -> None:
     """Run CausalConv."""
-    x, weight = input_of(call, 3, element), input_of(call, 4, element)
+    x = input_of(call, 3, element)
+    weight = input_of(call, 4, element)
     state, tasks = _open(call, x)
     fits = weight.rows == state.lines + 1 and weight.width == state.width
     require(call, fits, text("a weight does not fit its state"))
@@ -146,6 +151,8 @@ def convolution(call: Call, element: type) -> None:
 
 
 class _Recurrence(NamedTuple):
+    """A Recurrence node's inputs."""
+
     state: _State
     query: Pointer
     key: Pointer
@@ -158,7 +165,8 @@ class _Recurrence(NamedTuple):
 
 @parallel
 def _recur(job: _Recurrence, task: int, thread: int) -> None:
-    state, decay = job.state, job.decay
+    state = job.state
+    decay = job.decay
     stripe = _stripe_of(state, task)
     head, column, count = stripe
     fades = state.scratch + thread * state.scratch_step + state.lines * _STRIPE
@@ -167,7 +175,8 @@ def _recur(job: _Recurrence, task: int, thread: int) -> None:
     for token in range(state.tokens):
         own = _begin(state, stripe, token, thread)
         row = token * state.heads + head
-        query, key = job.query + row * state.lines, job.key + row * state.lines
+        query = job.query + row * state.lines
+        key = job.key + row * state.lines
         for at in range(0, decay.width, LANES):
             given = load_part(decay.data + row * decay.width + at, decay.width - at)
             store(fades + at, exponential(given))
@@ -192,8 +201,10 @@ def _recur(job: _Recurrence, task: int, thread: int) -> None:
 @kernel
 def recurrence(call: Call, element: type) -> None:
     """Run Recurrence."""
-    query, key = input_of(call, 3, element), input_of(call, 4, element)
-    value, decay = input_of(call, 5, element), input_of(call, 6, element)
+    query = input_of(call, 3, element)
+    key = input_of(call, 4, element)
+    value = input_of(call, 5, element)
+    decay = input_of(call, 6, element)
     has_beta = input_count(call) > 7
     beta = input_of(call, 7, element) if has_beta else decay
     state, tasks = _open(call, value)
@@ -216,7 +227,8 @@ def _scan(job: tuple, task: int, thread: int) -> None:
         own = _begin(state, stripe, token, thread)
         start = token * state.width + column
         sums = zeros(np.float32, 1, _COLUMNS)
-        value, step = load_part(values + start, count, sums), load_part(steps + start, count, sums)
+        value = load_part(values + start, count, sums)
+        step = load_part(steps + start, count, sums)
         for k in range(state.lines):
             fade = exponential(load_part(rates + k * state.width + column, count, sums) * step)
             line = load_part(own + k * state.width, count, sums) * fade
@@ -230,8 +242,10 @@ def _scan(job: tuple, task: int, thread: int) -> None:
 @kernel
 def selective_scan(call: Call, element: type) -> None:
     """Run SelectiveScan."""
-    query, key = input_of(call, 3, element), input_of(call, 4, element)
-    value, step = input_of(call, 5, element), input_of(call, 6, element)
+    query = input_of(call, 3, element)
+    key = input_of(call, 4, element)
+    value = input_of(call, 5, element)
+    step = input_of(call, 6, element)
     rates = input_of(call, 7, element)
     state, tasks = _open(call, value)
     fits = query.width == key.width == rates.rows == state.lines

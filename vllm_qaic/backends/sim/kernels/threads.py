@@ -22,6 +22,8 @@ as_callback: Any = None
 
 
 class _Work(NamedTuple):
+    """A job, and each thread's next task."""
+
     job: tuple
     tasks: int
     threads: int
@@ -67,7 +69,8 @@ def _callback_of(worker: Any) -> Any:  # noqa: ANN401
         compiled = worker.compile_for(work, types.int64)
 
         def emit(code: Code, value: ir.Value) -> ir.Value:
-            context, module = code.context, code.builder.module
+            context = code.context
+            module = code.builder.module
             kind = ir.FunctionType(ir.VoidType(), [value.type.as_pointer(), INT64])
             callback = ir.Function(module, kind, module.get_unique_name("callback"))
             callback.linkage = "internal"

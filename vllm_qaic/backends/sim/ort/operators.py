@@ -80,8 +80,10 @@ class Operators:
                 if absent := api.invoke(Api.KernelInfoGetAttribute_float, *given):
                     api.invoke(Api.ReleaseStatus, absent)
             call = np.zeros((), CALL)
-            call["api"], call["threads"] = api.table(), self._threads
-            call["scratch"], call["attributes"] = self._scratch.ctypes.data, attributes.ctypes.data
+            call["api"] = api.table()
+            call["threads"] = self._threads
+            call["scratch"] = self._scratch.ctypes.data
+            call["attributes"] = attributes.ctypes.data
             self._kept += attributes, call
             kernel[0] = call.ctypes.data
 

@@ -24,7 +24,8 @@ if TYPE_CHECKING:
 
 # A failure is raised, and need not be logged too.
 _FATAL_ONLY = 4
-_ARENA_ALLOCATOR, _DEFAULT_MEMORY = 1, 0
+_ARENA_ALLOCATOR = 1
+_DEFAULT_MEMORY = 0
 
 
 @functools.cache
@@ -59,7 +60,8 @@ class Session:
             self._handle = api.create(Api.CreateSession, _environment(), os.fsencode(file), options)
         finally:
             api.invoke(Api.ReleaseSessionOptions, options)
-        self._input_names, self._output_names = _strings(self.inputs), _strings(self.outputs)
+        self._input_names = _strings(self.inputs)
+        self._output_names = _strings(self.outputs)
         self._values = (ctypes.c_void_p * len(self.inputs))()
         self._places = {name: index for index, name in enumerate(self.inputs)}
         self._arrays: dict[str, np.ndarray] = {}
@@ -117,10 +119,13 @@ def _strings(names: list[str]) -> ctypes.Array:
 
 def _as_array(value: int) -> np.ndarray:
     """An output's own memory, which is released with the array."""
-    kind, dims, rank = ctypes.c_int(), ctypes.POINTER(ctypes.c_int64)(), ctypes.c_size_t()
+    kind = ctypes.c_int()
+    dims = ctypes.POINTER(ctypes.c_int64)()
+    rank = ctypes.c_size_t()
     facts = map(ctypes.byref, (kind, dims, rank))
     api.call(Api.GetTensorElementTypeAndShapeDataReference, value, *facts)
-    shape, dtype = dims[: rank.value], tensor_dtype_to_np_dtype(kind.value)
+    shape = dims[: rank.value]
+    dtype = tensor_dtype_to_np_dtype(kind.value)
     address = api.create(Api.GetTensorMutableData, value) or 0
     memory = (ctypes.c_byte * (math.prod(shape) * dtype.itemsize)).from_address(address)
     weakref.finalize(memory, api.invoke, Api.ReleaseValue, value).atexit = False

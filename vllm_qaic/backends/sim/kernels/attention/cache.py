@@ -40,9 +40,11 @@ def transfer(
 
     The host's rows are `width` float32, or for MXINT8 bfloat16, which holds each value exactly.
     """
-    cache, blocks = pointer(head, ELEMENT), ceil_div(width, BLOCK)
+    cache = pointer(head, ELEMENT)
+    blocks = ceil_div(width, BLOCK)
     values = local(np.float32, BLOCK)
-    bits, shift = pointer(values, np.uint32), 32 - 8 * size_of(cache)
+    bits = pointer(values, np.uint32)
+    shift = 32 - 8 * size_of(cache)
     for index in range(start, start + count):
         for block in range(blocks):
             at = cache + (index // STRIP * blocks + block) * block_size(cache)

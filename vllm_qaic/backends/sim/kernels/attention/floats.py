@@ -59,7 +59,8 @@ def _mix(zero: Tile, chunk: Chunk, row: int) -> None:
     for channel in range(0, size, BLOCK):
         sums = zero
         for strip in range(chunk.strips):
-            start, stop = max(chunk.start, strip * STRIP), min(chunk.stop, (strip + 1) * STRIP)
+            start = max(chunk.start, strip * STRIP)
+            stop = min(chunk.stop, (strip + 1) * STRIP)
             values = pointer(chunk.values[strip], np.float32) + channel // BLOCK * BLOCK_SIZE
             values += start % STRIP * BLOCK
             weights = chunk.scores + row * CHUNK + start

@@ -69,7 +69,8 @@ def write(block: Pointer, position: int, is_key: bool, values: Pointer) -> None:
     first, second, third = _layout(position, is_key)
     for pair in range(BLOCK // 2):
         target = pointer(block, np.int8) + first + pair * third
-        target[0], target[second] = elements[2 * pair], elements[2 * pair + 1]
+        target[0] = elements[2 * pair]
+        target[second] = elements[2 * pair + 1]
 
 
 @kernel
@@ -79,7 +80,8 @@ def read(block: Pointer, position: int, is_key: bool, values: Pointer) -> None:
     first, second, third = _layout(position, is_key)
     for pair in range(BLOCK // 2):
         source = pointer(block, np.int8) + first + pair * third
-        values[2 * pair], values[2 * pair + 1] = source[0] * step, source[second] * step
+        values[2 * pair] = source[0] * step
+        values[2 * pair + 1] = source[second] * step
 
 
 @kernel
@@ -153,7 +155,8 @@ def _mix_block(zero: Tile, job: tuple[Chunk, int, np.float32], row: int) -> None
 @kernel
 def mix(cache: Pointer, chunk: Chunk, rows: int) -> None:
     """Multiply the weights by the values. A block's steps go into the weights before rounding."""
-    steps, weights = chunk.scratch, pointer(chunk.scratch + CHUNK, np.int16)
+    steps = chunk.scratch
+    weights = pointer(chunk.scratch + CHUNK, np.int16)
     count = chunk.strips * STRIP
     for block in range(chunk.value_blocks):
         for strip in range(chunk.strips):

@@ -79,6 +79,8 @@ class Attributes(NamedTuple):
 
 
 class _Job(NamedTuple):
+    """What the tasks of one node share."""
+
     wants: Attributes
     query: Tensor
     key: Tensor
@@ -123,7 +125,8 @@ def _index_of(job: _Job, token: int, position: int) -> int:
 
 @kernel
 def _first_visible(job: _Job, token: int) -> int:
-    window, position = int(job.wants.window), job.positions[token]
+    window = int(job.wants.window)
+    position = job.positions[token]
     if job.wants.chunked:
         return position // window * window
     return max(0, position - window + 1) if window else 0
@@ -132,16 +135,20 @@ def _first_visible(job: _Job, token: int) -> int:
 @kernel
 def _read_head(job: _Job, x: Pointer, token: int, scale: np.float32, out: Pointer) -> None:
     """A query's or a key's head, after RoPE, with zeros up to the end of its last block."""
-    size, half = job.size, job.size // 2
+    size = job.size
+    half = job.size // 2
     fill(out + size, -size % BLOCK, np.float32(0))
     if address_of(job.cos) == address_of(job.query.data):
         for at in range(0, size, LANES):
             store_part(out + at, load_part(x + at, size - at) * scale, size - at)
         return
-    cos, sin = job.cos + token * size, job.sin + token * size
+    cos = job.cos + token * size
+    sin = job.sin + token * size
     for at in range(0, half, LANES):
-        left, later = half - at, at + half
-        low, high = load_part(x + at, left) * scale, load_part(x + later, left) * scale
+        left = half - at
+        later = at + half
+        low = load_part(x + at, left) * scale
+        high = load_part(x + later, left) * scale
         turned = low * load_part(cos + at, left) - high * load_part(sin + at, left)
         store_part(out + at, turned, left)
         turned = high * load_part(cos + later, left) + low * load_part(sin + later, left)
@@ -210,20 +217,29 @@ def _next_keys(job: _Job, task: int, position: int, stop: int) -> int:
 @parallel
 def _attend(job: _Job, task: int, thread: int) -> None:
     tile, head = divmod(task, job.keys.dims[1])
-    first, rows = job.starts[tile], job.starts[tile + 1] - job.starts[tile]
-    first_token, last_token = first // job.group, (first + rows - 1) // job.group
-    key_blocks, value_blocks = job.keys.dims[3], ceil_div(job.value_size, BLOCK)
-    size, value_size = key_blocks * BLOCK, value_blocks * BLOCK
+    first = job.starts[tile]
+    rows = job.starts[tile + 1] - job.starts[tile]
+    first_token = first // job.group
+    last_token = (first + rows - 1) // job.group
+    key_blocks = job.keys.dims[3]
+    value_blocks = ceil_div(job.value_size, BLOCK)
+    size = key_blocks * BLOCK
+    value_size = value_blocks * BLOCK
     scores = job.scratch + thread * job.scratch_step
     scratch = scores + _TASK_ROWS * CHUNK
     queries = scratch + (_TASK_ROWS + 1) * CHUNK
     mixed = queries + _TASK_ROWS * size
     outputs = mixed + _TASK_ROWS * value_size
     # A lane for each row.
-    factors, slopes = local(np.float32, LANES), local(np.float32, LANES)
-    peaks, totals = local(np.float32, LANES), local(np.float32, LANES)
-    starts, stops, heads = local(np.int64, LANES), local(np.int64, LANES), local(np.int64, LANES)
-    keys, values = local(np.int64, _ADDRESSES), local(np.int64, _ADDRESSES)
+    factors = local(np.float32, LANES)
+    slopes = local(np.float32, LANES)
+    peaks = local(np.float32, LANES)
+    totals = local(np.float32, LANES)
+    starts = local(np.int64, LANES)
+    stops = local(np.int64, LANES)
+    heads = local(np.int64, LANES)
+    keys = local(np.int64, _ADDRESSES)
+    values = local(np.int64, _ADDRESSES)
 
     fill(peaks, LANES, _LOWEST)
     fill(totals, LANES, np.float32(0))
@@ -231,14 +247,17 @@ def _attend(job: _Job, task: int, thread: int) -> None:
         token, own = divmod(first + row, job.group)
         own += head * job.group
         heads[row] = token * job.keys.dims[1] * job.group + own
-        starts[row], stops[row] = _first_visible(job, token), job.lasts[token] + 1
+        starts[row] = _first_visible(job, token)
+        stops[row] = job.lasts[token] + 1
         query = queries + row * size
         _read_head(job, job.query.data + heads[row] * job.size, token, job.wants.scale, query)
         factors[row] = _prepare(job.keys.data, query, size)
         slopes[row] = job.sinks[own] if job.wants.alibi else 0
         if not job.wants.alibi and job.sinks[own] > _LOWEST:
-            peaks[row], totals[row] = job.sinks[own], 1
-    so_far, total = load(peaks), load(totals)
+            peaks[row] = job.sinks[own]
+            totals[row] = 1
+    so_far = load(peaks)
+    total = load(totals)
     fill(outputs, rows * value_size, np.float32(0))
 
     head_keys = _head_of(job, job.keys, first_token, head)
@@ -262,8 +281,10 @@ def _attend(job: _Job, task: int, thread: int) -> None:
 
         # Bring this chunk's weights and the earlier ones to the same scale.
         peak = maximum(load(peaks), so_far)
-        old, new = exponential(so_far - peak), exponential(load(peaks) - peak)
-        so_far, total = peak, total * old + load(totals) * new
+        old = exponential(so_far - peak)
+        new = exponential(load(peaks) - peak)
+        so_far = peak
+        total = total * old + load(totals) * new
         store(peaks, old)
         store(totals, new)
         for row in range(rows):
@@ -308,32 +329,42 @@ def attention(call: Call, element: type) -> None:
     """Run the operator for a cache whose elements are of this type."""
     wants = attributes_of(call, Attributes)
     query = input_of(call, 0, np.float32)
-    key, value = input_of(call, 1, np.float32), input_of(call, 2, np.float32)
-    keys, values = input_of(call, 3, element), input_of(call, 4, element)
+    key = input_of(call, 1, np.float32)
+    value = input_of(call, 2, np.float32)
+    keys = input_of(call, 3, element)
+    values = input_of(call, 4, element)
     require(call, keys.rank == 5 and values.rank == 4, text("a cache has the wrong rank"))
-    heads, length = keys.dims[1], keys.dims[2] * STRIP
-    size, value_size, group = key.width // heads, value.width // heads, query.width // key.width
-    key_blocks, value_blocks = ceil_div(size, BLOCK), ceil_div(value_size, BLOCK)
+    heads = keys.dims[1]
+    length = keys.dims[2] * STRIP
+    size = key.width // heads
+    value_size = value.width // heads
+    group = query.width // key.width
+    key_blocks = ceil_div(size, BLOCK)
+    value_blocks = ceil_div(value_size, BLOCK)
     fits = keys.dims[3] == key_blocks and values.width == value_blocks * block_size(values.data)
     require(call, fits and wants.ring <= length, text("a cache has the wrong shape"))
 
-    inputs, slot_count = input_count(call), keys.dims[0]
+    inputs = input_count(call)
+    slot_count = keys.dims[0]
     tables = input_of(call, inputs - 1 if wants.page else 5, np.int64)
     page = int(wants.page)
     if page:
         require(call, tables.rows == query.rows, text("a token has no block table"))
         require_within(call, tables, 0, length // page, text("a page is beyond the cache"))
-        slot_count, length = _NO_LIMIT, tables.width * page
+        slot_count = _NO_LIMIT
+        length = tables.width * page
     elif wants.ring:
         length = _NO_LIMIT
-    slots, lasts = _per_token(call, 5, query, slot_count), _per_token(call, 7, query, length)
+    slots = _per_token(call, 5, query, slot_count)
+    lasts = _per_token(call, 7, query, length)
     # In cross-attention, a token's position is not one of the cache's.
     positions = _per_token(call, 6, query, _NO_LIMIT if wants.shared and not page else length)
     sinks = input_of(call, 8, np.float32)
     require(call, sinks.rows * sinks.width == heads * group, text("a head has no sink"))
     cos = sin = query
     if inputs > 10:
-        cos, sin = input_of(call, 9, np.float32), input_of(call, 10, np.float32)
+        cos = input_of(call, 9, np.float32)
+        sin = input_of(call, 10, np.float32)
         fits = cos.rows == sin.rows == query.rows and cos.width == sin.width == size
         require(call, fits, text("RoPE's angles do not fit the queries"))
     out = output_of(call, 0, query, heads * group * value_size)

@@ -54,7 +54,8 @@ def prepare(weights: Pointer, row: Pointer, blocks: int, block_size: int, out: P
     """Round a row. Each block's int16 are followed by their step, and their sum times it."""
     depths = _depths_in(block_size)
     for block in range(blocks):
-        values, to = row + block * depths, out + block * (depths // 2 + 2)
+        values = row + block * depths
+        to = out + block * (depths // 2 + 2)
         step = step_for(peak_of(values, depths), LARGEST_INT16)
         sums = zeros(np.int32)
         for at in range(0, depths, LANES):
@@ -72,7 +73,8 @@ def _add_eight(pair: int, sums: Tile, codes: Tile, rows: Pointer, step: int) -> 
 @in_tiles(BLOCKED_TILE_ROWS)
 def _multiply(totals: Tile, product: Product, row: int) -> None:
     step = product.row_step
-    weights, rows = product.panel, product.rows + row * step
+    weights = product.panel
+    rows = product.rows + row * step
     for _ in range(product.blocks):
         # Two sums, so that one row does not wait for each product in turn.
         sums = others = zeros(np.int32, totals)
@@ -86,7 +88,8 @@ def _multiply(totals: Tile, product: Product, row: int) -> None:
             weights += 2 * PANEL
             rows += 8
         fetch(pointer(weights, np.uint8) + BYTES_AHEAD, 8 * PANEL)
-        scales, facts = pointer(weights, np.float32), pointer(rows, np.float32)
+        scales = pointer(weights, np.float32)
+        facts = pointer(rows, np.float32)
         totals += to_floats(sums + others) * (tile_row(scales) * splat_down(facts, step, totals))
         totals -= tile_row(scales + PANEL) * splat_down(facts + 1, step, totals)
         weights += 2 * PANEL

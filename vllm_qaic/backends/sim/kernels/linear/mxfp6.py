@@ -80,9 +80,11 @@ def prepare(weights: Pointer, row: Pointer, blocks: int, block_size: int, out: P
     out[blocks * _ROUNDED_BLOCK] = view(start, np.int32)
     # A loop of its own, so that no block waits for the one before it.
     for block in range(blocks):
-        values, to = row + block * BLOCK, out + block * _ROUNDED_BLOCK
+        values = row + block * BLOCK
+        to = out + block * _ROUNDED_BLOCK
         per_step = np.float32(1) / view(to[_STEP], np.float32)
-        low, high = rounded(load(values), per_step), rounded(load(values + LANES), per_step)
+        low = rounded(load(values), per_step)
+        high = rounded(load(values + LANES), per_step)
         store(pointer(to, np.uint8), low)
         store(pointer(to, np.uint8) + LANES, high)
         to[_UNDO] = -_OFFSET * (lane_sum((low - _ROUNDER_BITS) + (high - _ROUNDER_BITS)))
@@ -99,7 +101,9 @@ def _decode(codes: Tile) -> Tile:
 def _packed_half(block: Pointer, half: int) -> tuple[Tile, Tile, Tile, Tile]:
     """16 depths of a panel, 4 to a tile."""
     arrays = pointer(block, np.int32) + 3 * half * PANEL
-    a, b, c = tile_row(arrays), tile_row(arrays + PANEL), tile_row(arrays + 2 * PANEL)
+    a = tile_row(arrays)
+    b = tile_row(arrays + PANEL)
+    c = tile_row(arrays + 2 * PANEL)
     d = ((a >> 6) & 0x03030303) | ((b >> 4) & 0x0C0C0C0C) | ((c >> 2) & 0x30303030)
     return _decode(a), _decode(b), _decode(c), _decode(d)
 
@@ -178,7 +182,8 @@ def _multiply_unpacked(zero: Tile, job: tuple[Product, int], row: int) -> None:
     product, count = job
     totals = _first_totals(zero, product, row)
     # The tiles share the work of asking for the next panel.
-    start, stop = BLOCK_BYTES * row // count, BLOCK_BYTES * (row + rows_of(totals)) // count
+    start = BLOCK_BYTES * row // count
+    stop = BLOCK_BYTES * (row + rows_of(totals)) // count
     ahead = product.panel + (BLOCK_BYTES + start) * product.blocks
     for index in range(product.blocks):
         fetch(ahead + index * (stop - start), stop - start)

@@ -96,6 +96,8 @@ class _Task(NamedTuple):
 
 
 class _Job(NamedTuple):
+    """What the tasks that multiply share. `added_step` is 0 for a bias."""
+
     rows: _Rows
     tasks: Pointer
     added: Pointer
@@ -135,7 +137,8 @@ def _block_shape(weight: Tensor) -> tuple[int, int]:
 
 @parallel
 def _prepare_rows(job: _Rows, task: int, thread: int) -> None:
-    width, repeated = job.states.width, job.channels.width
+    width = job.states.width
+    repeated = job.channels.width
     whole = job.scratch + thread * (job.depth + LANES)
     own = whole + repeated
     blocks, block_size = _block_shape(job.weight)
@@ -156,7 +159,8 @@ def _prepare_rows(job: _Rows, task: int, thread: int) -> None:
 
 @parallel
 def _multiply_rows(job: _Job, index: int, thread: int) -> None:
-    task, rows = job.tasks[index], job.rows
+    task = job.tasks[index]
+    rows = job.rows
     blocks, block_size = _block_shape(rows.weight)
     results = local(np.float32, _RESULTS)
     scratch = job.scratch + thread * job.scratch_step
@@ -222,8 +226,10 @@ def linear(call: Call, element: type) -> None:
         require(call, chosen.rows * chosen.width == states.rows, text("a row has no expert"))
         order, starts = group_rows(call, chosen, matrices)
     else:
-        order, starts = allocate(call, np.int64, states.rows), allocate(call, np.int64, 2)
-        starts[0], starts[1] = 0, states.rows
+        order = allocate(call, np.int64, states.rows)
+        starts = allocate(call, np.int64, 2)
+        starts[0] = 0
+        starts[1] = states.rows
         for row in range(states.rows):
             order[row] = row
 
@@ -247,12 +253,14 @@ def linear(call: Call, element: type) -> None:
     tasks = allocate(call, _Task(weight.data, most, states.data, most, most, most, most), most)
     count = 0
     for index in range(weights):
-        own, width = input_of(call, 2 + index, element), widths.data[index]
+        own = input_of(call, 2 + index, element)
+        width = widths.data[index]
         size = ceil_div(width, PANEL) * blocks * block_size
         require(call, own.rows * own.width == matrices * size, text("a weight has the wrong size"))
         out = output_of(call, index, states, width)
         for matrix in range(matrices):
-            first, stop = starts[matrix], starts[matrix + 1]
+            first = starts[matrix]
+            stop = starts[matrix + 1]
             whole = _Task(own.data + matrix * size, width, out, first, stop - first, first, width)
             count = _add_tasks(tasks, count, whole, columns)
     unpacked = allocate(call, np.int32, call.threads * panel_bytes // 2)

@@ -112,7 +112,9 @@ def prefetch(target: Pointer) -> Definition:
 
     def emit(code: Code, at: ir.Value) -> None:
         line = code.builder.bitcast(at, INT8.as_pointer())
-        for_reading, to_second_level, as_data = INT32(0), INT32(2), INT32(1)
+        for_reading = INT32(0)
+        to_second_level = INT32(2)
+        as_data = INT32(1)
         code.call("llvm.prefetch.p0", ir.VoidType(), line, for_reading, to_second_level, as_data)
 
     return types.none, emit

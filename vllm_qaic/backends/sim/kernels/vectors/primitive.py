@@ -42,6 +42,8 @@ def register(function: object, define: Define, *patterns: tuple[object, ...]) ->
     """
 
     class Typing(AbstractTemplate):
+        """Gives Numba the signature of a call."""
+
         key = function
         prefer_literal = True
 

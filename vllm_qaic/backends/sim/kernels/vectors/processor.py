@@ -64,7 +64,8 @@ class Processor:
         The table has `largest_table` entries, and repeats them if there is room.
         """
         builder = code.builder
-        table, indices = _as(code, table, INT8), _as(code, indices, INT8)
+        table = _as(code, table, INT8)
+        indices = _as(code, indices, INT8)
         if "avx512vbmi" in self.has:
             return _as(
                 code, self._native(code, "llvm.x86.avx512.permvar.qi.512", table, indices), INT32
@@ -86,7 +87,8 @@ class Processor:
     def widen_halves(self, code: Code, bits: ir.Value) -> ir.Value:
         """Convert 16 finite float16, given as int16, to float32."""
         builder = code.builder
-        floats, integers = Tile(types.float32).vector, Tile(types.int32).vector
+        floats = Tile(types.float32).vector
+        integers = Tile(types.int32).vector
         if self.is_arm or "f16c" in self.has:
             return builder.fpext(builder.bitcast(bits, ir.VectorType(ir.HalfType(), LANES)), floats)
         # The sign stays on top, and the product corrects the exponent's bias.

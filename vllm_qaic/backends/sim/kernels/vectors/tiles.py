@@ -55,6 +55,8 @@ class Tile(types.Type):
 
 @register_model(Tile)
 class _TileModel(models.PrimitiveModel):
+    """To LLVM, a tile is an array of vectors."""
+
     def __init__(self, manager: object, tile: Tile) -> None:
         super().__init__(manager, tile, ir.ArrayType(tile.vector, tile.rows * tile.columns))
 
