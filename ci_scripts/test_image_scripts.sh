@@ -21,4 +21,4 @@ until curl --silent --fail --noproxy '*' "127.0.0.1:$port/ping"; do
     sleep 1
 done
 curl --silent --fail --noproxy '*' "127.0.0.1:$port/invocations" \
-    --json '{"prompt": "The capital of France is", "temperature": 0}' | grep Paris
+    --json '{"prompt": "The capital of Japan is", "temperature": 0}' | grep Tokyo

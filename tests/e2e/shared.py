@@ -8,9 +8,10 @@ FLAGS = [f"--{name.replace('_', '-')}={value}" for name, value in ENGINE.items()
 
 FILLER = "The river runs past the mill, under the old bridge and on to the sea. " * 9
 # Each prompt with a word that its continuation must hold. They outnumber the slots, and the last
-# has its answer in an earlier prefill chunk than its question.
+# has its answer in an earlier prefill chunk than its question. Without Spain, MXFP6 puts "the"
+# within 0.2 of "Paris", and a device's rounding decides.
 FACTS = {
-    "The capital of France is": "Paris",
+    "The capital of Spain is Madrid. The capital of France is": "Paris",
     "Monday, Tuesday, Wednesday,": "Thursday",
     "one, two, three, four,": "five",
     "January, February, March,": "April",

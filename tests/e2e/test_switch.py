@@ -3,7 +3,7 @@
 import json
 import sys
 
-from tests.e2e.shared import ENGINE, MODEL
+from tests.e2e.shared import ENGINE, MODEL, PROMPTS
 from tests.e2e.test_pooling import EMBEDDER
 from tests.servers import serve
 
@@ -18,5 +18,5 @@ def test_each_serves_in_its_turn(address, tmp_path):
         [entry] = http.post("/v1/embeddings", json={"input": "A cat"}).json()["data"]
         assert len(entry["embedding"]) == 384
         assert http.post("/v1/models/switch", json={"model": "chat"}).json()["switched"]
-        body = dict(prompt="The capital of France is", temperature=0)
+        body = dict(prompt=PROMPTS[0], temperature=0)
         assert "Paris" in http.post("/v1/completions", json=body).json()["choices"][0]["text"]
