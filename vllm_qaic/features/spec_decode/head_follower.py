@@ -121,11 +121,8 @@ class HeadFollower(Proposer):
 
     def _add(self, run: Run, states: np.ndarray, rows: Mapping[int, RequestRow]) -> None:
         done = 0
-        columns = (run.batch_index[:, 0], run.position_ids[:, 0], run.lengths)
-        for slot, first, length in zip(*(column.tolist() for column in columns), strict=True):
+        for slot, first, length in run.live_rows.values():
             done += length
-            if not length:
-                continue
             row = rows[slot]
             # A position counts once the token after it is known, so no rejected draft does.
             start = max(first, row.start + row.replayed)
