@@ -21,6 +21,8 @@ _VIEWS = frozenset(
 _PACKED_MATMUL = "MatMulNBits"
 _EXCHANGE = ("exchanges", "exchanged_elements")
 _GATHERS = ("Gather", "GatherND")
+# In a graph with no state, these are taken to be fused into their neighbours.
+_FUSED = frozenset({"Add", "Cast", "Concat", "Div", "Mul", "Neg", "Slice", "Split", "Sub", "Where"})
 
 
 class GraphWork(NamedTuple):
@@ -51,6 +53,8 @@ class GraphWork(NamedTuple):
     # The part of `matmul_weights` that is gathered from banks of experts.
     gathered_weights: int = 0
     lanes: LaneWork = LaneWork()
+    # With no state, in place of `vector_elements`: the results that are made beside the matmuls.
+    overlapped_elements: int = 0
 
 
 class _Home(enum.Enum):
@@ -112,8 +116,9 @@ class WorkCounter:
     def count(self, symbols: Mapping[str, int]) -> GraphWork:
         """The work of a run in which the graph's symbolic dimensions have these sizes."""
         graph = self._model.graph
-        tensors = self._constants | {value: self._input(value, symbols) for value in graph.inputs}
+        tensors = self._inputs(symbols)
         counts = self._walk(graph, tensors)
+        counts.pop("overlapped_elements" if self._states else "vector_elements", 0)
         retained = {*self._states, *map(retained_output, self._states)}
         for value in (*graph.inputs, *graph.outputs):
             static = tensors[value].static
@@ -127,6 +132,16 @@ class WorkCounter:
         banks = tuple((key, counts.pop(key)) for key in list(counts) if isinstance(key, Bank))
         lanes = LaneWork(banks, *(counts.pop(name, 0) for name in LaneWork._fields[1:]))
         return GraphWork(**counts, lanes=lanes, kv_heads=min(heads, default=0))
+
+    def output_shape(self, symbols: Mapping[str, int]) -> tuple[int, ...]:
+        """The shape of the graph's first output, where its dimensions have these sizes."""
+        graph = self._model.graph
+        tensors = self._inputs(symbols)
+        self._walk(graph, tensors)
+        return tensors[graph.outputs[0]].static.shape
+
+    def _inputs(self, symbols: Mapping[str, int]) -> dict[ir.Value, _Tensor]:
+        return self._constants | {v: self._input(v, symbols) for v in self._model.graph.inputs}
 
     def _input(self, value: ir.Value, symbols: Mapping[str, int]) -> _Tensor:
         shape = shape_at(value, symbols)
@@ -286,4 +301,5 @@ def _count(op_type: str, inputs: list[_Tensor], outputs: list[Static]) -> tuple[
     else:
         floats = (output for output in outputs if output.dtype.is_floating_point())
         counts["vector_elements"] = sum(output.size for output in floats)
+        counts["overlapped_elements"] = counts["vector_elements"] * (op_type not in _FUSED)
     return _Home.ON_CHIP, counts

@@ -2,6 +2,7 @@
 
 import functools
 import json
+from collections.abc import Iterable
 from pathlib import Path
 from typing import NamedTuple
 
@@ -71,6 +72,15 @@ class RunTime(NamedTuple):
     arithmetic: float = 0
     links: float = 0
     host: float = 0
+
+    @classmethod
+    def total(cls, runs: Iterable["RunTime"]) -> "RunTime":
+        """Each part's sum."""
+        return cls(*map(sum, zip(*runs, strict=True)))
+
+    def scaled(self, factor: float) -> "RunTime":
+        """So many times each part."""
+        return RunTime(*(part * factor for part in self))
 
     @property
     def bound(self) -> str:
@@ -148,6 +158,7 @@ def run_time(
     kv_bytes = (filled * work.kv + work.rings) * size.kv / min(width, work.kv_heads or width)
     state_bytes = work.other_state * size.other_weight / width
     matmuls = 2 * multiply_adds / (product.flops * constants.matmul_share)
+    matmuls = max(matmuls, work.overlapped_elements / constants.vector_elements_per_s)
     vectors = work.vector_elements / constants.vector_elements_per_s
     # Each chip receives the parts that the others have.
     received = work.exchanged_elements * _ACTIVATION_BYTES * (width - 1) / width

@@ -54,7 +54,32 @@ def export(
 
     With `in_chunks`, a model that pools gets a decoder's graph, with a KV cache.
     """
-    lm = checkpoint.load(task)
+    model, tensors = _trace(checkpoint.load(task), positions, task, in_chunks)
+    attach_weights(model, tensors, folder)
+    save_export(model, folder)
+
+
+@one_thread()
+@quiet_libraries()
+def trace_without_weights(
+    config: PreTrainedConfig, task: str = "generate", in_chunks: bool = False
+) -> ir.Model:
+    """An exported graph, from its config alone. It can be measured, and not run."""
+    lm = meta_model(config, task).float().eval()
+    for _, rotary in rotary_modules(lm.get_decoder() if task == "generate" else lm):
+        # Its table is computed from its frequencies, whose values do not matter here.
+        for frequencies in rotary.to_empty(device="cpu").buffers():
+            frequencies.fill_(1)
+    # A run reads only its tokens' rows, so the table's length does not matter.
+    model, tensors = _trace(lm, 2, task, in_chunks)
+    declare_weights(model, tensors, four_bit_layouts(config))
+    return model
+
+
+def _trace(
+    lm: PreTrainedModel, positions: int, task: str, in_chunks: bool
+) -> tuple[ir.Model, dict[str, torch.Tensor]]:
+    """The graph, and the tensors that its weights stand for."""
     tabulate_rotary(lm.get_decoder() if task == "generate" else lm, positions)
     mark_experts(lm)
     if task == "generate":
@@ -63,33 +88,10 @@ def export(
     encoder = encoder_module(lm) if task == "encode" else None
     tensors = _named_tensors(lm)
     if encoder:
-        model = trace_encoder(encoder)
-    elif task == "generate":
-        model = trace_decoder(lm)
-    else:
-        model = trace_chunked(lm) if in_chunks else trace_pooling(lm, task)
-    attach_weights(model, tensors, folder)
-    save_export(model, folder)
-
-
-@one_thread()
-@quiet_libraries()
-def trace_without_weights(config: PreTrainedConfig) -> ir.Model:
-    """A decoder's exported graph, from its config alone. It can be measured, and not run."""
-    lm = meta_model(config).float().eval()
-    decoder = lm.get_decoder()
-    for _, rotary in rotary_modules(decoder):
-        # Its table is computed from its frequencies, whose values do not matter here.
-        for frequencies in rotary.to_empty(device="cpu").buffers():
-            frequencies.fill_(1)
-    # A run reads only its tokens' rows, so the table's length does not matter.
-    tabulate_rotary(decoder, positions=2)
-    mark_experts(lm)
-    _prepare_decoder(lm, positions=2)
-    tensors = _named_tensors(lm)
-    model = trace_decoder(lm)
-    declare_weights(model, tensors, four_bit_layouts(config))
-    return model
+        return trace_encoder(encoder), tensors
+    if task == "generate":
+        return trace_decoder(lm), tensors
+    return trace_chunked(lm) if in_chunks else trace_pooling(lm, task), tensors
 
 
 def _prepare_decoder(lm: PreTrainedModel, positions: int) -> None:

@@ -130,7 +130,9 @@ class Build:
     def _graph_without_weights(self) -> "ir.Model":
         from vllm_qaic.export.exporter import trace_without_weights
 
-        graph = trace_without_weights(self.checkpoint.config)
+        graph = trace_without_weights(
+            self.checkpoint.config, self.spec.task, isinstance(self.spec, ChunkedSpec)
+        )
         apply_without_weights(graph, self.spec, self.model)
         check_graph(graph, self.spec.specialisations())
         return graph
