@@ -99,7 +99,6 @@ SWITCH_ON = {
     f.GENERATION: arguments(task="generate"),
     f.POOLING: arguments(task="encode"),
     f.TEXT_POOLING: arguments(task="pool"),
-    f.ENCODER: arguments(media=IMAGES),
     f.MEDIA: arguments(media=IMAGES),
     f.PRIORITISED_MEDIA: arguments(media=IMAGES, has_priorities=True),
     f.CONSUMED_IMAGES: consuming_images,
@@ -110,7 +109,6 @@ SWITCH_ON = {
     f.JOINED_IMAGES: model(encoder=EncoderInfo(joined_tokens=256)),
     f.PIXELS_ONLY: model(encoder=EncoderInfo()),
     f.READS_TOKEN_IDS: model(prompt_embeds=None),
-    f.TIMED: device(computes=False),
     f.NO_SLICES: device(can_transfer=False),
     f.VENDORS_PROGRAM: arguments(
         precompiled={MAIN: Precompiled(Path(), "card", tiny_spec(), {}, chips=None)}

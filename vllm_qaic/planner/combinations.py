@@ -26,7 +26,6 @@ _NO_STATE = "a pooled text keeps no state and draws no token"
 _OTHER_STATE = "its sequences have state beside the KV cache"
 _SLICES = "it copies slices of the card's state"
 _NOT_COMPILED = "the vendor's tools never compile the two into one program"
-_NOT_ESTIMATED = "the cost model does not estimate that"
 _ONE_PHASE = "such a program does not decode"
 _NOT_SHOWN = "no card has shown the graph that it needs"
 _MORE_SHAPES = "it needs more than the vendor's two shapes and three inputs"
@@ -50,9 +49,6 @@ CONFLICTS = (
     Conflict(f.DEVICE_POOLING, f.BASELINE, _NOT_SHOWN),
     Conflict(f.BASELINE, f.IMAGES, "their vectors need a further input"),
     Conflict(f.PREFIX_CACHING, f.BASELINE, "the vendor's plugin has none", gives_way=True),
-    Conflict(f.TIMED, f.POOLING, _NOT_ESTIMATED),
-    Conflict(f.TIMED, f.KV_TRANSFER, _NOT_ESTIMATED),
-    Conflict(f.TIMED, f.ENCODER, _NOT_ESTIMATED),
     Conflict(f.LORA, f.POOLING, "only a decoder's graph takes adapters"),
     Conflict(f.LORA, f.WHISPER, "Whisper's adapters change its encoder too"),
     Conflict(f.LORA, f.REUSED_LAYERS, "the adapter must be merged into the checkpoint"),

@@ -55,10 +55,6 @@ def _has_stages(engine: Engine) -> bool:
     return options.stages > 1 and not is_given
 
 
-def _runs_encoder(engine: Engine) -> object:
-    return engine.settings.media and engine.settings.media.modalities
-
-
 def _lacks_slices(engine: Engine) -> object:
     program = engine.settings.precompiled.get(MAIN)
     return not engine.device.can_transfer or (program and program.has_rings)
@@ -174,7 +170,6 @@ SKIP_LANG = Feature("skip_lang", lambda e: e.settings.config.vision.skip_lang)
 GENERATION = Feature("an engine that generates", lambda e: e.settings.task == "generate")
 POOLING = Feature("runner='pooling'", lambda e: e.settings.task != "generate")
 TEXT_POOLING = Feature("the pooling of texts", lambda e: e.settings.task == "pool")
-ENCODER = Feature("an encoder of images or speech", _runs_encoder)
 MEDIA = Feature("images or speech", lambda e: e.settings.media)
 IMAGES = Feature("images", lambda e: e.settings.media and not e.model.takes_speech)
 PRIORITISED_MEDIA = Feature(
@@ -203,6 +198,5 @@ READS_TOKEN_IDS = Feature(
 )
 
 # Kinds of device and of program.
-TIMED = Feature("VLLM_QAIC_BACKEND=timed", lambda e: not e.device.computes)
 NO_SLICES = Feature("an SDK before 1.22, or a program with the vendor's rings", _lacks_slices)
 VENDORS_PROGRAM = Feature("a program from the vendor's tools", _is_vendors)

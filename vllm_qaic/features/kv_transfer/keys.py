@@ -27,6 +27,8 @@ def engine_key(vllm_config: "VllmConfig") -> str:
     if program := plan.main.precompiled:
         # A program from the vendor's tools does not say, so the model's name must do.
         weights = program.weights or model.model
+    elif not plan.device.computes:
+        weights = model.model
     else:
         weights = find_checkpoint(vllm_config, model).digests(default_store())
     formats = [plan.device.name, spec.formats.mxfp6, spec.formats.mxint8_kv]
