@@ -26,6 +26,7 @@ setup(
             "py.typed",
             "cost/timing.json",
             "models/census.json",
+            "tools/sizing/report/page.html",
         ]
     },
     extras_require={name: read_requirements(f"{name}.txt") for name in EXTRAS},

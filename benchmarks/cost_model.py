@@ -7,8 +7,10 @@ With --write, the constants that are fitted to all the figures go into the plugi
 import argparse
 import json
 import statistics
+import tempfile
 
-from benchmarks.published import EXPERT_DECODE, FIGURES, MODELS, QWEN3_30B_A3B
+from benchmarks.estimates import report
+from benchmarks.published import EMBEDDERS, EXPERT_DECODE, FIGURES, MODELS, QWEN3_30B_A3B
 from vllm_qaic.cost.calibration import Timing, fit
 from vllm_qaic.cost.products import PRODUCTS
 from vllm_qaic.cost.timing import CONSTANTS_FILE, Placement, fitted_constants
@@ -50,6 +52,18 @@ def print_experts():
     print(f"Outside the fit:\n{_line(EXPERT_DECODE, timing.estimate(fitted_constants()))}")
 
 
+def print_embedders():
+    for name, (config, published) in EMBEDDERS.items():
+        with tempfile.TemporaryDirectory() as folder:
+            config.save_pretrained(folder)
+            flags = ("--card=standard", "--input-len=512", "--concurrency=64")
+            rate = report(folder, *flags)["estimate"]["requests_per_s"]
+        print(
+            f"{name}: published {published} texts/s, estimate {rate:.0f}, "
+            f"{rate / published - 1:+.0%}"
+        )
+
+
 def write_table(table, fitted):
     data = json.loads(CONSTANTS_FILE.read_text())
     for name, value in fitted._asdict().items():
@@ -81,3 +95,4 @@ if __name__ == "__main__":
     write = parser.parse_args().write
     main(count_work(), write)
     print_experts()
+    print_embedders()

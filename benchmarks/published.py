@@ -5,7 +5,7 @@ They were measured with the vendor's graphs, which for dense models do the same 
 
 from typing import NamedTuple
 
-from transformers import GPTJConfig, LlamaConfig, OPTConfig, Qwen3Config, Qwen3MoeConfig
+from transformers import BertConfig, GPTJConfig, LlamaConfig, OPTConfig, Qwen3Config, Qwen3MoeConfig
 
 
 def _llama(layers, hidden, inner, vocabulary, kv_heads, head_size):
@@ -121,3 +121,13 @@ DSPARK_CONFIG = MODELS["Qwen3 8B"].to_dict() | dict(
     markov_rank=256,
     mask_token_id=151669,
 )
+
+
+def _bge(layers, width):
+    sizes = dict(hidden_size=width, intermediate_size=4 * width, num_attention_heads=width // 64)
+    return BertConfig(architectures=["BertModel"], num_hidden_layers=layers, **sizes)
+
+
+# quic/cloud-ai-sdk-pages, blogs/Text_Embeddings.md: texts of 512 tokens a second on a Standard, as
+# seven programs of two cores. They stay out of the fit.
+EMBEDDERS = {"bge-base": (_bge(12, 768), 457), "bge-large": (_bge(24, 1024), 111)}

@@ -33,9 +33,10 @@ from vllm_qaic.models.measure import measure
 from vllm_qaic.planner.plan import plan
 from vllm_qaic.planner.settings import DRAFT, MAIN
 from vllm_qaic.tools.sizing.dry_run import dry_run
-from vllm_qaic.tools.sizing.estimate import TimedProgram
 from vllm_qaic.tools.sizing.estimator import Estimator
 from vllm_qaic.tools.sizing.program_cost import ProgramCost
+from vllm_qaic.tools.sizing.timed_program import TimedProgram
+from vllm_qaic.tools.sizing.traffic import Traffic
 
 CARD = PRODUCTS["ultra"]
 MIXTURES = {
@@ -107,9 +108,11 @@ def drafts(folder):
     run = dry_run(
         EngineArgs(target, speculative_config=given, **sizes, **keys(num_cores=8)), "ultra"
     )
-    costs = Estimator(run, 128, 256, rate).costs
+    estimator = Estimator(run, Traffic(input_len=128, output_len=256), rate)
     main, draft = (
-        TimedProgram(run.plan.programs[role], costs[role], CARD, fitted_constants())
+        TimedProgram(
+            run.plan.programs[role], estimator.cost(run.plan, role), CARD, fitted_constants()
+        )
         for role in (MAIN, DRAFT)
     )
     ours = [
@@ -141,7 +144,7 @@ def throughput(folder):
     run = dry_run(
         EngineArgs(str(folder), tensor_parallel_size=4, skip_tokenizer_init=True, **sizes), "ultra"
     )
-    estimator = Estimator(run, PROMPT, 256)
+    estimator = Estimator(run, Traffic(input_len=PROMPT, output_len=256))
 
     def rate(chips, slots, **own):
         settings = run.plan.settings.with_keys(num_devices=chips, **own)

@@ -6,7 +6,6 @@ import pytest
 from transformers import LlamaConfig
 
 from tests.families import tiny_config
-from vllm_qaic.backends.memory import DeviceMemory
 from vllm_qaic.cli.engine_flags import engine_arguments
 from vllm_qaic.errors import explain
 
@@ -161,18 +160,17 @@ def test_a_pooling_model_is_planned(command, config_only):
     assert refused.code == 1 and "does not fit" in refused.out
 
 
-def test_every_limit_on_concurrency_is_shown(command, llama, monkeypatch):
-    host = DeviceMemory(8 * 2**30, 0)
-    monkeypatch.setattr("vllm_qaic.tools.sizing.dry_run.host_memory", lambda: host)
+def test_every_limit_on_concurrency_is_shown(command, llama):
     flags = ("plan", llama, "--max-num-batched-tokens", 512)
     plan = command(*flags, "--json").json
-    # A sequence takes half a GiB. The pool has a quarter of the host, and the card 13.17 GiB.
-    limits = dict(max_num_seqs=16, card_memory=26, host_memory=4, max_num_batched_tokens=512)
-    assert (plan["concurrency_limits"], plan["concurrent_sequences"]) == (limits, 4)
-    assert "4 by this host's memory" in command(*flags).out
+    # A sequence takes half a GiB. The card has 13.17 GiB, and the pool a quarter of its host.
+    limits = dict(max_num_seqs=16, card_memory=26, host_memory=16, max_num_batched_tokens=512)
+    assert (plan["concurrency_limits"], plan["concurrent_sequences"]) == (limits, 16)
+    assert "16 by a prefix cache of 8.00 GiB on the host, if that has 32.00" in command(*flags).out
     for more, sequences in (
         ("--no-enable-prefix-caching", 16),
         (f"--kv-cache-memory-bytes={2**32}", 8),
+        (f"--kv-cache-memory-bytes={2**42}", 16),
         ("--num-gpu-blocks-override=513", 2),
         ("--num-gpu-blocks-override=9", 0),
     ):

@@ -21,6 +21,7 @@ from vllm_qaic.tools.conformance import timing
 from vllm_qaic.tools.conformance.tune import bench
 from vllm_qaic.tools.sizing.dry_run import dry_run
 from vllm_qaic.tools.sizing.estimator import Estimator
+from vllm_qaic.tools.sizing.traffic import Traffic
 
 SIZES = dict(max_model_len=256, max_num_seqs=2, tensor_parallel_size=2)
 FLAGS = [*(f"--{name.replace('_', '-')}={n}" for name, n in SIZES.items()), "--skip-tokenizer-init"]
@@ -93,7 +94,9 @@ def test_it_resumes_and_finds_the_best_setting_that_is_right(command, model, sdk
     assert "mdts_mos" not in report["settings"] and "user-tiled" not in str(report["settings"])
 
     given = EngineArgs(model, skip_tokenizer_init=True, **SIZES)
-    estimator = Estimator(dry_run(given, "ultra", context=256), 200, 4)
+    estimator = Estimator(
+        dry_run(given, "ultra", context=256), Traffic(input_len=200, output_len=4)
+    )
     estimator.constants = TRUTH
     every = itertools.product((32, 64, 128, 256), (1, 2), (False, True))
     best = max(true_rate(estimator, dict(zip(names, c, strict=True), mos=2)) for c in every)

@@ -22,6 +22,7 @@ from vllm_qaic.models.measure import measure
 from vllm_qaic.tools.sizing.dry_run import dry_run
 from vllm_qaic.tools.sizing.estimator import Estimator
 from vllm_qaic.tools.sizing.program_cost import ProgramCost
+from vllm_qaic.tools.sizing.traffic import Traffic
 
 LAYERS, HIDDEN, INNER, KV_WIDTH, VOCABULARY = 36, 4096, 12288, 1024, 151936
 BODY = LAYERS * HIDDEN * (2 * HIDDEN + 2 * KV_WIDTH + 3 * INNER)
@@ -103,6 +104,10 @@ def test_the_planners_cost_of_a_shape_is_near_the_graphs(cost, shape):
     assert rough.seconds(shape, 4096) == pytest.approx(sum(counted), rel=0.05)
 
 
+def means(estimate):
+    return estimate.ttft_ms, estimate.tpot_ms, estimate.output_tokens_per_s
+
+
 class TestTheEnginesLoop:
     """Every chunk takes 3 s and every decode run 1 s. A prompt is two chunks."""
 
@@ -113,26 +118,26 @@ class TestTheEnginesLoop:
 
         def run(clients, **changes):
             sizes = dict(max_model_len=512, max_num_seqs=2, performance_mode="throughput")
-            sizes |= dict(long_prefill_token_threshold=128)
+            sizes |= dict(long_prefill_token_threshold=128, enable_prefix_caching=False)
             dry = dry_run(
                 EngineArgs(str(tmp_path), skip_tokenizer_init=True, **sizes, **changes), "pro"
             )
-            return Estimator(dry, 200, 11).estimate(dry.plan, clients)
+            return Estimator(dry, Traffic(input_len=200, output_len=11)).estimate(dry.plan, clients)
 
         QWEN3_8B.save_pretrained(tmp_path)
-        monkeypatch.setattr("vllm_qaic.tools.sizing.estimator.ProgramCost", lambda config: cost)
-        monkeypatch.setattr("vllm_qaic.tools.sizing.estimate.run_time", seconds)
+        monkeypatch.setattr("vllm_qaic.tools.sizing.estimator.ProgramCost", lambda *_: cost)
+        monkeypatch.setattr("vllm_qaic.tools.sizing.timed_program.run_time", seconds)
         return run
 
     def test_a_lone_client(self, run):
-        assert run(1)[:3] == pytest.approx((6000, 1000, 11 / 16))
+        assert means(run(1)) == pytest.approx((6000, 1000, 11 / 16))
 
     def test_a_client_that_comes_second_holds_up_the_first(self, run, monkeypatch):
-        monkeypatch.setattr("vllm_qaic.tools.sizing.schedule._REQUESTS_A_CLIENT", 1)
+        monkeypatch.setattr("vllm_qaic.tools.sizing.estimator._REQUESTS_A_CLIENT", 1)
         # The first has its token at 6 s and ends at 22. The second has its at 14, and ends at 24.
-        assert run(2)[:3] == pytest.approx((10_000, 1300, 22 / 24))
+        assert means(run(2)) == pytest.approx((10_000, 1300, 22 / 24))
         # With no step ahead, the second starts a chunk sooner: 9 and 22 s, then 13 and 23.
-        assert run(2, async_scheduling=False)[:3] == pytest.approx((11_000, 1150, 22 / 23))
+        assert means(run(2, async_scheduling=False)) == pytest.approx((11_000, 1150, 22 / 23))
 
     def test_clients_beyond_the_slots_only_wait(self, run):
         two, four = run(2), run(4)
@@ -143,7 +148,7 @@ class TestTheEnginesLoop:
 @pytest.fixture
 def plan(cost, tmp_path, capfd, monkeypatch):
     QWEN3_8B.save_pretrained(tmp_path)
-    monkeypatch.setattr("vllm_qaic.tools.sizing.estimator.ProgramCost", lambda config: cost)
+    monkeypatch.setattr("vllm_qaic.tools.sizing.estimator.ProgramCost", lambda *_: cost)
 
     def run(*flags):
         capfd.readouterr()
@@ -225,13 +230,3 @@ def test_a_target_out_of_reach_gives_the_nearest_of_the_settings_left_open(plan)
     nearest = report["search"]["settings"][0]
     assert (code, report["search"]["meets_targets"]) == (1, False)
     assert (nearest["chips"], nearest["stages"], nearest["mxfp6"]) == (2, 1, True)
-
-
-@pytest.mark.parametrize(
-    ("flags", "named"),
-    [(["--input-len=5000"], "max_model_len"), (["--input-len=9", "--runner=pooling"], "pooling")],
-)
-def test_what_cannot_be_estimated_is_named(flags, named, tmp_path, capfd):
-    QWEN3_8B.save_pretrained(tmp_path)
-    assert main(["plan", str(tmp_path), *flags]) == 2
-    assert named in capfd.readouterr().err

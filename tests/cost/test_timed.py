@@ -11,9 +11,9 @@ from vllm import EngineArgs
 from tests.engines import ALWAYS_DRAFT, ONE_PROCESS, TINY_ENGINE, counter, engine, generate
 from tests.families import random_tokens, tiny_config
 from tests.heads.heads import eagle3_for
-from vllm_qaic.errors import UnsupportedError
 from vllm_qaic.tools.sizing.dry_run import dry_run
 from vllm_qaic.tools.sizing.estimator import Estimator
+from vllm_qaic.tools.sizing.traffic import Traffic
 from vllm_qaic.worker.metrics import PaddingMetrics
 
 TIMED = {"VLLM_QAIC_BACKEND": "timed", "VLLM_QAIC_CARD": "ultra"}
@@ -39,17 +39,11 @@ def test_an_engine_takes_the_time_that_plan_estimates(config_only, monkeypatch, 
         results = [generate(llm, [random_tokens(40, next(seeds))], max_tokens=9)[0] for _ in "abc"]
     assert all(len(result.outputs[0].token_ids) == 9 for result in results)
     dry = dry_run(EngineArgs(config_only, **TINY_ENGINE | settings), "ultra")
-    expected = Estimator(dry, 40, 9).estimate(dry.plan, 1)
+    expected = Estimator(dry, Traffic(input_len=40, output_len=9)).estimate(dry.plan, 1)
     assert 27 / sum(slept) == pytest.approx(expected.output_tokens_per_s, rel=0.01)
     assert any("meaningless" in line for line in logged())
     PaddingMetrics(config)
     assert REGISTRY.get_sample_value("qaic:text_is_meaningless", {"engine": "0"}) == 1
-
-
-def test_what_it_cannot_time_is_refused(config_only):
-    pooling = engine(config_only, TIMED, runner="pooling")
-    with pytest.raises(UnsupportedError, match="timed"), pooling:
-        pass
 
 
 def test_drafts_are_accepted_at_the_given_rate(config_only, tmp_path):

@@ -1,81 +1,99 @@
 """Print the part of `plan` that estimates speed, and searches for settings."""
 
 import argparse
-import shlex
+import textwrap
+from typing import Any
 
 from vllm_qaic.cli.output import table
-from vllm_qaic.redaction import hide_secrets
+from vllm_qaic.tools.sizing.estimate import Estimate
 from vllm_qaic.tools.sizing.estimator import Estimator
-from vllm_qaic.tools.sizing.search import Candidate, chosen_flags
+from vllm_qaic.tools.sizing.report import words
+from vllm_qaic.tools.sizing.report.answer import Answer
+from vllm_qaic.tools.sizing.report.words import figure
 
-_SHOWN = 5
+# With no search to wait for, a replay can be so many times as long.
+_EFFORT = 5
 
 
-def describe_estimate(estimator: Estimator, clients: int) -> tuple[dict[str, object], str]:
+def describe_estimate(
+    estimator: Estimator, args: argparse.Namespace, searches: bool
+) -> tuple[dict[str, Any], str]:
     """The estimate for one replica with the command line's settings, as data and as text."""
-    result = estimator.estimate(estimator.run.plan, clients)
-    rate = f"{result.output_tokens_per_s:.1f} tokens/s"
-    rows = [
-        ("Time to first token", f"{result.ttft_ms:.1f} ms", f"bound by {result.ttft_bound}"),
-        ("Time per token", f"{result.tpot_ms:.1f} ms", f"bound by {result.tpot_bound}"),
-        ("Output", rate, f"bound by {result.throughput_bound}"),
-    ]
-    heading = (
-        f"For {clients} client(s) of one replica, with {estimator.input_len} tokens in and "
-        f"{estimator.output_len} out:"
-    )
+    run = estimator.run
+    traffic = estimator.traffic
+    clients = None if traffic.requests_per_s else args.concurrency or 1
+    if clients:
+        result = estimator.estimate(run.plan, clients)
+        load = f"{clients} client(s) of one replica"
+    else:
+        replicas = run.arguments.data_parallel_size
+        times = estimator.times(run.plan)
+        result = estimator.with_arrivals(
+            run.vllm_config, times, replicas, 1 if searches else _EFFORT
+        )
+        load = f"one of {replicas} replica(s), which share {traffic.requests_per_s:.4g} requests/s"
     data = {
-        "input_len": estimator.input_len,
-        "output_len": estimator.output_len,
+        "input_len": traffic.input_len,
+        "output_len": None if run.pools else traffic.output_len,
         "concurrency": clients,
-        **result._asdict(),
+        **result.to_json(args.usd_per_card_hour),
         "calibration": estimator.calibration,
     }
-    return data, f"{heading}\n{table(rows)}\n{_caveat(estimator)}"
+    heading = f"For {load}, with {words.requests(estimator)}:"
+    figures = _figures(estimator, result, 1, data)
+    return data, "\n\n".join([heading, figures, words.caveat(estimator)])
 
 
-def describe_search(
-    estimator: Estimator, candidates: list[Candidate], args: argparse.Namespace
-) -> tuple[dict[str, object], str]:
-    """The best few settings, each with its command, as data and as text."""
-    meeting = [candidate for candidate in candidates if candidate.excess <= 1]
-    if meeting:
-        lines = ["These settings meet the targets on the fewest cards:"]
-    elif candidates:
-        lines = ["No setting meets the targets. These come nearest:"]
-    else:
-        lines = ["No setting fits the memory of the chips that were tried."]
-    settings: list[object] = []
-    for candidate in (meeting or candidates)[:_SHOWN]:
-        placement = candidate.placement
-        result = candidate.estimate
-        flags = [*args.engine_flags, *chosen_flags(estimator.run, candidate)]
-        command = hide_secrets(shlex.join(["vllm", "serve", args.model, *flags]))
-        lines.append(
-            f"\n{candidate.cards} card(s), as {candidate.replicas} replica(s) of "
-            f"{placement.chips} chip(s): first token {result.ttft_ms:.0f} ms, "
-            f"{result.tpot_ms:.1f} ms a token, {candidate.output_tokens_per_s:.0f} tokens/s "
-            f"in all\n  {command}"
+def describe_search(answer: Answer) -> str:
+    """The best setting with its commands and its figures, and then the next few."""
+    if not answer.found.best:
+        return answer.headline
+    best, *others = answer.found.shown
+    estimator = answer.estimator
+    percentile = answer.targets.percentile
+    costs = best.costs(answer.usd_per_card_hour)
+    parts = [
+        f"{answer.headline}\n{answer.question}",
+        _figures(estimator, best.estimate, best.deployment.groups, costs),
+        f"{words.hosts(best.deployment)}\n{textwrap.indent(answer.command(best), '  ')}",
+        answer.host_memory(best),
+        "The next best:" if others else "",
+    ]
+    for other in others:
+        ttft, tpot = other.estimate.latencies_ms(percentile)
+        each = f" and {figure(tpot)} ms a token" if tpot else ""
+        cards = words.counted(other.deployment.cards, "card")
+        parts.append(
+            f"{cards}, as {words.layout(other.deployment)}: at p{percentile:g}, {figure(ttft)} ms"
+            f"{each}. {words.hosts(other.deployment)}\n"
+            + textwrap.indent(answer.command(other), "  ")
         )
-        settings.append(
-            {
-                "cards": candidate.cards,
-                "replicas": candidate.replicas,
-                "chips": placement.chips,
-                "stages": placement.stages,
-                "max_num_seqs": candidate.batch,
-                "prefill_chunk": candidate.chunk,
-                "mxfp6": placement.mxfp6,
-                "mxint8_kv": placement.mxint8_kv,
-                "estimate": result._asdict(),
-                "command": command,
-            }
-        )
-    text = "\n".join([*lines, f"\n{_caveat(estimator)}"])
-    return {"meets_targets": bool(meeting), "settings": settings}, text
+    parts.append(words.caveat(estimator))
+    if unchecked := words.unchecked(estimator, best.deployment):
+        parts[-1] += f" The published figures behind it do not cover: {'; '.join(unchecked)}."
+    return "\n\n".join(filter(None, parts))
 
 
-def _caveat(estimator: Estimator) -> str:
-    file = estimator.calibration
-    source = f"with the constants in {file}" if file else "and no card has checked them"
-    return f"These are estimates from a cost model, {source}."
+def _figures(estimator: Estimator, result: Estimate, copies: int, costs: dict[str, Any]) -> str:
+    """The latencies, and then the throughput and the costs of so many copies."""
+    data = result.to_json()
+    latencies = [("", "mean", "median", "p90", "p99", "")]
+    for name, key in zip(words.latency_names(estimator), ("ttft", "tpot"), strict=True):
+        if data[f"{key}_ms"]:
+            kinds = ("", "median_", "p90_", "p99_")
+            times = (f"{figure(data[f'{kind}{key}_ms'])} ms" for kind in kinds)
+            latencies.append((name, *times, f"bound by {data[f'{key}_bound']}"))  # type: ignore[arg-type]
+    tokens = copies * result.output_tokens_per_s
+    unit = "token" if tokens else "request"
+    served = f"{figure(copies * result.requests_per_s)} requests/s"
+    served += f" and {figure(tokens)} output tokens/s" if tokens else ""
+    rows = [
+        ("Throughput", f"{served}, bound by {data['throughput_bound']}"),
+        ("Power", f"{figure(costs['watts'])} W, {figure(costs[f'joules_per_{unit}'])} J a {unit}"),
+    ]
+    if price := costs[f"usd_per_million_{unit}s"]:
+        rows.append(("Price", f"${figure(price)} a million {unit}s"))
+    if result.load:
+        overloaded = ": the queue grows for as long as the traffic lasts" * (result.load >= 1)
+        rows.append(("Load", f"{result.load:.0%} of the capacity{overloaded}"))
+    return f"{table(latencies)}\n\n{table(rows)}"

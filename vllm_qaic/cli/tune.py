@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING
 
 from vllm_qaic.cli.engine_flags import add_model, engine_arguments
 from vllm_qaic.cli.output import Report, Subparsers, add_command, table
-from vllm_qaic.cli.traffic import add_traffic, lengths_of, within
+from vllm_qaic.cli.traffic import add_traffic, within
 from vllm_qaic.version import __version__
 
 if TYPE_CHECKING:
@@ -32,10 +32,11 @@ def run(args: argparse.Namespace) -> Report:
     """Report each candidate, and the best one's gain over the default."""
     from vllm_qaic.tools.conformance.tune.choices import keys_of
     from vllm_qaic.tools.conformance.tune.session import tune
-    from vllm_qaic.tools.sizing.schedule import Traffic
+    from vllm_qaic.tools.sizing.described import Described
 
-    traffic = Traffic(*lengths_of(args), args.concurrency or 1)
-    tuned = tune(engine_arguments(args), traffic, args.acceptance_rate, args.minutes)
+    described = Described(args.input_len, args.output_len)
+    clients = args.concurrency or 1
+    tuned = tune(engine_arguments(args), described, clients, args.acceptance_rate, args.minutes)
     default = tuned.candidates[0]
     plan = default.plan
     gain = tuned.best.rate / default.rate
@@ -51,7 +52,9 @@ def run(args: argparse.Namespace) -> Report:
         "max_num_seqs": plan.settings.slots,
         "mxfp6": plan.spec.formats.mxfp6,
         "mxint8_kv": plan.spec.formats.mxint8_kv,
-        **traffic._asdict(),
+        "input_len": tuned.traffic.input_len,
+        "output_len": tuned.traffic.output_len,
+        "concurrency": clients,
         "left_out": tuned.left_out,
         "candidates": [{"settings": keys_of(c.chosen), **_results(c)} for c in tuned.candidates],
         "settings": keys_of(tuned.best.chosen),
@@ -84,8 +87,8 @@ def _results(candidate: "Candidate") -> dict[str, object]:
     times = zip(candidate.plan.spec.shapes, candidate.seconds, strict=False)
     return {
         "failure": candidate.failure,
-        "cost_model": candidate.estimated._asdict(),
-        "estimate": candidate.speed and candidate.speed._asdict(),
+        "cost_model": candidate.estimated.to_json(),
+        "estimate": candidate.speed and candidate.speed.to_json(),
         "noise": candidate.noise,
         "copy_shapes": [{**shape._asdict(), "seconds": seconds} for shape, seconds in times],
     }

@@ -20,6 +20,8 @@ class Product(NamedTuple):
     memory: int
     bandwidth: float
     flops: float
+    # One chip's part of the card's rated power.
+    watts: float = 0
     scratch: int = SCRATCH
 
     @property
@@ -44,13 +46,14 @@ class Product(NamedTuple):
 
 
 PRODUCTS = {
-    "standard": Product("AI 100 Standard", 1, 14, 16_000 * 2**20, 137e9, 110e12),
-    "pro": Product("AI 100 Pro", 1, 16, 32_000 * 2**20, 137e9, 125e12),
-    "ultra": Product("AI 100 Ultra", 4, 16, 32_000 * 2**20, 137e9, 290e12 / 4),
-    "080-ultra": Product("AI 080 Ultra", 4, 8, 32_000 * 2**20, 137e9, 222e12 / 4),
+    "standard": Product("AI 100 Standard", 1, 14, 16_000 * 2**20, 137e9, 110e12, 75),
+    "pro": Product("AI 100 Pro", 1, 16, 32_000 * 2**20, 137e9, 125e12, 75),
+    "ultra": Product("AI 100 Ultra", 4, 16, 32_000 * 2**20, 137e9, 290e12 / 4, 150 / 4),
+    # Its power is taken to be the Ultra's.
+    "080-ultra": Product("AI 080 Ultra", 4, 8, 32_000 * 2**20, 137e9, 222e12 / 4, 150 / 4),
     # The cores and 16 MB of scratch memory are the vendor's exporter's. Of the memory, only a
     # card's is announced, so the card counts as one chip. No speed is published.
-    "ai200": Product("AI200", 1, 4, 768 * 10**9, 0, 0, 2 * SCRATCH),
+    "ai200": Product("AI200", 1, 4, 768 * 10**9, 0, 0, scratch=2 * SCRATCH),
 }
 
 

@@ -118,6 +118,12 @@ class Plan:
         return self.main.spec
 
     @property
+    def chips(self) -> int:
+        """How many chips its programs take together."""
+        others = (own for own in (self.draft, self.encoder) if own and not own.is_sharing)
+        return sum(own.config.chips.count for own in (self.main, *others))
+
+    @property
     def all_notes(self) -> tuple[str, ...]:
         """The engine's notes, and then each program's."""
         return (*self.notes, *(note for own in self.programs.values() for note in own.notes))

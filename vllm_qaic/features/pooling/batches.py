@@ -22,16 +22,21 @@ class Text(NamedTuple):
 
 
 def group(texts: Sequence[Text], spec: EncoderSpec) -> Iterator[tuple[list[int], Batch]]:
-    """Pack texts into padded batches, longest first, and yield each with its texts' indices.
+    """Pack texts into padded batches, and yield each with its texts' indices."""
+    for chosen, shape in batches_of([len(text.tokens) for text in texts], spec):
+        yield chosen, _pad([texts[index] for index in chosen], shape)
+
+
+def batches_of(lengths: Sequence[int], spec: EncoderSpec) -> Iterator[tuple[list[int], Shape]]:
+    """The indices of each batch's texts, and its shape, longest first.
 
     Shorter texts fill the rows that longer ones leave free.
     """
-    remaining = sorted(range(len(texts)), key=lambda index: -len(texts[index].tokens))
+    remaining = sorted(range(len(lengths)), key=lambda index: -lengths[index])
     while remaining:
-        shape = _shape_for(len(texts[remaining[0]].tokens), len(remaining), spec)
-        chosen = remaining[: shape.batch_size]
+        shape = _shape_for(lengths[remaining[0]], len(remaining), spec)
+        yield remaining[: shape.batch_size], shape
         remaining = remaining[shape.batch_size :]
-        yield chosen, _pad([texts[index] for index in chosen], shape)
 
 
 def _shape_for(longest: int, count: int, spec: EncoderSpec) -> Shape:

@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 from vllm_qaic.cost.memory import gib
 from vllm_qaic.graph.passes.pages import Pages
-from vllm_qaic.planner.kv_blocks import affordable_blocks, blocks_for_one_request
+from vllm_qaic.planner.kv_blocks import blocks_for_one_request, host_memory_for
 from vllm_qaic.planner.plan import MAX_SLOTS
 from vllm_qaic.planner.records import Plan
 from vllm_qaic.tools.sizing.dry_run import DryRun
@@ -81,13 +81,11 @@ def _block_limits(plan: Plan) -> list[Limit]:
         return [Limit("kv_blocks", plan.kv_blocks // each, cause)]
     if not cache.prefix_caching:
         return []
-    blocks = affordable_blocks(plan)
-    pool = gib(plan.main.memory.kv(cache.block_size, blocks))
-    cause = (
-        f"this host's memory: a prefix cache of up to {pool}. "
-        "Raise kv_cache_memory_bytes, or switch prefix caching off, for more"
-    )
-    return [Limit("host_memory", blocks // each, cause)]
+    pool = gib(plan.main.memory.kv(cache.block_size, plan.kv_blocks))
+    cause = f"a prefix cache of {pool} on the host"
+    if cache.kv_cache_memory_bytes is None:
+        cause += f", if that has {gib(host_memory_for(plan))}"
+    return [Limit("host_memory", plan.kv_blocks // each, cause)]
 
 
 def speed_bound(run: DryRun) -> Speed:

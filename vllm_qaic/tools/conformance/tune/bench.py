@@ -21,9 +21,10 @@ from vllm_qaic.program.card_trial.verdicts import key_of
 from vllm_qaic.program.programs import open_backend
 from vllm_qaic.store import Store, hash_json
 from vllm_qaic.tools.conformance.timing import run_seconds
-from vllm_qaic.tools.sizing.estimate import Estimate, TimedProgram
+from vllm_qaic.tools.sizing.estimate import Estimate
 from vllm_qaic.tools.sizing.estimator import Estimator
 from vllm_qaic.tools.sizing.program_cost import ProgramCost
+from vllm_qaic.tools.sizing.timed_program import TimedProgram
 
 # Noise must not leave the layers with no time at all.
 _LEAST_SHARE_OF_LAYERS = 0.05
@@ -109,7 +110,7 @@ class Bench:
 
     def _growth(self, plan: Plan, layers: int) -> Iterator[float]:
         """Draw a line through the times of two depths, against the cost model's, for each shape."""
-        whole = _estimated(self._estimator, plan.main, self._estimator.costs[MAIN])
+        whole = _estimated(self._estimator, plan.main, self._estimator.cost(plan))
         for first, second, less, more, full in zip(
             self.seconds(plan),
             self.seconds(plan, layers),
@@ -151,7 +152,7 @@ class _MeasuredProgram(TimedProgram):
     """A full run of each shape takes the given time, and an emptier one less, as estimated."""
 
     def __init__(self, estimator: Estimator, plan: Plan, seconds: Sequence[float]) -> None:
-        cost = estimator.costs[MAIN]
+        cost = estimator.cost(plan)
         super().__init__(plan.main, cost, estimator.run.product, estimator.constants)
         triples = zip(
             self.spec.shapes, seconds, _estimated(estimator, plan.main, cost), strict=True
@@ -159,4 +160,4 @@ class _MeasuredProgram(TimedProgram):
         self._scales = {shape: given / estimated for shape, given, estimated in triples}
 
     def time(self, shape: Shape, filled: float = 1) -> RunTime:
-        return RunTime(*(part * self._scales[shape] for part in super().time(shape, filled)))
+        return super().time(shape, filled).scaled(self._scales[shape])

@@ -9,7 +9,7 @@ from vllm_qaic.backends import select_backend
 from vllm_qaic.backends.card import CardBackend
 from vllm_qaic.backends.card.chips import boards_of, list_chips
 from vllm_qaic.cost.products import cards_with
-from vllm_qaic.errors import CompileError, ConfigError
+from vllm_qaic.errors import CompileError, ConfigError, UnsupportedError
 from vllm_qaic.frontend.arguments import settings_of
 from vllm_qaic.planner.fallbacks import fall_back
 from vllm_qaic.planner.plan import plan
@@ -18,9 +18,11 @@ from vllm_qaic.store import default_store
 from vllm_qaic.tools.conformance.tune.bench import Bench
 from vllm_qaic.tools.conformance.tune.choices import chosen_in, keys_of
 from vllm_qaic.tools.conformance.tune.search import Candidate, Search
+from vllm_qaic.tools.sizing.checks import check_speculation
+from vllm_qaic.tools.sizing.described import Described
 from vllm_qaic.tools.sizing.dry_run import dry_run
 from vllm_qaic.tools.sizing.estimator import Estimator
-from vllm_qaic.tools.sizing.schedule import Traffic
+from vllm_qaic.tools.sizing.traffic import Traffic
 
 if TYPE_CHECKING:
     from vllm.engine.arg_utils import EngineArgs
@@ -31,6 +33,7 @@ class Tuned(NamedTuple):
 
     # The product whose published figures the cost model took.
     card: str
+    traffic: Traffic
     # The default comes first.
     candidates: list[Candidate]
     best: Candidate
@@ -42,7 +45,11 @@ class Tuned(NamedTuple):
 
 
 def tune(
-    given: "EngineArgs", traffic: Traffic, acceptance_rate: float | None, minutes: float
+    given: "EngineArgs",
+    described: Described,
+    clients: int,
+    acceptance_rate: float | None,
+    minutes: float,
 ) -> Tuned:
     """Time candidates for about so long. A search that was cut short goes on where it stopped."""
     deadline = time.monotonic() + 60 * minutes
@@ -60,15 +67,19 @@ def tune(
     run = dry_run(given, card, device=device)
     if run.problem:
         raise ConfigError(run.problem)
-    estimator = Estimator(run, traffic.input_len, traffic.output_len, acceptance_rate)
     settings = run.plan.settings
     model = run.plan.main.model
+    if run.pools or model.takes_speech or settings.transfer:
+        raise UnsupportedError("tune takes no pooling, no speech and no disaggregated serving.")
+    check_speculation(run.plan, acceptance_rate)
+    traffic = described.traffic(settings, model)
+    estimator = Estimator(run, traffic, acceptance_rate)
     file = tuning_file(settings, model, device)
     file.parent.mkdir(parents=True, exist_ok=True)
     journal = file.with_suffix(".progress")
 
     with default_store().scratch() as store:
-        bench = Bench(estimator, traffic.concurrency, journal, store)
+        bench = Bench(estimator, clients, journal, store)
         try:
             default, left_out = fall_back(
                 settings,
@@ -87,4 +98,4 @@ def tune(
     save_tuning(file, keys_of(search.best.chosen), device.sdk)
     if is_complete:
         journal.unlink()
-    return Tuned(card, search.tried, search.best, is_complete, left_out, file)
+    return Tuned(card, traffic, search.tried, search.best, is_complete, left_out, file)

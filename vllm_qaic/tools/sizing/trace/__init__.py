@@ -1,0 +1,1 @@
+"""A user's log of requests, as traffic."""
