@@ -73,7 +73,7 @@ def test_whisper(seconds_of, slept):
     assert sum(slept) == pytest.approx(expected, rel=0.03)
 
 
-@pytest.mark.parametrize("kind", ["llava", "qwen2_5_vl"])
+@pytest.mark.parametrize("kind", ["llava", "qwen2_5_vl", "smolvlm"])
 def test_images(seconds_of, slept, tmp_path, byte_tokenizer, kind):
     model = make_vision_model(tmp_path, kind, byte_tokenizer)
     with engine(model, TIMED, **SIZES, skip_tokenizer_init=False) as llm:

@@ -31,7 +31,6 @@ def engines_of(setting, monkeypatch):
 
 def test_every_command_starts_and_fits_its_host(plan, qwen, monkeypatch):
     monkeypatch.setattr(search, "SHOWN", 99)
-    monkeypatch.setattr(search, "_REPLAYS_A_GROUP", 2)
     monkeypatch.setattr(search, "_REPLAYS", 60)
     targets = ("--requests-per-s=900", "--max-ttft-ms=2000", "--max-tpot-ms=90")
     flags = (

@@ -56,8 +56,6 @@ def why_text_only(model: "ModelConfig", config: QaicConfig) -> str | None:
     is_usual = text.model_type == VISION_TYPES[model.hf_config.model_type].text_type
     if not (is_usual or is_listed(text)):
         return f"Images are not implemented with a {text.model_type} text model."
-    if config.device.backend == "timed":
-        return "Images are not implemented on the timed back end."
     if config.program.purpose is Purpose.SIZING and not model.hf_image_processor_config:
         return "To plan its images too, add the config of its image processor."
     if folder := config.program.qpc_path:

@@ -90,22 +90,26 @@ class Screen:
                 best = min(own, key=self._merit).choice
                 tiers += own
                 tiers += filter(None, (make(best._replace(chunk=n)) for n in family.chunks()))
-        for rank, tier in enumerate(self._best_of_each(tiers)[:_BEST_LAYOUTS]):
-            near = [n for n in batches if 2 * n >= tier.choice.batch]
-            changes = [(formats, "", near) for formats in family.formats()[:-1]]
+        layouts = self._best_of_each(tiers)
+        for tier in layouts[:_BEST_LAYOUTS]:
+            for formats in family.formats()[:-1]:
+                tiers += self._varied(tier, tier.layout._replace(formats=formats), "", batches)
             if family.is_open(PAGED):
                 # Its gain is the requests that slots would have no room for.
                 fits = functools.partial(family.plan, tier.layout)
-                larger = [n for n in near if not fits(tier.choice._replace(batch=n))]
-                changes.append((tier.layout.formats, PAGED, larger))
+                larger = [n for n in batches if not fits(tier.choice._replace(batch=n))]
+                tiers += self._varied(tier, tier.layout, PAGED, larger)
+        if family.is_open(MIXED):
             # A mixed run waits for the step before, which would leave stages idle.
-            if family.is_open(MIXED) and tier.layout.stages == 1 and rank < _BEST_LAYOUTS // 2:
-                changes.append((tier.layout.formats, MIXED, near))
-            for formats, switch, sizes in changes:
-                make = functools.partial(self._tier, family, tier.layout._replace(formats=formats))
-                choices = (Choice(batch, tier.choice.chunk, switch) for batch in sizes)
-                tiers += self._while_better(map(make, choices))
+            for tier in [own for own in layouts if own.layout.stages == 1][: _BEST_LAYOUTS // 2]:
+                tiers += self._varied(tier, tier.layout, MIXED, batches)
         return tiers
+
+    def _varied(self, tier: Tier, layout: Layout, switch: str, batches: list[int]) -> list[Tier]:
+        """A tier with another layout or switch, from half of its batch upwards."""
+        near = (n for n in batches if 2 * n >= tier.choice.batch)
+        choices = (Choice(batch, tier.choice.chunk, switch) for batch in near)
+        return self._while_better(self._tier(tier.family, layout, own) for own in choices)
 
     def _while_better(self, tiers: Iterable[Tier | None]) -> list[Tier]:
         """Take ever larger batches, until one does not fit or two in a row are no better."""

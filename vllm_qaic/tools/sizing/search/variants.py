@@ -48,7 +48,7 @@ class Choice(NamedTuple):
 
 
 class Family(NamedTuple):
-    """Engines that have the same config in vLLM: the user's, with perhaps some of these features."""
+    """Engines with the same config in vLLM: the user's, with perhaps some of these features."""
 
     run: DryRun
     looks_up: bool = False
