@@ -120,6 +120,14 @@ def test_folders_named_blobs_have_keys_of_their_own(tmp_path, store):
     assert checkpoint_of(first).identity(store) != checkpoint_of(second).identity(store)
 
 
+def test_a_checkpoint_at_another_path_hits_the_cache(tmp_path, store):
+    first = make_checkpoint(tmp_path / "first", vocab_size=4096)
+    copy = shutil.copytree(first, tmp_path / "mnt/models", copy_function=shutil.copyfile)
+    assert checkpoint_of(first).identity(store) == checkpoint_of(str(copy)).identity(store)
+    flip_a_bit(copy / "model.safetensors")
+    assert checkpoint_of(first).identity(store) != checkpoint_of(str(copy)).identity(store)
+
+
 @pytest.mark.parametrize("blob", ["models--a--b/blobs/{}", "blobs/ab/{}"])
 def test_a_copy_of_the_hubs_cache_hits_and_a_changed_blob_does_not(blob, tmp_path, store):
     snapshot, blob = Path("models--a--b/snapshots/1"), blob.format("ab" * 32)

@@ -17,7 +17,7 @@ from vllm_qaic.model_files import read_json
 from vllm_qaic.models.architectures import meta_model, serves_text_only
 from vllm_qaic.models.quant_config import scheme_of
 from vllm_qaic.models.text_models import text_name
-from vllm_qaic.store import JSON, Store, file_stamp
+from vllm_qaic.store import JSON, Store
 
 if TYPE_CHECKING:
     from transformers import PreTrainedModel
@@ -50,13 +50,8 @@ class Checkpoint:
         return cls(folder, weight_files.find(folder, named, load_format), config)
 
     def identity(self, store: Store) -> dict[str, JSON]:
-        """The checkpoint's part of a cache key, which changes with the weights or the config."""
-        files: dict[str, JSON]
-        if all("blobs" in file.resolve().parts[-3:-1] for file in self.files):
-            # The hub's cache is often copied. A blob's name would not do: it can be written over.
-            files = dict(zip(self._names(), self.digests(store), strict=True))
-        else:
-            files = dict(zip(self._names(), map(file_stamp, self.files), strict=True))
+        """The checkpoint's part of a cache key: its config and its weights, wherever they lie."""
+        files = dict(zip(self._names(), self.digests(store), strict=True))
         return {"config": describe_config(self.config), "files": files}
 
     def digests(self, store: Store) -> list[str]:
