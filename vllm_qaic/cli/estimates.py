@@ -24,14 +24,15 @@ def describe_estimate(
     clients = None if traffic.requests_per_s else args.concurrency or 1
     if clients:
         result = estimator.estimate(run.plan, clients)
-        load = f"{clients} client(s) of one replica"
+        load = f"{words.counted(clients, 'client')} of one replica"
     else:
         replicas = run.arguments.data_parallel_size
         times = estimator.times(run.plan)
         result = estimator.with_arrivals(
             run.vllm_config, times, replicas, 1 if searches else _EFFORT
         )
-        load = f"one of {replicas} replica(s), which share {traffic.requests_per_s:.4g} requests/s"
+        shared = f"one of {replicas} replicas, which share " * (replicas > 1)
+        load = f"{shared}{traffic.requests_per_s:.4g} requests/s"
     data = {
         "input_len": traffic.input_len,
         "output_len": None if run.pools else traffic.output_len,
@@ -92,7 +93,7 @@ def _figures(estimator: Estimator, result: Estimate, copies: int, costs: dict[st
         ("Power", f"{figure(costs['watts'])} W, {figure(costs[f'joules_per_{unit}'])} J a {unit}"),
     ]
     if price := costs[f"usd_per_million_{unit}s"]:
-        rows.append(("Price", f"${figure(price)} a million {unit}s"))
+        rows.append(("Price", f"{words.dollars(price)} a million {unit}s"))
     if result.load:
         overloaded = ": the queue grows for as long as the traffic lasts" * (result.load >= 1)
         rows.append(("Load", f"{result.load:.0%} of the capacity{overloaded}"))

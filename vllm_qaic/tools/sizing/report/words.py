@@ -23,6 +23,11 @@ def figure(value: float) -> str:
     return f"{value:.{2 - min(1, int(f'{value:e}'.partition('e')[2]))}f}"
 
 
+def dollars(value: float) -> str:
+    """A price to the cent, or to three digits if it is below ten cents."""
+    return f"${value:,.2f}" if value >= 0.1 else f"${figure(value)}"
+
+
 def latency_names(estimator: Estimator) -> tuple[str, str]:
     """What the two latencies are called for this model."""
     return "Time to the result" if estimator.run.pools else "Time to first token", "Time per token"
@@ -63,8 +68,9 @@ def hosts(deployment: Deployment) -> str:
     if deployment.hosts == 1:
         return "On one host:"
     rest = deployment.groups % deployment.groups_a_host
-    last = " and ".join(str(rest * count) for count in deployment.counts)
-    fewer = f" (the last needs only {last} replica(s))" * bool(rest)
+    tiers = zip(deployment.tiers, deployment.counts, strict=True)
+    last = " and ".join(counted(rest * count, _ROLES[tier.family.role]) for tier, count in tiers)
+    fewer = f" (the last needs only {last})" * bool(rest)
     return f"On each of {deployment.hosts} hosts{fewer}, behind a load balancer:"
 
 

@@ -3,6 +3,7 @@
 import io
 import json
 import re
+import zlib
 from array import array
 from pathlib import Path
 
@@ -59,7 +60,7 @@ def _read(table: Table) -> Log:
         day_first.append(times[1])
         if texts[3]:
             # Ids may be of any size, and only their equality counts.
-            ids.extend(hash(own) % 2**31 for own in _IDS.findall(texts[3]))
+            ids.extend(zlib.crc32(own.encode()) >> 1 for own in _IDS.findall(texts[3]))
         ends.append(len(ids))
     if len(inputs) < 2:
         raise ValueError("it has fewer than two requests")
