@@ -73,6 +73,19 @@ def test_whisper(seconds_of, slept):
     assert sum(slept) == pytest.approx(expected, rel=0.03)
 
 
+def test_a_log_of_clips_needs_no_input_lengths(command, tmp_path):
+    (tmp_path / "log").write_text("time,output_len\n0,40\n5,90\n")
+    flags = ("--trace", tmp_path / "log", "--max-ttft-ms=900", "--usd-per-card-hour=1")
+    result = command("plan", "openai/whisper-tiny", *flags)
+    assert "--max-model-len 448 " in result.out and "a thousand clips" in result.out
+
+
+def test_an_image_has_all_the_tiles_of_a_photo(command):
+    # 4 by 3 tiles, and one of the whole.
+    result = command("plan", "HuggingFaceTB/SmolVLM-256M-Instruct", "--images=1")
+    assert f"1 image of {13 * 64} tokens" in result.out
+
+
 @pytest.mark.parametrize("kind", ["llava", "qwen2_5_vl", "smolvlm"])
 def test_images(seconds_of, slept, tmp_path, byte_tokenizer, kind):
     model = make_vision_model(tmp_path, kind, byte_tokenizer)

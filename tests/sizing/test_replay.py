@@ -11,6 +11,7 @@ from benchmarks.published import EMBEDDERS
 from vllm_qaic.tools.sizing.dry_run import dry_run
 from vllm_qaic.tools.sizing.estimator import Estimator
 from vllm_qaic.tools.sizing.replay.clock import DecoderClock
+from vllm_qaic.tools.sizing.trace.reader import read_log
 from vllm_qaic.tools.sizing.traffic import Traffic
 
 SIZES = dict(max_model_len=1024, quantization="mxfp6", tensor_parallel_size=4)
@@ -67,6 +68,28 @@ def test_a_hit_computes_only_the_rest_of_its_prompt(qwen):
     assert ttfts(dict(enable_prefix_caching=False), **shared).min() > 0.9 * whole
 
 
+def logged(tmp_path, rows):
+    (tmp_path / "log").write_text("\n".join(map(json.dumps, rows)))
+    return read_log(tmp_path / "log").traffic(None)
+
+
+@pytest.mark.parametrize(("slots", "hits"), [(64, True), (2, False)])
+def test_a_sample_of_a_log_finds_what_earlier_requests_have_cached(qwen, tmp_path, slots, hits):
+    rows = (dict(time=9 * n, input_len=600, output_len=2, hash_ids=[n % 60]) for n in range(4000))
+    traffic = logged(tmp_path, rows)
+    cached, whole = (
+        under_arrivals(estimator_of(qwen, traffic, max_num_seqs=slots, enable_prefix_caching=on))
+        for on in (True, False)
+    )
+    assert (cached.ttfts < 0.7 * whole.ttfts.min()).mean() == hits
+
+
+def test_the_quiet_hours_of_a_log_take_idle_power(qwen, tmp_path):
+    rows = (dict(time=n + 10**6 * (n // 2000), input_len=500, output_len=8) for n in range(4000))
+    estimate = under_arrivals(estimator_of(qwen, logged(tmp_path, rows)))
+    assert estimate.watts == pytest.approx(48, rel=0.01)
+
+
 @pytest.mark.parametrize("name", EMBEDDERS)
 def test_embedders_are_near_what_a_card_has_shown(plan, bge, name):
     flags = ("--card=standard", "--input-len=512", "--concurrency=64")
@@ -104,7 +127,10 @@ def test_watts_and_dollars(plan, qwen, tmp_path):
         (["--texts=2"], "pools texts"),
         (["--trace=absent.csv"], "cannot read absent.csv"),
         (["--trace=absent.csv", "--input-len=5"], "the trace says that"),
-        (["--percentile=99"], "need a target"),
+        (["--percentile=99", "--requests-per-s=1"], "needs a latency"),
+        (["--cards-per-host=2"], "needs a target"),
+        (["--prefix-len=64", "--no-enable-prefix-caching"], "caches no prefixes"),
+        (["--trace=absent.csv", "--prefix-hit-rate=0.5"], "hash_ids say that"),
         (["--acceptance-rate=0.5"], "--speculative-config"),
         (["--report=page.txt"], ".html"),
         (["--runner=pooling", "--output-len=9"], "writes no text"),

@@ -72,6 +72,14 @@ def test_a_command_has_the_estimate_that_the_search_gave_it(plan, qwen):
     assert best["total"]["watts"] >= best["replicas"] * best["estimate"]["watts"]
 
 
+def test_a_long_prompt_is_prefilled_to_its_end_and_few_requests_get_few_slots(plan, qwen):
+    traffic = ("--input-len=1600", "--output-len=4", "--requests-per-s=0.1", "-tp=4")
+    best = plan(qwen, *traffic)["search"]["settings"][0]
+    roomy = plan(qwen, *traffic, *shlex.split(best["command"])[3:], "--max-model-len=1700")
+    assert best["estimate"]["ttft_ms"] < 1.05 * roomy["estimate"]["ttft_ms"]
+    assert best["max_num_seqs"] <= 8
+
+
 def test_a_small_embedder_gets_replicas(plan, bge):
     report = plan(bge["bge-base"], "--requests-per-s=600", "--max-ttft-ms=100")
     best = report["search"]["settings"][0]

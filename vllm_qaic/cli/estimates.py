@@ -93,7 +93,9 @@ def _figures(estimator: Estimator, result: Estimate, copies: int, costs: dict[st
         ("Power", f"{figure(costs['watts'])} W, {figure(costs[f'joules_per_{unit}'])} J a {unit}"),
     ]
     if price := costs[f"usd_per_million_{unit}s"]:
-        rows.append(("Price", f"{words.dollars(price)} a million {unit}s"))
+        clips = f", {words.dollars(costs['usd_per_million_requests'] / 1000)} a thousand clips"
+        clips *= estimator.run.model.takes_speech
+        rows.append(("Price", f"{words.dollars(price)} a million {unit}s{clips}"))
     if result.load:
         overloaded = ": the queue grows for as long as the traffic lasts" * (result.load >= 1)
         rows.append(("Load", f"{result.load:.0%} of the capacity{overloaded}"))

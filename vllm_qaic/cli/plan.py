@@ -45,7 +45,7 @@ def run(args: argparse.Namespace) -> Report:
     """Report a dry run, with an estimate for any traffic and a search for any targets."""
     searches = _check_flags(args)
     from vllm_qaic.cli.fit import describe_fit
-    from vllm_qaic.tools.sizing.described import Described
+    from vllm_qaic.tools.sizing.described import Described, context_for
     from vllm_qaic.tools.sizing.dry_run import dry_run
 
     described = Described(*(getattr(args, name) for name in Described._fields))
@@ -53,9 +53,7 @@ def run(args: argparse.Namespace) -> Report:
 
     def request_len(*engine: Any) -> int:
         traffics.append(traffic := described.traffic(*engine))
-        # A card attends over the compiled context, so in a search a longer one only costs.
-        is_pooled = engine[0].task != "generate"
-        return (traffic.longest_prompt if is_pooled else traffic.longest) if searches else 0
+        return context_for(traffic, *engine[:2]) if searches else 0
 
     asked = (*described, args.concurrency, args.acceptance_rate, args.usd_per_card_hour)
     estimates = searches or any(flag is not None for flag in asked)
@@ -97,10 +95,12 @@ def _check_flags(args: argparse.Namespace) -> bool:
             kinds = " or ".join(suffixes)
             raise ConfigError(f"--{flag} must be a {kinds} file in a folder, not {file}.")
     targets = (args.max_ttft_ms, args.max_tpot_ms, args.requests_per_s, args.plot, args.report)
+    if args.percentile and not (args.max_ttft_ms or args.max_tpot_ms):
+        raise ConfigError("--percentile needs a latency: give --max-ttft-ms or --max-tpot-ms.")
     if any(targets):
         return True
-    if args.percentile or args.cards_per_host:
-        raise ConfigError("--percentile and --cards-per-host need a target, such as --max-ttft-ms.")
+    if args.cards_per_host:
+        raise ConfigError("--cards-per-host needs a target, such as --max-ttft-ms.")
     if args.trace and args.concurrency:
         raise ConfigError("--concurrency would have no effect: the trace says when requests come.")
     return False

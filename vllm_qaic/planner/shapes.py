@@ -141,6 +141,11 @@ def choose_shapes(
     return _with_distinct_contexts(kept, fixed)
 
 
+def context_to_prefill(prompt: int) -> int:
+    """The least max_model_len whose prefill shapes hold a prompt. The rest goes token by token."""
+    return prompt + _CONTEXT_STEP * (prompt > SHORTEST_CONTEXT - _CONTEXT_STEP)
+
+
 def _skips(config: QaicConfig, name: str) -> bool:
     """The baseline has only the vendor's two shapes, so it skips all that adds more."""
     return config.passes.is_baseline or name in config.passes.skip_passes

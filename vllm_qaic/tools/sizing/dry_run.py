@@ -25,7 +25,7 @@ from vllm_qaic.planner.settings import ContextRule, Settings
 from vllm_qaic.program.tuning import tuned_plan
 
 if TYPE_CHECKING:
-    from vllm.config import VllmConfig
+    from vllm.config import ModelConfig, VllmConfig
     from vllm.engine.arg_utils import EngineArgs
 
 # Bytes of a chip, to plan a model that would not fit, and of the host that will serve.
@@ -76,7 +76,7 @@ def plan_with_room(settings: Settings, model: ModelInfo, device: DeviceInfo) -> 
 def dry_run(
     given: "EngineArgs",
     card: str,
-    context: int | Callable[[Settings, ModelInfo], int] = 0,
+    context: int | Callable[[Settings, ModelInfo, "ModelConfig"], int] = 0,
     device: DeviceInfo | None = None,
 ) -> DryRun:
     """Settings that do not fit give a result with a `problem`. Any other bad setting raises.
@@ -93,7 +93,7 @@ def dry_run(
         engine.tensor_parallel_size = max(1, chips // max(1, engine.pipeline_parallel_size))
     vllm_config = engine.create_engine_config(UsageContext.OPENAI_API_SERVER)
     settings, model = read_engine(vllm_config, backend=None)
-    context = context(settings, model) if callable(context) else context
+    context = context(settings, model, vllm_config.model_config) if callable(context) else context
     if context and settings.context_rule is not ContextRule.GIVEN:
         listed = (*keys.shapes.prefill_contexts, *keys.shapes.decode_contexts)
         longest = min(settings.context, max((context, *listed, *keys.pooling.embed_seq_len)))

@@ -125,6 +125,7 @@ class Estimator:
         second = dataclasses.replace(second, ttfts=second.ttfts + waits)
         second = self._under_load(second, self.service(*consumer[:2]), count, hosts * consumers)
         second = self._under_load(second, service, count, hosts * consumers, producers / consumers)
+        first = self._at_rate(first, second.requests_per_s * consumers / producers)
         return dataclasses.replace(
             second,
             requests_per_s=consumers * second.requests_per_s,
@@ -153,9 +154,20 @@ class Estimator:
         offered = (self.traffic.requests_per_s or 0) / replicas
         load = max(estimate.load or 0, offered * (prefill + decode))
         served = offered if load < 1 else min(offered, estimate.requests_per_s)
-        tokens = estimate.output_tokens_per_s / estimate.requests_per_s * served
-        changes = dict(ttfts=ttfts, load=load, requests_per_s=served, output_tokens_per_s=tokens)
-        return dataclasses.replace(estimate, **changes)
+        return dataclasses.replace(self._at_rate(estimate, served), ttfts=ttfts, load=load)
+
+    def _at_rate(self, estimate: Estimate, rate: float) -> Estimate:
+        """A sample may leave out quiet hours, in which the chips idle."""
+        share = rate / estimate.requests_per_s
+        product = self.run.product
+        chips = estimate.cards * product.chips
+        idle = chips * chip_watts(product)
+        return dataclasses.replace(
+            estimate,
+            requests_per_s=rate,
+            output_tokens_per_s=share * estimate.output_tokens_per_s,
+            watts=min(chips * product.watts, idle + share * (estimate.watts - idle)),
+        )
 
     def _replay(
         self,

@@ -39,7 +39,7 @@ def _hits(arrivals: Sequence[Arrival], prefix_len: int) -> list[int]:
     seen: set[int] = set()
     hits = []
     for arrival in arrivals:
-        known = sum(own in seen for own in arrival.prefix)
+        known = max(arrival.earlier[0], sum(own in seen for own in arrival.prefix))
         hits.append(min(known * prefix_len, arrival.input_len - 1))
         seen.update(arrival.prefix)
     return hits

@@ -14,6 +14,8 @@ class Arrival(NamedTuple):
     output_len: int
     # An id for each `prefix_len` tokens from the prompt's start. Equal ids mean equal tokens.
     prefix: tuple[int, ...] = ()
+    # How many of those ids came before the sample, and the tokens that have been cached since.
+    earlier: tuple[int, int] = (0, 0)
 
 
 @dataclass(frozen=True, kw_only=True)

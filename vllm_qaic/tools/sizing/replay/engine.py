@@ -86,7 +86,11 @@ class Engine:
         while self._coming and self._coming[0][0] <= self._clock.now:
             time, number = self._coming.popleft()
             self._timings.sent[number] = time
-            _, input_len, output_len, _ = self._arrivals[number]
+            _, input_len, output_len, _, earlier = self._arrivals[number]
+            if self._prefix_len and earlier[0]:
+                self._cache_earlier(
+                    number, min(input_len, earlier[0] * self._prefix_len), earlier[1]
+                )
             hasher = self._new_hashes if self._prefix_len else None
             params = _params(output_len)
             request = Request(str(number), [0] * input_len, params, None, block_hasher=hasher)
@@ -95,6 +99,16 @@ class Engine:
                 request.num_computed_tokens = input_len - 1
                 # A consumer takes one entry in a step.
                 return
+
+    def _cache_earlier(self, number: int, tokens: int, age: int) -> None:
+        """Cache what a request before the sample has left, unless it would be gone by now."""
+        manager = self._scheduler.kv_cache_manager
+        if age <= manager.block_pool.num_gpu_blocks * self._block_size:
+            request = Request(
+                str(number), [0] * tokens, _params(1), None, block_hasher=self._new_hashes
+            )
+            if manager.allocate_slots(request, tokens) is not None:
+                manager.free(request)
 
     def _new_hashes(self, request: Request) -> list[bytes]:
         """A block is named by the prefix that it lies in, or else by its own request."""

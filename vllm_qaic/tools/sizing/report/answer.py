@@ -46,7 +46,7 @@ class Answer(NamedTuple):
             for name, most in zip(words.latency_names(self.estimator), targets, strict=False)
             if most
         ]
-        wanted += [f"{targets.concurrency} slots"] if targets.concurrency else []
+        wanted += [words.counted(targets.concurrency, "slot")] if targets.concurrency else []
         wanted += [f"at most {MAX_LOAD:.0%} of the capacity in use"] if rate else []
         text = f"For {load}, with {words.requests(self.estimator)}."
         return f"{text} Targets: {', '.join(wanted)}." if wanted else text

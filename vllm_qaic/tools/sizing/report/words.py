@@ -45,7 +45,7 @@ def requests(estimator: Estimator) -> str:
     if isinstance(traffic, LoggedTraffic):
         text += f" on average, from a trace of {len(traffic.log.times):,} requests"
     elif traffic.prefix_len:
-        text += f", of which {traffic.prefix_hit_rate:.0%} share {traffic.prefix_len} tokens"
+        text += f", of which {100 * traffic.prefix_hit_rate:g}% share {traffic.prefix_len} tokens"
     if traffic.images:
         text += f", and {counted(traffic.images, 'image')} of {traffic.image_tokens} tokens"
     elif run.plan.encoder and not run.model.takes_speech:

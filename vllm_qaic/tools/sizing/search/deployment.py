@@ -71,17 +71,17 @@ class Deployment(NamedTuple):
         """Equal for two deployments whose replays are the same."""
         return tuple(map(id, self.tiers)), self.counts, self.groups
 
-    def order(self, excess: float, need: float) -> tuple[float, ...]:
+    def order(self, excess: float, rank: float) -> tuple[float, ...]:
         """On as many cards, less rounding comes first, then fewer features, then fewer chips.
 
-        `need` is the chips that it would take if they could be divided.
+        `rank` is about the chips that it would take if they could be divided.
         """
         formats = self.tiers[-1].layout.formats
         features = sum(
             bool(t.choice.switch) + t.family.looks_up + t.family.whole_prompts for t in self.tiers
         )
         rounding = formats.mxfp6 + formats.mxint8_kv
-        return max(1, excess), self.cards, rounding, features + len(self.tiers), need
+        return max(1, excess), self.cards, rounding, features + len(self.tiers), rank
 
     def replay(self, estimator: Estimator, scale: float = 1) -> Estimate:
         """The estimate for one group, under so many times the traffic's rate."""

@@ -18,6 +18,8 @@ _LEAST_RATIO = 0.6
 _MOST_RATIO = 1.4
 # Each miss adds this margin, so that the next replay is likely to meet the targets.
 _MARGIN = 1.03
+# Twice the slots must save this much to be chosen: they take memory, and pad the runs.
+_PRICE_OF_SLOTS = 1.01
 
 
 class Guess(NamedTuple):
@@ -58,15 +60,21 @@ class Guesser:
             rates = (self._rate / deployment.groups / count for count in deployment.counts)
             ttfts, tpots, loads = zip(*map(_at, design, rates), strict=True)
             latencies = (sum(ttfts) + self._handover_ms(design), tpots[-1])
+            price = _PRICE_OF_SLOTS ** math.log2(last.choice.batch)
+            need *= price
+            # Once one replica is enough, more capacity is of no use, and a faster answer is.
+            ms = price * (latencies[0] + last.service.steps * latencies[1])
+            rank = max(need, sum(tier.plan.chips for tier in design)) + ms / (1000 + ms)
         else:
             latencies = with_clients(last.service, last.choice.batch, targets.percentile)
             loads = (0,)
             # Of two settings with the same chips, the one with more slots serves more.
             need += 1 / (1 + last.choice.batch)
+            rank = need
         shortage = for_slots / (deployment.groups * deployment.counts[-1])
         ttft, tpot = (own * ratio for own, ratio in zip(latencies, self._ratios, strict=True))
         excess = max(shortage, targets.excess(ttft, tpot, max(loads)))
-        return Guess(deployment, latencies, need, shortage, deployment.order(excess, need))
+        return Guess(deployment, latencies, need, shortage, deployment.order(excess, rank))
 
     def learn(self, guess: Guess, latencies_ms: tuple[float, float], excess: float) -> None:
         """Correct the formula by a replay's latencies."""

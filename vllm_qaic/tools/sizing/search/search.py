@@ -58,7 +58,7 @@ class _Group:
         estimate = deployment.replay(estimator)
         latencies = estimate.latencies_ms(self._targets.percentile)
         excess = max(guess.shortage, self._targets.excess(*latencies, estimate.load))
-        order = deployment.order(excess, guess.need)
+        order = deployment.order(excess, guess.order[-1])
         self.replayed.append(Candidate(deployment, estimate, excess, order))
         self.replayed.sort(key=lambda own: own.order)
         slots = deployment.tiers[-1].service.slots
@@ -78,7 +78,9 @@ class _Group:
             better = [g for g in guesses if not tried or g.order[:-1] < self.replayed[0].order[:-1]]
             if not better:
                 break
-            best = min(better, key=lambda g: (g.order[:-1], g.deployment.identity in tried, g.need))
+            best = min(
+                better, key=lambda g: (g.order[:-1], g.deployment.identity in tried, g.order)
+            )
             if best.deployment.identity not in tried:
                 return best
             self._guesser.add_margin()

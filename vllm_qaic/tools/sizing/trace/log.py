@@ -2,6 +2,7 @@
 
 import functools
 import math
+from collections.abc import Container
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -14,6 +15,8 @@ _TOKENS_AN_ID = 512
 # A share that is too long to replay is cut to so many stretches, spread evenly over its requests.
 _STRETCHES = 8
 _PARTS_FOR_PEAK = 20
+# So many requests before a stretch may have left their prefixes in the cache.
+_EARLIER = 500
 
 
 class Log(NamedTuple):
@@ -32,6 +35,15 @@ class Log(NamedTuple):
     def rate(self) -> float:
         """Its mean requests a second."""
         return (len(self.times) - 1) / float(self.times[-1])
+
+    def prefix(self, row: int) -> list[int]:
+        """The ids of one request's prefix."""
+        return self.ids[self.starts[row] : self.stops[row]].tolist()
+
+    def new_tokens(self, row: int, known: Container[int]) -> int:
+        """The tokens that a request adds to a cache which holds these ids."""
+        hits = _TOKENS_AN_ID * sum(own in known for own in self.prefix(row))
+        return max(0, int(self.inputs[row]) - hits) + int(self.outputs[row])
 
     def traffic(self, rate: float | None) -> "LoggedTraffic":
         """As it was logged, or faster or slower, to have this mean rate."""
@@ -73,15 +85,23 @@ class LoggedTraffic(Traffic):
         """The stretches follow one another, so a queue carries over from each to the next."""
         log = self.log
         arrivals: list[Arrival] = []
-        for replica, rows in self._stretches(count, replicas):
+        for replica, before, rows in self._stretches(count, replicas):
             start = arrivals[-1].time + replicas / (self.requests_per_s or 1) if arrivals else 0
             times = self._times[rows] - self._times[rows[0]] + start
+            ages = self._ages(before)
+            seen: set[int] = set()
+            cached = 0
             for time, row in zip(times.tolist(), rows.tolist(), strict=True):
+                ids = log.prefix(row)
+                known = [own for own in ids if own in ages]
+                is_first = known and known[-1] not in seen
+                earlier = (len(known), ages[known[-1]] + cached) if is_first else (0, 0)
+                cached += log.new_tokens(row, seen)
+                seen.update(ids)
                 # One replica has not seen another's prefixes.
-                ids = log.ids[log.starts[row] : log.stops[row]].tolist()
                 prefix = tuple(own + (replica << 31) for own in ids)
                 prompt = int(log.inputs[row]) + self._image_len
-                arrivals.append(Arrival(time, prompt, int(log.outputs[row]), prefix))
+                arrivals.append(Arrival(time, prompt, int(log.outputs[row]), prefix, earlier))
         return arrivals
 
     def backlog(self, count: int, replicas: float, prefill: float, decode: float) -> np.ndarray:
@@ -91,7 +111,7 @@ class LoggedTraffic(Traffic):
         work += log.outputs * (decode / log.outputs.mean())
         ahead = (work.cumsum() - work) / replicas - self._times
         left = ahead - np.minimum.accumulate(ahead)
-        return left[np.concatenate([rows for _, rows in self._stretches(count, replicas)])]
+        return left[np.concatenate([rows for *_, rows in self._stretches(count, replicas)])]
 
     @property
     def _image_len(self) -> int:
@@ -101,13 +121,23 @@ class LoggedTraffic(Traffic):
     def _times(self) -> np.ndarray:
         return self.log.times * (self.log.rate / (self.requests_per_s or self.log.rate))
 
-    def _stretches(self, count: int, replicas: float) -> list[tuple[int, np.ndarray]]:
-        """Runs of consecutive requests, each with the number of the replica that gets them."""
+    def _ages(self, rows: np.ndarray) -> dict[int, int]:
+        """For each id in these requests, the tokens that were cached after its last use."""
+        ages: dict[int, int] = {}
+        cached = 0
+        for row in rows[::-1].tolist() if self.prefix_len else ():
+            cached += self.log.new_tokens(row, ages)
+            for own in self.log.prefix(row):
+                ages.setdefault(own, cached)
+        return ages
+
+    def _stretches(self, count: int, replicas: float) -> list[tuple[int, np.ndarray, np.ndarray]]:
+        """For each, the replica's number, the requests that it skips before, and its own."""
         routes = (np.random.default_rng(0).random(len(self._times)) * replicas).astype(int)
         if len(rows := np.flatnonzero(routes == 0)) > count:
             length = count // _STRETCHES
-            parts = np.array_split(rows, _STRETCHES)
-            return [(0, part[(len(part) - length) // 2 :][:length]) for part in parts]
+            starts = np.linspace(0, len(rows), 2 * _STRETCHES + 1, dtype=int)[1::2] - length // 2
+            return [(0, rows[:at][-_EARLIER:], rows[at : at + length]) for at in starts]
         used = np.unique(routes)
         wanted = used[: math.ceil(count * len(used) / len(routes))].tolist()
-        return [(replica, np.flatnonzero(routes == replica)) for replica in wanted]
+        return [(replica, rows[:0], np.flatnonzero(routes == replica)) for replica in wanted]

@@ -21,19 +21,23 @@ _LATEST = 1e11
 _IDS = re.compile(r"[^\s\[\],;']+")
 
 
-def read_log(file: Path) -> Log:
-    """Raises a ConfigError that names the file, and the line if one is at fault."""
+def read_log(file: Path, input_len: int | None = None) -> Log:
+    """Raises a ConfigError that names the file, and the line if one is at fault.
+
+    With `input_len`, the file needs no column for it.
+    """
     try:
         with file.open("rb") as raw:
             encoding = json.detect_encoding(raw.peek(4)[:4])
-            return _read(read_table(io.TextIOWrapper(raw, encoding, "replace", newline="")))
+            text = io.TextIOWrapper(raw, encoding, "replace", newline="")
+            return _read(read_table(text, needs_inputs=not input_len), input_len or 0)
     except OSError as error:
         raise ConfigError(f"--trace cannot read {file}: {error.strerror}.") from None
     except ValueError as error:
         raise ConfigError(f"--trace cannot use {file}: {error}.") from None
 
 
-def _read(table: Table) -> Log:
+def _read(table: Table, input_len: int) -> Log:
     columns, mark, rows = table
     month_first, day_first = (array("d") for _ in range(2))
     inputs, outputs, ids = (array("i") for _ in range(3))
@@ -47,7 +51,7 @@ def _read(table: Table) -> Log:
         try:
             times = cells.moment(texts[0]) if has_dates else (cells.number(texts[0], mark),) * 2
             at = 1
-            inputs.append(cells.tokens(texts[1], mark))
+            inputs.append(cells.tokens(texts[1], mark) if columns.input_len else input_len)
             if not inputs[-1]:
                 raise ValueError("must be at least 1")
             at = 2
@@ -90,7 +94,7 @@ def _unit(columns: Columns, times: np.ndarray) -> float:
         return 1e-3
     if (latest := np.abs(times).max()) > _LATEST:
         return float(1000 ** -np.ceil(np.log(latest / _LATEST) / np.log(1000)))
-    if (name, plain(columns.input_len)) != _MOONCAKE:
+    if (name, plain(columns.input_len or "")) != _MOONCAKE:
         return 1
     if (times % 1).any():
         raise ValueError(

@@ -22,10 +22,10 @@ _NAMES = (
 
 
 class Columns(NamedTuple):
-    """The file's own names for what a trace needs. The last two may be missing."""
+    """The file's own names for what a trace needs. All but the first may be missing."""
 
     time: str
-    input_len: str
+    input_len: str | None
     output_len: str | None
     hash_ids: str | None
 
@@ -43,20 +43,20 @@ def plain(name: str) -> str:
     return re.sub(r"[\W_]", "", name.lower())
 
 
-def read_table(file: Iterable[str]) -> Table:
+def read_table(file: Iterable[str], needs_inputs: bool) -> Table:
     """Raises a ValueError, now or from `rows`, that names the line at fault."""
     lines = itertools.dropwhile(lambda line: _is_preamble(line[1]), enumerate(file, 1))
     number, first = next(lines, (0, ""))
     if not first:
         raise ValueError("it is empty")
     if first.lstrip().startswith(("{", "[")):
-        columns = _find(_object(number, first))
+        columns = _find(_object(number, first), needs_inputs)
         return Table(columns, ".", _json_rows(itertools.chain([(number, first)], lines), columns))
     delimiter = max(",;\t", key=first.count)
     texts = itertools.chain([first], (text for _, text in lines))
     rows = _csv_rows(csv.reader(texts, delimiter=delimiter, skipinitialspace=True), number - 1)
     _, header = next(rows)
-    columns = _find(header)
+    columns = _find(header, needs_inputs)
     return Table(columns, "," if delimiter == ";" else ".", _picked(rows, header, columns))
 
 
@@ -64,7 +64,7 @@ def _is_preamble(line: str) -> bool:
     return not line.strip(" ,;\t\r\n") or line.startswith(("sep=", "#"))
 
 
-def _find(header: Iterable[str]) -> Columns:
+def _find(header: Iterable[str], needs_inputs: bool) -> Columns:
     names = list(header)
     found: list[Any] = []
     for known in _NAMES:
@@ -73,7 +73,7 @@ def _find(header: Iterable[str]) -> Columns:
         if others:
             raise ValueError(f"it has the column {first!r} twice")
         found.append(first)
-    for name, known in zip(found[:2], _NAMES, strict=False):
+    for name, known in zip(found[: 1 + needs_inputs], _NAMES, strict=False):
         if name is None:
             raise ValueError(f"its columns {names!r:.200} include none of {', '.join(known)}")
     return Columns(*found)
