@@ -34,8 +34,9 @@ TINY = {
     "qaic_vision_language.py": ("--model {llava}", r"Q: What color is the circle\?\nA: "),
     "qaic_whisper.py": (f"--model {WHISPER}", r"espeak-ng, 0 s: Good morning"),
 }
-# tests/server/test_clients.py runs this one, against the server that its folder shares.
+# tests/server/test_clients.py and tests/fleet/test_together.py run these against their servers.
 CLIENT = "openai_chat_completion_client.py"
+RAG_CLIENT = "openai_rag_client.py"
 CHAT_TEMPLATE = (
     "{% for message in messages %}{% for part in message['content'] %}"
     "{{ part['text'] if part['type'] == 'text' else '<image>' }}{% endfor %}{% endfor %}"
@@ -108,7 +109,7 @@ def cheap_engines(monkeypatch):
 
 
 def test_no_example_is_left_out():
-    assert {path.name for path in EXAMPLES.glob("*.py")} == {*TINY, CLIENT}
+    assert {path.name for path in EXAMPLES.glob("*.py")} == {*TINY, CLIENT, RAG_CLIENT}
 
 
 @pytest.mark.parametrize("name", TINY)

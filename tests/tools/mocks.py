@@ -11,7 +11,7 @@ from aiohttp import web
 
 from tests.services import free_port
 from vllm_qaic.errors import ConfigError
-from vllm_qaic.tools.proxy import switch
+from vllm_qaic.tools.proxy import supervisor, switch
 from vllm_qaic.tools.proxy.relay import client_of, listening
 from vllm_qaic.tools.proxy.router import Router
 
@@ -102,13 +102,13 @@ async def front_of(kind, keys=()):
         for server in (front.upstream, front.producer):
             await stack.enter_async_context(server.listening())
         if kind == "switch":
-            stack.enter_context(mock.patch.object(switch, "ModelServer", Child))
-            owner = switch.ModelSwitch({"a": ["a"], "b": ["b"]}, keys, Path("unused"))
-            await owner.start("a")
+            stack.enter_context(mock.patch.object(supervisor, "ModelServer", Child))
+            owner = switch.ModelSwitch({"a": ["a"], "b": ["b"]}, keys, Path("unused"), "a")
+            await owner.start()
             stack.push_async_callback(owner.close)
         else:
             ends = [
-                await stack.enter_async_context(s.client())
+                [await stack.enter_async_context(s.client())]
                 for s in (front.producer, front.upstream)
             ]
             owner = Router(*ends, 5, keys)

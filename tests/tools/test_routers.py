@@ -91,7 +91,7 @@ def test_each_server_is_asked_by_its_own_name_and_only_for_what_it_can_use():
                 server = await stack.enter_async_context(test_utils.TestServer(app))
                 hosts.append(f"{server.host}:{server.port}")
                 client = client_of(f"http://{hosts[-1]}", aiohttp.TCPConnector())
-                clients.append(await stack.enter_async_context(client))
+                clients.append([await stack.enter_async_context(client)])
             front = test_utils.TestClient(test_utils.TestServer(Router(*clients, 5).app()))
             await stack.enter_async_context(front)
             for fields in ({}, {"prompt_logprobs": 0}, {"echo": True, "logprobs": 0}):

@@ -18,6 +18,7 @@ from tests.families import load_oracle, oracle_logprobs
 from tests.servers import serve
 from vllm_qaic.cli import main
 from vllm_qaic.errors import ConfigError
+from vllm_qaic.tools.proxy import supervisor
 from vllm_qaic.tools.proxy import switch as proxy
 from vllm_qaic.tools.proxy.catalogue import read_catalogue
 
@@ -86,7 +87,7 @@ def test_models_take_turns_behind_one_address(tiny, byte_tokenizer, sdk, tmp_pat
         )
         assert_serves("llama")
 
-        # The server leads a process group. Its engine outlives it, with the socket and the chip.
+        # The server leads a process group. Its engine outlives it, with the chip.
         family = psutil.Process(server.process.pid).children(recursive=True)
         (child,) = (process for process in family if os.getpgid(process.pid) == process.pid)
         child.kill()
@@ -121,9 +122,9 @@ def test_a_switch_during_the_start_waits_for_it(monkeypatch, tmp_path):
             events.append(f"stop {self.name}")
 
     async def scene():
-        board = proxy.ModelSwitch({"a": ["a"], "b": ["b"]}, [], tmp_path)
+        board = proxy.ModelSwitch({"a": ["a"], "b": ["b"]}, [], tmp_path, "a")
         async with TestClient(TestServer(board.app())) as http:
-            starting = asyncio.create_task(board.start("a"))
+            starting = asyncio.create_task(board.start())
             asked = asyncio.ensure_future(http.post("/v1/models/switch", json={"model": "b"}))
             await asyncio.sleep(0.2)
             assert (await http.get("/health")).status == 503 and events == ["start a"]
@@ -131,7 +132,7 @@ def test_a_switch_during_the_start_waits_for_it(monkeypatch, tmp_path):
             await starting
             assert (await (await asked).json())["previous_model"] == "a"
 
-    monkeypatch.setattr(proxy, "ModelServer", Server)
+    monkeypatch.setattr(supervisor, "ModelServer", Server)
     asyncio.run(scene())
     assert events == ["start a", "stop a", "start b"]
 
@@ -173,6 +174,8 @@ def test_the_file_becomes_flags(tmp_path):
         ("models: {a: {model: x}, a: {model: y}}", "twice"),
         ("{models: {a: {model: x}}, default_model: b}", "'b'"),
         ("models: {a: {model: x, quant_config: y}}", "quant_config"),
+        ("{models: {a: {model: x}}, resident: [a, b]}", "resident has 'b'"),
+        ("{models: {a: {model: x}}, resident: [a, a]}", "a twice"),
         ("{models: {a: {model: x}}, format_version: 2}", "newer"),
     ],
 )

@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING, Any
 
 from vllm_qaic.cli.engine_flags import add_model, engine_arguments
 from vllm_qaic.cli.output import Report, Subparsers, add_command
+from vllm_qaic.cli.residents import is_file_of_models, plan_file
 from vllm_qaic.cli.traffic import add_arrivals, add_traffic, within
 from vllm_qaic.config.tables import CARDS
 from vllm_qaic.errors import ConfigError
@@ -14,13 +15,18 @@ from vllm_qaic.errors import ConfigError
 if TYPE_CHECKING:
     from vllm_qaic.tools.sizing.estimator import Estimator
 
-_SUFFIXES = {"plot": (".png", ".svg", ".pdf"), "report": (".html", ".htm")}
+_SUFFIXES = {
+    "plot": (".png", ".svg", ".pdf"),
+    "report": (".html", ".htm"),
+    "helm_values": (".yaml", ".yml"),
+}
+_FOR_A_FILE = ("model", "card", "cards_per_host", "engine_flags", "json", "run")
 
 
 def add_parser(commands: Subparsers) -> None:
     """Add `plan` and its flags."""
     parser = add_command(commands, "plan", run, "tell whether a model fits a card, and its speed")
-    add_model(parser)
+    add_model(parser, or_file=True)
     parser.add_argument(
         "--card",
         choices=CARDS,
@@ -36,6 +42,7 @@ def add_parser(commands: Subparsers) -> None:
     add("--requests-per-s", type=within(float, 1e9), help="the mean rate of random arrivals")
     add("--plot", type=Path, metavar="FILE", help="draw the settings tried")
     add("--report", type=Path, metavar="FILE.html", help="write the answer as one page")
+    add("--helm-values", type=Path, metavar="FILE", help="write it as values for the Helm chart")
     add = parser.add_argument_group("search").add_argument
     add("--percentile", type=_percentile, help="at which the latencies count (default: 90)")
     add("--cards-per-host", type=within(int, 64), help="the most in one host (default: 8)")
@@ -43,6 +50,10 @@ def add_parser(commands: Subparsers) -> None:
 
 def run(args: argparse.Namespace) -> Report:
     """Report a dry run, with an estimate for any traffic and a search for any targets."""
+    if is_file_of_models(args.model):
+        if flags := [key for key, value in vars(args).items() if value and key not in _FOR_A_FILE]:
+            raise ConfigError(f"--{flags[0].replace('_', '-')} is for one model, and not a file.")
+        return plan_file(args)
     searches = _check_flags(args)
     from vllm_qaic.cli.fit import describe_fit
     from vllm_qaic.tools.sizing.described import Described, context_for
@@ -79,6 +90,10 @@ def run(args: argparse.Namespace) -> Report:
     return Report(data, text, data["search"]["meets_targets"])
 
 
+def _files(args: argparse.Namespace) -> list[Path | None]:
+    return [getattr(args, flag) for flag in _SUFFIXES]
+
+
 def _percentile(text: str) -> float:
     if not 50 <= (percentile := float(text.removeprefix("p"))) <= 99:
         raise argparse.ArgumentTypeError("must be from 50 to 99")
@@ -93,8 +108,9 @@ def _check_flags(args: argparse.Namespace) -> bool:
             file.is_dir() or not file.parent.is_dir() or file.suffix.lower() not in suffixes
         ):
             kinds = " or ".join(suffixes)
-            raise ConfigError(f"--{flag} must be a {kinds} file in a folder, not {file}.")
-    targets = (args.max_ttft_ms, args.max_tpot_ms, args.requests_per_s, args.plot, args.report)
+            name = flag.replace("_", "-")
+            raise ConfigError(f"--{name} must be a {kinds} file in a folder, not {file}.")
+    targets = (args.max_ttft_ms, args.max_tpot_ms, args.requests_per_s, *_files(args))
     if args.percentile and not (args.max_ttft_ms or args.max_tpot_ms):
         raise ConfigError("--percentile needs a latency: give --max-ttft-ms or --max-tpot-ms.")
     if any(targets):
@@ -120,9 +136,11 @@ def _search(estimator: "Estimator", args: argparse.Namespace) -> tuple[dict[str,
     )
     text = describe_search(answer)
     if not found.best:
-        return answer.to_json(), text + " So there is nothing to draw." * bool(
-            args.plot or args.report
-        )
+        return answer.to_json(), text + " So no file is written." * any(_files(args))
+    if args.helm_values:
+        from vllm_qaic.tools.sizing.report.helm import write_values
+
+        write_values(args.helm_values, answer)
     if args.plot:
         from vllm_qaic.tools.sizing.report.charts import write_plot
 

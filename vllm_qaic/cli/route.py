@@ -1,21 +1,26 @@
-"""vllm-qaic route: one address for a prefill server and a decode server."""
+"""vllm-qaic route: one address for replicas, or for prefill servers and decode servers."""
 
 import argparse
 import asyncio
+import contextlib
 import re
 import sys
+from typing import Any
 
 from vllm_qaic.cli.output import Report, Subparsers, add_command
+from vllm_qaic.cli.serve import add_address
 from vllm_qaic.errors import ConfigError
 
 
 def add_parser(commands: Subparsers) -> None:
     """Add `route` and its flags."""
-    parser = add_command(commands, "route", run, "route to a prefill and a decode server")
-    parser.add_argument("--prefill", metavar="URL", required=True, help="the kv_producer")
-    parser.add_argument("--decode", metavar="URL", required=True, help="the kv_consumer")
-    parser.add_argument("--host", default="127.0.0.1")
-    parser.add_argument("--port", type=int, default=8000)
+    parser = add_command(
+        commands, "route", run, "route to replicas, or to prefill and decode servers"
+    )
+    urls: dict[str, Any] = dict(metavar="URL", nargs="+", action="extend", default=[])
+    parser.add_argument("--prefill", **urls, help="each kv_producer, if there are any")
+    parser.add_argument("--decode", **urls, required=True, help="each kv_consumer, or replica")
+    add_address(parser)
     parser.add_argument(
         "--api-key", "--api_key", nargs="+", help="by default, VLLM_API_KEY, or else the consumer's"
     )
@@ -31,7 +36,7 @@ def add_parser(commands: Subparsers) -> None:
 def run(args: argparse.Namespace) -> Report:
     """Check the flags, and run the router until it is stopped."""
     for flag in ("prefill", "decode"):
-        if not re.fullmatch(r"https?://[^/\s?#]+/?", getattr(args, flag)):
+        if not all(re.fullmatch(r"https?://[^/\s?#]+/?", url) for url in getattr(args, flag)):
             raise ConfigError(f"--{flag} must be a URL with no path, as http://127.0.0.1:8100 is.")
     if not args.prefill_timeout > 0:
         raise ConfigError("--prefill-timeout must be above 0.")
@@ -47,10 +52,11 @@ async def _route(args: argparse.Namespace) -> None:
     from vllm_qaic.tools.proxy.router import Router
 
     keys = api_keys(args.api_key)
-    async with (
-        client_of(args.prefill, TCPConnector(**POOL)) as prefill,
-        client_of(args.decode, TCPConnector(**POOL)) as decode,
-        listening(Router(prefill, decode, args.prefill_timeout, keys).app(), args.host, args.port),
-    ):
+    async with contextlib.AsyncExitStack() as stack:
+        enter = stack.enter_async_context
+        prefill = [await enter(client_of(url, TCPConnector(**POOL))) for url in args.prefill]
+        decode = [await enter(client_of(url, TCPConnector(**POOL))) for url in args.decode]
+        app = Router(prefill, decode, args.prefill_timeout, keys).app()
+        await enter(listening(app, args.host, args.port, args.shutdown_timeout))
         print(f"Routing on http://{args.host}:{args.port}", file=sys.stderr)
         await asyncio.Event().wait()

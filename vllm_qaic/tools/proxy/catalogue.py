@@ -2,6 +2,7 @@
 
 import os
 import re
+from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -10,6 +11,7 @@ from vllm_qaic.errors import ConfigError
 from vllm_qaic.tools.proxy.documents import as_json, read_document
 
 FORMAT_VERSION = 1
+MAX_RESIDENT = 32
 # These are the proxy's to set, or would name files of another product.
 _NOT_FOR_A_MODEL = ("host", "port", "uds", "api_key", "served_model_name", "quant_config")
 # vLLM reads these lists from one argument, as JSON.
@@ -23,6 +25,14 @@ class Catalogue:
     # By alias: the arguments of `vllm serve`, with the model first.
     models: dict[str, list[str]]
     default: str
+    # The aliases that are always loaded.
+    resident: tuple[str, ...]
+    # By alias: the same arguments, as the file has them.
+    settings: dict[str, dict[str, Any]]
+
+    def with_flags(self, shared: Sequence[str]) -> dict[str, list[str]]:
+        """`models`, with flags that apply to each unless it has its own."""
+        return {alias: [model, *shared, *own] for alias, (model, *own) in self.models.items()}
 
 
 def read_catalogue(file: Path) -> Catalogue:
@@ -36,12 +46,15 @@ def read_catalogue(file: Path) -> Catalogue:
 def _read(top: object, folder: Path) -> Catalogue:
     if not (isinstance(top, dict) and isinstance(top.get("models"), dict) and top["models"]):
         raise ValueError("it needs `models`, which maps each alias to its arguments")
-    if unknown := top.keys() - {"models", "default_model", "format_version"}:
-        raise ValueError(f"{min(unknown)!r} is unknown; there are models and default_model")
+    if unknown := top.keys() - {"models", "default_model", "resident", "format_version"}:
+        raise ValueError(
+            f"{min(unknown)!r} is unknown; there are models, default_model and resident"
+        )
     version = top.get("format_version", str(FORMAT_VERSION))
     if version not in (str(FORMAT_VERSION), f"{FORMAT_VERSION}.0"):
         raise ValueError(f"its format_version, {version}, is wrong or from a newer vllm-qaic")
-    models = {alias: _arguments(alias, given, folder) for alias, given in top["models"].items()}
+    settings = {alias: _settings(alias, given, folder) for alias, given in top["models"].items()}
+    models = {alias: _arguments(alias, own) for alias, own in settings.items()}
     default = top.get("default_model")
     if default in (None, ""):
         default = os.environ.get("MODEL") or next(iter(models))
@@ -49,11 +62,25 @@ def _read(top: object, folder: Path) -> Catalogue:
         raise ValueError("default_model must be text; put it in quotes")
     if not isinstance(default, str) or default not in models:
         raise ValueError(f"the default model {default!r} is not one of {', '.join(models)}")
-    return Catalogue(models, str(default))
+    return Catalogue(models, str(default), _resident(top.get("resident"), [*models]), settings)
 
 
-def _arguments(alias: str, given: object, folder: Path) -> list[str]:
-    """Turn one model's settings into a command line. Relative paths may start from `folder`."""
+def _resident(given: object, aliases: list[str]) -> tuple[str, ...]:
+    listed = given if isinstance(given, list) else [] if given is None else [given]
+    for alias in listed:
+        if alias not in aliases:
+            raise ValueError(
+                f"resident has {alias!r}. It must be a list of some of {', '.join(aliases)}"
+            )
+        if listed.count(alias) > 1:
+            raise ValueError(f"resident has {alias} twice")
+    if len(listed) > MAX_RESIDENT:
+        raise ValueError(f"resident may have {MAX_RESIDENT} models at most")
+    return tuple(map(str, listed))
+
+
+def _settings(alias: str, given: object, folder: Path) -> dict[str, Any]:
+    """One model's settings by their names. Relative paths may start from `folder`."""
     if not (alias.strip() and alias.isprintable()):
         raise ValueError(f"the alias {alias!r} must be printable text")
     if not (isinstance(given, dict) and isinstance(given.get("model"), str) and given["model"]):
@@ -63,6 +90,11 @@ def _arguments(alias: str, given: object, folder: Path) -> list[str]:
         path = settings.get(key)
         if path and isinstance(path, str) and os.path.exists(folder / path):
             settings[key] = str((folder / path).absolute())
+    return settings
+
+
+def _arguments(alias: str, given: dict[str, Any]) -> list[str]:
+    settings = dict(given)
     arguments = _words(f"{alias}'s model", [settings.pop("model")])
     for key, value in settings.items():
         flag = key.replace("_", "-")

@@ -55,6 +55,21 @@ def as_json(value: object) -> str:
     return json.dumps(_with_numbers(value, 0))
 
 
+def as_yaml(value: object) -> str:
+    """Write a document, in which each Number is as it was typed."""
+
+    class Dumper(yaml.SafeDumper):
+        """Keeps the representer of a Number from all other YAML."""
+
+    def number(dumper: yaml.SafeDumper, text: Number) -> yaml.Node:
+        return dumper.represent_scalar(
+            dumper.resolve(yaml.ScalarNode, text, (True, False)), str(text)
+        )
+
+    Dumper.add_representer(Number, number)
+    return yaml.dump(value, Dumper=Dumper, sort_keys=False, allow_unicode=True)
+
+
 def _with_numbers(value: object, depth: int) -> object:
     if depth > _MAX_DEPTH:
         raise ValueError("it is nested too deeply")

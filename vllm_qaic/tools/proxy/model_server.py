@@ -10,13 +10,16 @@ from collections.abc import Mapping, Sequence
 from multiprocessing.connection import Connection
 from multiprocessing.process import BaseProcess
 from pathlib import Path
+from typing import NamedTuple
 
 import aiohttp
+import msgspec
 import psutil
 
 from vllm_qaic.errors import ConfigError
 from vllm_qaic.tools.proxy.liveness import wait_until_unhealthy, while_answering
 from vllm_qaic.tools.proxy.relay import POOL, client_of
+from vllm_qaic.tools.residents.division import Share
 
 _CHILD = "vllm_qaic.tools.proxy.child"
 _POLL_SECONDS = 0.05
@@ -45,20 +48,33 @@ def _problem(problems: Connection) -> str | None:
     return None
 
 
-def check_arguments(models: Mapping[str, Sequence[str]], keys: Sequence[str]) -> None:
-    """Check every model's command line in a child process. Raises a ConfigError."""
-    process, problems = _start("check", models, keys)
+def check_models(
+    models: Mapping[str, Sequence[str]], keys: Sequence[str], resident: Sequence[str]
+) -> dict[str, Share]:
+    """Check every command line in a child process. With resident models, gives each one's share."""
+    process, pipe = _start("check", models, keys, resident)
+    pipe.poll(None)
+    report = _problem(pipe)
     process.join()
-    if (problem := _problem(problems)) or process.exitcode:
-        raise ConfigError(problem or "The models' arguments could not be checked; see above.")
+    if process.exitcode or not report:
+        raise ConfigError(report or "The models' arguments could not be checked; see above.")
+    return msgspec.json.decode(report, type=dict[str, Share])
+
+
+class Launch(NamedTuple):
+    """The arguments of one model's `vllm serve`, and the variables that place it."""
+
+    arguments: Sequence[str]
+    environ: Mapping[str, str]
 
 
 class ModelServer:
     """A `vllm serve` process on a Unix socket, and an HTTP client for it."""
 
-    def __init__(self, arguments: Sequence[str], socket: Path) -> None:
+    def __init__(self, launch: Launch, socket: Path) -> None:
         socket.unlink(missing_ok=True)
-        self._process, self._problems = _start("serve", [*arguments, "--uds", str(socket)])
+        arguments = [*launch.arguments, "--uds", str(socket)]
+        self._process, self._problems = _start("serve", arguments, launch.environ)
         self.client = client_of("http://model", aiohttp.UnixConnector(str(socket), **POOL))
 
     def is_alive(self) -> bool:

@@ -3,7 +3,7 @@
 import asyncio
 import contextlib
 import signal
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Sequence
 from typing import Any
 
 import aiohttp
@@ -24,13 +24,20 @@ POOL: dict[str, Any] = {"limit": 0, "keepalive_timeout": 2}
 
 
 @contextlib.asynccontextmanager
-async def listening(app: web.Application, host: str, port: int) -> AsyncIterator[None]:
-    """Serve for the length of the block. SIGTERM ends the block quietly."""
+async def listening(
+    app: web.Application, host: str, port: int, drain_seconds: float = 0
+) -> AsyncIterator[None]:
+    """Serve for the length of the block. SIGTERM ends the block quietly.
+
+    The requests that are under way then get `drain_seconds` to end.
+    """
     task = asyncio.current_task()
     assert task is not None
     asyncio.get_running_loop().add_signal_handler(signal.SIGTERM, task.cancel)
+    # aiohttp waits twice, and takes 0 for no limit.
+    each = max(1, drain_seconds / 2)
     runner = web.AppRunner(
-        app, handler_cancellation=True, auto_decompress=False, shutdown_timeout=1
+        app, handler_cancellation=True, auto_decompress=False, shutdown_timeout=each
     )
     await runner.setup()
     try:
@@ -77,9 +84,22 @@ async def read_body(request: web.Request) -> bytes:
 
 
 async def relay(
-    request: web.Request, client: aiohttp.ClientSession, body: bytes
+    request: web.Request, clients: Sequence[aiohttp.ClientSession], body: bytes
 ) -> web.StreamResponse:
-    """Send the request upstream with this body, and stream the reply back to the client."""
+    """Send the request upstream with this body, and stream the reply back to the client.
+
+    If a server is down or draining, the next gets the request.
+    """
+    *others, last = clients
+    for client in others:
+        with contextlib.suppress(web.HTTPServiceUnavailable):
+            return await _relay(request, client, body, is_last=False)
+    return await _relay(request, last, body, is_last=True)
+
+
+async def _relay(
+    request: web.Request, client: aiohttp.ClientSession, body: bytes, is_last: bool
+) -> web.StreamResponse:
     # A server on the network may be found by its name. One on a socket has none of its own.
     dropped = [] if isinstance(client.connector, aiohttp.UnixConnector) else ["host"]
     response = web.StreamResponse()
@@ -94,12 +114,18 @@ async def relay(
                 allow_redirects=False,
             ) as reply,
         ):
+            if reply.status == web.HTTPServiceUnavailable.status_code and not is_last:
+                raise web.HTTPServiceUnavailable
             response = web.StreamResponse(status=reply.status, headers=end_to_end(reply.headers))
             await response.prepare(request)
             async for piece in reply.content.iter_any():
                 await response.write(piece)
     except (aiohttp.ClientError, asyncio.CancelledError, OSError) as error:
         if not response.prepared:
+            if isinstance(error, asyncio.CancelledError) and not is_last:
+                raise
+            if isinstance(error, aiohttp.ConnectionTimeoutError) and not is_last:
+                raise web.HTTPServiceUnavailable from None
             raise upstream_failure(error) from None
         # A stream that is cut short must not look whole.
         if request.transport:

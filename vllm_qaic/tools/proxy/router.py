@@ -6,6 +6,7 @@ vLLM's own router fails a request when the producer does, though the consumer co
 import asyncio
 import contextlib
 import logging
+from collections import deque
 from collections.abc import Sequence
 from typing import Any
 
@@ -34,28 +35,29 @@ class _Produced(msgspec.Struct):
 
 
 class Router:
-    """One address for disaggregated serving, with a KV producer and a KV consumer behind it."""
+    """One address for replicas, which take turns. They may be KV consumers, with producers."""
 
     def __init__(
         self,
-        prefill: aiohttp.ClientSession,
-        decode: aiohttp.ClientSession,
+        prefill: Sequence[aiohttp.ClientSession],
+        decode: Sequence[aiohttp.ClientSession],
         timeout: float,
         keys: Sequence[str] = (),
     ) -> None:
-        self._prefill = prefill
-        self._decode = decode
+        self._prefill = deque(prefill)
+        self._decode = deque(decode)
         self._timeout = timeout
         self._keys = keys
 
     def app(self) -> web.Application:
         """Make the aiohttp application.
 
-        All routes but the two for completions go to the consumer.
+        All routes but the two for completions go to a consumer.
         """
         app = web.Application(middlewares=[stop_loops, require_key(self._keys)])
-        app.router.add_post("/v1/completions", self._generate)
-        app.router.add_post("/v1/chat/completions", self._generate)
+        if self._prefill:
+            app.router.add_post("/v1/completions", self._generate)
+            app.router.add_post("/v1/chat/completions", self._generate)
         app.router.add_route("*", "/{path:.*}", self._forward)
         return app
 
@@ -64,21 +66,31 @@ class Router:
         consumer_guards = request.path.startswith("/v1/") and ".." not in request.path
         if not self._keys and needs_key(request.method, request.path) and not consumer_guards:
             await self._require_consumers_key(request)
-        return await relay(request, self._decode, await read_body(request))
+        is_probe = not needs_key(request.method, request.path)
+        return await relay(
+            request,
+            [*self._decode] if is_probe else _in_turn(self._decode),
+            await read_body(request),
+        )
 
     async def _require_consumers_key(self, request: web.Request) -> None:
         """Ask the consumer whether it accepts the client's key, as the router was given none."""
-        try:
-            async with (
-                while_answering(self._decode),
-                self._decode.get(
-                    "/v1/models", headers=credentials(request), allow_redirects=False
-                ) as reply,
-            ):
-                if reply.status == web.HTTPUnauthorized.status_code:
-                    raise unauthorized()
-        except (aiohttp.ClientError, TimeoutError) as error:
-            raise upstream_failure(error) from None
+        failure: web.HTTPException = refusal(web.HTTPServiceUnavailable, "The server is stopping.")
+        for client in [*self._decode]:
+            try:
+                async with (
+                    while_answering(client),
+                    client.get(
+                        "/v1/models", headers=credentials(request), allow_redirects=False
+                    ) as reply,
+                ):
+                    if reply.status == web.HTTPUnauthorized.status_code:
+                        raise unauthorized()
+                    if reply.status != web.HTTPServiceUnavailable.status_code:
+                        return
+            except (aiohttp.ClientError, TimeoutError) as error:
+                failure = upstream_failure(error)
+        raise failure
 
     async def _generate(self, request: web.Request) -> web.StreamResponse:
         body = await read_body(request)
@@ -89,7 +101,7 @@ class Router:
                 # Later releases would report the producer's hits as the reply's cached tokens.
                 transfer.pop("remote_prefill_cached_tokens", None)
                 body = msgspec.json.encode(fields | {"kv_transfer_params": transfer})
-        return await relay(request, self._decode, body)
+        return await relay(request, _in_turn(self._decode), body)
 
     async def _produce(self, request: web.Request, fields: dict[str, Any]) -> dict[str, Any] | None:
         """Have the producer prefill the prompt. Returns its `kv_transfer_params`, or None."""
@@ -98,21 +110,13 @@ class Router:
         first = {name: value for name, value in fields.items() if name not in _OUTPUT_FIELDS}
         first |= {"max_tokens": 1, "kv_transfer_params": {"do_remote_decode": True}}
         body = msgspec.json.encode(first)
-        headers = onward_headers(request, "host", "accept-encoding")
+        *others, last = _in_turn(self._prefill)
         try:
-            async with (
-                asyncio.timeout(self._timeout),
-                self._prefill.post(
-                    request.rel_url, data=body, headers=headers, allow_redirects=False
-                ) as reply,
-            ):
-                if reply.status == web.HTTPUnauthorized.status_code:
-                    await self._require_consumers_key(request)
-                    # Passing over it would switch the producer off for good, and unnoticed.
-                    message = "The --prefill server refuses this key. Give both servers the same."
-                    raise refusal(web.HTTPBadGateway, message)
-                reply.raise_for_status()
-                return msgspec.json.decode(await reply.read(), type=_Produced).kv_transfer_params
+            async with asyncio.timeout(self._timeout):
+                for producer in others:
+                    with contextlib.suppress(aiohttp.ClientError):
+                        return await self._prefill_on(producer, request, body)
+                return await self._prefill_on(last, request, body)
         except msgspec.ValidationError as error:
             # No vLLM server replies so, even one that fails: the address is wrong.
             message = f"The reply of the --prefill server is not a completion: {error}."
@@ -121,6 +125,28 @@ class Router:
             reason = str(error) or "it took too long"
             logger.warning("The consumer computes a prompt, as the producer did not: %s", reason)
             return None
+
+    async def _prefill_on(
+        self, producer: aiohttp.ClientSession, request: web.Request, body: bytes
+    ) -> dict[str, Any] | None:
+        headers = onward_headers(request, "host", "accept-encoding")
+        async with producer.post(
+            request.rel_url, data=body, headers=headers, allow_redirects=False
+        ) as reply:
+            if reply.status == web.HTTPUnauthorized.status_code:
+                await self._require_consumers_key(request)
+                # Passing over it would switch the producer off for good, and unnoticed.
+                message = "The --prefill server refuses this key. Give both servers the same."
+                raise refusal(web.HTTPBadGateway, message)
+            reply.raise_for_status()
+            return msgspec.json.decode(await reply.read(), type=_Produced).kv_transfer_params
+
+
+def _in_turn(clients: deque[aiohttp.ClientSession]) -> list[aiohttp.ClientSession]:
+    """All of them, in an order that starts with another one each time."""
+    order = [*clients]
+    clients.rotate(-1)
+    return order
 
 
 def _consumer_computes(fields: dict[str, Any]) -> bool:

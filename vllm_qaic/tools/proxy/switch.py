@@ -1,29 +1,33 @@
-"""The model switch: a proxy that lists and switches models, and forwards every other route."""
+"""One address for several models. Some may be resident, and the others take turns."""
 
 import asyncio
 import contextlib
-import logging
 import time
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Annotated, Any
 
-import aiohttp
 import msgspec
 from aiohttp import web
 
-from vllm_qaic.errors import ConfigError
-from vllm_qaic.tools.proxy.auth import credentials, require_key
+from vllm_qaic.tools.proxy.auth import require_key
 from vllm_qaic.tools.proxy.errors import refusal
 from vllm_qaic.tools.proxy.forwarding import stop_loops
-from vllm_qaic.tools.proxy.liveness import while_answering
-from vllm_qaic.tools.proxy.model_server import ModelServer, memory_mb
-from vllm_qaic.tools.proxy.relay import read_body, relay
+from vllm_qaic.tools.proxy.metrics import joined_metrics
+from vllm_qaic.tools.proxy.model_field import model_named_in
+from vllm_qaic.tools.proxy.model_server import Launch
+from vllm_qaic.tools.proxy.relay import read_body
+from vllm_qaic.tools.proxy.supervisor import HEALTH, Supervisor, ms_since
 
-logger = logging.getLogger(f"vllm.{__name__}")
-
-_HEALTH = ("/health", "/ping")
-_NOT_READY = "No model is ready."
+_FIGURES = (
+    "reconfigure_ms",
+    "memory_before_mb",
+    "memory_after_unload_mb",
+    "freed_memory_mb",
+    "stash_memory_after_mb",
+)
+# One frozen server must not hold up the others' entries or metrics.
+_GATHER_SECONDS = 5
 
 
 class _Switch(msgspec.Struct, forbid_unknown_fields=True):
@@ -40,24 +44,24 @@ class _Models(msgspec.Struct):
 
 
 class ModelSwitch:
-    """Keeps one model's server running behind one address, and replaces it on request.
-
-    `models` gives the arguments of `vllm serve` for each alias.
-    """
+    """Sends each request to its model's server. The servers' sockets are in `folder`."""
 
     def __init__(
-        self, models: Mapping[str, Sequence[str]], keys: Sequence[str], socket: Path
+        self,
+        models: Mapping[str, Launch],
+        keys: Sequence[str],
+        folder: Path,
+        default: str,
+        resident: Sequence[str] = (),
     ) -> None:
-        self._models = models
+        self._aliases = [*models]
         self._keys = keys
-        self._socket = socket
-        self._alias: str | None = None
-        self._server: ModelServer | None = None
-        self._switching = asyncio.Lock()
-        # Why /health fails. A switch that was asked for is no reason.
-        self._problem: str | None = _NOT_READY
-        self._running: set[asyncio.Task[Any]] = set()
-        self._watcher: asyncio.Task[None] | None = None
+        self._default = default
+        self._resident = {
+            alias: Supervisor(models, folder / str(number), is_resident=True)
+            for number, alias in enumerate(resident)
+        }
+        self._switched = Supervisor(models, folder / "model", is_resident=False)
 
     def app(self) -> web.Application:
         """Make the aiohttp application."""
@@ -67,153 +71,111 @@ class ModelSwitch:
         app.router.add_route("*", "/{path:.*}", self._forward)
         return app
 
-    async def start(self, alias: str) -> None:
-        """Start the first model, and wait until it can serve."""
-        async with self._switching:
-            await self._load(alias)
+    async def start(self) -> list[str]:
+        """Start the resident models and the default one, and give their aliases."""
+        aliases = [*dict.fromkeys([*self._resident, self._default])]
+        # In turn, since each compile may take most of the host's memory.
+        for alias in aliases:
+            await self._supervisor(alias).start(alias)
+        return aliases
 
     async def close(self) -> None:
-        """Stop the running model's server."""
-        if watcher := self._watcher:
-            watcher.cancel()
-            await asyncio.wait([watcher])
-        await self._unload()
+        """Stop every server."""
+        await asyncio.gather(*(own.close() for own in self._supervisors))
 
-    async def _load(self, alias: str) -> None:
-        try:
-            self._server = ModelServer(self._models[alias], self._socket)
-            await self._server.wait_until_ready()
-        except BaseException:
-            await self._unload()
-            raise
-        self._alias = alias
-        self._problem = None
-        self._watcher = asyncio.create_task(self._watch(self._server, alias))
+    @property
+    def _supervisors(self) -> list[Supervisor]:
+        is_used = self._switched.is_used or self._default not in self._resident
+        return [*self._resident.values(), *[self._switched] * is_used]
 
-    async def _unload(self) -> None:
-        if self._watcher and self._watcher is not asyncio.current_task():
-            self._watcher.cancel()
-        server = self._server
-        self._server = None
-        self._alias = None
-        if server:
-            await server.stop()
+    def _supervisor(self, alias: str) -> Supervisor:
+        return self._resident.get(alias, self._switched)
 
-    async def _watch(self, server: ModelServer, alias: str) -> None:
-        """Replace the server once it is lost. If the new one does not start, say so and stop."""
-        await server.wait_until_lost()
-        self._problem = f"The server of {alias} has stopped, and is being started again."
-        logger.error("%s", self._problem)
-        # Its engine may live on with the socket open, and then these would wait for ever.
-        for task in self._running:
-            task.cancel()
-        async with self._switching:
-            await self._unload()
-            try:
-                await self._load(alias)
-            except (ConfigError, OSError) as error:
-                self._problem = f"The server of {alias} stopped, and did not start again: {error}"
-                logger.error("%s", self._problem)
+    async def _gather(self, request: web.Request, path: str) -> dict[Supervisor, bytes]:
+        """The replies of the servers that answer."""
+        replies = {}
+
+        async def ask(supervisor: Supervisor) -> None:
+            with contextlib.suppress(TimeoutError):
+                if reply := await asyncio.wait_for(supervisor.get(request, path), _GATHER_SECONDS):
+                    replies[supervisor] = reply
+
+        await asyncio.gather(*map(ask, self._supervisors))
+        return {own: replies[own] for own in self._supervisors if own in replies}
+
+    async def _entries(self, request: web.Request) -> list[tuple[Supervisor, dict[str, Any]]]:
+        """What each running server lists: its model, and any adapters."""
+        entries: list[tuple[Supervisor, dict[str, Any]]] = []
+        for supervisor, reply in (await self._gather(request, "/v1/models")).items():
+            with contextlib.suppress(msgspec.DecodeError):
+                listed = msgspec.json.decode(reply, type=_Models).data
+                entries += ((supervisor, entry) for entry in listed)
+        return entries
 
     async def _list(self, request: web.Request) -> web.Response:
         entries = {
             alias: {"id": alias, "object": "model", "created": 0, "owned_by": "vllm"}
-            for alias in self._models
+            for alias in self._aliases
         }
-        if self._server and self._server.is_alive() and not self._switching.locked():
-            # The active model has more to say, and may have adapters.
-            client = self._server.client
-            with contextlib.suppress(aiohttp.ClientError, TimeoutError, msgspec.DecodeError):
-                async with (
-                    while_answering(client),
-                    client.get("/v1/models", headers=credentials(request)) as reply,
-                ):
-                    active = msgspec.json.decode(await reply.read(), type=_Models)
-                entries |= {entry["id"]: entry for entry in active.data}
+        entries |= {entry["id"]: entry for _, entry in await self._entries(request)}
         return web.json_response({"object": "list", "data": list(entries.values())})
 
     async def _switch(self, request: web.Request) -> web.Response:
+        started = time.monotonic()
         try:
             asked = msgspec.json.decode(await read_body(request), type=_Switch)
         except (msgspec.DecodeError, UnicodeError, RecursionError) as error:
             raise refusal(web.HTTPBadRequest, str(error)) from None
-        if asked.model not in self._models:
-            raise refusal(web.HTTPNotFound, f"The models are {', '.join(self._models)}.")
+        if asked.model not in self._aliases:
+            raise refusal(web.HTTPNotFound, f"The models are {', '.join(self._aliases)}.")
+        switch = self._supervisor(asked.model).switch(asked.model, asked.drain_timeout)
         # A client that leaves must not stop a switch half-way.
-        return web.json_response(await asyncio.shield(self._replace(asked)))
-
-    async def _replace(self, asked: _Switch) -> dict[str, Any]:
-        started = time.monotonic()
-        async with self._switching:
-            previous = self._alias
-            switched = asked.model != previous or not (self._server and self._server.is_alive())
-            figures = await self._exchange(asked, previous) if switched else {}
-        optional = (
-            "reconfigure_ms",
-            "memory_before_mb",
-            "memory_after_unload_mb",
-            "freed_memory_mb",
-            "stash_memory_after_mb",
-        )
-        reply = dict(previous_model=previous, current_model=asked.model, switched=switched)
-        return reply | {"duration_ms": _ms_since(started)} | dict.fromkeys(optional) | figures
-
-    async def _exchange(self, asked: _Switch, previous: str | None) -> dict[str, float]:
-        """Drain and stop the old server, and start the new one. If that fails, restore the old."""
-        if self._running:
-            _, unfinished = await asyncio.wait(self._running, timeout=asked.drain_timeout)
-            for task in unfinished:
-                task.cancel()
-        started = time.monotonic()
-        before = memory_mb()
-        await self._unload()
-        after = memory_mb()
-        try:
-            await self._load(asked.model)
-        except (ConfigError, OSError) as error:
-            with contextlib.suppress(ConfigError, OSError):
-                if previous:
-                    await self._load(previous)
-            message = (
-                f"{asked.model} did not start: {error} Now serving: {self._alias or 'nothing'}."
-            )
-            self._problem = None if self._alias else message
-            raise refusal(web.HTTPInternalServerError, message) from None
-        return {
-            "reconfigure_ms": _ms_since(started),
-            "memory_before_mb": before,
-            "memory_after_unload_mb": after,
-            "freed_memory_mb": round(before - after, 1),
-        }
+        previous, figures = await asyncio.shield(switch)
+        reply = dict(previous_model=previous, current_model=asked.model, switched=bool(figures))
+        times = {"duration_ms": ms_since(started)} | dict.fromkeys(_FIGURES) | figures
+        return web.json_response(reply | times)
 
     async def _forward(self, request: web.Request) -> web.StreamResponse:
         body = await read_body(request)
-        is_switching = self._switching.locked()
-        if is_switching and not self._problem and request.path in _HEALTH:
-            return web.Response()
-        if is_switching or self._problem or not (self._server and self._server.is_alive()):
-            raise self._unavailable()
-        task = asyncio.create_task(relay(request, self._server.client, body))
-        self._running.add(task)
-        task.add_done_callback(self._forget)
-        try:
-            await asyncio.wait([task])
-        finally:
-            task.cancel()
-        if task.cancelled():
-            raise self._unavailable()
-        return task.result()
+        if not self._resident:
+            return await self._switched.forward(request, body)
+        name = await model_named_in(request, body)
+        if not name and request.path in HEALTH:
+            return await self._health(request)
+        if not name and request.path == "/metrics":
+            return await self._metrics(request)
+        return await (await self._owner(request, name or self._default, name)).forward(
+            request, body
+        )
 
-    def _forget(self, task: asyncio.Task[Any]) -> None:
-        self._running.discard(task)
-        # If its client has left, nobody else reads its error, and asyncio would log that.
-        if not task.cancelled():
-            task.exception()
+    async def _owner(self, request: web.Request, name: str, is_given: object) -> Supervisor:
+        """Who serves a model or an adapter. Raises a 404 if nobody does."""
+        if name in self._resident:
+            return self._resident[name]
+        if name in self._aliases:
+            # With no alias it is switching or has failed, and says so itself.
+            is_other = self._switched.alias not in (name, None)
+            if self._switched in self._supervisors and not (is_other and is_given):
+                return self._switched
+            message = f"{name} is not loaded. Ask for it at POST /v1/models/switch."
+            raise refusal(web.HTTPNotFound, message)
+        owners = [own for own, entry in await self._entries(request) if entry["id"] == name]
+        if len(owners) > 1:
+            message = f"Several models have an adapter {name}. Add ?model=ALIAS to the URL."
+            raise refusal(web.HTTPBadRequest, message)
+        if not owners:
+            raise refusal(web.HTTPNotFound, f"The models are {', '.join(self._aliases)}.")
+        return owners[0]
 
-    def _unavailable(self) -> web.HTTPException:
-        message = self._problem or _NOT_READY
-        return refusal(web.HTTPServiceUnavailable, message, {"Retry-After": "5"})
+    async def _health(self, request: web.Request) -> web.Response:
+        problems = await asyncio.gather(*(own.problem(request) for own in self._supervisors))
+        if message := " ".join(dict.fromkeys(filter(None, problems))):
+            raise refusal(web.HTTPServiceUnavailable, message, {"Retry-After": "5"})
+        return web.Response()
 
-
-def _ms_since(moment: float) -> float:
-    return round(1000 * (time.monotonic() - moment), 1)
+    async def _metrics(self, request: web.Request) -> web.Response:
+        replies = await self._gather(request, "/metrics")
+        pages: dict[str, bytes | None] = dict.fromkeys(self._resident)
+        pages |= {own.alias: page for own, page in replies.items() if own.alias}
+        text = await asyncio.to_thread(joined_metrics, pages)
+        return web.Response(body=text, headers={"Content-Type": "text/plain; version=0.0.4"})
