@@ -39,6 +39,9 @@ def main(root, argv):
             f"Dram Free:{megabytes} MB",
             f"Nsp Total:{machine.state['cores']}",
             f"Nsp Free:{cores}",
+            f"SoC temperature(degree C):{40 + chip}.50",
+            "SOC power(Watts):9.25",
+            "Board power(Watts):48.00",
             f"Board serial:STAND-IN-{chip // 4}",
             sep="\n\t",
         )

@@ -8,13 +8,17 @@ from vllm.compilation.cuda_graph import CUDAGraphStat
 from vllm_qaic.runtime.workload import Workload
 
 
-def pack(work: Workload, overflows: int = 0) -> CUDAGraphStat:
-    """Encode a workload, and how many requests have overflowed, as CUDA graph statistics."""
-    others = f"{overflows} {work.runs} {work.read} {work.written} {work.unread}"
+def pack(work: Workload, overflows: int, busy_seconds: float) -> CUDAGraphStat:
+    """Encode a workload, how many requests have overflowed, and the device's time."""
+    counts = (overflows, int(1e6 * busy_seconds), work.runs, work.read, work.written, work.unread)
+    others = " ".join(map(str, counts))
     return CUDAGraphStat(work.useful, work.total, work.total - work.useful, others)
 
 
-def unpack(stat: CUDAGraphStat) -> tuple[Workload, int]:
-    """Decode what `pack` made."""
-    overflows, *others = map(int, stat.runtime_mode.split())
-    return Workload(stat.num_unpadded_tokens, stat.num_padded_tokens, *others), overflows
+def unpack(stat: CUDAGraphStat | None) -> tuple[Workload, int, float]:
+    """Decode what `pack` made, for a step that has any work."""
+    if stat is None:
+        return Workload(0, 0, 0), 0, 0
+    overflows, microseconds, *others = map(int, stat.runtime_mode.split())
+    work = Workload(stat.num_unpadded_tokens, stat.num_padded_tokens, *others)
+    return work, overflows, microseconds / 1e6

@@ -11,6 +11,7 @@ from vllm.v1.metrics.perf import PerfStats
 from vllm_qaic.runtime.stats import unpack
 from vllm_qaic.runtime.workload import Workload
 from vllm_qaic.version import __version__
+from vllm_qaic.worker.chip_metrics import ChipMonitor
 
 if TYPE_CHECKING:
     from vllm.config import VllmConfig
@@ -25,6 +26,7 @@ class _Metrics(NamedTuple):
     total: Counter
     padded: Counter
     overflows: Counter
+    busy: Counter
     slot_usage: Gauge
     meaningless: Gauge
     build_info: Gauge
@@ -33,20 +35,22 @@ class _Metrics(NamedTuple):
 @functools.cache
 def _metrics() -> _Metrics:
     # With vLLM's own prefix, the names would be dropped whenever vLLM registers its own.
+    labels = ["engine", "model_name"]
     return _Metrics(
-        Counter("qaic:multiply_adds", "Work that the compiled shapes ask of a card.", ["engine"]),
-        Counter("qaic:padded_multiply_adds", "The part of it that is padding.", ["engine"]),
-        Counter("qaic:overflowed_requests", "Requests whose output was not finite.", ["engine"]),
+        Counter("qaic:multiply_adds", "Work that the compiled shapes ask of a card.", labels),
+        Counter("qaic:padded_multiply_adds", "The part of it that is padding.", labels),
+        Counter("qaic:overflowed_requests", "Requests whose output was not finite.", labels),
+        Counter("qaic:device_busy_seconds", "Time for which the device has had work.", labels),
         Gauge(
             "qaic:slot_usage_perc",
             "Slots in use over slots, from 0 to 1.",
-            ["engine"],
+            labels,
             multiprocess_mode="mostrecent",
         ),
         Gauge(
             "qaic:text_is_meaningless",
             "1 on the timed back end, which runs no model. Its latencies are estimates.",
-            ["engine"],
+            labels,
             multiprocess_mode="mostrecent",
         ),
         Gauge(
@@ -64,15 +68,19 @@ class PaddingMetrics(StatLoggerBase):
     def __init__(self, vllm_config: "VllmConfig", engine_index: int = 0) -> None:
         self._config = vllm_config
         self._plan: Plan | None = getattr(vllm_config, "qaic_plan", None)
-        self._total = _metrics().total.labels(engine_index)
-        self._padded = _metrics().padded.labels(engine_index)
-        self._overflows = _metrics().overflows.labels(engine_index)
+        labels = (engine_index, vllm_config.model_config.served_model_name)
+        self._busy = _metrics().busy.labels(*labels)
+        has_chips = self._plan and self._plan.device.cores
+        self._chips = ChipMonitor(vllm_config, engine_index) if has_chips else None
+        self._total = _metrics().total.labels(*labels)
+        self._padded = _metrics().padded.labels(*labels)
+        self._overflows = _metrics().overflows.labels(*labels)
         _metrics().build_info.labels(__version__).set(1)
         # A pooled text holds no slot, and a gauge that stays at 0 would say that all is idle.
         has_slots = self._plan and self._plan.spec.task == "generate"
-        self._slot_usage = _metrics().slot_usage.labels(engine_index) if has_slots else None
+        self._slot_usage = _metrics().slot_usage.labels(*labels) if has_slots else None
         if self._plan and not self._plan.device.computes:
-            _metrics().meaningless.labels(engine_index).set(1)
+            _metrics().meaningless.labels(*labels).set(1)
 
     def record(
         self, scheduler_stats: "SchedulerStats | None", *args: object, **kwargs: object
@@ -82,8 +90,10 @@ class PaddingMetrics(StatLoggerBase):
             return
         if self._slot_usage:
             self._slot_usage.set(min(1, scheduler_stats.num_running_reqs / self._usable_slots()))
-        stat = scheduler_stats.cudagraph_stats
-        work, overflows = unpack(stat) if stat else (Workload(0, 0, 0), 0)
+        work, overflows, busy = unpack(scheduler_stats.cudagraph_stats)
+        self._busy.inc(busy)
+        if self._chips:
+            self._chips.busy_seconds += busy
         self._overflows.inc(overflows)
         self._total.inc(work.total)
         self._padded.inc(work.total - work.useful)

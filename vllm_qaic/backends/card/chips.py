@@ -5,7 +5,7 @@ import os
 import re
 import subprocess
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from vllm_qaic.backends.card.sdk import Sdk
 from vllm_qaic.config.visible_devices import VARIABLE
@@ -30,6 +30,10 @@ class Chip:
     # Whether it can run its share of a program for several chips.
     multi_device: bool
     hardware: str
+    # None where the report has no such line.
+    celsius: float | None = field(default=None, compare=False)
+    watts: float | None = field(default=None, compare=False)
+    board_watts: float | None = field(default=None, compare=False)
 
     @property
     def ready(self) -> bool:
@@ -97,6 +101,10 @@ def _chip(qid: int, text: str) -> Chip:
         digits = re.match(r"\d+", fields.get(key, ""))
         return int(digits[0]) if digits else 0
 
+    def reading(key: str) -> float | None:
+        found = re.match(r"-?\d+(\.\d+)?", fields.get(key, ""))
+        return float(found[0]) if found else None
+
     def size(key: str) -> int:
         return number(key) * (2**10 if fields.get(key, "").endswith("KB") else 2**20)
 
@@ -110,6 +118,9 @@ def _chip(qid: int, text: str) -> Chip:
         board=fields.get("Board serial", ""),
         multi_device="MDP+" in fields.get("Device Capabilities", ""),
         hardware="ai200" if "AIC200" in fields.get("FW IMAGE_VARIANT", "") else "ai100",
+        celsius=reading("SoC temperature(degree C)"),
+        watts=reading("SOC power(Watts)"),
+        board_watts=reading("Board power(Watts)"),
     )
 
 

@@ -22,6 +22,13 @@ class Timeline:
     def __init__(self) -> None:
         self._events: list[dict[str, object]] | None = None
         self._prefix = ""
+        self._device_seconds = 0.0
+
+    def take_device_seconds(self) -> float:
+        """The length of the device's spans since the last call, whether or not it records."""
+        seconds = self._device_seconds
+        self._device_seconds = 0
+        return seconds
 
     def start(self, prefix: str | None) -> None:
         """Begin to record, unless that is under way. `prefix` begins the trace file's name."""
@@ -43,6 +50,7 @@ class Timeline:
 
     def add(self, track: str, name: str, start: float, end: float, **details: int) -> None:
         """Record a span. `start` and `end` are from `time.monotonic`."""
+        self._device_seconds += (end - start) * (track == "device")
         if self._events is not None and len(self._events) < MAX_EVENTS:
             times = {"ts": start * 1e6, "dur": (end - start) * 1e6}
             self._events.append(_event(track, name, ph="X", args=details, **times))
