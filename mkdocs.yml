@@ -24,7 +24,7 @@ nav:
       - LoRA: lora.md
       - Speculative decoding: speculation.md
       - Beyond one engine: scaling.md
-      - Containers: deployment.md
+      - Containers and Kubernetes: deployment.md
       - Testing: testing.md
   - Reference:
       - Configuration: configuration.md

@@ -24,7 +24,7 @@ def test_the_image_has_the_release_that_the_tests_cover():
     assert f"VLLM_VERSION={PINNED}\n" in versions
 
 
-def test_the_service_names_the_runtime_and_asks_for_a_card():
+def test_the_service_names_the_runtime_and_asks_for_a_chip():
     service, runtime = (
         yaml.safe_load(f.read_bytes()) for f in sorted(ROOT.glob("deploy/kserve/*"))
     )

@@ -39,6 +39,6 @@ spec:
         - --quantization=mxfp6
         - --kv-cache-dtype=mxint8
       resources:
-        # The name under which the vendor's device plugin offers its cards.
+        # The name under which the vendor's device plugin offers its chips. An Ultra has four.
         requests: {cpu: "4", memory: 16Gi, qualcomm.com/qaic: "1"}
         limits: {cpu: "4", memory: 16Gi, qualcomm.com/qaic: "1"}

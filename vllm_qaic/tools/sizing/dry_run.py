@@ -17,6 +17,7 @@ from vllm_qaic.cost.timing import Placement
 from vllm_qaic.errors import ConfigError
 from vllm_qaic.frontend.arguments import settings_of
 from vllm_qaic.frontend.settings import read_engine
+from vllm_qaic.frontend.shipped import fill_shipped
 from vllm_qaic.frontend.start import check_plan, log_context
 from vllm_qaic.models.info import ModelInfo
 from vllm_qaic.planner.plan import plan
@@ -68,6 +69,13 @@ def card_device(card: str) -> DeviceInfo:
     return PRODUCTS[card].device(_AMPLE_MEMORY)
 
 
+def with_room(device: DeviceInfo) -> DeviceInfo:
+    """The device, with memory that is no limit."""
+    return dataclasses.replace(
+        device, chip_memory=_AMPLE_MEMORY, host_memory=_AMPLE_MEMORY, host_chips=(), chip_ids=()
+    )
+
+
 def plan_with_room(settings: Settings, model: ModelInfo, device: DeviceInfo) -> Plan:
     """The plan for chips whose memory is no limit."""
     return plan(settings, model, dataclasses.replace(device, chip_memory=_AMPLE_MEMORY))
@@ -87,7 +95,9 @@ def dry_run(
     """
     engine = copy.deepcopy(given)
     engine.qaic_purpose = Purpose.SIZING
-    keys = settings_of(given)
+    fill_shipped(engine)
+    keys = settings_of(engine)
+    has_chips = engine.tensor_parallel_size or keys.chips.num_devices
     if engine.tensor_parallel_size is None:
         chips = keys.chips.num_devices or PRODUCTS[card].chips
         engine.tensor_parallel_size = max(1, chips // max(1, engine.pipeline_parallel_size))
@@ -99,8 +109,8 @@ def dry_run(
         longest = min(settings.context, max((context, *listed, *keys.pooling.embed_seq_len)))
         settings = dataclasses.replace(settings, context=longest, context_rule=ContextRule.GIVEN)
     make_plan = plan if context or device else tuned_plan
-    device = device or card_device(card)
-    if settings.task != "generate" and not (given.tensor_parallel_size or keys.chips.num_devices):
+    device = (device or card_device(card)).within(keys.chips.max_cores)
+    if settings.task != "generate" and not has_chips:
         with contextlib.suppress(ConfigError):
             settings = make_plan(settings.with_keys(num_devices=1), model, device).settings
     try:

@@ -34,6 +34,14 @@ def commands(deployment: Deployment, model: str, flags: Sequence[str]) -> list[l
     return servers
 
 
+def engine_flags(deployment: Deployment, tier: Tier, replicas: int) -> list[str]:
+    """The search's flags for a server of one group, which sees only its own chips."""
+    chosen = _chosen(tier, replicas)
+    if role := tier.family.role:
+        chosen["kv-transfer-config"] = _transfer(deployment._replace(groups=1), role)
+    return [*_words(chosen)]
+
+
 def _chosen(tier: Tier, replicas: int) -> dict[str, Any]:
     """Each flag's value, which is false if the user's own will do."""
     run = tier.family.run
@@ -64,11 +72,16 @@ def _chosen(tier: Tier, replicas: int) -> dict[str, Any]:
     }
 
 
-def _transfer(deployment: Deployment, role: str) -> dict[str, object]:
+def store_bytes(deployment: Deployment) -> int:
+    """The shared memory through which one host's producers hand their entries over."""
     producer = deployment.tiers[0].plan
     entry = producer.main.memory.kv(producer.max_model_len, 1)
     size = _ENTRIES * deployment.counts[0] * deployment.groups_a_host * entry
-    options = {"kv_buffer_size": max(1, -(-size // 10**9)) * 10**9}
+    return max(1, -(-size // 10**9)) * 10**9
+
+
+def _transfer(deployment: Deployment, role: str) -> dict[str, object]:
+    options = {"kv_buffer_size": store_bytes(deployment)}
     return {"kv_connector": CONNECTOR, "kv_role": role, "kv_connector_extra_config": options}
 
 

@@ -169,8 +169,9 @@ class Family(NamedTuple):
             slots=choice.batch,
             threshold=self.threshold(choice) or given.settings.threshold,
         )
+        device = card_device(self.run.card).within(settings.config.chips.max_cores)
         try:
-            planned = plan(settings, self.run.model, card_device(self.run.card))
+            planned = plan(settings, self.run.model, device)
         except ConfigError:
             return None
         return planned if has_estimate(planned) else None
