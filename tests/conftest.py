@@ -41,7 +41,7 @@ hypothesis.settings.register_profile(
 hypothesis.settings.load_profile("quick")
 
 # These go first, so that no process is left alone with a long test at the end.
-LONGEST = ("test_examples", "server", "scale", "engine", "models")
+LONGEST = ("test_examples", "server", "scale", "fleet", "engine", "models")
 SERVED = (
     *(f"{family}ForCausalLM" for family in ("Llama", "Mixtral", "Qwen3")),
     *(f"{family}ForConditionalGeneration" for family in ("Llava", "Whisper")),
@@ -191,17 +191,9 @@ def exact_sdk(tmp_path_factory):
 @pytest.fixture(scope="session")
 def byte_tokenizer(tmp_path_factory):
     """The folder of a tokenizer with a token for each byte, so that nothing is downloaded."""
-    from tokenizers import Tokenizer, decoders, models, pre_tokenizers
-    from transformers import PreTrainedTokenizerFast
+    from tests.tokenizer import byte_tokenizer_in
 
-    tokens = ["<pad>", "<s>", "</s>", *sorted(pre_tokenizers.ByteLevel.alphabet())]
-    core = Tokenizer(models.BPE({token: index for index, token in enumerate(tokens)}, []))
-    core.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False)
-    core.decoder = decoders.ByteLevel()
-    folder = tmp_path_factory.mktemp("tokenizer")
-    special = dict(pad_token="<pad>", bos_token="<s>", eos_token="</s>")
-    PreTrainedTokenizerFast(tokenizer_object=core, **special).save_pretrained(folder)
-    return str(folder)
+    return byte_tokenizer_in(tmp_path_factory.mktemp("tokenizer"))
 
 
 @pytest.fixture

@@ -14,7 +14,7 @@ from pathlib import Path
 import httpx
 
 VLLM = [sys.executable, "-m", "vllm.entrypoints.cli.main"]
-# A server's own way is to spawn its engine, which then imports vLLM again.
+# The plugin's default, whatever the caller's environment says.
 FORK = {"VLLM_WORKER_MULTIPROC_METHOD": "fork"}
 
 

@@ -73,11 +73,13 @@ class RequestError(QaicError):
 class QaicCompilationComplete(QaicError):
     """Not a failure: `compile_only` has built its program, and so the engine stops."""
 
-    def __init__(self, folder: Path, others: dict[str, Path]) -> None:
+    def __init__(self, folder: Path, others: dict[str, Path], config: object = None) -> None:
         super().__init__(folder, others)
         self.folder = folder
         # The folders of the engine's "draft" and "encoder", if it has them.
         self.others = others
+        # vLLM's config of the engine, with its plan.
+        self.config = config
 
     def __str__(self) -> str:
         return f"compile_only is set, and the program is ready in {self.folder}."

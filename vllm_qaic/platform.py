@@ -1,6 +1,7 @@
 """vLLM's view of the card: a platform whose worker runs a compiled program."""
 
 import argparse
+import os
 from typing import TYPE_CHECKING
 
 import torch
@@ -8,6 +9,9 @@ from vllm.platforms.interface import Platform, PlatformEnum
 
 if TYPE_CHECKING:
     from vllm.config import VllmConfig
+
+# `vllm serve` would spawn its engine, for CUDA's sake, and that imports vLLM all over again.
+os.environ.setdefault("VLLM_WORKER_MULTIPROC_METHOD", "fork")
 
 
 class QaicPlatform(Platform):
@@ -66,13 +70,15 @@ class QaicPlatform(Platform):
 
     @classmethod
     def pre_register_and_update(cls, parser: argparse.ArgumentParser | None = None) -> None:
-        """Make vLLM accept `quantization="mxfp6"` and `--kv-cache-dtype mxint8`."""
+        """Make vLLM accept mxfp6 and mxint8, and have a server drain before it stops."""
+        from vllm_qaic.frontend.draining import DRAIN_SECONDS
         from vllm_qaic.frontend.quantization import register_methods
         from vllm_qaic.patch.patch_kv_cache_dtype import add_cli_choice
 
         register_methods()
         if parser is not None:
             add_cli_choice(parser)
+            parser.set_defaults(shutdown_timeout=DRAIN_SECONDS)
 
     @classmethod
     def apply_config_platform_defaults(cls, vllm_config: "VllmConfig") -> None:

@@ -86,7 +86,5 @@ def test_a_host_with_no_card_builds_for_one(command, tiny, tmp_path):
     assert result.code == 0, result.err
     assert (output / "programqpc.bin").is_file()
     assert shlex.split(result.out.partition("To serve it:")[2]) == [
-        "VLLM_QAIC_BACKEND=card",
-        f"VLLM_QAIC_QPC_PATH={output}",
-        *("vllm", "serve", str(model), "--host", "127.0.0.1", "--tensor-parallel-size", "2"),
+        *("vllm", "serve", str(output), "--host", "127.0.0.1"),
     ]

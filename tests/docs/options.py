@@ -45,6 +45,9 @@ OPTIONS = {
             "Put [a chunk and the decode rows](graphs/mixed-batches.md) in one run", "off"
         ),
         "num_cores": Option("How many cores to use on each chip", "automatic"),
+        "max_cores": Option(
+            "The most cores of each chip that all the engine's programs take together", "all"
+        ),
         "mxfp6_refine": Option("Win back [most of MXFP6's error](accuracy.md#mxfp6_refine)", "off"),
         "mxfp6_matmul": Option(
             "Hold the matmul weights in MXFP6",
@@ -153,6 +156,7 @@ OPTIONS = {
             value="its folder, or its `programqpc.bin`",
         ),
         "compile_only": Option("Stop after compiling", "off"),
+        "target_card": Option("With `compile_only`, the product to compile for", "this host's"),
         "reference_fp16": Option("The `reference` back end rounds activations to fp16", "off"),
     },
     "compiler keys": {

@@ -119,7 +119,8 @@ def record(out):
     reports["plan"] = report(f"plan {FLAGS}")
     write(out / "report-keys.json", reports)
     (out / "switch.yaml").write_text(SWITCH)
-    write(out / "switch-arguments.json", vars(read_catalogue(out / "switch.yaml")))
+    catalogue = read_catalogue(out / "switch.yaml")
+    write(out / "switch-arguments.json", dict(models=catalogue.models, default=catalogue.default))
 
 
 if __name__ == "__main__":

@@ -83,6 +83,7 @@ def server(model, card, traces, first_adapter):
         "--enable-lora",
         f"--lora-modules=first={first_adapter.lora_path}",
         "--enable-sleep-mode",
+        "--shutdown-timeout=2",
         "--tool-call-parser=hermes",
     ]
     environ = card.environ | {"VLLM_ALLOW_RUNTIME_LORA_UPDATING": "1", "VLLM_SERVER_DEV_MODE": "1"}

@@ -55,7 +55,9 @@ def busy(server, sdk):
         yield [parent, *parent.children(recursive=True)], clients
 
 
-def test_sigterm_leaves_no_process_and_no_chip_held(server, card):
+def test_sigterm_cuts_off_what_outlasts_the_drain_and_leaves_no_process_and_no_chip_held(
+    server, card
+):
     with busy(server, card) as (processes, clients):
         before = len(server.log.read_text())
         server.process.terminate()

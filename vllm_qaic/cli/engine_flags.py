@@ -9,9 +9,10 @@ if TYPE_CHECKING:
     from vllm.engine.arg_utils import AsyncEngineArgs
 
 
-def add_model(parser: argparse.ArgumentParser) -> None:
+def add_model(parser: argparse.ArgumentParser, or_file: bool = False) -> None:
     """Add the MODEL argument, and let vLLM's engine flags follow it."""
-    parser.add_argument("model", metavar="MODEL", help="a checkpoint's folder, or its hub name")
+    file = ", or the file of `vllm-qaic serve`" * or_file
+    parser.add_argument("model", metavar="MODEL", help=f"a checkpoint's folder or hub name{file}")
     parser.epilog = (
         "The engine flags of `vllm serve` may follow MODEL: --max-model-len, --max-num-seqs, "
         "--quantization, --kv-cache-dtype, --tensor-parallel-size, --additional-config and so on."

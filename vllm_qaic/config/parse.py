@@ -85,6 +85,12 @@ def parse_config(
     return QaicConfig().updated(**fields)
 
 
+def keys_in(additional_config: object, level: str) -> dict[str, object]:
+    """The keys in override_qaic_config, or in the draft's."""
+    top = dict(_items(additional_config, "additional_config", tables.TOP_KEYS))
+    return dict(_items(top.get(level), level, tables.OVERRIDE_KEYS))
+
+
 def with_top_key(additional_config: object, key: str, value: object) -> dict[str, object]:
     """A copy of additional_config, as a dict, with one more key."""
     return dict(_items(additional_config, "additional_config", tables.TOP_KEYS)) | {key: value}
@@ -92,9 +98,8 @@ def with_top_key(additional_config: object, key: str, value: object) -> dict[str
 
 def with_override(additional_config: object, key: str, value: object) -> dict[str, object]:
     """A copy of additional_config, as a dict, with one more key in override_qaic_config."""
-    top = dict(_items(additional_config, "additional_config", tables.TOP_KEYS))
-    overrides = dict(_items(top.get(tables.OVERRIDES), tables.OVERRIDES, tables.OVERRIDE_KEYS))
-    return top | {tables.OVERRIDES: overrides | {key: value}}
+    overrides = keys_in(additional_config, tables.OVERRIDES)
+    return with_top_key(additional_config, tables.OVERRIDES, overrides | {key: value})
 
 
 class _Layer:

@@ -48,6 +48,8 @@ class ChipSettings:
     # On this host.
     replicas: int = 1
     expert_parallel: bool = False
+    # Of each chip, for all the engine's programs together.
+    max_cores: int | None = None
 
     @property
     def count(self) -> int:
@@ -171,6 +173,8 @@ class ProgramSettings:
 
     qpc_path: Path | None = None
     compile_only: bool = False
+    # The product to compile for, whatever chips the host has.
+    target_card: str | None = None
     purpose: Purpose = Purpose.SERVE
 
 

@@ -1,6 +1,6 @@
 """What the planner knows of a device."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 from vllm_qaic.config.schema import ChipSettings, Formats
@@ -46,6 +46,8 @@ class DeviceInfo:
     unpacks_banks: bool = True
     # The release of its SDK, if it has one.
     sdk: str = ""
+    # The compiler's name for its chips, if it has an SDK.
+    hardware: str = ""
     # False if it only keeps time, and so needs no weights and holds no state.
     computes: bool = True
 
@@ -53,6 +55,10 @@ class DeviceInfo:
         """The bytes of an element in these formats."""
         weights = self.compressed if formats.mxfp6 else self.plain
         return weights._replace(kv=(self.compressed if formats.mxint8_kv else self.plain).kv)
+
+    def within(self, max_cores: int | None) -> "DeviceInfo":
+        """The device, for an engine that may take only so many cores of each chip."""
+        return replace(self, cores=min(self.cores, max_cores or self.cores))
 
     def chips(self, settings: ChipSettings) -> int:
         """How many chips a program is divided among."""

@@ -55,7 +55,7 @@ class Placement(NamedTuple):
         """For a program with these settings. `cores` is its part of chips that it shares."""
         formats = config.formats
         sizes = (config.chips.count, config.compiler.stages)
-        share = cores / product.cores or 1
+        share = min(1, (cores or config.chips.max_cores or product.cores) / product.cores)
         given = dict(config.compiler.extra_args).get(GRANULARITY) or ""
         flags = (
             config.compiler.mdts_mos == 1,

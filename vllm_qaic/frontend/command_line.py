@@ -27,9 +27,14 @@ def describe_changes(changes: Mapping[str, object], as_flags: bool) -> Iterator[
     if removed:
         yield "Remove: " + (" ".join(map(_flag, removed)) if as_flags else ", ".join(removed))
     if given and as_flags:
-        yield "Set: " + shlex.join(word for item in given.items() for word in _words(*item))
+        yield "Set: " + shlex.join(flags_for(given))
     elif given:
         yield "Set: " + ", ".join(f"{name}={value!r}" for name, value in given.items())
+
+
+def flags_for(arguments: Mapping[str, object]) -> list[str]:
+    """The words of a command line that gives these arguments."""
+    return [word for item in arguments.items() for word in _words(*item)]
 
 
 def _flag(name: str) -> str:
@@ -39,4 +44,6 @@ def _flag(name: str) -> str:
 def _words(name: str, value: object) -> list[str]:
     if isinstance(value, bool):
         return [_flag(name if value else f"no_{name}")]
+    if isinstance(value, list):
+        return [_flag(name), *map(str, value)]
     return [_flag(name), value if isinstance(value, str) else json.dumps(value)]

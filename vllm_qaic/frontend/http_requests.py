@@ -4,6 +4,7 @@ import json
 from collections.abc import Callable
 from contextlib import AbstractContextManager
 from http import HTTPStatus
+from typing import Any
 
 from fastapi import FastAPI
 from starlette.datastructures import Headers
@@ -17,6 +18,7 @@ from vllm.exceptions import VLLMValidationError
 from vllm_qaic.errors import RequestTooLargeError
 from vllm_qaic.frontend import body_limits
 from vllm_qaic.frontend.api_keys import api_keys
+from vllm_qaic.frontend.draining import Drain, DrainMiddleware
 from vllm_qaic.frontend.http_secrets import KeyMiddleware, ServerInfoMiddleware
 from vllm_qaic.frontend.json_values import TOO_DEEP, check_value
 from vllm_qaic.frontend.prompt_logprobs import LogprobBudget
@@ -33,9 +35,11 @@ class RequestChecks:
 
     def __init__(self, sharing: Sharing) -> None:
         self._sharing = sharing
+        self._drain = Drain()
 
     def attach_router(self, app: FastAPI) -> None:
         """Install the middlewares on vLLM's app."""
+        app.user_middleware.append(Middleware(DrainMiddleware, self._drain))
         # Last in the list is innermost, so no body is read before the API key is checked.
         if keys := api_keys(app.state.args.api_key):
             app.user_middleware.append(Middleware(KeyMiddleware, keys))
@@ -44,8 +48,10 @@ class RequestChecks:
         # A string may hold JSON of its own, such as a schema or a tool call's arguments.
         app.add_exception_handler(RecursionError, _too_deep)
 
-    async def init_state(self, engine_client: object, state: object, args: object) -> None:
-        """Do nothing, as the plugin has no state."""
+    async def init_state(self, engine_client: Any, state: object, args: object) -> None:  # noqa: ANN401
+        """Give the engine's client the requests to wait for when it stops."""
+        if engine_client is not None:
+            engine_client.qaic_drain = self._drain
 
 
 class BodyMiddleware:

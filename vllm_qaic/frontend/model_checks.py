@@ -17,6 +17,7 @@ from vllm_qaic.planner.records import Plan
 from vllm_qaic.planner.settings import ENCODER
 from vllm_qaic.program.build import exporter_identity
 from vllm_qaic.program.programs import build_of, model_config_of, open_backends
+from vllm_qaic.program.shipped.record import SERVE_FILE
 from vllm_qaic.store import JSON, default_store
 
 if TYPE_CHECKING:
@@ -50,7 +51,9 @@ def check_weights(vllm_config: "VllmConfig", plan: Plan) -> None:
     for role, program in plan.programs.items():
         model = model_config_of(vllm_config, role)
         if ready := program.precompiled:
-            require_same_weights(ready.folder, ready.weights, vllm_config, model)
+            # The large files of a compiled folder are no weights.
+            if not model_files.read_bytes(model.model, SERVE_FILE, model.revision, model.hf_token):
+                require_same_weights(ready.folder, ready.weights, vllm_config, model)
             continue
         try:
             build = build_of(vllm_config, plan, role)

@@ -9,6 +9,7 @@ from vllm_qaic.config import QaicConfig
 from vllm_qaic.config.schema import PoolingKeys, Purpose
 from vllm_qaic.config.tables import Scope, given
 from vllm_qaic.errors import ConfigError, UnsupportedError
+from vllm_qaic.features.host_weights import read_host_weights
 from vllm_qaic.features.pooling.modules import Modules, Pooling
 from vllm_qaic.features.pooling.saved_model import SavedModel
 from vllm_qaic.features.pooling.tasks import CLASSIFYING_TASKS, TOKEN_TASKS
@@ -170,8 +171,11 @@ def make_pooling(vllm_config: "VllmConfig", plan: Plan) -> Pooling | None:
     config = plan.settings.config
     modules = settings.modules
     classifies_on_host = settings.task in CLASSIFYING_TASKS and plan.spec.task == "embed"
+    has_head = modules.late_interaction or classifies_on_host
+    if has_head and (saved := read_host_weights(config.program.qpc_path)) and saved.head:
+        modules = dataclasses.replace(modules, dense=saved.head)
     # A front end with no worker has no use for weights.
-    if (modules.late_interaction or classifies_on_host) and config.program.purpose is Purpose.SERVE:
+    elif has_head and config.program.purpose is Purpose.SERVE:
         weights = HeadWeights(vllm_config, plan.main.model.size.hidden_size)
         dense = modules.dense
         dense = (

@@ -54,7 +54,7 @@ def configure(
         if purpose_of(given) is Purpose.SERVE:
             corrected.qaic_purpose = Purpose.FRONTEND
         try:
-            with _quietly():
+            with quietly():
                 problems += (more := find_problems(corrected))
                 if not more:
                     make_config(corrected)
@@ -88,8 +88,8 @@ def _changes(problems: Sequence[Exception]) -> dict[str, object]:
 
 
 @contextlib.contextmanager
-def _quietly() -> Iterator[None]:
-    """Log nothing about an engine that will not start."""
+def quietly() -> Iterator[None]:
+    """Log nothing about an engine that is planned and not started."""
     before = logging.root.manager.disable
     logging.disable(logging.WARNING)
     try:

@@ -132,4 +132,4 @@ def _compile_and_stop(vllm_config: "VllmConfig", plan: Plan) -> NoReturn:
     main = folders.pop(MAIN)
     for role, folder in folders.items():
         logger.info("The %s's program is in %s.", role, folder)
-    raise QaicCompilationComplete(main, folders)
+    raise QaicCompilationComplete(main, folders, vllm_config)

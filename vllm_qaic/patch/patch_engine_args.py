@@ -25,7 +25,7 @@ def _build(arg_utils: ModuleType) -> dict[str, object]:
 
     @functools.wraps(stock)
     def create_engine_config(self: "EngineArgs", *args: Any, **kwargs: Any) -> "VllmConfig":
-        from vllm_qaic.frontend import arguments, problems, refusals
+        from vllm_qaic.frontend import arguments, problems, refusals, shipped
 
         def make_config(engine: "EngineArgs") -> "VllmConfig":
             parsed = _settings.set(arguments.fill_defaults(engine))
@@ -40,6 +40,7 @@ def _build(arg_utils: ModuleType) -> dict[str, object]:
             finally:
                 _settings.reset(parsed)
 
+        shipped.fill_shipped(self)
         config = problems.configure(self, refusals.find_problems, make_config)
         if arguments.purpose_of(self) is not Purpose.SIZING:
             # A server and AsyncLLM say what the config is for. `vllm-qaic eval` does not.

@@ -1,8 +1,9 @@
-"""On SIGTERM, let the worker release its chips, leave no client waiting, and log no error."""
+"""On SIGTERM, drain the requests, let the worker release its chips, and log no error."""
 
 import asyncio
 import contextlib
 import functools
+import threading
 from types import ModuleType
 from typing import TYPE_CHECKING
 
@@ -13,6 +14,7 @@ if TYPE_CHECKING:
     from vllm.v1.engine.async_llm import AsyncLLM
 
 _RELEASE_SECONDS = 10
+_ABORT_SECONDS = 2
 # The function that ends processes, by its name for API servers, engines and their coordinator.
 _STOPS = [f"vllm.v1.{name}:shutdown" for name in ("utils", "engine.utils", "engine.coordinator")]
 _GET_OUTPUT = "vllm.v1.engine.core_client:AsyncMPClient.get_output_async"
@@ -27,6 +29,8 @@ def _build(async_llm: ModuleType) -> dict[str, object]:
 
     @functools.wraps(stock)
     def shutdown(self: "AsyncLLM", timeout: float | None = None) -> None:
+        if timeout and _drain(self, timeout):
+            timeout = 0
         if client := getattr(self, "engine_core", None):
             client.qaic_is_stopping = True
         stock(self, timeout)
@@ -48,10 +52,31 @@ def _build(async_llm: ModuleType) -> dict[str, object]:
 
     @functools.wraps(stock_stop)
     def stop(procs: list[object], timeout: float | None = None) -> None:
-        # An engine still aborts its requests at once: it reads its own copy of the timeout.
+        # An engine does not wait that long for its requests: it reads its own copy of the timeout.
         stock_stop(procs, _RELEASE_SECONDS if timeout == 0 else timeout)
 
     return {"AsyncLLM.shutdown": shutdown, _GET_OUTPUT: get_output} | dict.fromkeys(_STOPS, stop)
+
+
+def _drain(llm: "AsyncLLM", seconds: float) -> bool:
+    """Wait for a server's requests, and abort any that are left. False if it has none to count.
+
+    vLLM's own drain is the engine's, so it accepts requests only to abort them, and cuts off those
+    that have yet to reach the engine.
+    """
+    drain = getattr(llm, "qaic_drain", None)
+    handler = getattr(llm, "output_handler", None)
+    # In the server's own thread nothing could end, and it has stopped by then.
+    if not (drain and handler) or threading.current_thread() is threading.main_thread():
+        return drain is not None
+    if not drain.wait(seconds):
+
+        async def abort() -> None:
+            await llm.abort([*llm.output_processor.request_states], internal=True)
+
+        asyncio.run_coroutine_threadsafe(abort(), handler.get_loop())
+        drain.wait(_ABORT_SECONDS)
+    return True
 
 
 PATCH = Patch(
@@ -59,12 +84,13 @@ PATCH = Patch(
     module="vllm.v1.engine.async_llm",
     targets={
         "AsyncLLM.shutdown": "self timeout",
+        "AsyncLLM.abort": "self request_id internal",
         _GET_OUTPUT: "self",
         **dict.fromkeys(_STOPS, "procs timeout"),
         "EngineDeadError": None,
     },
-    why="SIGTERM kills the worker at once, leaves clients waiting, and is logged as a failure",
-    remove_when="vLLM gives the worker time to end, and fails the requests that remain",
+    why="SIGTERM aborts new requests, kills the worker at once, and is logged as a failure",
+    remove_when="vLLM drains at the HTTP server, and gives the worker time to end",
     build=_build,
     used_by=SERVERS,
 )

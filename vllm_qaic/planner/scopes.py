@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 
+from vllm_qaic.config.schema import Purpose
 from vllm_qaic.config.tables import DEVICES, Scope, given
 from vllm_qaic.cost.device import DeviceInfo
 from vllm_qaic.errors import ConfigError
@@ -31,6 +32,14 @@ def refuse_misplaced(settings: Settings, device: DeviceInfo) -> None:
         raise ConfigError("adaptive_speculation is set, and there is no speculative_config.")
     if config.lora_modules and settings.task == "generate" and not settings.lora:
         raise ConfigError("lora_modules lists adapters, so set enable_lora=True.")
+    if config.program.target_card and config.program.purpose is Purpose.SERVE:
+        if Scope.CARD not in device.scope:
+            raise ConfigError(
+                f"Compiling for a card needs the Apps SDK, and the back end is {device.name}. "
+                "Install it, give its folder in VLLM_QAIC_SDK_DIR, and unset VLLM_QAIC_BACKEND."
+            )
+        if not config.program.compile_only:
+            raise ConfigError("target_card needs compile_only: an engine runs on the host's chips.")
     if config.program.qpc_path and config.program.compile_only:
         raise ConfigError("qpc_path is precompiled, so compile_only has nothing to do.")
 

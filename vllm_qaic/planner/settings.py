@@ -101,6 +101,17 @@ class Precompiled:
     weights: tuple[str, ...] = ()
     # None for a program from the vendor's tools, or from before version 3.
     model: ModelRecord | None = None
+    # None unless the plugin has compiled it for a card, in version 4 or later.
+    target: "CompiledFor | None" = None
+
+
+@dataclass(frozen=True)
+class CompiledFor:
+    """The chips that a card's program needs, and the release of the SDK that compiled it."""
+
+    hardware: str
+    cores: int
+    sdk: str
 
 
 @dataclass(frozen=True)

@@ -15,9 +15,10 @@ from vllm_qaic.graph.shape import Shape
 from vllm_qaic.graph.spec import ChunkedSpec, EncoderSpec, ProgramSpec, Spec
 from vllm_qaic.models.info import ModelInfo
 from vllm_qaic.models.record import ModelRecord
-from vllm_qaic.planner.settings import Precompiled
+from vllm_qaic.planner.settings import CompiledFor, Precompiled
 from vllm_qaic.program.known_passes import pass_from_json
 from vllm_qaic.program.migration import migrate
+from vllm_qaic.program.shipped.refusals import require_backend, require_target
 from vllm_qaic.program.vendor import describe_vendor_program
 from vllm_qaic.store import default_store, file_stamp, hash_files, hash_json
 from vllm_qaic.version import __version__
@@ -46,6 +47,9 @@ def write_description(
         "files": {name: (folder / name).stat().st_size for name in named},
         "sha256": dict(zip(named, hash_files(files), strict=True)),
     }
+    if (device := backend.info()).hardware:
+        cores = backend.identity()["cores"]
+        fields["target"] = {"hardware": device.hardware, "cores": cores, "sdk": device.sdk}
     fields["checksum"] = hash_json(fields)
     (folder / DESCRIPTION_FILE).write_text(json.dumps(fields, indent=1), encoding="utf-8")
 
@@ -54,14 +58,15 @@ def describe(folder: Path, backend: Backend) -> Precompiled:
     """Read the program that qpc_path names. Raises a ConfigError unless `backend` can run it."""
     if (folder / DESCRIPTION_FILE).is_file():
         description = read_description(folder)
-        _require_backend(folder, description.backend, backend)
+        require_backend(folder, description.backend, backend.name)
+        require_target(description, backend.info())
         return description
     if not (folder / names.PROGRAM_BINARY).is_file():
         raise ConfigError(
             f"qpc_path is {folder}, which holds neither {DESCRIPTION_FILE} nor "
             f"{names.PROGRAM_BINARY}. `vllm-qaic compile` makes such a folder."
         )
-    _require_backend(folder, "card", backend)
+    require_backend(folder, "card", backend.name)
     return describe_vendor_program(folder, backend)
 
 
@@ -82,14 +87,6 @@ def fingerprint(folder: Path) -> object:
         listed = list(fields["files"])
     # With no hashes to go by, any write counts as a change.
     return [file_stamp(folder / name) for name in listed if (folder / name).is_file()]
-
-
-def _require_backend(folder: Path, wanted: str, backend: Backend) -> None:
-    if wanted != backend.name:
-        raise ConfigError(
-            f"The program in {folder} is for the {wanted} back end, and the engine has "
-            f"{backend.name}. Set VLLM_QAIC_BACKEND={wanted}, or compile it again."
-        )
 
 
 def read_description(folder: Path) -> Precompiled:
@@ -143,6 +140,7 @@ def _read_fields(folder: Path, fields: dict[str, Any]) -> Precompiled:
         msgspec.convert(fields["chips"], int),
         weights=msgspec.convert(fields.get("weights", ()), tuple[str, ...]),
         model=msgspec.convert(fields.get("model"), ModelRecord | None),
+        target=msgspec.convert(fields.get("target"), CompiledFor | None),
     )
 
 

@@ -154,4 +154,5 @@ class ModelRunner:
     def _report(self, step: Step) -> ModelRunnerOutput:
         self._collect(step)
         with self._timeline.span("host", "report"):
-            return step_output(step.rows, workload(step.runs, self._device.spec, self._work))
+            work = workload(step.runs, self._device.spec, self._work)
+            return step_output(step.rows, work, self._timeline.take_device_seconds())

@@ -13,7 +13,9 @@ from vllm_qaic.runtime.stats import pack
 from vllm_qaic.runtime.workload import Workload
 
 
-def step_output(rows: Mapping[str, RequestRow], work: Workload) -> ModelRunnerOutput:
+def step_output(
+    rows: Mapping[str, RequestRow], work: Workload, busy_seconds: float
+) -> ModelRunnerOutput:
     """The tokens, logprobs and errors of a step's rows, which are given by request id."""
     scored = any(row.logprobs for row in rows.values())
     prompt_logprobs = {}
@@ -32,7 +34,7 @@ def step_output(rows: Mapping[str, RequestRow], work: Workload) -> ModelRunnerOu
         sampled_token_ids=[row.token_ids for row in rows.values()],
         logprobs=_table(list(rows.values())) if scored else None,
         prompt_logprobs_dict=prompt_logprobs,
-        cudagraph_stats=pack(work, overflows),
+        cudagraph_stats=pack(work, overflows, busy_seconds),
     )
     output.errors = errors
     report_drafts(output, [row.drafts for row in rows.values()])

@@ -41,4 +41,4 @@ class VisionWorker(StatelessWorker):
         self._encoder_runner.update(scheduler_output, features)
         vectors = {key: self._encoder_runner.embeddings(images) for key, images in features.items()}
         finite = {key: own if own.isfinite().all() else None for key, own in vectors.items()}
-        return pooled_output(finite, Workload(0, 0, 0))
+        return pooled_output(finite, Workload(0, 0, 0), self._timeline)

@@ -55,7 +55,7 @@ class CardBackend:
         self._host: CardBackend | None = None
         self._check_compiler()
         if config.program.compile_only or config.program.purpose is not Purpose.SERVE:
-            self._listed = self._list_if_any()
+            self._listed = [] if config.program.target_card else self._list_if_any()
             self._chosen = self._to_build_for()
         else:
             self._listed = chips = list_chips(self.sdk)
@@ -89,7 +89,8 @@ class CardBackend:
 
     def info(self) -> DeviceInfo:
         """The chosen chips. On a host with none, those of the product that is compiled for."""
-        product = PRODUCTS["ai200" if self._hardware() == "ai200" else "pro"]
+        usual = "ai200" if self._hardware() == "ai200" else "pro"
+        product = PRODUCTS[self._config.program.target_card or usual]
         return dataclasses.replace(
             product.device(host_memory().total),
             cores=min((chip.cores for chip in self._chosen), default=product.cores),
@@ -99,7 +100,8 @@ class CardBackend:
             can_transfer=self.sdk.is_modern,
             unpacks_banks=self.sdk.version >= (1, 22, 8),
             sdk=self.sdk.release,
-        )
+            hardware=self._hardware(),
+        ).within(self._config.chips.max_cores)
 
     def memory(self) -> DeviceMemory:
         """The memory of the chosen chips. A program is divided evenly, so the smallest counts."""
@@ -118,7 +120,7 @@ class CardBackend:
     def compile(self, model: "ir.Model", spec: Spec, folder: Path) -> None:
         """Run the SDK's compiler, which leaves the program in `folder`."""
         config = self._config
-        if not self._chosen:
+        if not (self._chosen or config.program.target_card):
             logger.warning(
                 "No chip is ready here, so the program is for %s chips of %d cores.",
                 self.target.hardware,
@@ -206,7 +208,8 @@ class CardBackend:
         return Target(self.chips, cores, self._hardware())
 
     def _hardware(self) -> str:
-        found = self._chosen[0].hardware if self._chosen else "ai100"
+        named = "ai200" if self._config.program.target_card == "ai200" else "ai100"
+        found = self._chosen[0].hardware if self._chosen else named
         hardware = dict(self._config.compiler.extra_args).get("aic-hw-version") or found
         return "ai100" if hardware == "2.0" else hardware
 

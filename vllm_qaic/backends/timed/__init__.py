@@ -56,7 +56,9 @@ class TimedBackend:
 
     def info(self) -> DeviceInfo:
         """The card's published chips."""
-        card = self._placement.product.device(host_memory().total)
+        card = self._placement.product.device(host_memory().total).within(
+            self._config.chips.max_cores
+        )
         return dataclasses.replace(card, name=self.name, scope=Scope.TIMED, computes=False)
 
     def memory(self) -> DeviceMemory:

@@ -25,14 +25,16 @@ if TYPE_CHECKING:
     from vllm.v1.core.sched.output import NewRequestData, SchedulerOutput
 
 
-def pooled_output(vectors: Mapping[str, torch.Tensor | None], work: Workload) -> ModelRunnerOutput:
+def pooled_output(
+    vectors: Mapping[str, torch.Tensor | None], work: Workload, timeline: Timeline
+) -> ModelRunnerOutput:
     """A step's output, given each request's result by its id. None says that it has overflowed."""
     errors = {key: OVERFLOW for key, vector in vectors.items() if vector is None}
     result = runner_output(
         list(vectors),
         sampled_token_ids=[],
         pooler_output=list(vectors.values()),
-        cudagraph_stats=stats.pack(work, len(errors)),
+        cudagraph_stats=stats.pack(work, len(errors), timeline.take_device_seconds()),
     )
     result.errors = errors
     return result
@@ -55,7 +57,7 @@ class PoolingRunner(ABC):
                 request.req_id: self._finish(request, output)
                 for request, output in zip(requests, outputs, strict=True)
             }
-        return pooled_output(vectors, load)
+        return pooled_output(vectors, load, self._timeline)
 
     def _finish(self, request: "NewRequestData", output: np.ndarray) -> torch.Tensor | None:
         """The request's result, or None if it is not made of finite numbers."""

@@ -7,6 +7,7 @@ import numpy as np
 
 from vllm_qaic.backends.protocol import Run, Transfer
 from vllm_qaic.checkpoints.draft_head import find_head_checkpoint
+from vllm_qaic.features.host_weights import read_host_weights
 from vllm_qaic.features.spec_decode.head_slots import TargetWithHead
 from vllm_qaic.features.spec_decode.proposer import Parts, Proposer
 from vllm_qaic.runtime.batching.pack import pack_rows
@@ -51,8 +52,11 @@ class HeadFollower(Proposer):
         self._shapes = parts.draft.cheapest_first
         self.target = self._target = TargetWithHead(parts.target, self._device)
         # The target's token for each of the head's logits, if those differ.
-        checkpoint = find_head_checkpoint(config, config.qaic_plan.device.computes)
-        self._target_ids = checkpoint.target_ids()
+        plan = config.qaic_plan
+        if saved := read_host_weights(plan.main.precompiled and plan.main.precompiled.folder):
+            self._target_ids = np.array(saved.target_ids) if saved.target_ids else None
+        else:
+            self._target_ids = find_head_checkpoint(config, plan.device.computes).target_ids()
         # The most positions that one step adds.
         self._longest_step = 1 + config.qaic_plan.settings.drafts
         self._backlogs: dict[int, Backlog] = {}
