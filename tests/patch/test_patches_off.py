@@ -9,6 +9,8 @@ import json
 import os
 import pickle
 import re
+import socket
+import stat
 import sys
 import time
 import types
@@ -218,6 +220,19 @@ def test_patch_other_servers_refuses_one_that_would_stay_open(off, flags, enviro
             AsyncEngineArgs.from_cli_args(given)
         with off():
             AsyncEngineArgs.from_cli_args(given)
+
+
+def test_patch_server_socket_keeps_the_port_from_a_forked_engine(off):
+    def is_inherited():
+        with socket.create_server(("127.0.0.1", 0)) as own:
+            AsyncEngineArgs.from_cli_args(argparse.Namespace(port=own.getsockname()[1]))
+            if not (child := os.fork()):
+                os._exit(stat.S_ISSOCK(os.fstat(own.fileno()).st_mode))
+            return bool(os.waitpid(child, 0)[1])
+
+    assert not is_inherited()
+    with off():
+        assert is_inherited()
 
 
 def test_patch_round_trip_lets_engine_arguments_take_their_own_dict(off, model):
@@ -443,6 +458,7 @@ def server(qwen, card):
     flags += ['--structured-outputs-config={"backend": "xgrammar", "disable_any_whitespace": true}']
     flags += ["--enable-auto-tool-choice", "--tool-call-parser=pythonic"]
     flags += ["--chat-template={{ messages[0].content }}"]
+    flags += ["--shutdown-timeout=0"]
     environ = card.environ | {"VLLM_ALLOW_RUNTIME_LORA_UPDATING": "1", "VLLM_SERVER_DEV_MODE": "1"}
     always_off = ("patch_request_bodies", "patch_shutdown")
     with serve_with_switches(qwen, flags, environ, *always_off) as server:

@@ -38,7 +38,8 @@ class Upstream:
         return await self.answer(request)
 
     def listening(self):
-        (app := web.Application()).router.add_route("*", "/{path:.*}", self._handle)
+        app = web.Application(client_max_size=2**22)
+        app.router.add_route("*", "/{path:.*}", self._handle)
         return listening(app, "127.0.0.1", self.port)
 
     def client(self):

@@ -75,7 +75,7 @@ def fill_shipped(args: "EngineArgs") -> None:
             value = None if given.keys() & _SPECULATION else value
         if name not in given:
             setattr(args, name, value)
-    keys = {tables.OVERRIDES: {}} | shipped.keys
+    keys = {tables.OVERRIDES: {}, **shipped.keys}
     if purpose_of(args) is not Purpose.SIZING:
         keys[tables.OVERRIDES] = keys[tables.OVERRIDES] | {"qpc_path": str(folder)}
     for level, saved in keys.items():

@@ -68,7 +68,7 @@ class ChipMonitor:
         readings = self._read(backend) if isinstance(backend, CardBackend) else self._estimate()
         for chip, (board, names) in self._seen.items():
             if (chip, board) not in readings:
-                readings[chip, board] = dict.fromkeys(names, math.nan) | {"ready": 0}
+                readings[chip, board] = {**dict.fromkeys(names, math.nan), "ready": 0}
         for (chip, board), figures in readings.items():
             known = {name: value for name, value in figures.items() if value is not None}
             self._seen[chip] = (board, {*known})

@@ -36,9 +36,10 @@ def require_target(program: Precompiled, device: DeviceInfo) -> None:
         return
     cards = ["ai200"] if device.hardware == "ai200" else [*cards_with(device.cores, 1)]
     flags = ["--card", cards[0]] if cards else []
+    variable = "" if cards else f"VLLM_QAIC_MAX_CORES={device.cores} "
     raise ConfigError(
         f"The program in {program.folder} {fault}. Compile it again, with SDK {device.sdk}: "
-        f"{'' if cards else f'VLLM_QAIC_MAX_CORES={device.cores} '}{_command(program.folder, *flags)}"
+        f"{variable}{_command(program.folder, *flags)}"
     )
 
 

@@ -72,7 +72,7 @@ def tune(
     if run.pools or model.takes_speech or settings.transfer:
         raise UnsupportedError("tune takes no pooling, no speech and no disaggregated serving.")
     check_speculation(run.plan, acceptance_rate)
-    traffic = described.traffic(settings, model)
+    traffic = described.traffic(settings, model, run.vllm_config.model_config)
     estimator = Estimator(run, traffic, acceptance_rate)
     file = tuning_file(settings, model, device)
     file.parent.mkdir(parents=True, exist_ok=True)
