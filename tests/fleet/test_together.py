@@ -87,11 +87,11 @@ def rag(card, shared_folder, byte_tokenizer, tmp_path_factory):
 @pytest.fixture(scope="module")
 def replica(byte_tokenizer, tmp_path_factory):
     """replica(port) serves a model on `timed`. Most of a short prompt's chunk is padding."""
-    model = tmp_path_factory.mktemp("timed")
+    model = shutil.copytree(byte_tokenizer, tmp_path_factory.mktemp("timed") / "model")
     sizes = dict(hidden_size=2048, intermediate_size=16384, max_position_embeddings=1024)
     config = tiny_config("llama", "generate", architectures=["LlamaForCausalLM"], **sizes)
     config.save_pretrained(model)
-    flags = (f"--tokenizer={byte_tokenizer}", "--max-num-seqs=2", "--served-model-name=chat")
+    flags = ("--max-num-seqs=2", "--served-model-name=chat")
     return lambda port=0: serve(model, flags, TIMED, port=port)
 
 
@@ -150,7 +150,7 @@ def test_every_panel_has_data_and_every_alert_can_fire(rag, card, replica, tmp_p
         http, loaded = (stack.enter_context(own.client()) for own in (rag, timed))
         eventually(lambda: len(values("count_over_time(up[1m]) > 1")) == 2)
         assert not fired()
-        short = dict(prompt=["a"] * 8, max_tokens=3)
+        short = dict(prompt=["Hello"] * 8, max_tokens=3)
         with repeating(
             *[lambda: loaded.post("/v1/completions", json=short).raise_for_status()] * 3
         ):
