@@ -190,7 +190,7 @@ def full_attention_spec(**shape: object) -> kv_cache_interface.AttentionSpec:
 
 def new_scheduler(config: "VllmConfig", blocks: int) -> "Scheduler":
     """The config's scheduler, with so many KV blocks and no engine around it."""
-    from vllm.v1.core import kv_cache_utils, single_type_kv_cache_manager
+    from vllm.v1.core import single_type_kv_cache_manager
     from vllm.v1.structured_output import StructuredOutputManager
 
     block_size = config.cache_config.block_size
@@ -201,8 +201,10 @@ def new_scheduler(config: "VllmConfig", blocks: int) -> "Scheduler":
         single_type_kv_cache_manager.register_all_kvcache_specs(config)
         groups = [kv_cache_interface.KVCacheGroupSpec(["layers"], spec)]
     else:
+        from vllm.v1.core.kv_cache_planning import get_global_kv_cache_groups
+
         layer = single_type_kv_cache_manager.FullAttentionManager.layer_config(spec)
-        groups = kv_cache_utils.get_global_kv_cache_groups(config, [{"layers": layer}])
+        groups = get_global_kv_cache_groups(config, [{"layers": layer}])
     config.cache_config.num_gpu_blocks = blocks
     cache = kv_cache_interface.KVCacheConfig(blocks, [], groups)
     kind = config.scheduler_config.get_scheduler_cls()
