@@ -1,4 +1,4 @@
-# A name on the Hugging Face hub, or a path in the image.
+# A name on the Hugging Face hub, or a path in the image or in one of `volumes`.
 model: ""
 # The name that clients give. By default it is `model`.
 servedModelName: ""
@@ -15,6 +15,9 @@ imagePullSecrets: []
 secretName: ""
 # Further variables, by name.
 env: {}
+# For weights, adapters or a chat template. The Job and each server mount them.
+volumes: []
+volumeMounts: []
 
 replicas: 1
 server:
@@ -51,7 +54,7 @@ compile:
   enabled: true
   # `vllm-qaic plan` estimates the memory and the disk that an export takes.
   resources:
-    requests: {cpu: "8", memory: 32Gi}
+    requests: {cpu: "8", memory: 32Gi, ephemeral-storage: 100Gi}
   volume:
     existingClaim: ""
     size: 200Gi

@@ -68,13 +68,17 @@ def test_the_job_writes_the_folder_that_the_server_waits_for(tmp_path):
 def test_every_part_renders():
     parts = dict(podMonitor=True, alerts=True, dashboard=True)
     on = dict(enabled=True)
-    kinds = render(dict(model="m", producer=on, autoscaling=on, monitoring=parts, env=dict(A=1)))
+    mount = dict(name="weights", mountPath="/m")
+    values = dict(volumes=[dict(name="weights", emptyDir={})], volumeMounts=[mount], env=dict(A=1))
+    kinds = render(values | dict(model="m", producer=on, autoscaling=on, monitoring=parts))
+    assert mount in containers(kinds["Job"][0])["compile"]["volumeMounts"]
     assert kinds.keys() >= CUSTOM and len(kinds["Job"]) == 2
     (deployment,) = kinds["Deployment"]
     pod = containers(deployment)
     assert "replicas" not in deployment["spec"]
     for name, role in dict(server="kv_consumer", producer="kv_producer").items():
         assert parse_server(pod[name]["args"]).kv_transfer_config.kv_role == role
+        assert mount in pod[name]["volumeMounts"]
     scraped = {own["port"] for own in kinds["PodMonitor"][0]["spec"]["podMetricsEndpoints"]}
     assert scraped == {pod[name]["ports"][0]["name"] for name in ("server", "producer")}
     assert kinds["PrometheusRule"][0]["spec"] == yaml.safe_load(

@@ -2,6 +2,7 @@
 
 import itertools
 import json
+import re
 
 import pytest
 from hypothesis import given
@@ -79,6 +80,20 @@ def test_what_the_file_places_stays(plan, rag):
     models = plan(rag(dict(additional_config=placed), tensor_parallel_size=4))["models"]
     found = [(own["chips"], own["cores"]) for own in models.values()]
     assert found == [([0, 1, 2, 3], 11), ([1], 5)]
+
+
+def test_a_tensor_parallel_size_of_one_places_a_model_too(plan, rag):
+    chips = [
+        plan(rag(**own))["models"]["chat"]["chips"] for own in ({}, dict(tensor_parallel_size=1))
+    ]
+    assert chips == [[0, 1], [0]]
+
+
+def test_a_paged_model_is_told_what_pool_would_fit(command, plan, rag):
+    paged = dict(override_qaic_config=dict(paged_kv=True))
+    sizes = dict(max_model_len=8192, max_num_seqs=64, additional_config=paged)
+    size = re.search(r"kv_cache_memory_bytes: (\d+)", command("plan", rag(**sizes)).out)[1]
+    assert plan(rag(**sizes, kv_cache_memory_bytes=int(size)), "--card=pro")["fits"]
 
 
 def test_a_refusal_names_what_fits(command, plan, rag):

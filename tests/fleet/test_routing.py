@@ -114,11 +114,24 @@ def test_a_resident_model_is_started_until_it_starts(scene):
         assert (await http.get("/health?model=chat")).ok
         assert [await reached(http, json={"model": n}) for n in ("chat", "speech")] == ["chat", 503]
         model_up = {("qaic:model_up", "chat"): 1, ("qaic:model_up", "speech"): 0}
+        assert await reached(http, "/v1/models/switch", json={"model": "speech"}) == 503
         assert await up(http) == model_up | {("up", "chat"): 1}
         failing.clear()
         while not (await http.get("/health")).ok:
             await asyncio.sleep(0.02)
         assert await reached(http, json={"model": "speech"}) == "speech"
+
+    scene(play)
+
+
+def test_a_model_that_a_switch_has_started_is_not_started_again(scene):
+    async def play(http, children, failing):
+        own = supervisor.Supervisor({"a": "a"}, Path(), is_resident=False)
+        await own.switch("a", 0)
+        first = children["a"]
+        await own.start("a")
+        assert children["a"] is first
+        await own.close()
 
     scene(play)
 

@@ -15,6 +15,8 @@ from tests.families import load_oracle, make_checkpoint, random_tokens
 from tests.heads.heads import eagle3_for
 from tests.stand_in import install
 from vllm_qaic.errors import ConfigError
+from vllm_qaic.program.shipped.record import read_shipped
+from vllm_qaic.tools.proxy.arguments import engine_of, parse_server
 
 SIZES = ("--max-model-len=64", "--max-num-seqs=2")
 
@@ -109,7 +111,42 @@ def test_another_card_or_an_older_sdk_is_refused_with_the_command(command, tmp_p
     with host("standard", cores=14):
         with pytest.raises(ConfigError, match="takes 16 cores") as refusal:
             config(folder)
+        assert "compiled for 16 cores" in command("plan", folder, "--card=standard").err
         *words, _ = shlex.split(str(refusal.value).partition(": vllm-qaic ")[2])
         assert command(*words, tmp_path / "again").code == 0
         program = config(tmp_path / "again").qaic_plan.main.precompiled
     assert (program.target.cores, program.chips, program.spec.formats.mxfp6) == (14, 2, True)
+
+
+@pytest.mark.parametrize(
+    ("keys", "flags", "again"),
+    [
+        (dict(mixed_batches=True), [], []),
+        (dict(paged_kv=True), ["-tp=4"], ["--kv-cache-memory-bytes=400000"]),
+        (
+            dict(prefill_only=True, stages=2),
+            ["-tp=2", "--no-enable-chunked-prefill"],
+            ['--kv-transfer-config={"kv_connector": "QaicConnector", "kv_role": "kv_producer"}'],
+        ),
+    ],
+    ids=["mixed", "paged", "producer"],
+)
+def test_a_folder_has_the_engine_of_its_source(command, tiny, tmp_path, keys, flags, again):
+    def engine(*arguments):
+        config = engine_of(parse_server([*map(str, arguments)])).create_engine_config()
+        plan = config.qaic_plan
+        sizes = (plan.settings.slots, plan.kv_blocks, plan.max_model_len, plan.main.spec.chunk)
+        stages = plan.main.config.compiler.stages
+        return *sizes, stages, config.scheduler_config.enable_chunked_prefill
+
+    flags = [*flags, *again, "--max-model-len=64", "--skip-tokenizer-init"]
+    flags += [f"--additional-config={json.dumps(dict(override_qaic_config=keys))}"]
+    folder = tmp_path / "out"
+    with mock.patch.dict(os.environ, install(tmp_path / "sdk").environ):
+        with mock.patch.dict(os.environ, VLLM_QAIC_MAX_CORES="8"):
+            report = json.loads(
+                command("compile", tiny("llama"), *flags, "-o", folder, "--json").out
+            )
+        assert report["unsaved_flags"] == [flag.partition("=")[0] for flag in again]
+        assert engine(folder, *again) == engine(tiny("llama"), *flags)
+    assert '"max_cores": "8"' in " ".join(read_shipped(folder).source)

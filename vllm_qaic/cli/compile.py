@@ -35,11 +35,12 @@ def run(args: argparse.Namespace) -> Report:
         if is_file:
             return compile_file(args, folder, output)
         ship(engine_arguments(args), args.card, folder)
-    return _report(output)
+    return _report(output, args)
 
 
-def _report(output: Path) -> Report:
+def _report(output: Path, args: argparse.Namespace) -> Report:
     from vllm_qaic.cost.memory import gib
+    from vllm_qaic.frontend.shipped import unsaved
     from vllm_qaic.program.description import read_description
 
     program = read_description(output)
@@ -61,4 +62,7 @@ def _report(output: Path) -> Report:
         f"max_num_seqs={data['max_num_seqs']}.\n"
         f"To serve it: {variable}vllm serve {shlex.quote(str(output))} --host 127.0.0.1"
     )
-    return Report(data, text)
+    plain = engine_arguments(argparse.Namespace(model=args.model, engine_flags=[]))
+    if flags := unsaved(engine_arguments(args), plain):
+        text += f"\nThe folder does not keep these, so give them again: {' '.join(flags)}"
+    return Report(data | {"unsaved_flags": flags}, text)

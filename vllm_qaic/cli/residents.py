@@ -67,6 +67,7 @@ def compile_file(args: argparse.Namespace, folder: Path, output: Path) -> Report
     for number, (alias, engine) in enumerate(engines.items()):
         is_plain = alias.replace("-", "_").isidentifier()
         home = folder / (alias if is_plain else str(number))
+        engine.tensor_parallel_size = engine.tensor_parallel_size or 1
         try:
             with variables(shares[alias].environ if shares else {}):
                 ship(engine, args.card, home)
@@ -98,12 +99,12 @@ def _read(args: argparse.Namespace) -> tuple["Catalogue", dict[str, "EngineArgs"
     from vllm_qaic.tools.proxy.catalogue import read_catalogue
 
     catalogue = read_catalogue(Path(args.model))
-    from vllm_qaic.tools.proxy.arguments import engine_of, parse_server
+    from vllm_qaic.tools.proxy.arguments import engine_to_place
 
     engines = {}
     for alias, arguments in catalogue.with_flags(args.engine_flags).items():
         try:
-            engines[alias] = engine_of(parse_server(arguments))
+            engines[alias] = engine_to_place(arguments)
         except Exception as error:  # As above.
             raise ConfigError(f"{alias}: {explain(error)}") from None
     return catalogue, engines

@@ -140,5 +140,5 @@ def purpose_of(args: "EngineArgs") -> Purpose:
 def _default_batch(config: QaicConfig, pools: bool) -> int:
     if config.program.qpc_path is None:
         return DEFAULT_POOLED_SEQS if pools else DEFAULT_MAX_NUM_SEQS
-    shapes = describe(config.program.qpc_path, select_backend(config)).spec.shapes
-    return max(shape.batch_size for shape in shapes)
+    spec = describe(config.program.qpc_path, select_backend(config)).spec
+    return max(shape.batch_size for shape in spec.shapes) if pools else spec.slots

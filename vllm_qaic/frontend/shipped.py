@@ -1,6 +1,7 @@
 """Save an engine's arguments with its programs, and fill them in when that folder is the model."""
 
 import dataclasses
+import os
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -27,6 +28,8 @@ _SPECULATION = dict(spec_method="method", spec_model="model", spec_tokens="num_s
 # These say where the model was, so only another compile needs them.
 SOURCES = ("revision", "tokenizer", "tokenizer_revision", "hf_config_path", "load_format")
 
+_NOT_AGAIN = ("additional_config", "hf_token", "download_dir")
+
 
 def record_of(given: "EngineArgs", config: "VllmConfig") -> Shipped:
     """For arguments as the user gave them, and the config that they have led to."""
@@ -39,8 +42,11 @@ def record_of(given: "EngineArgs", config: "VllmConfig") -> Shipped:
         arguments["speculative_config"] = flags | arguments.get("speculative_config", {})
     if (chips := plan.device.chips(plan.main.config.chips)) > 1:
         arguments["tensor_parallel_size"] = chips // given.pipeline_parallel_size
-    levels = (tables.OVERRIDES, tables.DRAFT_OVERRIDES)
-    typed = {level: own for level in levels if (own := keys_in(given.additional_config, level))}
+    typed = {
+        tables.OVERRIDES: _with_variables(keys_in(given.additional_config, tables.OVERRIDES)),
+        tables.DRAFT_OVERRIDES: keys_in(given.additional_config, tables.DRAFT_OVERRIDES),
+    }
+    typed = {level: own for level, own in typed.items() if own}
     source = arguments | _set_among(given, [*SOURCES, "trust_remote_code"])
     source |= {"additional_config": typed} if typed else {}
     keys = {
@@ -56,11 +62,18 @@ def record_of(given: "EngineArgs", config: "VllmConfig") -> Shipped:
     return Shipped(record.FORMAT_VERSION, [given.model, *flags_for(source)], arguments, keys)
 
 
-def fill_shipped(args: "EngineArgs") -> None:
-    """If the model is a folder that `compile` wrote, fill in the arguments that were left out."""
+def unsaved(given: "EngineArgs", plain: "EngineArgs") -> list[str]:
+    """The flags that a folder does not keep. `plain` is what the same parser makes of none."""
+    kept = {*record.ARGUMENTS, *SOURCES, *_SPECULATION, *_NOT_AGAIN}
+    names = (field.name for field in dataclasses.fields(given) if field.name not in kept)
+    return [f"--{n.replace('_', '-')}" for n in names if getattr(given, n) != getattr(plain, n)]
+
+
+def fill_shipped(args: "EngineArgs") -> bool:
+    """Whether the model is a folder that `compile` wrote. Its arguments fill in those left out."""
     folder = _folder_of(args)
     if not (folder and (shipped := read_shipped(folder))):
-        return
+        return False
     if settings_of(args).program.compile_only:
         raise ConfigError(f"{args.model} is compiled already. Its source is {shipped.source[0]}.")
     given = _set_among(args, [*record.ARGUMENTS, *_SPECULATION])
@@ -80,10 +93,29 @@ def fill_shipped(args: "EngineArgs") -> None:
         keys[tables.OVERRIDES] = keys[tables.OVERRIDES] | {"qpc_path": str(folder)}
     for level, saved in keys.items():
         own = keys_in(args.additional_config, level)
-        # A setting has several names.
-        taken = {getattr(tables.ROWS.get(key), "field", None) for key in own}
-        rest = {k: v for k, v in saved.items() if getattr(tables.ROWS[k], "field", "") not in taken}
-        args.additional_config = with_top_key(args.additional_config, level, rest | own)
+        args.additional_config = with_top_key(args.additional_config, level, _merged(saved, own))
+    return True
+
+
+def _field_of(name: str) -> str:
+    """The setting that a key or a variable gives. One may have several names."""
+    return getattr(tables.ROWS.get(name), "field", name)
+
+
+def _merged(under: dict[str, Any], over: dict[str, Any]) -> dict[str, Any]:
+    taken = {*map(_field_of, over)}
+    return {key: value for key, value in under.items() if _field_of(key) not in taken} | over
+
+
+def _with_variables(keys: dict[str, Any]) -> dict[str, Any]:
+    """The keys, with one for each of the plugin's variables that stands for a key."""
+    names = {_field_of(key): key for key in reversed(tables.OVERRIDE_KEYS)}
+    variables = {
+        names[_field_of(name)]: value
+        for name, value in os.environ.items()
+        if name.startswith("VLLM_QAIC_") and value.strip() and _field_of(name) in names
+    }
+    return _merged(keys, variables)
 
 
 def _folder_of(args: "EngineArgs") -> Path | None:

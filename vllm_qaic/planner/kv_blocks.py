@@ -56,10 +56,15 @@ def affordable_blocks(plan: Plan) -> int:
     return asked // block_bytes
 
 
-def host_memory_for(plan: Plan, replicas: int = 1) -> int:
-    """The memory with which a host gives so many replicas the plan's pool for their prefixes."""
+def host_pool(plan: Plan) -> int:
+    """The bytes of the host's pool of prefixes."""
     cache = plan.settings.cache
     if not cache.prefix_caching or plan.spec.find(Pages):
         return 0
-    pool = plan.main.memory.kv(cache.block_size, plan.kv_blocks)
-    return int(pool * max(replicas, 0 if cache.kv_cache_memory_bytes else 1 / _DEFAULT_HOST_SHARE))
+    return plan.main.memory.kv(cache.block_size, plan.kv_blocks)
+
+
+def host_memory_for(plan: Plan, replicas: int = 1) -> int:
+    """The memory with which a host gives so many replicas the plan's pool for their prefixes."""
+    is_sized = plan.settings.cache.kv_cache_memory_bytes
+    return int(host_pool(plan) * max(replicas, 0 if is_sized else 1 / _DEFAULT_HOST_SHARE))

@@ -41,6 +41,13 @@ def plan_precompiled_decoder(facts: Facts, memory: MemoryPlan, context: int) -> 
     if copies := spec.find(KVCopies):
         memory = memory.with_kv_times(copies.copies)
     if pages := spec.find(Pages):
+        size = facts.settings.cache.kv_cache_memory_bytes
+        if (
+            size
+            and not facts.is_draft
+            and size // memory.kv(pages.block_size, 1) != pages.blocks - 1
+        ):
+            raise mismatch(program, f"kv_cache_memory_bytes={size}", "a pool of another size")
         memory = replace(memory, is_paged=True, pool_bytes=memory.kv(pages.length, 1))
     return ProgramPlan(facts.config, facts.model, spec, memory, program)
 
@@ -68,8 +75,6 @@ def _checks(facts: Facts, spec: ProgramSpec, context: int) -> Iterator[_Check]:
 
 def _feature_checks(facts: Facts, spec: ProgramSpec) -> Iterator[_Check]:
     settings = facts.settings
-    is_sized = settings.cache.kv_cache_memory_bytes is not None
-    yield is_sized and spec.find(Pages), "kv_cache_memory_bytes", "a pool of its own size"
     lacks_embeds = settings.takes_prompt_embeds and not spec.input(names.IMAGE_EMBEDS)
     yield lacks_embeds, "enable_prompt_embeds", "no input for them"
     if lora := settings.lora:
@@ -100,7 +105,8 @@ def require_fit(
     if program.chips not in (None, chips := device.chips(config.chips)):
         raise ConfigError(
             f"The program in {program.folder} is for {program.chips} chip(s), and the engine has "
-            f"{chips}. Set num_devices={program.chips}, or a device_group of that size."
+            f"{chips}. Set num_devices={program.chips}, or a device_group of that size. "
+            "QAIC_VISIBLE_DEVICES, if it is set, replaces both."
         )
     size = model.size.numbers()
     # This counts an image encoder, which is a program of its own.

@@ -16,6 +16,12 @@ app.kubernetes.io/component: server
 {{- end }}
 {{- end }}
 
+{{- define "qaic.items" -}}
+{{- range . }}
+- {{ toJson . }}
+{{- end }}
+{{- end }}
+
 {{/* The templates below take a dict of the chart's `root`, and a `role`: server or producer. */}}
 
 {{- define "qaic.engineArgs" -}}
@@ -106,4 +112,5 @@ volumeMounts:
   {{- if $values.compile.enabled }}
   - {name: programs, mountPath: /programs, readOnly: true}
   {{- end }}
+  {{- include "qaic.items" $values.volumeMounts | indent 2 }}
 {{- end }}

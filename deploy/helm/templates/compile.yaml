@@ -17,9 +17,11 @@ template:
         resources: {{ toJson $values.compile.resources }}
         volumeMounts:
           - {name: programs, mountPath: /programs}
+          {{- include "qaic.items" $values.volumeMounts | indent 10 }}
     volumes:
       - name: programs
         persistentVolumeClaim: {claimName: {{ include "qaic.claim" .root }}}
+      {{- include "qaic.items" $values.volumes | indent 6 }}
 {{- end }}
 
 {{- if .Values.compile.enabled }}

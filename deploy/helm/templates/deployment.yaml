@@ -32,7 +32,11 @@ spec:
         - name: wait-for-programs
           {{- include "qaic.container" . | nindent 10 }}
           # A program's folder appears whole.
-          command: [sh, -c, 'for own; do until [ -d "$own" ]; do sleep 5; done; done', wait]
+          command:
+            - sh
+            - -c
+            - for own; do until [ -d "$own" ]; do echo "No $own yet. See the Job's log."; sleep 15; done; done
+            - wait
           args:
             - {{ include "qaic.program" $server }}
             {{- if .Values.producer.enabled }}
@@ -80,3 +84,4 @@ spec:
         - name: programs
           persistentVolumeClaim: {claimName: {{ include "qaic.claim" . }}, readOnly: true}
         {{- end }}
+        {{- include "qaic.items" .Values.volumes | indent 8 }}

@@ -10,19 +10,20 @@ from vllm_qaic.errors import ConfigError
 
 SERVE_FILE = "serve.json"
 FORMAT_VERSION = 1
-# A folder may come from anyone, so it can set only what shapes a program: no code and no path.
+# A folder may come from anyone, so it can set only plain settings: no code and no path.
 ARGUMENTS = """
-    block_size convert enable_expert_parallel enable_lora enable_mm_embeds enable_prefix_caching
-    enable_prompt_embeds hf_overrides kv_cache_dtype language_model_only limit_mm_per_prompt
-    long_prefill_token_threshold lora_target_modules max_lora_rank max_loras max_model_len
-    max_num_batched_tokens max_num_seqs mm_processor_kwargs pipeline_parallel_size pooler_config
-    quantization runner skip_tokenizer_init speculative_config tensor_parallel_size
+    async_scheduling block_size convert enable_chunked_prefill enable_expert_parallel enable_lora
+    enable_mm_embeds enable_prefix_caching enable_prompt_embeds hf_overrides kv_cache_dtype
+    language_model_only limit_mm_per_prompt long_prefill_token_threshold lora_target_modules
+    max_lora_rank max_loras max_model_len max_num_batched_tokens max_num_seqs mm_processor_kwargs
+    override_generation_config performance_mode pipeline_parallel_size pooler_config quantization
+    runner served_model_name skip_tokenizer_init speculative_config tensor_parallel_size
 """.split()  # noqa: SIM905
 _FIELDS = """
     adaptive_speculation add_prompt embed_seq_len guided_sampler height include_sampler max_cores
     max_top_k mixed_batches mxfp6 mxfp6_refine mxint8_kv normalize paged_kv pooling_device
     pooling_method prefill_only prefill_seq_len processor_kwargs sample_without_top_k skip_lang
-    skip_vision softmax task width
+    skip_vision softmax stages task width
 """.split()  # noqa: SIM905
 KEYS = {
     key for key in tables.OVERRIDE_KEYS if getattr(tables.ROWS.get(key), "field", "") in _FIELDS

@@ -18,11 +18,13 @@ class _Parser(FlexibleArgumentParser):
         raise ConfigError(message)
 
 
-def parse_server(arguments: Sequence[str]) -> argparse.Namespace:
-    """Raises a ConfigError for what `vllm serve` would refuse."""
+def parse_server(arguments: Sequence[str], **defaults: object) -> argparse.Namespace:
+    """Raises a ConfigError for what `vllm serve` would refuse. `defaults` override vLLM's."""
     parser = _Parser()
     command = vllm_serve.ServeSubcommand()
-    known = command.subparser_init(parser.add_subparsers())._option_string_actions
+    flags = command.subparser_init(parser.add_subparsers())
+    flags.set_defaults(**defaults)
+    known = flags._option_string_actions
     given = []
     for argument in arguments:
         is_negation = argument.startswith("--no-") and argument not in known
@@ -43,3 +45,8 @@ def engine_of(args: argparse.Namespace) -> AsyncEngineArgs:
     """The engine's part of a server's flags."""
     args.model = args.model_tag
     return AsyncEngineArgs.from_cli_args(args)
+
+
+def engine_to_place(arguments: Sequence[str]) -> AsyncEngineArgs:
+    """Its tensor_parallel_size is None if the arguments leave that to the division."""
+    return engine_of(parse_server(arguments, tensor_parallel_size=None))

@@ -13,7 +13,7 @@ from vllm.entrypoints.cli import serve as vllm_serve
 from vllm_qaic.errors import ConfigError, explain
 from vllm_qaic.frontend.arguments import settings_of
 from vllm_qaic.frontend.refusals import refuse_unsupported
-from vllm_qaic.tools.proxy.arguments import engine_of, parse_server
+from vllm_qaic.tools.proxy.arguments import engine_of, engine_to_place, parse_server
 from vllm_qaic.tools.residents.placing import place
 
 
@@ -34,7 +34,7 @@ def check(
                 # By --config or an abbreviation, so that the proxy would stay open.
                 raise ConfigError("Give the key to `vllm-qaic serve`, as --api-key.")
             refuse_unsupported(engine_of(args))
-            engines[alias] = engine_of(parse_server(arguments))
+            engines[alias] = engine_to_place(arguments)
             settings_of(engines[alias])
         whose = ""
         report.send_bytes(msgspec.json.encode(place(engines, resident) if resident else {}))

@@ -49,9 +49,13 @@ class Supervisor:
         return server.client if server and server.is_alive() else None
 
     async def start(self, alias: str) -> None:
-        """Start the first model, and wait until it can serve."""
+        """Start the first model, unless a switch has started one. Waits until it can serve."""
         async with self._switching:
-            await self._load(alias)
+            try:
+                if not self._server:
+                    await self._load(alias)
+            except ConfigError as error:
+                raise ConfigError(f"{alias}: {error}") from None
 
     async def close(self) -> None:
         """Stop the running model's server."""
@@ -97,6 +101,11 @@ class Supervisor:
 
     async def switch(self, alias: str, drain_timeout: float) -> tuple[str | None, dict[str, float]]:
         """Gives the previous alias, and the figures of the switch if one was needed."""
+        if self._is_resident:
+            # Only `start` and the watcher load it.
+            if not self.client:
+                raise self._unavailable()
+            return alias, {}
         async with self._switching:
             previous = self.alias
             is_needed = alias != previous or not (self._server and self._server.is_alive())

@@ -54,6 +54,8 @@ def _smaller(models: Mapping[str, Model], host: Host) -> Iterator[str]:
     series: list[list[dict[str, object]]] = [[dict(formats)]]
     if not largest.run.pools:
         series[0].append(formats | {"kv_cache_dtype": "mxint8"})
+        if pool := largest.run.memory.pool_bytes:
+            series.append([{"kv_cache_memory_bytes": pool >> n} for n in range(1, 10)])
         series.append([{"max_num_seqs": slots >> n} for n in range(1, slots.bit_length())])
         series.append([{"max_model_len": n} for n in contexts if n >= _SHORTEST_CONTEXT])
     for tries in series:

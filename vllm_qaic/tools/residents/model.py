@@ -25,12 +25,13 @@ class Model:
         self, alias: str, given: "EngineArgs", device: DeviceInfo, resident: Sequence[str]
     ) -> None:
         self.changed = lambda **more: Model(alias, copy_of(given, more), device, resident)
-        self._engine = given
+        has_size = given.tensor_parallel_size
+        self._engine = copy_of(given, {"tensor_parallel_size": has_size or 1})
         self._device = with_room(device)
         try:
-            fill_shipped(filled := copy_of(given, {}))
+            fill_shipped(filled := copy_of(self._engine, {}))
             self.is_compiled = bool(settings_of(filled).program.qpc_path)
-            self.run = self._dry_run(given)
+            self.run = self._dry_run(self._engine)
         except Exception as error:  # vLLM refuses bad input with errors of any type.
             raise ConfigError(f"{alias}: {explain(error)}") from None
         plan = self.run.plan
@@ -44,7 +45,8 @@ class Model:
             for chip in own.config.chips.device_group or ()
         }
         self._count = config.chips.count * config.chips.replicas if device.cores else 1
-        is_free = device.cores and resident and not (config.chips.num_devices or self.is_compiled)
+        is_placed = has_size or config.chips.num_devices or self.is_compiled
+        is_free = device.cores and resident and not is_placed
         own_cores = None if sharing else config.compiler.num_cores
         cores = config.chips.max_cores or own_cores or device.cores * self.is_compiled
         self.tenant = Tenant(

@@ -55,6 +55,12 @@ def place(
     # The variable names the chips of them all.
     with variables({VARIABLE: ""}), quietly():
         models = {a: Model(a, own, device, resident) for a, own in engines.items()}
+        for alias, model in models.items():
+            if not card and (hidden := set(model.tenant.chips) - memory.keys()):
+                raise ConfigError(
+                    f"{alias}'s device_group has chip {min(hidden)}, and this host shows only "
+                    f"{sorted(memory)}. Change it, or {VARIABLE}."
+                )
         taken = {chip for model in models.values() for chip in model.other_chips}
         usable = {chip: int(USABLE_SHARE * memory[chip]) for chip in memory.keys() - taken}
         host = Host(usable, device.cores)

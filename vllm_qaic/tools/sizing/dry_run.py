@@ -95,8 +95,14 @@ def dry_run(
     """
     engine = copy.deepcopy(given)
     engine.qaic_purpose = Purpose.SIZING
-    fill_shipped(engine)
+    is_compiled = fill_shipped(engine)
     keys = settings_of(engine)
+    cores = (device or card_device(card)).cores
+    if is_compiled and (keys.chips.max_cores or 0) > cores:
+        raise ConfigError(
+            f"{given.model} is compiled for {keys.chips.max_cores} cores a chip, and these chips "
+            f"have {cores}. Name another --card, or the model that it was compiled from."
+        )
     has_chips = engine.tensor_parallel_size or keys.chips.num_devices
     if engine.tensor_parallel_size is None:
         chips = keys.chips.num_devices or PRODUCTS[card].chips

@@ -9,7 +9,7 @@ from typing import Any
 import yaml
 
 from vllm_qaic.errors import ConfigError
-from vllm_qaic.planner.kv_blocks import host_memory_for
+from vllm_qaic.planner.kv_blocks import host_pool
 from vllm_qaic.redaction import hide_secrets
 from vllm_qaic.tools.sizing.report import words
 from vllm_qaic.tools.sizing.report.answer import Answer
@@ -41,6 +41,8 @@ def write_values(file: Path, answer: Answer) -> None:
         values["producer"] = {"enabled": True, **producer[0]}
         values["sharedMemory"] = f"{_SHARED_MEMORY + store}Gi"
     summary = f"{answer.headline} {answer.question} {words.caveat(answer.estimator)}"
+    if Path(answer.model).exists():
+        summary += " The model is a path: the pods need it too, by `volumes` and `volumeMounts`."
     comment = textwrap.fill(summary, 100, initial_indent="# ", subsequent_indent="# ")
     try:
         file.write_text(f"{comment}\n{yaml.safe_dump(values, sort_keys=False)}", "utf-8")
@@ -50,9 +52,12 @@ def write_values(file: Path, answer: Answer) -> None:
 
 def _server(answer: Answer, deployment: Deployment, tier: Tier, count: int) -> dict[str, Any]:
     flags = [*answer.flags, *engine_flags(deployment, tier, count)]
-    memory = _MEMORY * count + math.ceil(host_memory_for(tier.plan, count) / 2**30)
+    pool = host_pool(tier.plan)
+    memory = count * (_MEMORY + math.ceil(pool / 2**30))
     return {
         "chips": count * tier.plan.chips,
         "args": shlex.split(hide_secrets(shlex.join(flags))),
+        # By default a pool has at most a quarter of the pod's memory.
+        "serverArgs": [f"--kv-cache-memory-bytes={pool}"] if pool else [],
         "resources": {"requests": {"memory": f"{memory}Gi"}},
     }
