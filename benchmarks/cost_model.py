@@ -9,7 +9,6 @@ import json
 import statistics
 import tempfile
 
-from benchmarks.estimates import report
 from benchmarks.published import EMBEDDERS, EXPERT_DECODE, FIGURES, MODELS, QWEN3_30B_A3B
 from vllm_qaic.cost.calibration import Timing, fit
 from vllm_qaic.cost.products import PRODUCTS
@@ -53,6 +52,9 @@ def print_experts():
 
 
 def print_embedders():
+    # Its import silences vLLM's log, and tests import this module.
+    from benchmarks.estimates import report
+
     for name, (config, published) in EMBEDDERS.items():
         with tempfile.TemporaryDirectory() as folder:
             config.save_pretrained(folder)

@@ -285,7 +285,7 @@ def test_a_vendors_program_with_built_in_adapters(model, adapters, exact_sdk, st
     spec = tiny_spec(passes=[Adapters(2, 16, (*ATTENTION, "down_proj", "gate_proj", "up_proj"))])
     validator, backend = validator_for(model, model), backend_for(card(exact_sdk), spec)
     snapshots = [None, *(Path(validator.validate("", lora.lora_path)) for lora in adapters[:2])]
-    stock = backend.compile
+    stock, identity = backend.compile, backend.identity() | {"built in": True}
 
     def compile_with_constants(graph_model, *others):
         graph = graph_model.graph
@@ -306,7 +306,7 @@ def test_a_vendors_program_with_built_in_adapters(model, adapters, exact_sdk, st
             graph.register_initializer(value)
         stock(graph_model, *others)
 
-    backend.compile, backend.identity = compile_with_constants, lambda: {"built in": True}
+    backend.compile, backend.identity = compile_with_constants, lambda: identity
     built = build_of(checkpoint_of(model), spec, store).program(backend).folder
     shutil.copy(built / names.PROGRAM_BINARY, tmp_path)
     (tmp_path / "adaptername_to_id.json").write_text('{"adapter 1": 1, "adapter 2": 2}')
