@@ -43,7 +43,8 @@ def test_an_engine_takes_the_time_that_plan_estimates(config_only, monkeypatch, 
     assert 27 / sum(slept) == pytest.approx(expected.output_tokens_per_s, rel=0.01)
     assert any("meaningless" in line for line in logged())
     PaddingMetrics(config)
-    assert REGISTRY.get_sample_value("qaic:text_is_meaningless", {"engine": "0"}) == 1
+    labels = dict(engine="0", model_name=config.model_config.served_model_name)
+    assert REGISTRY.get_sample_value("qaic:text_is_meaningless", labels) == 1
 
 
 def test_drafts_are_accepted_at_the_given_rate(config_only, tmp_path):

@@ -18,6 +18,7 @@ from vllm_qaic.export.attention import attention
 from vllm_qaic.export.exporter import export
 from vllm_qaic.graph.spec import ProgramSpec
 from vllm_qaic.graph.stored_weights import load_export
+from vllm_qaic.store import Store
 
 
 @pytest.fixture(scope="module")
@@ -116,7 +117,9 @@ def test_an_unknown_attention_argument_is_refused():
         attention(torch.nn.Identity(), x, x, x, None, novelty=3.0)
 
 
-def test_only_what_changed_is_built_again(tmp_path, store):
+def test_only_what_changed_is_built_again(tmp_path, tmp_path_factory):
+    store = Store(tmp_path_factory.mktemp("store"))
+
     def steps(spec=None):
         program = build(model, store, spec)
         return program.exported, program.compiled

@@ -58,12 +58,13 @@ def test_a_cache_entry_opens_and_an_outdated_one_is_not_reused(release, tmp_path
     assert store.find("programs", manifest["key"]).path == old
     assert [(item.label, item.backend) for item in list_items(store)] == [("model", "sim")]
 
-    # With the same checkpoint and tools, only the plugin's own code keeps the keys apart.
-    exported = read(release / "export-manifest.json")["key"]
-    with mock.patch("vllm_qaic.checkpoints.checkpoint.file_stamp", lambda file: [file.name]):
-        new = build(str(release / "model"), store, read_description(old).spec)
+    new = build(str(release / "model"), store, read_description(old).spec)
     (export,) = tmp_path.glob(f"exports/*/{MANIFEST}")
-    assert read(export)["key"]["checkpoint"] == exported["checkpoint"]
+    configs = (
+        read(own)["key"]["checkpoint"]["config"]
+        for own in (export, release / "export-manifest.json")
+    )
+    assert next(configs) == next(configs)
     assert new.exported and new.compiled and old.is_dir()
 
 

@@ -123,3 +123,37 @@ def test_producer_and_consumer(seconds_of, slept, tmp_path):
         [result] = generate(consumer, [random_tokens(100)], max_tokens=4, extra_args=promised)
     assert result.num_cached_tokens == 99
     assert np.diff([*times, sum(slept)]) == pytest.approx(expected, rel=0.03)
+
+
+@pytest.mark.parametrize("has_chunks", [False, True], ids=["whole", "chunked"])
+def test_each_arrival_waits_as_long_as_in_an_engine_with_stages(plan, slept, tmp_path, has_chunks):
+    sizes = dict(hidden_size=2048, intermediate_size=16384, num_hidden_layers=4)
+    model = config_only(tmp_path, "llama", "LlamaForCausalLM", "generate", **sizes)
+    keys = dict(override_qaic_config=dict(stages=4, prefill_seq_len=16))
+    flags = ["--max-model-len=128", "--max-num-seqs=8", "-tp=4", "--no-enable-prefix-caching"]
+    flags += [f"--additional-config={json.dumps(keys)}"]
+    flags += [] if has_chunks else ["--no-enable-chunked-prefill"]
+    lengths = ("--input-len=64", "--output-len=4")
+    alone = plan(model, *flags, *lengths)["estimate"]["ttft_ms"] / 1000
+    arrivals = np.random.default_rng(0).exponential(2.5 * alone, 60).cumsum()
+    rows = "".join(f"{time},64,4\n" for time in arrivals)
+    (tmp_path / "trace.csv").write_text(f"time,input_len,output_len\n{rows}")
+    expected = plan(model, *flags, f"--trace={tmp_path / 'trace.csv'}")["estimate"]
+
+    settings = SIZES | dict(max_num_seqs=8, tensor_parallel_size=4, additional_config=keys)
+    settings |= dict(enable_chunked_prefill=has_chunks)
+    waits = {}
+    with engine(model, TIMED, **settings) as llm:
+        core, coming = llm.llm_engine, [*enumerate(arrivals)]
+        while coming or core.has_unfinished_requests():
+            if not core.has_unfinished_requests():
+                slept.append(max(0, coming[0][1] - sum(slept)) + 1e-9)
+            while coming and coming[0][1] <= sum(slept):
+                prompt = dict(prompt_token_ids=random_tokens(64))
+                params = SamplingParams(max_tokens=4, ignore_eos=True)
+                core.add_request(str(coming.pop(0)[0]), prompt, params)
+            for output in core.step():
+                number = int(output.request_id)
+                waits.setdefault(number, 1000 * (sum(slept) - arrivals[number]))
+    actual = [np.mean([*waits.values()]), np.percentile([*waits.values()], 90)]
+    assert actual == pytest.approx([expected["ttft_ms"], expected["p90_ttft_ms"]], rel=0.03)

@@ -50,8 +50,9 @@ class Request:
 
     @property
     def is_prefilling(self) -> bool:
-        """Whether it has a slot and is within its prompt, so that its next tokens are known."""
-        return self.slot is not None and self.computed < len(self.prompt)
+        """Whether it is within its prompt, and needs nothing of another request's step."""
+        has_new_hit = self.slot is None and self.computed > 0
+        return self.computed < len(self.prompt) and not has_new_hit
 
     def tokens(self, start: int, stop: int) -> list[int]:
         """The token ids at these positions of the prompt and the output together."""

@@ -16,8 +16,10 @@ class Step(NamedTuple):
 
     # The requests that run for the first time, each with the tokens that it need not compute.
     admitted: list[tuple[Arrival, int]]
-    # The start and the length of each piece of a prompt.
+    # The start and the length of each piece of a prompt, but for those of `hits`.
     prefills: list[tuple[int, int]]
+    # The same for the first piece after a cached prefix.
+    hits: list[tuple[int, int]]
     # How many tokens each decoding request holds after the step.
     stops: list[int]
 
@@ -81,26 +83,29 @@ class DecoderClock(Clock):
     def start(self, step: Step, tokens: int) -> float:
         """Queue a step that gives each decoding request so many tokens. Returns its end."""
         times = self._times
-        admitted, prefills, stops = step
+        admitted, prefills, hits, stops = step
         if admitted and any(times.encoding):
             # The host waits for the encoder, which has cores of its own.
             self.encodings.append(times.encoding.scaled(len(admitted)))
             self.now += sum(self.encodings[-1])
-        if prefills and stops and self._joins_phases:
-            decodes = times.mixed(stops, *prefills[0])
-            prefills = prefills[1:]
+        if (pieces := prefills or hits) and stops and self._joins_phases:
+            decodes = times.mixed(stops, *pieces.pop(0))
         else:
             decodes = self._decode(stops, tokens) if stops else []
-        chunks = [copy for request in admitted for copy in self._copies(*request)]
+        chunks: list[RunTime] = []
+        after_hits: list[RunTime] = []
+        for request, cached in admitted:
+            (after_hits if cached else chunks).extend(self._copies(request, cached))
         chunks += (run for piece in prefills for run in times.prefill(*piece))
-        # A decode run needs the tokens of the step before. A prompt's chunks can go ahead of it.
+        after_hits += (run for piece in hits for run in times.prefill(*piece))
+        # A decode run and a hit wait for the step before. A prompt's chunks can go ahead of them.
         sampled = max(self.now, self._pipeline.done_at)
         early = [(self.now, run) for run in chunks]
-        late = [(sampled, run) for run in decodes]
+        late = [(sampled, run) for run in decodes + after_hits]
         goes_ahead = sampled > self.now and not self._joins_phases
         for at, run in early + late if goes_ahead else late + early:
             self._pipeline.enqueue(at, sum(run))
-        self.prefills += chunks
+        self.prefills += chunks + after_hits
         self.decodes += decodes
         return self._pipeline.done_at
 

@@ -129,18 +129,19 @@ class Engine:
         if not output.total_num_scheduled_tokens:
             scheduler.update_from_output(output, runner_output([], sampled_token_ids=[]))
             return False
-        step = Step([], [], [])
+        step = Step([], [], [], [])
         draws = {}
         decoding = []
         for key, count in output.num_scheduled_tokens.items():
             request = scheduler.requests[key]
             stop = request.num_computed_tokens
             draws[key] = not request.is_prefill_chunk
+            pieces = step.prefills if key in self._begun or stop == count else step.hits
             if key not in self._begun:
                 self._begun.add(key)
                 step.admitted.append((self._arrivals[int(key)], stop - count))
             if count > 1:
-                step.prefills.append((stop - count, count))
+                pieces.append((stop - count, count))
             else:
                 step.stops.append(stop)
                 decoding.append(request)
