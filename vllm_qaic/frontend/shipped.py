@@ -66,7 +66,7 @@ def unsaved(given: "EngineArgs", plain: "EngineArgs") -> list[str]:
     """The flags that a folder does not keep. `plain` is what the same parser makes of none."""
     kept = {*record.ARGUMENTS, *SOURCES, *_SPECULATION, *_NOT_AGAIN}
     names = (field.name for field in dataclasses.fields(given) if field.name not in kept)
-    return [f"--{n.replace('_', '-')}" for n in names if getattr(given, n) != getattr(plain, n)]
+    return flags_for({name: True for name in names if getattr(given, name) != getattr(plain, name)})
 
 
 def fill_shipped(args: "EngineArgs") -> bool:

@@ -144,18 +144,18 @@ class ModelSwitch:
             return await self._health(request)
         if not name and request.path == "/metrics":
             return await self._metrics(request)
-        return await (await self._owner(request, name or self._default, name)).forward(
-            request, body
-        )
+        owner = await self._owner(request, name)
+        return await owner.forward(request, body)
 
-    async def _owner(self, request: web.Request, name: str, is_given: object) -> Supervisor:
-        """Who serves a model or an adapter. Raises a 404 if nobody does."""
+    async def _owner(self, request: web.Request, given: str | None) -> Supervisor:
+        """Who serves a model or an adapter, or else the default. Raises a 404 if nobody does."""
+        name = given or self._default
         if name in self._resident:
             return self._resident[name]
         if name in self._aliases:
             # With no alias it is switching or has failed, and says so itself.
             is_other = self._switched.alias not in (name, None)
-            if self._switched in self._supervisors and not (is_other and is_given):
+            if self._switched in self._supervisors and not (is_other and given):
                 return self._switched
             message = f"{name} is not loaded. Ask for it at POST /v1/models/switch."
             raise refusal(web.HTTPNotFound, message)
